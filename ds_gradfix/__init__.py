@@ -1,0 +1,44 @@
+"""Makes DeepSpeed's gradient path do what plain PyTorch does.
+
+With DS_GRADFIX set, Python imports this module at start-up, so it loads the rest only on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+
+from . import startup
+from .errors import GradfixError
+
+TYPE_CHECKING = False  # importing typing would cost more than the rest of this module
+if TYPE_CHECKING:
+    from .gradients import params_with_grad
+    from .runtime.lifecycle import apply, unapply
+    from .runtime.records import StepRecord, last_step
+    from .runtime.status import Status, status
+
+__version__ = "0.1.0"
+__all__ = ["GradfixError", "Status", "StepRecord", "apply", "last_step", "params_with_grad", "status", "unapply"]
+
+_HOMES = {
+    "apply": "runtime.lifecycle",
+    "unapply": "runtime.lifecycle",
+    "status": "runtime.status",
+    "Status": "runtime.status",
+    "last_step": "runtime.records",
+    "StepRecord": "runtime.records",
+    "params_with_grad": "gradients",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+startup.honour_variable()

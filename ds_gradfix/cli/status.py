@@ -1,0 +1,23 @@
+"""`ds-gradfix status`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+SUMMARY = "Show which patches the installed DeepSpeed release needs."
+EPILOG = """examples:
+  ds-gradfix status
+  DS_GRADFIX=1 DS_GRADFIX_DISABLE=init-step ds-gradfix status --json"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..runtime.status import status
+
+    report = status()
+    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+    return 0

@@ -1,0 +1,69 @@
+"""BF16_Optimizer: bf16 weights, whole fp32 gradients on every rank, and partitioned master weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..facts import Family
+from . import parallel
+from .adapter import MasterSlice, OptimizerAdapter, slices_of_partition
+from .call import Call, Hooks
+from .lazy import dist
+from .seams import Seam
+
+
+class Bf16Adapter(OptimizerAdapter):
+    family = Family.BF16
+    partitioned = True
+
+    @property
+    def norm_seam(self) -> Seam:
+        """Where the step's final norm is computed."""
+        return Seam.BF16_MOE_NORM if vars(self.optimizer).get("has_moe_layers") else Seam.BF16_DENSE_NORM
+
+    def count_every_gradient(self) -> bool:
+        """Marks all gradients as present. Returns whether this rank had left any out."""
+        flags = self.optimizer.fp32_groups_has_gradients
+        left_out = not all(map(all, flags))
+        if left_out:
+            flags[:] = [[True] * len(group) for group in flags]
+        return left_out
+
+    def step_is_bad(self) -> bool:
+        """The same answer on every rank, once the norm is known."""
+        if not self.tensor_parallel:
+            return self.norm_is_bad
+        # The norm leaves out replicated parameters on all but the first tensor-parallel rank.
+        local = parallel.sum_of_squares(self.optimizer.fp32_groups_gradients_flat)
+        return parallel.on_any_rank(self.engine, ~local.isfinite()) or self.norm_is_bad
+
+    def abandon_step(self) -> None:
+        self.optimizer.clear_hp_grads()
+        self.optimizer.clear_lp_grads()
+
+    def discard_gradients(self, params: list[Any]) -> None:
+        unwanted = set(params)
+        for group, gradients in zip(self.parameter_groups(), self.optimizer.fp32_groups_gradients):
+            for param, gradient in zip(group, gradients):
+                if param in unwanted:
+                    gradient.zero_()
+
+    def observers(self) -> Hooks:
+        return {Seam.BF16_DENSE_NORM: _note_norm, Seam.BF16_MOE_NORM: _note_norm}
+
+    def parameter_groups(self) -> list[list[Any]]:
+        return self.optimizer.bf16_groups
+
+    def _find_master_slices(self) -> Iterator[MasterSlice]:
+        optimizer = self.optimizer
+        for index, params in enumerate(self.parameter_groups()):
+            flat, master = optimizer.bf16_groups_flat[index], optimizer.fp32_groups_flat_partition[index]
+            rank = dist.get_rank(optimizer.real_dp_process_group[index])
+            yield from slices_of_partition(params, index, flat, master, rank)
+
+
+def _note_norm(measure: Call, optimizer: Bf16Adapter) -> object:
+    norm = measure.proceed()
+    optimizer.scaled_norm = parallel.combine_norms([float(norm)])
+    return norm

@@ -1,0 +1,25 @@
+"""Heavy modules, imported on first use, so that planning works without them."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+torch: Any = _LazyModule("torch")
+dist: Any = _LazyModule("deepspeed.comm")
+groups: Any = _LazyModule("deepspeed.utils.groups")
+
+
+def accelerator() -> Any:
+    from deepspeed.accelerator import get_accelerator
+
+    return get_accelerator()

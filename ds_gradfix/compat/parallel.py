@@ -1,0 +1,118 @@
+"""An engine's process groups, and a gradient norm that is right across all of them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .lazy import accelerator, dist, groups, torch
+
+# Above this, the sum of squares no longer fits in fp32.
+LARGEST_NORM = math.sqrt(3.4028234663852886e38)
+
+
+def _ask_mpu(engine: Any, names: Sequence[str], default: Any) -> Any:
+    """Megatron, the pipeline grid and DeepSpeed's own groups name the same things differently."""
+    mpu = engine.mpu
+    if mpu is None or hasattr(mpu, "initialize_sequence_parallel"):
+        return default
+    return next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), default)
+
+
+def _tensor_parallel(engine: Any, what: str, default: int) -> int:
+    kinds = ("tensor_model_parallel", "slice_parallel", "model_parallel")
+    return int(_ask_mpu(engine, [f"get_{kind}_{what}" for kind in kinds], default))
+
+
+def tensor_parallel_size(engine: Any) -> int:
+    return _tensor_parallel(engine, "world_size", 1)
+
+
+def tensor_parallel_rank(engine: Any) -> int:
+    return _tensor_parallel(engine, "rank", 0)
+
+
+def model_parallel_group(engine: Any) -> Any:
+    """The ranks that hold the other tensor slices and pipeline stages, or None."""
+    return _ask_mpu(engine, ["get_model_parallel_group"], None)
+
+
+def data_parallel_group(engine: Any) -> Any:
+    """The ranks over which dense gradients are reduced."""
+    return engine.mpu.get_data_parallel_group() if engine.pipeline_parallelism else engine.seq_data_parallel_group
+
+
+def is_expert(param: Any) -> bool:
+    return not getattr(param, "allreduce", True)
+
+
+def replica_group(engine: Any, param: Any) -> Any:
+    """The ranks that hold this same parameter."""
+    if is_expert(param):
+        return groups._get_expert_data_parallel_group(param.group_name)
+    return data_parallel_group(engine)
+
+
+def counts_in_norm(param: Any, tensor_rank: int) -> bool:
+    """False for a copy that another pipeline stage or tensor-parallel rank answers for."""
+    if getattr(param, "ds_pipe_replicated", False):
+        return False
+    sliced = getattr(param, "model_parallel", False) or getattr(param, "tensor_model_parallel", False)
+    return tensor_rank == 0 or bool(sliced) or is_expert(param)
+
+
+def reduce_everywhere(engine: Any, values: Any, operation: str = "SUM") -> Any:
+    """Reduces a tensor, in place, over every rank that trains this model."""
+    for group in (data_parallel_group(engine), model_parallel_group(engine)):
+        if group is not None and dist.get_world_size(group) > 1:
+            dist.all_reduce(values, op=getattr(dist.ReduceOp, operation), group=group)
+    return values
+
+
+def on_any_rank(engine: Any, condition: Any) -> bool:
+    flag = torch.as_tensor(condition, device=accelerator().current_device_name()).float().reshape(1)
+    return bool(reduce_everywhere(engine, flag, "MAX").item())
+
+
+def sum_of_squares(tensors: Sequence[Any]) -> Any:
+    """In fp32, on the accelerator, without a host sync."""
+    dense = [each.coalesce().values() if each.is_sparse else each for each in tensors if each.numel()]
+    device = accelerator().current_device_name()
+    if not dense:
+        return torch.zeros((), device=device)
+    if all(each.dtype == torch.float32 for each in dense):
+        norms = torch._foreach_norm(dense)
+    else:
+        norms = [torch.linalg.vector_norm(each.float()) for each in dense]
+    return torch.stack([norm.to(device) for norm in norms]).square().sum()
+
+
+def global_norm(engine: Any, gradients: Iterable[tuple[Any, Any]], partitioned: bool = False) -> float:
+    """The whole model's norm, from this rank's (parameter, gradient) pairs. Every rank gets the same value.
+
+    With `partitioned`, each element of a gradient lies on one data-parallel rank only.
+    """
+    tensor_rank = tensor_parallel_rank(engine)
+    dense_copies = dist.get_world_size(data_parallel_group(engine))
+    by_share: dict[float, list[Any]] = defaultdict(list)
+    for param, gradient in gradients:
+        copies = dist.get_world_size(replica_group(engine, param)) if is_expert(param) else dense_copies
+        # A share of 0 adds nothing, but still passes on a NaN or an inf.
+        by_share[counts_in_norm(param, tensor_rank) / (1 if partitioned else copies)].append(gradient.detach())
+    total = sum((share * sum_of_squares(each) for share, each in by_share.items()), sum_of_squares([]))
+    return combine_norms([math.sqrt(reduce_everywhere(engine, total.reshape(1)).item())])
+
+
+def as_floats(values: Sequence[Any]) -> list[float]:
+    """Reads a mixture of numbers and one-element tensors with a single host sync."""
+    tensors = [value.reshape(()) for value in values if torch.is_tensor(value)]
+    read = iter(torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else ())
+    return [float(next(read) if torch.is_tensor(value) else value) for value in values]
+
+
+def combine_norms(norms: Sequence[float]) -> float:
+    """inf if any part is NaN, inf or DeepSpeed's marker -1, or if the whole overflows."""
+    total = math.hypot(*norms)
+    return total if all(norm >= 0 for norm in norms) and total < LARGEST_NORM else math.inf

@@ -1,0 +1,76 @@
+"""fp32 without ZeRO: the engine clips, and steps the user's optimizer itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..facts import Family
+from ..gradients import params_with_grad
+from . import parallel
+from .adapter import MasterSlice, OptimizerAdapter
+from .call import Call, Hooks
+from .seams import Seam
+
+
+class PlainAdapter(OptimizerAdapter):
+    family = Family.PLAIN
+    step_seam = Seam.MODEL_STEP
+
+    @property
+    def inner(self) -> Any:
+        return self.optimizer
+
+    @property
+    def clip_limit(self) -> float:
+        return float(self.engine.gradient_clipping())
+
+    @property
+    def grad_scaler(self) -> Any:
+        return vars(self.engine).get("torch_autocast_z0_gradscaler")
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self.grad_scaler.get_scale()) if self.grad_scaler else 1.0
+
+    @property
+    def clipping_gives_norm(self) -> bool:
+        """Whether the engine's clipping will run, and find a norm that can be trusted."""
+        return self.clip_limit > 0 and self.engine.mpu is None and not self.engine.has_moe_layers
+
+    def gradients(self) -> list[tuple[Any, Any]]:
+        return [(param, param.grad) for param in params_with_grad(self.parameters()) if param.grad is not None]
+
+    def measure_norm(self) -> float:
+        if self.scaled_norm is None:
+            self.scaled_norm = parallel.global_norm(self.engine, self.gradients())
+        return self.scaled_norm
+
+    def observers(self) -> Hooks:
+        return {Seam.MODEL_STEP: _measure_unless_clipping_will, Seam.PLAIN_CLIP: _note_clipping_norm}
+
+    def parameter_groups(self) -> list[list[Any]]:
+        # The engine clips all of the model, whatever the optimizer holds.
+        return [list(self.engine.module.parameters())]
+
+    @property
+    def master_slices(self) -> list[MasterSlice]:  # not cached: groups can be added to a plain optimizer
+        return list(self._find_master_slices())
+
+    def _find_master_slices(self) -> Iterator[MasterSlice]:
+        for index, group in enumerate(self.inner.param_groups):
+            for param in group["params"]:
+                yield MasterSlice(param, index, param, 0, param.numel(), 0)
+
+
+def _measure_unless_clipping_will(step: Call, optimizer: PlainAdapter) -> object:
+    if not optimizer.clipping_gives_norm:
+        optimizer.measure_norm()
+    return step.proceed()
+
+
+def _note_clipping_norm(clip: Call, optimizer: PlainAdapter) -> object:
+    norm = clip.proceed()
+    if optimizer.scaled_norm is None:
+        optimizer.scaled_norm = parallel.combine_norms([float(norm)]) * optimizer.step_scale
+    return norm

@@ -1,0 +1,116 @@
+"""What the ZeRO optimizers have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from . import parallel
+from .adapter import MasterSlice, OptimizerAdapter
+from .call import Call, Hooks
+from .seams import Seam
+
+
+class ZeroAdapter(OptimizerAdapter):
+    partitioned = True
+
+    def __init__(self, engine: Any, optimizer: Any) -> None:
+        super().__init__(engine, optimizer)
+        self.group_norms: list[Any] = []
+        self.norm_result: Any = None  # what DeepSpeed's norm method returned in this step
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self.optimizer.loss_scale)
+
+    @property
+    def computes_norm(self) -> bool:
+        return bool(vars(self.optimizer).get("compute_grad_norm", True))
+
+    @cached_property
+    def norm_sees_every_gradient(self) -> bool:
+        """Whether a NaN or inf anywhere is sure to spoil the norm, before anything else has consumed it.
+
+        Tensor parallelism leaves replicated parameters out of the norm. Muon rewrites gradients before it.
+        """
+        return self.computes_norm and not self.tensor_parallel and "muon" not in type(self.inner).__name__.lower()
+
+    @contextmanager
+    def step_in_progress(self) -> Iterator[None]:
+        with super().step_in_progress():
+            try:
+                yield
+            finally:
+                self.group_norms, self.norm_result = [], None
+
+    def scan_for_overflow(self) -> bool:
+        return bool(self.optimizer.has_overflow())
+
+    def update_scale(self, overflow: bool) -> None:
+        self.optimizer._update_scale(overflow)
+
+    def measure_norm(self) -> None:
+        """Runs DeepSpeed's norm ahead of its turn. The step then gets the stored result."""
+        if self.computes_norm and self.scaled_norm is None:
+            self._call_norm_method()
+
+    def discard_gradients(self, params: list[Any]) -> None:
+        if self.offloads:
+            # The gradient itself may be on its way to the CPU, or on disk. It is cleared at the inner step.
+            for param in params:
+                key = self.optimizer.get_param_id(param)
+                if key in self.optimizer.norm_for_param_grads:
+                    self.optimizer.norm_for_param_grads[key] = self.optimizer.norm_for_param_grads[key].new_zeros(())
+            return
+        unwanted = set(params)
+        for piece, gradient in self.reduced_gradients():
+            if piece.param in unwanted:
+                gradient.zero_()
+
+    def reduced_gradients(self) -> Iterator[tuple[MasterSlice, Any]]:
+        """Views of this rank's gradients between backward and the update, without offload."""
+        group = None
+        for piece in self.master_slices:
+            if piece.group != group:
+                # The tensors of one group, end to end, are laid out like its master.
+                group, tensors = piece.group, iter(self.optimizer.averaged_gradients.get(piece.group) or ())
+                tensor, begin, end = None, 0, 0
+            while end <= piece.start and (tensor := next(tensors, None)) is not None:
+                begin, end = end, end + tensor.numel()
+            if tensor is not None:
+                whole = tensor.numel() == piece.length
+                yield piece, tensor if whole else tensor.view(-1).narrow(0, piece.start - begin, piece.length)
+
+    def observers(self) -> Hooks:
+        return {Seam.ZERO_NORM: _measure_once, Seam.ZERO_GROUP_NORM: _note_group_norm}
+
+    @property
+    @abstractmethod
+    def offloads(self) -> bool: ...
+
+    @abstractmethod
+    def _call_norm_method(self) -> None: ...
+
+
+def _note_group_norm(measure: Call, optimizer: ZeroAdapter) -> object:
+    norm = measure.proceed()
+    if optimizer.stepping:
+        optimizer.group_norms.append(norm)
+    # Some releases mark a bad norm with the integer -1, which their own next line cannot take.
+    return float(norm) if isinstance(norm, int) else norm
+
+
+def _measure_once(measure: Call, optimizer: ZeroAdapter) -> object:
+    if not optimizer.stepping:
+        return measure.proceed()
+    if optimizer.scaled_norm is None:
+        result = optimizer.norm_result = measure.proceed()
+        # ZeRO-3 returns the groups' norms. ZeRO-1/2 returns their total, with the markers squared away.
+        parts = result if isinstance(result, list) else [result]
+        values = parallel.as_floats([*parts, *optimizer.group_norms])
+        marked = any(value < 0 for value in values)
+        optimizer.scaled_norm = parallel.combine_norms(values if marked else values[: len(parts)])
+    return optimizer.norm_result

@@ -1,0 +1,26 @@
+"""DeepSpeed reports the norm before clipping; or None, a scaled norm, or the previous step's."""
+
+from __future__ import annotations
+
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
+from ..compat.seams import Seam
+from .patch import EVERY_RELEASE, Patch
+
+
+def report_true_norm(step: Call, optimizer: OptimizerAdapter) -> object:
+    result = step.proceed()
+    before, after = optimizer.norms()
+    optimizer.publish_norm(after if step.settings.grad_norm == "post_clip" else before)
+    step.acted()
+    return result
+
+
+PATCH = Patch(
+    name="post-clip-norm",
+    summary="The reported gradient norm is not that of the gradient that was applied.",
+    releases=EVERY_RELEASE,
+    trigger="every run",
+    needed=lambda run: True,
+    hooks={Seam.MODEL_STEP: report_true_norm},
+)

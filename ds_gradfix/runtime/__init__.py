@@ -1,0 +1,1 @@
+"""Puts the patches into a process, and keeps their state for each engine."""

@@ -1,0 +1,140 @@
+"""Stands around the building of an engine: plans its patches, links their hooks, and says what was decided."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from .. import __version__, messages
+from ..compat import engines
+from ..compat.adapter import OptimizerAdapter
+from ..compat.seams import Seam
+from ..facts import is_tested
+from ..plan import State, plan, uniform_plan
+from ..settings import Settings
+from .dispatch import Function, method_dispatcher, open_step
+from .records import record_step
+from .replacements import Replacements
+from .roll_call import RollCall
+from .state import KEY, EngineState, state_of
+
+_engine_being_built: ContextVar[Any] = ContextVar("ds_gradfix_building", default=None)
+_roll_call = RollCall()
+
+
+class Builder:
+    def __init__(self, replacements: Replacements, settings: Callable[[], Settings]) -> None:
+        self._replacements = replacements
+        self._settings = settings
+        self._warned_of_stock_engine = False
+        self.engines: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.latest: Callable[[], Any] = lambda: None
+
+    def around_engine_init(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def __init__(engine: Any, *args: Any, **kwargs: Any) -> None:
+            if not self._replacements.live or _engine_being_built.get() is engine:  # a subclass calls its base
+                return original(engine, *args, **kwargs)
+            settings = self._settings()
+            state = vars(engine)[KEY] = EngineState(settings, self._replacements)
+            _roll_call.sign_in(
+                {"ds_gradfix": __version__, "deepspeed": engines.running_release(), **dataclasses.asdict(settings)}
+            )
+            token = _engine_being_built.set(engine)
+            try:
+                original(engine, *args, **kwargs)
+            finally:
+                _engine_being_built.reset(token)
+            _roll_call.count(ranks_have_met=engine.mpu is None or engine.pipeline_parallelism)
+            self._finish(engine, state)
+
+        return __init__
+
+    def around_optimizer_init(self, original: Function) -> Function:
+        """Plans as soon as the family is known, because some patches act while the wrapper is built."""
+        dispatch = method_dispatcher(Seam.OPTIMIZER_INIT, self._replacements, original)
+
+        @functools.wraps(original)
+        def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            engine = _engine_being_built.get()
+            state = state_of(engine)
+            if state is not None and state.adapter is None and engines.trains(engine):
+                adapter = engines.adapter_for(engine, optimizer)
+                if adapter is not None:
+                    vars(optimizer)[KEY] = state
+                    _link(state, adapter)
+            dispatch(optimizer, *args, **kwargs)
+
+        return __init__
+
+    def around_model_step(self, original: Function) -> Function:
+        dispatch = method_dispatcher(Seam.MODEL_STEP, self._replacements, original)
+
+        @functools.wraps(original)
+        def step(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._replacements.live and not self._warned_of_stock_engine and state_of(engine) is None:
+                self._warned_of_stock_engine = True
+                messages.warn(
+                    "This engine was built before ds_gradfix.apply(), so it stays stock. "
+                    "Move apply() ahead of deepspeed.initialize(), or set DS_GRADFIX=1."
+                )
+            return dispatch(engine, *args, **kwargs)
+
+        return step
+
+    def release_engines(self) -> None:
+        """Stock DeepSpeed never clears the flag outside fp16, and would skip every step from here on."""
+        for engine in self.engines:
+            adapter = vars(engine)[KEY].adapter
+            if adapter is not None:
+                adapter.skipped = False
+
+    def _finish(self, engine: Any, state: EngineState) -> None:
+        if not engines.trains(engine):
+            return
+        self.engines.add(engine)
+        self.latest = weakref.ref(engine)
+        if state.adapter is None and engine.optimizer is engine.basic_optimizer:
+            adapter = engines.adapter_for(engine, engine.optimizer)
+            if adapter is not None:
+                _link(state, adapter)
+        if state.adapter is None:
+            what = "Apex amp" if engine.optimizer is engine.basic_optimizer else type(engine.optimizer).__name__
+            state.decisions = uniform_plan(State.UNSUPPORTED, f"{what} is not covered")
+            text = f"{what} is not covered, so this engine runs stock DeepSpeed. Use plain ZeRO to get the repairs."
+            messages.warn_or_raise(text, state.settings.strict)
+            return
+        state.adapter.skipped = False  # accelerate looks once, now, for whether the flag exists
+        _announce(state, state.adapter)
+
+
+def _link(state: EngineState, adapter: OptimizerAdapter) -> None:
+    run = engines.describe(adapter)
+    state.adapter, state.run, state.decisions = adapter, run, plan(run.release, run, state.settings)
+    state.add_hooks("records", {Seam.MODEL_STEP: record_step})
+    state.add_hooks("step", {adapter.step_seam: open_step})
+    for decision in state.decisions:
+        if decision.state is State.ACTIVE:
+            state.add_hooks(decision.patch.name, decision.patch.hooks_for(run))
+    state.add_hooks("observers", adapter.observers())
+
+
+def _announce(state: EngineState, adapter: OptimizerAdapter) -> None:
+    run = state.run
+    assert run is not None
+    active = [decision.patch.name for decision in state.decisions if decision.state is State.ACTIVE]
+    messages.info(
+        f"{__version__} on DeepSpeed {run.release}: stage {run.stage}, {run.precision}, {run.family.value}\n"
+        f"  patches: {', '.join(active) or 'none'}\n"
+        f"  clip limit: {adapter.clip_limit or 'none'}"
+    )
+    if not is_tested(run.release):
+        messages.warn(f"DeepSpeed {run.release} has not been tested with this plugin. Run `ds-gradfix verify` once.")
+    for decision in state.decisions:
+        if decision.state is State.UNSUPPORTED:
+            text = f"This config trains wrongly on DeepSpeed {run.release} ({decision.patch.name}). {decision.reason}"
+            messages.warn_or_raise(text, state.settings.strict)

@@ -1,0 +1,159 @@
+"""apply() and unapply()."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from .. import messages, startup
+from ..compat import engines
+from ..compat.seams import ENGINE, Seam
+from ..errors import GradfixError, SettingsError
+from ..facts import OLDEST_RELEASE, is_too_old
+from ..integrations import INTEGRATIONS
+from ..patches import PATCH_NAMES
+from ..settings import Settings, load_settings
+from .building import Builder
+from .dispatch import Function, function_dispatcher, method_dispatcher
+from .replacements import Replacements
+
+
+class Activation:
+    """Everything between one apply() and the next unapply()."""
+
+    def __init__(self) -> None:
+        self.arguments: dict[str, object] = {}
+        self.settings = Settings()
+        self.builder: Builder | None = None
+        self.problem: str | None = None  # why DeepSpeed was left stock
+        self.fatal = False  # building an engine raises the problem
+        self._undo: list[Replacements] = []
+
+    def start(self) -> None:
+        self._when_imported("deepspeed", self._patch_deepspeed)
+        self._when_imported("deepspeed.launcher.runner", lambda it: engines.forward_variables(it, startup.VARIABLE))
+        for name, integrate in INTEGRATIONS.items():
+            self._when_imported(name, functools.partial(self._integrate, integrate))
+
+    def stop(self) -> None:
+        if self.builder is not None:
+            self.builder.release_engines()
+        while self._undo:
+            self._undo.pop().undo()
+
+    def _when_imported(self, name: str, action: Callable[[Any], None]) -> None:
+        # wrapt cannot take a hook back, so one from an earlier activation does nothing.
+        wrapt.register_post_import_hook(lambda module: action(module) if current is self else None, name)
+
+    def _all_or_nothing(self, install: Callable[[Replacements], None]) -> Exception | None:
+        """Never raises: that would break the import under way, and a second try would succeed unpatched."""
+        replacements = Replacements()
+        try:
+            install(replacements)
+        except Exception as error:
+            replacements.undo()
+            return error
+        self._undo.append(replacements)
+        return None
+
+    def _patch_deepspeed(self, deepspeed: Any) -> None:
+        if self.problem is None:
+            self.problem = self._try_patching(engines.running_release())
+            self.fatal = self.settings.strict
+        if self.problem is None:
+            return
+        if self.fatal:
+            self._all_or_nothing(self._refuse_engines)
+        else:
+            messages.warn(self.problem)
+
+    def _try_patching(self, release: str) -> str | None:
+        if is_too_old(release):
+            return f"DeepSpeed {release} is too old to patch, and runs stock. Upgrade to {OLDEST_RELEASE} or later."
+        error = self._all_or_nothing(self._wrap_seams)
+        if error is None:
+            return None
+        return f"DeepSpeed {release} could not be patched, and runs stock ({error!r}). Use a tested release."
+
+    def _wrap_seams(self, replacements: Replacements) -> None:
+        builder = Builder(replacements, lambda: self.settings)
+        special = {
+            Seam.ENGINE_INIT: builder.around_engine_init,
+            Seam.OPTIMIZER_INIT: builder.around_optimizer_init,
+            Seam.MODEL_STEP: builder.around_model_step,
+        }
+        for seam in Seam:
+            for target in seam.value:
+                dispatcher = method_dispatcher if "." in target.path else function_dispatcher
+                make = special.get(seam) or functools.partial(dispatcher, seam, replacements)
+                if not target.optional or target.exists():
+                    replacements.wrap(target.module, target.path, make)
+        self.builder = builder
+
+    def _refuse_engines(self, replacements: Replacements) -> None:
+        def refuse(original: Function) -> Function:
+            def __init__(*args: Any, **kwargs: Any) -> None:
+                if replacements.live:
+                    raise GradfixError(self.problem)
+                original(*args, **kwargs)
+
+            return __init__
+
+        target = ENGINE.method("__init__")
+        replacements.wrap(target.module, target.path, refuse)
+
+    def _integrate(self, integrate: Callable[[Any, Replacements, Callable[[], Settings]], None], module: Any) -> None:
+        error = self._all_or_nothing(lambda replacements: integrate(module, replacements, lambda: self.settings))
+        if error is not None:
+            messages.warn(f"Could not hook into {module.__name__}, so it runs unchanged ({error!r}).")
+
+
+current: Activation | None = None
+
+
+def apply(**settings: object) -> None:
+    """Installs the patches, now or when deepspeed is imported. Call it before deepspeed.initialize().
+
+    Settings: disable, enable, grad_norm, max_skipped_steps, audit_every, strict. Each falls back on its
+    DS_GRADFIX_<NAME> variable. A repeated call keeps earlier settings, and adds its own for engines built later.
+    """
+    global current
+    arguments = {**(current.arguments if current else {}), **settings}
+    loaded = load_settings(arguments, os.environ, PATCH_NAMES)
+    startup.disarm()
+    if current is not None and current.problem is not None:
+        unapply()  # the new settings may be the cure
+    fresh = current is None
+    current = current or Activation()
+    current.arguments, current.settings = arguments, loaded
+    if fresh:
+        current.start()
+    if current.fatal and current.problem and "deepspeed" in sys.modules:
+        raise GradfixError(current.problem)
+
+
+def apply_from_environment() -> None:
+    """Runs inside somebody's import, so an error waits until an engine is built."""
+    global current
+    try:
+        apply()
+    except SettingsError as error:
+        current = Activation()
+        current.problem, current.fatal = str(error), True
+        current.start()
+    except GradfixError:
+        pass  # apply() has already arranged for engines to raise it
+
+
+def unapply() -> None:
+    """Restores every method that is still ours. Engines run stock from their next step."""
+    global current
+    startup.disarm()
+    if current is not None:
+        current.stop()
+        current = None

@@ -1,0 +1,37 @@
+"""Replaces attributes of other people's classes and modules, and takes the replacements back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+_INHERITED = object()
+
+
+class Replacements:
+    def __init__(self) -> None:
+        self.live = True  # a replacement that cannot be taken back must pass through once this is False
+        self._made: list[tuple[Any, str, object, object]] = []
+
+    def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
+        """Replaces `path` in `module` with make(what is there now)."""
+        owner, name, _ = wrapt.resolve_path(module, path)
+        before = vars(owner).get(name, _INHERITED)
+        # getattr, so that somebody else's descriptor is unwrapped the way a caller would.
+        ours = make(getattr(owner, name))
+        wrapt.apply_patch(owner, name, ours)
+        self._made.append((owner, name, before, ours))
+
+    def undo(self) -> None:
+        """Restores what is still ours. Where somebody has wrapped it since, their wrapper stays."""
+        self.live = False
+        while self._made:
+            owner, name, before, ours = self._made.pop()
+            if vars(owner).get(name) is not ours:
+                continue
+            if before is _INHERITED:
+                delattr(owner, name)
+            else:
+                wrapt.apply_patch(owner, name, before)

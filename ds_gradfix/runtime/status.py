@@ -1,0 +1,99 @@
+"""status(): what each patch is doing, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .. import __version__, startup
+from ..compat import engines
+from ..facts import OLDEST_RELEASE, is_too_old
+from ..patches import PATCH_NAMES
+from ..plan import Decision, State, plan, uniform_plan
+from ..settings import Settings, load_settings
+from . import lifecycle
+from .state import state_of
+
+
+@dataclass(frozen=True)
+class PatchStatus:
+    state: str
+    reason: str
+    times_acted: int
+
+
+@dataclass(frozen=True)
+class Status:
+    """Prints as a table. dict(status) and status.to_dict() give plain data."""
+
+    version: str
+    deepspeed: str | None
+    applied: bool
+    settings: Settings
+    patches: dict[str, PatchStatus]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    def __repr__(self) -> str:
+        switch = "on" if self.applied else "off (call ds_gradfix.apply() or set DS_GRADFIX=1)"
+        lines = [f"ds_gradfix {self.version}, DeepSpeed {self.deepspeed or 'not installed'}: {switch}", ""]
+        rows = [("patch", "state", "acted", "why")]
+        rows += [(name, each.state, str(each.times_acted), each.reason) for name, each in self.patches.items()]
+        widths = [max(len(row[column]) for row in rows) for column in range(3)]
+        for *cells, reason in rows:
+            lead = "".join(cell.ljust(width + 2) for cell, width in zip(cells, widths))
+            width = max(shutil.get_terminal_size((120, 0)).columns, len(lead) + 30)
+            lines.append(textwrap.fill(reason, width, initial_indent=lead, subsequent_indent=" " * len(lead)))
+        return "\n".join(lines)
+
+
+def installed_release() -> str | None:
+    """Without importing DeepSpeed, which takes seconds."""
+    if "deepspeed" in sys.modules:
+        return engines.running_release()
+    try:
+        return importlib.metadata.version("deepspeed")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def status(engine: Any = None) -> Status:
+    """For `engine`, or else for the latest engine that trains, or else for the installed release."""
+    activation, release = lifecycle.current, installed_release()
+    applied = activation is not None or startup.is_armed()
+    if engine is None and activation is not None and activation.builder is not None:
+        engine = activation.builder.latest()
+    state = state_of(engine)
+    source = state or activation
+    settings = source.settings if source else load_settings({}, os.environ, PATCH_NAMES)
+
+    decisions: list[Decision]
+    if state is not None:
+        decisions = state.decisions
+    elif activation is not None and activation.problem is not None:
+        decisions = uniform_plan(State.UNSUPPORTED, activation.problem)
+    elif engine is not None:
+        decisions = uniform_plan(State.DISABLED, "this is not an engine that was built with the plugin on")
+    elif release is None:
+        decisions = uniform_plan(State.PENDING, "DeepSpeed is not installed")
+    elif is_too_old(release):
+        decisions = uniform_plan(State.UNSUPPORTED, f"needs DeepSpeed {OLDEST_RELEASE} or later")
+    else:
+        decisions = plan(release, None, settings)
+
+    acted = {name: context.times_acted for name, context in state.contexts.items()} if state else {}
+    patches = {
+        each.patch.name: PatchStatus(each.state.value, each.reason, acted.get(each.patch.name, 0)) for each in decisions
+    }
+    return Status(__version__, release, applied, settings, patches)

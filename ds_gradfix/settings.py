@@ -1,0 +1,83 @@
+"""Arguments and environment variables -> one frozen object."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from .errors import SettingsError
+from .startup import OFF, ON, VARIABLE
+
+PREFIX = f"{VARIABLE}_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    disable: tuple[str, ...] = ()
+    enable: tuple[str, ...] = ()
+    grad_norm: str = "post_clip"
+    max_skipped_steps: int = 50
+    audit_every: int = 1000
+    strict: bool = False
+
+
+def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str], patches: Collection[str]) -> Settings:
+    """Arguments win over variables. An empty variable counts as unset."""
+    parsers: dict[str, Callable[[str, object], Any]] = {
+        "disable": lambda label, value: _patch_names(label, value, patches),
+        "enable": lambda label, value: _patch_names(label, value, patches),
+        "grad_norm": lambda label, value: _one_of(label, value, ("post_clip", "pre_clip")),
+        "max_skipped_steps": _count,
+        "audit_every": _count,
+        "strict": _switch,
+    }
+    variables = {PREFIX + field.name.upper(): field.name for field in fields(Settings)}
+    _switch(VARIABLE, environ.get(VARIABLE, ""))
+    values = {}
+    for variable, text in environ.items():
+        if variable.startswith(PREFIX) and text.strip():
+            name = variables[_known("variable", variable, variables)]
+            if name not in arguments:
+                values[name] = parsers[name](variable, text)
+    for name, value in arguments.items():
+        values[name] = parsers[_known("setting", name, parsers)](name, value)
+    settings = Settings(**values)
+    if both := sorted(set(settings.disable) & set(settings.enable)):
+        raise SettingsError(f"{', '.join(both)}: listed in both disable and enable. Remove it from one.")
+    return settings
+
+
+def _known(kind: str, name: str, choices: Collection[str]) -> str:
+    if name in choices:
+        return name
+    nearest = difflib.get_close_matches(name, list(choices), n=1)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    raise SettingsError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def _patch_names(label: str, value: object, patches: Collection[str]) -> tuple[str, ...]:
+    # Slurm's launcher joins variables with commas, so a colon separates names too.
+    names = re.split(r"[,:\s]+", value) if isinstance(value, str) else value
+    if not isinstance(names, Iterable):
+        raise SettingsError(f"{label} is {value!r}, but takes patch names. Choose from: {', '.join(patches)}.")
+    return tuple(sorted({_known(f"patch in {label}:", str(name), patches) for name in names if name}))
+
+
+def _one_of(label: str, value: object, choices: tuple[str, ...]) -> str:
+    return _known(f"value of {label}:", str(value).strip().lower(), choices)
+
+
+def _count(label: str, value: object) -> int:
+    if not re.fullmatch(r"[0-9]+", str(value).strip()):
+        raise SettingsError(f"{label} is {value!r}, but takes a whole number of steps, or 0 for never.")
+    return int(str(value))
+
+
+def _switch(label: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ON + OFF:
+        raise SettingsError(f"{label} is {value!r}. Choose from: {', '.join(filter(None, ON + OFF))}.")
+    return word in ON

@@ -1,0 +1,55 @@
+"""Activation by DS_GRADFIX. This runs in every Python process of a job, so it uses the standard library only."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
+VARIABLE = "DS_GRADFIX"
+ON = ("1", "true", "yes", "on")
+OFF = ("0", "false", "no", "off", "")
+
+
+class _Tripwire:
+    """Loads the plugin when somebody first looks for a library that it patches."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in ("deepspeed", "fairscale"):
+            return None
+        import importlib.util
+
+        _activate()
+        # The import system is part-way through sys.meta_path, and would miss the hook that was just added.
+        return importlib.util.find_spec(name)
+
+
+_TRIPWIRE = _Tripwire()
+
+
+def honour_variable() -> None:
+    if os.environ.get(VARIABLE, "").strip().lower() in OFF:
+        return
+    if "deepspeed" in sys.modules:
+        _activate()
+    elif not is_armed():
+        sys.meta_path.insert(0, _TRIPWIRE)
+
+
+def is_armed() -> bool:
+    return _TRIPWIRE in sys.meta_path
+
+
+def disarm() -> None:
+    # A new list, because an import that is under way may be iterating over the old one.
+    sys.meta_path = [finder for finder in sys.meta_path if finder is not _TRIPWIRE]
+
+
+def _activate() -> None:
+    disarm()
+    from .runtime.lifecycle import apply_from_environment
+
+    apply_from_environment()
