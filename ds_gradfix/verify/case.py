@@ -1,0 +1,139 @@
+"""One small training run, as data: the config, the model's quirks, the way it is driven, and the fault."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
+
+MICRO_BATCH = 4
+BUCKET = 64  # elements: a few buckets per backward, and the head is larger than one
+LOSS_SCALE = 128
+# Relative error of a tensor's update, by the coarsest precision on the gradient's way.
+TOLERANCES = {"fp32": 2e-4, "fp16": 2.5e-3, "bf16": 2e-2}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Overwrites one element of one gradient, on one data-parallel rank."""
+
+    value: float
+    step: int = 1  # counts from 0
+    rank: int = -1
+    param: str = "head.weight"
+    element: int = -1
+    micro: int | None = None  # None for every micro-batch
+
+
+@dataclass(frozen=True)
+class Case:
+    stage: int = 0
+    precision: str = "fp32"
+    fused: bool = False  # an optimizer that DeepSpeed takes for FusedAdam
+    offload: bool = False
+    ranks: int = 2
+    steps: int = 3
+    seed: int = 0
+
+    optimizer: str = "sgd"  # sgd, momentum or adam
+    weight_decay: float = 0.0
+    groups: int = 1
+    clip: float = 0.0
+    scale_window: int | None = None  # fp16: None for a static loss scale
+
+    accumulation: int = 1
+    # auto: the engine counts.  manual: set_gradient_accumulation_boundary.  no_sync: its context manager.
+    # trainer: manual, and the caller divides the loss.  unconfigured: trainer, with 1 step in the config.
+    # repeated: several backwards that all count as the boundary.
+    boundaries: str = "auto"
+    accumulation_dtype: str | None = None
+    communication_dtype: str | None = None
+    autocast: str | None = None
+    # inside: the forward returns the loss.  outside: it is computed from the output.
+    # penalty: outside, plus a term on a weight.  twice: two forwards feed one loss.
+    loss: str = "inside"
+
+    frozen: tuple[str, ...] = ()  # layers frozen before initialize, and still given to the optimizer
+    frozen_group: bool = False  # they make up the first group
+    frozen_later: tuple[str, ...] = ()  # layers frozen in step 1 only
+    unused: str | None = None  # when the optional layer is left out: step, first_micro, last_micro, rank or always
+    tied: bool = False
+    empty_param: bool = False
+    checkpointing: str | None = None  # reentrant or nonreentrant
+    pipeline: int = 0  # stages
+    experts: int = 0  # expert-parallel size
+    tensor_parallel: int = 0
+
+    fault: Fault | None = None
+    zero_loss_at: int | None = None
+    resume_at: int | None = None  # save, build a new engine and load before this step
+    resume_clip: float | None = None
+
+    zero: Mapping[str, Any] = field(default_factory=dict)  # merged into zero_optimization
+    config: Mapping[str, Any] = field(default_factory=dict)  # merged into the top level
+
+    def __repr__(self) -> str:
+        defaults = {each.name: {} if each.default is MISSING else each.default for each in fields(self)}
+        return f"Case({', '.join(f'{k}={getattr(self, k)!r}' for k, v in defaults.items() if getattr(self, k) != v)})"
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // (self.pipeline or 1) // (self.tensor_parallel or 1)
+
+    @property
+    def tolerance(self) -> float:
+        on_the_way = (self.precision, self.accumulation_dtype, self.communication_dtype, self.autocast)
+        return max(TOLERANCES[name] for name in on_the_way if name)
+
+    @property
+    def caller_divides(self) -> bool:
+        return self.boundaries in ("trainer", "unconfigured", "repeated")
+
+    def clip_at(self, step: int) -> float:
+        resumed = self.resume_at is not None and step >= self.resume_at
+        return self.resume_clip if resumed and self.resume_clip is not None else self.clip
+
+    def uses_optional(self, step: int, micro: int, replica: int) -> bool:
+        left_out = {
+            "step": step == 1 + (self.fault is not None and self.fault.step == 1),
+            "first_micro": step > 0 and micro == 0,
+            "last_micro": step > 0 and micro == self.accumulation - 1,
+            "rank": replica == 0,
+            "always": True,
+        }
+        return not left_out.get(self.unused or "", False)
+
+    def deepspeed_config(self, step: int = 0) -> dict[str, Any]:
+        config: dict[str, Any] = {
+            "train_micro_batch_size_per_gpu": MICRO_BATCH,
+            "gradient_accumulation_steps": 1 if self.boundaries in ("unconfigured", "repeated") else self.accumulation,
+            "gradient_clipping": self.clip_at(step),
+            "steps_per_print": 10**9,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": {"stage": self.stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": 1000},
+        }
+        zero = config["zero_optimization"]
+        if self.stage == 3:
+            zero.update(stage3_prefetch_bucket_size=BUCKET, stage3_param_persistence_threshold=8)
+        if self.offload:
+            zero["offload_optimizer"] = {"device": "cpu"}
+        zero.update(self.zero)
+        if self.precision == "bf16":
+            config["bf16"] = {"enabled": True}
+        elif self.precision == "fp16" and self.scale_window is None:
+            config["fp16"] = {"enabled": True, "loss_scale": LOSS_SCALE}
+        elif self.precision == "fp16":
+            power = LOSS_SCALE.bit_length() - 1
+            config["fp16"] = dict(
+                enabled=True, initial_scale_power=power, loss_scale_window=self.scale_window, hysteresis=1
+            )
+        if self.accumulation_dtype:
+            config["data_types"] = {"grad_accum_dtype": self.accumulation_dtype}
+        if self.communication_dtype:
+            config["communication_data_type"] = self.communication_dtype
+        if self.autocast:
+            dtype = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}[self.autocast]
+            config["torch_autocast"] = {"enabled": True, "dtype": dtype}
+        return copy.deepcopy({**config, **self.config})

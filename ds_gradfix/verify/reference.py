@@ -1,0 +1,90 @@
+"""What plain PyTorch does with the same global batch. No DeepSpeed is involved."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from . import model
+from .case import LOSS_SCALE, Case
+
+Weights = Mapping[str, torch.Tensor]
+
+
+@dataclass
+class ExpectedStep:
+    weights: Weights
+    # Per tensor, the size of the update if its terms had not cancelled. Rounding errors grow with this.
+    yardstick: Mapping[str, float]
+    frozen: set[str]
+    skipped: bool
+    norm_pre_clip: float
+    norm_post_clip: float
+    scheduler_steps: int
+
+
+class Reference:
+    """Replays each step from the engine's own weights, so that one bad step does not smear into the next."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        self.case, self.device = case, device
+        self.model = model.Model(case).to(device)
+        self.params = dict(self.model.named_parameters())
+        self.masters = {name: param.detach().float().cpu().clone() for name, param in self.params.items()}
+        self.optimizer = model.optimizer_factory(case)(model.parameter_groups(case, self.masters, list(self.params)))
+        self.scheduler = model.make_scheduler(self.optimizer)
+        self.yardstick = dict.fromkeys(self.params, 0.0)
+
+    def step(self, index: int, weights: Weights) -> ExpectedStep:
+        model.set_up_step(self.case, self.params, index)
+        for name, param in self.params.items():
+            self.masters[name].copy_(weights[name].view_as(param)).grad = None
+            param.data.copy_(self.masters[name])
+        terms = self._micro_batch_gradients(index)
+        for name, gradients in terms.items():
+            self.masters[name].grad = gradients.mean(0)
+        trained = [self.masters[name] for name in terms]
+
+        norm = float(torch.nn.utils.clip_grad_norm_(trained, self.case.clip_at(index) or float("inf")))
+        skipped = not norm < float("inf")
+        clipped = norm if skipped else float(torch.cat([master.grad.flatten() for master in trained]).norm())
+        if not skipped:
+            rates = {master: group["lr"] for group in self.optimizer.param_groups for master in group["params"]}
+            for name, gradients in terms.items():
+                size = (
+                    rates[self.masters[name]] * float(gradients.abs().mean(0).norm()) * (clipped / norm if norm else 1)
+                )
+                carried = 0 if self.case.optimizer == "sgd" else self.yardstick[name] / 2  # momentum carries old errors
+                self.yardstick[name] = size + carried
+            self.optimizer.step()
+            self.scheduler.step()
+        after = {name: master.flatten().clone() for name, master in self.masters.items()}
+        frozen = set(self.params) - set(terms)
+        return ExpectedStep(after, self.yardstick, frozen, skipped, norm, clipped, self.scheduler.last_epoch)
+
+    def _micro_batch_gradients(self, step: int) -> dict[str, torch.Tensor]:
+        """One row per micro-batch and rank. As in DeepSpeed, an unused parameter gets zeros rather than None."""
+        case = self.case
+        scale = LOSS_SCALE if "fp16" in (case.precision, case.autocast) else 1
+        rows: dict[str, list[torch.Tensor]] = {name: [] for name, param in self.params.items() if param.requires_grad}
+        for micro, replica in itertools.product(range(case.accumulation), range(case.replicas)):
+            self.model.zero_grad(set_to_none=True)
+            self.model.optional.active = case.uses_optional(step, micro, replica)
+            handle = model.inject_fault(case, self.params, step, micro, replica)
+            loss = model.loss_of(case, self._forward, self.model, *model.batch(case, step, micro, replica, self.device))
+            (loss * scale / case.accumulation).backward()
+            if handle is not None:
+                handle.remove()
+            for name, gradients in rows.items():
+                param = self.params[name]
+                gradient = torch.zeros_like(param) if param.grad is None else param.grad
+                gradients.append(gradient.float().cpu() * case.accumulation / scale)
+        return {name: torch.stack(gradients) for name, gradients in rows.items()}
+
+    def _forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        dtype = model.DTYPES[self.case.autocast or "bf16"]
+        with torch.autocast(torch.device(self.device).type, dtype, enabled=self.case.autocast is not None):
+            return self.model(*inputs)

@@ -1,0 +1,60 @@
+"""The shape of a proof."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...facts import within
+from ...patches.patch import EVERY_RELEASE
+from ..case import Case
+from ..outcome import Outcome
+from ..trial import Plugin, run_trial
+
+CLIP = 0.01  # well below the model's gradient norm
+
+# One case for each path through DeepSpeed's step.
+FAMILIES = {
+    "plain": Case(),
+    "fused": Case(precision="fp16", fused=True, scale_window=100),
+    "unfused": Case(precision="fp16", scale_window=100),
+    "bf16-optimizer": Case(stage=1, precision="bf16", accumulation_dtype="fp32"),
+    "zero1": Case(stage=1, precision="fp16", scale_window=100),
+    "zero2": Case(stage=2, precision="bf16"),
+    "zero2-offload": Case(stage=2, offload=True),
+    "zero3": Case(stage=3, ranks=3),
+    "zero3-offload": Case(stage=3, precision="bf16", offload=True),
+    "pipeline": Case(stage=1, pipeline=2, accumulation=2),
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    patch: str
+    name: str
+    case: Case
+    runs_on: tuple[str, ...] = EVERY_RELEASE  # the releases that have the features which it uses
+    check_norm: bool = False  # it is about the reported norm, so stock is judged on that too
+    # For a proof that is not a replay against the reference. It gets (scenario, plugin, on_device).
+    runner: Callable[[Scenario, Plugin | None, bool], Outcome] | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.patch}/{self.name}"
+
+    def can_run(self, release: str) -> bool:
+        return within(release, *self.runs_on)
+
+    def run(self, plugin: Plugin | None, on_device: bool = False) -> Outcome:
+        """`plugin` holds the arguments of apply(), or is None for stock."""
+        if self.runner is not None:
+            return self.runner(self, plugin, on_device)
+        whole_plugin = plugin is not None and not plugin.get("disable")
+        return run_trial(self.case, plugin, self.check_norm or whole_plugin, on_device=on_device)
+
+
+def on_family(patch: str, family: str, name: str = "", check_norm: bool = False, **changes: Any) -> Scenario:
+    return Scenario(
+        patch, "-".join(filter(None, [family, name])), replace(FAMILIES[family], **changes), check_norm=check_norm
+    )

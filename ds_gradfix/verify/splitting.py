@@ -1,0 +1,98 @@
+"""Turns the plain model into one rank's share of it: a pipeline stage, its experts, or its tensor-parallel branch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from . import model
+from .case import MICRO_BATCH, Case
+
+
+class TensorParallelGroups:
+    """The `mpu` object that Megatron hands to DeepSpeed."""
+
+    def __init__(self, size: int) -> None:
+        grid = torch.arange(distributed.get_world_size()).view(-1, size)
+        self.model_group, _ = distributed.new_subgroups_by_enumeration(grid.tolist())
+        self.data_group, _ = distributed.new_subgroups_by_enumeration(grid.T.tolist())
+        for kind, group in (("model", self.model_group), ("tensor_model", self.model_group), ("data", self.data_group)):
+            answers = {"group": group, "rank": distributed.get_rank(group), "world_size": group.size()}
+            for what, answer in answers.items():
+                setattr(self, f"get_{kind}_parallel_{what}", lambda answer=answer: answer)
+
+
+class _Share(torch.autograd.Function):
+    """Sums over the group, either the value or its gradient."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, group: Any, sum_value: bool) -> torch.Tensor:
+        context.group = None if sum_value else group
+        return _summed(x, group if sum_value else None)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _summed(gradient, context.group), None, None
+
+
+def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    tensor = tensor.clone()
+    if group is not None:
+        distributed.all_reduce(tensor, group=group)
+    return tensor
+
+
+class _OneBranch(nn.Module):
+    def __init__(self, whole: model.Branches, group: Any) -> None:
+        super().__init__()
+        self.group, self.branch = group, whole.branches[distributed.get_rank(group)]
+        for param in self.branch.parameters():
+            param.model_parallel = param.tensor_model_parallel = True
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _Share.apply(self.branch(_Share.apply(x, self.group, False)), self.group, True) / self.group.size()
+
+
+class _OwnExperts(nn.Module):
+    def __init__(self, whole: model.Mixture, size: int) -> None:
+        from deepspeed.moe.layer import MoE
+
+        super().__init__()
+        room = dict(capacity_factor=model.EXPERTS, min_capacity=MICRO_BATCH, use_rts=False)
+        self.moe = MoE(model.WIDTH, model.Block(), model.EXPERTS, ep_size=size, **room)
+        layer, count = self.moe.deepspeed_moe, model.EXPERTS // size
+        layer.gate.wg.weight = whole.gate.weight
+        own = whole.experts[distributed.get_rank() % size * count :]
+        for slot, expert in zip(layer.experts.deepspeed_experts, own):
+            for name, param in expert.named_parameters():
+                vars(param).update(vars(getattr(slot, name)))  # DeepSpeed's marks of an expert
+                setattr(slot, name, param)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.moe(x)[0]
+
+
+def _as_pipeline(case: Case, whole: model.Model, names: dict[Any, str]) -> nn.Module:
+    from deepspeed.pipe import PipelineModule, TiedLayerSpec
+
+    tied = (whole.early, whole.late) if case.tied else ()
+    layers = [TiedLayerSpec("tied", model.Block, bias=False) if each in tied else each for each in whole.children()]
+    stage = PipelineModule(layers, num_stages=case.pipeline, loss_fn=model.error, partition_method="uniform")
+    for copy in stage.tied_modules.values():
+        copy.weight.data = whole.early.weight.data
+        names[copy.weight] = "early.weight"
+    return stage
+
+
+def share_of(case: Case, whole: model.Model) -> tuple[nn.Module, dict[str, nn.Parameter], Any]:
+    """The module for DeepSpeed, its parameters under their names in the whole model, and the mpu."""
+    names = {param: name for name, param in whole.named_parameters()}
+    mpu = TensorParallelGroups(case.tensor_parallel) if case.tensor_parallel else None
+    if mpu is not None:
+        whole.sliced = _OneBranch(whole.sliced, mpu.model_group)
+    if case.experts:
+        whole.mixture = _OwnExperts(whole.mixture, case.experts)
+    module = _as_pipeline(case, whole, names) if case.pipeline else whole
+    return module, {names[param]: param for param in module.parameters()}, mpu

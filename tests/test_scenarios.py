@@ -1,0 +1,35 @@
+"""Red, then green: each patch against real DeepSpeed and plain PyTorch."""
+
+import pytest
+
+from ds_gradfix.facts import within
+from ds_gradfix.patches import PATCHES
+from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.verify.scenarios import SCENARIOS
+
+pytestmark = pytest.mark.any_release
+
+RELEASE = installed_release()
+REPAIRS = {patch.name: patch for patch in PATCHES if patch.repairs}
+RUNNABLE = [scenario for scenario in SCENARIOS if scenario.can_run(RELEASE)]
+
+
+def scenarios(keep):
+    return pytest.mark.parametrize("scenario", [each for each in RUNNABLE if keep(each)], ids=lambda each: each.id)
+
+
+def test_every_patch_has_a_scenario():
+    assert {scenario.patch for scenario in SCENARIOS} == {patch.name for patch in PATCHES}
+    assert len({scenario.id for scenario in SCENARIOS}) == len(SCENARIOS)
+
+
+@scenarios(lambda scenario: scenario.patch in REPAIRS)
+def test_patched_run_is_right(scenario):
+    outcome = scenario.run({})
+    assert outcome.problems == [], outcome.traceback
+
+
+@pytest.mark.parametrize("name", [name for name, patch in REPAIRS.items() if within(RELEASE, *patch.releases)])
+def test_stock_is_wrong_and_this_patch_is_the_cure(name):
+    own = [scenario for scenario in RUNNABLE if scenario.patch == name]
+    assert any(scenario.run(None).problems and scenario.run({"disable": [name]}).problems for scenario in own)
