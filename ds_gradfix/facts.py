@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 OLDEST_RELEASE = "0.12.3"
+ANY_RELEASE = "any"  # may lie in every range
 ONEBIT_OPTIMIZERS = ("onebitadam", "zerooneadam", "onebitlamb")
 
 
@@ -52,8 +53,7 @@ class Run:
     sequence_parallel: bool = False
 
     def on(self, *ranges: str) -> bool:
-        """Whether the release may lie in one of these ranges. An untested build may hold any defect."""
-        return not is_tested(self.release) or within(self.release, *ranges)
+        return may_be_within(self.release, *ranges)
 
 
 @functools.cache
@@ -74,6 +74,18 @@ def within(release: str, *ranges: str) -> bool:
     except InvalidVersion:
         return False
     return any(number in SpecifierSet(text) for text in ranges)
+
+
+@functools.cache
+def may_be_within(release: str, *ranges: str) -> bool:
+    """An untested build may have the defects of the tested releases on either side of it."""
+    if is_tested(release):
+        return within(release, *ranges)
+    if not within(release, ">=0"):
+        return True  # nothing can be told from its version
+    earlier = [each for each in tested_releases() if within(release, f">{each}")]
+    later = [each for each in tested_releases() if within(release, f"<={each}")]
+    return any(within(each, *ranges) for each in (release, *earlier[-1:], *later[:1]))
 
 
 def is_too_old(release: str) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
-from .facts import Run, is_tested, within
+from .facts import ANY_RELEASE, Run, is_tested, may_be_within
 from .patches import PATCHES, Patch
 from .settings import Settings
 
@@ -41,11 +41,9 @@ def _decide(patch: Patch, release: str, run: Run | None, settings: Settings) -> 
     if missing := [name for name in patch.requires if name in settings.disable]:
         return State.DISABLED, f"needs {missing[0]}, which is disabled"
     forced = patch.name in settings.enable and patch.repairs
-    # A fork or a build between releases may hold any defect, so it gets every repair that is safe to try.
-    precaution = not is_tested(release) and patch.repairs and patch.harmless
-    if not (within(release, *patch.releases) or forced or precaution):
+    if not (forced or may_be_within(release, *patch.releases)):
         return State.NOT_ON_RELEASE, f"affects {' and '.join(patch.releases)}"
-    if run is not None and not patch.needed(run):
+    if run is not None and not patch.needed(replace(run, release=ANY_RELEASE) if forced else run):
         return State.NOT_FOR_CONFIG, f"concerns {patch.trigger}"
     if not patch.repairs:
         return State.UNSUPPORTED, f"{patch.summary} {patch.way_round}"

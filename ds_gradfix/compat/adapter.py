@@ -82,6 +82,9 @@ class OptimizerAdapter(ABC):
         """The limit that the next step will use; 0 for none."""
         return float(self.optimizer.clip_grad)
 
+    def set_clip_limit(self, limit: float) -> None:
+        self.optimizer.clip_grad = limit
+
     @property
     def loss_scale(self) -> float:
         return 1.0
@@ -139,6 +142,17 @@ class OptimizerAdapter(ABC):
         """Takes these parameters' gradients out of the coming step and its norm."""
         for param in params:
             param.grad = None
+
+    def rescaled(self, ratio: float) -> None:  # noqa: B027
+        """Called when the loss scale has changed at a moment that DeepSpeed does not expect."""
+
+    def gradients(self) -> list[tuple[Any, Any]]:
+        """(parameter, gradient) as the inner optimizer has them, in the groups that it is about to step."""
+        stepping = {
+            master for inner in self.inner_optimizers for group in inner.param_groups for master in group["params"]
+        }
+        pieces = (piece for piece in self.master_slices if piece.master in stepping and piece.master.grad is not None)
+        return [(piece.param, piece.of(piece.master.grad)) for piece in pieces]
 
     @abstractmethod
     def observers(self) -> Hooks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..facts import Family
@@ -11,6 +12,7 @@ from .adapter import MasterSlice, OptimizerAdapter, slices_of_partition
 from .call import Call, Hooks
 from .lazy import dist
 from .seams import Seam
+from .shadow import shadowed
 
 
 class Bf16Adapter(OptimizerAdapter):
@@ -30,13 +32,25 @@ class Bf16Adapter(OptimizerAdapter):
             flags[:] = [[True] * len(group) for group in flags]
         return left_out
 
-    def step_is_bad(self) -> bool:
+    def fold_before_reducing(self) -> AbstractContextManager[None]:
+        """Adds this backward's gradients to the fp32 sum now, and not again inside the block."""
+        if not hasattr(self.optimizer, "backward_epilogue"):
+            return nullcontext()  # before 0.18.3, optimizer.backward has done it
+        self.optimizer.backward_epilogue()
+        return shadowed(self.optimizer, backward_epilogue=lambda *args, **kwargs: None)
+
+    def sums_to_reduce(self) -> list[Any] | None:
+        """The fp32 sums, on releases whose engine does not know to ask for them."""
+        gradients = self.optimizer.get_grads_for_reduction()
+        return gradients if isinstance(gradients, list) else None
+
+    def step_is_bad(self, norms_agree: bool = True) -> bool:
         """The same answer on every rank, once the norm is known."""
-        if not self.tensor_parallel:
+        if norms_agree and not self.tensor_parallel:
             return self.norm_is_bad
         # The norm leaves out replicated parameters on all but the first tensor-parallel rank.
         local = parallel.sum_of_squares(self.optimizer.fp32_groups_gradients_flat)
-        return parallel.on_any_rank(self.engine, ~local.isfinite()) or self.norm_is_bad
+        return parallel.on_any_rank(self.engine, ~local.isfinite() | self.norm_is_bad)
 
     def abandon_step(self) -> None:
         self.optimizer.clear_hp_grads()

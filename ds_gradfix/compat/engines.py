@@ -73,6 +73,11 @@ def describe(adapter: OptimizerAdapter) -> Run:
     )
 
 
+def compiles_reduction(engine: Any) -> bool:
+    """DeepCompile reduces gradients in its own kernels, past the methods that we wrap."""
+    return hasattr(type(engine), "is_deepcompile_enabled") and bool(engine.is_deepcompile_enabled())
+
+
 def forward_variables(launcher: Any, prefix: str) -> None:
     """The multi-node launcher hands only variables with a listed prefix to the other hosts."""
     if prefix not in launcher.EXPORT_ENVS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -29,6 +30,18 @@ class HalfAdapter(OptimizerAdapter):
     def loss_scale_hidden(self) -> AbstractContextManager[None]:
         """Inside, DeepSpeed sees a loss scale of 1."""
         return shadowed(self.scaler, cur_scale=1.0)
+
+    def turn_off_loss_scale(self) -> bool:
+        """Returns whether there was one."""
+        had_scale = self.loss_scale != 1
+        self.scaler.cur_scale, self.scaler.dynamic_loss_scale = 1.0, False
+        return had_scale
+
+    def whole_norm(self) -> float:
+        """The scaled norm over all ranks' parts of the model, in DeepSpeed's notation: -1 if it is bad."""
+        in_model = [(param, param.grad) for param in self.parameters() if param.grad is not None]
+        norm = parallel.global_norm(self.engine, in_model or self.gradients())
+        return norm if math.isfinite(norm) else -1.0
 
     def update_scale(self, overflow: bool) -> None:
         self.optimizer._update_scale(overflow)

@@ -48,10 +48,14 @@ def is_expert(param: Any) -> bool:
     return not getattr(param, "allreduce", True)
 
 
+def expert_replica_group(name: str) -> Any:
+    return groups._get_expert_data_parallel_group(name)
+
+
 def replica_group(engine: Any, param: Any) -> Any:
     """The ranks that hold this same parameter."""
     if is_expert(param):
-        return groups._get_expert_data_parallel_group(param.group_name)
+        return expert_replica_group(param.group_name)
     return data_parallel_group(engine)
 
 

@@ -25,6 +25,9 @@ class PlainAdapter(OptimizerAdapter):
     def clip_limit(self) -> float:
         return float(self.engine.gradient_clipping())
 
+    def set_clip_limit(self, limit: float) -> None:
+        self.engine._config.gradient_clipping = limit
+
     @property
     def grad_scaler(self) -> Any:
         return vars(self.engine).get("torch_autocast_z0_gradscaler")
@@ -45,6 +48,17 @@ class PlainAdapter(OptimizerAdapter):
         if self.scaled_norm is None:
             self.scaled_norm = parallel.global_norm(self.engine, self.gradients())
         return self.scaled_norm
+
+    def clip_by_whole_norm(self) -> float:
+        """Stands in for the engine's clipping, which runs after any loss scale has been taken off."""
+        gradients = self.gradients()
+        if self.scaled_norm is None:
+            self.scaled_norm = parallel.global_norm(self.engine, gradients) * self.step_scale
+        norm = self.scaled_norm / self.step_scale
+        if (factor := self.clip_factor(norm)) < 1:
+            for _, gradient in gradients:
+                gradient.detach().mul_(factor)
+        return norm
 
     def observers(self) -> Hooks:
         return {Seam.MODEL_STEP: _measure_unless_clipping_will, Seam.PLAIN_CLIP: _note_clipping_norm}

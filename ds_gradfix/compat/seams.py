@@ -53,10 +53,24 @@ class Seam(Enum):
     ENGINE_INIT = _each((ENGINE, PIPELINE), "__init__")
     OPTIMIZER_INIT = _each(_WRAPPERS, "__init__")
     INIT_STATES = (*_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True))
+    LOAD_CHECKPOINT = (ENGINE.method("load_checkpoint"),)
 
     # Backward.
     BACKWARD = (ENGINE.method("backward"),)
     SCALE_LOSS = (ENGINE.method("scale", optional=True),)
+    OUTPUT_GRADIENT = (ENGINE.method("_backward_prologue_per_tensor", optional=True),)
+    BACKWARD_EPILOGUE = (ENGINE.method("_backward_epilogue", optional=True),)
+    ZERO_GRAD = _each((ENGINE, ZERO12, ZERO3), "zero_grad")
+
+    # Reduction.
+    ALLREDUCE = (ENGINE.method("buffered_allreduce_fallback"),)
+    ALLREDUCE_EXPERTS = (ENGINE.method("_reduce_expert_gradients"),)
+    GRADIENT_TO_REDUCE = (ZERO12.method("get_gradient_for_reduction"),)
+    ADD_TO_BUCKET = (ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"),)
+    KEEP_PARTITION = (ZERO12.method("copy_grads_in_partition"),)
+    REDUCE_EPILOGUE = (ZERO12.method("independent_gradient_partition_epilogue"),)
+    CUT_PARTITION = (ZERO12.method("get_flat_partition"),)
+    PARTITION_GRADS = (ZERO3.method("partition_grads"),)
 
     # The step, outermost first.
     MODEL_STEP = (ENGINE.method("_take_model_step"),)

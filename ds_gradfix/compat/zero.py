@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from . import parallel
 from .adapter import MasterSlice, OptimizerAdapter
 from .call import Call, Hooks
 from .seams import Seam
+from .shadow import shadowed
 
 
 class ZeroAdapter(OptimizerAdapter):
@@ -24,7 +25,35 @@ class ZeroAdapter(OptimizerAdapter):
 
     @property
     def loss_scale(self) -> float:
-        return float(self.optimizer.loss_scale)
+        return float(self.grad_scaler.get_scale() if self.grad_scaler else self.optimizer.loss_scale)
+
+    @property
+    def grad_scaler(self) -> Any:
+        """torch_autocast in fp16 scales the loss with PyTorch's GradScaler."""
+        return vars(self.optimizer).get("torch_autocast_gradscaler")
+
+    def drop_grad_scaler(self) -> None:
+        self.optimizer.torch_autocast_gradscaler = None
+
+    def grad_scaler_as_loss_scale(self) -> AbstractContextManager[None]:
+        """Inside, the step unscales by the GradScaler's factor itself, and leaves the scaler alone."""
+        scale = self.loss_scale
+        return shadowed(
+            self.optimizer, torch_autocast_gradscaler=None, custom_loss_scaler=True, external_loss_scale=scale
+        )
+
+    @property
+    def at_boundary(self) -> bool:
+        flag = self.optimizer.is_gradient_accumulation_boundary  # a method from 0.19.5
+        return bool(flag() if callable(flag) else flag)
+
+    def boundary_set(self, value: bool) -> AbstractContextManager[None]:
+        is_method = callable(self.optimizer.is_gradient_accumulation_boundary)
+        return shadowed(self.optimizer, is_gradient_accumulation_boundary=(lambda: value) if is_method else value)
+
+    def was_offloaded(self, param: Any) -> bool:
+        """Whether this step's gradient has reached the CPU."""
+        return self.optimizer.get_param_id(param) in self.optimizer.norm_for_param_grads
 
     @property
     def computes_norm(self) -> bool:
@@ -48,9 +77,6 @@ class ZeroAdapter(OptimizerAdapter):
 
     def scan_for_overflow(self) -> bool:
         return bool(self.optimizer.has_overflow())
-
-    def update_scale(self, overflow: bool) -> None:
-        self.optimizer._update_scale(overflow)
 
     def measure_norm(self) -> None:
         """Runs DeepSpeed's norm ahead of its turn. The step then gets the stored result."""

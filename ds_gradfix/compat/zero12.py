@@ -18,6 +18,31 @@ class Zero12Adapter(ZeroAdapter):
     def offloads(self) -> bool:
         return bool(self.optimizer.cpu_offload)
 
+    @property
+    def sums(self) -> dict[int, Any]:
+        """From 0.17.6: by group, the running sum of the reduced gradients."""
+        return vars(self.optimizer).get("all_grad_tensors", {})
+
+    @property
+    def finished_sums(self) -> dict[int, Any]:
+        """By group, this rank's partition of the gradient, as the step will take it."""
+        return self.optimizer.averaged_gradients
+
+    @property
+    def accumulates_aside(self) -> bool:
+        """Stage 1 with a wider accumulation dtype keeps the local sum in param.grad_accum."""
+        return bool(self.optimizer.use_grad_accum_attribute)
+
+    def local_sum(self, param: Any) -> Any:
+        """grad_accum, brought up to date. Older releases do that only after the whole backward."""
+        if param.grad is not None:
+            fresh, param.grad = param.grad.to(self.optimizer.gradient_accumulation_dtype), None
+            param.grad_accum = fresh if param.grad_accum is None else param.grad_accum.add_(fresh)
+        return param.grad_accum
+
+    def gradient_of(self, param: Any) -> Any:
+        return self.local_sum(param) if self.accumulates_aside else param.grad
+
     def parameter_groups(self) -> list[list[Any]]:
         return self.optimizer.bit16_groups
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..facts import Family
 from .adapter import MasterSlice
-from .lazy import dist
+from .lazy import accelerator, dist, torch
 from .shadow import shadowed
 from .zero import ZeroAdapter
 
@@ -26,11 +26,28 @@ class Zero3Adapter(ZeroAdapter):
         backup = vars(self.optimizer).get("backup_optimizer")
         return [self.inner] if backup is None else [self.inner, backup]
 
-    def update_scale(self, overflow: bool) -> None:
-        before = self.loss_scale
-        super().update_scale(overflow)
-        if self.loss_scale != before and hasattr(self.optimizer, "_loco_err_buf_update"):
-            self.optimizer._loco_err_buf_update(overflow, self.loss_scale / before)
+    def rescaled(self, ratio: float) -> None:
+        if hasattr(self.optimizer, "_loco_err_buf_update"):  # ZeRO++ keeps its quantization error scaled
+            self.optimizer._loco_err_buf_update(False, ratio)
+
+    @property
+    def gradient_buffers(self) -> dict[int, Any]:
+        """Where each parameter's partition of the gradient accumulates, by ds_id."""
+        return self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+
+    def accumulating(self, add: bool) -> AbstractContextManager[None]:
+        """Inside, partition_grads adds to the buffers, or overwrites them."""
+        return shadowed(self.optimizer, micro_step_id=int(add))
+
+    def hand_in_zeros(self, params: list[Any]) -> None:
+        """Sends zeros down the path of a reduced gradient, at the boundary."""
+        device = accelerator().current_device_name()
+        with self.boundary_set(True), torch.no_grad():
+            for param in params:
+                param.grad = torch.zeros_like(param)  # empty; older releases expect one
+                zeros = torch.zeros_like(self.gradient_buffers[param.ds_id], device=device)
+                self.optimizer.partition_grads([param], [zeros])
+        accelerator().synchronize()  # the copies to the CPU are asynchronous
 
     def groups_taken_from(self, group_of: dict[Any, int]) -> AbstractContextManager[None]:
         """Inside, each sub-group steps with the settings of the group that its parameters came from."""

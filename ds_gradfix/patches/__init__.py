@@ -1,20 +1,38 @@
 """Every patch, in the order in which they wrap: on a shared seam, an earlier one stands outside a later one."""
 
-from . import fp16_early_return, fp16_loss_scale, frozen_params, init_step, nonfinite_skip, post_clip_norm
+from importlib import import_module
+
 from .patch import Patch
 
 __all__ = ["PATCHES", "PATCH_NAMES", "Patch"]
 
-PATCHES = (
-    post_clip_norm.PATCH,
+PATCH_NAMES = (
+    "post-clip-norm",
     # These settle which gradients a step has, before the norm is taken.
-    frozen_params.PATCH,
-    # The verdict on the step.
-    nonfinite_skip.PATCH,
-    fp16_early_return.PATCH,
-    # Backward.
-    fp16_loss_scale.PATCH,
+    "zero2-accumulation",
+    "offload-accumulation",
+    "stale-gradients",
+    "bf16-norm-ranks",
+    "frozen-params",
+    # The verdict on the step, and the loss scale around it.
+    "autocast-clip",
+    "nonfinite-skip",
+    "scale-growth",
+    "fp16-early-return",
+    "bf16-stage0",
+    # The norm itself.
+    "moe-norm",
+    "model-parallel-norm",
+    "fp32-clip",
+    # Backward and reduction.
+    "gas-scaling",
+    "fp16-loss-scale",
+    "unreduced-gradients",
+    "moe-scale",
+    "moe-reduction",
+    "zero3-predivide",
     # Building and loading.
-    init_step.PATCH,
+    "init-step",
+    "resume-clip-limit",
 )
-PATCH_NAMES = tuple(patch.name for patch in PATCHES)
+PATCHES: tuple[Patch, ...] = tuple(import_module(f"{__name__}.{name.replace('-', '_')}").PATCH for name in PATCH_NAMES)

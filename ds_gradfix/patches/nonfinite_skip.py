@@ -76,17 +76,16 @@ def abandon_bad_step(step: Call, optimizer: HalfAdapter | Bf16Adapter) -> object
         return True
 
 
-def judge_norm(measure: Call, optimizer: HalfAdapter | Bf16Adapter) -> object:
-    norm = measure.proceed()
-    if optimizer.step_is_bad():
+def leave_if(bad: bool, optimizer: OptimizerAdapter) -> None:
+    if bad:
         optimizer.skipped = True
         raise _BadStep
+
+
+def judge_half_norm(measure: Call, optimizer: HalfAdapter) -> object:
+    norm = measure.proceed()
+    leave_if(optimizer.step_is_bad(), optimizer)
     return norm
-
-
-def abandon_bad_bf16_step(step: Call, optimizer: Bf16Adapter) -> object:
-    optimizer.count_every_gradient()  # or a rank that did not use the bad layer would step alone
-    return abandon_bad_step(step, optimizer)
 
 
 def judge_dense_bf16_norm(measure: Call, optimizer: Bf16Adapter) -> object:
@@ -94,7 +93,10 @@ def judge_dense_bf16_norm(measure: Call, optimizer: Bf16Adapter) -> object:
 
 
 def judge_bf16_norm(measure: Call, optimizer: Bf16Adapter) -> object:
-    norm = judge_norm(measure, optimizer)
+    norm = measure.proceed()
+    # Without these two, one rank may see a bad norm alone, and leave the others waiting for it.
+    norms_agree = not {"bf16-norm-ranks", "unreduced-gradients"}.intersection(measure.settings.disable)
+    leave_if(optimizer.step_is_bad(norms_agree), optimizer)
     return norm if optimizer.scaled_norm else _NEARLY_ZERO
 
 
@@ -130,10 +132,10 @@ def hooks_for(run: Run) -> Hooks:
             Seam.UPDATE_SCALE: judge_zero_step,
         }
     if run.family in HALF_FAMILIES:
-        return {Seam.OPTIMIZER_STEP: abandon_bad_step, Seam.HALF_NORM: judge_norm}
+        return {Seam.OPTIMIZER_STEP: abandon_bad_step, Seam.HALF_NORM: judge_half_norm}
     if run.family is Family.BF16:
         return {
-            Seam.OPTIMIZER_STEP: abandon_bad_bf16_step,
+            Seam.OPTIMIZER_STEP: abandon_bad_step,
             Seam.BF16_DENSE_NORM: judge_dense_bf16_norm,
             Seam.BF16_MOE_NORM: judge_bf16_norm,
         }

@@ -69,12 +69,15 @@ class Case:
     zero_loss_at: int | None = None
     resume_at: int | None = None  # save, build a new engine and load before this step
     resume_clip: float | None = None
+    earlier_engine: Case | None = None  # built first, in the same process
 
     zero: Mapping[str, Any] = field(default_factory=dict)  # merged into zero_optimization
     config: Mapping[str, Any] = field(default_factory=dict)  # merged into the top level
 
     def __repr__(self) -> str:
-        defaults = {each.name: {} if each.default is MISSING else each.default for each in fields(self)}
+        defaults: dict[str, object] = {
+            each.name: {} if each.default is MISSING else each.default for each in fields(self)
+        }
         return f"Case({', '.join(f'{k}={getattr(self, k)!r}' for k, v in defaults.items() if getattr(self, k) != v)})"
 
     @property

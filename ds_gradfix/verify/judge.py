@@ -83,7 +83,7 @@ class Judge:
                     return self._problem("update", f"{name} moved by {float(update.abs().max()):.3g} {why}")
                 continue
             excess = float((update - wanted).norm()) - _FP32_ROUNDING * float(weight.norm())
-            error = excess / max(float(wanted.norm()), expected.yardstick[name], 1e-30)
+            error = excess / (max(float(wanted.norm()), expected.yardstick[name]) or float(update.norm()) or 1)
             if error > worst:
                 sizes = f"size {float(update.norm()):.3g} for {float(wanted.norm()):.3g}"
                 worst, culprit = error, f"the update of {name} is off by {error:.1%} ({sizes})"

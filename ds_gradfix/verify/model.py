@@ -121,7 +121,9 @@ def set_up_step(case: Case, params: Mapping[str, nn.Parameter], step: int) -> No
 def inject_fault(case: Case, params: Mapping[str, nn.Parameter], step: int, micro: int, replica: int) -> Any:
     """Returns the hook's handle, or None if this micro-batch is healthy."""
     fault = case.fault
-    if fault is None or (step, replica) != (fault.step, fault.rank % case.replicas):
+    if fault is None or step != fault.step:
+        return None
+    if replica != fault.rank % case.replicas and "experts" not in fault.param:  # an expert serves every rank
         return None
     param = params.get(fault.param)
     if param is None or not param.requires_grad or fault.micro not in (None, micro):

@@ -74,6 +74,8 @@ def _widen_accelerator() -> None:
     accelerator._communication_backend_name = "gloo"
     accelerator.is_fp16_supported = lambda: True
     accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
+    # As on a GPU, this must take a bare number too.
+    type(accelerator).FloatTensor = property(lambda self: functools.partial(torch.tensor, dtype=torch.float32))
     # The attribute deepspeed.comm.torch is torch itself. The op takes 45 s to compile.
     vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
     vars(importlib.import_module("deepspeed.comm.ccl"))["build_ccl_op"] = lambda: None
@@ -124,3 +126,19 @@ def _mend_cpu_paths() -> None:
 def _split_for_old_engine(original: Callable[..., Any], tensors: list[Any]) -> Any:
     dense = list(_by_dtype(tensors).items())
     return ([], dense) if isinstance(original([]), tuple) else dense
+
+
+def half_matmul_in_fp32() -> contextlib.AbstractContextManager[Any]:
+    """For real models. Most CPUs multiply bf16 matrices very slowly; an accelerator also sums in fp32."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    products = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
+
+    class Widened(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if operator in products and args[0].dtype in (torch.bfloat16, torch.float16):
+                return operator(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
+            return operator(*args, **kwargs or {})
+
+    return Widened()

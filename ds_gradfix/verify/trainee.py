@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from typing import Any
 import torch
 
 from ..compat import engines
+from ..compat.adapter import OptimizerAdapter
 from ..compat.lazy import accelerator
+from ..errors import GradfixError
 from ..runtime.state import state_of
 from . import model
 from .case import Case
@@ -65,9 +68,14 @@ class Trainee:
         )
         self.replica = self.engine.mpu.get_data_parallel_rank() if self.engine.mpu else self.engine.global_rank
         self.device = accelerator().current_device_name()
+
+    @functools.cached_property
+    def adapter(self) -> OptimizerAdapter:
+        """Only for reading. A stock engine has none of its own."""
         adapter = engines.adapter_for(self.engine, self.engine.optimizer)
-        assert adapter is not None
-        self.adapter = adapter
+        if adapter is None:
+            raise GradfixError(f"{type(self.engine.optimizer).__name__} is not covered.")
+        return adapter
 
     def step(self, index: int) -> None:
         case = self.case

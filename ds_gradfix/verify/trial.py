@@ -87,6 +87,8 @@ def _train(case: Case, plugin: Plugin | None, check_norm: bool, switch_at_resume
 
     switch_plugin(plugin)
     with captured_messages() as warnings:
+        if case.earlier_engine is not None:
+            Trainee(case.earlier_engine)
         trainee = Trainee(case)
         judge = Judge(case, trainee.device, check_norm) if torch.distributed.get_rank() == 0 else None
         seen = snapshots()

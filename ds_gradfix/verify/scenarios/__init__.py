@@ -1,8 +1,11 @@
 """Every patch's scenarios. The tests, the compatibility matrix and `ds-gradfix verify` all run these."""
 
-from . import step
-from .scenario import CLIP, FAMILIES, Scenario
+from . import step, updates
+from .scenario import CLIP, CONTROLS, FAMILIES, Scenario
 
-__all__ = ["CLIP", "FAMILIES", "SCENARIOS", "Scenario"]
+__all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "Scenario"]
 
-SCENARIOS = (*step.SCENARIOS,)
+SCENARIOS = (
+    *step.SCENARIOS,
+    *updates.SCENARIOS,
+)

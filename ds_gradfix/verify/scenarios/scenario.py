@@ -28,6 +28,11 @@ FAMILIES = {
     "pipeline": Case(stage=1, pipeline=2, accumulation=2),
 }
 
+# Runs that meet no defect on most releases. Wherever stock gets one right, the plugin must not change a bit of it.
+CONTROLS = {
+    name: replace(case, optimizer="momentum", groups=2, clip=CLIP, accumulation=2) for name, case in FAMILIES.items()
+}
+
 
 @dataclass(frozen=True)
 class Scenario:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from math import inf, nan
+from typing import Any
 
 from ..case import Case, Fault
 from .scenario import CLIP, FAMILIES, Scenario, on_family
 
 _BF16_WITHOUT_ZERO = (">=0.17.6",)
 _TIMERS = {"wall_clock_breakdown": True}
-_DRIFTING = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
+_DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
 
 SCENARIOS = [
     *(on_family("post-clip-norm", family, check_norm=True, clip=CLIP, groups=2) for family in FAMILIES),

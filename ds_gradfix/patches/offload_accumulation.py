@@ -1,0 +1,80 @@
+"""ZeRO-1/2 with offload goes by the micro-batch's number to start, extend or publish a parameter's sum.
+
+That drops middle micro-batches, and fails any parameter that misses one. We go by what each parameter has had.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..compat.call import Call
+from ..compat.offload import OffloadedSums
+from ..compat.seams import Seam
+from ..compat.zero12 import Zero12Adapter
+from ..facts import Family
+from .patch import Patch
+
+
+class _Published(dict[Any, bool]):
+    """For each parameter with a gradient in this step: whether its sum is published, or only parked."""
+
+    in_epilogue = False
+
+
+def accumulate(keep: Call, optimizer: Zero12Adapter) -> object:
+    sums = OffloadedSums(optimizer)
+    if sums.tracks_parameters_itself:
+        return keep.proceed()
+    param, boundary, memory = keep.first, optimizer.at_boundary, keep.memory(_Published)
+    published, memory[param] = memory.get(param), boundary
+    if sums.sums_on_device(param):
+        return keep.proceed()
+    if published is not None:
+        (sums.add_published if published else sums.add_parked)(param)
+        keep.acted()
+    if not boundary:
+        sums.park(param)
+    with sums.own_accumulation_off():
+        return keep.proceed()
+
+
+def publish_the_rest(step: Call, optimizer: Zero12Adapter) -> object:
+    memory = step.memory(_Published)
+    if parked := [param for param, published in memory.items() if not published]:
+        OffloadedSums(optimizer).hand_in_zeros(parked)
+    memory.clear()
+    return step.proceed()
+
+
+def survive_epilogue(epilogue: Call, optimizer: Zero12Adapter) -> object:
+    """Older releases call zero_grad() here, which is not the user's."""
+    memory = epilogue.memory(_Published)
+    memory.in_epilogue = True
+    try:
+        return epilogue.proceed()
+    finally:
+        memory.in_epilogue = False
+
+
+def forget_finished_sums(zero_grad: Call, optimizer: Zero12Adapter) -> object:
+    """After a boundary, the user's zero_grad() throws the batch away."""
+    memory = zero_grad.memory(_Published)
+    if not memory.in_epilogue and all(memory.values()):
+        memory.clear()
+    return zero_grad.proceed()
+
+
+PATCH = Patch(
+    name="offload-accumulation",
+    summary="Micro-batches are dropped from the sum, or the previous step's are added to it.",
+    releases=(">=0.12.3,<0.20",),
+    trigger="ZeRO-1/2 with offload",
+    needed=lambda run: run.family is Family.ZERO12 and run.offload,
+    hooks={
+        Seam.KEEP_PARTITION: accumulate,
+        Seam.OPTIMIZER_STEP: publish_the_rest,
+        Seam.REDUCE_EPILOGUE: survive_epilogue,
+        Seam.ZERO_GRAD: forget_finished_sums,
+    },
+    occasion="a step has several backwards",
+)

@@ -1,0 +1,56 @@
+"""Scenarios for silently wrong updates: accumulation, reduction, scale and clipping."""
+
+from __future__ import annotations
+
+from math import inf, nan
+
+from ..case import Case, Fault
+from .scenario import CLIP, Scenario, on_family
+
+_AUTOCAST = (">=0.17.2",)
+_FP16_AUTOCAST = Case(stage=2, autocast="fp16", clip=CLIP)
+_WITHOUT_ZERO = ("plain", "fused", "unfused")
+
+SCENARIOS = [
+    Scenario("autocast-clip", "zero2", Case(stage=2, autocast="fp16", clip=CLIP, groups=2), _AUTOCAST),
+    Scenario("autocast-clip", "zero3-overflow", Case(stage=3, autocast="fp16", clip=CLIP, fault=Fault(inf)), _AUTOCAST),
+    Scenario("autocast-clip", "second-engine", Case(stage=2, clip=CLIP, earlier_engine=_FP16_AUTOCAST), _AUTOCAST),
+    *(
+        on_family("resume-clip-limit", family, clip=1.0, resume_at=2, resume_clip=CLIP)
+        for family in ("zero2", "bf16-optimizer", "fused", "unfused")
+    ),
+    *(on_family("scale-growth", family, scale_window=1, steps=4) for family in ("fused", "unfused", "zero1")),
+    on_family("scale-growth", "zero3", precision="fp16", scale_window=1, steps=4),
+    on_family("bf16-norm-ranks", "bf16-optimizer", unused="rank", clip=CLIP),
+    on_family("bf16-norm-ranks", "bf16-optimizer", "nan", unused="rank", fault=Fault(nan, param="optional.weight")),
+    *(on_family("moe-norm", family, experts=2, clip=CLIP, weight_decay=0.01) for family in _WITHOUT_ZERO),
+    on_family("moe-scale", "plain", experts=2),
+    on_family("moe-scale", "zero2", experts=2, ranks=4),
+    on_family("moe-reduction", "zero1", experts=2, zero={"contiguous_gradients": False}),
+    *(on_family("model-parallel-norm", each, "pipeline", pipeline=2, tied=True, clip=CLIP) for each in _WITHOUT_ZERO),
+    *(on_family("model-parallel-norm", each, "tensor", tensor_parallel=2, clip=CLIP) for each in _WITHOUT_ZERO[1:]),
+    on_family("fp32-clip", "plain", "large", clip=CLIP),
+    on_family("fp32-clip", "plain", "small", clip=10.0),
+    on_family("gas-scaling", "zero3", "trainer", accumulation=2, boundaries="trainer"),
+    on_family("gas-scaling", "plain", "penalty", accumulation=3, loss="penalty"),
+    on_family("gas-scaling", "pipeline"),
+    Scenario("gas-scaling", "no-sync", Case(stage=1, accumulation=2, boundaries="no_sync"), (">=0.16.0",)),
+    on_family("zero2-accumulation", "zero2", accumulation=3),
+    on_family("zero2-accumulation", "zero2", "repeated", accumulation=2, boundaries="repeated"),
+    on_family("offload-accumulation", "zero2-offload", accumulation=3),
+    on_family("offload-accumulation", "zero2-offload", "unconfigured", accumulation=2, boundaries="unconfigured"),
+    on_family("offload-accumulation", "zero2-offload", "last-unused", accumulation=2, unused="last_micro"),
+    on_family("stale-gradients", "zero2-offload", unused="step", fault=Fault(nan, param="optional.weight")),
+    on_family("stale-gradients", "zero3", unused="step"),
+    on_family("stale-gradients", "zero3", "first-unused", accumulation=2, unused="first_micro"),
+    on_family("stale-gradients", "zero3-offload", "last-unused", accumulation=2, unused="last_micro"),
+    on_family("unreduced-gradients", "zero1", accumulation=2, accumulation_dtype="fp32"),
+    on_family("unreduced-gradients", "bf16-optimizer", accumulation=2),
+    Scenario("bf16-stage0", "unfused", Case(precision="bf16", resume_at=2), (">=0.17.6",)),
+    on_family(
+        "zero3-predivide",
+        "zero3",
+        zero={"reduce_scatter": False, "reduce_bucket_size": 16},
+        config={"gradient_predivide_factor": 3.0},
+    ),
+]

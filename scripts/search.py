@@ -1,0 +1,49 @@
+"""Searches for cases in which patched DeepSpeed disagrees with plain PyTorch, and shrinks what it finds.
+
+Exits with 1 if a run is silently wrong, or if the plugin makes one crash or hang that stock gets through.
+"""
+
+import argparse
+import sys
+from collections import Counter
+
+from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.verify.releases import use_release
+from ds_gradfix.verify.search import classify, draw_case, shrink
+from ds_gradfix.verify.trial import PATCHED, run_trial
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--deepspeed", metavar="X.Y.Z", help="default: the installed release")
+    parser.add_argument("--cases", type=int, default=500)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--shrink", type=int, default=10, metavar="N", help="shrink the first N findings")
+    options = parser.parse_args()
+    if options.deepspeed:
+        use_release(options.deepspeed)
+    release = installed_release() or ""
+
+    counts: Counter[str] = Counter()
+    loud: Counter[str] = Counter()
+    findings = 0
+    for seed in range(options.first_seed, options.first_seed + options.cases):
+        case = draw_case(seed, release)
+        kind, outcome = classify(case)
+        counts[kind] += 1
+        if kind == "stock fails too":
+            loud[str(outcome)[:110]] += 1
+        elif kind in ("silent", "broken by the plugin"):
+            findings += 1
+            if findings <= options.shrink:
+                case = shrink(case, release, lambda simpler, kind=kind: classify(simpler)[0] == kind)
+                outcome = run_trial(case, PATCHED)
+            print(f"seed {seed}, {kind}: {case}\n    {outcome}", flush=True)
+    for text, count in loud.most_common():
+        print(f"{count:5} x {text}")
+    print(f"DeepSpeed {release}, {options.cases} cases:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()))
+    return 1 if findings else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
