@@ -1,0 +1,47 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from ds_gradfix.verify.ranks import run_ranks
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = Path(sys.executable).parent
+
+
+def on_ranks(work, *args, ranks=2, seconds=60):
+    """Rank 0's result. The ranks are fresh processes, so whatever `work` patches is gone afterwards."""
+    return run_ranks(work, *args, ranks=ranks, seconds=seconds)[0]
+
+
+def build(case, **options):
+    from ds_gradfix.verify.trainee import Trainee
+
+    return Trainee(case, **options)
+
+
+def train(case, **options):
+    trainee = build(case, **options)
+    for step in range(case.steps):
+        trainee.step(step)
+    return trainee
+
+
+def run_command(*command, seconds=120, cwd=ROOT, **variables):
+    """Ends the command's whole process group if it overruns."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    environment = {**os.environ, "PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}", **variables}
+    with subprocess.Popen([*map(str, command)], cwd=cwd, env=environment, start_new_session=True, **pipes) as process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, output, errors)
+
+
+def run_python(code, **variables):
+    done = run_command(sys.executable, "-c", code, **variables)
+    assert done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,38 @@
+"""A healthy run is not changed, and checkpoints load with and without the plugin."""
+
+from dataclasses import replace
+
+import pytest
+
+from ds_gradfix.patches import PATCHES
+from ds_gradfix.verify.scenarios import CONTROLS, FAMILIES, SCENARIOS
+from ds_gradfix.verify.trial import PATCHED, run_trial
+
+pytestmark = pytest.mark.any_release
+
+FORCED = {"enable": [patch.name for patch in PATCHES if patch.repairs and patch.harmless]}
+
+
+@pytest.mark.parametrize("name", CONTROLS)
+def test_a_healthy_run_keeps_its_bits(name):
+    stock, patched = run_trial(CONTROLS[name], None), run_trial(CONTROLS[name], PATCHED)
+    assert patched.problems == [] and patched.warnings == [], patched.traceback
+    assert stock.problems or stock.digest == patched.digest
+
+
+@pytest.mark.parametrize("name", [patch.name for patch in PATCHES if patch.repairs and patch.harmless])
+def test_a_patch_forced_on_leaves_its_scenario_right(name, release):
+    scenario = next((each for each in SCENARIOS if each.patch == name and each.can_run(release)), None)
+    outcome = scenario.run(FORCED) if scenario else run_trial(CONTROLS["zero2"], FORCED)
+    assert outcome.problems == [], outcome.traceback
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("saver", [None, PATCHED], ids=["stock-to-patched", "patched-to-stock"])
+def test_checkpoints_load_both_ways(family, saver):
+    case = replace(FAMILIES[family], optimizer="adam", groups=2, resume_at=2)
+    outcome = run_trial(case, saver, check_norm=False, switch_at_resume=True)
+    # Stock's own steps may be wrong on this release. Then it is only held to loading the weights.
+    moments = ("resume",) if run_trial(replace(case, resume_at=None), None).problems else ("resume", "step")
+    assert not outcome.traceback
+    assert [problem for problem in outcome.problems if problem.text.startswith(moments)] == []
