@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+from collections.abc import Sequence
 
 from .errors import GradfixError
 
@@ -45,3 +46,8 @@ def warn_or_raise(text: str, strict: bool) -> None:
     if strict:
         raise GradfixError(f"{text} (This is an error because strict is on.)")
     warn(text)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"

@@ -12,13 +12,14 @@ if TYPE_CHECKING:
 VARIABLE = "DS_GRADFIX"
 ON = ("1", "true", "yes", "on")
 OFF = ("0", "false", "no", "off", "")
+_PATCHED_LIBRARIES = ("deepspeed", "transformers", "accelerate", "fairscale")
 
 
 class _Tripwire:
     """Loads the plugin when somebody first looks for a library that it patches."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in ("deepspeed", "fairscale"):
+        if name not in _PATCHED_LIBRARIES:
             return None
         import importlib.util
 
@@ -33,7 +34,7 @@ _TRIPWIRE = _Tripwire()
 def honour_variable() -> None:
     if os.environ.get(VARIABLE, "").strip().lower() in OFF:
         return
-    if "deepspeed" in sys.modules:
+    if any(name in sys.modules for name in _PATCHED_LIBRARIES):
         _activate()
     elif not is_armed():
         sys.meta_path.insert(0, _TRIPWIRE)

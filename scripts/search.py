@@ -4,6 +4,7 @@ Exits with 1 if a run is silently wrong, or if the plugin makes one crash or han
 """
 
 import argparse
+import re
 import sys
 from collections import Counter
 
@@ -25,22 +26,22 @@ def main() -> int:
     release = installed_release() or ""
 
     counts: Counter[str] = Counter()
-    loud: Counter[str] = Counter()
+    loud: dict[str, list[int]] = {}
     findings = 0
     for seed in range(options.first_seed, options.first_seed + options.cases):
         case = draw_case(seed, release)
         kind, outcome = classify(case)
         counts[kind] += 1
         if kind == "stock fails too":
-            loud[str(outcome)[:110]] += 1
+            loud.setdefault(re.sub(r"\d+", "N", str(outcome))[:110], []).append(seed)
         elif kind in ("silent", "broken by the plugin"):
             findings += 1
             if findings <= options.shrink:
                 case = shrink(case, release, lambda simpler, kind=kind: classify(simpler)[0] == kind)
                 outcome = run_trial(case, PATCHED)
             print(f"seed {seed}, {kind}: {case}\n    {outcome}", flush=True)
-    for text, count in loud.most_common():
-        print(f"{count:5} x {text}")
+    for text, seeds in loud.items():
+        print(f"{len(seeds):5} x {text} (seed {seeds[0]})")
     print(f"DeepSpeed {release}, {options.cases} cases:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()))
     return 1 if findings else 0
 

@@ -4,7 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ds_gradfix
 from ds_gradfix.verify.ranks import run_ranks
+from ds_gradfix.verify.trial import captured_messages
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
@@ -45,3 +47,19 @@ def run_python(code, **variables):
     done = run_command(sys.executable, "-c", code, **variables)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def all_warnings(work, *args, ranks=2, settings=None):
+    """What the plugin warns of on any rank while `work` runs."""
+
+    def watched():
+        ds_gradfix.apply(**settings or {})
+        with captured_messages() as warnings:
+            work(*args)
+        return warnings
+
+    return [text for texts in run_ranks(watched, ranks=ranks, seconds=120) for text in texts]
+
+
+def warnings_of(case, settings=None, **options):
+    return all_warnings(lambda: train(case, **options), ranks=case.ranks, settings=settings)

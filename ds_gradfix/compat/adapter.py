@@ -6,7 +6,7 @@ import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -63,6 +63,7 @@ class OptimizerAdapter(ABC):
         self.stepping = False
         self.step_scale = 1.0  # the loss scale that this step's gradients carry
         self.scaled_norm: float | None = None
+        self.culprits: list[Any] = []  # on a bad step, the parameters whose gradient is bad on this rank
 
     @property
     def engine(self) -> Any:
@@ -90,6 +91,15 @@ class OptimizerAdapter(ABC):
         return 1.0
 
     @property
+    def lowest_loss_scale(self) -> float | None:
+        """None unless the scale is dynamic."""
+        return None
+
+    def without_error_at_lowest_scale(self) -> AbstractContextManager[bool]:
+        """Yields whether DeepSpeed would have raised it for this overflow."""
+        return nullcontext(False)
+
+    @property
     def skipped(self) -> bool:
         """DeepSpeed's own flag, which the engine, accelerate and Trainer read."""
         return bool(getattr(self.optimizer, "overflow", False))
@@ -105,6 +115,7 @@ class OptimizerAdapter(ABC):
     @contextmanager
     def step_in_progress(self) -> Iterator[None]:
         self.stepping, self.step_scale, self.scaled_norm = True, self.loss_scale, None
+        self.culprits = []
         try:
             yield
         finally:
@@ -146,13 +157,28 @@ class OptimizerAdapter(ABC):
     def rescaled(self, ratio: float) -> None:  # noqa: B027
         """Called when the loss scale has changed at a moment that DeepSpeed does not expect."""
 
+    def optimized_parameters(self) -> list[Any]:
+        return self.parameters()
+
+    def learning_rates(self) -> dict[Any, float]:
+        """By master, for the groups that the inner optimizer is about to step."""
+        groups = (group for inner in self.inner_optimizers for group in inner.param_groups)
+        return {master: float(group.get("lr") or 0) for group in groups for master in group["params"]}
+
     def gradients(self) -> list[tuple[Any, Any]]:
         """(parameter, gradient) as the inner optimizer has them, in the groups that it is about to step."""
-        stepping = {
-            master for inner in self.inner_optimizers for group in inner.param_groups for master in group["params"]
-        }
+        stepping = self.learning_rates()
         pieces = (piece for piece in self.master_slices if piece.master in stepping and piece.master.grad is not None)
         return [(piece.param, piece.of(piece.master.grad)) for piece in pieces]
+
+    def pending_gradients(self) -> list[tuple[Any, Any]]:
+        """(parameter, gradient) as they are between backward and the update."""
+        return [(param, param.grad) for param in self.parameters() if param.grad is not None] or self.gradients()
+
+    def note_culprits(self) -> None:
+        pending = self.pending_gradients()
+        squares = parallel.as_floats([parallel.sum_of_squares([gradient.detach()]) for _, gradient in pending])
+        self.culprits = [param for (param, _), square in zip(pending, squares) if not math.isfinite(square)]
 
     @abstractmethod
     def observers(self) -> Hooks:

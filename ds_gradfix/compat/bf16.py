@@ -58,10 +58,12 @@ class Bf16Adapter(OptimizerAdapter):
 
     def discard_gradients(self, params: list[Any]) -> None:
         unwanted = set(params)
-        for group, gradients in zip(self.parameter_groups(), self.optimizer.fp32_groups_gradients):
-            for param, gradient in zip(group, gradients):
-                if param in unwanted:
-                    gradient.zero_()
+        for param, gradient in self.pending_gradients():
+            if param in unwanted:
+                gradient.zero_()
+
+    def pending_gradients(self) -> list[tuple[Any, Any]]:
+        return list(zip(self.parameters(), (each for group in self.optimizer.fp32_groups_gradients for each in group)))
 
     def observers(self) -> Hooks:
         return {Seam.BF16_DENSE_NORM: _note_norm, Seam.BF16_MOE_NORM: _note_norm}

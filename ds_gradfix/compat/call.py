@@ -71,6 +71,11 @@ class Call:
             self.replace(next(iter(self.kwargs)), value)
 
     @property
+    def owner(self) -> Any:
+        """The `self` of a method."""
+        return self._original.__self__  # type: ignore[attr-defined]
+
+    @property
     def settings(self) -> Settings:
         return self._chain[0][1].settings
 

@@ -73,6 +73,14 @@ def describe(adapter: OptimizerAdapter) -> Run:
     )
 
 
+def routers(engine: Any) -> list[Any]:
+    return list(engine.gate_modules) if engine.has_moe_layers else []
+
+
+def config_sets_clipping(engine: Any) -> bool:
+    return "gradient_clipping" in engine._config._param_dict
+
+
 def compiles_reduction(engine: Any) -> bool:
     """DeepCompile reduces gradients in its own kernels, past the methods that we wrap."""
     return hasattr(type(engine), "is_deepcompile_enabled") and bool(engine.is_deepcompile_enabled())

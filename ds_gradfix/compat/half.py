@@ -27,6 +27,10 @@ class HalfAdapter(OptimizerAdapter):
     def loss_scale(self) -> float:
         return float(self.scaler.cur_scale)
 
+    @property
+    def lowest_loss_scale(self) -> float | None:
+        return float(self.scaler.min_loss_scale) if getattr(self.scaler, "dynamic_loss_scale", False) else None
+
     def loss_scale_hidden(self) -> AbstractContextManager[None]:
         """Inside, DeepSpeed sees a loss scale of 1."""
         return shadowed(self.scaler, cur_scale=1.0)
@@ -39,8 +43,7 @@ class HalfAdapter(OptimizerAdapter):
 
     def whole_norm(self) -> float:
         """The scaled norm over all ranks' parts of the model, in DeepSpeed's notation: -1 if it is bad."""
-        in_model = [(param, param.grad) for param in self.parameters() if param.grad is not None]
-        norm = parallel.global_norm(self.engine, in_model or self.gradients())
+        norm = parallel.global_norm(self.engine, self.pending_gradients())
         return norm if math.isfinite(norm) else -1.0
 
     def update_scale(self, overflow: bool) -> None:

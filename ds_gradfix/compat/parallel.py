@@ -67,12 +67,56 @@ def counts_in_norm(param: Any, tensor_rank: int) -> bool:
     return tensor_rank == 0 or bool(sliced) or is_expert(param)
 
 
+def speaks_for_stage(engine: Any) -> bool:
+    return dist.get_rank(data_parallel_group(engine)) == 0 and tensor_parallel_rank(engine) == 0
+
+
+def _spanning_groups(engine: Any) -> list[Any]:
+    """A collective on each of these in turn reaches every rank that trains this model."""
+    spanning = (data_parallel_group(engine), model_parallel_group(engine))
+    return [group for group in spanning if group is not None and dist.get_world_size(group) > 1]
+
+
 def reduce_everywhere(engine: Any, values: Any, operation: str = "SUM") -> Any:
-    """Reduces a tensor, in place, over every rank that trains this model."""
-    for group in (data_parallel_group(engine), model_parallel_group(engine)):
-        if group is not None and dist.get_world_size(group) > 1:
-            dist.all_reduce(values, op=getattr(dist.ReduceOp, operation), group=group)
+    for group in _spanning_groups(engine):
+        dist.all_reduce(values, op=getattr(dist.ReduceOp, operation), group=group)
     return values
+
+
+def gather_everywhere(engine: Any, item: Any) -> list[Any]:
+    items = [item]
+    for group in _spanning_groups(engine):
+        gathered: list[Any] = [None] * dist.get_world_size(group)
+        torch.distributed.all_gather_object(gathered, items, group=group)
+        items = [each for part in gathered for each in part]
+    return items
+
+
+def _largest(values: Any, group: Any) -> Any:
+    if dist.get_world_size(group) > 1:
+        dist.all_reduce(values, op=dist.ReduceOp.MAX, group=group)
+    return values
+
+
+def max_over_replicas(engine: Any, flags: Sequence[Any]) -> list[Any]:
+    values = torch.tensor(flags, dtype=torch.int32, device=accelerator().current_device_name())
+    return _largest(values, data_parallel_group(engine)).tolist()
+
+
+def differ_among_replicas(engine: Any, params: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """The parameters whose integer is not the same on all ranks that hold them."""
+    by_group: dict[Any, list[tuple[Any, Any]]] = defaultdict(list)
+    for param, value in zip(params, values):
+        by_group[replica_group(engine, param)].append((param, value))
+    differing = []
+    for group, pairs in by_group.items():
+        own = [value for _, value in pairs]
+        numbers = (torch.stack(own) if torch.is_tensor(own[0]) else torch.tensor(own)).to(
+            accelerator().current_device_name()
+        )
+        highest, negated_lowest = _largest(torch.stack([numbers, -numbers]), group)
+        differing += [param for (param, _), differs in zip(pairs, (highest != -negated_lowest).tolist()) if differs]
+    return differing
 
 
 def on_any_rank(engine: Any, condition: Any) -> bool:
@@ -93,8 +137,8 @@ def sum_of_squares(tensors: Sequence[Any]) -> Any:
     return torch.stack([norm.to(device) for norm in norms]).square().sum()
 
 
-def global_norm(engine: Any, gradients: Iterable[tuple[Any, Any]], partitioned: bool = False) -> float:
-    """The whole model's norm, from this rank's (parameter, gradient) pairs. Every rank gets the same value.
+def own_squares(engine: Any, gradients: Iterable[tuple[Any, Any]], partitioned: bool = False) -> Any:
+    """This rank's share of the whole model's squared norm, from its (parameter, gradient) pairs.
 
     With `partitioned`, each element of a gradient lies on one data-parallel rank only.
     """
@@ -105,8 +149,17 @@ def global_norm(engine: Any, gradients: Iterable[tuple[Any, Any]], partitioned: 
         copies = dist.get_world_size(replica_group(engine, param)) if is_expert(param) else dense_copies
         # A share of 0 adds nothing, but still passes on a NaN or an inf.
         by_share[counts_in_norm(param, tensor_rank) / (1 if partitioned else copies)].append(gradient.detach())
-    total = sum((share * sum_of_squares(each) for share, each in by_share.items()), sum_of_squares([]))
-    return combine_norms([math.sqrt(reduce_everywhere(engine, total.reshape(1)).item())])
+    return sum((share * sum_of_squares(each) for share, each in by_share.items()), sum_of_squares([]))
+
+
+def norm_of_squares(engine: Any, shares: Iterable[Any]) -> float:
+    """Every rank gets the same value."""
+    total = sum(shares, sum_of_squares([])).reshape(1)
+    return combine_norms([math.sqrt(reduce_everywhere(engine, total).item())])
+
+
+def global_norm(engine: Any, gradients: Iterable[tuple[Any, Any]]) -> float:
+    return norm_of_squares(engine, [own_squares(engine, gradients)])
 
 
 def as_floats(values: Sequence[Any]) -> list[float]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
-from ..facts import Family
+from ..facts import Family, is_tested
 from ..gradients import params_with_grad
 from . import parallel
 from .adapter import MasterSlice, OptimizerAdapter
 from .call import Call, Hooks
+from .lazy import torch
 from .seams import Seam
 
 
@@ -37,6 +40,10 @@ class PlainAdapter(OptimizerAdapter):
         return float(self.grad_scaler.get_scale()) if self.grad_scaler else 1.0
 
     @property
+    def lowest_loss_scale(self) -> float | None:
+        return 1.0 if self.grad_scaler else None
+
+    @property
     def clipping_gives_norm(self) -> bool:
         """Whether the engine's clipping will run, and find a norm that can be trusted."""
         return self.clip_limit > 0 and self.engine.mpu is None and not self.engine.has_moe_layers
@@ -47,16 +54,20 @@ class PlainAdapter(OptimizerAdapter):
     def measure_norm(self) -> float:
         if self.scaled_norm is None:
             self.scaled_norm = parallel.global_norm(self.engine, self.gradients())
+            if self.norm_is_bad:
+                self.note_culprits()
         return self.scaled_norm
+
+    def optimized_parameters(self) -> list[Any]:
+        return [param for group in self.inner.param_groups for param in group["params"]]
 
     def clip_by_whole_norm(self) -> float:
         """Stands in for the engine's clipping, which runs after any loss scale has been taken off."""
-        gradients = self.gradients()
         if self.scaled_norm is None:
-            self.scaled_norm = parallel.global_norm(self.engine, gradients) * self.step_scale
+            self.scaled_norm = self.measure_norm() * self.step_scale
         norm = self.scaled_norm / self.step_scale
         if (factor := self.clip_factor(norm)) < 1:
-            for _, gradient in gradients:
+            for _, gradient in self.gradients():
                 gradient.detach().mul_(factor)
         return norm
 
@@ -84,7 +95,29 @@ def _measure_unless_clipping_will(step: Call, optimizer: PlainAdapter) -> object
 
 
 def _note_clipping_norm(clip: Call, optimizer: PlainAdapter) -> object:
+    if optimizer.scaled_norm is None and is_tested(sys.modules["deepspeed"].__version__):
+        clip.replace("parameters", _with_alarm(list(clip.argument("parameters")), optimizer.note_culprits))
     norm = clip.proceed()
     if optimizer.scaled_norm is None:
         optimizer.scaled_norm = parallel.combine_norms([float(norm)]) * optimizer.step_scale
     return norm
+
+
+def _with_alarm(params: list[Any], alarm: Callable[[], None]) -> list[Any]:
+    """Clipping multiplies every gradient by a NaN factor, after which none can be told from the one at fault.
+
+    The first parameter's stand-in sees the factor before any gradient does. That spares a pass of our own.
+    """
+    first = next((index for index, param in enumerate(params) if param.grad is not None), None)
+    if first is None or params[first].grad.is_sparse:
+        return params
+    gradient = params[first].grad.data
+
+    def multiply(factor: Any) -> Any:
+        if not factor > 0:
+            alarm()
+        return torch.Tensor.mul_(gradient, factor)
+
+    gradient.mul_ = multiply  # .data gave us a tensor object of our own
+    stand_in = SimpleNamespace(grad=SimpleNamespace(data=gradient), device=params[first].device)
+    return [*params[:first], stand_in, *params[first + 1 :]]

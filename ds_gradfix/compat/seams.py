@@ -37,6 +37,7 @@ UNFUSED = Owner("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimiz
 BF16 = Owner("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer")
 ZERO12 = Owner("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
 ZERO3 = Owner("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
+GATE = Owner("deepspeed.moe.sharded_moe", "TopKGate")
 
 _SCALING = (FUSED, UNFUSED, ZERO12, ZERO3)
 _WRAPPERS = (*_SCALING, BF16)
@@ -55,7 +56,8 @@ class Seam(Enum):
     INIT_STATES = (*_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True))
     LOAD_CHECKPOINT = (ENGINE.method("load_checkpoint"),)
 
-    # Backward.
+    # Forward and backward.
+    ROUTE = (GATE.method("forward"),)
     BACKWARD = (ENGINE.method("backward"),)
     SCALE_LOSS = (ENGINE.method("scale", optional=True),)
     OUTPUT_GRADIENT = (ENGINE.method("_backward_prologue_per_tensor", optional=True),)

@@ -32,6 +32,26 @@ class ZeroAdapter(OptimizerAdapter):
         """torch_autocast in fp16 scales the loss with PyTorch's GradScaler."""
         return vars(self.optimizer).get("torch_autocast_gradscaler")
 
+    @property
+    def lowest_loss_scale(self) -> float | None:
+        if self.grad_scaler:
+            return 1.0  # GradScaler has no minimum, but below 1 it is no longer making room
+        return float(self.optimizer.loss_scaler.min_scale) if self.optimizer.dynamic_loss_scale else None
+
+    @contextmanager
+    def without_error_at_lowest_scale(self) -> Iterator[bool]:
+        scaler = self.optimizer.loss_scaler
+        raises = getattr(scaler, "raise_error_at_min_scale", False)
+        with shadowed(scaler, raise_error_at_min_scale=False):
+            yield raises and scaler.cur_scale == scaler.min_scale and 1 in (scaler.delayed_shift, scaler.cur_hysteresis)
+
+    def pending_gradients(self) -> list[tuple[Any, Any]]:
+        if not self.offloads:
+            return [(piece.param, gradient) for piece, gradient in self.reduced_gradients()]
+        # The gradient may be on disk. Its norm stands in for it.
+        norms, key = self.optimizer.norm_for_param_grads, self.optimizer.get_param_id
+        return [(param, norms[key(param)]) for param in self.parameters() if self.was_offloaded(param)]
+
     def drop_grad_scaler(self) -> None:
         self.optimizer.torch_autocast_gradscaler = None
 

@@ -28,6 +28,7 @@ PATCH_NAMES = (
     "gas-scaling",
     "fp16-loss-scale",
     "unreduced-gradients",
+    "moe-gate",
     "moe-scale",
     "moe-reduction",
     "zero3-predivide",

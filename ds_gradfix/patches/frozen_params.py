@@ -16,7 +16,7 @@ from ..compat.lazy import dist, torch
 from ..compat.parallel import data_parallel_group
 from ..compat.seams import Seam
 from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Run
+from ..facts import ONEBIT_OPTIMIZERS, Family, Run
 from .patch import EVERY_RELEASE, Patch
 
 
@@ -105,11 +105,12 @@ def hold_frozen_slices(step: Call, optimizer: OptimizerAdapter) -> object:
     if not frozen:
         return step.proceed()
     inners = optimizer.inner_optimizers
+    compresses = type(optimizer.inner).__name__.lower() in ONEBIT_OPTIMIZERS  # moves a tensor without a gradient too
     with ExitStack() as stack:
         for master in (master for inner in inners for group in inner.param_groups for master in group["params"]):
             if master not in frozen:
                 continue
-            if optimizer.family is Family.UNFUSED and not step.kwargs:
+            if optimizer.family is Family.UNFUSED and not step.kwargs and not compresses:
                 master.grad = None  # a tensor of its own, which the optimizer then passes over
             else:
                 stack.enter_context(_held_still(master, frozen[master], [inner.state for inner in inners]))

@@ -72,6 +72,7 @@ def abandon_bad_step(step: Call, optimizer: HalfAdapter | Bf16Adapter) -> object
     try:
         return watch_step(step, optimizer)
     except _BadStep:
+        optimizer.note_culprits()
         optimizer.abandon_step()
         return True
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from .. import messages
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.seams import Seam
@@ -14,7 +13,6 @@ def keep_configured_limit(load: Call, optimizer: OptimizerAdapter) -> object:
     limit = optimizer.clip_limit
     result = load.proceed()
     if optimizer.clip_limit != limit:
-        messages.info(f"The checkpoint's clip limit of {optimizer.clip_limit:g} gives way to this run's {limit:g}.")
         optimizer.set_clip_limit(limit)
         load.acted()
     return result

@@ -13,6 +13,8 @@ from .. import __version__, messages
 from ..compat import engines
 from ..compat.adapter import OptimizerAdapter
 from ..compat.seams import Seam
+from ..diagnose import WATCHERS
+from ..diagnose.clip_limit import describe_limit
 from ..facts import is_tested
 from ..plan import State, plan, uniform_plan
 from ..settings import Settings
@@ -87,11 +89,12 @@ class Builder:
         return step
 
     def release_engines(self) -> None:
-        """Stock DeepSpeed never clears the flag outside fp16, and would skip every step from here on."""
         for engine in self.engines:
-            adapter = vars(engine)[KEY].adapter
-            if adapter is not None:
-                adapter.skipped = False
+            state = vars(engine)[KEY]
+            for watcher in state.watchers:
+                watcher.detach()
+            if state.adapter is not None:
+                state.adapter.skipped = False  # stock never clears it outside fp16, and would skip from here on
 
     def _finish(self, engine: Any, state: EngineState) -> None:
         if not engines.trains(engine):
@@ -110,6 +113,7 @@ class Builder:
             return
         state.adapter.skipped = False  # accelerate looks once, now, for whether the flag exists
         _announce(state, state.adapter)
+        _watch(state, state.adapter)
 
 
 def _link(state: EngineState, adapter: OptimizerAdapter) -> None:
@@ -121,6 +125,17 @@ def _link(state: EngineState, adapter: OptimizerAdapter) -> None:
         if decision.state is State.ACTIVE:
             state.add_hooks(decision.patch.name, decision.patch.hooks_for(run))
     state.add_hooks("observers", adapter.observers())
+    if Seam.ROUTE in state.chains:
+        for router in engines.routers(adapter.engine):
+            vars(router)[KEY] = state
+
+
+def _watch(state: EngineState, adapter: OptimizerAdapter) -> None:
+    assert state.run is not None
+    state.watchers = [kind(adapter, state.run, state.settings) for kind in WATCHERS]
+    for watcher in state.watchers:
+        state.add_hooks("watchers", watcher.outer_hooks(), outermost=True)
+        state.add_hooks("watchers", watcher.inner_hooks())
 
 
 def _announce(state: EngineState, adapter: OptimizerAdapter) -> None:
@@ -130,7 +145,7 @@ def _announce(state: EngineState, adapter: OptimizerAdapter) -> None:
     messages.info(
         f"{__version__} on DeepSpeed {run.release}: stage {run.stage}, {run.precision}, {run.family.value}\n"
         f"  patches: {', '.join(active) or 'none'}\n"
-        f"  clip limit: {adapter.clip_limit or 'none'}"
+        f"  {describe_limit(adapter)}"
     )
     if not is_tested(run.release):
         messages.warn(f"DeepSpeed {run.release} has not been tested with this plugin. Run `ds-gradfix verify` once.")

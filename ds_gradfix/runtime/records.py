@@ -47,6 +47,14 @@ def logged_values(engine: Any) -> dict[str, float]:
     return {key: value for key, value in values.items() if value is not None}
 
 
+def close_logging_window(engine: Any) -> dict[str, float]:
+    """For a logger that does not log every step: a spike since its last entry still shows, as a skip does."""
+    values, state = logged_values(engine), state_of(engine)
+    if state is not None and state.peak_norm is not None:
+        values["grad_norm_pre_clip_max"], state.peak_norm = state.peak_norm, None
+    return values
+
+
 def record_step(step: Call, adapter: OptimizerAdapter) -> object:
     result = step.proceed()
     engine = adapter.engine
@@ -56,6 +64,8 @@ def record_step(step: Call, adapter: OptimizerAdapter) -> object:
     state.last_step = StepRecord(
         engine.global_steps, before, after, adapter.clip_limit, adapter.skipped, adapter.step_scale
     )
+    if before is not None and not adapter.norm_is_bad and not adapter.skipped:
+        state.peak_norm = max(before, state.peak_norm or 0.0)
     if engine.monitor.enabled and engine.global_rank == 0:
         values = logged_values(engine).items()
         engine.monitor.write_events([(f"Train/Samples/{key}", value, engine.global_samples) for key, value in values])

@@ -11,11 +11,12 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ..compat.lazy import accelerator, torch
 from ..errors import GradfixError
+from ..messages import name_ranks
 
 PATIENCE_SECONDS = 15.0
 # Building a tensor-parallel engine does not make every rank meet, so one may just be slow.
@@ -65,11 +66,6 @@ class RollCall:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
 
 
 def _explain(answers: list[str]) -> str:

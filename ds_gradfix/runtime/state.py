@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Chain, HookContext, Hooks
 from ..compat.seams import Seam
+from ..diagnose.watcher import Watcher
 from ..facts import Run
 from ..plan import Decision, State, uniform_plan
 from ..settings import Settings
@@ -30,12 +31,15 @@ class EngineState:
         self.chains: dict[Seam, Chain] = {}
         self.contexts: dict[str, HookContext] = {}
         self.last_step: StepRecord | None = None
+        self.peak_norm: float | None = None  # the largest finite one since Trainer last logged
+        self.watchers: list[Watcher] = []
 
-    def add_hooks(self, owner: str, hooks: Hooks) -> None:
-        """They stand inside all that were added earlier."""
+    def add_hooks(self, owner: str, hooks: Hooks, outermost: bool = False) -> None:
+        """By default they stand inside all that were added earlier."""
         context = self.contexts.setdefault(owner, HookContext(self.settings))
         for seam, hook in hooks.items():
-            self.chains[seam] = (*self.chains.get(seam, ()), (hook, context))
+            chain, link = self.chains.get(seam, ()), (hook, context)
+            self.chains[seam] = (link, *chain) if outermost else (*chain, link)
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
         return type(None), ()  # a pickle or a deep copy of the owner is stock, and loads without the plugin

@@ -24,6 +24,7 @@ SCENARIOS = [
     on_family("bf16-norm-ranks", "bf16-optimizer", unused="rank", clip=CLIP),
     on_family("bf16-norm-ranks", "bf16-optimizer", "nan", unused="rank", fault=Fault(nan, param="optional.weight")),
     *(on_family("moe-norm", family, experts=2, clip=CLIP, weight_decay=0.01) for family in _WITHOUT_ZERO),
+    on_family("moe-gate", "zero2", experts=2),
     on_family("moe-scale", "plain", experts=2),
     on_family("moe-scale", "zero2", experts=2, ranks=4),
     on_family("moe-reduction", "zero1", experts=2, zero={"contiguous_gradients": False}),

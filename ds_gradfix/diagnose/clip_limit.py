@@ -1,0 +1,41 @@
+"""Says which clip limit is in effect, and where it came from."""
+
+from __future__ import annotations
+
+from .. import messages
+from ..compat import engines
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call, Hooks
+from ..compat.seams import Seam
+from .watcher import Watcher
+
+# What a framework last wrote into a config on the user's behalf: the limit, and its source.
+_filled_in: dict[float, str] = {}
+
+
+def note_origin(limit: float, origin: str | None) -> None:
+    _filled_in.clear()
+    if origin is not None:
+        _filled_in[limit] = origin
+
+
+def describe_limit(optimizer: OptimizerAdapter) -> str:
+    limit, engine = optimizer.clip_limit, optimizer.engine
+    if limit != engine.gradient_clipping():
+        origin = f"the checkpoint, although the config says {engine.gradient_clipping():g}"
+    elif engines.config_sets_clipping(engine):
+        origin = _filled_in.get(limit, "gradient_clipping in the DeepSpeed config")
+    else:
+        origin = "DeepSpeed's default, as the config has no gradient_clipping"
+    return f"clip limit: {f'{limit:g}' if limit > 0 else 'none'}, from {origin}"
+
+
+class ClipLimit(Watcher):
+    def outer_hooks(self) -> Hooks:
+        return {Seam.LOAD_CHECKPOINT: self._repeat_after_resume}
+
+    def _repeat_after_resume(self, load: Call, optimizer: OptimizerAdapter) -> object:
+        result = load.proceed()
+        if result and result[0] is not None:  # the path that was loaded
+            messages.info(f"Resumed at step {optimizer.engine.global_steps}; {describe_limit(optimizer)}")
+        return result

@@ -1,0 +1,238 @@
+"""Through the real frameworks, on two ranks: Trainer, TRL, accelerate and Lightning."""
+
+import logging
+import math
+import os
+import sys
+
+import pytest
+from helpers import ROOT, run_command
+
+import ds_gradfix
+from ds_gradfix.verify.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.rig import prepare_cpu
+from ds_gradfix.verify.trial import captured_messages
+
+WORDS = ["<pad>", "<eos>", *"abcdefghijklmn"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported_once():
+    """Or each forked rank would spend seconds on it."""
+    prepare_cpu()
+    from lightning import Trainer  # noqa: F401
+    from peft import get_peft_model  # noqa: F401
+    from transformers import GPT2LMHeadModel  # noqa: F401
+    from trl import GRPOTrainer, SFTTrainer  # noqa: F401
+
+
+def patched(work, *args):
+    """Rank 0's result, start-up block and later messages."""
+
+    def watched():
+        ds_gradfix.apply()
+        with captured_messages(logging.INFO) as texts:
+            return work(*args), texts
+
+    (result, (block, *messages)), (_, elsewhere) = run_ranks(watched, seconds=120)
+    assert elsewhere == []
+    return result, block, messages
+
+
+def config(stage=2, **more):
+    zero = {"stage": stage, "reduce_bucket_size": 10000, "allgather_bucket_size": 10000}
+    batch = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+    return {**batch, "zero_optimization": zero, "zero_allow_untested_optimizer": True, **more}
+
+
+def options(**more):
+    quiet = dict(save_strategy="no", report_to=[], disable_tqdm=True, output_dir=str(scratch_folder()))
+    run = dict(use_cpu=True, bf16=False, per_device_train_batch_size=2, max_steps=20, logging_steps=1)
+    return {**quiet, **run, "learning_rate": 1e-2, "optim": "adamw_torch", "deepspeed": config(), **more}
+
+
+def lora_model(**lora):
+    import peft
+    import transformers
+
+    transformers.set_seed(0)
+    sizes = dict(vocab_size=len(WORDS), n_positions=16, n_embd=8, n_layer=2, n_head=1, bos_token_id=1, eos_token_id=1)
+    base = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, initializer_range=0.3, tie_word_embeddings=False)
+    )
+    return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["c_attn"], task_type="CAUSAL_LM", **lora))
+
+
+def tokenizer():
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<pad>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
+
+
+def rows():
+    import torch
+
+    return [{"input_ids": ids, "labels": ids} for ids in (torch.arange(64)[:, None] + torch.arange(8)) % 14 + 2]
+
+
+def scale_gradient(model, factors):
+    """On rank 1, multiplies one gradient by factors[n] in the nth backward."""
+    count = iter(range(1, 10**6))
+    last = [param for param in model.parameters() if param.requires_grad][-1]
+    last.register_hook(lambda gradient: gradient * (factors.get(next(count), 1) if os.environ["RANK"] == "1" else 1))
+
+
+def finish(trainer):
+    trainer.train()
+    assert trainer.model_wrapped.world_size == 2
+    return [entry for entry in trainer.state.log_history if "loss" in entry]
+
+
+def run_trainer(adjust=None, lora=None, **more):
+    import transformers
+
+    arguments = transformers.TrainingArguments(**options(**more))
+    model = lora_model(**lora or {})
+    if adjust:
+        adjust(model)
+    return finish(transformers.Trainer(model=model, args=arguments, train_dataset=rows()))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_trainer_with_lora_and_a_warm_up_is_quiet(stage):
+    logs, block, messages = patched(lambda: run_trainer(deepspeed=config(stage), warmup_steps=4, max_grad_norm=0.01))
+    assert messages == [] and block.endswith("clip limit: 0.01, from Trainer's max_grad_norm")
+    assert all(
+        entry["grad_norm"] == entry["grad_norm_post_clip"] <= 0.01 < entry["grad_norm_pre_clip"] for entry in logs
+    )
+
+
+@pytest.mark.parametrize(
+    ("asked", "keys", "expected"),
+    [
+        (0.0, {}, "none, from Trainer's max_grad_norm"),
+        (0.5, {"gradient_clipping": "auto"}, "0.5, from Trainer's max_grad_norm"),
+        (0.5, {"gradient_clipping": 0.5}, "0.5, from gradient_clipping in the DeepSpeed config"),
+    ],
+)
+def test_the_source_of_trainers_clip_limit(asked, keys, expected):
+    _, block, messages = patched(lambda: run_trainer(deepspeed=config(**keys), max_grad_norm=asked, max_steps=1))
+    assert block.endswith(expected) and messages == []
+
+
+def test_a_skip_and_a_spike_inside_a_logging_window_show():
+    def work():
+        return run_trainer(lambda model: scale_gradient(model, {6: 1e4, 7: math.nan}), logging_steps=4, max_steps=12)
+
+    logs, _, (warning,) = patched(work)
+    assert [entry["skipped_steps"] for entry in logs] == [0, 1, 1] and "Step 7 was skipped" in warning
+    assert [entry["grad_norm_pre_clip_max"] > 50 for entry in logs] == [False, True, False]
+    assert logs[1]["grad_norm_pre_clip"] < 50
+    assert logs[2]["learning_rate"] == pytest.approx(1e-2 * (12 - 10) / 12)  # one step behind: the scheduler was held
+
+
+def test_lora_under_reentrant_checkpointing():
+    def adjust(model):
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        model.disable_input_require_grads()  # as older transformers leave it
+
+    _, _, (text,) = patched(run_trainer, adjust, {"modules_to_save": ["lm_head"]})
+    assert "h.*.attn.c_attn.lora_A.default.weight (2)" in text and "transformer.h.* (GPT2Block) (2)" in text
+    assert "use_reentrant=False" in text
+
+
+def test_a_merged_adapter():
+    _, _, (text,) = patched(run_trainer, lambda model: model.merge_adapter(), {"modules_to_save": ["lm_head"]})
+    assert "lora_B.default.weight (2). Their adapter is merged" in text
+
+
+def test_lora_with_both_factors_at_zero():
+    def adjust(model):
+        for name, param in model.named_parameters():
+            param.data *= "lora_A" not in name
+
+    _, _, (text,) = patched(run_trainer, adjust)
+    assert "lora_A.default.weight (2)" in text and "They start at zero" in text
+
+
+def test_trl_sft():
+    def work():
+        import datasets
+        import trl
+
+        arguments = trl.SFTConfig(**options(gradient_accumulation_steps=2, max_length=16))
+        data = datasets.Dataset.from_dict({"text": [" ".join(WORDS[2 + n % 7 :][:7]) for n in range(64)]})
+        model = lora_model()
+        scale_gradient(model, {5: math.nan})
+        return finish(trl.SFTTrainer(model=model, args=arguments, train_dataset=data, processing_class=tokenizer()))
+
+    logs, _, (warning,) = patched(work)
+    assert "Step 3 was skipped" in warning and "h.1.attn.c_attn.lora_B" in warning
+    assert logs[-1]["skipped_steps"] == 1 and 0 < logs[-1]["loss"] < logs[0]["loss"]
+
+
+@pytest.mark.parametrize("equal_rewards", [True, False])
+def test_trl_grpo(equal_rewards):
+    def reward(completions, **_):
+        return [1.0 if equal_rewards else float(sum(map(ord, text)) % 7) for text in completions]
+
+    def work():
+        import datasets
+        import trl
+
+        arguments = trl.GRPOConfig(**options(num_generations=2, max_completion_length=3))
+        data = datasets.Dataset.from_dict({"prompt": ["a b"] * 64})
+        return finish(
+            trl.GRPOTrainer(lora_model(), reward, arguments, train_dataset=data, processing_class=tokenizer())
+        )
+
+    logs, _, messages = patched(work)
+    assert messages == [] and logs[-1]["skipped_steps"] == 0
+    assert all(entry["grad_norm_pre_clip"] == 0 for entry in logs) == equal_rewards
+
+
+def test_a_raw_accelerate_loop():
+    def work():
+        import accelerate
+        import torch
+
+        accelerate.PartialState(cpu=True)
+        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config(gradient_clipping="auto"))
+        accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
+        model = lora_model()
+        scale_gradient(model, {2: math.nan})
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+        engine, optimizer, loader = accelerator.prepare(model, optimizer, torch.utils.data.DataLoader(rows()[:12], 2))
+        skips = []
+        for batch in loader:
+            accelerator.backward(engine(**batch).loss)
+            accelerator.clip_grad_norm_(engine.parameters(), 0.1)
+            optimizer.step()
+            skips.append(accelerator.optimizer_step_was_skipped)
+        return skips, engine.world_size
+
+    result, _, (ignored, skipped) = patched(work)
+    assert result == ([False, True, False], 2) and "Step 2 was skipped" in skipped
+    assert "was given 0.1, which has no effect" in ignored and "clip limit of 1.0" in ignored
+
+
+def test_lightning():
+    from lightning_run import train_with_lightning
+
+    (skipped, finite), block, (warning,) = patched(train_with_lightning)
+    assert (skipped, finite) == (1, True) and "clip limit: 0.5" in block and "layer.weight" in warning
+
+
+def test_the_demo_shows_stock_ruined_and_the_patched_run_learning():
+    done = run_command(
+        sys.executable, ROOT / "examples" / "trainer_lora.py", "--steps", "16", "--nan-at", "3", seconds=600
+    )
+    assert done.returncode == 0, done.stderr
+    table = [line.replace("|", "").split() for line in done.stdout.splitlines() if line[:4].strip().isdigit()]
+    stock_loss, patched_loss = ([float(row[column]) for row in table] for column in (1, 3))
+    assert stock_loss[:3] == patched_loss[:3] and set(stock_loss[3:]) == {0}
+    assert 0 < patched_loss[-1] < patched_loss[3] and table[-1][-1] == "1"
+    assert "stock weights: NaN\npatched weights: finite" in done.stdout
