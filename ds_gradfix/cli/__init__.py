@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import GradfixError
-from . import status
+from . import check, status
 
-COMMANDS = {"status": status}
+COMMANDS = {"status": status, "check": check}
 UNUSABLE_INPUT = 2
 INTERRUPTED = 130
 

@@ -1,0 +1,91 @@
+"""accelerate's launch config -> the DeepSpeed config that it stands for."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from .limits import ConfigError, clipped, listed, quoted
+from .values import AUTO, Config, lookup
+
+SECTION = "deepspeed_config"
+# What accelerate carries over into DeepSpeed's config, and where to.
+_PLACES = {
+    "zero_stage": "zero_optimization.stage",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "gradient_clipping",
+    "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
+    "offload_optimizer_nvme_path": "zero_optimization.offload_optimizer.nvme_path",
+    "offload_param_device": "zero_optimization.offload_param.device",
+    "offload_param_nvme_path": "zero_optimization.offload_param.nvme_path",
+    "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+}
+_LAUNCH_KEYS = ("config_file", "hostfile", "multinode_launcher", "exclusion_filter", "inclusion_filter")
+KEYS = (
+    *_PLACES,
+    *(f"deepspeed_{name}" for name in _LAUNCH_KEYS),
+    "deepspeed_moe_layer_cls_names",
+    "zero3_init_flag",
+)
+_PRECISIONS = {"no": None, "false": None, "fp16": "fp16", "bf16": "bf16", "fp8": "bf16"}  # YAML reads no as false
+
+
+def is_launch_config(tree: Config) -> bool:
+    return any(key in tree for key in (SECTION, "distributed_type", "compute_environment"))
+
+
+def section_of(launch: Config) -> Config:
+    kind, section = launch.get("distributed_type", "DEEPSPEED"), lookup(launch, SECTION, {})
+    if not isinstance(section, dict):
+        raise ConfigError(f"{SECTION} is {quoted(section)}, but takes indented keys such as zero_stage.")
+    if str(kind).upper() != "DEEPSPEED":
+        raise ConfigError(f"this accelerate config does not use DeepSpeed: distributed_type is {quoted(kind)}.")
+    return section
+
+
+def named_file(launch: Config, launch_path: Path | None, notes: list[str]) -> Path | None:
+    name = section_of(launch).get("deepspeed_config_file")
+    if name in (None, "none"):
+        return None
+    path = Path(str(name))
+    if os.path.exists(path):
+        return path
+    # The path is meant from the folder that the job is launched in, which is usually one above the YAML file.
+    for folder in launch_path.absolute().parents if launch_path else ():
+        if os.path.exists(folder / path):
+            notes.append(f"accelerate looks for {path} in the working directory, so launch from {folder}.")
+            return folder / path
+    raise ConfigError(f"deepspeed_config_file names {clipped(str(name))}, and there is no such file.")
+
+
+def build_config(launch: Config, named: Config | None, notes: list[str]) -> Config:
+    """`named` is the content of deepspeed_config_file. What a flag or Trainer may still set stays "auto"."""
+    given = {key: value for key, value in section_of(launch).items() if key in _PLACES and value is not None}
+    mixed = launch.get("mixed_precision")
+    if mixed is not None and str(mixed).lower() not in _PRECISIONS:
+        raise ConfigError(f"mixed_precision is {quoted(mixed)}, but takes no, fp16, bf16 or fp8.")
+    if named is None:
+        config: Config = {"zero_optimization": {"stage": 2}, "fp16": {"enabled": AUTO}, "bf16": {"enabled": AUTO}}
+        config.update(dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), AUTO))
+        config.update(dict.fromkeys(("gradient_accumulation_steps", "gradient_clipping"), AUTO))
+    else:
+        config = named
+        if clashes := [*given, *(["mixed_precision"] if mixed is not None else [])]:
+            notes.append(f"accelerate refuses {listed(clashes)} beside deepspeed_config_file. Set it in the JSON file.")
+    for key, value in given.items():
+        if named is None or lookup(config, _PLACES[key]) == AUTO:
+            _put(config, _PLACES[key], value.lower() if key.endswith("device") and isinstance(value, str) else value)
+    if mixed is not None:
+        for precision in ("fp16", "bf16"):
+            if lookup(config, f"{precision}.enabled", AUTO) == AUTO:
+                _put(config, f"{precision}.enabled", _PRECISIONS[str(mixed).lower()] == precision)
+    return config
+
+
+def _put(config: Config, path: str, value: object) -> None:
+    *sections, key = path.split(".")
+    for section in sections:
+        if config.get(section) is None:
+            config[section] = {}
+        config = config[section]
+    config[key] = value

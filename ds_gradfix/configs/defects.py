@@ -1,0 +1,71 @@
+"""Runs the plan on every completion of a config, and sums up each patch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..plan import Decision, State, plan
+from ..settings import Settings
+from .completions import Completion
+from .conditions import Conditions, in_words
+
+
+@dataclass(frozen=True)
+class Defect:
+    name: str
+    effect: str
+    certain: bool  # every completion of the config meets it
+    condition: str  # if not, which ones do
+    depends_on: tuple[str, ...]  # the facts that the condition names
+    occasion: str  # what must also happen while it trains
+    needs_parallelism: bool  # MoE, a pipeline, or tensor or sequence parallelism that the config does not show
+    repaired: bool
+    remedy: str  # if not, what to do
+
+    @property
+    def fails(self) -> bool:
+        # Or every config on such a release would fail, for a kind of model that few train.
+        return not self.repaired and not self.needs_parallelism
+
+
+def find_defects(completions: Sequence[Completion], release: str, settings: Settings) -> list[Defect]:
+    """The surest come first, and among equals those that are not repaired."""
+    # Default settings tell which defects are met, since the plan does not ask that about a disabled patch.
+    hits: dict[str, list[int]] = {}
+    for index, completion in enumerate(completions):
+        for decision in plan(release, completion.run, Settings()):
+            if decision.state in (State.ACTIVE, State.UNSUPPORTED):
+                hits.setdefault(decision.patch.name, []).append(index)
+    conditions = Conditions(completions)
+    defects = []
+    for name, positions in hits.items():
+        decisions = plan(release, completions[positions[0]].run, settings)
+        decision = next(each for each in decisions if each.patch.name == name)
+        cases = conditions.cases(positions)
+        defects.append(
+            Defect(
+                name=name,
+                effect=decision.patch.summary,
+                certain=not cases,
+                condition=in_words(cases),
+                depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
+                occasion=decision.patch.occasion,
+                needs_parallelism=bool(cases) and not any(completions[index].plain_model for index in positions),
+                repaired=decision.state is State.ACTIVE,
+                remedy=_remedy(decision),
+            )
+        )
+    return sorted(
+        defects, key=lambda each: (each.needs_parallelism, not each.certain, each.repaired, bool(each.occasion))
+    )
+
+
+def _remedy(decision: Decision) -> str:
+    if decision.state is State.ACTIVE:
+        return ""
+    if not decision.patch.repairs:
+        return decision.patch.way_round
+    if decision.state is State.DISABLED:
+        return f"DS_GRADFIX_DISABLE turns the patch off ({decision.reason})."
+    return decision.reason.removeprefix(decision.patch.summary).strip()

@@ -1,0 +1,41 @@
+"""What the reader refuses, and how it quotes a user's text."""
+
+from __future__ import annotations
+
+import json
+
+from ..errors import GradfixError
+
+# Real configs stay under a tenth of each.
+MAX_BYTES = 64 * 1024
+MAX_DEPTH = 32
+MAX_YAML_VALUES = 5000  # with aliases expanded
+
+TOO_LARGE = f"larger than the limit of {MAX_BYTES // 1024} KiB"
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+_QUOTED_LENGTH = 60
+
+
+class ConfigError(GradfixError, ValueError):
+    """The input cannot be read as a DeepSpeed config."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(inert(message))
+
+
+def inert(text: str) -> str:
+    """Spells out control characters, so that a file cannot steer the terminal or fake a line of output."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def clipped(text: str) -> str:
+    return inert(text if len(text) <= _QUOTED_LENGTH else f"{text[:_QUOTED_LENGTH]}...")
+
+
+def quoted(value: object) -> str:
+    return clipped(json.dumps(value, ensure_ascii=False))
+
+
+def listed(names: list[str], most: int = 4) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(clipped, names[:most])) + rest
