@@ -136,6 +136,8 @@ BROKEN = {
     "open comment": ("a.json", '{\n/* "a": 1 }', "line 2: .*never closed"),
     "curly quotes": ("a.json", CLEAN.replace('"stage"', "\u201cstage\u201d"), r"line 11: .*U\+201C"),
     "huge number": ("a.json", '{\n"a": 1e999,\n}', "line 2: .*too large"),
+    "endless number": ("a.json", "{a: " + "1" * 500 + "x\n}", "line 1: .*too large"),
+    "endless yaml number": ("a.yaml", "a: " + "1:" * 2000 + "1", "(line 1|too large)"),
     "binary": ("a.json", b"PK\x03\x04\x00\x00", "not a text file"),
     "broken utf-16": ("a.json", CLEAN.encode("utf-16")[:-1], "broken UTF-16"),
     "empty": ("a.json", " \n", "empty"),

@@ -86,14 +86,17 @@ def wrapper_family(
     release: str, stage: int, precision: str, accumulation: str, offload_device: str, optimizer: str, pipeline: bool
 ) -> Family:
     wide_bf16 = (precision, accumulation) == ("bf16", "fp32")
+    half = Family.FUSED if optimizer in (FUSED_ADAM, "onebitadam", "zerooneadam") else Family.UNFUSED
+    # These releases give two wrappers the same tag, so that BF16_Optimizer is never chosen.
+    bf16 = half if within(release, ">=0.17.6,<0.18.5") else Family.BF16
     if pipeline and stage > 1:
         raise Refused("A pipeline works with ZeRO stage 0 or 1 only.")
     if stage == 1 and wide_bf16 and offload_device != "cpu":
-        return Family.BF16
+        return bf16
     if stage > 0:
         return Family.ZERO3 if stage == 3 else Family.ZERO12
     if wide_bf16 and within(release, "<0.18.5"):
-        return Family.BF16
+        return bf16
     if precision != accumulation:
         raise Refused(
             f"Without ZeRO, {precision} weights cannot accumulate gradients in {accumulation}. "
@@ -102,7 +105,7 @@ def wrapper_family(
     if precision == "fp32":
         return Family.PLAIN
     if precision == "bf16" and pipeline and not within(release, "<0.12.5"):
-        return Family.BF16
+        return bf16
     if precision == "bf16" and within(release, "<0.17.6"):
         raise Refused("Without ZeRO, bf16 must accumulate gradients in fp32. Remove data_types.grad_accum_dtype.")
-    return Family.FUSED if optimizer in (FUSED_ADAM, "onebitadam", "zerooneadam") else Family.UNFUSED
+    return half

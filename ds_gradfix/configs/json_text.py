@@ -11,6 +11,7 @@ from .limits import TOO_DEEP, ConfigError, clipped, listed
 
 # Hjson takes anything without quotes for text up to the end of the line, which hides most typing errors.
 _SWALLOWED = re.compile(r"""[,}\]]$|["“”]|\s(#|//|/\*)""")
+_ENDLESS_NUMBER = re.compile(r"-?\d[\d.eE+-]{400}")
 _PASTED = re.compile('["“”‘’\u00a0\u200b\ufeff]')  # noqa: RUF001
 
 
@@ -57,6 +58,8 @@ def _parse_hjson(text: str, to_dict: Any) -> object:
         return to_dict(pairs)
 
     def checked_value(context: Any, source: str, start: int) -> Any:
+        if _ENDLESS_NUMBER.match(source, start):  # hjson would scan it again at every later comma
+            raise _error(text, start, "the number is too large")
         try:
             value, end = bare_value(context, source, start)
         except OverflowError:

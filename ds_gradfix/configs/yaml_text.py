@@ -34,7 +34,7 @@ def parse_yaml(text: str) -> object:
             raise _error(error.problem_mark, "YAML is indented with spaces, not tabs") from None
         start = error.context_mark
         context = f" ({error.context}, from line {start.line + 1})" if error.context and start else ""
-        raise _error(error.problem_mark, f"{str(error.problem)[:200]}{context}") from None
+        raise _error(error.problem_mark or start, f"{str(error.problem)[:200]}{context}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"line {line}: YAML does not allow the character U+{error.character:04X}.") from None
