@@ -8,6 +8,7 @@ __all__ = ["PATCHES", "PATCH_NAMES", "Patch"]
 
 PATCH_NAMES = (
     "post-clip-norm",
+    "onebit-variance",  # outside frozen-params, which would take its floor off a frozen parameter again
     # These settle which gradients a step has, before the norm is taken.
     "zero2-accumulation",
     "offload-accumulation",

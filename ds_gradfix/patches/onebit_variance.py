@@ -1,0 +1,119 @@
+"""Compression gives every coordinate momentum of one size, which is then divided by the root of its frozen variance.
+
+Where that variance is near 0 the step is enormous, and every later step overflows. All ranks hold the same variance,
+so they reach the same floor without communicating. benchmarks/onebit_convergence.py tests the two constants.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .. import messages
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
+from ..compat.onebit import OnebitOptimizer, Variance
+from ..compat.seams import Seam
+from ..facts import HALF_FAMILIES, ONEBIT_OPTIMIZERS, Family
+from .patch import Patch
+
+FLOOR = 0.01  # of the mean variance
+# The variance starts at 0 and has no bias correction. Frozen sooner, all of it is too small, which no floor repairs.
+EARLIEST_FREEZE = 50
+
+
+@dataclass
+class _Memory:
+    asked_freeze: int | None = None  # set if the freeze was put off
+    checked: list[Variance] = field(default_factory=list)  # keeps them alive, so that their editions stay unique
+    editions: list[tuple[int, int]] = field(default_factory=list)
+    told: bool = False
+
+
+def _put_off_freeze(call: Call, onebit: OnebitOptimizer) -> None:
+    if onebit.freeze_step < EARLIEST_FREEZE and not onebit.frozen:
+        call.memory(_Memory).asked_freeze, onebit.freeze_step = onebit.freeze_step, EARLIEST_FREEZE
+        call.acted()
+
+
+def _raise_to_floor(variances: list[Variance]) -> int:
+    """Returns how many coordinates it raised."""
+    means = [float(variance.values.mean()) for variance in variances]
+    raised = 0
+    for variance, mean in zip(variances, means):
+        # A tensor that has had no gradient yet borrows the others' mean.
+        # Two digits, because unlike devices may differ in the last bit of a sum.
+        floor = float(f"{FLOOR * (mean or sum(means) / len(means)):.2g}")
+        low = variance.values < floor
+        if variance.mask is not None:
+            low &= variance.mask.to(low.device) != 0
+        # The floor lifts the mean a little. Without this margin, each resume would lift the floor in turn.
+        if (low & (variance.values < floor / 2)).any():
+            raised += int(low.sum())
+            variance.values.masked_fill_(low, floor)
+            if variance.running_copy is not None:
+                variance.running_copy.masked_fill_(low & (variance.running_copy < floor), floor)
+    return raised
+
+
+def _keep_floor(step: Call, onebit: OnebitOptimizer) -> None:
+    if not onebit.compressing:
+        return
+    memory, variances = step.memory(_Memory), onebit.variances()
+    if [variance.edition for variance in variances] == memory.editions:
+        return
+    raised = _raise_to_floor(variances)
+    memory.checked, memory.editions = variances, [variance.edition for variance in variances]
+    if raised:
+        step.acted()
+    # A run that resumes after the freeze was told at the time.
+    put_off = memory.asked_freeze is not None and onebit.steps_taken <= onebit.freeze_step
+    if (raised or put_off) and not memory.told:
+        memory.told = True
+        messages.warn(_explanation(onebit, memory.asked_freeze, raised, sum(each.values.numel() for each in variances)))
+
+
+def _explanation(onebit: OnebitOptimizer, asked_freeze: int | None, raised: int, total: int) -> str:
+    name = onebit.freeze_setting
+    text = f"1-bit compression is on at optimizer step {onebit.steps_taken}."
+    if asked_freeze is not None:
+        text += f" {name} was moved from {asked_freeze} to {onebit.freeze_step}, to give the variance time to build up."
+    if raised:
+        text += (
+            f" The variance of {raised} of {total} coordinates was raised to {FLOOR:.0%} of the mean, "
+            "because compressed steps on them could overflow."
+        )
+    return (
+        f"{text} Choose {onebit.start_setting} so that compression starts after the learning-rate warm-up, "
+        "and after rarely used weights, such as embedding rows, have had gradients."
+    )
+
+
+def prepare_freeze(initialize: Call, optimizer: OptimizerAdapter) -> object:
+    _put_off_freeze(initialize, OnebitOptimizer(optimizer))  # before a checkpoint's step is compared with it
+    return initialize.proceed()
+
+
+def step_on_floored_variance(step: Call, optimizer: OptimizerAdapter) -> object:
+    onebit = OnebitOptimizer(optimizer)
+    _put_off_freeze(step, onebit)  # fp32 has no earlier seam
+    _keep_floor(step, onebit)  # a checkpoint may have brought a variance without one
+    for gradient in onebit.wrongly_taken_for_reduced():  # or each rank would learn a variance of its own
+        onebit.average(gradient)
+        step.acted()
+    with onebit.empty_parameters_hidden() as hidden:  # LAMB divides by each parameter's size
+        if hidden:
+            step.acted()
+        result = step.proceed()
+    _keep_floor(step, onebit)  # so that a checkpoint of this very step has it
+    return result
+
+
+PATCH = Patch(
+    name="onebit-variance",
+    summary="After an early freeze, weights with almost no variance take enormous steps, and the loss turns NaN.",
+    releases=(">=0.12.3,<=0.19.6",),
+    trigger="1-bit Adam, 0/1 Adam or 1-bit LAMB",
+    needed=lambda run: run.optimizer in ONEBIT_OPTIMIZERS and run.family in (Family.PLAIN, *HALF_FAMILIES),
+    hooks={Seam.INIT_STATES: prepare_freeze, Seam.INNER_STEP: step_on_floored_variance},
+    occasion="compression starts while some weights have had little or no gradient",
+)
