@@ -120,7 +120,9 @@ def main() -> int:
         text, holds = verdict(*columns)
         all_hold &= holds
         cells = [", ".join(f"{loss:.3f}" for loss in column) for column in columns]
-        print("|", " | ".join([setting.name, str(setting.freeze_step), *cells, text + ("" if holds else ": FAILS")]), "|")
+        print(
+            "|", " | ".join([setting.name, str(setting.freeze_step), *cells, text + ("" if holds else ": FAILS")]), "|"
+        )
     return 0 if all_hold else 1
 
 

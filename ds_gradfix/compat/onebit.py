@@ -80,9 +80,22 @@ class OnebitOptimizer:
         params = (param for group in inner.param_groups for param in group["params"] if param.grad is not None)
         return [param.grad for param in params if updates_variance(inner.state.get(param, {}))]
 
-    def average(self, gradient: Any) -> None:
+    def average(self, gradient: Any) -> Any:
+        """Over the ranks, in place."""
         group = parallel.data_parallel_group(self._engine)
         dist.all_reduce(gradient.div_(dist.get_world_size(group)), group=group)
+        return gradient
+
+    def variance_shortfall(self) -> float:
+        """How many times larger the variance would be, had all gradients been like this step's. Communicates."""
+        steps, expected, found = min(self.steps_taken, self.freeze_step), 0.0, 0.0
+        for group in self._inner.param_groups:
+            for param in group["params"]:
+                if param.grad is not None and param.numel() and param in self._inner.state:
+                    squares = float(self.average(param.grad.clone()).square_().sum())
+                    expected += squares * (1 - group["betas"][1] ** steps)
+                    found += float(self._inner.state[param]["exp_avg_sq"].sum())
+        return expected / found if found else 1.0
 
     @contextmanager
     def empty_parameters_hidden(self) -> Iterator[bool]:
@@ -92,7 +105,9 @@ class OnebitOptimizer:
         if not empty:
             yield False
             return
-        groups = [{**group, "params": [each for each in group["params"] if each.numel()]} for group in inner.param_groups]
+        groups = [
+            {**group, "params": [each for each in group["params"] if each.numel()]} for group in inner.param_groups
+        ]
         with shadowed(inner, param_groups=[group for group in groups if group["params"]]):
             yield True
         for param in filter(inner.state.__contains__, empty):

@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 
 from .. import messages
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
+from ..compat.call import Call, Hooks
 from ..compat.onebit import OnebitOptimizer, Variance
 from ..compat.seams import Seam
-from ..facts import HALF_FAMILIES, ONEBIT_OPTIMIZERS, Family
+from ..facts import HALF_FAMILIES, ONEBIT_OPTIMIZERS, Family, Run
 from .patch import Patch
 
 FLOOR = 0.01  # of the mean variance
 # The variance starts at 0 and has no bias correction. Frozen sooner, all of it is too small, which no floor repairs.
 EARLIEST_FREEZE = 50
+_LARGEST_SHORTFALL = 100  # gradients ten times those that the variance was built from
 
 
 @dataclass
@@ -27,6 +28,9 @@ class _Memory:
     checked: list[Variance] = field(default_factory=list)  # keeps them alive, so that their editions stay unique
     editions: list[tuple[int, int]] = field(default_factory=list)
     told: bool = False
+
+    def has_checked(self, variances: list[Variance]) -> bool:
+        return [variance.edition for variance in variances] == self.editions
 
 
 def _put_off_freeze(call: Call, onebit: OnebitOptimizer) -> None:
@@ -59,7 +63,7 @@ def _keep_floor(step: Call, onebit: OnebitOptimizer) -> None:
     if not onebit.compressing:
         return
     memory, variances = step.memory(_Memory), onebit.variances()
-    if [variance.edition for variance in variances] == memory.editions:
+    if memory.has_checked(variances):
         return
     raised = _raise_to_floor(variances)
     memory.checked, memory.editions = variances, [variance.edition for variance in variances]
@@ -108,12 +112,35 @@ def step_on_floored_variance(step: Call, optimizer: OptimizerAdapter) -> object:
     return result
 
 
+def step_on_rescaled_variance(step: Call, optimizer: OptimizerAdapter) -> object:
+    """Stock builds the variance from gradients too small by the loss scale. Frozen, it cannot follow repaired ones."""
+    onebit = OnebitOptimizer(optimizer)
+    just_loaded = onebit.compressing and not step.memory(_Memory).has_checked(onebit.variances())
+    if just_loaded and (shortfall := float(f"{onebit.variance_shortfall():.2g}")) > _LARGEST_SHORTFALL:
+        for variance in onebit.variances():
+            variance.values.mul_(shortfall)
+            if variance.running_copy is not None:
+                variance.running_copy.mul_(shortfall)
+        step.acted()
+        messages.warn(
+            f"The checkpoint's variance was multiplied by {shortfall:g}, to fit the gradients. It was probably saved "
+            "without the fp16-loss-scale patch. The factor is an estimate from one batch, so watch the loss."
+        )
+    return step_on_floored_variance(step, optimizer)
+
+
+def hooks_for(run: Run) -> Hooks:
+    stock_is_unscaled = run.precision == "fp16" and run.on(">=0.18.3")
+    inner_step = step_on_rescaled_variance if stock_is_unscaled else step_on_floored_variance
+    return {Seam.INIT_STATES: prepare_freeze, Seam.INNER_STEP: inner_step}
+
+
 PATCH = Patch(
     name="onebit-variance",
     summary="After an early freeze, weights with almost no variance take enormous steps, and the loss turns NaN.",
     releases=(">=0.12.3,<=0.19.6",),
     trigger="1-bit Adam, 0/1 Adam or 1-bit LAMB",
     needed=lambda run: run.optimizer in ONEBIT_OPTIMIZERS and run.family in (Family.PLAIN, *HALF_FAMILIES),
-    hooks={Seam.INIT_STATES: prepare_freeze, Seam.INNER_STEP: step_on_floored_variance},
+    hooks=hooks_for,
     occasion="compression starts while some weights have had little or no gradient",
 )

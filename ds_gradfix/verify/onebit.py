@@ -1,4 +1,4 @@
-"""Trains a tiny embedding classifier, some of whose rows are rare, with one of DeepSpeed's 1-bit optimizers."""
+"""Trains a tiny embedding classifier, whose rare words never come up, with one of DeepSpeed's 1-bit optimizers."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from . import cupy_stand_in
 from .case import Case
 from .model import DTYPES
 
-WORDS, WIDTH, CLASSES, BATCH = 64, 8, 4, 16
-_LEARNING_RATES = {"OneBitAdam": 0.005, "ZeroOneAdam": 0.005, "OneBitLamb": 0.05}
+WORDS, COMMON_WORDS, WIDTH, CLASSES, BATCH = 64, 32, 8, 4, 16
+_LEARNING_RATES = {"OneBitAdam": 0.005, "ZeroOneAdam": 0.005, "OneBitLamb": 0.01}
 
 
 class Classifier(nn.Module):
@@ -47,12 +47,12 @@ class History:
 class OnebitTrainee:
     """Of the case it takes the precision, the accumulation and the rest of the config, and `empty_param`."""
 
-    def __init__(self, case: Case, common_words: int = WORDS // 2) -> None:
+    def __init__(self, case: Case) -> None:
         import deepspeed
 
         if accelerator().device_name() == "cpu":
             cupy_stand_in.install()
-        self.case, self.common_words, self.history = case, common_words, History()
+        self.case, self.history = case, History()
         self.model = Classifier(case.empty_param).to(DTYPES[case.precision])
         config = case.deepspeed_config()
         config["optimizer"]["params"].setdefault("lr", _LEARNING_RATES[config["optimizer"]["type"]])
@@ -82,7 +82,7 @@ class OnebitTrainee:
             before = self.weights()
             for micro in range(self.case.accumulation):
                 generator = torch.Generator().manual_seed((step * 100 + micro) * 100 + engine.global_rank)
-                tokens = torch.randint(self.common_words, (BATCH,), generator=generator).to(engine.device)
+                tokens = torch.randint(COMMON_WORDS, (BATCH,), generator=generator).to(engine.device)
                 engine.backward(engine(tokens) * self._fault_factor(step))
                 engine.step()
             after = self.weights()
@@ -90,7 +90,7 @@ class OnebitTrainee:
             history.largest_moves.append(float((after - before).abs().max()))
         history.skipped_steps = engine.skipped_steps
         with torch.no_grad():
-            history.loss = float(self.model(torch.arange(self.common_words, device=engine.device)))
+            history.loss = float(self.model(torch.arange(COMMON_WORDS, device=engine.device)))
         return history
 
     def _fault_factor(self, step: int) -> float:
