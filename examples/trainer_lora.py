@@ -25,7 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a causal language model's name or folder; default: a small built-in GPT-2")
     parser.add_argument("--deepspeed", metavar="X.Y.Z", default="0.15.4", help="default: %(default)s")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file to train on; default: Python's language reference")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file to train on; default: two pages of Python's manual")
     parser.add_argument("--stage", type=int, choices=range(4), default=2)
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--nan-at", type=int, default=8, metavar="STEP", help="0 for a healthy run")
@@ -38,7 +38,7 @@ def read_text(path: Path | None) -> str:
     if path is None:
         from pydoc_data.topics import topics
 
-        return " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+        return " ".join(" ".join(topics[name] for name in ("for", "while")).split())
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.verify.ranks import reusing_ranks
 from ds_gradfix.verify.releases import use_release
 from ds_gradfix.verify.search import classify, draw_case, shrink
 from ds_gradfix.verify.trial import PATCHED, run_trial
@@ -47,4 +48,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with reusing_ranks():
+        sys.exit(main())

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.verify.ranks import reusing_ranks
 from ds_gradfix.verify.releases import use_release
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -28,3 +29,9 @@ def pytest_report_header():
 @pytest.fixture(scope="session")
 def release():
     return installed_release()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def trials_share_ranks():
+    with reusing_ranks():
+        yield

@@ -61,6 +61,7 @@ def train_pipeline(first_stage, interval=0):
     layers = first_stage(torch.nn)
     layers += [torch.nn.Linear(4, 4) for _ in layers]
     options = dict(loss_fn=torch.nn.MSELoss(), partition_method="uniform", activation_checkpoint_interval=interval)
+    options["checkpointable_layers"] = ["Embedding"]
     module = PipelineModule(layers, num_stages=2, **options)
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
     engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=Case().deepspeed_config())
@@ -72,7 +73,7 @@ def test_a_checkpointed_first_pipeline_stage():
     def first_stage(nn):
         return [nn.Embedding(4, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)]
 
-    (text,) = all_warnings(train_pipeline, first_stage, 2)
+    (text,) = all_warnings(train_pipeline, first_stage, 1)
     assert text.startswith("Pipeline stage 0: Trainable, but no gradient in 20 steps: 0.weight")
     assert "use_reentrant=False" in text
 

@@ -73,8 +73,6 @@ def test_a_nan_in_a_pipeline_is_traced_to_its_stage():
 
 def dead_run(case, **settings):
     def work():
-        import torch
-
         ds_gradfix.apply(**settings)
         trainee = build(case, adjust=nan_forward(1))
         before = trainee.snapshot().weights
@@ -83,7 +81,7 @@ def dead_run(case, **settings):
                 trainee.step(step)
         except ds_gradfix.GradfixError as error:
             after = trainee.snapshot().weights
-            assert all(torch.equal(before[name][1], after[name][1]) for name in before)
+            assert all((before[name][1] == after[name][1]).all() for name in before)
             return str(error)
 
     first, *others = run_ranks(work, ranks=case.ranks)

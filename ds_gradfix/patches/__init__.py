@@ -36,5 +36,9 @@ PATCH_NAMES = (
     # Building and loading.
     "init-step",
     "resume-clip-limit",
+    # Reported only.
+    "muon-scale",
+    "muon-reduction",
+    "sequence-parallel-scale",
 )
 PATCHES: tuple[Patch, ...] = tuple(import_module(f"{__name__}.{name.replace('-', '_')}").PATCH for name in PATCH_NAMES)

@@ -63,7 +63,7 @@ class Judge:
         return whole
 
     def _joined(self, name: str, fallback: torch.Tensor, by_rank: list[Pieces]) -> torch.Tensor:
-        pieces = [each[name] for each in by_rank if name in each and each[name][1].numel()]
+        pieces = [(each[name][0], torch.from_numpy(each[name][1])) for each in by_rank if name in each]
         whole = fallback.clone()
         for start, part in pieces:
             whole[start : start + len(part)] = part

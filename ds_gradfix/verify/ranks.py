@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import faulthandler
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..compat.lazy import accelerator, torch
 from ..errors import GradfixError
-from .rig import prepare_cpu
+from .rig import ProcessWideState, prepare_cpu
 
 Result = TypeVar("Result")
+Job = tuple[Callable[..., Any], tuple, float]  # the work, its arguments and its time limit
 
 _GRACE_SECONDS = 0.5  # for the other ranks to fail in turn, or to print their stacks
+_SPAWN_SECONDS = 300  # for importing torch, and compiling DeepSpeed's kernels
+_JOBS_PER_GROUP = 60  # process groups and engines pile up in a rank
 _scratch: Path | None = None
+_pool: dict[tuple[int, bool], _Group] | None = None
 
 
 class RanksFailed(GradfixError):
@@ -44,91 +52,141 @@ def scratch_folder() -> Path:
 
 
 def run_ranks(
-    work: Callable[..., Result], *args: Any, ranks: int = 2, seconds: float = 60, on_device: bool = False
+    work: Callable[..., Result],
+    *args: Any,
+    ranks: int = 2,
+    seconds: float = 60,
+    on_device: bool = False,
+    reusable: bool = False,
 ) -> list[Result]:
-    """Each rank's result. Every call gets fresh processes, so no state passes from one group to the next.
+    """Each rank's result, from fresh processes.
 
     CPU ranks are forked, with DeepSpeed already imported. Ranks on a device are spawned, so `work` must pickle.
+    `reusable` work pickles too, and leaves nothing patched. Inside `reusing_ranks()` it may get a used group.
     """
-    if not on_device:
-        prepare_cpu()
-    context: Any = multiprocessing.get_context("spawn" if on_device else "fork")
-    with tempfile.TemporaryDirectory(prefix="ds_gradfix_") as name:
-        folder = Path(name)
-        processes = [
-            context.Process(target=_rank_main, args=(work, args, rank, ranks, folder, seconds, on_device))
-            for rank in range(ranks)
-        ]
-        try:
-            for process in processes:
-                process.start()
-            failed, stuck = _wait(processes, seconds + _GRACE_SECONDS)
-            if stuck and not failed:
-                for rank in stuck:
-                    os.kill(processes[rank].pid, signal.SIGUSR1)
-                time.sleep(_GRACE_SECONDS)
-                raise RanksHung({rank: f"Hung after {seconds:g} s.\n{_output(folder, rank)}" for rank in stuck})
-            if failed:
-                raise RanksFailed({rank: _error(folder, rank, processes[rank].exitcode) for rank in failed})
-            return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
-        finally:
-            for process in processes:
-                if process.pid is not None:
-                    process.kill()
-                    process.join()
+    pool = _pool if reusable else None
+    group = pool.pop((ranks, on_device), None) if pool is not None else None
+    try:
+        if group is None:
+            group = _Group(ranks, on_device)
+            group.start((work, args, seconds))
+        else:
+            group.send((work, args, seconds))
+        results = group.collect(seconds)
+        if pool is not None and group.jobs < _JOBS_PER_GROUP:
+            pool[ranks, on_device], group = group, None
+        return results
+    finally:
+        if group is not None:
+            group.close()
 
 
-def _wait(processes: list[Any], seconds: float) -> tuple[list[int], list[int]]:
-    """The ranks that failed, in order, and those still running."""
-    running = {process.sentinel: rank for rank, process in enumerate(processes)}
-    failed: list[int] = []
-    deadline = time.monotonic() + seconds
-    while running and (left := deadline - time.monotonic()) > 0:
-        for sentinel in multiprocessing.connection.wait(list(running), left):
-            rank = running.pop(sentinel)
-            processes[rank].join()
-            if processes[rank].exitcode:
-                failed.append(rank)
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-    return failed, list(running.values())
+@contextmanager
+def reusing_ranks() -> Iterator[None]:
+    """Starting a group costs several times as much as a small trial. One that failed is never used again."""
+    global _pool
+    _pool = pool = {}
+    try:
+        yield
+    finally:
+        _pool = None
+        for group in pool.values():
+            group.close()
 
 
-def _output(folder: Path, rank: int) -> str:
-    log = folder / f"{rank}.log"
-    return log.read_text(errors="replace")[-6000:] if log.exists() else ""
+class _Group:
+    def __init__(self, ranks: int, on_device: bool) -> None:
+        if not on_device:
+            prepare_cpu()
+        self.ranks, self.on_device, self.jobs = ranks, on_device, 1
+        self.folder = Path(tempfile.mkdtemp(prefix="ds_gradfix_"))
+        self.processes: list[Any] = []
+        self.pipes: list[Any] = []
+
+    def start(self, job: Job) -> None:
+        context: Any = multiprocessing.get_context("spawn" if self.on_device else "fork")
+        for rank in range(self.ranks):
+            ours, theirs = context.Pipe()
+            arguments = (job, theirs, rank, self.ranks, self.folder, self.on_device)
+            process = context.Process(target=_rank_main, args=arguments)
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def send(self, job: Job) -> None:
+        self.jobs += 1
+        for pipe in self.pipes:
+            pipe.send(job)
+
+    def collect(self, seconds: float) -> list[Any]:
+        waiting = {pipe: rank for rank, pipe in enumerate(self.pipes)}
+        results: dict[int, Any] = {}
+        errors: dict[int, tuple[float, str]] = {}
+        deadline = time.monotonic() + seconds + (_SPAWN_SECONDS if self.on_device else 0)
+        while waiting and (left := deadline - time.monotonic()) > 0:
+            for pipe in multiprocessing.connection.wait(list(waiting), left):
+                rank = waiting.pop(pipe)
+                try:
+                    failed_at, answer = pickle.loads(self.pipes[rank].recv_bytes())
+                except (EOFError, ConnectionError):
+                    failed_at, answer = 0.0, f"The rank died.\n{self._output(rank)}"
+                if failed_at is None:
+                    results[rank] = answer
+                else:
+                    errors[rank] = failed_at, answer
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if errors:
+            raise RanksFailed({rank: errors[rank][1] for rank in sorted(errors, key=errors.__getitem__)})
+        if waiting:
+            for rank in waiting.values():
+                os.kill(self.processes[rank].pid, signal.SIGUSR1)
+            time.sleep(_GRACE_SECONDS)
+            raise RanksHung({rank: f"Hung after {seconds:g} s.\n{self._output(rank)}" for rank in waiting.values()})
+        return [results[rank] for rank in range(self.ranks)]
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for process, pipe in zip(self.processes, self.pipes):
+            process.join()
+            pipe.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _output(self, rank: int) -> str:
+        log = self.folder / f"{rank}.log"
+        return log.read_text(errors="replace")[-6000:] if log.exists() else ""
 
 
-def _error(folder: Path, rank: int, code: int) -> str:
-    path = folder / f"{rank}.error"
-    return (
-        path.read_text(errors="replace") if path.exists() else f"{_output(folder, rank)}\nDied with exit code {code}."
-    )
-
-
-def _rank_main(
-    work: Callable[..., Any], args: tuple, rank: int, ranks: int, folder: Path, seconds: float, on_device: bool
-) -> None:
+def _rank_main(job: Job, pipe: Any, rank: int, ranks: int, folder: Path, on_device: bool) -> None:
     global _scratch
-    _scratch = folder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends the group
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(int(seconds) + 10)  # ends a rank whose parent was killed
+    threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     with open(folder / f"{rank}.log", "w", buffering=1) as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
         sys.stdout = sys.stderr = log
         faulthandler.register(signal.SIGUSR1, file=log, all_threads=False)
         try:
-            _join_group(rank, ranks, folder, seconds, on_device)
-            (folder / f"{rank}.result").write_bytes(pickle.dumps(work(*args)))
-            # A rank that leaves early would cut the connections of one that is still receiving.
-            while len(list(folder.glob("*.result"))) < ranks:
-                time.sleep(0.002)
+            _join_group(rank, ranks, folder, job[2], on_device)
+            as_new = ProcessWideState()
+            for number in itertools.count():
+                _scratch = folder / f"job{number}"
+                _scratch.mkdir(exist_ok=True)
+                pipe.send_bytes(pickle.dumps((None, job[0](*job[1]))))
+                job = pipe.recv()  # also keeps the connections open for a rank that is still receiving
+                as_new.restore()
         except BaseException:
-            (folder / f"{rank}.error").write_text(traceback.format_exc())
+            pipe.send_bytes(pickle.dumps((time.time(), traceback.format_exc())))
+        finally:
             os._exit(1)
-        os._exit(0)
+
+
+def _die_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 def _join_group(rank: int, ranks: int, folder: Path, seconds: float, on_device: bool) -> None:
@@ -140,6 +198,6 @@ def _join_group(rank: int, ranks: int, folder: Path, seconds: float, on_device: 
         accelerator().set_device(rank)
     backend = accelerator().communication_backend_name()
     store = torch.distributed.FileStore(str(folder / "store"), ranks)
-    timeout = timedelta(seconds=seconds + 5)
+    timeout = timedelta(seconds=seconds + _SPAWN_SECONDS)
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
     deepspeed.init_distributed(backend)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..facts import within
 from .case import Case, Fault
+from .matrix import patched_verdict
 from .outcome import LOUD, Outcome
 from .scenarios import CLIP
 from .trial import PATCHED, run_trial
@@ -131,7 +132,7 @@ def classify(case: Case) -> tuple[str, Outcome]:
     if outcome.verdict in LOUD:
         stock = run_trial(case, None, seconds=_SECONDS)
         return "stock fails too" if stock.verdict in LOUD else "broken by the plugin", outcome
-    return "warned of" if any("trains wrongly" in text for text in outcome.warnings) else "silent", outcome
+    return "warned of" if patched_verdict(outcome) == "warned" else "silent", outcome
 
 
 def shrink(case: Case, release: str, still_fails: Callable[[Case], bool]) -> Case:

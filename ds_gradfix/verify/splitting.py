@@ -11,17 +11,33 @@ from . import model
 from .case import MICRO_BATCH, Case
 
 
-class TensorParallelGroups:
+class _Groups:
     """The `mpu` object that Megatron hands to DeepSpeed."""
 
+    def offer(self, kind: str, members: torch.Tensor) -> Any:
+        """Each row of `members` is one group."""
+        group, _ = distributed.new_subgroups_by_enumeration(members.tolist())
+        for what, answer in {"group": group, "rank": distributed.get_rank(group), "world_size": group.size()}.items():
+            setattr(self, f"get_{kind}_parallel_{what}", lambda answer=answer: answer)
+        return group
+
+
+class TensorParallelGroups(_Groups):
     def __init__(self, size: int) -> None:
         grid = torch.arange(distributed.get_world_size()).view(-1, size)
-        self.model_group, _ = distributed.new_subgroups_by_enumeration(grid.tolist())
-        self.data_group, _ = distributed.new_subgroups_by_enumeration(grid.T.tolist())
-        for kind, group in (("model", self.model_group), ("tensor_model", self.model_group), ("data", self.data_group)):
-            answers = {"group": group, "rank": distributed.get_rank(group), "world_size": group.size()}
-            for what, answer in answers.items():
-                setattr(self, f"get_{kind}_parallel_{what}", lambda answer=answer: answer)
+        self.model_group = self.offer("model", grid)
+        self.offer("data", grid.T)
+
+
+class SequenceParallelGroups(_Groups):
+    """All ranks share one sequence."""
+
+    def __init__(self) -> None:
+        everyone = torch.arange(distributed.get_world_size())[None]
+        for kind in ("sequence", "sequence_data"):
+            self.offer(kind, everyone)
+        for kind in ("model", "data"):
+            self.offer(kind, everyone.T)
 
 
 class _Share(torch.autograd.Function):

@@ -19,7 +19,7 @@ from . import model
 from .case import Case
 from .splitting import share_of
 
-Pieces = dict[str, tuple[int, torch.Tensor]]  # by parameter: where this rank's part starts, and the part
+Pieces = dict[str, tuple[int, Any]]  # by parameter: where this rank's part starts, and the part, as a numpy array
 
 
 @dataclass
@@ -109,8 +109,8 @@ class Trainee:
             engine.step()
 
     def snapshot(self) -> Snapshot:
-        def copied(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.detach().flatten().to("cpu", torch.float32, copy=True)
+        def copied(tensor: torch.Tensor) -> Any:
+            return tensor.detach().flatten().to("cpu", torch.float32, copy=True).numpy()  # tensors pickle slowly
 
         weights = {}
         for name, param in self.params.items():

@@ -37,7 +37,15 @@ def run_trial(
     check_norm = plugin is not None if check_norm is None else check_norm
     try:
         outcomes = run_ranks(
-            _train, case, plugin, check_norm, switch_at_resume, ranks=case.ranks, seconds=seconds, on_device=on_device
+            _train,
+            case,
+            plugin,
+            check_norm,
+            switch_at_resume,
+            ranks=case.ranks,
+            seconds=seconds,
+            on_device=on_device,
+            reusable=True,
         )
     except RanksFailed as failure:
         return failed_outcome(failure)
@@ -50,7 +58,7 @@ def failed_outcome(failure: RanksFailed) -> Outcome:
         problem = Problem("hang", f"ranks {sorted(failure.errors)} did not finish")
     else:
         lines = next(iter(failure.errors.values())).strip().splitlines()
-        problem = Problem("crash", next((line for line in lines[1:] if line and line[0] != " "), lines[-1])[:200])
+        problem = Problem("crash", next((line for line in lines[1:] if line and line[0] != " "), lines[0])[:200])
     return Outcome([problem], traceback=str(failure))
 
 

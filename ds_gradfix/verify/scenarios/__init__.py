@@ -1,6 +1,6 @@
 """Every patch's scenarios. The tests, the compatibility matrix and `ds-gradfix verify` all run these."""
 
-from . import onebit, step, updates
+from . import closed_form, onebit, step, updates
 from .scenario import CLIP, CONTROLS, FAMILIES, Scenario
 
 __all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "Scenario"]
@@ -8,5 +8,6 @@ __all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "Scenario"]
 SCENARIOS = (
     *step.SCENARIOS,
     *updates.SCENARIOS,
+    *closed_form.SCENARIOS,
     *onebit.SCENARIOS,
 )

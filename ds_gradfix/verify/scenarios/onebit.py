@@ -59,7 +59,9 @@ def _train(case: Case, plugin: Plugin | None) -> tuple[History, Outcome]:
 
 def run_onebit(scenario: Scenario, plugin: Plugin | None, on_device: bool) -> Outcome:
     try:
-        results = run_ranks(_train, scenario.case, plugin, ranks=scenario.case.ranks, on_device=on_device)
+        results = run_ranks(
+            _train, scenario.case, plugin, ranks=scenario.case.ranks, on_device=on_device, reusable=True
+        )
     except RanksFailed as failure:
         return failed_outcome(failure)
     outcome = results[0][1]

@@ -1,0 +1,97 @@
+"""Scenarios with one matrix and a loss that is linear in it, so that the right update is known in closed form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...compat.lazy import accelerator, torch
+from ..case import Case
+from ..outcome import Outcome, Problem
+from ..ranks import RanksFailed, run_ranks
+from ..trial import Plugin, captured_messages, failed_outcome, switch_plugin
+from .scenario import Scenario
+
+_SIZE = 12
+# Muon's five Newton-Schulz steps bring the singular values only to between 0.7 and 1.2.
+_MUON_TOLERANCE = 0.35
+_HAS_MUON = (">=0.17.6",)
+_MUON = {"optimizer": {"type": "Muon", "params": {"lr": 1.0, "weight_decay": 0.0}}}
+
+
+def _gradient(rank: int, micro: int) -> Any:
+    """Well conditioned, also as a mean, and different on each rank."""
+    noise = torch.randn(_SIZE, _SIZE, generator=torch.Generator().manual_seed(10 * rank + micro))
+    shared = torch.randn(_SIZE, _SIZE, generator=torch.Generator().manual_seed(99))
+    return (torch.linalg.qr(noise).Q * 0.1 + torch.linalg.qr(shared).Q * (1 + 4 * (-1) ** rank)) / 8
+
+
+def _update(case: Case, make_mpu: Callable[[], Any] | None = None) -> Any:
+    import deepspeed
+
+    from ..model import DTYPES
+
+    layer = torch.nn.Sequential(torch.nn.Linear(_SIZE, _SIZE, bias=False))
+    torch.nn.init.zeros_(layer[0].weight)
+    optimizer = None if "optimizer" in case.config else torch.optim.SGD(layer.parameters(), lr=1)
+    arguments = dict(model_parameters=list(layer.parameters()), mpu=make_mpu and make_mpu())
+    engine, *_ = deepspeed.initialize(model=layer, optimizer=optimizer, config=case.deepspeed_config(), **arguments)
+    identity = torch.eye(_SIZE, dtype=DTYPES[case.precision], device=accelerator().current_device_name())
+    for micro in range(case.accumulation):
+        engine.backward((engine(identity).T * _gradient(torch.distributed.get_rank(), micro).to(identity.device)).sum())
+        engine.step()
+    with torch.no_grad():
+        return -engine(identity).T.float().cpu()
+
+
+def _mean_gradient(case: Case) -> Any:
+    return torch.stack(
+        [_gradient(rank, micro) for rank in range(case.ranks) for micro in range(case.accumulation)]
+    ).mean(0)
+
+
+def _muon(case: Case) -> tuple[Any, Any, float]:
+    torch._dynamo.config.disable = True  # Muon compiles its kernel, which takes a minute
+    left, _, right = torch.linalg.svd(_mean_gradient(case))
+    return _update(case), left @ right, _MUON_TOLERANCE
+
+
+def _sequence_parallel(case: Case) -> tuple[Any, Any, float]:
+    from ..splitting import SequenceParallelGroups
+
+    return _update(case, SequenceParallelGroups), _mean_gradient(case) * case.ranks, case.tolerance
+
+
+def _compare(measure: Callable[[Case], tuple[Any, Any, float]], case: Case, plugin: Plugin | None) -> Outcome:
+    switch_plugin(plugin)
+    with captured_messages() as warnings:
+        update, wanted, tolerance = measure(case)
+    error = float((update - wanted).norm() / wanted.norm())
+    text = f"the update is off by {error:.1%} (size {float(update.norm()):.3g} for {float(wanted.norm()):.3g})"
+    return Outcome([] if error <= tolerance else [Problem("update", text)], error, warnings=warnings)
+
+
+def _run(scenario: Scenario, plugin: Plugin | None, on_device: bool) -> Outcome:
+    measure = _muon if scenario.patch.startswith("muon") else _sequence_parallel
+    try:
+        return run_ranks(_compare, measure, scenario.case, plugin, on_device=on_device, reusable=True)[0]
+    except RanksFailed as failure:
+        return failed_outcome(failure)
+
+
+_WHOLE = {"reduce_scatter": False, "reduce_bucket_size": 1000}
+SCENARIOS = [
+    Scenario("muon-scale", "fp16", Case(stage=2, precision="fp16", zero=_WHOLE, config=_MUON), _HAS_MUON, runner=_run),
+    Scenario(
+        "muon-scale", "zero3", Case(stage=3, accumulation=3, zero=_WHOLE, config=_MUON), (">=0.18.9",), runner=_run
+    ),
+    Scenario(
+        "muon-reduction",
+        "zero2",
+        Case(stage=2, zero={"reduce_bucket_size": 1000}, config=_MUON),
+        _HAS_MUON,
+        runner=_run,
+    ),
+    Scenario("sequence-parallel-scale", "plain", Case(), runner=_run),
+    Scenario("sequence-parallel-scale", "zero3", Case(stage=3), runner=_run),
+]

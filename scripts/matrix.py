@@ -1,0 +1,165 @@
+"""Runs every scenario on DeepSpeed releases, and writes patches/README.md and the list of tested releases from that.
+
+It resumes: only results that are missing are measured.
+
+examples:
+  python scripts/matrix.py                      every release that has results or is listed as tested
+  python scripts/matrix.py 0.21.0               add a release
+  python scripts/matrix.py --redo gas-scaling   measure one patch again, everywhere
+"""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from packaging.version import Version
+
+from ds_gradfix.facts import may_be_within, tested_releases
+from ds_gradfix.patches import PATCHES
+from ds_gradfix.verify import matrix
+from ds_gradfix.verify.matrix import Row
+from ds_gradfix.verify.ranks import reusing_ranks
+from ds_gradfix.verify.releases import use_release
+from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, Scenario
+from ds_gradfix.verify.trial import PATCHED, run_trial
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "patches" / "results"
+PAGE = ROOT / "patches" / "README.md"
+TESTED = ROOT / "ds_gradfix" / "tested_releases.txt"
+MARKS = {
+    matrix.REPAIRED: "●",
+    matrix.NOT_AFFECTED: "·",
+    matrix.REPORTED: "!",
+    matrix.COULD_NOT_RUN: "?",
+    matrix.FAILED: "✗",
+}
+
+
+def wanted_ids(release: str) -> list[str]:
+    return [
+        *(f"{matrix.CONTROL}/{name}" for name in CONTROLS),
+        *(each.id for each in SCENARIOS if each.can_run(release)),
+    ]
+
+
+def measure_control(name: str) -> Row:
+    stock, patched = run_trial(CONTROLS[name], None), run_trial(CONTROLS[name], PATCHED)
+    changed = stock.verdict == patched.verdict == "right" and stock.digest != patched.digest
+    return Row(stock.verdict, "", "changed" if changed else "false alarm" if patched.warnings else patched.verdict)
+
+
+def measure_scenario(scenario: Scenario, release: str, results: matrix.Results) -> Row:
+    (patch,) = (each for each in PATCHES if each.name == scenario.patch)
+    stock, patched = scenario.run(None), scenario.run(PATCHED)
+    proven = any(map(matrix.proves_patch, matrix.rows_of(patch.name, results)))
+    open_question = stock.problems and patch.repairs and may_be_within(release, *patch.releases) and not proven
+    without = scenario.run({"disable": [patch.name]}).verdict if open_question else ""
+    if patched.problems and matrix.patched_verdict(patched) != "warned":
+        print(f"{release} {scenario.id}: {patched}", flush=True)
+    return Row(stock.verdict, without, matrix.patched_verdict(patched))
+
+
+def measure_release(release: str) -> None:
+    use_release(release)
+    path, scenarios = RESULTS / f"{release}.csv", {each.id: each for each in SCENARIOS}
+    results = matrix.read_results(path)
+    with reusing_ranks():
+        for name in wanted_ids(release):
+            if name in scenarios and name not in results:
+                results[name] = measure_scenario(scenarios[name], release, results)
+            elif name not in results:
+                results[name] = measure_control(name.partition("/")[2])
+            matrix.write_results(path, results)
+
+
+def bring_up_to_date(release: str, redo: list[str]) -> None:
+    """In a process of its own, which can import only one DeepSpeed."""
+    path, wanted = RESULTS / f"{release}.csv", wanted_ids(release)
+    stored = matrix.read_results(path).items()
+    again = [matrix.CONTROL, *(patch.name for patch in PATCHES)] if "all" in redo else redo
+    kept = {name: row for name, row in stored if name in wanted and not {name, name.partition("/")[0]} & {*again}}
+    matrix.write_results(path, {name: row for name, row in kept.items() if not matrix.is_failure(row)})
+    if len(matrix.read_results(path)) < len(wanted):
+        start = time.monotonic()
+        done = subprocess.run([sys.executable, __file__, "--worker", release], capture_output=True, text=True)
+        findings = [line for line in done.stdout.splitlines() if line.startswith(release)]
+        ending = f"{release}: {time.monotonic() - start:.0f} s" if not done.returncode else done.stderr[-2000:]
+        print(*findings, ending, sep="\n", flush=True)
+
+
+def all_results() -> dict[str, matrix.Results]:
+    paths = sorted(RESULTS.glob("*.csv"), key=lambda path: Version(path.stem), reverse=True)
+    return {path.stem: matrix.read_results(path) for path in paths}
+
+
+def passed(results: dict[str, matrix.Results]) -> list[str]:
+    """Oldest first: the releases that were measured in full, with no failure."""
+    whole = (release for release, rows in results.items() if set(rows) == set(wanted_ids(release)))
+    return sorted((each for each in whole if not any(map(matrix.is_failure, results[each].values()))), key=Version)
+
+
+def render_page(results: dict[str, matrix.Results]) -> str:
+    lines = [
+        "# Patches",
+        "",
+        "<!-- Written by scripts/matrix.py from the patches' declarations and results/. -->",
+        "",
+        "| | Patch | Without it | Releases |",
+        "|---|---|---|---|",
+    ]
+    for number, patch in enumerate(PATCHES, 1):
+        effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
+        ranges = " or ".join(f"`{each}`" for each in patch.releases)
+        lines.append(f"| {number} | [{patch.name}]({patch.name}.md) | {effect} | {ranges} |")
+    lines += [
+        "",
+        "## Compatibility",
+        "",
+        "Measured on CPU ranks; [docs/verification.md](../docs/verification.md) has the method. The columns are the",
+        "patches above, and H is the healthy controls.",
+        "",
+        ", ".join(f"`{mark}` {meaning}" for meaning, mark in MARKS.items()) + ".",
+        "",
+        "| Release | " + " | ".join(map(str, range(1, len(PATCHES) + 1))) + " | H |",
+        "|---" * (len(PATCHES) + 2) + "|",
+    ]
+    for release, rows in results.items():
+        names = [*(patch.name for patch in PATCHES), matrix.CONTROL]
+        lines.append(
+            f"| {release} | " + " | ".join(MARKS[matrix.cell(matrix.rows_of(name, rows))] for name in names) + " |"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("releases", nargs="*")
+    parser.add_argument("--redo", nargs="+", default=[], metavar="NAME", help="patches, scenarios, 'control' or 'all'")
+    parser.add_argument("--jobs", type=int, default=2, help="releases at a time")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        measure_release(*options.releases)
+        return 0
+    RESULTS.mkdir(exist_ok=True)
+    releases = options.releases or sorted({*tested_releases(), *all_results()}, key=Version, reverse=True)
+    with ThreadPoolExecutor(options.jobs) as pool:
+        list(pool.map(lambda release: bring_up_to_date(release, options.redo), releases))
+    results = all_results()
+    PAGE.write_text(render_page(results), encoding="utf-8")
+    good = passed(results)
+    if bad := [release for release in releases if release not in good]:
+        print(f"Failed or unfinished, so the list of tested releases is left as it is: {', '.join(bad)}")
+        return 1
+    TESTED.write_text("".join(f"{release}\n" for release in sorted({*good, *tested_releases()}, key=Version)))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
