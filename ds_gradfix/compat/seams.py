@@ -57,6 +57,10 @@ class Seam(Enum):
     # Backward.
     BACKWARD = (ENGINE.method("backward"),)
     SCALE_LOSS = (ENGINE.method("scale", optional=True),)
+    ADD_TO_BUCKET = (ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"),)
+    REDUCE_BUCKET = (ZERO12.method("reduce_ipg_grads"),)
+    ZERO3_ADD_TO_BUCKET = (ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"),)
+    PARTITION_GRADS = (ZERO3.method("partition_grads"),)
 
     # The step, outermost first.
     MODEL_STEP = (ENGINE.method("_take_model_step"),)

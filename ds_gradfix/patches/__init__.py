@@ -1,6 +1,15 @@
 """Every patch, in the order in which they wrap: on a shared seam, an earlier one stands outside a later one."""
 
-from . import fp16_early_return, fp16_loss_scale, frozen_params, init_step, nonfinite_skip, post_clip_norm
+from . import (
+    fp16_early_return,
+    fp16_loss_scale,
+    frozen_params,
+    init_step,
+    nonfinite_skip,
+    overlap_comm,
+    post_clip_norm,
+    zero3_streams,
+)
 from .patch import Patch
 
 __all__ = ["PATCHES", "PATCH_NAMES", "Patch"]
@@ -14,6 +23,8 @@ PATCHES = (
     fp16_early_return.PATCH,
     # Backward.
     fp16_loss_scale.PATCH,
+    overlap_comm.PATCH,
+    zero3_streams.PATCH,
     # Building and loading.
     init_step.PATCH,
 )

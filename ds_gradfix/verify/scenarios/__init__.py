@@ -1,8 +1,8 @@
 """Every patch's scenarios. The tests, the compatibility matrix and `ds-gradfix verify` all run these."""
 
-from . import step
+from . import step, streams
 from .scenario import CLIP, FAMILIES, Scenario
 
 __all__ = ["CLIP", "FAMILIES", "SCENARIOS", "Scenario"]
 
-SCENARIOS = (*step.SCENARIOS,)
+SCENARIOS = (*step.SCENARIOS, *streams.SCENARIOS)

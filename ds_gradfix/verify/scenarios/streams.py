@@ -1,0 +1,49 @@
+"""Scenarios for stream races. On the CPU they run in the stream checker; on a device the races are forced."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ..case import Case
+from ..outcome import Outcome
+from ..streams.check import run_stream_trial
+from ..streams.usage import PLAIN_USAGE, Usage
+from ..trial import Plugin
+from .scenario import Scenario
+
+HEAD_FITS = {"reduce_bucket_size": 90}
+TWO_STREAMS = Usage(side_layers=("early", "middle"))
+# A persistent parameter, and the throughput timer, each drain the device between two steps.
+NOTHING_PERSISTS = {"stage3_param_persistence_threshold": 0}
+UNTIMED = {"timers": {"throughput": {"enabled": False}}}
+
+
+def overlapping(zero: dict[str, Any] | None = None, **changes: Any) -> Case:
+    """ZeRO-2 in bf16 with overlap_comm, and a head that is larger than the bucket."""
+    defaults: dict[str, Any] = {"stage": 2, "precision": "bf16", "steps": 2}
+    return Case(zero={"overlap_comm": True, **(zero or {})}, **{**defaults, **changes})
+
+
+def _run(usage: Usage, scenario: Scenario, plugin: Plugin | None, on_device: bool) -> Outcome:
+    return run_stream_trial(scenario.case, plugin, usage, on_device)
+
+
+def _race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE) -> Scenario:
+    return Scenario(patch, name, case, runner=functools.partial(_run, usage))
+
+
+SCENARIOS = [
+    _race("overlap-comm", "refill", overlapping(HEAD_FITS)),
+    _race("overlap-comm", "oversized", overlapping()),
+    _race("overlap-comm", "oversized-fp32-communication", overlapping(communication_dtype="fp32")),
+    _race("overlap-comm", "two-streams", overlapping(), TWO_STREAMS),
+    _race("zero3-streams", "early-gather", overlapping(NOTHING_PERSISTS, stage=3, steps=3, config=UNTIMED)),
+    _race("zero3-streams", "two-streams", overlapping(stage=3, steps=1), TWO_STREAMS),
+    _race(
+        "zero3-streams",
+        "unowned-scalar",
+        overlapping({"contiguous_gradients": False}, stage=3, steps=1),
+        Usage(scalar_param=True),
+    ),
+]

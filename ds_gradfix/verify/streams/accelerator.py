@@ -1,0 +1,65 @@
+"""Puts the modelled device behind DeepSpeed's CPU accelerator and behind torch, for the length of a block."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ...compat.lazy import accelerator
+from .clocks import Event
+from .collectives import Collectives
+from .device import Device
+from .kernels import Kernels
+
+_HOST_READS = ("tolist", "numpy", "cpu")  # on a CPU tensor these reach no operator
+
+
+@contextmanager
+def modelled(late: Collection[str] = ()) -> Iterator[Device]:
+    """Streams and events exist inside. Kernels are followed only inside `watched`."""
+    device = Device(late)
+    clocks = device.clocks
+    answers = {
+        "is_synchronized_device": lambda: False,
+        "Stream": clocks.new_stream,
+        "stream": clocks.use,
+        "current_stream": lambda device_index=None: clocks.current,
+        "default_stream": lambda device_index=None: clocks.default,
+        "synchronize": clocks.synchronize,
+        "Event": functools.partial(Event, clocks),
+    }
+    replacements = {
+        type(accelerator()): {name: staticmethod(answer) for name, answer in answers.items()},
+        torch.distributed.ProcessGroup: Collectives(device).replacements(),
+        torch.Tensor: {
+            "record_stream": lambda tensor, stream: device.record_stream(tensor, stream),
+            **{name: _host_read(device, name) for name in _HOST_READS},
+        },
+    }
+    with ExitStack() as stack:
+        for owner, attributes in replacements.items():
+            stack.enter_context(mock.patch.multiple(owner, **attributes))
+        yield device
+
+
+@contextmanager
+def watched(device: Device) -> Iterator[None]:
+    """The device is idle before and after."""
+    with Kernels(device), device.watch():
+        yield
+    device.catch_up(device.clocks.end())
+
+
+def _host_read(device: Device, name: str) -> Callable[..., Any]:
+    original = getattr(torch.Tensor, name)
+
+    def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        device.read_on_host(name, [tensor])
+        return original(tensor, *args, **kwargs)
+
+    return read

@@ -1,0 +1,53 @@
+"""Checks one case for stream races on real ranks, stock or patched."""
+
+from __future__ import annotations
+
+from ..case import Case
+from ..outcome import Outcome
+from ..ranks import RanksFailed, run_ranks
+from ..rig import prepare_cpu
+from ..trial import Plugin, failed_outcome, switch_plugin
+from .report import Report
+from .usage import PLAIN_USAGE, Usage
+
+_SCHEDULES_IN_A_TRIAL = 2  # every side stream late, and the default one late
+_SECONDS_IN_THE_MODEL = 60
+_SECONDS_ON_A_DEVICE = 180  # the ranks are spawned, and import everything anew
+
+
+def check_streams(
+    case: Case,
+    plugin: Plugin | None,
+    usage: Usage = PLAIN_USAGE,
+    schedules: int | None = None,
+    on_device: bool = False,
+) -> list[Report]:
+    """One report per rank. `schedules` is the most bad schedules to execute, the most telling ones first.
+
+    On a device, the races are forced, and only their damage shows.
+    """
+    if not on_device:
+        prepare_cpu()
+    from . import runs  # noqa: F401  (imported once here, and not again in each forked rank)
+
+    seconds = _SECONDS_ON_A_DEVICE if on_device else _SECONDS_IN_THE_MODEL
+    arguments = case, plugin, usage, schedules, on_device
+    return run_ranks(_check, *arguments, ranks=case.ranks, seconds=seconds, on_device=on_device)
+
+
+def run_stream_trial(case: Case, plugin: Plugin | None, usage: Usage = PLAIN_USAGE, on_device: bool = False) -> Outcome:
+    try:
+        reports = check_streams(case, plugin, usage, _SCHEDULES_IN_A_TRIAL, on_device)
+    except RanksFailed as failure:
+        return failed_outcome(failure)
+    problems = dict.fromkeys(problem for report in reports for problem in report.problems)
+    return Outcome(list(problems), acted=reports[0].acted)
+
+
+def _check(case: Case, plugin: Plugin | None, usage: Usage, schedules: int | None, on_device: bool) -> Report:
+    from . import runs
+
+    switch_plugin(plugin)
+    if on_device:
+        return runs.on_hardware(case, usage)
+    return runs.in_the_model(case, usage, schedules)

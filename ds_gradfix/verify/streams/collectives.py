@@ -1,0 +1,80 @@
+"""Collectives as NCCL runs them: on the group's own stream, which first waits for the caller's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ..case import MICRO_BATCH
+from .clocks import Event, Stream
+from .device import Device
+from .kernels import tensors_in
+
+# ProcessGroup's methods, under the names of every torch. Each writes its first argument, and reads any others.
+_METHODS = (
+    *("allreduce", "reduce", "broadcast", "allgather", "reduce_scatter", "alltoall"),
+    *("_allgather_base", "_reduce_scatter_base", "alltoall_base"),
+    *("all_gather_single", "reduce_scatter_single", "all_to_all_single"),
+)
+# As much as backward spends on one weight, which is the balance at which overlap matters most.
+_COST_PER_ELEMENT = 2 * MICRO_BATCH
+
+
+class Collectives:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._streams: dict[str, Stream] = {}
+
+    def replacements(self) -> dict[str, Callable[..., Any]]:
+        """For ProcessGroup. DeepSpeed keeps references to torch.distributed's functions, but these lie beneath."""
+        group = torch.distributed.ProcessGroup
+        present = {name: self._launch for name in _METHODS if hasattr(group, name)}
+        models = {**present, "barrier": self._barrier}
+        return {name: self._when_watching(name, getattr(group, name), model) for name, model in models.items()}
+
+    def _when_watching(self, name: str, original: Callable[..., Any], model: Callable[..., Any]) -> Callable[..., Any]:
+        def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+            real = functools.partial(original, group, **kwargs)
+            if not self._device.watching:
+                return real(*args)
+            with self._device.watch(False):
+                return model(name, group, real, args)
+
+        return method
+
+    def _barrier(self, name: str, group: Any, real: Callable[..., Any], args: tuple) -> Any:
+        self._device.clocks.synchronize()
+        return real(*args)
+
+    def _launch(self, name: str, group: Any, real: Callable[..., Any], args: tuple) -> Event:
+        """The event stands in for the work handle: its wait() orders the current stream, and not the host."""
+        device, clocks = self._device, self._device.clocks
+        if group.group_name not in self._streams:
+            self._streams[group.group_name] = Stream(clocks, f"process group {len(self._streams)}", internal=True)
+        stream, tensors = self._streams[group.group_name], tensors_in(args)
+        stream.wait_stream(clocks.current)
+        device.collectives_on_side_streams += clocks.current is not clocks.default
+        cost = _COST_PER_ELEMENT * max(tensor.numel() for tensor in tensors)
+        device.launch(name, stream, tensors_in(args[1:]), tensors_in(args[0]), cost)
+        for tensor in tensors:
+            device.record_stream(tensor, stream)
+        if device.schedule.delays(stream):
+            device.defer(stream, functools.partial(_run_on_copies, real), args, tensors)
+        else:
+            with torch.no_grad():
+                _run_on_copies(real, *args)
+        done = Event(clocks)
+        done.record(stream)
+        return done
+
+
+def _run_on_copies(real: Callable[..., Any], *args: Any) -> None:
+    """gloo's worker thread lets go of its tensors late, which would move their release."""
+    copies = tree_map_only(torch.Tensor, torch.clone, args)
+    real(*copies).wait()
+    for tensor, copy in zip(tensors_in(args[0]), tensors_in(copies[0])):
+        tensor.data.copy_(copy)

@@ -1,0 +1,14 @@
+"""How the checked script uses the device, beyond what its Case says."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    side_layers: tuple[str, ...] = ()  # their gradients are made on a second stream
+    own_stream: bool = False  # the whole training loop runs on a stream other than the default one
+    scalar_param: bool = False  # a parameter so small that a ZeRO-3 rank owns none of it
+
+
+PLAIN_USAGE = Usage()

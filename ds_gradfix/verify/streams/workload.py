@@ -1,0 +1,90 @@
+"""The training run that is checked. It reads nothing back between steps, because that would order the streams."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ...compat.lazy import accelerator
+from ...compat.shadow import shadowed
+from ..case import Case
+from ..trainee import Trainee
+from .report import Training
+from .usage import Usage
+
+
+def _shrink_bias(model: Any) -> None:
+    model.head.bias = torch.nn.Parameter(model.head.bias.detach()[:1].clone())
+
+
+class Workload:
+    def __init__(self, case: Case, usage: Usage) -> None:
+        self.case = case
+        self.trainee = Trainee(case, adjust=_shrink_bias if usage.scalar_param else None)
+        self._loop_stream = accelerator().Stream() if usage.own_stream else accelerator().current_stream()
+        # Loaded ahead, as a prefetching loader would: a blocking copy to the device drains the stream.
+        micro_steps = itertools.product(range(case.steps), range(case.accumulation))
+        self._batches = {each: self.trainee._batch(*each) for each in micro_steps}
+        self._losses: list[Any] = []
+        self._accumulators: list[Any] = []
+        self.side_stream: Any = accelerator().Stream() if usage.side_layers else None
+        self.side_params = [each for name, each in self.trainee.params.items() if name.startswith(usage.side_layers)]
+        self.trainee.model.register_forward_hook(self._after_forward)
+        for param in self.side_params:
+            self._move_to_side_stream(param)
+
+    def after_gradients(self, params: Iterable[Any], action: Callable[[], object]) -> None:
+        """Calls the action behind DeepSpeed's own hook on each parameter."""
+
+        def hook(*gradients: object) -> None:
+            action()
+
+        for param in params:
+            with _whole(param):
+                accumulator = param.expand_as(param).grad_fn.next_functions[0][0]
+            accumulator.register_hook(hook)
+            self._accumulators.append(accumulator)  # a parameter holds its own only weakly
+
+    def train(self) -> None:
+        self._loop_stream.wait_stream(accelerator().current_stream())
+        with accelerator().stream(self._loop_stream), shadowed(self.trainee, _batch=lambda *key: self._batches[key]):
+            for index in range(self.case.steps):
+                self.trainee.step(index)
+
+    def result(self) -> Training:
+        accelerator().synchronize()
+        masters = self.trainee.snapshot().masters
+        return Training([float(loss) for loss in self._losses], {k: part.tolist() for k, (_, part) in masters.items()})
+
+    def _move_to_side_stream(self, param: Any) -> None:
+        """The gradient is made, and its hooks run, on the side stream, as for a layer whose forward ran there."""
+        stack = ExitStack()
+
+        def enter(gradient: Any) -> Any:
+            self.side_stream.wait_stream(accelerator().current_stream())
+            gradient.record_stream(self.side_stream)
+            stack.enter_context(accelerator().stream(self.side_stream))
+            return gradient.clone()
+
+        param.register_hook(enter)
+        self.after_gradients([param], stack.close)
+
+    def _after_forward(self, module: Any, inputs: Any, output: Any) -> None:
+        self._losses.append(output.detach().float().mean())
+        if self.side_stream is not None:
+            # Autograd joins the leaves' streams ahead of all final callbacks, so this one is queued first.
+            output.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(self._join))
+
+    def _join(self) -> None:
+        accelerator().current_stream().wait_stream(self.side_stream)
+
+
+def _whole(param: Any) -> Any:
+    """Under ZeRO-3 a parameter is empty between uses, and its accumulator would remember that shape."""
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters([param])
