@@ -26,24 +26,28 @@ NAMES = ["overlap-comm", "zero3-streams"]
 ON, OFF = {"enable": NAMES}, {"disable": NAMES}
 REFILLS_TOO_EARLY = within(RELEASE, "<=0.14.2", ">=0.17.2,<=0.17.4")
 SERIALISES = within(RELEASE, ">=0.17.5,<=0.18.4")  # which hides both races of a single backward stream
+# With or without overlap_comm, these releases raise where a gradient is communicated in another dtype than its own:
+# under autocast if it is larger than the bucket, and otherwise as soon as a bucket is full.
+MIXES_UP_DTYPES = within(RELEASE, ">=0.17.2,<=0.18.1")
+ONE_BUCKET = {"reduce_bucket_size": 1000}
 
 CASES = {
     "oversized-head": overlapping(),
     "head-fits": overlapping(HEAD_FITS, precision="fp16"),
     "every-weight-oversized": overlapping({"reduce_bucket_size": 12}, precision="fp32"),
-    "one-bucket": overlapping({"reduce_bucket_size": 1000}),
+    "one-bucket": overlapping(ONE_BUCKET),
     "three-ranks": overlapping(ranks=3, precision="fp16", scale_window=100),
     "one-reduce-per-rank": overlapping({"use_multi_rank_bucket_allreduce": False}, ranks=3),
     "no-reduce-scatter": overlapping({"reduce_scatter": False}),
     "not-contiguous": overlapping({"contiguous_gradients": False}),
-    "fp32-communication": overlapping(communication_dtype="fp32", precision="fp16"),
+    "fp32-communication": overlapping(ONE_BUCKET if MIXES_UP_DTYPES else {}, communication_dtype="fp32", precision="fp16"),
     "accumulation": overlapping(accumulation=2),
     "offload": overlapping(offload=True),
     "offload-accumulation": overlapping({"contiguous_gradients": False}, offload=True, accumulation=2),
     "stage1": overlapping(stage=1, precision="fp16", accumulation=2),
 }
 if within(RELEASE, ">=0.17.2"):
-    CASES["two-dtypes"] = overlapping(precision="fp32", autocast="bf16")
+    CASES["two-dtypes"] = overlapping(HEAD_FITS if MIXES_UP_DTYPES else {}, precision="fp32", autocast="bf16")
 # Those releases turn overlap_comm off in stage 1.
 NO_SIDE_STREAM = {"stage1"} if within(RELEASE, "<=0.12.6") else set()
 
@@ -92,12 +96,12 @@ def test_other_uses_of_streams(case, usage):
 
 
 def test_symptom_nan_at_step_2():
-    report = check_streams(overlapping(), None, schedules=1)[0]
-    (late,) = report.disturbed.values()
+    found = check_streams(overlapping(), None, schedules=1)
+    (late,) = found[0].disturbed.values()
     released_early = within(RELEASE, "<=0.18.9") and not SERIALISES
     assert math.isfinite(late.losses[0])
     assert math.isnan(late.losses[1]) == released_early
-    assert any(hazard.kind == REUSE for hazard in report.hazards) == released_early
+    assert any(hazard.kind == REUSE for report in found for hazard in report.hazards) == released_early
 
 
 def test_symptom_finite_wrong_result():

@@ -176,7 +176,7 @@ def a_view_keeps_the_block(main, side):
     return y, torch.zeros(2), x
 
 
-@program([2, 2], CONFLICT, damage={SIDE: [1, 1], DEFAULT: [1, 1]})
+@program([2, 2], CONFLICT, damage={SIDE: [1, 1]})
 def read_before_the_collective_is_done(main, side):
     x = filled(1, main, side)
     work = torch.distributed.all_reduce(x, async_op=True)

@@ -36,7 +36,7 @@ def _race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE) -> Scen
 SCENARIOS = [
     _race("overlap-comm", "refill", overlapping(HEAD_FITS)),
     _race("overlap-comm", "oversized", overlapping()),
-    _race("overlap-comm", "oversized-fp32-communication", overlapping(communication_dtype="fp32")),
+    _race("overlap-comm", "oversized-no-reduce-scatter", overlapping({"reduce_scatter": False})),
     _race("overlap-comm", "two-streams", overlapping(), TWO_STREAMS),
     _race("zero3-streams", "early-gather", overlapping(NOTHING_PERSISTS, stage=3, steps=3, config=UNTIMED)),
     _race("zero3-streams", "two-streams", overlapping(stage=3, steps=1), TWO_STREAMS),

@@ -24,7 +24,7 @@ def modelled(late: Collection[str] = ()) -> Iterator[Device]:
     """Streams and events exist inside. Kernels are followed only inside `watched`."""
     device = Device(late)
     clocks = device.clocks
-    answers = {
+    answers: dict[str, Callable[..., Any]] = {
         "is_synchronized_device": lambda: False,
         "Stream": clocks.new_stream,
         "stream": clocks.use,
@@ -33,7 +33,7 @@ def modelled(late: Collection[str] = ()) -> Iterator[Device]:
         "synchronize": clocks.synchronize,
         "Event": functools.partial(Event, clocks),
     }
-    replacements = {
+    replacements: dict[Any, dict[str, Any]] = {
         type(accelerator()): {name: staticmethod(answer) for name, answer in answers.items()},
         torch.distributed.ProcessGroup: Collectives(device).replacements(),
         torch.Tensor: {

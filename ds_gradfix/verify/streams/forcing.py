@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from ...compat.lazy import accelerator
+from ...compat.shadow import shadowed
 from .workload import Workload
 
 STALL_SIZE = 4096  # a few products of this size take a card tens of milliseconds, far longer than the host needs
@@ -18,13 +19,21 @@ _STALL_PRODUCTS = 8
 _SCRIBBLES = 32  # more than the free blocks that the allocator might prefer
 
 
-def hold_in_order(workload: Workload) -> None:
-    """The device drains before and after each gradient's hook, and after each update."""
-    params = list(workload.trainee.params.values())
-    for param in params:
-        param.register_hook(lambda _: accelerator().synchronize())
-    workload.after_gradients(params, accelerator().synchronize)
-    workload.trainee.model.register_forward_pre_hook(lambda *_: accelerator().synchronize())
+@contextmanager
+def held_in_order() -> Iterator[None]:
+    """Inside, the device drains at every change of stream."""
+    device = accelerator()
+    use_stream = device.stream
+
+    @contextmanager
+    def use_alone(stream: Any) -> Iterator[None]:
+        device.synchronize()
+        with use_stream(stream):
+            yield
+        device.synchronize()
+
+    with shadowed(device, stream=use_alone):
+        yield
 
 
 class Pressure:

@@ -9,7 +9,7 @@ from ...compat.shadow import shadowed
 from ...runtime.status import status
 from ..case import Case
 from .accelerator import modelled, watched
-from .forcing import PRESSURES, STALL_SIZE, Pressure, hold_in_order
+from .forcing import PRESSURES, STALL_SIZE, Pressure, held_in_order
 from .report import Report
 from .usage import Usage
 from .workload import Workload
@@ -49,8 +49,8 @@ def in_the_model(case: Case, usage: Usage, schedules: int | None) -> Report:
 
 def on_hardware(case: Case, usage: Usage, stall_size: int = STALL_SIZE) -> Report:
     workload = Workload(case, usage)
-    hold_in_order(workload)
-    workload.train()
+    with held_in_order():
+        workload.train()
     report = _report(workload)
     for name, apply_pressure in PRESSURES.items():
         workload = Workload(case, usage)

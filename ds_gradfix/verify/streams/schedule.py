@@ -15,7 +15,7 @@ _NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point type
 
 
 class _View:
-    """Stands in for a tensor in the queue. It does not count as a user of the storage, and ignores a later `.data =`."""
+    """Stands in for a tensor in the queue. It is no user of the storage, and it ignores a later `.data =`."""
 
     def __init__(self, tensor: Any) -> None:
         self.storage, self._dtype = tensor.untyped_storage(), tensor.dtype
