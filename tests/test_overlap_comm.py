@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import math
 import subprocess
 import sys
@@ -40,7 +41,9 @@ CASES = {
     "one-reduce-per-rank": overlapping({"use_multi_rank_bucket_allreduce": False}, ranks=3),
     "no-reduce-scatter": overlapping({"reduce_scatter": False}),
     "not-contiguous": overlapping({"contiguous_gradients": False}),
-    "fp32-communication": overlapping(ONE_BUCKET if MIXES_UP_DTYPES else {}, communication_dtype="fp32", precision="fp16"),
+    "fp32-communication": overlapping(
+        ONE_BUCKET if MIXES_UP_DTYPES else {}, communication_dtype="fp32", precision="fp16"
+    ),
     "accumulation": overlapping(accumulation=2),
     "offload": overlapping(offload=True),
     "offload-accumulation": overlapping({"contiguous_gradients": False}, offload=True, accumulation=2),
@@ -86,9 +89,11 @@ def test_no_race_is_left_with_two_backward_streams(name):
         (overlapping(), Usage(own_stream=True)),
         (overlapping(stage=3, precision="fp16"), Usage(own_stream=True)),
         (overlapping({"overlap_comm": False}, stage=3, steps=1), TWO_STREAMS),
-        (overlapping(stage=3, offload=True, accumulation=2, steps=1), PLAIN_USAGE),
+        # In these two, other patches write gradients as well.
+        (overlapping(stage=3, offload=True, accumulation=2, unused="last_micro"), PLAIN_USAGE),
+        (overlapping(offload=True, accumulation=3, unused="last_micro"), PLAIN_USAGE),
     ],
-    ids=["side-stream-first", "own-stream", "zero3-own-stream", "zero3-no-overlap", "zero3-offload"],
+    ids=["side-stream-first", "own-stream", "zero3-own-stream", "zero3-no-overlap", "zero3-offload", "unused-layer"],
 )
 def test_other_uses_of_streams(case, usage):
     # nonfinite-skip spares ZeRO-3 its overflow scan, which has a race of its own.
@@ -136,6 +141,7 @@ def test_a_pipeline_that_asks_for_overlap_is_left_alone():
         from ds_gradfix.verify.streams.accelerator import modelled
         from ds_gradfix.verify.trainee import Trainee
 
+        logging.disable()  # pytest raises on a malformed log call that old releases make
         switch_plugin(plugin)
         with modelled():
             trainee = Trainee(overlapping(stage=1, pipeline=2, accumulation=2))
