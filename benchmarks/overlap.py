@@ -11,17 +11,19 @@ from typing import Any
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.scenarios.streams import HEAD_FITS, overlapping
+from ds_gradfix.verify.scenarios.streams import HEAD_FITS, one_reduce_per_rank, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.trial import Plugin
 
-SETTINGS = {
-    "head larger than the bucket": {},
-    "head fits": HEAD_FITS,
-    "every weight oversized": {"reduce_bucket_size": 12},
-    "reduce_scatter off": {"reduce_scatter": False},
-    "multi-rank allreduce off": {"use_multi_rank_bucket_allreduce": False},
-}
+
+def settings() -> dict[str, dict[str, Any]]:
+    return {
+        "head larger than the bucket": {},
+        "head fits": HEAD_FITS,
+        "every weight oversized": {"reduce_bucket_size": 12},
+        "reduce_scatter off": {"reduce_scatter": False},
+        "multi-rank allreduce off": one_reduce_per_rank(),
+    }
 
 
 def measure(zero: dict[str, Any], plugin: Plugin | None) -> dict[str, float]:
@@ -43,8 +45,8 @@ def main() -> None:
         use_release(options.deepspeed)
     plugins: dict[str, Plugin | None] = {"stock": None} if options.stock_only else {"stock": None, "patched": {}}
     rows: list[dict[str, Any]] = [
-        {"name": name, "zero": zero, **{label: measure(zero, plugin) for label, plugin in plugins.items()}}
-        for name, zero in SETTINGS.items()
+        {"name": name, **{label: measure(zero, plugin) for label, plugin in plugins.items()}}
+        for name, zero in settings().items()
     ]
     if options.json:
         print(json.dumps(rows))

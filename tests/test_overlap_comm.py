@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import math
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from ds_gradfix.facts import within
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.scenarios.streams import HEAD_FITS, TWO_STREAMS, overlapping
+from ds_gradfix.verify.scenarios.streams import HEAD_FITS, TWO_STREAMS, one_reduce_per_rank, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.hazards import CONFLICT, REUSE
 from ds_gradfix.verify.streams.usage import PLAIN_USAGE, Usage
@@ -27,8 +28,7 @@ NAMES = ["overlap-comm", "zero3-streams"]
 ON, OFF = {"enable": NAMES}, {"disable": NAMES}
 REFILLS_TOO_EARLY = within(RELEASE, "<=0.14.2", ">=0.17.2,<=0.17.4")
 SERIALISES = within(RELEASE, ">=0.17.5,<=0.18.4")  # which hides both races of a single backward stream
-# With or without overlap_comm, these releases raise where a gradient is communicated in another dtype than its own:
-# under autocast if it is larger than the bucket, and otherwise as soon as a bucket is full.
+# With a communication dtype of its own, these releases raise on a full bucket or an oversized gradient.
 MIXES_UP_DTYPES = within(RELEASE, ">=0.17.2,<=0.18.1")
 ONE_BUCKET = {"reduce_bucket_size": 1000}
 
@@ -38,7 +38,7 @@ CASES = {
     "every-weight-oversized": overlapping({"reduce_bucket_size": 12}, precision="fp32"),
     "one-bucket": overlapping(ONE_BUCKET),
     "three-ranks": overlapping(ranks=3, precision="fp16", scale_window=100),
-    "one-reduce-per-rank": overlapping({"use_multi_rank_bucket_allreduce": False}, ranks=3),
+    "one-reduce-per-rank": overlapping(one_reduce_per_rank(), ranks=3),
     "no-reduce-scatter": overlapping({"reduce_scatter": False}),
     "not-contiguous": overlapping({"contiguous_gradients": False}),
     "fp32-communication": overlapping(
@@ -50,7 +50,13 @@ CASES = {
     "stage1": overlapping(stage=1, precision="fp16", accumulation=2),
 }
 if within(RELEASE, ">=0.17.2"):
-    CASES["two-dtypes"] = overlapping(HEAD_FITS if MIXES_UP_DTYPES else {}, precision="fp32", autocast="bf16")
+    # The blocks' bucket fills up and takes the fp32 one along, which the stem then refills.
+    BLOCKS = {
+        "enabled": True,
+        "dtype": "torch.bfloat16",
+        "lower_precision_safe_modules": ["ds_gradfix.verify.model.Block"],
+    }
+    CASES["two-dtypes"] = overlapping({"reduce_bucket_size": 200}, precision="fp32", config={"torch_autocast": BLOCKS})
 # Those releases turn overlap_comm off in stage 1.
 NO_SIDE_STREAM = {"stage1"} if within(RELEASE, "<=0.12.6") else set()
 
@@ -125,8 +131,9 @@ def test_overlap_is_no_lower_than_stock_0_20_3():
     output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
     yardsticks = json.loads(output.splitlines()[-1])
     assert len(yardsticks) >= 4
+    settings = runpy.run_path(str(script))["settings"]()
     for row in yardsticks:
-        case = overlapping(row["zero"])
+        case = overlapping(settings[row["name"]])
         assert check_streams(case, {}, schedules=0)[0].overlap >= row["stock"]["overlap"] > 0, row
 
 
@@ -144,7 +151,7 @@ def test_a_pipeline_that_asks_for_overlap_is_left_alone():
         logging.disable()  # pytest raises on a malformed log call that old releases make
         switch_plugin(plugin)
         with modelled():
-            trainee = Trainee(overlapping(stage=1, pipeline=2, accumulation=2))
+            trainee = Trainee(overlapping(stage=1, precision="fp16", pipeline=2, accumulation=2))
             trainee.step(0)
         return {name: part.tolist() for name, (_, part) in trainee.snapshot().masters.items()}
 

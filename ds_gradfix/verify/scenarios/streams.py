@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from ...facts import within
+from ...runtime.status import installed_release
 from ..case import Case
 from ..outcome import Outcome
 from ..streams.check import run_stream_trial
@@ -23,6 +25,11 @@ def overlapping(zero: dict[str, Any] | None = None, **changes: Any) -> Case:
     """ZeRO-2 in bf16 with overlap_comm, and a head that is larger than the bucket."""
     defaults: dict[str, Any] = {"stage": 2, "precision": "bf16", "steps": 2}
     return Case(zero={"overlap_comm": True, **(zero or {})}, **{**defaults, **changes})
+
+
+def one_reduce_per_rank() -> dict[str, Any]:
+    """The oldest release has no other way, and refuses the key."""
+    return {"use_multi_rank_bucket_allreduce": False} if within(installed_release() or "", ">=0.12.4") else {}
 
 
 def _run(usage: Usage, scenario: Scenario, plugin: Plugin | None, on_device: bool) -> Outcome:
