@@ -11,6 +11,7 @@ PATCH_NAMES = (
     # The streams are ordered behind whatever the other patches write.
     "overlap-comm",
     "zero3-streams",
+    "onebit-variance",  # outside frozen-params, which would take its floor off a frozen parameter again
     # These settle which gradients a step has, before the norm is taken.
     "zero2-accumulation",
     "offload-accumulation",
@@ -31,6 +32,7 @@ PATCH_NAMES = (
     "gas-scaling",
     "fp16-loss-scale",
     "unreduced-gradients",
+    "moe-gate",
     "moe-scale",
     "moe-reduction",
     "zero3-predivide",

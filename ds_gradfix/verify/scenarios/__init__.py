@@ -1,6 +1,6 @@
 """Every patch's scenarios. The tests, the compatibility matrix and `ds-gradfix verify` all run these."""
 
-from . import step, streams, updates
+from . import onebit, step, streams, updates
 from .scenario import CLIP, CONTROLS, FAMILIES, Scenario
 
 __all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "Scenario"]
@@ -9,4 +9,5 @@ SCENARIOS = (
     *step.SCENARIOS,
     *streams.SCENARIOS,
     *updates.SCENARIOS,
+    *onebit.SCENARIOS,
 )
