@@ -69,9 +69,11 @@ class Seam(Enum):
     ALLREDUCE_EXPERTS = (ENGINE.method("_reduce_expert_gradients"),)
     GRADIENT_TO_REDUCE = (ZERO12.method("get_gradient_for_reduction"),)
     ADD_TO_BUCKET = (ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"),)
+    REDUCE_BUCKET = (ZERO12.method("reduce_ipg_grads"),)
     KEEP_PARTITION = (ZERO12.method("copy_grads_in_partition"),)
     REDUCE_EPILOGUE = (ZERO12.method("independent_gradient_partition_epilogue"),)
     CUT_PARTITION = (ZERO12.method("get_flat_partition"),)
+    ZERO3_ADD_TO_BUCKET = (ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"),)
     PARTITION_GRADS = (ZERO3.method("partition_grads"),)
 
     # The step, outermost first.

@@ -8,6 +8,9 @@ __all__ = ["PATCHES", "PATCH_NAMES", "Patch"]
 
 PATCH_NAMES = (
     "post-clip-norm",
+    # The streams are ordered behind whatever the other patches write.
+    "overlap-comm",
+    "zero3-streams",
     "onebit-variance",  # outside frozen-params, which would take its floor off a frozen parameter again
     # These settle which gradients a step has, before the norm is taken.
     "zero2-accumulation",
