@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import GradfixError
-from . import check, status
+from . import check, status, verify
 
-COMMANDS = {"status": status, "check": check}
+COMMANDS = {"status": status, "check": check, "verify": verify}
 UNUSABLE_INPUT = 2
 INTERRUPTED = 130
 

@@ -41,6 +41,14 @@ class HalfAdapter(OptimizerAdapter):
         self.scaler.cur_scale, self.scaler.dynamic_loss_scale = 1.0, False
         return had_scale
 
+    def checkpointed_like_fp16(self) -> AbstractContextManager[None]:
+        """Inside, the engine keeps this wrapper's state in the model's file, and looks for no ZeRO files."""
+        return shadowed(self.engine, bfloat16_enabled=lambda: False, zero_optimization=lambda: False)
+
+    def copy_weights_to_masters(self) -> None:
+        for piece in self.master_slices:
+            piece.of(piece.master).copy_(piece.param.detach().flatten())
+
     def whole_norm(self) -> float:
         """The scaled norm over all ranks' parts of the model, in DeepSpeed's notation: -1 if it is bad."""
         norm = parallel.global_norm(self.engine, self.pending_gradients())

@@ -54,6 +54,7 @@ class Seam(Enum):
     ENGINE_INIT = _each((ENGINE, PIPELINE), "__init__")
     OPTIMIZER_INIT = _each(_WRAPPERS, "__init__")
     INIT_STATES = (*_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True))
+    SAVE_CHECKPOINT = (ENGINE.method("save_checkpoint"),)
     LOAD_CHECKPOINT = (ENGINE.method("load_checkpoint"),)
 
     # Forward and backward.

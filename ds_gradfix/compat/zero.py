@@ -25,7 +25,7 @@ class ZeroAdapter(OptimizerAdapter):
 
     @property
     def loss_scale(self) -> float:
-        return float(self.grad_scaler.get_scale() if self.grad_scaler else self.optimizer.loss_scale)
+        return float(self.grad_scaler.get_scale() if self.grad_scaler_in_use else self.optimizer.loss_scale)
 
     @property
     def grad_scaler(self) -> Any:
@@ -33,8 +33,13 @@ class ZeroAdapter(OptimizerAdapter):
         return vars(self.optimizer).get("torch_autocast_gradscaler")
 
     @property
+    def grad_scaler_in_use(self) -> bool:
+        """ZeRO-3 of some releases makes a scaler, and never scales the loss with it."""
+        return getattr(self.grad_scaler, "_scale", None) is not None
+
+    @property
     def lowest_loss_scale(self) -> float | None:
-        if self.grad_scaler:
+        if self.grad_scaler_in_use:
             return 1.0  # GradScaler has no minimum, but below 1 it is no longer making room
         return float(self.optimizer.loss_scaler.min_scale) if self.optimizer.dynamic_loss_scale else None
 

@@ -21,12 +21,10 @@ def tell_scaler(scaler: Any, overflow: bool) -> None:
 
 
 def unscale_before_clipping(step: Call, optimizer: ZeroAdapter) -> object:
-    scaler = optimizer.grad_scaler
-    if not scaler:
-        return step.proceed()
     with optimizer.grad_scaler_as_loss_scale():
         result = step.proceed()
-    tell_scaler(scaler, optimizer.skipped)
+    if optimizer.grad_scaler_in_use:
+        tell_scaler(optimizer.grad_scaler, optimizer.skipped)
     step.acted()
     return result
 

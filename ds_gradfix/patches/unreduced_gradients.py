@@ -33,7 +33,7 @@ def reduce_the_sums(allreduce: Call, optimizer: Bf16Adapter) -> object:
 
 def needed(run: Run) -> bool:
     if run.family is Family.BF16:
-        return run.on("<=0.13.1", ">=0.18.3,<=0.18.9")
+        return run.on("<=0.13.2", ">=0.18.5,<=0.18.9")
     return run.family is Family.ZERO12 and run.stage == 1 and run.accumulation_precision != run.precision
 
 

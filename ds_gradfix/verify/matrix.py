@@ -57,7 +57,7 @@ def cell(rows: Iterable[Row]) -> str:
         return REPORTED
     if any(map(proves_patch, rows)):
         return REPAIRED
-    return COULD_NOT_RUN if rows and all(row.patched in LOUD for row in rows) else NOT_AFFECTED
+    return COULD_NOT_RUN if any(row.patched in LOUD for row in rows) else NOT_AFFECTED
 
 
 def read_results(path: Path) -> Results:

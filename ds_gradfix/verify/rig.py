@@ -43,8 +43,9 @@ def prepare_cpu() -> None:
 
 def _import_deepspeed() -> None:
     stand_ins = []
-    if within(installed_release() or "", "<=0.14.0"):
+    if within(installed_release() or "", "<0.15"):
         _supply_removed_names()
+    if within(installed_release() or "", "<=0.14.0"):
         stand_ins = [name for name in _INTEL_MODULES if importlib.util.find_spec(name) is None]
     sys.modules.update({name: types.ModuleType(name) for name in stand_ins})
     try:
@@ -74,6 +75,8 @@ def _widen_accelerator() -> None:
     accelerator._communication_backend_name = "gloo"
     accelerator.is_fp16_supported = lambda: True
     accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
+    if within(installed_release() or "", "<0.15"):  # ZeRO-3 on a single rank waits for it
+        accelerator.current_stream = lambda *args: types.SimpleNamespace(synchronize=lambda: None)
     # As on a GPU, this must take a bare number too.
     type(accelerator).FloatTensor = property(lambda self: functools.partial(torch.tensor, dtype=torch.float32))
     # The attribute deepspeed.comm.torch is torch itself. The op takes 45 s to compile.

@@ -15,7 +15,7 @@ from .outcome import LOUD, Outcome
 from .scenarios import CLIP
 from .trial import PATCHED, run_trial
 
-_SECONDS = 10
+_SECONDS = 30
 _LAYERS = ("stem", "early", "optional", "middle", "head")
 _FAULTY = ("stem.bias", "early.weight", "optional.weight", "middle.bias", "head.weight")
 

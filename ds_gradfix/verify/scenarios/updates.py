@@ -8,11 +8,12 @@ from ..case import Case, Fault
 from .scenario import CLIP, Scenario, on_family
 
 _AUTOCAST = (">=0.17.2",)
-_FP16_AUTOCAST = Case(stage=2, autocast="fp16", clip=CLIP)
+# Up to 0.18.1, DeepSpeed raises for a weight that is larger than the bucket and is reduced in another dtype.
+_FP16_AUTOCAST = Case(stage=2, autocast="fp16", clip=CLIP, groups=2, zero={"reduce_bucket_size": 100})
 _WITHOUT_ZERO = ("plain", "fused", "unfused")
 
 SCENARIOS = [
-    Scenario("autocast-clip", "zero2", Case(stage=2, autocast="fp16", clip=CLIP, groups=2), _AUTOCAST),
+    Scenario("autocast-clip", "zero2", _FP16_AUTOCAST, _AUTOCAST),
     Scenario("autocast-clip", "zero3-overflow", Case(stage=3, autocast="fp16", clip=CLIP, fault=Fault(inf)), _AUTOCAST),
     Scenario("autocast-clip", "second-engine", Case(stage=2, clip=CLIP, earlier_engine=_FP16_AUTOCAST), _AUTOCAST),
     *(
@@ -47,7 +48,7 @@ SCENARIOS = [
     on_family("stale-gradients", "zero3-offload", "last-unused", accumulation=2, unused="last_micro"),
     on_family("unreduced-gradients", "zero1", accumulation=2, accumulation_dtype="fp32"),
     on_family("unreduced-gradients", "bf16-optimizer", accumulation=2),
-    Scenario("bf16-stage0", "unfused", Case(precision="bf16", resume_at=2), (">=0.17.6",)),
+    Scenario("bf16-stage0", "unfused", Case(precision="bf16", optimizer="momentum", resume_at=2), (">=0.17.6",)),
     on_family(
         "zero3-predivide",
         "zero3",

@@ -1,0 +1,188 @@
+"""`ds-gradfix verify`"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..errors import GradfixError
+
+if TYPE_CHECKING:
+    from ..settings import Settings
+    from ..verify.outcome import Outcome
+    from ..verify.scenarios import Scenario
+
+SUMMARY = "Train a tiny model with plain PyTorch, stock DeepSpeed and patched DeepSpeed, and compare every step."
+EPILOG = """examples:
+  ds-gradfix verify                        the scenarios of every patch for the installed release
+  ds-gradfix verify ds_config.json         your settings, scaled down, healthy and with faults
+  ds-gradfix verify --only nonfinite-skip --json
+
+exit codes:
+  0  every patched run is right
+  1  a patched run is wrong, crashes or hangs
+  2  unusable input"""
+
+_COUNT_DEVICES = """
+from deepspeed.accelerator import get_accelerator
+accelerator = get_accelerator()
+print(0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
+
+
+class _Result(NamedTuple):
+    scenario: Scenario
+    on_device: bool
+    stock: Outcome
+    patched: Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", nargs="?", help="anything that `ds-gradfix check` reads")
+    parser.add_argument("--only", metavar="TEXT", default="", help="run only the scenarios whose name contains this")
+    parser.add_argument("--cpu", action="store_true", help="use CPU ranks even if there are GPUs")
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..facts import OLDEST_RELEASE, is_too_old
+    from ..patches import PATCH_NAMES
+    from ..runtime.lifecycle import unapply
+    from ..runtime.status import installed_release
+    from ..settings import load_settings
+    from ..verify.ranks import reusing_ranks
+
+    release, settings = installed_release(), load_settings({}, os.environ, PATCH_NAMES)
+    if release is None or is_too_old(release):
+        raise GradfixError(f"verify needs DeepSpeed {OLDEST_RELEASE} or later, and found {release or 'none'}.")
+    unapply()  # under DS_GRADFIX=1; each trial switches the plugin on or off for itself
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks are cleaned up
+    with tempfile.TemporaryDirectory(prefix="ds_gradfix_") as caches, reusing_ranks():
+        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
+            os.environ.setdefault(variable, caches)
+        verify = _verify_patches if options.config is None else _verify_config
+        results, notes = verify(options, release, settings)
+    if not results:
+        raise GradfixError(f"No scenario for DeepSpeed {release} has {options.only!r} in its name.")
+    print(
+        json.dumps(_as_data(release, results, notes), indent=2) if options.json else _as_table(release, results, notes)
+    )
+    return int(any(result.patched.problems for result in results))
+
+
+def _verify_patches(options: argparse.Namespace, release: str, settings: Settings) -> tuple[list[_Result], list[str]]:
+    from ..plan import State, plan
+    from ..verify.scenarios import SCENARIOS
+
+    decisions = plan(release, None, settings)
+    names = {each.patch.name for each in decisions if each.patch.repairs and each.state is not State.NOT_ON_RELEASE}
+    scenarios = [
+        each for each in SCENARIOS if each.patch in names and each.can_run(release) and options.only in each.id
+    ]
+    unrepaired = [each for each in decisions if each.state is State.UNSUPPORTED]
+    notes = [f"Not repaired on this release, with {each.patch.trigger}: {each.reason}" for each in unrepaired]
+    return _run_all(scenarios, _device_count(options), settings), notes
+
+
+def _verify_config(options: argparse.Namespace, release: str, settings: Settings) -> tuple[list[_Result], list[str]]:
+    from ..configs import read_config
+    from ..verify.own_config import ScaledConfig
+
+    scaled = ScaledConfig(read_config(options.config).config, release)
+    devices = _device_count(options)
+    results = _run_all([each for each in scaled.scenarios() if options.only in each.id], devices, settings)
+    if runs := [result.patched.run for result in results if result.patched.run]:
+        special = [each for each in scaled.special_scenarios(runs[0]) if options.only in each.id]
+        results += _run_all(special, devices, settings)
+    return results, scaled.changes
+
+
+def _device_count(options: argparse.Namespace) -> int:
+    """Asked in another process, since this one must import DeepSpeed for CPU ranks if there are none."""
+    if options.cpu:
+        return 0
+    done = subprocess.run([sys.executable, "-c", _COUNT_DEVICES], capture_output=True, text=True)
+    return int(done.stdout.split()[-1]) if done.returncode == 0 else 0
+
+
+def _place(scenario: Scenario, devices: int) -> tuple[Scenario, bool]:
+    """Whether it runs on the devices. A plain replay is cut down to as many ranks as there are devices."""
+    case = scenario.case
+    if 0 < devices < case.ranks and scenario.runner is None and case.replicas == case.ranks and not case.experts:
+        scenario = replace(scenario, case=replace(case, ranks=devices))
+    return scenario, scenario.case.ranks <= devices
+
+
+def _run_all(scenarios: list[Scenario], devices: int, settings: Settings) -> list[_Result]:
+    from ..verify.rig import prepare_cpu
+
+    # The reference expects the norm after clipping, and a reported defect must be seen and not raised.
+    plugin = {**asdict(settings), "grad_norm": "post_clip", "strict": False}
+    # Devices first: setting up for the CPU hides them.
+    placed = sorted((_place(scenario, devices) for scenario in scenarios), key=lambda each: not each[1])
+    results = []
+    for number, (scenario, on_device) in enumerate(placed, 1):
+        _show_progress(f"[{number}/{len(placed)}] {scenario.id}")
+        if not on_device:
+            with contextlib.redirect_stdout(io.StringIO()):  # older releases log there as they are imported
+                prepare_cpu()
+        results.append(_Result(scenario, on_device, scenario.run(None, on_device), scenario.run(plugin, on_device)))
+    _show_progress("")
+    return results
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+    elif text:
+        print(text, file=sys.stderr, flush=True)
+
+
+def _as_data(release: str, results: list[_Result], notes: list[str]) -> dict[str, Any]:
+    def outcome(each: Outcome) -> dict[str, Any]:
+        problems = [problem._asdict() for problem in each.problems]
+        return {"verdict": each.verdict, "error": each.worst_error, "problems": problems, "traceback": each.traceback}
+
+    scenarios = [
+        {"name": scenario.id, "on_device": on_device, "stock": outcome(stock), "patched": outcome(patched)}
+        for scenario, on_device, stock, patched in results
+    ]
+    return {"deepspeed": release, "scenarios": scenarios, "notes": notes}
+
+
+def _as_table(release: str, results: list[_Result], notes: list[str]) -> str:
+    def printable(text: object) -> str:
+        return ascii(str(text))[1:-1].replace("\\'", "'")
+
+    width = max(len(result.scenario.id) for result in results) + 2
+    on_devices = sum(result.on_device for result in results)
+    lines = [
+        f"DeepSpeed {release} against plain PyTorch: {on_devices} scenarios on GPUs, {len(results) - on_devices} on CPU ranks",
+        "",
+        f"{'scenario':{width}}{'patched':22}stock",
+    ]
+    for scenario, _, stock, patched in results:
+        verdict = patched.verdict.upper() if patched.problems else str(patched)
+        lines.append(f"{scenario.id:{width}}{verdict:22}{printable(stock)}")
+    failures = [result for result in results if result.patched.problems]
+    for scenario, _, _, patched in failures:
+        lines += ["", f"{scenario.id}, patched: {printable(patched)}", *map(printable, patched.warnings[:1])]
+        lines += ["    " + printable(line) for line in patched.traceback.splitlines()[-12:]]
+    if notes:
+        lines += [
+            "",
+            "Notes:",
+            *(textwrap.fill(note, 120, initial_indent="  - ", subsequent_indent="    ") for note in notes),
+        ]
+    lines.append("")
+    wrong = sum(bool(result.stock.problems) for result in results)
+    lines.append(f"Of {len(results)} scenarios, stock fails {wrong} and patched fails {len(failures)}.")
+    return "\n".join(lines)
