@@ -8,7 +8,6 @@ import io
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import textwrap
@@ -33,11 +32,6 @@ exit codes:
   1  a patched run is wrong, crashes or hangs
   2  unusable input"""
 
-_COUNT_DEVICES = """
-from deepspeed.accelerator import get_accelerator
-accelerator = get_accelerator()
-print(0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
-
 
 class _Result(NamedTuple):
     scenario: Scenario
@@ -58,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     from ..runtime.lifecycle import unapply
     from ..runtime.status import installed_release
     from ..settings import load_settings
-    from ..verify.ranks import reusing_ranks
+    from ..verify.ranks import device_count, reusing_ranks
 
     release, settings = installed_release(), load_settings({}, os.environ, PATCH_NAMES)
     if release is None or is_too_old(release):
@@ -69,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
         for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
             os.environ.setdefault(variable, caches)
         verify = _verify_patches if options.config is None else _verify_config
-        results, notes = verify(options, release, settings)
+        results, notes = verify(options, release, settings, 0 if options.cpu else device_count())
     if not results:
         raise GradfixError(f"No scenario for DeepSpeed {release} has {options.only!r} in its name.")
     print(
@@ -78,7 +72,9 @@ def run(options: argparse.Namespace) -> int:
     return int(any(result.patched.problems for result in results))
 
 
-def _verify_patches(options: argparse.Namespace, release: str, settings: Settings) -> tuple[list[_Result], list[str]]:
+def _verify_patches(
+    options: argparse.Namespace, release: str, settings: Settings, devices: int
+) -> tuple[list[_Result], list[str]]:
     from ..plan import State, plan
     from ..verify.scenarios import SCENARIOS
 
@@ -89,28 +85,21 @@ def _verify_patches(options: argparse.Namespace, release: str, settings: Setting
     ]
     unrepaired = [each for each in decisions if each.state is State.UNSUPPORTED]
     notes = [f"Not repaired on this release, with {each.patch.trigger}: {each.reason}" for each in unrepaired]
-    return _run_all(scenarios, _device_count(options), settings), notes
+    return _run_all(scenarios, devices, settings), notes
 
 
-def _verify_config(options: argparse.Namespace, release: str, settings: Settings) -> tuple[list[_Result], list[str]]:
+def _verify_config(
+    options: argparse.Namespace, release: str, settings: Settings, devices: int
+) -> tuple[list[_Result], list[str]]:
     from ..configs import read_config
     from ..verify.own_config import ScaledConfig
 
     scaled = ScaledConfig(read_config(options.config).config, release)
-    devices = _device_count(options)
     results = _run_all([each for each in scaled.scenarios() if options.only in each.id], devices, settings)
     if runs := [result.patched.run for result in results if result.patched.run]:
         special = [each for each in scaled.special_scenarios(runs[0]) if options.only in each.id]
         results += _run_all(special, devices, settings)
     return results, scaled.changes
-
-
-def _device_count(options: argparse.Namespace) -> int:
-    """Asked in another process, since this one must import DeepSpeed for CPU ranks if there are none."""
-    if options.cpu:
-        return 0
-    done = subprocess.run([sys.executable, "-c", _COUNT_DEVICES], capture_output=True, text=True)
-    return int(done.stdout.split()[-1]) if done.returncode == 0 else 0
 
 
 def _place(scenario: Scenario, devices: int) -> tuple[Scenario, bool]:
@@ -164,8 +153,9 @@ def _as_table(release: str, results: list[_Result], notes: list[str]) -> str:
 
     width = max(len(result.scenario.id) for result in results) + 2
     on_devices = sum(result.on_device for result in results)
+    on_cpu = len(results) - on_devices
     lines = [
-        f"DeepSpeed {release} against plain PyTorch: {on_devices} scenarios on GPUs, {len(results) - on_devices} on CPU ranks",
+        f"DeepSpeed {release} against plain PyTorch: {on_devices} scenarios on GPUs, {on_cpu} on CPU ranks",
         "",
         f"{'scenario':{width}}{'patched':22}stock",
     ]

@@ -10,7 +10,8 @@ from .patch import EVERY_RELEASE, Patch
 def needed(run: Run) -> bool:
     if run.family is Family.PLAIN:
         return run.pipeline
-    return run.family in (Family.FUSED, Family.UNFUSED) and (run.pipeline or run.tensor_parallel)
+    miscounts = run.family is Family.UNFUSED or (run.family is Family.FUSED and run.on("<=0.14.1"))
+    return miscounts and (run.pipeline or run.tensor_parallel)
 
 
 PATCH = Patch(

@@ -10,6 +10,7 @@ import os
 import pickle
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -31,6 +32,10 @@ Job = tuple[Callable[..., Any], tuple, float]  # the work, its arguments and its
 _GRACE_SECONDS = 0.5  # for the other ranks to fail in turn, or to print their stacks
 _SPAWN_SECONDS = 300  # for importing torch, and compiling DeepSpeed's kernels
 _JOBS_PER_GROUP = 60  # process groups and engines pile up in a rank
+_COUNT_DEVICES = """
+from deepspeed.accelerator import get_accelerator
+accelerator = get_accelerator()
+print(0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
 _scratch: Path | None = None
 _pool: dict[tuple[int, bool], _Group] | None = None
 
@@ -43,6 +48,12 @@ class RanksFailed(GradfixError):
 
 class RanksHung(RanksFailed):
     """Its `errors` hold each rank's stack."""
+
+
+def device_count() -> int:
+    """Asked in another process, since this one must import DeepSpeed for CPU ranks if there are none."""
+    done = subprocess.run([sys.executable, "-c", _COUNT_DEVICES], capture_output=True, text=True)
+    return int(done.stdout.split()[-1]) if done.returncode == 0 else 0
 
 
 def scratch_folder() -> Path:
@@ -85,7 +96,8 @@ def run_ranks(
 def reusing_ranks() -> Iterator[None]:
     """Starting a group costs several times as much as a small trial. One that failed is never used again."""
     global _pool
-    _pool = pool = {}
+    pool: dict[tuple[int, bool], _Group] = {}
+    _pool = pool
     try:
         yield
     finally:

@@ -77,6 +77,8 @@ def _widen_accelerator() -> None:
     accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
     if within(installed_release() or "", "<0.15"):  # ZeRO-3 on a single rank waits for it
         accelerator.current_stream = lambda *args: types.SimpleNamespace(synchronize=lambda: None)
+    if within(installed_release() or "", "==0.14.2"):  # FP16_Optimizer takes the rank, as text, for a device
+        accelerator.current_device = lambda: "cpu"
     # As on a GPU, this must take a bare number too.
     type(accelerator).FloatTensor = property(lambda self: functools.partial(torch.tensor, dtype=torch.float32))
     # The attribute deepspeed.comm.torch is torch itself. The op takes 45 s to compile.

@@ -100,11 +100,15 @@ class Trainee:
         if case.boundaries not in ("auto", "repeated"):
             engine.set_gradient_accumulation_boundary(last)
         with engine.no_sync() if case.boundaries == "no_sync" and not last else nullcontext():
-            loss = model.loss_of(case, engine, self.model, *self._batch(step, micro))
-            if case.caller_divides:
-                engine.backward(loss / case.accumulation, scale_wrt_gas=False)
+            x, target = self._batch(step, micro)
+            if not case.caller_divides:
+                engine.backward(model.loss_of(case, engine, self.model, x, target))
+            elif case.loss == "inside":  # as in Trainer, the forward divides, and its output is passed on as it is
+                target[:, -1] /= case.accumulation
+                engine.backward(engine(x, target), scale_wrt_gas=False)
             else:
-                engine.backward(loss)
+                loss = model.loss_of(case, engine, self.model, x, target)
+                engine.backward(loss / case.accumulation, scale_wrt_gas=False)
         if last or case.boundaries in ("auto", "manual"):
             engine.step()
 

@@ -41,6 +41,7 @@ class Scenario:
     case: Case
     runs_on: tuple[str, ...] = EVERY_RELEASE  # the releases that have the features which it uses
     check_norm: bool = False  # it is about the reported norm, so stock is judged on that too
+    hangs_stock: bool = False  # so a run without the patch is not waited for long
     # For a proof that is not a replay against the reference. It gets (scenario, plugin, on_device).
     runner: Callable[[Scenario, Plugin | None, bool], Outcome] | None = None
 
@@ -56,7 +57,8 @@ class Scenario:
         if self.runner is not None:
             return self.runner(self, plugin, on_device)
         whole_plugin = plugin is not None and not plugin.get("disable")
-        return run_trial(self.case, plugin, self.check_norm or whole_plugin, on_device=on_device)
+        seconds = 4 if self.hangs_stock and not whole_plugin else 30
+        return run_trial(self.case, plugin, self.check_norm or whole_plugin, seconds=seconds, on_device=on_device)
 
 
 def on_family(patch: str, family: str, name: str = "", check_norm: bool = False, **changes: Any) -> Scenario:

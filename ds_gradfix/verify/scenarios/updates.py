@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import inf, nan
 
 from ..case import Case, Fault
-from .scenario import CLIP, Scenario, on_family
+from .scenario import CLIP, FAMILIES, Scenario, on_family
 
 _AUTOCAST = (">=0.17.2",)
 # Up to 0.18.1, DeepSpeed raises for a weight that is larger than the bucket and is reduced in another dtype.
 _FP16_AUTOCAST = Case(stage=2, autocast="fp16", clip=CLIP, groups=2, zero={"reduce_bucket_size": 100})
+_DENSE_LAYERS = ("stem", "early", "optional", "middle", "late", "head")  # frozen, so that the experts make up the norm
 _WITHOUT_ZERO = ("plain", "fused", "unfused")
 
 SCENARIOS = [
@@ -23,8 +25,15 @@ SCENARIOS = [
     *(on_family("scale-growth", family, scale_window=1, steps=4) for family in ("fused", "unfused", "zero1")),
     on_family("scale-growth", "zero3", precision="fp16", scale_window=1, steps=4),
     on_family("bf16-norm-ranks", "bf16-optimizer", unused="rank", clip=CLIP),
-    on_family("bf16-norm-ranks", "bf16-optimizer", "nan", unused="rank", fault=Fault(nan, param="optional.weight")),
-    *(on_family("moe-norm", family, experts=2, clip=CLIP, weight_decay=0.01) for family in _WITHOUT_ZERO),
+    Scenario(
+        "bf16-norm-ranks",
+        "bf16-optimizer-nan",
+        replace(FAMILIES["bf16-optimizer"], unused="rank", fault=Fault(nan, param="optional.weight")),
+        hangs_stock=True,
+    ),
+    *(on_family("moe-norm", family, experts=2, clip=CLIP, frozen=_DENSE_LAYERS) for family in ("plain", "unfused")),
+    # At the usual loss scale, this model's scaled expert gradients are about as large as the weights taken for them.
+    on_family("moe-norm", "fused", experts=2, clip=CLIP, config={"fp16": {"enabled": True, "initial_scale_power": 4}}),
     on_family("moe-gate", "zero2", experts=2),
     on_family("moe-scale", "plain", experts=2),
     on_family("moe-scale", "zero2", experts=2, ranks=4),
@@ -33,7 +42,7 @@ SCENARIOS = [
     *(on_family("model-parallel-norm", each, "tensor", tensor_parallel=2, clip=CLIP) for each in _WITHOUT_ZERO[1:]),
     on_family("fp32-clip", "plain", "large", clip=CLIP),
     on_family("fp32-clip", "plain", "small", clip=10.0),
-    on_family("gas-scaling", "zero3", "trainer", accumulation=2, boundaries="trainer"),
+    *(on_family("gas-scaling", each, "trainer", accumulation=2, boundaries="trainer") for each in ("plain", "zero3")),
     on_family("gas-scaling", "plain", "penalty", accumulation=3, loss="penalty"),
     on_family("gas-scaling", "pipeline"),
     Scenario("gas-scaling", "no-sync", Case(stage=1, accumulation=2, boundaries="no_sync"), (">=0.16.0",)),

@@ -1,0 +1,143 @@
+"""Measures the plugin's own time and memory: by the number of tensors, over many steps, and at start-up."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ds_gradfix
+from ds_gradfix.compat.lazy import torch
+from ds_gradfix.runtime import dispatch
+from ds_gradfix.verify.ranks import run_ranks
+from ds_gradfix.verify.releases import use_release
+
+PACKAGE = Path(ds_gradfix.__file__).parent
+TENSOR_SIZE = 8
+
+
+class OwnClock:
+    """Adds up the time inside the plugin's chains of hooks, less that of the DeepSpeed code which they call."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        run_chain = dispatch.run_chain
+
+        def timed_chain(chain: Any, adapter: Any, original: Any, args: Any, kwargs: Any) -> Any:
+            # The innermost hook's proceed() is DeepSpeed's own time.
+            innermost = (lambda call, adapter: self._timed(call.proceed, -1), None)
+            return self._timed(lambda: run_chain((*chain, innermost), adapter, original, args, kwargs), 1)
+
+        dispatch.run_chain = timed_chain
+
+    def _timed(self, work: Callable[[], Any], sign: int) -> Any:
+        start = time.perf_counter()
+        result = work()
+        self.seconds += sign * (time.perf_counter() - start)
+        return result
+
+    def of(self, work: Callable[[], Any]) -> float:
+        before = self.seconds
+        work()
+        return self.seconds - before
+
+
+def own_bytes() -> int:
+    """Python objects that the plugin's lines have allocated, and that are still alive."""
+    gc.collect()
+    snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, str(PACKAGE / "*"))])
+    return sum(trace.size for trace in snapshot.traces)
+
+
+def make_step(tensors: int, stage: int) -> Callable[[], None]:
+    import deepspeed
+
+    class Model(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.weights = torch.nn.ParameterList(torch.ones(TENSOR_SIZE) for _ in range(tensors))
+
+        def forward(self) -> Any:
+            return torch.stack(list(self.weights)).float().square().mean()
+
+    ds_gradfix.apply()
+    model = Model()
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 1.0,
+        "steps_per_print": 10**9,
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1e4, "allgather_bucket_size": 1e6},
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), 1e-5), config=config)
+
+    def step() -> None:
+        engine.backward(engine())
+        engine.step()
+
+    return step
+
+
+def own_times(tensors: int, stage: int) -> tuple[float, float]:
+    """Of an audited step, and of an ordinary one."""
+    clock, step = OwnClock(), make_step(tensors, stage)
+    gc.disable()  # a collection is charged to whoever happens to allocate
+    _, *audited, one, two, three = (clock.of(step) for _ in range(6))
+    return min(audited), min(one, two, three)
+
+
+def own_memory(tensors: int, stage: int) -> int:
+    tracemalloc.start()
+    step = make_step(tensors, stage)
+    for _ in range(4):
+        step()
+    return own_bytes()
+
+
+def long_run(steps: int, stage: int) -> list[tuple[int, float, int]]:
+    """For each tenth of the run: its last step, the median own time, and the own memory."""
+    tracemalloc.start()
+    clock, step = OwnClock(), make_step(4, stage)
+    tenth = steps // 10
+    return [(n * tenth, statistics.median(clock.of(step) for _ in range(tenth)), own_bytes()) for n in range(1, 11)]
+
+
+def start_up(variable: str) -> float:
+    """What the .pth file's line takes in a fresh interpreter that has imported only what site does."""
+    line = (PACKAGE.parent / "ds_gradfix_startup.pth").read_text().strip()
+    code = f"import site, time; start = time.perf_counter(); exec({line!r}); print(time.perf_counter() - start)"
+    environment = {**os.environ, "DS_GRADFIX": variable, "PYTHONPATH": str(PACKAGE.parent)}
+    command = [sys.executable, "-S", "-c", code]
+    return statistics.median(float(subprocess.check_output(command, env=environment)) for _ in range(21))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--deepspeed", metavar="X.Y.Z", help="default: the installed release")
+    parser.add_argument("--stage", type=int, choices=(1, 2), default=2)
+    parser.add_argument("--tensors", type=int, nargs="+", default=[200, 2000, 20000])
+    parser.add_argument("--steps", type=int, default=10000)
+    options = parser.parse_args()
+    print(f"start-up: {1000 * start_up(''):.2f} ms with DS_GRADFIX unset, {1000 * start_up('1'):.2f} ms with it set")
+    if options.deepspeed:
+        use_release(options.deepspeed)
+    print(f"\n{'tensors':>8}{'step, ms':>12}{'audited, ms':>14}{'memory, KiB':>14}")
+    for tensors in options.tensors:
+        audited, ordinary = run_ranks(own_times, tensors, options.stage, seconds=3600)[0]
+        memory = run_ranks(own_memory, tensors, options.stage, seconds=3600)[0]
+        print(f"{tensors:8}{1000 * ordinary:12.2f}{1000 * audited:14.1f}{memory / 1024:14.0f}", flush=True)
+    print(f"\n{'steps':>8}{'step, ms':>12}{'memory, KiB':>14}   (4 tensors, slowed by tracemalloc)")
+    for step, seconds, memory in run_ranks(long_run, options.steps, options.stage, seconds=3600)[0]:
+        print(f"{step:8}{1000 * seconds:12.2f}{memory / 1024:14.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""What a healthy step that is not audited costs, in counts. Times are in benchmarks/."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from helpers import build
+
+import ds_gradfix
+from ds_gradfix.compat.shadow import shadowed
+from ds_gradfix.verify.case import Case
+from ds_gradfix.verify.ranks import run_ranks
+from ds_gradfix.verify.scenarios import CLIP, FAMILIES
+
+pytestmark = pytest.mark.any_release
+
+HOST_READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"}
+UNDER_ZERO = {
+    f"zero{stage}-{precision}{'-offload' * offload}": Case(stage, precision, offload=offload, scale_window=100)
+    for stage, offload in [(1, False), (2, False), (2, True), (3, False), (3, True)]
+    for precision in ("bf16", "fp16")
+}
+
+
+def count_step(case, patched):
+    import torch
+    from deepspeed.accelerator import get_accelerator
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    counts = Counter()
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            counts["host syncs"] += getattr(function, "__name__", "") in HOST_READS
+            return function(*args, **kwargs or {})
+
+    class Kernels(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            counts["collectives"] += operator.namespace == "c10d"
+            if torch.is_tensor(result) and result.numel() > 16 and not operator._schema.returns[0].alias_info:
+                counts["elements allocated"] += result.numel()
+            return result
+
+    (ds_gradfix.apply if patched else ds_gradfix.unapply)()
+    trainee = build(replace(case, clip=CLIP))
+    for step in range(4):
+        trainee.step(step)
+    with shadowed(get_accelerator(), synchronize=lambda *args: counts.update(["host syncs"])), Reads(), Kernels():
+        trainee.step(4)
+        counts["host syncs in a bare loop"] = counts["host syncs"]
+        float(trainee.engine.get_global_grad_norm() or 0)  # as Trainer and accelerate do after every step
+    return counts
+
+
+def added(case):
+    stock, patched = run_ranks(lambda: [count_step(case, False), count_step(case, True)], ranks=case.ranks)[0]
+    assert min(stock["collectives"], stock["elements allocated"], stock["host syncs"]) > 0
+    return {key: patched[key] - stock[key] for key in patched}
+
+
+@pytest.mark.parametrize("name", UNDER_ZERO)
+def test_nothing_is_added_under_zero(name):
+    more = added(UNDER_ZERO[name])
+    assert max(more["collectives"], more["host syncs"], more["elements allocated"]) <= 0
+    # A skip is decided on the host. Where stock never asks, the one read of the norm moves into the step.
+    assert more["host syncs in a bare loop"] <= (0 if "fp16" in name else 1)
+
+
+@pytest.mark.parametrize(("name", "reads"), [("plain", 2), ("fused", 0), ("unfused", 0), ("bf16-optimizer", 1)])
+def test_only_reads_of_the_norm_are_added_without_zero(name, reads):
+    more = added(FAMILIES[name])
+    assert max(more["collectives"], more["elements allocated"]) <= 0
+    assert more["host syncs in a bare loop"] <= reads
