@@ -32,20 +32,6 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "patches" / "results"
 PAGE = ROOT / "patches" / "README.md"
 TESTED = ROOT / "ds_gradfix" / "tested_releases.txt"
-MARKS = {
-    matrix.REPAIRED: "●",
-    matrix.NOT_AFFECTED: "·",
-    matrix.REPORTED: "!",
-    matrix.COULD_NOT_RUN: "?",
-    matrix.FAILED: "✗",
-}
-
-
-def wanted_ids(release: str) -> list[str]:
-    return [
-        *(f"{matrix.CONTROL}/{name}" for name in CONTROLS),
-        *(each.id for each in SCENARIOS if each.can_run(release)),
-    ]
 
 
 def measure_control(name: str) -> Row:
@@ -70,7 +56,7 @@ def measure_release(release: str) -> None:
     path, scenarios = RESULTS / f"{release}.csv", {each.id: each for each in SCENARIOS}
     results = matrix.read_results(path)
     with reusing_ranks():
-        for name in wanted_ids(release):
+        for name in matrix.wanted_ids(release):
             if name in scenarios and name not in results:
                 results[name] = measure_scenario(scenarios[name], release, results)
             elif name not in results:
@@ -80,7 +66,7 @@ def measure_release(release: str) -> None:
 
 def bring_up_to_date(release: str, redo: list[str]) -> None:
     """In a process of its own, which can import only one DeepSpeed."""
-    path, wanted = RESULTS / f"{release}.csv", wanted_ids(release)
+    path, wanted = RESULTS / f"{release}.csv", matrix.wanted_ids(release)
     stored = matrix.read_results(path).items()
     again = [matrix.CONTROL, *(patch.name for patch in PATCHES)] if "all" in redo else redo
     kept = {name: row for name, row in stored if name in wanted and not {name, name.partition("/")[0]} & {*again}}
@@ -91,50 +77,6 @@ def bring_up_to_date(release: str, redo: list[str]) -> None:
         findings = [line for line in done.stdout.splitlines() if line.startswith(release)]
         ending = f"{release}: {time.monotonic() - start:.0f} s" if not done.returncode else done.stderr[-2000:]
         print(*findings, ending, sep="\n", flush=True)
-
-
-def all_results() -> dict[str, matrix.Results]:
-    paths = sorted(RESULTS.glob("*.csv"), key=lambda path: Version(path.stem), reverse=True)
-    return {path.stem: matrix.read_results(path) for path in paths}
-
-
-def passed(results: dict[str, matrix.Results]) -> list[str]:
-    """Oldest first: the releases that were measured in full, with no failure."""
-    whole = (release for release, rows in results.items() if set(rows) == set(wanted_ids(release)))
-    return sorted((each for each in whole if not any(map(matrix.is_failure, results[each].values()))), key=Version)
-
-
-def render_page(results: dict[str, matrix.Results]) -> str:
-    lines = [
-        "# Patches",
-        "",
-        "<!-- Written by scripts/matrix.py from the patches' declarations and results/. -->",
-        "",
-        "| | Patch | Without it | Releases |",
-        "|---|---|---|---|",
-    ]
-    for number, patch in enumerate(PATCHES, 1):
-        effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
-        ranges = " or ".join(f"`{each}`" for each in patch.releases)
-        lines.append(f"| {number} | [{patch.name}]({patch.name}.md) | {effect} | {ranges} |")
-    lines += [
-        "",
-        "## Compatibility",
-        "",
-        "Measured on CPU ranks; [docs/verification.md](../docs/verification.md) has the method. The columns are the",
-        "patches above, and H is the healthy controls.",
-        "",
-        ", ".join(f"`{mark}` {meaning}" for meaning, mark in MARKS.items()) + ".",
-        "",
-        "| Release | " + " | ".join(map(str, range(1, len(PATCHES) + 1))) + " | H |",
-        "|---" * (len(PATCHES) + 2) + "|",
-    ]
-    for release, rows in results.items():
-        names = [*(patch.name for patch in PATCHES), matrix.CONTROL]
-        lines.append(
-            f"| {release} | " + " | ".join(MARKS[matrix.cell(matrix.rows_of(name, rows))] for name in names) + " |"
-        )
-    return "\n".join(lines) + "\n"
 
 
 def main() -> int:
@@ -148,17 +90,19 @@ def main() -> int:
         measure_release(*options.releases)
         return 0
     RESULTS.mkdir(exist_ok=True)
-    releases = options.releases or sorted({*tested_releases(), *all_results()}, key=Version, reverse=True)
+    releases = options.releases or sorted({*tested_releases(), *matrix.read_all(RESULTS)}, key=Version, reverse=True)
     with ThreadPoolExecutor(options.jobs) as pool:
         list(pool.map(lambda release: bring_up_to_date(release, options.redo), releases))
-    results = all_results()
-    PAGE.write_text(render_page(results), encoding="utf-8")
-    good = passed(results)
+    results = matrix.read_all(RESULTS)
+    PAGE.write_text(matrix.render_page(results), encoding="utf-8")
+    good = matrix.passed(results)
     if bad := [release for release in releases if release not in good]:
         print(f"Failed or unfinished, so the list of tested releases is left as it is: {', '.join(bad)}")
         return 1
     TESTED.write_text("".join(f"{release}\n" for release in sorted({*good, *tested_releases()}, key=Version)))
-    return 0
+    corrections = [text for patch in PATCHES for text in matrix.disagreements(patch, results)]
+    print(*corrections or ["The declared ranges agree with the results."], sep="\n")
+    return 1 if corrections else 0
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 
+import ds_gradfix
 from ds_gradfix.compat.lazy import accelerator
 from ds_gradfix.verify.ranks import scratch_folder
 
@@ -12,13 +13,15 @@ def train_with_lightning():
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
+    ds_gradfix.apply()
+
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.layer = torch.nn.Linear(5, 5)
 
         def training_step(self, batch, index):
-            return self.layer(batch).square().mean() * (math.nan if (index, self.global_rank) == (1, 1) else 1)
+            return self.layer(batch).square().mean() * (math.nan if (index, self.global_rank) == (1, ranks - 1) else 1)
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
@@ -26,10 +29,15 @@ def train_with_lightning():
     class OnAnyDevice(DeepSpeedStrategy):
         setup_environment = DDPStrategy.setup_environment  # its own does nothing more than refuse all but CUDA
 
-    kind = OnAnyDevice if accelerator().device_name() == "cpu" else DeepSpeedStrategy
-    strategy = kind(stage=2, reduce_bucket_size=100, cluster_environment=TorchElasticEnvironment())
+    ranks, on_cpu = torch.distributed.get_world_size(), accelerator().device_name() == "cpu"
+    strategy = (OnAnyDevice if on_cpu else DeepSpeedStrategy)(
+        stage=2,
+        reduce_bucket_size=100,
+        cluster_environment=TorchElasticEnvironment(),
+        parallel_devices=[torch.device(accelerator().device_name(), rank) for rank in range(ranks)],
+    )
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, default_root_dir=scratch_folder())
-    devices = dict(accelerator=accelerator().device_name(), devices=torch.distributed.get_world_size())
+    devices = dict(accelerator=accelerator().device_name(), devices=ranks)
     trainer = lightning.Trainer(strategy=strategy, max_epochs=1, gradient_clip_val=0.5, **devices, **quiet)
     task = Task()
     trainer.fit(task, torch.utils.data.DataLoader(torch.ones(16, 5), batch_size=2))

@@ -140,7 +140,7 @@ def test_lora_under_reentrant_checkpointing():
         model.disable_input_require_grads()  # as older transformers leave it
 
     _, _, (text,) = patched(run_trainer, adjust, {"modules_to_save": ["lm_head"]})
-    assert "h.*.attn.c_attn.lora_A.default.weight (2)" in text and "transformer.h.* (GPT2Block) (2)" in text
+    assert "h.*.attn.c_attn.lora_A.default.weight (2)" in text and "h.*.attn (GPT2Attention) (2)" in text
     assert "use_reentrant=False" in text
 
 

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from lightning_run import train_with_lightning
 
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
@@ -112,3 +113,9 @@ def test_scenario_with_fused_adam(request, on_device, case):
     # The first run on a card compiles the kernel.
     outcome = run_trial(case, {}, seconds=600 if on_device else 30, on_device=on_device)
     assert outcome.problems == [], outcome.traceback
+
+
+@pytest.mark.gpu
+def test_lightning_with_its_own_strategy(cards):
+    """On the CPU, test_frameworks.py has to take out the strategy's check for CUDA."""
+    assert set(run_ranks(train_with_lightning, ranks=min(cards, 2), seconds=300, on_device=True)) == {(1, True)}

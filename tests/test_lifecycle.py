@@ -130,7 +130,7 @@ def test_an_unknown_release_is_named(version, expected):
             ds_gradfix.apply()
             return train(NAN_STEP).engine.skipped_steps, warnings
 
-    skips, (warning,) = on_ranks(work)
+    skips, (warning, *_) = on_ranks(work)
     assert expected in warning and version in warning
     assert skips == (version != "0.12.2")
 

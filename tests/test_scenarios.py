@@ -33,3 +33,13 @@ def test_patched_run_is_right(scenario):
 def test_stock_is_wrong_and_this_patch_is_the_cure(name):
     own = [scenario for scenario in RUNNABLE if scenario.patch == name]
     assert any(scenario.run(None).problems and scenario.run({"disable": [name]}).problems for scenario in own)
+
+
+@pytest.mark.parametrize("name", [patch.name for patch in PATCHES if not patch.repairs])
+def test_a_defect_without_a_repair_is_announced_wherever_it_strikes(name):
+    for scenario in (each for each in RUNNABLE if each.patch == name):
+        outcome = scenario.run({})
+        announced = any(f"trains wrongly on DeepSpeed {RELEASE} ({name})" in text for text in outcome.warnings)
+        assert announced == bool(outcome.problems), (scenario.id, outcome)
+        if announced:
+            assert "because strict is on" in scenario.run({"strict": True}).traceback

@@ -7,7 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.version import Version
+
+from ..facts import within
+from ..patches import PATCHES, Patch
 from .outcome import LOUD, Outcome
+from .scenarios import CONTROLS, SCENARIOS
 
 CONTROL = "control"  # in place of a patch's name, for the healthy runs
 
@@ -18,6 +23,13 @@ REPAIRED, NOT_AFFECTED, REPORTED, COULD_NOT_RUN, FAILED = (
     "could not run",
     "FAILED",
 )
+_MARKS = {
+    REPAIRED: "●",
+    NOT_AFFECTED: "·",
+    REPORTED: "!",
+    COULD_NOT_RUN: "?",
+    FAILED: "✗",
+}
 
 
 class Row(NamedTuple):
@@ -74,3 +86,68 @@ def write_results(path: Path, results: Mapping[str, Row]) -> None:
             [("scenario", *Row._fields), *((k, *results[k]) for k in sorted(results))]
         )
     draft.replace(path)
+
+
+def wanted_ids(release: str) -> list[str]:
+    return [
+        *(f"{CONTROL}/{name}" for name in CONTROLS),
+        *(each.id for each in SCENARIOS if each.can_run(release)),
+    ]
+
+
+def read_all(folder: Path) -> dict[str, Results]:
+    """By release, newest first."""
+    paths = sorted(folder.glob("*.csv"), key=lambda path: Version(path.stem), reverse=True)
+    return {path.stem: read_results(path) for path in paths}
+
+
+def disagreements(patch: Patch, results: dict[str, Results]) -> list[str]:
+    cells = {release: cell(rows_of(patch.name, rows)) for release, rows in results.items()}
+    declared = {release for release in cells if within(release, *patch.releases)}
+    findings = {
+        "is declared, but not needed, on": [each for each in cells if each in declared and cells[each] == NOT_AFFECTED],
+        "is not declared, but needed, on": [
+            each for each in cells if each not in declared and cells[each] not in (NOT_AFFECTED, COULD_NOT_RUN)
+        ],
+    }
+    return [f"{patch.name} {what} {', '.join(releases)}" for what, releases in findings.items() if releases]
+
+
+def ranges_of(patch: Patch) -> str:
+    return " or ".join(f"`{each}`" for each in patch.releases)
+
+
+def passed(results: dict[str, Results]) -> list[str]:
+    """Oldest first: the releases that were measured in full, with no failure."""
+    whole = (release for release, rows in results.items() if set(rows) == set(wanted_ids(release)))
+    return sorted((each for each in whole if not any(map(is_failure, results[each].values()))), key=Version)
+
+
+def render_page(results: dict[str, Results]) -> str:
+    lines = [
+        "# Patches",
+        "",
+        "<!-- Written by scripts/matrix.py from the patches' declarations and results/. -->",
+        "",
+        "| | Patch | Without it | Releases |",
+        "|---|---|---|---|",
+    ]
+    for number, patch in enumerate(PATCHES, 1):
+        effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
+        lines.append(f"| {number} | [{patch.name}]({patch.name}.md) | {effect} | {ranges_of(patch)} |")
+    lines += [
+        "",
+        "matrix.py Compatibility",
+        "",
+        "Measured on CPU ranks; [docs/verification.md](../docs/verification.md) has the method. The columns are the",
+        "patches above, and H is the healthy controls.",
+        "",
+        ", ".join(f"`{mark}` {meaning}" for meaning, mark in _MARKS.items()) + ".",
+        "",
+        "| Release | " + " | ".join(map(str, range(1, len(PATCHES) + 1))) + " | H |",
+        "|---" * (len(PATCHES) + 2) + "|",
+    ]
+    for release, rows in results.items():
+        names = [*(patch.name for patch in PATCHES), CONTROL]
+        lines.append(f"| {release} | " + " | ".join(_MARKS[cell(rows_of(name, rows))] for name in names) + " |")
+    return "\n".join(lines) + "\n"

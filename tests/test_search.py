@@ -1,0 +1,27 @@
+"""A short slice of the random search, and the search's own parts."""
+
+import pytest
+
+from ds_gradfix.verify.case import Case
+from ds_gradfix.verify.search import classify, draw_case, shrink
+from ds_gradfix.verify.trial import run_trial
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("seed", range(20))
+def test_no_silent_disagreement(seed, release):
+    case = draw_case(seed, release)
+    kind, outcome = classify(case)
+    assert kind in ("right", "warned of", "stock fails too"), (case, outcome)
+
+
+def test_a_seed_names_one_case(release):
+    assert draw_case(7, release) == draw_case(7, release) != draw_case(8, release)
+
+
+def test_a_finding_shrinks_to_its_trigger(release):
+    def fails(case):
+        return run_trial(case, {"disable": ["scale-growth"]}).verdict == "wrong"
+
+    found = Case(stage=2, precision="fp16", scale_window=1, groups=3, tied=True, zero={"reduce_scatter": False})
+    assert shrink(found, release, fails) == Case(precision="fp16", scale_window=1)
