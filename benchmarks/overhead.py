@@ -28,21 +28,22 @@ class OwnClock:
     """Adds up the time inside the plugin's chains of hooks, less that of the DeepSpeed code which they call."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds, self._since, self._ours = 0.0, 0.0, False
         run_chain = dispatch.run_chain
+        innermost = (lambda call, adapter: self._charge(False, call.proceed), None)
+        dispatch.run_chain = lambda chain, *rest: self._charge(True, lambda: run_chain((*chain, innermost), *rest))
 
-        def timed_chain(chain: Any, adapter: Any, original: Any, args: Any, kwargs: Any) -> Any:
-            # The innermost hook's proceed() is DeepSpeed's own time.
-            innermost = (lambda call, adapter: self._timed(call.proceed, -1), None)
-            return self._timed(lambda: run_chain((*chain, innermost), adapter, original, args, kwargs), 1)
-
-        dispatch.run_chain = timed_chain
-
-    def _timed(self, work: Callable[[], Any], sign: int) -> Any:
-        start = time.perf_counter()
+    def _charge(self, ours: bool, work: Callable[[], Any]) -> Any:
+        before = self._ours
+        self._switch(ours)
         result = work()
-        self.seconds += sign * (time.perf_counter() - start)
+        self._switch(before)
         return result
+
+    def _switch(self, ours: bool) -> None:
+        now = time.perf_counter()
+        self.seconds += (now - self._since) * self._ours
+        self._since, self._ours = now, ours
 
     def of(self, work: Callable[[], Any]) -> float:
         before = self.seconds

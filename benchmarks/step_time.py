@@ -12,8 +12,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import importlib
+import platform
 import random
 import statistics
 import time
@@ -31,6 +33,7 @@ from ds_gradfix.verify.rig import half_matmul_in_fp32
 VARIANTS = ("stock", "control", "patched", "guard")
 LAYERS, WIDTH, ROWS, TOKENS = 120, 256, 4, 32
 WARM_UP = 4  # past the audited first steps, and ZeRO-3's trace
+GUARD_ROUNDS = 12  # its cost is too large to need more
 
 
 def make_model(options: argparse.Namespace) -> tuple[Any, Callable[[Any], Any]]:
@@ -93,8 +96,17 @@ def seam_functions() -> list[tuple[Any, str, Any]]:
     return found
 
 
+def keep_freed_memory() -> None:
+    """As an accelerator's caching allocator does. Page faults would otherwise be a tenth of an iteration."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
     """One rank's seconds per iteration, round by round."""
+    keep_freed_memory()
     stock_functions = seam_functions()
     ds_gradfix.apply()
     patched_functions = seam_functions()
@@ -108,12 +120,15 @@ def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
     for variant in chance.sample(VARIANTS, len(VARIANTS)):
         switch_to(variant)
         iterations[variant] = make_iteration(options, guard=variant == "guard")
+        if variant == "patched":
+            patched_functions = seam_functions()  # some are wrapped only now
     seconds: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
     widened = options.model and accelerator().device_name() == "cpu"
     gc.freeze()  # a full collection would charge one engine for the objects of all four
     with half_matmul_in_fp32() if widened else contextlib.nullcontext():
-        for _ in range(WARM_UP + options.rounds):
-            for variant in chance.sample(VARIANTS, len(VARIANTS)):
+        for number in range(WARM_UP + options.rounds):
+            playing = VARIANTS if number < WARM_UP + GUARD_ROUNDS else VARIANTS[:-1]
+            for variant in chance.sample(playing, len(playing)):
                 switch_to(variant)
                 torch.distributed.barrier()
                 accelerator().synchronize()
@@ -145,7 +160,7 @@ def main() -> None:
     parser.add_argument("--model", help=f"a causal language model; default: {LAYERS} Linear({WIDTH}, {WIDTH}) layers")
     parser.add_argument("--lora", action="store_true", help="with --model")
     parser.add_argument("--builds", type=int, default=4, help="fresh ranks and engines, since memory layout matters")
-    parser.add_argument("--rounds", type=int, default=25, help="per build")
+    parser.add_argument("--rounds", type=int, default=75, help="per build")
     options = parser.parse_args()
     if options.deepspeed:
         use_release(options.deepspeed)

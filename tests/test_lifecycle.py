@@ -15,7 +15,7 @@ import wrapt
 from helpers import build, on_ranks, train
 
 import ds_gradfix
-from ds_gradfix.compat.seams import Seam
+from ds_gradfix.compat.seams import PER_PARAMETER, Seam
 from ds_gradfix.verify.case import Case, Fault
 from ds_gradfix.verify.trial import captured_messages
 
@@ -34,9 +34,13 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
         stock = seam_functions()
         ds_gradfix.unapply()
         ds_gradfix.apply(strict=True)
+        assert sum(map(operator.is_, stock, seam_functions())) == len(PER_PARAMETER)
+        ds_gradfix.apply(enable="offload-accumulation")
+        build(Case(stage=2, offload=True))
         patched = seam_functions()
+        assert sum(map(operator.is_, stock, patched)) == len(PER_PARAMETER) - 1
         ds_gradfix.apply()
-        assert all(map(operator.is_not, stock, patched)) and seam_functions() == patched
+        assert seam_functions() == patched
         assert ds_gradfix.status().settings.strict
         ds_gradfix.unapply()
         ds_gradfix.unapply()

@@ -27,7 +27,7 @@ class OffloadedSums:
         return compact is not None and bool(compact(self._position(param)[0]))
 
     def add_parked(self, param: Any) -> None:
-        parked = self.optimizer.accumulated_grads_in_cpu[self.optimizer.get_param_id(param)].view(-1)
+        parked = self.optimizer.accumulated_grads_in_cpu[self.adapter.key_of(param)].view(-1)
         _, source, _, length = self._position(param)
         self._add(param, parked if len(parked) == length else parked.narrow(0, source, length))
 
@@ -52,7 +52,7 @@ class OffloadedSums:
         accelerator().synchronize()  # the copies to the CPU are asynchronous
 
     def _position(self, param: Any) -> list[int]:
-        return self.optimizer.grad_position[self.optimizer.get_param_id(param)]
+        return self.optimizer.grad_position[self.adapter.key_of(param)]
 
     def _add(self, param: Any, earlier: Any) -> None:
         _, source, _, length = self._position(param)

@@ -94,3 +94,8 @@ class Seam(Enum):
     INNER_STEP = ()  # the user's own optimizer; wrapped on the instance, during a step
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and this is looked up per parameter
+
+
+# These run for every parameter in every backward, where even an idle wrapper shows in the iteration time.
+# So each is wrapped only once an engine has a hook for it.
+PER_PARAMETER = (Seam.GRADIENT_TO_REDUCE, Seam.ADD_TO_BUCKET, Seam.KEEP_PARTITION, Seam.ZERO3_ADD_TO_BUCKET)

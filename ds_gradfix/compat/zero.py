@@ -54,8 +54,8 @@ class ZeroAdapter(OptimizerAdapter):
         if not self.offloads:
             return [(piece.param, gradient) for piece, gradient in self.reduced_gradients()]
         # The gradient may be on disk. Its norm stands in for it.
-        norms, key = self.optimizer.norm_for_param_grads, self.optimizer.get_param_id
-        return [(param, norms[key(param)]) for param in self.parameters() if self.was_offloaded(param)]
+        norms = self.optimizer.norm_for_param_grads
+        return [(param, norms[self.key_of(param)]) for param in self.parameters() if self.was_offloaded(param)]
 
     def drop_grad_scaler(self) -> None:
         self.optimizer.torch_autocast_gradscaler = None
@@ -76,9 +76,13 @@ class ZeroAdapter(OptimizerAdapter):
         is_method = callable(self.optimizer.is_gradient_accumulation_boundary)
         return shadowed(self.optimizer, is_gradient_accumulation_boundary=(lambda: value) if is_method else value)
 
+    def key_of(self, param: Any) -> int:
+        """The parameter's number in DeepSpeed's tables."""
+        return self.optimizer.get_param_id(param)
+
     def was_offloaded(self, param: Any) -> bool:
         """Whether this step's gradient has reached the CPU."""
-        return self.optimizer.get_param_id(param) in self.optimizer.norm_for_param_grads
+        return self.key_of(param) in self.optimizer.norm_for_param_grads
 
     @property
     def computes_norm(self) -> bool:
@@ -112,7 +116,7 @@ class ZeroAdapter(OptimizerAdapter):
         if self.offloads:
             # The gradient itself may be on its way to the CPU, or on disk. It is cleared at the inner step.
             for param in params:
-                key = self.optimizer.get_param_id(param)
+                key = self.key_of(param)
                 if key in self.optimizer.norm_for_param_grads:
                     self.optimizer.norm_for_param_grads[key] = self.optimizer.norm_for_param_grads[key].new_zeros(())
             return

@@ -43,6 +43,13 @@ class Zero12Adapter(ZeroAdapter):
     def gradient_of(self, param: Any) -> Any:
         return self.local_sum(param) if self.accumulates_aside else param.grad
 
+    def keys_in_bucket(self, dtype: Any = None) -> list[int]:
+        """Of the parameters that are about to be reduced, in order. From 0.17.2 each dtype has its own bucket."""
+        buckets = vars(self.optimizer).get("ipg_buckets")
+        if buckets is None:
+            return [key for _, _, key in self.optimizer.params_in_ipg_bucket]
+        return [key for each in ([dtype] if dtype else sorted(buckets, key=str)) for _, _, key in buckets[each].params]
+
     def parameter_groups(self) -> list[list[Any]]:
         return self.optimizer.bit16_groups
 

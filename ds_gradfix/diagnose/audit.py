@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from .. import messages
@@ -10,6 +11,8 @@ from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call, Hooks
 from ..compat.seams import Seam
+from ..compat.zero import ZeroAdapter
+from ..compat.zero12 import Zero12Adapter
 from ..facts import ONEBIT_OPTIMIZERS, Family, Run
 from ..settings import Settings
 from .watcher import Watcher, checksum, grouped
@@ -26,7 +29,7 @@ class Audit(Watcher):
         self._squares: list[Any] = []  # of what the inner optimizer has received in this step
         self._measurable = True
         self._reductions = 0
-        self._history: dict[int, tuple[int, int]] = {}  # by id(parameter): how often it was reduced, and when
+        self._history: dict[int, tuple[int, int]] = {}  # by parameter key: how often it was reduced, and when
         self._reported: set[str] = set()
 
     def outer_hooks(self) -> Hooks:
@@ -37,22 +40,23 @@ class Audit(Watcher):
             return {}
         return {
             Seam.INNER_STEP: self._measure,
-            Seam.ADD_TO_BUCKET: self._note_reduction,
-            Seam.PARTITION_GRADS: self._note_reductions,
+            Seam.REDUCE_BUCKET: self._note_bucket,
+            Seam.PARTITION_GRADS: self._note_partitions,
         }
 
-    def _note(self, param: Any) -> None:
-        self._reductions += 1
-        count, moments = self._history.get(id(param), (0, 0))
-        self._history[id(param)] = count + 1, (moments * 1009 + self._reductions) % _MODULUS
+    def _note(self, keys: Iterable[int]) -> None:
+        """A bucket at a time: a hook for each parameter would add 1% to an iteration."""
+        history = self._history
+        for moment, key in enumerate(keys, self._reductions + 1):
+            count, moments = history.get(key, (0, 0))
+            history[key], self._reductions = (count + 1, (moments * 1009 + moment) % _MODULUS), moment
 
-    def _note_reduction(self, add: Call, optimizer: OptimizerAdapter) -> object:
-        self._note(add.first)
-        return add.proceed()
+    def _note_bucket(self, reduce: Call, optimizer: Zero12Adapter) -> object:
+        self._note(optimizer.keys_in_bucket(reduce.argument("comm_dtype")))
+        return reduce.proceed()
 
-    def _note_reductions(self, partition: Call, optimizer: OptimizerAdapter) -> object:
-        for param in partition.argument("params_to_release"):
-            self._note(param)
+    def _note_partitions(self, partition: Call, optimizer: ZeroAdapter) -> object:
+        self._note(map(optimizer.key_of, partition.argument("params_to_release")))
         return partition.proceed()
 
     def _measure(self, step: Call, optimizer: OptimizerAdapter) -> object:
@@ -95,8 +99,8 @@ class Audit(Watcher):
     def _check_ranks(self) -> None:
         engine, names = self.optimizer.engine, self.names()
         params = self.optimizer.optimized_parameters()
-        if self.run.family in (Family.ZERO12, Family.ZERO3):
-            history = [self._history.get(id(param), (0, 0)) for param in params]
+        if isinstance(self.optimizer, ZeroAdapter):
+            history = [self._history.get(self.optimizer.key_of(param), (0, 0)) for param in params]
             self._history, self._reductions = {}, 0
             differing = parallel.differ_among_replicas(engine, params, [count for count, _ in history])
             reordered = parallel.differ_among_replicas(engine, params, [moments for _, moments in history])

@@ -12,13 +12,13 @@ from typing import Any
 from .. import __version__, messages
 from ..compat import engines
 from ..compat.adapter import OptimizerAdapter
-from ..compat.seams import Seam
+from ..compat.seams import PER_PARAMETER, Seam
 from ..diagnose import WATCHERS
 from ..diagnose.clip_limit import describe_limit
 from ..facts import is_tested
 from ..plan import State, plan, uniform_plan
 from ..settings import Settings
-from .dispatch import Function, method_dispatcher, open_step
+from .dispatch import Function, function_dispatcher, method_dispatcher, open_step
 from .records import record_step
 from .replacements import Replacements
 from .roll_call import RollCall
@@ -32,11 +32,32 @@ class Builder:
     def __init__(self, replacements: Replacements, settings: Callable[[], Settings]) -> None:
         self._replacements = replacements
         self._settings = settings
+        self._wrapped: set[Seam] = set()
         self._warned_of_stock_engine = False
         self.engines: weakref.WeakSet[Any] = weakref.WeakSet()
         self.latest: Callable[[], Any] = lambda: None
 
-    def around_engine_init(self, original: Function) -> Function:
+    def install(self) -> None:
+        for seam in Seam:
+            if seam not in PER_PARAMETER:
+                self._wrap(seam)
+            elif missing := [target.path for target in seam.value if not target.exists()]:
+                raise AttributeError(missing[0])  # now, while DeepSpeed can still be left stock
+
+    def _wrap(self, seam: Seam) -> None:
+        special = {
+            Seam.ENGINE_INIT: self._around_engine_init,
+            Seam.OPTIMIZER_INIT: self._around_optimizer_init,
+            Seam.MODEL_STEP: self._around_model_step,
+        }
+        for target in seam.value:
+            dispatcher = method_dispatcher if "." in target.path else function_dispatcher
+            make = special.get(seam) or functools.partial(dispatcher, seam, self._replacements)
+            if not target.optional or target.exists():
+                self._replacements.wrap(target.module, target.path, make)
+        self._wrapped.add(seam)
+
+    def _around_engine_init(self, original: Function) -> Function:
         @functools.wraps(original)
         def __init__(engine: Any, *args: Any, **kwargs: Any) -> None:
             if not self._replacements.live or _engine_being_built.get() is engine:  # a subclass calls its base
@@ -56,7 +77,7 @@ class Builder:
 
         return __init__
 
-    def around_optimizer_init(self, original: Function) -> Function:
+    def _around_optimizer_init(self, original: Function) -> Function:
         """Plans as soon as the family is known, because some patches act while the wrapper is built."""
         dispatch = method_dispatcher(Seam.OPTIMIZER_INIT, self._replacements, original)
 
@@ -73,7 +94,7 @@ class Builder:
 
         return __init__
 
-    def around_model_step(self, original: Function) -> Function:
+    def _around_model_step(self, original: Function) -> Function:
         dispatch = method_dispatcher(Seam.MODEL_STEP, self._replacements, original)
 
         @functools.wraps(original)
@@ -114,6 +135,8 @@ class Builder:
         state.adapter.skipped = False  # accelerate looks once, now, for whether the flag exists
         _announce(state, state.adapter)
         _watch(state, state.adapter)
+        for seam in state.chains.keys() - self._wrapped:
+            self._wrap(seam)
 
 
 def _link(state: EngineState, adapter: OptimizerAdapter) -> None:

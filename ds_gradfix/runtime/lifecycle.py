@@ -12,14 +12,14 @@ import wrapt
 
 from .. import messages, startup
 from ..compat import engines
-from ..compat.seams import ENGINE, Seam
+from ..compat.seams import ENGINE
 from ..errors import GradfixError, SettingsError
 from ..facts import OLDEST_RELEASE, is_too_old
 from ..integrations import INTEGRATIONS
 from ..patches import PATCH_NAMES
 from ..settings import Settings, load_settings
 from .building import Builder
-from .dispatch import Function, function_dispatcher, method_dispatcher
+from .dispatch import Function
 from .replacements import Replacements
 
 
@@ -82,17 +82,7 @@ class Activation:
 
     def _wrap_seams(self, replacements: Replacements) -> None:
         builder = Builder(replacements, lambda: self.settings)
-        special = {
-            Seam.ENGINE_INIT: builder.around_engine_init,
-            Seam.OPTIMIZER_INIT: builder.around_optimizer_init,
-            Seam.MODEL_STEP: builder.around_model_step,
-        }
-        for seam in Seam:
-            for target in seam.value:
-                dispatcher = method_dispatcher if "." in target.path else function_dispatcher
-                make = special.get(seam) or functools.partial(dispatcher, seam, replacements)
-                if not target.optional or target.exists():
-                    replacements.wrap(target.module, target.path, make)
+        builder.install()
         self.builder = builder
 
     def _refuse_engines(self, replacements: Replacements) -> None:
