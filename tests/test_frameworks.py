@@ -22,7 +22,7 @@ def imported_once():
     prepare_cpu()
     from lightning import Trainer  # noqa: F401
     from peft import get_peft_model  # noqa: F401
-    from transformers import GPT2LMHeadModel  # noqa: F401
+    from transformers import GPT2LMHeadModel, LlamaForCausalLM, MixtralForCausalLM  # noqa: F401
     from trl import GRPOTrainer, SFTTrainer  # noqa: F401
 
 
@@ -236,3 +236,51 @@ def test_the_demo_shows_stock_ruined_and_the_patched_run_learning():
     assert stock_loss[:3] == patched_loss[:3] and set(stock_loss[3:]) == {0}
     assert 0 < patched_loss[-1] < patched_loss[3] and table[-1][-1] == "1"
     assert "stock weights: NaN\npatched weights: finite" in done.stdout
+
+
+@pytest.mark.parametrize(("stage", "ranks"), [(0, 2), (2, 4)])
+@pytest.mark.parametrize("split", ["tensor_parallel", "expert_parallel"])
+def test_a_model_that_deepspeed_splits_by_itself(split, stage, ranks):
+    """AutoTP and AutoEP bring process groups and parameter marks of their own."""
+
+    def work():
+        import deepspeed
+        import torch
+        import transformers
+
+        def loss(model, replica):
+            ids = torch.randint(32, (2, 8), generator=torch.Generator().manual_seed(replica))
+            return model(input_ids=ids, labels=ids).loss
+
+        torch.manual_seed(0)
+        sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, use_cache=False)
+        sizes.update(num_attention_heads=4, num_key_value_heads=4)
+        if split == "tensor_parallel":
+            model, sharing, section = (
+                transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)),
+                2,
+                {"autotp_size": 2},
+            )
+        else:
+            model, sharing = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)), 1
+            section = {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}
+        torch.stack([loss(model, replica) for replica in range(ranks // sharing)]).mean().backward()
+        plain = float(torch.nn.utils.clip_grad_norm_(model.parameters(), math.inf))
+        model.zero_grad()
+
+        ds_gradfix.apply()
+        keys = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1, "bf16": {"enabled": True}}
+        keys["optimizer"] = {"type": "AdamW", "params": {"torch_adam": True}}
+        records, rank = [], torch.distributed.get_rank()
+        with captured_messages() as warnings:
+            engine, *_ = deepspeed.initialize(model=model, config=config(stage, **keys, **{split: section}))
+            model.model.norm.weight.register_hook(lambda g: g * math.nan if (len(records), rank) == (1, 1) else g)
+            for _ in range(3):
+                engine.backward(loss(engine, rank // sharing))
+                engine.step()
+                records.append(ds_gradfix.last_step(engine))
+        return plain, records, [text for text in warnings if "Step 2 was skipped" not in text]
+
+    for plain, records, warnings in run_ranks(work, ranks=ranks, seconds=120):
+        assert records[0].grad_norm_pre_clip == pytest.approx(plain, rel=0.02)
+        assert [record.skipped for record in records] == [False, True, False] and warnings == []

@@ -50,6 +50,23 @@ class Zero12Adapter(ZeroAdapter):
             return [key for _, _, key in self.optimizer.params_in_ipg_bucket]
         return [key for each in ([dtype] if dtype else sorted(buckets, key=str)) for _, _, key in buckets[each].params]
 
+    def unreduced(self) -> list[tuple[Any, int]]:
+        """(parameter, group) for each gradient that this backward has neither reduced nor put into a bucket."""
+        reduced, waiting = self.optimizer.params_already_reduced, set(self.keys_in_bucket())
+        if sum(reduced) + len(waiting) == len(reduced):
+            return []
+        return [
+            (param, group)
+            for group, params in enumerate(self.parameter_groups())
+            for param in params
+            if not (reduced[self.key_of(param)] or self.key_of(param) in waiting)
+            and param.numel()
+            and self.optimizer.get_gradient_for_reduction(param) is not None
+        ]
+
+    def queue_for_reduction(self, param: Any, group: int) -> None:
+        self.optimizer.reduce_ready_partitions_and_remove_grads(param, group)
+
     def parameter_groups(self) -> list[list[Any]]:
         return self.optimizer.bit16_groups
 

@@ -13,6 +13,7 @@ PATCH_NAMES = (
     "zero3-streams",
     "onebit-variance",  # outside frozen-params, which would take its floor off a frozen parameter again
     # These settle which gradients a step has, before the norm is taken.
+    "zero1-leftovers",
     "zero2-accumulation",
     "offload-accumulation",
     "stale-gradients",

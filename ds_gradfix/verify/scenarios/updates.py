@@ -46,6 +46,7 @@ SCENARIOS = [
     on_family("gas-scaling", "plain", "penalty", accumulation=3, loss="penalty"),
     on_family("gas-scaling", "pipeline"),
     Scenario("gas-scaling", "no-sync", Case(stage=1, accumulation=2, boundaries="no_sync"), (">=0.16.0",)),
+    on_family("zero1-leftovers", "zero1", accumulation=2, unused="last_micro", zero={"overlap_comm": True}),
     on_family("zero2-accumulation", "zero2", accumulation=3),
     on_family("zero2-accumulation", "zero2", "repeated", accumulation=2, boundaries="repeated"),
     on_family("offload-accumulation", "zero2-offload", accumulation=3),
