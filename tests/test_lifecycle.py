@@ -34,11 +34,12 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
         stock = seam_functions()
         ds_gradfix.unapply()
         ds_gradfix.apply(strict=True)
-        assert sum(map(operator.is_, stock, seam_functions())) == len(PER_PARAMETER)
+        idle = sum(map(operator.is_, stock, seam_functions()))
+        assert idle == sum(target.exists() for seam in PER_PARAMETER for target in seam.value)
         ds_gradfix.apply(enable="offload-accumulation")
         build(Case(stage=2, offload=True))
         patched = seam_functions()
-        assert sum(map(operator.is_, stock, patched)) == len(PER_PARAMETER) - 1
+        assert sum(map(operator.is_, stock, patched)) == idle - 1
         ds_gradfix.apply()
         assert seam_functions() == patched
         assert ds_gradfix.status().settings.strict

@@ -32,6 +32,19 @@ class Bf16Adapter(OptimizerAdapter):
             flags[:] = [[True] * len(group) for group in flags]
         return left_out
 
+    def cleared_only_now(self) -> AbstractContextManager[None]:
+        """Clears the previous backward's bf16 gradients now, and not again inside the block."""
+        if not hasattr(self.optimizer, "backward_prologue"):
+            return nullcontext()  # before 0.18.3, optimizer.backward does just that
+        self.optimizer.backward_prologue()
+        return shadowed(self.optimizer, backward_prologue=lambda *args, **kwargs: None)
+
+    def clear_gradient(self, param: Any) -> None:
+        if param.grad is not None and vars(self.optimizer).get("graph_harvesting"):
+            param.grad.zero_()  # a captured graph needs its address
+        else:
+            param.grad = None
+
     def fold_before_reducing(self) -> AbstractContextManager[None]:
         """Adds this backward's gradients to the fp32 sum now, and not again inside the block."""
         if not hasattr(self.optimizer, "backward_epilogue"):

@@ -63,6 +63,7 @@ class Seam(Enum):
     SCALE_LOSS = (ENGINE.method("scale", optional=True),)
     OUTPUT_GRADIENT = (ENGINE.method("_backward_prologue_per_tensor", optional=True),)
     BACKWARD_EPILOGUE = (ENGINE.method("_backward_epilogue", optional=True),)
+    ADD_TO_FP32_SUM = (BF16.method("accumulate_hp_grads_and_remove_lp", optional=True),)
     ZERO_GRAD = _each((ENGINE, ZERO12, ZERO3), "zero_grad")
 
     # Reduction.
@@ -98,4 +99,10 @@ class Seam(Enum):
 
 # These run for every parameter in every backward, where even an idle wrapper shows in the iteration time.
 # So each is wrapped only once an engine has a hook for it.
-PER_PARAMETER = (Seam.GRADIENT_TO_REDUCE, Seam.ADD_TO_BUCKET, Seam.KEEP_PARTITION, Seam.ZERO3_ADD_TO_BUCKET)
+PER_PARAMETER = (
+    Seam.ADD_TO_FP32_SUM,
+    Seam.GRADIENT_TO_REDUCE,
+    Seam.ADD_TO_BUCKET,
+    Seam.KEEP_PARTITION,
+    Seam.ZERO3_ADD_TO_BUCKET,
+)

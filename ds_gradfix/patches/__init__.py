@@ -32,8 +32,10 @@ PATCH_NAMES = (
     # Backward and reduction.
     "gas-scaling",
     "fp16-loss-scale",
+    "bf16-clearing",
     "unreduced-gradients",
     "moe-gate",
+    "moe-accumulation",
     "moe-scale",
     "moe-reduction",
     "zero3-predivide",

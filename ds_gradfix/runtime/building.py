@@ -41,7 +41,7 @@ class Builder:
         for seam in Seam:
             if seam not in PER_PARAMETER:
                 self._wrap(seam)
-            elif missing := [target.path for target in seam.value if not target.exists()]:
+            elif missing := [target.path for target in seam.value if not (target.optional or target.exists())]:
                 raise AttributeError(missing[0])  # now, while DeepSpeed can still be left stock
 
     def _wrap(self, seam: Seam) -> None:

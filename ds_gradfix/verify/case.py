@@ -51,7 +51,7 @@ class Case:
     communication_dtype: str | None = None
     autocast: str | None = None
     # inside: the forward returns the loss.  outside: it is computed from the output.
-    # penalty: outside, plus a term on a weight.  twice: two forwards feed one loss.
+    # penalty: outside, plus a term on a weight.  twice: two forwards, of which one uses the optional layer.
     loss: str = "inside"
 
     frozen: tuple[str, ...] = ()  # layers frozen before initialize, and still given to the optimizer

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ..compat.shadow import shadowed
 from .case import MICRO_BATCH, Case
 
 INPUTS, WIDTH, OUTPUTS = 5, 7, 11
@@ -105,10 +106,12 @@ def batch(case: Case, step: int, micro: int, replica: int, device: str) -> tuple
 def loss_of(case: Case, forward: Callable[..., Any], model: Model, x: torch.Tensor, target: torch.Tensor) -> Any:
     if case.loss == "inside":
         return forward(x, target)
+    if case.loss == "twice":
+        with shadowed(model.optional, active=False):
+            first = error(forward(x.flip(0)), target)
+        return (first + error(forward(x), target)) / 2
     loss = error(forward(x), target)
-    if case.loss == "penalty":
-        return loss + 0.01 * model.head.weight.float().square().sum()
-    return (loss + error(forward(x.flip(0)), target)) / 2 if case.loss == "twice" else loss
+    return loss + 0.01 * model.head.weight.float().square().sum() if case.loss == "penalty" else loss
 
 
 def set_up_step(case: Case, params: Mapping[str, nn.Parameter], step: int) -> None:

@@ -12,6 +12,7 @@ _AUTOCAST = (">=0.17.2",)
 # Up to 0.18.1, DeepSpeed raises for a weight that is larger than the bucket and is reduced in another dtype.
 _FP16_AUTOCAST = Case(stage=2, autocast="fp16", clip=CLIP, groups=2, zero={"reduce_bucket_size": 100})
 _DENSE_LAYERS = ("stem", "early", "optional", "middle", "late", "head")  # frozen, so that the experts make up the norm
+_IMMEDIATE = {"bf16": {"enabled": True, "immediate_grad_update": True}}
 _WITHOUT_ZERO = ("plain", "fused", "unfused")
 
 SCENARIOS = [
@@ -35,6 +36,7 @@ SCENARIOS = [
     # At the usual loss scale, this model's scaled expert gradients are about as large as the weights taken for them.
     on_family("moe-norm", "fused", experts=2, clip=CLIP, config={"fp16": {"enabled": True, "initial_scale_power": 4}}),
     on_family("moe-gate", "zero2", experts=2),
+    on_family("moe-accumulation", "plain", experts=2, accumulation=3, boundaries="repeated"),
     on_family("moe-scale", "plain", experts=2),
     on_family("moe-scale", "zero2", experts=2, ranks=4),
     on_family("moe-reduction", "zero1", experts=2, zero={"contiguous_gradients": False}),
@@ -56,6 +58,13 @@ SCENARIOS = [
     on_family("stale-gradients", "zero3", unused="step"),
     on_family("stale-gradients", "zero3", "first-unused", accumulation=2, unused="first_micro"),
     on_family("stale-gradients", "zero3-offload", "last-unused", accumulation=2, unused="last_micro"),
+    on_family("bf16-clearing", "bf16-optimizer", "two-forwards", loss="twice", accumulation=2),
+    Scenario(
+        "bf16-clearing",
+        "bf16-optimizer-immediate",
+        replace(FAMILIES["bf16-optimizer"], loss="twice", checkpointing="reentrant", config=_IMMEDIATE),
+        (">=0.13.3",),
+    ),
     on_family("unreduced-gradients", "zero1", accumulation=2, accumulation_dtype="fp32"),
     on_family("unreduced-gradients", "bf16-optimizer", accumulation=2),
     Scenario("bf16-stage0", "unfused", Case(precision="bf16", optimizer="momentum", resume_at=2), (">=0.17.6",)),
