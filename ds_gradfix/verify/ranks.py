@@ -24,14 +24,15 @@ from typing import Any, TypeVar
 
 from ..compat.lazy import accelerator, torch
 from ..errors import GradfixError
-from .rig import ProcessWideState, prepare_cpu
+from .reuse import ProcessWideState
+from .rig import prepare_cpu
 
 Result = TypeVar("Result")
 Job = tuple[Callable[..., Any], tuple, float]  # the work, its arguments and its time limit
 
 _GRACE_SECONDS = 0.5  # for the other ranks to fail in turn, or to print their stacks
 _SPAWN_SECONDS = 300  # for importing torch, and compiling DeepSpeed's kernels
-_JOBS_PER_GROUP = 60  # process groups and engines pile up in a rank
+_JOBS_PER_GROUP = 150  # engines pile up in a rank
 _COUNT_DEVICES = """
 from deepspeed.accelerator import get_accelerator
 accelerator = get_accelerator()

@@ -133,26 +133,6 @@ def _split_for_old_engine(original: Callable[..., Any], tensors: list[Any]) -> A
     return ([], dense) if isinstance(original([]), tuple) else dense
 
 
-class ProcessWideState:
-    """What pipelines, experts and autocast leave behind in DeepSpeed's modules."""
-
-    _MODULES = ("utils.groups", "runtime.torch_autocast", "runtime.pipe.p2p", "runtime.utils")
-
-    def __init__(self) -> None:
-        modules = filter(None, (sys.modules.get(f"deepspeed.{name}") for name in self._MODULES))
-        self._saved = {module: self._copied(vars(module)) for module in modules}
-
-    def restore(self) -> None:
-        for module, values in self._saved.items():
-            vars(module).update(self._copied(values))
-        gc.freeze()
-
-    @staticmethod
-    def _copied(values: dict[str, Any]) -> dict[str, Any]:
-        own = {name: value for name, value in values.items() if not name.startswith("__")}
-        return {name: value.copy() if isinstance(value, (dict, list)) else value for name, value in own.items()}
-
-
 def half_matmul_in_fp32() -> contextlib.AbstractContextManager[Any]:
     """For real models. Most CPUs multiply bf16 matrices very slowly; an accelerator also sums in fp32."""
     import torch
