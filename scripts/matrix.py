@@ -70,7 +70,8 @@ def bring_up_to_date(release: str, redo: list[str]) -> None:
     stored = matrix.read_results(path).items()
     again = [matrix.CONTROL, *(patch.name for patch in PATCHES)] if "all" in redo else redo
     kept = {name: row for name, row in stored if name in wanted and not {name, name.partition("/")[0]} & {*again}}
-    matrix.write_results(path, {name: row for name, row in kept.items() if not matrix.is_failure(row)})
+    if stored:
+        matrix.write_results(path, {name: row for name, row in kept.items() if not matrix.is_failure(row)})
     if len(matrix.read_results(path)) < len(wanted):
         start = time.monotonic()
         done = subprocess.run([sys.executable, __file__, "--worker", release], capture_output=True, text=True)

@@ -6,7 +6,7 @@ from ..compat.call import Call
 from ..compat.seams import Seam
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family
-from .patch import EVERY_RELEASE, Patch
+from .patch import Patch
 
 
 def reduce_leftovers(epilogue: Call, optimizer: Zero12Adapter) -> object:
@@ -19,7 +19,7 @@ def reduce_leftovers(epilogue: Call, optimizer: Zero12Adapter) -> object:
 PATCH = Patch(
     name="zero1-leftovers",
     summary="A parameter that misses the last micro-batch is updated with one rank's own gradient.",
-    releases=EVERY_RELEASE,
+    releases=(">=0.13.0",),
     trigger="ZeRO-1 with overlap_comm",
     needed=lambda run: run.family is Family.ZERO12 and run.stage == 1 and run.overlap_comm,
     hooks={Seam.REDUCE_EPILOGUE: reduce_leftovers},

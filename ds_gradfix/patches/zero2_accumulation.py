@@ -53,7 +53,7 @@ def forget_sums(call: Call, optimizer: Zero12Adapter) -> object:
 PATCH = Patch(
     name="zero2-accumulation",
     summary="Only the last micro-batch counts.",
-    releases=(">=0.17.6",),
+    releases=(">=0.17.6,<0.20",),
     trigger="ZeRO-1/2 without offload",
     needed=lambda run: run.family is Family.ZERO12 and not run.offload,
     hooks={

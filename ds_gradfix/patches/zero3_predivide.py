@@ -8,7 +8,7 @@ from ..compat.lazy import dist
 from ..compat.seams import Seam
 from ..compat.zero3 import Zero3Adapter
 from ..facts import Family
-from .patch import EVERY_RELEASE, Patch
+from .patch import Patch
 
 
 def drop_needless_factor(build: Call, optimizer: Zero3Adapter) -> object:
@@ -24,7 +24,7 @@ def drop_needless_factor(build: Call, optimizer: Zero3Adapter) -> object:
 PATCH = Patch(
     name="zero3-predivide",
     summary="Gradients are too small by the number of ranks.",
-    releases=EVERY_RELEASE,
+    releases=(">=0.12.3,<0.20",),
     trigger="ZeRO-3 with gradient_predivide_factor",
     needed=lambda run: run.family is Family.ZERO3 and run.predivide,
     hooks={Seam.OPTIMIZER_INIT: drop_needless_factor},

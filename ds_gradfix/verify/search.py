@@ -118,6 +118,8 @@ def is_valid(case: Case, release: str) -> bool:
         case.stage == 3 and case.loss == "penalty",
         # Adam keeps one step count for a flat buffer, so it counts on for a parameter that is frozen for a while.
         case.optimizer == "adam" and case.frozen_later and (case.stage or half),
+        # ZeRO takes each group's norm across the pipeline stages, so all stages need the same groups.
+        case.pipeline and case.stage and case.frozen_group and len({each in _LAYERS[:3] for each in case.frozen}) == 1,
         # ZeRO reduces in the order of use, so all ranks must use the same layers.
         case.unused == "rank" and (not whole_gradients or case.offload),
     )

@@ -98,6 +98,7 @@ def _as_pipeline(case: Case, whole: model.Model, names: dict[Any, str]) -> nn.Mo
     stage = PipelineModule(layers, num_stages=case.pipeline, loss_fn=model.error, partition_method="uniform")
     for copy in stage.tied_modules.values():
         copy.weight.data = whole.early.weight.data
+        copy.requires_grad_(whole.early.weight.requires_grad)
         names[copy.weight] = "early.weight"
     return stage
 
