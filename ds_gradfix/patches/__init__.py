@@ -40,6 +40,7 @@ PATCH_NAMES = (
     "moe-reduction",
     "zero3-predivide",
     # Building and loading.
+    "sequence-parallel-groups",
     "init-step",
     "resume-clip-limit",
     # Reported only.

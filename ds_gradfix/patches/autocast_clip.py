@@ -47,8 +47,8 @@ PATCH = Patch(
     name="autocast-clip",
     summary="Gradients are clipped while they still carry torch_autocast's loss scale, and all but vanish.",
     releases=(">=0.17.2",),
-    trigger="ZeRO with torch_autocast in fp16, and up to 0.19.9 any later ZeRO engine in that process",
-    needed=lambda run: run.family in ZERO_FAMILIES and (run.autocast == "fp16" or run.on("<0.20")),
+    trigger="ZeRO with torch_autocast in fp16, and up to 0.20.2 any later ZeRO engine in that process",
+    needed=lambda run: run.family in ZERO_FAMILIES and (run.autocast == "fp16" or run.on("<=0.20.2")),
     hooks=hooks_for,
     occasion="this engine, or an earlier one in the process, uses torch_autocast in fp16",
     requires=("nonfinite-skip",),  # it takes over GradScaler's check

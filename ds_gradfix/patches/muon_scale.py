@@ -15,7 +15,7 @@ def needed(run: Run) -> bool:
 PATCH = Patch(
     name="muon-scale",
     summary="Muon's update is divided by the loss scale, or under ZeRO-3 grows with the accumulation steps.",
-    releases=(">=0.17.6,<=0.19.6",),
+    releases=(">=0.17.6,<=0.19.7",),
     trigger="Muon in fp16, or under ZeRO-3 with accumulation",
     needed=needed,
     way_round="Use bf16 with ZeRO-1 or ZeRO-2, or DeepSpeed 0.20.3.",

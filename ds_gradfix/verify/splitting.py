@@ -76,6 +76,7 @@ class _OwnExperts(nn.Module):
         from deepspeed.moe.layer import MoE
 
         super().__init__()
+        torch._dynamo.config.disable = True  # newer releases compile the router, which takes longer than the trial
         room = dict(capacity_factor=model.EXPERTS, min_capacity=MICRO_BATCH, use_rts=False)
         self.moe = MoE(model.WIDTH, model.Block(), model.EXPERTS, ep_size=size, **room)
         layer, count = self.moe.deepspeed_moe, model.EXPERTS // size

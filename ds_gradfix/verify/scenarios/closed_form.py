@@ -92,6 +92,7 @@ SCENARIOS = [
         _HAS_MUON,
         runner=_run,
     ),
+    Scenario("sequence-parallel-groups", "zero3", Case(stage=3, zero=_WHOLE), runner=_run),
     Scenario("sequence-parallel-scale", "plain", Case(), runner=_run),
     Scenario("sequence-parallel-scale", "zero3", Case(stage=3), runner=_run),
 ]
