@@ -26,7 +26,7 @@ def clear_after_adding(add: Call, optimizer: Bf16Adapter) -> object:
 PATCH = Patch(
     name="bf16-clearing",
     summary="With several forwards for one loss, a layer loses its gradient or gets a part of it twice.",
-    releases=(">=0.13.3,<=0.14.0", ">=0.15.2"),
+    releases=(">=0.13.3,<=0.14.0", ">=0.15.2,<=0.17.5", ">=0.18.5"),
     trigger="BF16_Optimizer",
     needed=lambda run: run.family is Family.BF16,
     hooks={Seam.BACKWARD: clear_once, Seam.ADD_TO_FP32_SUM: clear_after_adding},

@@ -6,7 +6,7 @@ from ..compat.bf16 import Bf16Adapter
 from ..compat.call import Call
 from ..compat.seams import Seam
 from ..facts import Family
-from .patch import EVERY_RELEASE, Patch
+from .patch import Patch
 
 
 def count_every_gradient(step: Call, optimizer: Bf16Adapter) -> object:
@@ -18,7 +18,7 @@ def count_every_gradient(step: Call, optimizer: Bf16Adapter) -> object:
 PATCH = Patch(
     name="bf16-norm-ranks",
     summary="The ranks compute different norms, and a layer escapes clipping.",
-    releases=EVERY_RELEASE,
+    releases=(">=0.12.3,<=0.17.5", ">=0.18.5"),
     trigger="BF16_Optimizer",
     needed=lambda run: run.family is Family.BF16,
     hooks={Seam.OPTIMIZER_STEP: count_every_gradient},

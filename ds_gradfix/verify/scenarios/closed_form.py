@@ -20,10 +20,12 @@ _MUON = {"optimizer": {"type": "Muon", "params": {"lr": 1.0, "weight_decay": 0.0
 
 
 def _gradient(rank: int, micro: int) -> Any:
-    """Well conditioned, also as a mean, and different on each rank."""
-    noise = torch.randn(_SIZE, _SIZE, generator=torch.Generator().manual_seed(10 * rank + micro))
-    shared = torch.randn(_SIZE, _SIZE, generator=torch.Generator().manual_seed(99))
-    return (torch.linalg.qr(noise).Q * 0.1 + torch.linalg.qr(shared).Q * (1 + 4 * (-1) ** rank)) / 8
+    """Well conditioned as a mean. Each of two ranks has a large part of its own, which the other's cancels."""
+    noise, shared, own = (
+        torch.linalg.qr(torch.randn(_SIZE, _SIZE, generator=torch.Generator().manual_seed(seed))).Q
+        for seed in (10 * rank + micro, 98, 99)
+    )
+    return (0.1 * noise + shared + 4 * (-1) ** rank * own) / 8
 
 
 def _update(case: Case, make_mpu: Callable[[], Any] | None = None) -> Any:

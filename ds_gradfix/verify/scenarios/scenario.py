@@ -30,7 +30,9 @@ FAMILIES = {
 
 # Runs that meet no defect on most releases. Wherever stock gets one right, the plugin must not change a bit of it.
 CONTROLS = {
-    name: replace(case, optimizer="momentum", groups=2, clip=CLIP, accumulation=2) for name, case in FAMILIES.items()
+    # Some releases do not divide a pipeline's micro-batches, and clipping hides that from all but the last bit.
+    name: replace(case, optimizer="momentum", groups=2, clip=CLIP, accumulation=1 if case.pipeline else 2)
+    for name, case in FAMILIES.items()
 }
 
 
