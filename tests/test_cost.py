@@ -8,6 +8,7 @@ from helpers import build
 
 import ds_gradfix
 from ds_gradfix.compat.shadow import shadowed
+from ds_gradfix.facts import within
 from ds_gradfix.verify.case import Case
 from ds_gradfix.verify.ranks import run_ranks
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
@@ -60,9 +61,12 @@ def added(case):
 
 
 @pytest.mark.parametrize("name", UNDER_ZERO)
-def test_nothing_is_added_under_zero(name):
+def test_nothing_is_added_under_zero(name, release):
     more = added(UNDER_ZERO[name])
-    assert max(more["collectives"], more["host syncs"], more["elements allocated"]) <= 0
+    assert max(more["collectives"], more["elements allocated"]) <= 0
+    # There ZeRO-3 reads the norm itself, right after we have, and hands the framework a float.
+    read_twice = name.startswith("zero3-bf16") and within(release, "<=0.14.0", ">=0.14.3,<=0.14.4")
+    assert more["host syncs"] <= read_twice
     # A skip is decided on the host. Where stock never asks, the one read of the norm moves into the step.
     assert more["host syncs in a bare loop"] <= (0 if "fp16" in name else 1)
 

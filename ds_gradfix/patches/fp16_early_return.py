@@ -28,7 +28,7 @@ def update_on_good_step(step: Call, optimizer: FusedAdapter) -> object:
 PATCH = Patch(
     name="fp16-early-return",
     summary="FP16_Optimizer never updates the weights, or crashes with a static loss scale.",
-    releases=(">=0.12.3,<=0.16.9", ">=0.17.6,<=0.18.1"),
+    releases=(">=0.12.3,<=0.17.0", ">=0.17.6,<=0.18.1"),
     trigger="fp16 without ZeRO, with FusedAdam or a 1-bit Adam",
     needed=lambda run: (
         run.family is Family.FUSED and run.precision == "fp16" and (run.on(">=0.17.6") or not run.dynamic_loss_scale)

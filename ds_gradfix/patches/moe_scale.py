@@ -44,7 +44,7 @@ def hooks_for(run: Run) -> Hooks:
 PATCH = Patch(
     name="moe-scale",
     summary="The experts' gradients are too large by the expert-parallel size.",
-    releases=(">=0.12.3,<=0.14.1",),
+    releases=(">=0.12.3,<=0.15.3",),
     trigger="a mixture of experts",
     needed=lambda run: run.moe and (run.family is Family.ZERO12 or run.on("<=0.14.0")),
     hooks=hooks_for,

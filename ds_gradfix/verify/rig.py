@@ -76,7 +76,7 @@ def _widen_accelerator() -> None:
     accelerator.is_fp16_supported = lambda: True
     accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
     if within(installed_release() or "", "<0.15"):  # ZeRO-3 on a single rank waits for it
-        accelerator.current_stream = lambda *args: types.SimpleNamespace(synchronize=lambda: None)
+        type(accelerator).current_stream = lambda *args: types.SimpleNamespace(synchronize=lambda: None)
     if within(installed_release() or "", "==0.14.2"):  # FP16_Optimizer takes the rank, as text, for a device
         accelerator.current_device = lambda: "cpu"
     # As on a GPU, this must take a bare number too.
@@ -105,6 +105,7 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 def _mend_cpu_paths() -> None:
     """Faults that only CPU tensors meet, and that would hide or mimic the real defects."""
+    import torch
     from deepspeed.runtime import engine
     from deepspeed.runtime.zero import partition_parameters, stage_1_and_2
 
@@ -126,6 +127,13 @@ def _mend_cpu_paths() -> None:
             original(self, [param], *args, **kwargs)
 
     _wrap(partition_parameters.Init, "_allgather_params_coalesced", one_by_one)
+
+    # gloo fills the output on a thread of its own, where older torch has autograd on.
+    def gather_detached(original: Callable[..., Any], output_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(output_tensor.detach(), *args, **kwargs)
+
+    if within(torch.__version__, "<2.6"):
+        _wrap(torch.distributed, "all_gather_into_tensor", gather_detached)
 
 
 def _split_for_old_engine(original: Callable[..., Any], tensors: list[Any]) -> Any:
