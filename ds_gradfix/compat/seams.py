@@ -72,6 +72,7 @@ class Seam(Enum):
     GRADIENT_TO_REDUCE = (ZERO12.method("get_gradient_for_reduction"),)
     ADD_TO_BUCKET = (ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"),)
     REDUCE_BUCKET = (ZERO12.method("reduce_ipg_grads"),)
+    REDUCE_SLICES = (ZERO12.method("allreduce_and_scatter", optional=True), ZERO12.method("allreduce_no_retain"))
     KEEP_PARTITION = (ZERO12.method("copy_grads_in_partition"),)
     REDUCE_EPILOGUE = (ZERO12.method("independent_gradient_partition_epilogue"),)
     CUT_PARTITION = (ZERO12.method("get_flat_partition"),)

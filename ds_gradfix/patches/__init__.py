@@ -37,6 +37,7 @@ PATCH_NAMES = (
     "moe-gate",
     "moe-accumulation",
     "moe-scale",
+    "moe-bucket-scale",
     "moe-reduction",
     "zero3-predivide",
     # Building and loading.

@@ -115,6 +115,11 @@ def _mend_cpu_paths() -> None:
     if within(release, "<0.13.2"):
         _wrap(engine, "split_half_float_double_sparse", _split_for_old_engine)
 
+    if within(release, "<0.17"):  # it asks for a stream that it does not use, of an accelerator that has none
+        checkpointing = importlib.import_module("deepspeed.runtime.activation_checkpointing.checkpointing")
+        with_stream = _WithStream(checkpointing.get_accelerator())
+        vars(checkpointing)["get_accelerator"] = lambda: with_stream
+
     # Moving the flat buffer to the device would detach it.
     def detached(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs).detach()
@@ -134,6 +139,14 @@ def _mend_cpu_paths() -> None:
 
     if within(torch.__version__, "<2.6"):
         _wrap(torch.distributed, "all_gather_into_tensor", gather_detached)
+
+
+class _WithStream:
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator, self.Stream = accelerator, lambda **options: None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
 
 
 def _split_for_old_engine(original: Callable[..., Any], tensors: list[Any]) -> Any:

@@ -39,6 +39,7 @@ SCENARIOS = [
     on_family("moe-accumulation", "plain", experts=2, accumulation=3, boundaries="repeated"),
     on_family("moe-scale", "plain", experts=2),
     on_family("moe-scale", "zero2", experts=2, ranks=4),
+    on_family("moe-bucket-scale", "zero2", experts=2, zero={"reduce_bucket_size": 1000}),
     on_family("moe-reduction", "zero1", experts=2, zero={"contiguous_gradients": False}),
     *(on_family("model-parallel-norm", each, "pipeline", pipeline=2, tied=True, clip=CLIP) for each in _WITHOUT_ZERO),
     *(on_family("model-parallel-norm", each, "tensor", tensor_parallel=2, clip=CLIP) for each in _WITHOUT_ZERO[1:]),
