@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 from helpers import build
 
-import ds_gradfix
 from ds_gradfix.compat.shadow import shadowed
 from ds_gradfix.facts import within
+from ds_gradfix.patches import PATCH_NAMES
 from ds_gradfix.verify.case import Case
 from ds_gradfix.verify.ranks import run_ranks
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
+from ds_gradfix.verify.trial import switch_plugin
 
 pytestmark = pytest.mark.any_release
 
@@ -23,7 +24,7 @@ UNDER_ZERO = {
 }
 
 
-def count_step(case, patched):
+def count_step(case, plugin):
     import torch
     from deepspeed.accelerator import get_accelerator
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -43,7 +44,7 @@ def count_step(case, patched):
                 counts["elements allocated"] += result.numel()
             return result
 
-    (ds_gradfix.apply if patched else ds_gradfix.unapply)()
+    switch_plugin(plugin)
     trainee = build(replace(case, clip=CLIP))
     for step in range(4):
         trainee.step(step)
@@ -54,8 +55,8 @@ def count_step(case, patched):
     return counts
 
 
-def added(case):
-    stock, patched = run_ranks(lambda: [count_step(case, False), count_step(case, True)], ranks=case.ranks)[0]
+def added(case, baseline=None):
+    stock, patched = run_ranks(lambda: [count_step(case, baseline), count_step(case, {})], ranks=case.ranks)[0]
     assert min(stock["collectives"], stock["elements allocated"], stock["host syncs"]) > 0
     return {key: patched[key] - stock[key] for key in patched}
 
@@ -72,7 +73,9 @@ def test_nothing_is_added_under_zero(name, release):
 
 
 @pytest.mark.parametrize(("name", "reads"), [("plain", 2), ("fused", 0), ("unfused", 0), ("bf16-optimizer", 1)])
-def test_only_reads_of_the_norm_are_added_without_zero(name, reads):
-    more = added(FAMILIES[name])
+def test_only_reads_of_the_norm_are_added_without_zero(name, reads, release):
+    # Where stock takes no step at all, the baseline has the one patch that makes it take one.
+    no_step = name == "fused" and within(release, ">=0.17.6,<=0.18.1")
+    more = added(FAMILIES[name], {"disable": set(PATCH_NAMES) - {"fp16-early-return"}} if no_step else None)
     assert max(more["collectives"], more["elements allocated"]) <= 0
     assert more["host syncs in a bare loop"] <= reads

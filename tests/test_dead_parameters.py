@@ -98,7 +98,7 @@ def test_a_detached_member_of_a_tuple_between_pipeline_layers():
     assert "stage 0: Trainable, but no gradient in 20 steps: 0.positions.weight. The graph ends at 0.positions" in text
 
 
-@pytest.mark.parametrize("family", ["bf16-optimizer", "zero2"])
+@pytest.mark.parametrize("family", ["zero1", "zero2-offload"])
 def test_unfrozen_after_initialize(family):
     def work():
         trainee = build(long(family, frozen=("middle",)))
@@ -151,3 +151,14 @@ def test_a_warm_up_that_has_not_got_far_is_quiet():
 @pytest.mark.parametrize("case", [long("zero3", unused="always"), long("zero2", experts=2), long("pipeline")], ids=repr)
 def test_healthy_runs_are_quiet(case):
     assert warnings_of(case) == []
+
+
+def test_unfreezing_is_quiet_where_the_wrapper_holds_frozen_parameters():
+    def work():
+        trainee = build(long("unfused", frozen=("middle",)))
+        trainee.step(0)
+        before = trainee.model.middle.requires_grad_(True).weight.clone()
+        trainee.step(1)
+        assert not before.equal(trainee.model.middle.weight)
+
+    assert all_warnings(work) == []

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.verify.scenarios import CONTROLS, FAMILIES, SCENARIOS
 from ds_gradfix.verify.trial import PATCHED, run_trial
@@ -29,9 +30,17 @@ def test_a_patch_forced_on_leaves_its_scenario_right(name, release):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("saver", [None, PATCHED], ids=["stock-to-patched", "patched-to-stock"])
-def test_checkpoints_load_both_ways(family, saver):
+def test_checkpoints_load_both_ways(family, saver, release):
     case = replace(FAMILIES[family], optimizer="adam", groups=2, resume_at=2)
     outcome = run_trial(case, saver, check_norm=False, switch_at_resume=True)
+    if outcome.problems and (own := run_trial(case, None)).verdict == "crash":
+        # See patches/bf16-stage0.md: stock saves no optimizer state here, and cannot load its own checkpoint.
+        assert within(release, ">=0.17.6,<=0.18.4") and family == "bf16-optimizer"
+        if saver is None:
+            assert not outcome.traceback and "The optimizer starts afresh" in outcome.warnings[0]
+        else:
+            assert outcome.problems == own.problems
+        return
     # Stock's own steps may be wrong on this release. Then it is only held to loading the weights.
     moments = ("resume",) if run_trial(replace(case, resume_at=None), None).problems else ("resume", "step")
     assert not outcome.traceback

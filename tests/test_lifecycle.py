@@ -16,6 +16,7 @@ from helpers import build, on_ranks, train
 
 import ds_gradfix
 from ds_gradfix.compat.seams import PER_PARAMETER, Seam
+from ds_gradfix.facts import within
 from ds_gradfix.verify.case import Case, Fault
 from ds_gradfix.verify.trial import captured_messages
 
@@ -184,9 +185,10 @@ def test_a_pickled_optimizer_holds_nothing_of_the_plugin():
 @pytest.mark.parametrize(
     "case", [Case(), Case(precision="fp16", scale_window=1), Case(stage=2), Case(stage=3)], ids=repr
 )
-def test_a_destroyed_engine_is_freed(case):
-    def work():
-        ds_gradfix.apply()
+def test_a_destroyed_engine_is_freed(case, release):
+    def work(patched):
+        if patched:
+            ds_gradfix.apply()
         engine = train(case).engine
         reference = weakref.ref(engine)
         engine.destroy()
@@ -195,4 +197,5 @@ def test_a_destroyed_engine_is_freed(case):
         gc.collect()
         return reference() is None
 
-    assert on_ranks(work)
+    # Stock ZeRO-3 of some older releases holds on to the engine itself.
+    assert on_ranks(work, True) or (case.stage == 3 and within(release, "<0.20") and not on_ranks(work, False))

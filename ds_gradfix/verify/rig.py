@@ -115,7 +115,7 @@ def _mend_cpu_paths() -> None:
     if within(release, "<0.13.2"):
         _wrap(engine, "split_half_float_double_sparse", _split_for_old_engine)
 
-    if within(release, "<0.17"):  # it asks for a stream that it does not use, of an accelerator that has none
+    if within(release, "<0.20"):  # it asks for a stream that it does not use, of an accelerator that has none
         checkpointing = importlib.import_module("deepspeed.runtime.activation_checkpointing.checkpointing")
         with_stream = _WithStream(checkpointing.get_accelerator())
         vars(checkpointing)["get_accelerator"] = lambda: with_stream
