@@ -20,7 +20,7 @@ def widen_a_copy(route: Call, optimizer: OptimizerAdapter) -> object:
 PATCH = Patch(
     name="moe-gate",
     summary="The router's gradient is not reduced across the ranks.",
-    releases=(">=0.12.3,<=0.14.0",),
+    releases=(">=0.12.3,<=0.13.5",),
     trigger="a mixture of experts in fp16 or bf16",
     needed=lambda run: run.moe and run.precision != "fp32",
     hooks={Seam.ROUTE: widen_a_copy},

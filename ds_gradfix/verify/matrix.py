@@ -137,7 +137,7 @@ def render_page(results: dict[str, Results]) -> str:
         lines.append(f"| {number} | [{patch.name}]({patch.name}.md) | {effect} | {ranges_of(patch)} |")
     lines += [
         "",
-        "matrix.py Compatibility",
+        "## Compatibility",
         "",
         "Measured on CPU ranks; [docs/verification.md](../docs/verification.md) has the method. The columns are the",
         "patches above, and H is the healthy controls.",
