@@ -25,7 +25,7 @@ TENSOR_SIZE = 8
 
 
 class OwnClock:
-    """Adds up the time inside the plugin's chains of hooks, less that of the DeepSpeed code which they call."""
+    """Adds up the CPU time inside the plugin's chains of hooks, less that of the DeepSpeed code which they call."""
 
     def __init__(self) -> None:
         self.seconds, self._since, self._ours = 0.0, 0.0, False
@@ -41,7 +41,7 @@ class OwnClock:
         return result
 
     def _switch(self, ours: bool) -> None:
-        now = time.perf_counter()
+        now = time.thread_time()
         self.seconds += (now - self._since) * self._ours
         self._since, self._ours = now, ours
 
@@ -124,7 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--deepspeed", metavar="X.Y.Z", help="default: the installed release")
     parser.add_argument("--stage", type=int, choices=(1, 2), default=2)
-    parser.add_argument("--tensors", type=int, nargs="+", default=[200, 2000, 20000])
+    parser.add_argument("--tensors", type=int, nargs="*", default=[200, 2000, 20000])
     parser.add_argument("--steps", type=int, default=10000)
     options = parser.parse_args()
     print(f"start-up: {1000 * start_up(''):.2f} ms with DS_GRADFIX unset, {1000 * start_up('1'):.2f} ms with it set")
