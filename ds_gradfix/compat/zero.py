@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -106,6 +107,15 @@ class ZeroAdapter(OptimizerAdapter):
 
     def scan_for_overflow(self) -> bool:
         return bool(self.optimizer.has_overflow())
+
+    def pass_overflow_flag_to_norm(self) -> None:
+        """With offload the norm is put together from stored ones, and safe_set_full_grad only raises this flag."""
+        if not (self.offloads and vars(self.optimizer).get("local_overflow")):
+            return
+        norms = self.optimizer.norm_for_param_grads
+        if all(map(math.isfinite, parallel.as_floats(list(norms.values())))):
+            spoiled = parallel.sum_of_squares([]) + math.inf
+            norms.update(dict.fromkeys(map(self.key_of, self.parameters()), spoiled))
 
     def measure_norm(self) -> None:
         """Runs DeepSpeed's norm ahead of its turn. The step then gets the stored result."""

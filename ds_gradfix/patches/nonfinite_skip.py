@@ -45,6 +45,7 @@ def watch_step(step: Call, optimizer: OptimizerAdapter) -> object:
 def scan_only_if_needed(scan: Call, optimizer: ZeroAdapter) -> object:
     if optimizer.stepping:
         if optimizer.norm_sees_every_gradient:
+            optimizer.pass_overflow_flag_to_norm()
             return False
         scan.memory(_Scan).done = True
     # With False, stage 1 of some releases keeps each rank's answer to itself, and the job hangs.

@@ -1,0 +1,24 @@
+"""The norm stands in for DeepSpeed's scan, so it must also see what the user writes after the backward."""
+
+import pytest
+from helpers import build, on_ranks
+
+from ds_gradfix.verify.case import Case
+from ds_gradfix.verify.trial import PATCHED, switch_plugin
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_step_is_skipped_as_in_stock(offload):
+    def work(plugin):
+        import deepspeed.utils
+        import torch
+
+        switch_plugin(plugin)
+        trainee = build(Case(stage=2, precision="fp16", scale_window=100, offload=offload))
+        engine, weight = trainee.engine, trainee.model.head.weight
+        engine.backward(engine(torch.ones(4, 5, dtype=torch.float16)).float().mean())
+        deepspeed.utils.safe_set_full_grad(weight, torch.full_like(weight, float("inf")))
+        engine.step()
+        return engine.skipped_steps
+
+    assert on_ranks(work, None) == on_ranks(work, PATCHED) == 1
