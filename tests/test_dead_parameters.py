@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from helpers import all_warnings, build, warnings_of
 
+from ds_gradfix.facts import within
 from ds_gradfix.verify.case import Case
 from ds_gradfix.verify.scenarios import FAMILIES
 
@@ -153,12 +154,14 @@ def test_healthy_runs_are_quiet(case):
     assert warnings_of(case) == []
 
 
-def test_unfreezing_is_quiet_where_the_wrapper_holds_frozen_parameters():
+def test_unfreezing_is_quiet_where_the_wrapper_holds_frozen_parameters(release):
+    held = within(release, "<=0.19.1")  # later ones leave them out, as ZeRO does
+
     def work():
         trainee = build(long("unfused", frozen=("middle",)))
         trainee.step(0)
         before = trainee.model.middle.requires_grad_(True).weight.clone()
         trainee.step(1)
-        assert not before.equal(trainee.model.middle.weight)
+        assert before.equal(trainee.model.middle.weight) != held
 
-    assert all_warnings(work) == []
+    assert ["Unfrozen after" in text for text in all_warnings(work)] == ([] if held else [True])
