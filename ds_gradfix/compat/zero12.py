@@ -7,7 +7,7 @@ from typing import Any
 
 from ..facts import Family
 from .adapter import MasterSlice, slices_of_partition
-from .lazy import dist
+from .lazy import dist, torch
 from .zero import ZeroAdapter
 
 
@@ -51,7 +51,7 @@ class Zero12Adapter(ZeroAdapter):
         return [key for each in ([dtype] if dtype else sorted(buckets, key=str)) for _, _, key in buckets[each].params]
 
     def unreduced(self) -> list[tuple[Any, int]]:
-        """(parameter, group) for each gradient that this backward has neither reduced nor put into a bucket."""
+        """(parameter, group) for each trainable one that this backward has neither reduced nor put into a bucket."""
         reduced, waiting = self.optimizer.params_already_reduced, set(self.keys_in_bucket())
         if sum(reduced) + len(waiting) == len(reduced):
             return []
@@ -60,11 +60,18 @@ class Zero12Adapter(ZeroAdapter):
             for group, params in enumerate(self.parameter_groups())
             for param in params
             if not (reduced[self.key_of(param)] or self.key_of(param) in waiting)
+            and param.requires_grad
             and param.numel()
-            and self.optimizer.get_gradient_for_reduction(param) is not None
         ]
 
+    def holds_sum(self, param: Any) -> bool:
+        return self.optimizer.get_gradient_for_reduction(param) is not None
+
     def queue_for_reduction(self, param: Any, group: int) -> None:
+        """Zeros stand in where this rank has no sum."""
+        if not self.holds_sum(param):
+            param.grad = torch.zeros_like(param)
+            self.gradient_of(param)
         self.optimizer.reduce_ready_partitions_and_remove_grads(param, group)
 
     def parameter_groups(self) -> list[list[Any]]:

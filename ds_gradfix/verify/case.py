@@ -57,7 +57,8 @@ class Case:
     frozen: tuple[str, ...] = ()  # layers frozen before initialize, and still given to the optimizer
     frozen_group: bool = False  # they make up the first group
     frozen_later: tuple[str, ...] = ()  # layers frozen in step 1 only
-    unused: str | None = None  # when the optional layer is left out: step, first_micro, last_micro, rank or always
+    # When the optional layer is left out: step, first_micro, last_micro, rank, rank_and_last_micro or always.
+    unused: str | None = None
     tied: bool = False
     empty_param: bool = False
     checkpointing: str | None = None  # reentrant or nonreentrant
@@ -103,6 +104,7 @@ class Case:
             "first_micro": step > 0 and micro == 0,
             "last_micro": step > 0 and micro == self.accumulation - 1,
             "rank": replica == 0,
+            "rank_and_last_micro": step > 0 and (replica == 0 or micro == self.accumulation - 1),
             "always": True,
         }
         return not left_out.get(self.unused or "", False)

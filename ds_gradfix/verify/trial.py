@@ -58,7 +58,9 @@ def failed_outcome(failure: RanksFailed) -> Outcome:
         problem = Problem("hang", f"ranks {sorted(failure.errors)} did not finish")
     else:
         lines = next(iter(failure.errors.values())).strip().splitlines()
-        problem = Problem("crash", next((line for line in lines[1:] if line and line[0] != " "), lines[0])[:200])
+        # A traceback's first unindented line names the error. A rank that died has only left its log.
+        after_header = lines[1:] if lines[0].startswith("Traceback") else []
+        problem = Problem("crash", next((line for line in after_header if line and line[0] != " "), lines[0])[:200])
     return Outcome([problem], traceback=str(failure))
 
 

@@ -12,6 +12,7 @@ _AUTOCAST = (">=0.17.2",)
 # Up to 0.18.1, DeepSpeed raises for a weight that is larger than the bucket and is reduced in another dtype.
 _FP16_AUTOCAST = Case(stage=2, autocast="fp16", clip=CLIP, groups=2, zero={"reduce_bucket_size": 100})
 _DENSE_LAYERS = ("stem", "early", "optional", "middle", "late", "head")  # frozen, so that the experts make up the norm
+_OVERLAP = {"overlap_comm": True}
 _IMMEDIATE = {"bf16": {"enabled": True, "immediate_grad_update": True}}
 _WITHOUT_ZERO = ("plain", "fused", "unfused")
 
@@ -49,7 +50,8 @@ SCENARIOS = [
     on_family("gas-scaling", "plain", "penalty", accumulation=3, loss="penalty"),
     on_family("gas-scaling", "pipeline"),
     Scenario("gas-scaling", "no-sync", Case(stage=1, accumulation=2, boundaries="no_sync"), (">=0.16.0",)),
-    on_family("zero1-leftovers", "zero1", accumulation=2, unused="last_micro", zero={"overlap_comm": True}),
+    on_family("zero1-leftovers", "zero1", accumulation=2, unused="last_micro", zero=_OVERLAP),
+    on_family("zero1-leftovers", "zero1", "one-rank", accumulation=2, unused="rank_and_last_micro", zero=_OVERLAP),
     on_family("zero2-accumulation", "zero2", accumulation=3),
     on_family("zero2-accumulation", "zero2", "repeated", accumulation=2, boundaries="repeated"),
     on_family("offload-accumulation", "zero2-offload", accumulation=3),
