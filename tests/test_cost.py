@@ -22,6 +22,8 @@ UNDER_ZERO = {
     for stage, offload in [(1, False), (2, False), (2, True), (3, False), (3, True)]
     for precision in ("bf16", "fp16")
 }
+OVERLAPPED_ZERO1 = Case(1, "fp16", scale_window=100, accumulation=2, zero={"overlap_comm": True})
+UNDER_ZERO["zero1-fp16-overlapped"] = OVERLAPPED_ZERO1
 
 
 def count_step(case, plugin):
@@ -62,14 +64,18 @@ def added(case, baseline=None):
 
 
 @pytest.mark.parametrize("name", UNDER_ZERO)
-def test_nothing_is_added_under_zero(name, release):
+def test_nothing_is_added_under_zero(name):
     more = added(UNDER_ZERO[name])
-    assert max(more["collectives"], more["elements allocated"]) <= 0
-    # There ZeRO-3 reads the norm itself, right after we have, and hands the framework a float.
-    read_twice = name.startswith("zero3-bf16") and within(release, "<=0.14.0", ">=0.14.3,<=0.14.4")
-    assert more["host syncs"] <= read_twice
+    assert max(more["collectives"], more["elements allocated"], more["host syncs"]) <= 0
     # A skip is decided on the host. Where stock never asks, the one read of the norm moves into the step.
     assert more["host syncs in a bare loop"] <= (0 if "fp16" in name else 1)
+
+
+def test_ranks_agree_on_leftovers_only_when_a_step_accumulates_and_misses_a_layer(release):
+    def collectives(**changes):
+        return added(replace(OVERLAPPED_ZERO1, **changes))["collectives"]
+
+    assert collectives(unused="always") - collectives(unused="always", accumulation=1) == within(release, ">=0.13.0")
 
 
 @pytest.mark.parametrize(("name", "reads"), [("plain", 2), ("fused", 0), ("unfused", 0), ("bf16-optimizer", 1)])

@@ -89,6 +89,7 @@ class Seam(Enum):
         *_each((ZERO12, ZERO3), "get_grad_norm_direct"),
         *_each((ZERO12, ZERO3), "complete_grad_norm_calculation_for_cpu_offload"),
     )
+    ZERO3_TOTAL_NORM = (ZERO3.function("get_global_norm", optional=True),)
     HALF_NORM = (FUSED.function("get_global_norm"), UNFUSED.function("get_global_norm"))
     BF16_DENSE_NORM = (BF16.function("get_global_norm_of_tensors"),)
     BF16_MOE_NORM = (BF16.function("get_norm_with_moe_layers", optional=True),)

@@ -122,6 +122,14 @@ class ZeroAdapter(OptimizerAdapter):
         if self.computes_norm and self.scaled_norm is None:
             self._call_norm_method()
 
+    def read_norm(self) -> float:
+        """From `norm_result`, with one host sync."""
+        # ZeRO-3 returns the groups' norms. ZeRO-1/2 returns their total, with the markers squared away.
+        parts = self.norm_result if isinstance(self.norm_result, list) else [self.norm_result]
+        values = parallel.as_floats([*parts, *self.group_norms])
+        marked = any(value < 0 for value in values)
+        return parallel.combine_norms(values if marked else values[: len(parts)])
+
     def discard_gradients(self, params: list[Any]) -> None:
         if self.offloads:
             # The gradient itself may be on its way to the CPU, or on disk. It is cleared at the inner step.
@@ -172,10 +180,6 @@ def _measure_once(measure: Call, optimizer: ZeroAdapter) -> object:
     if not optimizer.stepping:
         return measure.proceed()
     if optimizer.scaled_norm is None:
-        result = optimizer.norm_result = measure.proceed()
-        # ZeRO-3 returns the groups' norms. ZeRO-1/2 returns their total, with the markers squared away.
-        parts = result if isinstance(result, list) else [result]
-        values = parallel.as_floats([*parts, *optimizer.group_norms])
-        marked = any(value < 0 for value in values)
-        optimizer.scaled_norm = parallel.combine_norms(values if marked else values[: len(parts)])
+        optimizer.norm_result = measure.proceed()
+        optimizer.scaled_norm = optimizer.read_norm()
     return optimizer.norm_result

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ..facts import Family
+from . import parallel
 from .adapter import MasterSlice
+from .call import Call, Hooks
 from .lazy import accelerator, dist, torch
+from .seams import ZERO3, Seam
 from .shadow import shadowed
 from .zero import ZeroAdapter
 
@@ -58,6 +63,17 @@ class Zero3Adapter(ZeroAdapter):
         """Inside, the CPU Adam kernel leaves writing the model's weights to a separate, later copy."""
         return shadowed(self.optimizer, _can_copy_back_from_cpu_adam=lambda *args, **kwargs: False)
 
+    def read_norm(self) -> float:
+        """Up to 0.14.4 the step sums the groups' norms on the host. Then that read, ahead of its turn, serves both."""
+        total_of = vars(sys.modules[ZERO3.module]).get("get_global_norm")
+        if total_of is None or not all(map(torch.is_tensor, self.norm_result)):
+            return super().read_norm()
+        unmarked = [norm.masked_fill(norm < 0, math.inf) for norm in self.norm_result]
+        return parallel.combine_norms([total_of(unmarked)])
+
+    def observers(self) -> Hooks:
+        return {**super().observers(), Seam.ZERO3_TOTAL_NORM: _sum_once}
+
     def parameter_groups(self) -> list[list[Any]]:
         return self.optimizer.fp16_groups
 
@@ -73,3 +89,9 @@ class Zero3Adapter(ZeroAdapter):
                 if first < param.ds_numel:
                     yield MasterSlice(param, index, master, start, min(size, param.ds_numel - first), first)
                 start += size
+
+
+def _sum_once(total: Call, optimizer: Zero3Adapter) -> object:
+    norms = total.first
+    was_read = norms is optimizer.norm_result and all(map(torch.is_tensor, norms)) and not optimizer.norm_is_bad
+    return optimizer.scaled_norm if was_read else total.proceed()
