@@ -46,17 +46,19 @@ class Audit(Watcher):
 
     def _note(self, keys: Iterable[int]) -> None:
         """A bucket at a time: a hook for each parameter would add 1% to an iteration."""
-        history = self._history
-        for moment, key in enumerate(keys, self._reductions + 1):
+        history, moment = self._history, self._reductions
+        for key in keys:
+            moment += 1
             count, moments = history.get(key, (0, 0))
-            history[key], self._reductions = (count + 1, (moments * 1009 + moment) % _MODULUS), moment
+            history[key] = count + 1, (moments * 1009 + moment) % _MODULUS
+        self._reductions = moment
 
     def _note_bucket(self, reduce: Call, optimizer: Zero12Adapter) -> object:
         self._note(optimizer.keys_in_bucket(reduce.argument("comm_dtype")))
         return reduce.proceed()
 
     def _note_partitions(self, partition: Call, optimizer: ZeroAdapter) -> object:
-        self._note(map(optimizer.key_of, partition.argument("params_to_release")))
+        self._note(map(id, partition.argument("params_to_release")))
         return partition.proceed()
 
     def _measure(self, step: Call, optimizer: OptimizerAdapter) -> object:
@@ -100,7 +102,8 @@ class Audit(Watcher):
         engine, names = self.optimizer.engine, self.names()
         params = self.optimizer.optimized_parameters()
         if isinstance(self.optimizer, ZeroAdapter):
-            history = [self._history.get(self.optimizer.key_of(param), (0, 0)) for param in params]
+            key_of = id if self.run.family is Family.ZERO3 else self.optimizer.key_of  # the cheapest in each hook
+            history = [self._history.get(key_of(param), (0, 0)) for param in params]
             self._history, self._reductions = {}, 0
             differing = parallel.differ_among_replicas(engine, params, [count for count, _ in history])
             reordered = parallel.differ_among_replicas(engine, params, [moments for _, moments in history])

@@ -23,15 +23,18 @@ def clear_unwritten_slices(step: Call, optimizer: Zero12Adapter) -> object:
     return step.proceed()
 
 
-class _Fresh(dict[Any, bool]):
-    """For each parameter with a gradient in this step: whether its last one came at the boundary."""
+class _Fresh(dict[int, bool]):
+    """For each parameter with a gradient in this step: whether its last one came at the boundary.
+
+    By id(), since a tensor's own hash is a Python call.
+    """
 
 
 def overwrite_only_first(partition: Call, optimizer: Zero3Adapter) -> object:
     fresh = partition.memory(_Fresh)
     params, gradients = partition.argument("params_to_release"), partition.argument("grad_partitions")
-    seen = [param in fresh for param in params]
-    fresh.update(dict.fromkeys(params, optimizer.at_boundary))
+    seen = [key in fresh for key in map(id, params)]
+    fresh.update(dict.fromkeys(map(id, params), optimizer.at_boundary))
     buffers: list[Any] = []
     for add in sorted(set(seen)):
         partition.replace("params_to_release", [each for each, known in zip(params, seen) if known == add])
@@ -45,12 +48,12 @@ def complete_gradients(step: Call, optimizer: Zero3Adapter) -> object:
     fresh = step.memory(_Fresh)
     # With nothing at all noted, the gradients came by a path that we do not see, such as DeepCompile's.
     if fresh and optimizer.offloads:
-        if missing := [param for param in optimizer.parameters() if not fresh.get(param)]:
+        if missing := [param for param in optimizer.parameters() if not fresh.get(id(param))]:
             optimizer.hand_in_zeros(missing)
             step.acted()
     elif fresh:
         for param in optimizer.parameters():
-            if param not in fresh:
+            if id(param) not in fresh:
                 optimizer.gradient_buffers[param.ds_id].zero_()
                 step.acted()
     return start_afresh(step, optimizer)
