@@ -13,6 +13,7 @@ import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import torch
@@ -78,7 +79,10 @@ def make_step(tensors: int, stage: int) -> Callable[[], None]:
         "bf16": {"enabled": True},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1e4, "allgather_bucket_size": 1e6},
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), 1e-5), config=config)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    # That check is quadratic in the tensors, and would take many minutes for 20,000.
+    with mock.patch.object(deepspeed.DeepSpeedEngine, "_check_for_duplicates"):
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
     def step() -> None:
         engine.backward(engine())

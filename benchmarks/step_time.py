@@ -28,7 +28,7 @@ from ds_gradfix.compat.seams import Seam
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.ranks import device_count, run_ranks
 from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.rig import half_matmul_in_fp32
+from ds_gradfix.verify.wide_matmul import half_matmul_in_fp32
 
 VARIANTS = ("stock", "control", "patched", "guard")
 LAYERS, WIDTH, ROWS, TOKENS = 120, 256, 4, 32

@@ -16,7 +16,8 @@ import ds_gradfix
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.rig import half_matmul_in_fp32, prepare_cpu
+from ds_gradfix.verify.rig import prepare_cpu
+from ds_gradfix.verify.wide_matmul import half_matmul_in_fp32
 
 RANKS, MICRO_BATCH, TOKENS = 2, 2, 48
 

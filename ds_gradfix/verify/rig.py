@@ -32,20 +32,21 @@ def prepare_cpu() -> None:
     import torch._dynamo  # an optimizer imports it on first use, which would happen in every forked rank
 
     torch.set_num_threads(1)
-    _import_deepspeed()
-    _widen_accelerator()
-    _mend_cpu_paths()
+    release = installed_release() or ""
+    _import_deepspeed(release)
+    _widen_accelerator(release)
+    _mend_cpu_paths(release)
     with contextlib.suppress(ImportError):  # newer releases load this, and torch's compiler, with their first engine
         importlib.import_module("deepspeed.runtime.zero.muon.original_muon")
     gc.collect()
     gc.freeze()  # DeepSpeed collects often while it builds an engine
 
 
-def _import_deepspeed() -> None:
+def _import_deepspeed(release: str) -> None:
     stand_ins = []
-    if within(installed_release() or "", "<0.15"):
+    if within(release, "<0.15"):
         _supply_removed_names()
-    if within(installed_release() or "", "<=0.14.0"):
+    if within(release, "<=0.14.0"):
         stand_ins = [name for name in _INTEL_MODULES if importlib.util.find_spec(name) is None]
     sys.modules.update({name: types.ModuleType(name) for name in stand_ins})
     try:
@@ -67,7 +68,7 @@ def _supply_removed_names() -> None:
     vars(numpy).setdefault("BUFSIZE", 8192)
 
 
-def _widen_accelerator() -> None:
+def _widen_accelerator(release: str) -> None:
     import torch
     from deepspeed.accelerator import get_accelerator
 
@@ -75,9 +76,9 @@ def _widen_accelerator() -> None:
     accelerator._communication_backend_name = "gloo"
     accelerator.is_fp16_supported = lambda: True
     accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
-    if within(installed_release() or "", "<0.15"):  # ZeRO-3 on a single rank waits for it
+    if within(release, "<0.15"):  # ZeRO-3 on a single rank waits for it
         type(accelerator).current_stream = lambda *args: types.SimpleNamespace(synchronize=lambda: None)
-    if within(installed_release() or "", "==0.14.2"):  # FP16_Optimizer takes the rank, as text, for a device
+    if within(release, "==0.14.2"):  # FP16_Optimizer takes the rank, as text, for a device
         accelerator.current_device = lambda: "cpu"
     # As on a GPU, this must take a bare number too.
     type(accelerator).FloatTensor = property(lambda self: functools.partial(torch.tensor, dtype=torch.float32))
@@ -103,13 +104,12 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-def _mend_cpu_paths() -> None:
+def _mend_cpu_paths(release: str) -> None:
     """Faults that only CPU tensors meet, and that would hide or mimic the real defects."""
     import torch
     from deepspeed.runtime import engine
     from deepspeed.runtime.zero import partition_parameters, stage_1_and_2
 
-    release = installed_release() or ""
     # These match type names that CPU tensors lack, and so reduce nothing.
     stage_1_and_2.split_half_float_double = lambda tensors: list(_by_dtype(tensors).values())
     if within(release, "<0.13.2"):
@@ -152,19 +152,3 @@ class _WithStream:
 def _split_for_old_engine(original: Callable[..., Any], tensors: list[Any]) -> Any:
     dense = list(_by_dtype(tensors).items())
     return ([], dense) if isinstance(original([]), tuple) else dense
-
-
-def half_matmul_in_fp32() -> contextlib.AbstractContextManager[Any]:
-    """For real models. Most CPUs multiply bf16 matrices very slowly; an accelerator also sums in fp32."""
-    import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    products = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
-
-    class Widened(TorchDispatchMode):
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if operator in products and args[0].dtype in (torch.bfloat16, torch.float16):
-                return operator(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
-            return operator(*args, **kwargs or {})
-
-    return Widened()

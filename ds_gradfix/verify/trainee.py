@@ -85,13 +85,13 @@ class Trainee:
             self.model.optional.active = case.uses_optional(index, micro, self.replica)
             handle = model.inject_fault(case, self.params, index, micro, self.replica)
             if case.pipeline:
-                self.engine.train_batch(self._batch(index, each) for each in range(case.accumulation))
+                self.engine.train_batch(self.batch(index, each) for each in range(case.accumulation))
             else:
                 self._micro_step(index, micro)
             if handle is not None:
                 handle.remove()
 
-    def _batch(self, step: int, micro: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def batch(self, step: int, micro: int) -> tuple[torch.Tensor, torch.Tensor]:
         return model.batch(self.case, step, micro, self.replica, self.device)
 
     def _micro_step(self, step: int, micro: int) -> None:
@@ -100,7 +100,7 @@ class Trainee:
         if case.boundaries not in ("auto", "repeated"):
             engine.set_gradient_accumulation_boundary(last)
         with engine.no_sync() if case.boundaries == "no_sync" and not last else nullcontext():
-            x, target = self._batch(step, micro)
+            x, target = self.batch(step, micro)
             if not case.caller_divides:
                 engine.backward(model.loss_of(case, engine, self.model, x, target))
             elif case.loss == "inside":  # as in Trainer, the forward divides, and its output is passed on as it is

@@ -28,7 +28,7 @@ class Workload:
         self._loop_stream = accelerator().Stream() if usage.own_stream else accelerator().current_stream()
         # Loaded ahead, as a prefetching loader would: a blocking copy to the device drains the stream.
         micro_steps = itertools.product(range(case.steps), range(case.accumulation))
-        self._batches = {each: self.trainee._batch(*each) for each in micro_steps}
+        self._batches = {each: self.trainee.batch(*each) for each in micro_steps}
         self._losses: list[Any] = []
         self._accumulators: list[Any] = []
         self.side_stream: Any = accelerator().Stream() if usage.side_layers else None
@@ -51,7 +51,7 @@ class Workload:
 
     def train(self) -> None:
         self._loop_stream.wait_stream(accelerator().current_stream())
-        with accelerator().stream(self._loop_stream), shadowed(self.trainee, _batch=lambda *key: self._batches[key]):
+        with accelerator().stream(self._loop_stream), shadowed(self.trainee, batch=lambda *key: self._batches[key]):
             for index in range(self.case.steps):
                 self.trainee.step(index)
 
