@@ -44,6 +44,10 @@ def data_parallel_group(engine: Any) -> Any:
     return engine.mpu.get_data_parallel_group() if engine.pipeline_parallelism else engine.seq_data_parallel_group
 
 
+def data_parallel_size(engine: Any) -> int:
+    return int(dist.get_world_size(data_parallel_group(engine)))
+
+
 def is_expert(param: Any) -> bool:
     return not getattr(param, "allreduce", True)
 
@@ -143,7 +147,7 @@ def own_squares(engine: Any, gradients: Iterable[tuple[Any, Any]], partitioned: 
     With `partitioned`, each element of a gradient lies on one data-parallel rank only.
     """
     tensor_rank = tensor_parallel_rank(engine)
-    dense_copies = dist.get_world_size(data_parallel_group(engine))
+    dense_copies = data_parallel_size(engine)
     by_share: dict[float, list[Any]] = defaultdict(list)
     for param, gradient in gradients:
         copies = dist.get_world_size(replica_group(engine, param)) if is_expert(param) else dense_copies

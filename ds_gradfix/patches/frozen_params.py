@@ -12,8 +12,8 @@ from typing import Any
 
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call, Hooks
-from ..compat.lazy import dist, torch
-from ..compat.parallel import data_parallel_group
+from ..compat.lazy import torch
+from ..compat.parallel import data_parallel_size
 from ..compat.seams import Seam
 from ..compat.zero3 import Zero3Adapter
 from ..facts import ONEBIT_OPTIMIZERS, Family, Run
@@ -32,7 +32,7 @@ def _trainable(group: dict[str, Any]) -> list[Any]:
 
 def keep_frozen_groups(build: Call, optimizer: OptimizerAdapter) -> object:
     """Lends each all-frozen group one small parameter. Dropping the group would put schedulers out of step."""
-    ranks = dist.get_world_size(data_parallel_group(optimizer.engine))
+    ranks = data_parallel_size(optimizer.engine)
 
     def cost(param: Any) -> tuple[bool, int]:
         partition = 2 * -(-param.numel() // (2 * ranks))

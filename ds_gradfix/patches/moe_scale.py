@@ -15,7 +15,7 @@ from .patch import Patch
 
 
 def shrink(gradient: Any, expert_group: str, optimizer: OptimizerAdapter) -> None:
-    ranks = dist.get_world_size(parallel.data_parallel_group(optimizer.engine))
+    ranks = parallel.data_parallel_size(optimizer.engine)
     gradient.detach().div_(ranks / dist.get_world_size(parallel.expert_replica_group(expert_group)))
 
 

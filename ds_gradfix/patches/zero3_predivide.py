@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..compat import parallel
 from ..compat.call import Call
-from ..compat.lazy import dist
 from ..compat.seams import Seam
 from ..compat.zero3 import Zero3Adapter
 from ..facts import Family
@@ -13,9 +12,7 @@ from .patch import Patch
 
 def drop_needless_factor(build: Call, optimizer: Zero3Adapter) -> object:
     """ZeRO-3 divides by the number of ranks before it sums in any case, which is all that this factor asks for."""
-    if build.argument("gradient_predivide_factor") == dist.get_world_size(
-        parallel.data_parallel_group(optimizer.engine)
-    ):
+    if build.argument("gradient_predivide_factor") == parallel.data_parallel_size(optimizer.engine):
         build.replace("gradient_predivide_factor", 1.0)
         build.acted()
     return build.proceed()
