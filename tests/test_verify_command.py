@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 import pytest
-from helpers import SCRIPTS, run_command
+from helpers import SCRIPTS, run_command, run_python
 
 from ds_gradfix.verify.own_config import ScaledConfig
 
@@ -30,6 +30,16 @@ def test_the_table_shows_stock_wrong_and_patched_right(tmp_path):
     assert "right: error" in row and "wrong: step 2" in row
     assert done.stdout.startswith("DeepSpeed") and done.stdout.endswith("stock fails 1 and patched fails 0.\n")
     assert "[1/1]" in done.stderr and "\x1b" not in done.stdout + done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_cache_that_is_written_at_exit_is_removed_too(tmp_path):
+    code = """
+import atexit, os
+from ds_gradfix.cli import main
+main(["verify", "--cpu", "--only", "no such"])
+atexit.register(os.makedirs, os.path.join(os.environ["TRITON_CACHE_DIR"], "table"))"""
+    run_python(code, TMPDIR=str(tmp_path))
     assert list(tmp_path.iterdir()) == []
 
 

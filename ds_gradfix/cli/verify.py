@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import io
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -59,9 +61,8 @@ def run(options: argparse.Namespace) -> int:
         raise GradfixError(f"verify needs DeepSpeed {OLDEST_RELEASE} or later, and found {release or 'none'}.")
     unapply()  # under DS_GRADFIX=1; each trial switches the plugin on or off for itself
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks are cleaned up
-    with tempfile.TemporaryDirectory(prefix="ds_gradfix_") as caches, reusing_ranks():
-        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
-            os.environ.setdefault(variable, caches)
+    _use_temporary_caches()
+    with reusing_ranks():
         verify = _verify_patches if options.config is None else _verify_config
         results, notes = verify(options, release, settings, 0 if options.cpu else device_count())
     if not results:
@@ -70,6 +71,14 @@ def run(options: argparse.Namespace) -> int:
         json.dumps(_as_data(release, results, notes), indent=2) if options.json else _as_table(release, results, notes)
     )
     return int(any(result.patched.problems for result in results))
+
+
+def _use_temporary_caches() -> None:
+    """They are removed at exit, and last of all: where Triton is installed, DeepSpeed writes to one as Python ends."""
+    caches = tempfile.mkdtemp(prefix="ds_gradfix_")
+    atexit.register(shutil.rmtree, caches, ignore_errors=True)
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
+        os.environ.setdefault(variable, caches)
 
 
 def _verify_patches(
