@@ -137,7 +137,7 @@ def test_a_skip_and_a_spike_inside_a_logging_window_show():
 def test_lora_under_reentrant_checkpointing():
     def adjust(model):
         model.gradient_checkpointing_enable({"use_reentrant": True})
-        model.disable_input_require_grads()  # as older transformers leave it
+        model.get_input_embeddings()._forward_hooks.clear()  # newer transformers make the input need a gradient
 
     _, _, (text,) = patched(run_trainer, adjust, {"modules_to_save": ["lm_head"]})
     assert "h.*.attn.c_attn.lora_A.default.weight (2)" in text and "h.*.attn (GPT2Attention) (2)" in text

@@ -3,12 +3,13 @@
 import pytest
 from helpers import build, on_ranks
 
+from ds_gradfix.facts import within
 from ds_gradfix.verify.case import Case
 from ds_gradfix.verify.trial import PATCHED, switch_plugin
 
 
 @pytest.mark.parametrize("offload", [False, True])
-def test_the_step_is_skipped_as_in_stock(offload):
+def test_the_step_is_skipped_as_in_stock(offload, release):
     def work(plugin):
         import deepspeed.utils
         import torch
@@ -21,4 +22,5 @@ def test_the_step_is_skipped_as_in_stock(offload):
         engine.step()
         return engine.skipped_steps
 
-    assert on_ranks(work, None) == on_ranks(work, PATCHED) == 1
+    leaves_a_trace = not offload or within(release, ">=0.17.1")  # see docs/limits.md
+    assert on_ranks(work, None) == on_ranks(work, PATCHED) == leaves_a_trace
