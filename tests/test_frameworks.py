@@ -1,5 +1,6 @@
 """Through the real frameworks, on two ranks: Trainer, TRL, accelerate and Lightning."""
 
+import importlib.metadata
 import logging
 import math
 import os
@@ -9,6 +10,7 @@ import pytest
 from helpers import ROOT, run_command
 
 import ds_gradfix
+from ds_gradfix.facts import within
 from ds_gradfix.verify.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.rig import prepare_cpu
 from ds_gradfix.verify.trial import captured_messages
@@ -140,7 +142,9 @@ def test_lora_under_reentrant_checkpointing():
         model.get_input_embeddings()._forward_hooks.clear()  # newer transformers make the input need a gradient
 
     _, _, (text,) = patched(run_trainer, adjust, {"modules_to_save": ["lm_head"]})
-    assert "h.*.attn.c_attn.lora_A.default.weight (2)" in text and "h.*.attn (GPT2Attention) (2)" in text
+    # The outermost module whose hooks run inside the checkpoint.
+    cut = "h.* (GPT2Block)" if within(importlib.metadata.version("transformers"), "<5") else "h.*.attn (GPT2Attention)"
+    assert "h.*.attn.c_attn.lora_A.default.weight (2)" in text and f"{cut} (2)" in text
     assert "use_reentrant=False" in text
 
 
