@@ -81,6 +81,11 @@ def config_sets_clipping(engine: Any) -> bool:
     return "gradient_clipping" in engine._config._param_dict
 
 
+def may_accumulate(engine: Any) -> bool:
+    """The same on every rank, which a count of this step's backwards need not be."""
+    return engine.gradient_accumulation_steps() > 1 or engine._is_gradient_accumulation_boundary is not None
+
+
 def compiles_reduction(engine: Any) -> bool:
     """DeepCompile reduces gradients in its own kernels, past the methods that we wrap."""
     return hasattr(type(engine), "is_deepcompile_enabled") and bool(engine.is_deepcompile_enabled())

@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ..compat import parallel
 from ..compat.call import Call
+from ..compat.engines import may_accumulate
 from ..compat.seams import Seam
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family
 from .patch import Patch
 
 
-@dataclass
-class _Backwards:
-    count: int = 0  # since the last reduction
-
-
-def count_backward(backward: Call, optimizer: Zero12Adapter) -> object:
-    backward.memory(_Backwards).count += 1
-    return backward.proceed()
-
-
 def reduce_leftovers(epilogue: Call, optimizer: Zero12Adapter) -> object:
-    backwards, engine = epilogue.memory(_Backwards), optimizer.engine
-    # The config speaks for a bare loss.backward(), which is not counted.
-    accumulated, backwards.count = backwards.count > 1 or engine.gradient_accumulation_steps() > 1, 0
+    engine = optimizer.engine
     # A pipeline overrules overlap_comm.
-    if accumulated and not engine.pipeline_parallelism and (unreduced := optimizer.unreduced()):
+    if may_accumulate(engine) and not engine.pipeline_parallelism and (unreduced := optimizer.unreduced()):
         # Perhaps only some ranks have used the layer, and all must fill their buckets alike.
         held = {param for param, _ in unreduced if optimizer.holds_sum(param)}
         params = optimizer.parameters()
@@ -45,6 +32,6 @@ PATCH = Patch(
     releases=(">=0.13.0",),
     trigger="ZeRO-1 with overlap_comm",
     needed=lambda run: run.family is Family.ZERO12 and run.stage == 1 and run.overlap_comm,
-    hooks={Seam.BACKWARD: count_backward, Seam.REDUCE_EPILOGUE: reduce_leftovers},
+    hooks={Seam.REDUCE_EPILOGUE: reduce_leftovers},
     occasion="a parameter is used in a step, but not in its last micro-batch",
 )
