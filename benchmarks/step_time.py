@@ -15,6 +15,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import os
 import platform
 import random
 import statistics
@@ -104,9 +105,33 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
+def take_own_cores() -> None:
+    """gloo's polling thread wakes on the core of a thread that holds its lock, and spins there until the next tick.
+
+    That would be a quarter of a ZeRO-3 iteration, and half of its noise. A batch thread does not preempt on waking.
+    """
+    if platform.system() == "Linux":
+        cores = sorted(os.sched_getaffinity(0))
+        own = cores[torch.distributed.get_rank() :: torch.distributed.get_world_size()] or cores
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, own)
+            os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+
+
+def gather_as_stock_does() -> None:
+    """The rig gathers ZeRO-3's parameters one by one. That would lengthen stock's iteration, and flatter the ratio."""
+    from deepspeed.runtime.zero.partition_parameters import Init
+
+    Init._allgather_params_coalesced = Init._allgather_params_coalesced.__wrapped__
+
+
 def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
     """One rank's seconds per iteration, round by round."""
-    keep_freed_memory()
+    on_cpu = accelerator().device_name() == "cpu"
+    if on_cpu:
+        keep_freed_memory()
+        take_own_cores()
+        gather_as_stock_does()
     stock_functions = seam_functions()
     ds_gradfix.apply()
     patched_functions = seam_functions()
@@ -124,9 +149,8 @@ def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
         if variant == "patched":
             patched_functions = seam_functions()  # some are wrapped only now
     seconds: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
-    widened = options.model and accelerator().device_name() == "cpu"
     gc.freeze()  # a full collection would charge one engine for the objects of all four
-    with half_matmul_in_fp32() if widened else contextlib.nullcontext():
+    with half_matmul_in_fp32() if options.model and on_cpu else contextlib.nullcontext():
         for number in range(WARM_UP + options.rounds):
             playing = VARIANTS if number < WARM_UP + GUARD_ROUNDS else VARIANTS[:-1]
             for variant in chance.sample(playing, len(playing)):
