@@ -60,7 +60,7 @@ def note_source_groups(build: Call, optimizer: Zero3Adapter) -> object:
 
 def leave_out_frozen(step: Call, optimizer: OptimizerAdapter) -> object:
     memory = step.memory(_Frozen)
-    frozen = [param for param in optimizer.parameters() if not param.requires_grad]
+    frozen = [param for group in optimizer.parameter_groups() for param in group if not param.requires_grad]
     memory.slices = {}
     if frozen:
         optimizer.discard_gradients(frozen)

@@ -33,8 +33,12 @@ class _Fresh(dict[int, bool]):
 def overwrite_only_first(partition: Call, optimizer: Zero3Adapter) -> object:
     fresh = partition.memory(_Fresh)
     params, gradients = partition.argument("params_to_release"), partition.argument("grad_partitions")
-    seen = [key in fresh for key in map(id, params)]
-    fresh.update(dict.fromkeys(map(id, params), optimizer.at_boundary))
+    keys = list(map(id, params))
+    seen = list(map(fresh.__contains__, keys))
+    fresh.update(dict.fromkeys(keys, optimizer.at_boundary))
+    if len(set(seen)) == 1:  # the usual bucket, which need not be split
+        with optimizer.accumulating(seen[0]):
+            return partition.proceed()
     buffers: list[Any] = []
     for add in sorted(set(seen)):
         partition.replace("params_to_release", [each for each, known in zip(params, seen) if known == add])
@@ -51,7 +55,7 @@ def complete_gradients(step: Call, optimizer: Zero3Adapter) -> object:
         if missing := [param for param in optimizer.parameters() if not fresh.get(id(param))]:
             optimizer.hand_in_zeros(missing)
             step.acted()
-    elif fresh:
+    elif 0 < len(fresh) < sum(map(len, optimizer.parameter_groups())):
         for param in optimizer.parameters():
             if id(param) not in fresh:
                 optimizer.gradient_buffers[param.ds_id].zero_()
