@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import settings
@@ -9,6 +11,9 @@ from ds_gradfix.verify.releases import use_release
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
+
+# Read now, before the CPU rig hides the cards from this process and its children.
+DEVICE_VARIABLES = {name: os.environ.get(name) for name in ("DS_ACCELERATOR", "CUDA_VISIBLE_DEVICES")}
 
 
 def pytest_addoption(parser):
@@ -35,3 +40,28 @@ def release():
 def trials_share_ranks():
     with reusing_ranks():
         yield
+
+
+@pytest.fixture(scope="session")
+def card_count():
+    environment = {name: value for name, value in {**os.environ, **DEVICE_VARIABLES}.items() if value is not None}
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.run(command, env=environment, capture_output=True, check=True, timeout=120).stdout)
+
+
+@pytest.fixture
+def cards(card_count, monkeypatch):
+    if not card_count:
+        pytest.skip("needs a card")
+    for name, value in DEVICE_VARIABLES.items():
+        monkeypatch.delenv(name, raising=False)
+        if value is not None:
+            monkeypatch.setenv(name, value)
+    return card_count
+
+
+@pytest.fixture(params=[pytest.param(False, id="cpu"), pytest.param(True, id="card", marks=pytest.mark.gpu)])
+def on_device(request):
+    if request.param:
+        request.getfixturevalue("cards")
+    return request.param

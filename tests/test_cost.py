@@ -1,6 +1,8 @@
 """What a healthy step that is not audited costs, in counts. Times are in benchmarks/."""
 
+import warnings
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -26,7 +28,20 @@ OVERLAPPED_ZERO1 = Case(1, "fp16", scale_window=100, accumulation=2, zero={"over
 UNDER_ZERO["zero1-fp16-overlapped"] = OVERLAPPED_ZERO1
 
 
-def count_step(case, plugin):
+@contextmanager
+def waits_for_the_card(counts):
+    """As CUDA sees them, so a blocking copy to the card counts too."""
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda text, *where: counts.update(["host syncs"] * ("synchronizing CUDA" in str(text)))
+        torch.cuda.set_sync_debug_mode("warn")
+        yield
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def count_step(case, plugin, on_device):
     import torch
     from deepspeed.accelerator import get_accelerator
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -50,23 +65,27 @@ def count_step(case, plugin):
     trainee = build(replace(case, clip=CLIP))
     for step in range(4):
         trainee.step(step)
-    with shadowed(get_accelerator(), synchronize=lambda *args: counts.update(["host syncs"])), Reads(), Kernels():
+    reads = waits_for_the_card(counts) if on_device else Reads()
+    with shadowed(get_accelerator(), synchronize=lambda *args: counts.update(["host syncs"])), reads, Kernels():
         trainee.step(4)
         counts["host syncs in a bare loop"] = counts["host syncs"]
         float(trainee.engine.get_global_grad_norm() or 0)  # as Trainer and accelerate do after every step
     return counts
 
 
-def added(case, baseline=None):
-    stock, patched = run_ranks(lambda: [count_step(case, baseline), count_step(case, {})], ranks=case.ranks)[0]
+def added(case, baseline=None, on_device=False):
+    stock, patched = (
+        run_ranks(count_step, case, plugin, on_device, ranks=case.ranks, on_device=on_device, reusable=True)[0]
+        for plugin in (baseline, {})
+    )
     assert min(stock["collectives"], stock["elements allocated"], stock["host syncs"]) > 0
     return {key: patched[key] - stock[key] for key in patched}
 
 
 @pytest.mark.parametrize("name", UNDER_ZERO)
-def test_nothing_is_added_under_zero(name):
-    more = added(UNDER_ZERO[name])
-    assert max(more["collectives"], more["elements allocated"], more["host syncs"]) <= 0
+def test_nothing_is_added_under_zero(name, on_device):
+    more = added(UNDER_ZERO[name], on_device=on_device)
+    assert max(more["collectives"], more["elements allocated"], more["host syncs"]) <= 0, more
     # A skip is decided on the host. Where stock never asks, the one read of the norm moves into the step.
     assert more["host syncs in a bare loop"] <= (0 if "fp16" in name else 1)
 
@@ -79,9 +98,9 @@ def test_ranks_agree_on_leftovers_only_when_a_step_accumulates_and_misses_a_laye
 
 
 @pytest.mark.parametrize(("name", "reads"), [("plain", 2), ("fused", 0), ("unfused", 0), ("bf16-optimizer", 1)])
-def test_only_reads_of_the_norm_are_added_without_zero(name, reads, release):
+def test_only_reads_of_the_norm_are_added_without_zero(name, reads, release, on_device):
     # Where stock takes no step at all, the baseline has the one patch that makes it take one.
     no_step = name == "fused" and within(release, ">=0.17.6,<=0.18.1")
-    more = added(FAMILIES[name], {"disable": set(PATCH_NAMES) - {"fp16-early-return"}} if no_step else None)
+    more = added(FAMILIES[name], {"disable": set(PATCH_NAMES) - {"fp16-early-return"}} if no_step else None, on_device)
     assert max(more["collectives"], more["elements allocated"]) <= 0
     assert more["host syncs in a bare loop"] <= reads

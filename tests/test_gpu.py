@@ -1,26 +1,22 @@
-"""On real cards: `pytest -m gpu`. Each test has a rehearsal on the CPU, which shows that its logic holds."""
+"""What only a real card can show. `pytest -m gpu` runs these, and every test that takes `on_device`."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 from lightning_run import train_with_lightning
+from trainer_run import train_through_a_nan
 
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.scenarios import SCENARIOS, streams
+from ds_gradfix.verify.scenarios import SCENARIOS
 from ds_gradfix.verify.scenarios.streams import HEAD_FITS, TWO_STREAMS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.usage import PLAIN_USAGE
 from ds_gradfix.verify.trial import run_trial, switch_plugin
 
 RELEASE = installed_release()
-# Read at collection, before the CPU rig hides the cards from this process and its children.
-DEVICE_VARIABLES = {name: os.environ.get(name) for name in ("DS_ACCELERATOR", "CUDA_VISIBLE_DEVICES")}
 
 # One NCCL rank, because gloo blocks the host. With the releases on which stock DeepSpeed takes damage.
 RACES = {
@@ -33,7 +29,7 @@ each_race = pytest.mark.parametrize(("case", "usage", "damaged"), RACES.values()
 
 
 def fused_adam_cases():
-    """Every replayed scenario of a repair that fits on one card, with FusedAdam in place of its own optimizer."""
+    """Every replayed scenario of a repair that fits on one card, on DeepSpeed's own Adam: FusedAdam, or CPU Adam."""
     repairs = {patch.name for patch in PATCHES if patch.repairs}
     found = {}
     for scenario in SCENARIOS:
@@ -41,28 +37,10 @@ def fused_adam_cases():
         if case.frozen_later:
             # Up to the thaw. A flat buffer has one Adam step count, where PyTorch's stands still for a frozen layer.
             case = replace(case, steps=2)
-        fits = not (case.pipeline or case.experts or case.tensor_parallel or case.offload)
+        fits = not (case.pipeline or case.experts or case.tensor_parallel)
         if fits and scenario.runner is None and scenario.patch in repairs and scenario.can_run(RELEASE):
             found.setdefault(repr(case), pytest.param(case, id=scenario.id))
     return list(found.values())
-
-
-@pytest.fixture(scope="module")
-def card_count():
-    environment = {name: value for name, value in {**os.environ, **DEVICE_VARIABLES}.items() if value is not None}
-    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.run(command, env=environment, capture_output=True, check=True, timeout=120).stdout)
-
-
-@pytest.fixture
-def cards(card_count, monkeypatch):
-    if not card_count:
-        pytest.skip("needs a card")
-    for name, value in DEVICE_VARIABLES.items():
-        monkeypatch.delenv(name, raising=False)
-        if value is not None:
-            monkeypatch.setenv(name, value)
-    return card_count
 
 
 def assert_forced_and_cured(stock, patched, damaged):
@@ -96,23 +74,19 @@ def test_forced_race_rehearsal(case, usage, damaged):
     assert stock.in_order == check_streams(case, None, usage, schedules=0)[0].in_order
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("scenario", streams.SCENARIOS, ids=lambda scenario: scenario.id)
-def test_stream_scenario_across_cards(cards, scenario):
-    if cards < scenario.case.ranks:
-        pytest.skip(f"needs {scenario.case.ranks} cards")
-    outcome = scenario.run({}, on_device=True)
-    assert outcome.problems == [], outcome.traceback
-
-
 @pytest.mark.parametrize("case", fused_adam_cases())
-@pytest.mark.parametrize("on_device", [pytest.param(True, marks=pytest.mark.gpu), False], ids=["card", "rehearsal"])
-def test_scenario_with_fused_adam(request, on_device, case):
-    if on_device:
-        request.getfixturevalue("cards")
-    # The first run on a card compiles the kernel.
-    outcome = run_trial(case, {}, seconds=600 if on_device else 30, on_device=on_device)
+def test_scenario_with_fused_adam(on_device, case):
+    outcome = run_trial(case, {}, on_device=on_device)
     assert outcome.problems == [], outcome.traceback
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", [2, 3])
+def test_trainer_with_lora_skips_a_nan_and_goes_on_learning(cards, stage):
+    (logs, (warning,)), _ = run_ranks(train_through_a_nan, stage, seconds=120, on_device=True)
+    assert "Step 7 was skipped" in warning and "h.1.attn.c_attn.lora_B" in warning
+    assert [entry["skipped_steps"] for entry in logs] == [0] * 6 + [1] * 14
+    assert 0 < logs[-1]["loss"] < logs[0]["loss"] and logs[-1]["grad_norm"] <= 0.01 < logs[-1]["grad_norm_pre_clip"]
 
 
 @pytest.mark.gpu

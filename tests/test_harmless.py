@@ -15,8 +15,8 @@ FORCED = {"enable": [patch.name for patch in PATCHES if patch.repairs and patch.
 
 
 @pytest.mark.parametrize("name", CONTROLS)
-def test_a_healthy_run_keeps_its_bits(name):
-    stock, patched = run_trial(CONTROLS[name], None), run_trial(CONTROLS[name], PATCHED)
+def test_a_healthy_run_keeps_its_bits(name, on_device):
+    stock, patched = (run_trial(CONTROLS[name], plugin, on_device=on_device) for plugin in (None, PATCHED))
     assert patched.problems == [] and patched.warnings == [], patched.traceback
     assert stock.problems or stock.digest == patched.digest
 

@@ -24,15 +24,15 @@ def test_every_patch_has_a_scenario():
 
 
 @scenarios(lambda scenario: scenario.patch in REPAIRS)
-def test_patched_run_is_right(scenario):
-    outcome = scenario.run({})
+def test_patched_run_is_right(scenario, on_device):
+    outcome = scenario.run({}, on_device)
     assert outcome.problems == [], outcome.traceback
 
 
 @pytest.mark.parametrize("name", [name for name, patch in REPAIRS.items() if within(RELEASE, *patch.releases)])
-def test_stock_is_wrong_and_this_patch_is_the_cure(name):
+def test_stock_is_wrong_and_this_patch_is_the_cure(name, on_device):
     own = [scenario for scenario in RUNNABLE if scenario.patch == name]
-    assert any(scenario.run(None).problems and scenario.run({"disable": [name]}).problems for scenario in own)
+    assert any(all(each.run(plugin, on_device).problems for plugin in (None, {"disable": [name]})) for each in own)
 
 
 @pytest.mark.parametrize("name", [patch.name for patch in PATCHES if not patch.repairs])

@@ -25,15 +25,17 @@ from typing import Any, TypeVar
 from ..compat.lazy import accelerator, torch
 from ..errors import GradfixError
 from .reuse import ProcessWideState
-from .rig import prepare_cpu
+from .rig import prepare_cpu, prepare_torch
 
 Result = TypeVar("Result")
 Job = tuple[Callable[..., Any], tuple, float]  # the work, its arguments and its time limit
 
 _GRACE_SECONDS = 0.5  # for the other ranks to fail in turn, or to print their stacks
-_SPAWN_SECONDS = 300  # for importing torch, and compiling DeepSpeed's kernels
+_SPAWN_SECONDS = 300  # for importing torch and DeepSpeed
 _JOBS_PER_GROUP = 150  # engines pile up in a rank
 _COUNT_DEVICES = """
+from ds_gradfix.verify.rig import prepare_torch
+prepare_torch()
 from deepspeed.accelerator import get_accelerator
 accelerator = get_accelerator()
 print(0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
@@ -74,6 +76,7 @@ def run_ranks(
     """Each rank's result, from fresh processes.
 
     CPU ranks are forked, with DeepSpeed already imported. Ranks on a device are spawned, so `work` must pickle.
+    They share cards if there are too few.
     `reusable` work pickles too, and leaves nothing patched. Inside `reusing_ranks()` it may get a used group.
     """
     pool = _pool if reusable else None
@@ -136,7 +139,7 @@ class _Group:
         waiting = {pipe: rank for rank, pipe in enumerate(self.pipes)}
         results: dict[int, Any] = {}
         errors: dict[int, tuple[float, str]] = {}
-        deadline = time.monotonic() + seconds + (_SPAWN_SECONDS if self.on_device else 0)
+        deadline = time.monotonic() + seconds + (_SPAWN_SECONDS if self.on_device and self.jobs == 1 else 0)
         while waiting and (left := deadline - time.monotonic()) > 0:
             for pipe in multiprocessing.connection.wait(list(waiting), left):
                 rank = waiting.pop(pipe)
@@ -205,12 +208,22 @@ def _die_with_parent(parent: int) -> None:
 def _join_group(rank: int, ranks: int, folder: Path, seconds: float, on_device: bool) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(LOCAL_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    if on_device:
+        _take_card(rank, ranks)
     import deepspeed
 
-    if on_device:
-        accelerator().set_device(rank)
     backend = accelerator().communication_backend_name()
     store = torch.distributed.FileStore(str(folder / "store"), ranks)
     timeout = timedelta(seconds=seconds + _SPAWN_SECONDS)
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
     deepspeed.init_distributed(backend)
+
+
+def _take_card(rank: int, ranks: int) -> None:
+    prepare_torch()
+    cards = accelerator().device_count()
+    if cards < ranks:
+        # NCCL refuses two ranks on one card, unless it takes them for different hosts. They then talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(LOCAL_RANK=str(rank % cards))
+    accelerator().set_device(rank % cards)

@@ -1,4 +1,4 @@
-"""Makes the CPU behave like an accelerator, for every supported release. Stock and patched runs get it alike."""
+"""Lets every supported release run on today's torch, and on the CPU as on a card. Stock and patched get it alike."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ def prepare_cpu() -> None:
     """Imports DeepSpeed for gloo ranks on the CPU. Call it before anything else imports torch or DeepSpeed."""
     os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     os.environ.setdefault("LOCAL_SIZE", "1")  # or counting devices runs numactl
-    os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # old releases pickle their loss scaler
     if "lo" in dict(socket.if_nameindex()).values():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     import torch
@@ -33,6 +32,7 @@ def prepare_cpu() -> None:
 
     torch.set_num_threads(1)
     release = installed_release() or ""
+    prepare_torch()
     _import_deepspeed(release)
     _widen_accelerator(release)
     _mend_cpu_paths(release)
@@ -42,10 +42,15 @@ def prepare_cpu() -> None:
     gc.freeze()  # DeepSpeed collects often while it builds an engine
 
 
+def prepare_torch() -> None:
+    """All that a rank on a card gets. Call it before DeepSpeed is imported."""
+    os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # old releases pickle their loss scaler
+    if within(installed_release() or "", "<0.15"):
+        _supply_removed_names()
+
+
 def _import_deepspeed(release: str) -> None:
     stand_ins = []
-    if within(release, "<0.15"):
-        _supply_removed_names()
     if within(release, "<=0.14.0"):
         stand_ins = [name for name in _INTEL_MODULES if importlib.util.find_spec(name) is None]
     sys.modules.update({name: types.ModuleType(name) for name in stand_ins})

@@ -34,11 +34,11 @@ class Snapshot:
 
 
 def make_optimizer(case: Case, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    from deepspeed.ops.adam import FusedAdam
+    from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
     factory = model.optimizer_factory(case)
-    if case.fused and case.optimizer == "adam" and accelerator().device_name() != "cpu" and not case.offload:
-        return FusedAdam(groups, **factory.keywords)
+    if case.fused and case.optimizer == "adam" and accelerator().device_name() != "cpu":
+        return (DeepSpeedCPUAdam if case.offload else FusedAdam)(groups, **factory.keywords)
     optimizer = factory(groups)
     if case.fused:  # the engine only asks isinstance
         optimizer.__class__ = type(type(optimizer).__name__, (type(optimizer), FusedAdam), {"set_grad_none": True})

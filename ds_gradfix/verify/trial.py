@@ -19,6 +19,7 @@ from .rig import prepare_cpu
 
 Plugin = Mapping[str, Any]  # the arguments of apply()
 PATCHED: Plugin = {}
+_COMPILE_SECONDS = 300  # for DeepSpeed's Adam kernels, on first use
 
 
 def run_trial(
@@ -43,7 +44,7 @@ def run_trial(
             check_norm,
             switch_at_resume,
             ranks=case.ranks,
-            seconds=seconds,
+            seconds=seconds + _COMPILE_SECONDS * (on_device and case.fused),
             on_device=on_device,
             reusable=True,
         )
