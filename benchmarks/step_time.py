@@ -142,8 +142,7 @@ def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
             setattr(owner, name, function)
 
     chance, iterations = random.Random(seed), {}
-    built = ("patched", "guard") if options.one_engine else VARIANTS
-    for variant in chance.sample(built, len(built)):
+    for variant in chance.sample(VARIANTS, len(VARIANTS)):
         switch_to(variant)
         iterations[variant] = make_iteration(options, guard=variant == "guard")
         if variant == "patched":
@@ -158,7 +157,7 @@ def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
                 torch.distributed.barrier()
                 accelerator().synchronize()
                 start = time.perf_counter()
-                iterations.get(variant, iterations["patched"])()
+                iterations[variant]()
                 accelerator().synchronize()
                 seconds[variant].append(time.perf_counter() - start)
     assert ds_gradfix.status().patches["post-clip-norm"].times_acted == WARM_UP + options.rounds
@@ -185,7 +184,6 @@ def main() -> None:
     parser.add_argument("--model", help=f"a causal language model; default: {LAYERS} Linear({WIDTH}, {WIDTH}) layers")
     parser.add_argument("--lora", action="store_true", help="with --model")
     parser.add_argument("--builds", type=int, default=4, help="fresh ranks and engines, since memory layout matters")
-    parser.add_argument("--one-engine", action="store_true", help="stock is the patched engine, with its wrappers off")
     parser.add_argument("--rounds", type=int, default=75, help="per build")
     options = parser.parse_args()
     if options.deepspeed:
