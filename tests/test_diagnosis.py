@@ -9,7 +9,7 @@ import pytest
 from helpers import build, on_ranks, train, warnings_of
 
 import ds_gradfix
-from ds_gradfix.diagnose.watcher import grouped
+from ds_gradfix.diagnose.naming import grouped
 from ds_gradfix.verify.case import Case, Fault
 from ds_gradfix.verify.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
@@ -127,7 +127,7 @@ def test_the_trace_comes_off_again(monkeypatch):
         trainee, counts = build(Case(fault=Fault(math.nan))), []
         for step in range(5):
             trainee.step(step)
-            counts.append(len(trainee.model.head._forward_hooks))
+            counts.append(len(trainee.model.head.weight._backward_hooks or ()))
         return counts
 
     assert on_ranks(work) == [0, 1, 1, 0, 0]

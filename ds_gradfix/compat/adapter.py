@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -29,14 +29,18 @@ class MasterSlice(NamedTuple):
     param_start: int
 
     def of(self, flat: Any) -> Any:
-        """This slice of the master, or of a tensor that is laid out like it."""
-        return flat.detach().view(-1).narrow(0, self.start, self.length)
+        """This slice of the master, or of a tensor that is laid out like it. A whole one keeps its shape."""
+        tensor = flat.detach()
+        return tensor if tensor.numel() == self.length else tensor.view(-1).narrow(0, self.start, self.length)
 
 
 def slices_of_partition(
     params: Iterable[Any], group: int, flat_weights: Any, master: Any, partition: int
 ) -> Iterator[MasterSlice]:
-    """For parameters that are views of one flat buffer. Their addresses allow for any order and padding."""
+    """For parameters that are views of one flat buffer. Their addresses allow for any order and padding.
+
+    So they must be read before the script runs, which may move a parameter's data.
+    """
     first = partition * master.numel()
     for param in params:
         offset = (param.data_ptr() - flat_weights.data_ptr()) // flat_weights.element_size()
@@ -63,7 +67,10 @@ class OptimizerAdapter(ABC):
         self.stepping = False
         self.step_scale = 1.0  # the loss scale that this step's gradients carry
         self.scaled_norm: float | None = None
-        self.culprits: list[Any] = []  # on a bad step, the parameters whose gradient is bad on this rank
+        # Called on a bad step, at the last moment at which the gradients at fault can be told from the others.
+        self.note_culprits: Callable[[], object] = lambda: None
+        self._master_slices: list[MasterSlice] = []
+        self._sliced_masters: list[Any] = []
 
     @property
     def engine(self) -> Any:
@@ -115,7 +122,6 @@ class OptimizerAdapter(ABC):
     @contextmanager
     def step_in_progress(self) -> Iterator[None]:
         self.stepping, self.step_scale, self.scaled_norm = True, self.loss_scale, None
-        self.culprits = []
         try:
             yield
         finally:
@@ -141,18 +147,27 @@ class OptimizerAdapter(ABC):
         """Sets what engine.get_global_grad_norm() returns."""
         self.engine._global_grad_norm = norm
 
-    @cached_property
+    @property
     def master_slices(self) -> list[MasterSlice]:
-        return list(self._find_master_slices())
+        self.find_master_slices()
+        return self._master_slices
+
+    def find_master_slices(self) -> None:
+        """Anew whenever the masters are others: BAdam rebuilds them, and a plain optimizer can be given more."""
+        masters = self.masters()
+        if list(map(id, masters)) != list(map(id, self._sliced_masters)):
+            self._master_slices, self._sliced_masters = list(self._slice_masters()), masters
+
+    def masters(self) -> list[Any]:
+        """The tensors that the inner optimizer steps."""
+        return [master for group in self.inner.param_groups for master in group["params"]]
 
     def parameters(self) -> list[Any]:
         """The model's parameters that the optimizer has taken on, on any data-parallel rank."""
         return [param for group in self.parameter_groups() for param in group]
 
-    def discard_gradients(self, params: list[Any]) -> None:
-        """Takes these parameters' gradients out of the coming step and its norm."""
-        for param in params:
-            param.grad = None
+    def discard_gradients(self, params: list[Any]) -> None:  # noqa: B027
+        """Takes whatever is left of these parameters' gradients out of the coming step and its norm."""
 
     def rescaled(self, ratio: float) -> None:  # noqa: B027
         """Called when the loss scale has changed at a moment that DeepSpeed does not expect."""
@@ -175,11 +190,6 @@ class OptimizerAdapter(ABC):
         """(parameter, gradient) as they are between backward and the update."""
         return [(param, param.grad) for param in self.parameters() if param.grad is not None] or self.gradients()
 
-    def note_culprits(self) -> None:
-        pending = self.pending_gradients()
-        squares = parallel.as_floats([parallel.sum_of_squares([gradient.detach()]) for _, gradient in pending])
-        self.culprits = [param for (param, _), square in zip(pending, squares) if not math.isfinite(square)]
-
     @abstractmethod
     def observers(self) -> Hooks:
         """Hooks that fill in `scaled_norm`. They stand inside those of every patch."""
@@ -188,4 +198,4 @@ class OptimizerAdapter(ABC):
     def parameter_groups(self) -> list[list[Any]]: ...
 
     @abstractmethod
-    def _find_master_slices(self) -> Iterator[MasterSlice]: ...
+    def _slice_masters(self) -> Iterator[MasterSlice]: ...

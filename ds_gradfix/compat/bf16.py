@@ -13,6 +13,7 @@ from .call import Call, Hooks
 from .lazy import dist
 from .seams import Seam
 from .shadow import shadowed
+from .tensors import sum_of_squares
 
 
 class Bf16Adapter(OptimizerAdapter):
@@ -62,7 +63,7 @@ class Bf16Adapter(OptimizerAdapter):
         if norms_agree and not self.tensor_parallel:
             return self.norm_is_bad
         # The norm leaves out replicated parameters on all but the first tensor-parallel rank.
-        local = parallel.sum_of_squares(self.optimizer.fp32_groups_gradients_flat)
+        local = sum_of_squares(self.optimizer.fp32_groups_gradients_flat)
         return parallel.on_any_rank(self.engine, ~local.isfinite() | self.norm_is_bad)
 
     def abandon_step(self) -> None:
@@ -84,7 +85,10 @@ class Bf16Adapter(OptimizerAdapter):
     def parameter_groups(self) -> list[list[Any]]:
         return self.optimizer.bf16_groups
 
-    def _find_master_slices(self) -> Iterator[MasterSlice]:
+    def masters(self) -> list[Any]:
+        return list(self.optimizer.fp32_groups_flat_partition)
+
+    def _slice_masters(self) -> Iterator[MasterSlice]:
         optimizer = self.optimizer
         for index, params in enumerate(self.parameter_groups()):
             flat, master = optimizer.bf16_groups_flat[index], optimizer.fp32_groups_flat_partition[index]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -46,6 +48,16 @@ class Call:
     def proceed(self) -> Any:
         """Runs the hooks further in, and then DeepSpeed's own code."""
         return run_chain(self._chain[1:], self._adapter, self._original, self.args, self.kwargs)
+
+    def proceed_within(self, context: AbstractContextManager[object]) -> Any:
+        """Like proceed(), with `context` around the wrapped code alone. The hooks further in do not see it."""
+
+        @functools.wraps(self._original)
+        def original(*args: Any, **kwargs: Any) -> Any:
+            with context:
+                return self._original(*args, **kwargs)
+
+        return run_chain(self._chain[1:], self._adapter, original, self.args, self.kwargs)
 
     def argument(self, name: str, default: Any = None) -> Any:
         position = self._position(name)

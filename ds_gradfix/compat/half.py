@@ -15,6 +15,7 @@ from .call import Call, Hooks
 from .lazy import torch
 from .seams import FUSED, Seam
 from .shadow import shadowed
+from .tensors import as_floats
 
 
 class HalfAdapter(OptimizerAdapter):
@@ -47,7 +48,8 @@ class HalfAdapter(OptimizerAdapter):
 
     def copy_weights_to_masters(self) -> None:
         for piece in self.master_slices:
-            piece.of(piece.master).copy_(piece.param.detach().flatten())
+            master = piece.of(piece.master)
+            master.copy_(piece.param.detach().reshape(master.shape))
 
     def whole_norm(self) -> float:
         """The scaled norm over all ranks' parts of the model, in DeepSpeed's notation: -1 if it is bad."""
@@ -61,12 +63,8 @@ class HalfAdapter(OptimizerAdapter):
         """The same answer on every rank, once the norm is known."""
         bad = self.skipped or self.norm_is_bad
         # Finite fp16 values cannot overflow the norm. bf16 ones can, on one rank alone if they are its own.
-        ranks_may_differ = self.engine.has_moe_layers or not self._gradients_were_reduced()
+        ranks_may_differ = self.engine.has_moe_layers or not parallel.gradients_are_reduced(self.engine)
         return parallel.on_any_rank(self.engine, bad) if self.engine.bfloat16_enabled() and ranks_may_differ else bad
-
-    def _gradients_were_reduced(self) -> bool:
-        engine = self.engine
-        return bool(vars(engine).get("pipeline_enable_backward_allreduce", engine.enable_backward_allreduce))
 
     def abandon_step(self) -> None:
         """Tidies up after a step that was left between its norm and its update."""
@@ -83,7 +81,7 @@ class HalfAdapter(OptimizerAdapter):
 
 
 def _note_norm(combine: Call, optimizer: HalfAdapter) -> object:
-    optimizer.scaled_norm = parallel.combine_norms(parallel.as_floats(combine.first))
+    optimizer.scaled_norm = parallel.combine_norms(as_floats(combine.first))
     return combine.proceed()
 
 
@@ -123,7 +121,10 @@ class FusedAdapter(HalfAdapter):
         if timer is not None and timer.started_:
             timer.stop()
 
-    def _find_master_slices(self) -> Iterator[MasterSlice]:
+    def masters(self) -> list[Any]:
+        return list(self.optimizer.fp32_groups_flat)
+
+    def _slice_masters(self) -> Iterator[MasterSlice]:
         for index, (params, master) in enumerate(zip(self.parameter_groups(), self.optimizer.fp32_groups_flat)):
             start = 0
             for param in params:
@@ -135,7 +136,6 @@ class UnfusedAdapter(HalfAdapter):
     family = Family.UNFUSED
 
     def discard_gradients(self, params: list[Any]) -> None:
-        super().discard_gradients(params)
         if self.engine.mpu is None:
             return
         # A group with no gradient at all would leave out a collective that the other stages take part in.
@@ -144,7 +144,7 @@ class UnfusedAdapter(HalfAdapter):
                 smallest = min(group, key=torch.numel)
                 smallest.grad = torch.zeros_like(smallest)
 
-    def _find_master_slices(self) -> Iterator[MasterSlice]:
+    def _slice_masters(self) -> Iterator[MasterSlice]:
         for index, (params, masters) in enumerate(zip(self.parameter_groups(), self.optimizer.fp32_groups)):
             for param, master in zip(params, masters):
                 yield MasterSlice(param, index, master, 0, param.numel(), 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 
@@ -23,3 +24,9 @@ def accelerator() -> Any:
     from deepspeed.accelerator import get_accelerator
 
     return get_accelerator()
+
+
+def compile_check() -> Callable[[], bool]:
+    """torch's own is_compiling. Code that may be traced must hold this itself: the compiler cannot follow an import."""
+    public = getattr(getattr(torch, "compiler", None), "is_compiling", None)  # from torch 2.3
+    return public or getattr(torch._utils, "is_compiling", bool)

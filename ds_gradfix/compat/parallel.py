@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .lazy import accelerator, dist, groups, torch
+from .tensors import sum_of_squares
 
 # Above this, the sum of squares no longer fits in fp32.
 LARGEST_NORM = math.sqrt(3.4028234663852886e38)
@@ -48,6 +49,15 @@ def data_parallel_size(engine: Any) -> int:
     return int(dist.get_world_size(data_parallel_group(engine)))
 
 
+def ranks_in(group: Any) -> list[int]:
+    return [dist.get_global_rank(group, index) for index in range(dist.get_world_size(group))]
+
+
+def gradients_are_reduced(engine: Any) -> bool:
+    """By the engine, before the step. The 1-bit optimizers turn that off, and so can a script."""
+    return bool(vars(engine).get("pipeline_enable_backward_allreduce", engine.enable_backward_allreduce))
+
+
 def is_expert(param: Any) -> bool:
     return not getattr(param, "allreduce", True)
 
@@ -75,21 +85,21 @@ def speaks_for_stage(engine: Any) -> bool:
     return dist.get_rank(data_parallel_group(engine)) == 0 and tensor_parallel_rank(engine) == 0
 
 
-def _spanning_groups(engine: Any) -> list[Any]:
+def spanning_groups(engine: Any) -> list[Any]:
     """A collective on each of these in turn reaches every rank that trains this model."""
     spanning = (data_parallel_group(engine), model_parallel_group(engine))
     return [group for group in spanning if group is not None and dist.get_world_size(group) > 1]
 
 
 def reduce_everywhere(engine: Any, values: Any, operation: str = "SUM") -> Any:
-    for group in _spanning_groups(engine):
+    for group in spanning_groups(engine):
         dist.all_reduce(values, op=getattr(dist.ReduceOp, operation), group=group)
     return values
 
 
 def gather_everywhere(engine: Any, item: Any) -> list[Any]:
     items = [item]
-    for group in _spanning_groups(engine):
+    for group in spanning_groups(engine):
         gathered: list[Any] = [None] * dist.get_world_size(group)
         torch.distributed.all_gather_object(gathered, items, group=group)
         items = [each for part in gathered for each in part]
@@ -107,17 +117,18 @@ def max_over_replicas(engine: Any, flags: Sequence[Any]) -> list[Any]:
     return _largest(values, data_parallel_group(engine)).tolist()
 
 
-def differ_among_replicas(engine: Any, params: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+def on_any_replica(engine: Any, condition: bool) -> bool:
+    return bool(max_over_replicas(engine, [condition])[0])
+
+
+def differ_among_replicas(engine: Any, params: Sequence[Any], values: Sequence[int]) -> list[Any]:
     """The parameters whose integer is not the same on all ranks that hold them."""
-    by_group: dict[Any, list[tuple[Any, Any]]] = defaultdict(list)
+    by_group: dict[Any, list[tuple[Any, int]]] = defaultdict(list)
     for param, value in zip(params, values):
         by_group[replica_group(engine, param)].append((param, value))
     differing = []
     for group, pairs in by_group.items():
-        own = [value for _, value in pairs]
-        numbers = (torch.stack(own) if torch.is_tensor(own[0]) else torch.tensor(own)).to(
-            accelerator().current_device_name()
-        )
+        numbers = torch.tensor([value for _, value in pairs], device=accelerator().current_device_name())
         highest, negated_lowest = _largest(torch.stack([numbers, -numbers]), group)
         differing += [param for (param, _), differs in zip(pairs, (highest != -negated_lowest).tolist()) if differs]
     return differing
@@ -126,19 +137,6 @@ def differ_among_replicas(engine: Any, params: Sequence[Any], values: Sequence[A
 def on_any_rank(engine: Any, condition: Any) -> bool:
     flag = torch.as_tensor(condition, device=accelerator().current_device_name()).float().reshape(1)
     return bool(reduce_everywhere(engine, flag, "MAX").item())
-
-
-def sum_of_squares(tensors: Sequence[Any]) -> Any:
-    """In fp32, on the accelerator, without a host sync."""
-    dense = [each.coalesce().values() if each.is_sparse else each for each in tensors if each.numel()]
-    device = accelerator().current_device_name()
-    if not dense:
-        return torch.zeros((), device=device)
-    if all(each.dtype == torch.float32 for each in dense):
-        norms = torch._foreach_norm(dense)
-    else:
-        norms = [torch.linalg.vector_norm(each.float()) for each in dense]
-    return torch.stack([norm.to(device) for norm in norms]).square().sum()
 
 
 def own_squares(engine: Any, gradients: Iterable[tuple[Any, Any]], partitioned: bool = False) -> Any:
@@ -164,13 +162,6 @@ def norm_of_squares(engine: Any, shares: Iterable[Any]) -> float:
 
 def global_norm(engine: Any, gradients: Iterable[tuple[Any, Any]]) -> float:
     return norm_of_squares(engine, [own_squares(engine, gradients)])
-
-
-def as_floats(values: Sequence[Any]) -> list[float]:
-    """Reads a mixture of numbers and one-element tensors with a single host sync."""
-    tensors = [value.reshape(()) for value in values if torch.is_tensor(value)]
-    read = iter(torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else ())
-    return [float(next(read) if torch.is_tensor(value) else value) for value in values]
 
 
 def combine_norms(norms: Sequence[float]) -> float:

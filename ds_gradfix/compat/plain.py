@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..facts import Family, is_tested
-from ..gradients import params_with_grad
 from . import parallel
 from .adapter import MasterSlice, OptimizerAdapter
 from .call import Call, Hooks
@@ -49,7 +48,7 @@ class PlainAdapter(OptimizerAdapter):
         return self.clip_limit > 0 and self.engine.mpu is None and not self.engine.has_moe_layers
 
     def gradients(self) -> list[tuple[Any, Any]]:
-        return [(param, param.grad) for param in params_with_grad(self.parameters()) if param.grad is not None]
+        return [(param, param.grad) for param in self.parameters() if param.grad is not None]
 
     def measure_norm(self) -> float:
         if self.scaled_norm is None:
@@ -59,7 +58,7 @@ class PlainAdapter(OptimizerAdapter):
         return self.scaled_norm
 
     def optimized_parameters(self) -> list[Any]:
-        return [param for group in self.inner.param_groups for param in group["params"]]
+        return self.masters()
 
     def clip_by_whole_norm(self) -> float:
         """Stands in for the engine's clipping, which runs after any loss scale has been taken off."""
@@ -67,8 +66,9 @@ class PlainAdapter(OptimizerAdapter):
             self.scaled_norm = self.measure_norm() * self.step_scale
         norm = self.scaled_norm / self.step_scale
         if (factor := self.clip_factor(norm)) < 1:
-            for _, gradient in self.gradients():
-                gradient.detach().mul_(factor)
+            with torch.no_grad():  # not detach(), through which a sparse gradient does not change
+                for _, gradient in self.gradients():
+                    gradient.mul_(factor)
         return norm
 
     def observers(self) -> Hooks:
@@ -78,11 +78,7 @@ class PlainAdapter(OptimizerAdapter):
         # The engine clips all of the model, whatever the optimizer holds.
         return [list(self.engine.module.parameters())]
 
-    @property
-    def master_slices(self) -> list[MasterSlice]:  # not cached: groups can be added to a plain optimizer
-        return list(self._find_master_slices())
-
-    def _find_master_slices(self) -> Iterator[MasterSlice]:
+    def _slice_masters(self) -> Iterator[MasterSlice]:
         for index, group in enumerate(self.inner.param_groups):
             for param in group["params"]:
                 yield MasterSlice(param, index, param, 0, param.numel(), 0)
@@ -103,7 +99,7 @@ def _note_clipping_norm(clip: Call, optimizer: PlainAdapter) -> object:
     return norm
 
 
-def _with_alarm(params: list[Any], alarm: Callable[[], None]) -> list[Any]:
+def _with_alarm(params: list[Any], alarm: Callable[[], object]) -> list[Any]:
     """Clipping multiplies every gradient by a NaN factor, after which none can be told from the one at fault.
 
     The first parameter's stand-in sees the factor before any gradient does. That spares a pass of our own.
@@ -111,13 +107,14 @@ def _with_alarm(params: list[Any], alarm: Callable[[], None]) -> list[Any]:
     first = next((index for index, param in enumerate(params) if param.grad is not None), None)
     if first is None or params[first].grad.is_sparse:
         return params
-    gradient = params[first].grad.data
+    # Each .data is a tensor object of our own. With only one, a cycle would keep the gradient alive.
+    gradient, target = params[first].grad.data, params[first].grad.data
 
     def multiply(factor: Any) -> Any:
         if not factor > 0:
             alarm()
-        return torch.Tensor.mul_(gradient, factor)
+        return target.mul_(factor)
 
-    gradient.mul_ = multiply  # .data gave us a tensor object of our own
+    gradient.mul_ = multiply
     stand_in = SimpleNamespace(grad=SimpleNamespace(data=gradient), device=params[first].device)
     return [*params[:first], stand_in, *params[first + 1 :]]

@@ -58,6 +58,7 @@ class Seam(Enum):
     LOAD_CHECKPOINT = (ENGINE.method("load_checkpoint"),)
 
     # Forward and backward.
+    FORWARD = (ENGINE.method("forward"),)
     ROUTE = (GATE.method("forward"),)
     BACKWARD = (ENGINE.method("backward"),)
     SCALE_LOSS = (ENGINE.method("scale", optional=True),)
@@ -67,6 +68,7 @@ class Seam(Enum):
     ZERO_GRAD = _each((ENGINE, ZERO12, ZERO3), "zero_grad")
 
     # Reduction.
+    REDUCE = (ENGINE.method("allreduce_gradients"),)
     ALLREDUCE = (ENGINE.method("buffered_allreduce_fallback"),)
     ALLREDUCE_EXPERTS = (ENGINE.method("_reduce_expert_gradients"),)
     GRADIENT_TO_REDUCE = (ZERO12.method("get_gradient_for_reduction"),)

@@ -14,6 +14,7 @@ from .adapter import MasterSlice, OptimizerAdapter
 from .call import Call, Hooks
 from .seams import Seam
 from .shadow import shadowed
+from .tensors import as_floats, sum_of_squares
 
 
 class ZeroAdapter(OptimizerAdapter):
@@ -113,8 +114,8 @@ class ZeroAdapter(OptimizerAdapter):
         if not (self.offloads and vars(self.optimizer).get("local_overflow")):
             return
         norms = self.optimizer.norm_for_param_grads
-        if all(map(math.isfinite, parallel.as_floats(list(norms.values())))):
-            spoiled = parallel.sum_of_squares([]) + math.inf
+        if all(map(math.isfinite, as_floats(list(norms.values())))):
+            spoiled = sum_of_squares([]) + math.inf
             norms.update(dict.fromkeys(map(self.key_of, self.parameters()), spoiled))
 
     def measure_norm(self) -> None:
@@ -126,7 +127,7 @@ class ZeroAdapter(OptimizerAdapter):
         """From `norm_result`, with one host sync."""
         # ZeRO-3 returns the groups' norms. ZeRO-1/2 returns their total, with the markers squared away.
         parts = self.norm_result if isinstance(self.norm_result, list) else [self.norm_result]
-        values = parallel.as_floats([*parts, *self.group_norms])
+        values = as_floats([*parts, *self.group_norms])
         marked = any(value < 0 for value in values)
         return parallel.combine_norms(values if marked else values[: len(parts)])
 

@@ -80,7 +80,10 @@ class Zero12Adapter(ZeroAdapter):
     def _call_norm_method(self) -> None:
         self.optimizer.scaled_global_norm()
 
-    def _find_master_slices(self) -> Iterator[MasterSlice]:
+    def masters(self) -> list[Any]:
+        return list(self.optimizer.single_partition_of_fp32_groups)
+
+    def _slice_masters(self) -> Iterator[MasterSlice]:
         optimizer = self.optimizer
         for index, params in enumerate(optimizer.round_robin_bit16_groups):
             flat, master = optimizer.bit16_groups_flat[index], optimizer.single_partition_of_fp32_groups[index]

@@ -80,7 +80,10 @@ class Zero3Adapter(ZeroAdapter):
     def _call_norm_method(self) -> None:
         self.optimizer._get_norm_groups()
 
-    def _find_master_slices(self) -> Iterator[MasterSlice]:
+    def masters(self) -> list[Any]:
+        return list(self.optimizer.fp32_partitioned_groups_flat)
+
+    def _slice_masters(self) -> Iterator[MasterSlice]:
         for index, params in enumerate(self.parameter_groups()):
             master, start = self.optimizer.fp32_partitioned_groups_flat[index], 0
             for param in params:

@@ -4,5 +4,6 @@ from .audit import Audit
 from .bad_steps import BadSteps
 from .clip_limit import ClipLimit
 from .dead_parameters import DeadParameters
+from .outsiders import Outsiders
 
-WATCHERS = (Audit, DeadParameters, BadSteps, ClipLimit)
+WATCHERS = (Audit, Outsiders, DeadParameters, BadSteps, ClipLimit)

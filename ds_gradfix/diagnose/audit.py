@@ -8,26 +8,33 @@ from typing import Any
 
 from .. import messages
 from ..compat import parallel
-from ..compat.adapter import OptimizerAdapter
+from ..compat.adapter import OptimizerAdapter, full_size
 from ..compat.call import Call, Hooks
+from ..compat.lazy import accelerator
 from ..compat.seams import Seam
+from ..compat.tensors import checksum, read_numbers
 from ..compat.zero import ZeroAdapter
 from ..compat.zero12 import Zero12Adapter
 from ..facts import ONEBIT_OPTIMIZERS, Family, Run
 from ..settings import Settings
-from .watcher import Watcher, checksum, grouped
+from .naming import grouped
+from .watcher import Watcher
 
 FIRST_STEPS = 3
 _TOLERANCE = 0.02  # bf16 keeps under three digits
+# The CPU sums a long fp32 tensor inexactly, for DeepSpeed and for PyTorch's own clipping alike.
+_CPU_ERROR_PER_ELEMENT = 2**-28
 _MODULUS = 2**31 - 1
 
 
 class Audit(Watcher):
+    subject = "The audit"
+
     def __init__(self, optimizer: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(optimizer, run, settings)
         self._owed = FIRST_STEPS if settings.audit_every else 0  # a skipped step passes its audit on
         self._squares: list[Any] = []  # of what the inner optimizer has received in this step
-        self._measurable = True
+        self._measuring, self._measurable = False, True
         self._reductions = 0
         self._history: dict[int, tuple[int, int]] = {}  # by parameter key: how often it was reduced, and when
         self._reported: set[str] = set()
@@ -39,9 +46,9 @@ class Audit(Watcher):
         if not self.settings.audit_every:
             return {}
         return {
-            Seam.INNER_STEP: self._measure,
-            Seam.REDUCE_BUCKET: self._note_bucket,
-            Seam.PARTITION_GRADS: self._note_partitions,
+            Seam.INNER_STEP: self.observing(self._measure),
+            Seam.REDUCE_BUCKET: self.observing(self._note_bucket),
+            Seam.PARTITION_GRADS: self.observing(self._note_partitions),
         }
 
     def _note(self, keys: Iterable[int]) -> None:
@@ -53,31 +60,39 @@ class Audit(Watcher):
             history[key] = count + 1, (moments * 1009 + moment) % _MODULUS
         self._reductions = moment
 
-    def _note_bucket(self, reduce: Call, optimizer: Zero12Adapter) -> object:
-        self._note(optimizer.keys_in_bucket(reduce.argument("comm_dtype")))
-        return reduce.proceed()
+    def _note_bucket(self, reduce: Call) -> None:
+        assert isinstance(self.optimizer, Zero12Adapter)
+        self._note(self.optimizer.keys_in_bucket(reduce.argument("comm_dtype")))
 
-    def _note_partitions(self, partition: Call, optimizer: ZeroAdapter) -> object:
+    def _note_partitions(self, partition: Call) -> None:
         self._note(map(id, partition.argument("params_to_release")))
-        return partition.proceed()
 
-    def _measure(self, step: Call, optimizer: OptimizerAdapter) -> object:
-        if self._owed:
+    def _measure(self, step: Call) -> None:
+        optimizer = self.optimizer
+        if self._measuring:
             # Some kernels are handed the scale, and unscale and clip by themselves.
             self._measurable &= not step.kwargs and getattr(optimizer.inner, "grad_scale", None) is None
             self._squares.append(parallel.own_squares(optimizer.engine, optimizer.gradients(), optimizer.partitioned))
-        return step.proceed()
 
     def _around_step(self, step: Call, optimizer: OptimizerAdapter) -> object:
         if (optimizer.engine.global_steps + 1) % self.settings.audit_every == 0:
             self._owed = self._owed or 1
+        self._measuring, self._squares = self._owed > 0, []
         result = step.proceed()
+        self._measuring = False
         if self._owed and not optimizer.skipped:
             self._owed -= 1
-            self._check_norm()
-            self._check_ranks()
-        self._squares.clear()
+            self.meet(self._check)
         return result
+
+    def _check(self) -> None:
+        self._check_norm()
+        self._check_ranks()
+
+    def _tolerance(self) -> float:
+        if accelerator().device_name() != "cpu":
+            return _TOLERANCE
+        return max(_TOLERANCE, _CPU_ERROR_PER_ELEMENT * max(map(full_size, self.optimizer.parameters()), default=0))
 
     def _check_norm(self) -> None:
         optimizer, run = self.optimizer, self.run
@@ -86,11 +101,11 @@ class Audit(Watcher):
             return
         # Under ZeRO-3, a CPU kernel may step without the optimizer's step().
         unknown = not self._measurable or (not self._squares and run.family is Family.ZERO3 and run.offload)
-        received = parallel.norm_of_squares(optimizer.engine, [*self._squares, *([math.nan] if unknown else [])])
+        received = self.exchange(parallel.norm_of_squares, [*self._squares, *([math.nan] if unknown else [])])
         reported = optimizer.norms()[1]
         if reported is None or not math.isfinite(received) or "norm" in self._reported:
             return
-        if not math.isclose(received, reported, rel_tol=_TOLERANCE, abs_tol=1e-12):
+        if not math.isclose(received, reported, rel_tol=self._tolerance(), abs_tol=1e-12):
             self._reported.add("norm")
             messages.warn(
                 f"Audit of step {optimizer.engine.global_steps}: the optimizer received a gradient of norm "
@@ -99,14 +114,14 @@ class Audit(Watcher):
             )
 
     def _check_ranks(self) -> None:
-        engine, names = self.optimizer.engine, self.names()
+        names = self.names()
         params = self.optimizer.optimized_parameters()
         if isinstance(self.optimizer, ZeroAdapter):
             key_of = id if self.run.family is Family.ZERO3 else self.optimizer.key_of  # the cheapest in each hook
             history = [self._history.get(key_of(param), (0, 0)) for param in params]
             self._history, self._reductions = {}, 0
-            differing = parallel.differ_among_replicas(engine, params, [count for count, _ in history])
-            reordered = parallel.differ_among_replicas(engine, params, [moments for _, moments in history])
+            differing = self.exchange(parallel.differ_among_replicas, params, [count for count, _ in history])
+            reordered = self.exchange(parallel.differ_among_replicas, params, [moments for _, moments in history])
             self._report(
                 "order",
                 [names.get(param, "?") for param in differing or reordered],
@@ -118,7 +133,8 @@ class Audit(Watcher):
             )
         # ZeRO-3 has no copies, and 0/1 Adam lets them drift between its exchanges.
         if self.run.family is not Family.ZERO3 and self.run.optimizer != "zerooneadam":
-            differing = parallel.differ_among_replicas(engine, params, [checksum(param) for param in params])
+            checksums = read_numbers([checksum(param) for param in params])
+            differing = self.exchange(parallel.differ_among_replicas, params, checksums)
             self._report(
                 "weights",
                 [names.get(param, "?") for param in differing],

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .. import messages
 from ..compat import engines
 from ..compat.adapter import OptimizerAdapter
@@ -31,11 +33,16 @@ def describe_limit(optimizer: OptimizerAdapter) -> str:
 
 
 class ClipLimit(Watcher):
-    def outer_hooks(self) -> Hooks:
-        return {Seam.LOAD_CHECKPOINT: self._repeat_after_resume}
+    subject = "The report of the clip limit"
 
-    def _repeat_after_resume(self, load: Call, optimizer: OptimizerAdapter) -> object:
+    def outer_hooks(self) -> Hooks:
+        return {Seam.LOAD_CHECKPOINT: self._around_load}
+
+    def _around_load(self, load: Call, optimizer: OptimizerAdapter) -> object:
         result = load.proceed()
-        if result and result[0] is not None:  # the path that was loaded
-            messages.info(f"Resumed at step {optimizer.engine.global_steps}; {describe_limit(optimizer)}")
+        self.attempt(self._repeat_after_resume, result)
         return result
+
+    def _repeat_after_resume(self, loaded: Any) -> None:
+        if loaded and loaded[0] is not None:  # the path
+            messages.info(f"Resumed at step {self.optimizer.engine.global_steps}; {describe_limit(self.optimizer)}")

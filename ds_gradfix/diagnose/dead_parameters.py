@@ -12,10 +12,12 @@ from ..compat import parallel
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call, Hooks
 from ..compat.seams import Seam
+from ..compat.tensors import any_nonzero, as_floats, checksum
 from ..facts import Run
 from ..settings import Settings
 from .graph_trace import GraphTrace
-from .watcher import Watcher, checksum, grouped
+from .naming import grouped
+from .probe import ProbingWatcher
 
 VERDICT_STEP = 20
 _TRACE_FROM_STEP = 3  # by now LoRA's A has its gradient, even after a first step with a learning rate of 0
@@ -32,98 +34,90 @@ class _Sign(IntEnum):
     RATE_ROSE = 4
 
 
-class DeadParameters(Watcher):
+class DeadParameters(ProbingWatcher):
+    subject = "The search for parameters that never learn"
+    meets_everywhere = False  # each pipeline stage has suspects of its own
+    probe: GraphTrace | None
+
     def __init__(self, optimizer: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(optimizer, run, settings)
-        names = {param: name for param, name in self.names().items() if full_size(param)}
-        held = set(optimizer.optimized_parameters())
-        self._outside = {param: name for param, name in names.items() if param not in held}
-        self._frozen_at_first = {param for param in self._outside if not param.requires_grad}
-        # Not yet seen to learn. The ranks of a data-parallel group keep the same list.
-        self._suspects = {param: name for param, name in names.items() if param in held}
+        self._watching = True
+        self._suspects: dict[Any, str] = {}  # not yet seen to learn; the same within a data-parallel group
         self._signs: dict[Any, set[_Sign]] = defaultdict(set)
         self._rates: dict[Any, float] = {}
-        self._trace: GraphTrace | None = None
+        self._before: list[tuple[MasterSlice, float, Any, Any, Any]] = []
         self._steps = self._applied = 0
 
+    def start(self) -> None:
+        held = set(self.optimizer.optimized_parameters())
+        self._suspects = {param: name for param, name in self.names().items() if param in held and full_size(param)}
+
     def outer_hooks(self) -> Hooks:
-        return {Seam.MODEL_STEP: self._after_step}
+        return {Seam.FORWARD: self.around_forward, Seam.MODEL_STEP: self._around_step}
 
     def inner_hooks(self) -> Hooks:
-        return {Seam.INNER_STEP: self._look_at_update}
+        return {Seam.INNER_STEP: self.observing(self._before_update, self._after_update)}
 
-    def _look_at_update(self, step: Call, optimizer: OptimizerAdapter) -> object:
+    def _before_update(self, step: Call) -> None:
         if not self._suspects:
-            return step.proceed()
-        rates = optimizer.learning_rates()
-        pieces = [each for each in optimizer.master_slices if each.param in self._suspects and each.master in rates]
-        pieces = [each for each in pieces if each.param.requires_grad and each.master.is_contiguous()]
-        before = [(_has_gradient(each), each.of(each.master).any(), checksum(each.of(each.master))) for each in pieces]
-        result = step.proceed()
-        seen = [(*flags, total != checksum(each.of(each.master))) for each, (*flags, total) in zip(pieces, before)]
-        values = iter(parallel.as_floats([flag for flags in seen for flag in flags]))
-        for piece in pieces:
-            signs, rate = self._signs[piece.param], rates[piece.master]
+            return
+        rates = self.optimizer.learning_rates()
+        self._before = [
+            (
+                piece,
+                rates[piece.master],
+                _has_gradient(piece),
+                any_nonzero(weight := piece.of(piece.master)),
+                checksum(weight),
+            )
+            for piece in self.optimizer.master_slices
+            if piece.param in self._suspects and piece.master in rates
+        ]
+
+    def _after_update(self, step: Call) -> None:
+        before, self._before = self._before, []
+        if not before:
+            return
+        seen = [(*flags, total != checksum(piece.of(piece.master))) for piece, _, *flags, total in before]
+        values = iter(as_floats([flag for flags in seen for flag in flags]))
+        for piece, rate, *_ in before:
+            signs = self._signs[piece.param]
             signs.add(_Sign.STEPPED)
             signs.update(sign for sign in (_Sign.GRADIENT, _Sign.WEIGHT, _Sign.MOVED) if next(values))
             if rate > self._rates.get(piece.param, rate):
                 signs.add(_Sign.RATE_ROSE)
             self._rates[piece.param] = rate
+
+    def _around_step(self, step: Call, optimizer: OptimizerAdapter) -> object:
+        result = step.proceed()
+        if self._watching:
+            self._steps += 1
+            self._applied += not optimizer.skipped
+            self._watching = bool(self.meet(self._take_stock))
+            if not self._watching:
+                self.detach()
         return result
 
-    def _after_step(self, step: Call, optimizer: OptimizerAdapter) -> object:
-        result = step.proceed()
-        self._steps += 1
-        self._applied += not optimizer.skipped
-        self._report_outsiders()
-        if not self._suspects:
-            return result
+    def _take_stock(self) -> bool:
+        """Returns whether to go on watching."""
         self._share_signs()
         if self._steps == _TRACE_FROM_STEP:
             self._start_trace()
-        elif self._steps == VERDICT_STEP - 1 and self._trace is not None:
-            self._trace.follow_graph()
+        elif self._steps == VERDICT_STEP - 1 and self.probe is not None:
+            self.probe.follow_graph()
         elif self._steps == VERDICT_STEP and self._suspects:
             self._report_suspects()
-        if self._steps == VERDICT_STEP or not self._suspects:
-            self.detach()
-        return result
+        return self._steps < VERDICT_STEP and bool(self._suspects)
 
     def detach(self) -> None:
-        if self._trace is not None:
-            self._trace.remove()
-        self._suspects, self._rates, self._trace = {}, {}, None
+        super().detach()
+        self._suspects, self._rates, self._before = {}, {}, []
         self._signs.clear()
-
-    def _report_outsiders(self) -> None:
-        """At any step, since unfreezing is often part of a schedule."""
-        trainable = [param for param in self._outside if param.requires_grad]
-        if not trainable:
-            return
-        held = set(self.optimizer.optimized_parameters())  # a plain optimizer can be given more
-        late: list[str] = []
-        left_out: list[str] = []
-        for param in trainable:
-            name = self._outside.pop(param)
-            if param not in held:
-                (late if param in self._frozen_at_first else left_out).append(name)
-        if late:
-            self.warn_for_stage(
-                f"Unfrozen after deepspeed.initialize(), and so never updated: {grouped(late)}. "
-                "Have them trainable and in the optimizer when the engine is built, and freeze them after that."
-            )
-        if left_out:
-            self.warn_for_stage(
-                f"Trainable but not in the optimizer, and so never updated: {grouped(left_out)}. "
-                "Build the optimizer after adding them to the model, or freeze them."
-            )
 
     def _share_signs(self) -> None:
         """A rank sees only its own partition, and its own batches."""
         rows = [[sign in self._signs[param] for sign in _Sign] + [not param.requires_grad] for param in self._suspects]
-        for param, (*signs, frozen) in zip(
-            list(self._suspects), parallel.max_over_replicas(self.optimizer.engine, rows)
-        ):
+        for param, (*signs, frozen) in zip(list(self._suspects), self.exchange(parallel.max_over_replicas, rows)):
             self._signs[param] = {sign for sign in _Sign if signs[sign]}
             if frozen or {_Sign.GRADIENT, _Sign.MOVED} <= self._signs[param]:
                 del self._suspects[param], self._signs[param]
@@ -131,7 +125,8 @@ class DeadParameters(Watcher):
     def _start_trace(self) -> None:
         silent = {param: name for param, name in self._suspects.items() if _Sign.GRADIENT not in self._signs[param]}
         if silent:
-            self._trace = GraphTrace(self.optimizer.engine.module, silent)
+            self.probe = GraphTrace(self.optimizer.engine.module, self.attempt, silent)
+            self.probe.attach()
 
     def _report_suspects(self) -> None:
         optimizer = self.optimizer
@@ -144,8 +139,8 @@ class DeadParameters(Watcher):
                 )
                 messages.warn(f"No weight has moved: each of the first {VERDICT_STEP} steps overflowed. {remedy}")
             return
-        reached, ends = (self._trace.reached, self._trace.cuts()) if self._trace else (set(), {})
-        anywhere = parallel.max_over_replicas(optimizer.engine, [param in reached for param in self._suspects])
+        reached, ends = (self.probe.reached, self.probe.cuts()) if self.probe else (set(), {})
+        anywhere = self.exchange(parallel.max_over_replicas, [param in reached for param in self._suspects])
         zeros = [
             name for param, name in self._suspects.items() if self._signs[param] - {_Sign.RATE_ROSE} == {_Sign.STEPPED}
         ]
@@ -186,10 +181,7 @@ _MERGED = "Their adapter is merged or disabled, so the forward passes it by. Cal
 
 
 def _has_gradient(piece: MasterSlice) -> Any:
-    gradient = piece.master.grad
-    if gradient is None or gradient.is_sparse or not gradient.is_contiguous():
-        return gradient is not None
-    return piece.of(gradient).any()
+    return piece.master.grad is not None and any_nonzero(piece.of(piece.master.grad))
 
 
 def _products_of_zeros(names: list[str]) -> set[str]:

@@ -8,7 +8,8 @@ import traceback
 from typing import Any
 
 from ..compat.lazy import torch
-from .watcher import ModelProbe, describe_module, tensors_in
+from .naming import describe_module
+from .probe import Attempt, ModelProbe, tensors_in
 
 CHECKPOINTED = (
     "Reentrant activation checkpointing drops the gradients of a block whose input needs none. "
@@ -19,34 +20,37 @@ DETACHED = "Its output is detached or does not reach the loss. Look for .detach(
 
 
 class GraphTrace(ModelProbe):
-    def __init__(self, model: Any, suspects: dict[Any, str]) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, attempt: Attempt, suspects: dict[Any, str]) -> None:
+        super().__init__(model, attempt)
         self.reached: set[Any] = set()  # by autograd, be it with zeros
-        self._model, self._suspects = model, suspects
+        self._suspects = suspects
         self._without_grad: dict[Any, tuple[str, str]] = {}
         self._bits: dict[Any, int] = {}
         self._below: dict[Any, int] = {}  # by autograd node: the bits of the parameters that it depends on
         self._outputs: list[tuple[int, str]] = []  # in order of time: an output's bits, and its module
         self._inside: dict[str, list[Any]] = {}  # by module: the suspects in it
-        for param, name in suspects.items():
-            self.handles.append(param.register_hook(functools.partial(self._see_gradient, param)))
-            while name:
-                name = name.rpartition(".")[0]
-                self._inside.setdefault(name, []).append(param)
-        for name, module in model.named_modules():
-            if name in self._inside:
-                self.after_forward(name, module, self._see_module_run)
+
+    def attach(self) -> None:
+        for param, name in self._suspects.items():
+            if name.rpartition(".")[0] in self.modules:
+                self.on_gradient(param, self._see_gradient, param)
+                while name:
+                    name = name.rpartition(".")[0]
+                    self._inside.setdefault(name, []).append(param)
+        for name in self._inside:
+            self.after_forward(name, self._see_module_run)
+
+    def leave(self) -> None:
+        super().leave()
+        self._below.clear()
 
     def follow_graph(self) -> None:
         """From now on, also finds the last module whose output depends on each parameter. This is slow."""
-        unexplained = [
-            param for param in self._suspects if param not in self.reached and param not in self._without_grad
-        ]
+        followed = self._inside.get("", ())
+        unexplained = [param for param in followed if param not in self.reached and param not in self._without_grad]
         self._bits = {param: 1 << index for index, param in enumerate(unexplained)}
-        if unexplained:
-            self.handles.append(self._model.register_forward_hook(lambda *_: self._below.clear()))
-            for name, module in self._model.named_modules():
-                self.after_forward(name, module, self._see_output)
+        for name in self.modules if unexplained else ():
+            self.after_forward(name, self._see_output)
 
     def cuts(self) -> dict[Any, tuple[str, str]]:
         """Where the graph ends, and why. A parameter that the forward has not used is left out."""

@@ -2,42 +2,47 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 from ..compat.lazy import torch
-from ..compat.parallel import LARGEST_NORM, as_floats
-from .watcher import ModelProbe, describe_module, tensors_in
+from ..compat.parallel import LARGEST_NORM
+from ..compat.tensors import as_floats
+from .naming import describe_module
+from .probe import Attempt, ModelProbe, tensors_in
+
+_MOST_EVENTS = 10**6  # a script may run forwards without ever stepping
 
 
 class NanTrace(ModelProbe):
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, attempt: Attempt) -> None:
+        super().__init__(model, attempt)
         # In order of time: the place, its largest value (still on the device), and the bound for that.
         self._events: list[tuple[str, Any, float]] = []
-        self.handles.append(model.register_forward_pre_hook(self._see_input))
-        for name, module in model.named_modules():
-            self.after_forward(name, module, self._see_forward)
+
+    def attach(self) -> None:
+        for name, module in self.modules.items():
+            self.after_forward(name, self._see_forward)
             for own_name, param in module.named_parameters(recurse=False):
-                if param.requires_grad:
-                    place = [f"the backward of {describe_module(name, module)}, in the gradient of its {own_name}"]
-                    self.handles.append(param.register_hook(functools.partial(self._see_gradient, place)))
+                place = [f"the backward of {describe_module(name, module)}, in the gradient of its {own_name}"]
+                self.on_gradient(param, self._see_gradient, place)
+
+    def enter(self, inputs: object) -> None:
+        if len(self._events) > _MOST_EVENTS:
+            self.clear()
+        super().enter(inputs)
+        self.as_hook(self._see_values, "the model's input")(inputs)
 
     def first_bad_place(self) -> str | None:
         largest = as_floats([value for _, value, _ in self._events])
         return next((place for (place, _, bound), value in zip(self._events, largest) if not value < bound), None)
 
     def clear(self) -> None:
-        self._events.clear()
+        self._events, self.forwards = [], 0
 
     def _see_values(self, place: str, values: object) -> None:
         # -inf is how masks are written, so only NaN and +inf count.
-        self._events += [(place, tensor.detach().max().float(), math.inf) for tensor in tensors_in(values)]
-
-    def _see_input(self, model: Any, inputs: object) -> None:
-        if self.in_training_forward:
-            self._see_values("the model's input", inputs)
+        self._events += [(place, tensor.detach().amax().float(), math.inf) for tensor in tensors_in(values)]
 
     def _see_forward(self, name: str, module: Any, inputs: object, output: object) -> None:
         module_text = describe_module(name, module)
@@ -56,7 +61,7 @@ class NanTrace(ModelProbe):
         place = tensor.grad_fn.metadata.setdefault(("ds_gradfix", tensor.output_nr), [])
         if not place:
             place.append(text)
-            tensor.register_hook(functools.partial(self._see_gradient, place))
+            tensor.register_hook(self.as_hook(self._see_gradient, place))
         if consumed and len(place) == 1:
             place.append(text)
 

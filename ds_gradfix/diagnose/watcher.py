@@ -1,28 +1,43 @@
-"""What the watchers have in common."""
+"""What the watchers have in common. Above all, one that fails on any rank steps aside, and training goes on."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
 from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Hooks
-from ..compat.lazy import torch
+from ..compat.call import Call, Hook, Hooks
+from ..compat.lazy import dist
 from ..facts import Run
 from ..messages import logger
 from ..settings import Settings
 
-_PATTERNS_SHOWN = 6
+Result = TypeVar("Result")
+Observer = Callable[[Call], object]
+
+
+class _FailedElsewhere(Exception):
+    """Leaves a meeting in which another rank has reported a failure."""
 
 
 class Watcher:
-    """One per engine, made once the engine is built. Every rank must reach its collectives at the same step."""
+    """One per engine, made once the engine is built.
+
+    Whatever reads the model or a tensor runs through `attempt`, and whatever communicates through `meet`. The code
+    outside those two only counts steps, and decides from what all ranks know alike whether a meeting is due.
+    """
+
+    subject: ClassVar[str]  # for the message about its failure
+    meets_everywhere: ClassVar[bool] = True  # or only within the data-parallel group
 
     def __init__(self, optimizer: OptimizerAdapter, run: Run, settings: Settings) -> None:
         self.optimizer, self.run, self.settings = optimizer, run, settings
+        self._stopped = False  # on this rank
+        self._stopped_everywhere = False
+
+    def start(self) -> None:
+        """Takes its first look at the model."""
 
     def outer_hooks(self) -> Hooks:
         """These stand outside every patch."""
@@ -33,7 +48,61 @@ class Watcher:
         return {}
 
     def detach(self) -> None:
-        """Takes off any hooks that it has put on the model."""
+        """Takes off any hooks that it has put on the model, and lets go of what it holds."""
+
+    def attempt(self, work: Callable[..., Result], *args: Any) -> Result | None:
+        """Work on this rank alone. None if it fails, or if something has failed before."""
+        if self._stopped:
+            return None
+        try:
+            return work(*args)
+        except _FailedElsewhere:
+            pass
+        except Exception as error:
+            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
+            logger.warning(f"{self.subject} failed on rank {dist.get_rank()}, and is off ({cause}). Training goes on.")
+        self._stop()
+        return None
+
+    def observing(self, before: Observer | None = None, after: Observer | None = None) -> Hook:
+        """A hook that only looks."""
+
+        def hook(call: Call, optimizer: OptimizerAdapter) -> object:
+            if before is not None:
+                self.attempt(before, call)
+            result = call.proceed()
+            if after is not None:
+                self.attempt(after, call)
+            return result
+
+        return hook
+
+    def meet(self, confer: Callable[[], Result]) -> Result | None:
+        """Work on all ranks, whose collectives go through `exchange`. None on every rank if it fails on one.
+
+        A rank that fails, or failed earlier, goes straight to the closing vote. That meets the others' next one.
+        """
+        result = self.attempt(confer)
+        return None if self._vote_to_stop() else result
+
+    def exchange(self, collective: Callable[..., Result], *args: Any) -> Result:
+        """collective(engine, *args), if every rank has come this far. Its arguments are plain, finished data."""
+        if self._vote_to_stop():
+            raise _FailedElsewhere
+        return collective(self.optimizer.engine, *args)
+
+    def _vote_to_stop(self) -> bool:
+        engine = self.optimizer.engine
+        if not self._stopped_everywhere:
+            vote = parallel.on_any_rank if self.meets_everywhere else parallel.on_any_replica
+            self._stopped_everywhere = vote(engine, self._stopped)
+        if self._stopped_everywhere:
+            self._stop()
+        return self._stopped_everywhere
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self.detach()
 
     def names(self) -> dict[Any, str]:
         return {param: name for name, param in self.optimizer.engine.module.named_parameters()}
@@ -43,67 +112,3 @@ class Watcher:
         engine = self.optimizer.engine
         if parallel.speaks_for_stage(engine):
             logger.warning(f"Pipeline stage {engine.stage_id}: {text}" if self.run.pipeline else text)
-
-
-def grouped(names: Iterable[str]) -> str:
-    """Folds names that differ only in their numbers: "layers.*.lora_A.weight (32)"."""
-    examples: dict[str, str] = {}
-    counts: Counter[str] = Counter()
-    for name in names:
-        pattern = re.sub(r"(?<![^.])\d+(?![^. ])", "*", name)
-        examples.setdefault(pattern, name)
-        counts[pattern] += 1
-    parts = [examples[pattern] if count == 1 else f"{pattern} ({count})" for pattern, count in counts.items()]
-    hidden = sum(list(counts.values())[_PATTERNS_SHOWN:])
-    return ", ".join(parts[:_PATTERNS_SHOWN]) + (f" and {hidden} more" if hidden else "")
-
-
-def describe_module(name: str, module: Any) -> str:
-    return f"{name or 'the model'} ({type(module).__name__})"
-
-
-def tensors_in(value: object) -> Iterator[Any]:
-    """The floating-point tensors in a module's input or output."""
-    if torch.is_tensor(value):
-        if value.is_floating_point() and value.numel() and value.layout == torch.strided:  # type: ignore[attr-defined]
-            yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-
-
-def checksum(tensor: Any) -> Any:
-    """Exact, so that one changed bit shows. Stays on the tensor's device."""
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.element_size(), torch.int64)
-    return tensor.detach().reshape(-1).view(integers).sum(dtype=torch.int64)
-
-
-class ModelProbe:
-    """Temporary hooks on a model, which heed only forwards that training will take a gradient of."""
-
-    def __init__(self, model: Any) -> None:
-        self.in_training_forward = False
-        self.handles = [model.register_forward_pre_hook(self._enter), model.register_forward_hook(self._leave)]
-
-    def _enter(self, model: Any, inputs: object) -> None:
-        self.in_training_forward = model.training and torch.is_grad_enabled()
-
-    def _leave(self, model: Any, inputs: object, output: object) -> None:
-        self.in_training_forward = False
-
-    def after_forward(self, name: str, module: Any, observe: Any) -> None:
-        """Calls observe(name, module, inputs, output)."""
-
-        def hook(module: Any, inputs: object, output: object) -> None:
-            if not _is_compiling() and self.in_training_forward:
-                observe(name, module, inputs, output)
-
-        self.handles.append(module.register_forward_hook(hook, prepend=True))
-
-    def remove(self) -> None:
-        while self.handles:
-            self.handles.pop().remove()
-
-
-def _is_compiling() -> bool:
-    return bool(getattr(getattr(torch, "compiler", None), "is_compiling", bool)())

@@ -29,6 +29,7 @@ PATCH_NAMES = (
     "moe-norm",
     "model-parallel-norm",
     "fp32-clip",
+    "sparse-gradients",
     # Backward and reduction.
     "gas-scaling",
     "fp16-loss-scale",

@@ -1,6 +1,7 @@
 """A wrapper steps flat buffers, so momentum and decay move the frozen parameters inside them.
 
-A group with nothing trainable crashes initialize(), or under ZeRO-3 shifts the later groups' settings.
+A parameter that is frozen in the middle of a step loses its gradient, or its reduction. A group with nothing trainable
+crashes initialize(), or under ZeRO-3 shifts the later groups' settings.
 """
 
 from __future__ import annotations
@@ -10,20 +11,45 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import messages
+from ..compat import parallel
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
-from ..compat.call import Call, Hooks
+from ..compat.call import Call, Hook, Hooks
+from ..compat.inner import stepping_only, steps_elementwise
 from ..compat.lazy import torch
-from ..compat.parallel import data_parallel_size
 from ..compat.seams import Seam
 from ..compat.zero3 import Zero3Adapter
-from ..facts import ONEBIT_OPTIMIZERS, Family, Run
+from ..facts import HALF_FAMILIES, ONEBIT_OPTIMIZERS, Family, Run
+from . import holding
 from .patch import EVERY_RELEASE, Patch
+
+# Up to this many frozen elements are simply copied and put back: 24 MiB, with two moments.
+SMALL = 2**21
 
 
 @dataclass
 class _Frozen:
+    throughout: list[Any] | None = None  # frozen in every backward of this step; None before the first
     slices: dict[Any, list[MasterSlice]] = field(default_factory=dict)  # by master, for the step under way
+    large: bool = False
+    told_of_copy: bool = False
     source_groups: dict[Any, int] | None = None  # ZeRO-3 with an all-frozen group: each parameter's own group
+
+    def look(self, optimizer: OptimizerAdapter) -> list[Any]:
+        candidates = optimizer.parameters() if self.throughout is None else self.throughout
+        self.throughout = [param for param in candidates if not param.requires_grad]
+        return self.throughout
+
+
+@contextmanager
+def _thawed(params: list[Any]) -> Iterator[None]:
+    for param in params:
+        param.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for param in params:
+            param.requires_grad_(False)
 
 
 def _trainable(group: dict[str, Any]) -> list[Any]:
@@ -32,7 +58,7 @@ def _trainable(group: dict[str, Any]) -> list[Any]:
 
 def keep_frozen_groups(build: Call, optimizer: OptimizerAdapter) -> object:
     """Lends each all-frozen group one small parameter. Dropping the group would put schedulers out of step."""
-    ranks = data_parallel_size(optimizer.engine)
+    ranks = parallel.data_parallel_size(optimizer.engine)
 
     def cost(param: Any) -> tuple[bool, int]:
         partition = 2 * -(-param.numel() // (2 * ranks))
@@ -40,14 +66,10 @@ def keep_frozen_groups(build: Call, optimizer: OptimizerAdapter) -> object:
 
     frozen_groups = [group["params"] for group in build.first.param_groups if not _trainable(group)]
     lent = [min(candidates, key=cost) for group in frozen_groups if (candidates := list(filter(torch.numel, group)))]
-    for param in lent:
-        param.requires_grad_(True)
+    if lent:
         build.acted()
-    try:
+    with _thawed(lent):
         return build.proceed()
-    finally:
-        for param in lent:
-            param.requires_grad_(False)
 
 
 def note_source_groups(build: Call, optimizer: Zero3Adapter) -> object:
@@ -58,16 +80,45 @@ def note_source_groups(build: Call, optimizer: Zero3Adapter) -> object:
     return build.proceed()
 
 
+def note_frozen(backward: Call, optimizer: OptimizerAdapter) -> object:
+    backward.memory(_Frozen).look(optimizer)
+    return backward.proceed()
+
+
+def reduce_newly_frozen(reduce: Call, optimizer: OptimizerAdapter) -> object:
+    """DeepSpeed asks requires_grad at the reduction, and forgets what an earlier micro-batch has brought."""
+    throughout = reduce.memory(_Frozen).look(optimizer)
+    frozen = [param for param in optimizer.parameters() if not param.requires_grad]
+    if len(frozen) == len(throughout):
+        return reduce.proceed()
+    known = set(throughout)
+    newly = [param for param in frozen if param not in known]
+    if not optimizer.partitioned:  # or the reduction would give zeros to one that no rank has used
+        used = parallel.max_over_replicas(optimizer.engine, [param.grad is not None for param in newly])
+        newly = [param for param, was_used in zip(newly, used) if was_used]
+    if newly:
+        reduce.acted()
+    with _thawed(newly):
+        return reduce.proceed()
+
+
+def start_afresh(step: Call, optimizer: OptimizerAdapter) -> object:
+    step.memory(_Frozen).throughout = None
+    return step.proceed()
+
+
 def leave_out_frozen(step: Call, optimizer: OptimizerAdapter) -> object:
     memory = step.memory(_Frozen)
-    frozen = [param for group in optimizer.parameter_groups() for param in group if not param.requires_grad]
-    memory.slices = {}
+    frozen, memory.throughout, memory.slices = memory.look(optimizer), None, {}
+    memory.large = False
+    if not optimizer.partitioned:
+        frozen = [param for param in frozen if param.grad is None]  # a script may set one by hand
     if frozen:
-        optimizer.discard_gradients(frozen)
-    if frozen and optimizer.family is not Family.PLAIN:
         step.acted()
+        optimizer.discard_gradients(frozen)
+        memory.large, held = sum(map(full_size, frozen)) > SMALL, set(frozen)
         for piece in optimizer.master_slices:
-            if not piece.param.requires_grad:
+            if piece.param in held:
                 memory.slices.setdefault(piece.master, []).append(piece)
     with ExitStack() as stack:
         if isinstance(optimizer, Zero3Adapter):
@@ -79,49 +130,61 @@ def leave_out_frozen(step: Call, optimizer: OptimizerAdapter) -> object:
         return step.proceed()
 
 
-@contextmanager
-def _held_still(master: Any, pieces: list[MasterSlice], states: list[Any]) -> Iterator[None]:
-    """Puts back the pieces' weights and optimizer state. State that the step creates starts at zero."""
-
-    def tensors() -> dict[object, Any]:
-        found = {key: value for state in states for key, value in state.get(master, {}).items()}
-        return {None: master, **{k: v for k, v in found.items() if torch.is_tensor(v) and v.shape == master.shape}}
-
-    if master.grad is not None:
-        for piece in pieces:
-            piece.of(master.grad).zero_()
-    saved = {key: [piece.of(tensor).clone() for piece in pieces] for key, tensor in tensors().items()}
-    yield
-    for key, tensor in tensors().items():
-        for index, piece in enumerate(pieces):
-            if key in saved:
-                piece.of(tensor).copy_(saved[key][index])
-            else:
-                piece.of(tensor).zero_()
-
-
 def hold_frozen_slices(step: Call, optimizer: OptimizerAdapter) -> object:
-    frozen = step.memory(_Frozen).slices
-    if not frozen:
+    memory = step.memory(_Frozen)
+    if not (memory.slices or memory.large):
         return step.proceed()
-    inners = optimizer.inner_optimizers
     compresses = type(optimizer.inner).__name__.lower() in ONEBIT_OPTIMIZERS  # moves a tensor without a gradient too
-    with ExitStack() as stack:
-        for master in (master for inner in inners for group in inner.param_groups for master in group["params"]):
-            if master not in frozen:
-                continue
-            if optimizer.family is Family.UNFUSED and not step.kwargs and not compresses:
-                master.grad = None  # a tensor of its own, which the optimizer then passes over
-            else:
-                stack.enter_context(_held_still(master, frozen[master], [inner.state for inner in inners]))
+    if optimizer.family is Family.UNFUSED and not step.kwargs and not compresses:
+        for master in memory.slices:
+            master.grad = None  # a tensor of its own, which the optimizer then passes over
         return step.proceed()
+    in_parts = memory.large and all(map(steps_elementwise, optimizer.inner_optimizers))
+    if memory.large and not in_parts and not memory.told_of_copy:
+        memory.told_of_copy = True
+        messages.warn(
+            f"{type(optimizer.inner).__name__} cannot step a part of a flat buffer. To hold the frozen parameters "
+            "still, each step copies their weights and optimizer state to host memory and back. To avoid that, leave "
+            "them out of the optimizer, or set disable=frozen-params and let them drift."
+        )
+    # Innermost, since everybody else knows the masters and not their parts.
+    return step.proceed_within(_held_still(optimizer, memory, in_parts))
+
+
+@contextmanager
+def _held_still(optimizer: OptimizerAdapter, memory: _Frozen, in_parts: bool) -> Iterator[None]:
+    groups = [(inner, group) for inner in optimizer.inner_optimizers for group in inner.param_groups]
+    with ExitStack() as stack:
+        for inner, group in groups:
+            for master in [each for each in group["params"] if each in memory.slices]:
+                spans = holding.spans_of(memory.slices[master])
+                if in_parts and master.grad is not None:
+                    stepped, edges = holding.around(spans, master.numel())
+                    stack.enter_context(holding.put_back_afterwards(master, edges, inner))
+                    stack.enter_context(stepping_only(inner, group, master, stepped))
+                else:
+                    stack.enter_context(holding.put_back_afterwards(master, spans, inner, on_host=memory.large))
+        yield
 
 
 def hooks_for(run: Run) -> Hooks:
+    # A bare loss.backward() comes only to the epilogue.
+    hooks: dict[Seam, Hook] = {Seam.BACKWARD: note_frozen, Seam.BACKWARD_EPILOGUE: note_frozen}
+    if run.family is Family.PLAIN or run.family in HALF_FAMILIES:
+        hooks[Seam.ALLREDUCE] = reduce_newly_frozen
+    elif run.family is Family.ZERO3 or (run.stage == 1 and run.overlap_comm):
+        hooks[Seam.REDUCE] = reduce_newly_frozen
+    else:
+        hooks[Seam.REDUCE] = note_frozen
     if run.family is Family.PLAIN:
-        return {Seam.MODEL_STEP: leave_out_frozen}
-    hooks = {Seam.OPTIMIZER_STEP: leave_out_frozen, Seam.INNER_STEP: hold_frozen_slices}
-    return {**hooks, Seam.OPTIMIZER_INIT: note_source_groups if run.family is Family.ZERO3 else keep_frozen_groups}
+        return {**hooks, Seam.MODEL_STEP: start_afresh}
+    build = note_source_groups if run.family is Family.ZERO3 else keep_frozen_groups
+    return {
+        **hooks,
+        Seam.OPTIMIZER_INIT: build,
+        Seam.OPTIMIZER_STEP: leave_out_frozen,
+        Seam.INNER_STEP: hold_frozen_slices,
+    }
 
 
 PATCH = Patch(

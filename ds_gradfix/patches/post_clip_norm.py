@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
+from ..compat.reported_norm import ReportedNorm
 from ..compat.seams import Seam
 from .patch import EVERY_RELEASE, Patch
 
@@ -11,7 +12,8 @@ from .patch import EVERY_RELEASE, Patch
 def report_true_norm(step: Call, optimizer: OptimizerAdapter) -> object:
     result = step.proceed()
     before, after = optimizer.norms()
-    optimizer.publish_norm(after if step.settings.grad_norm == "post_clip" else before)
+    norm = after if step.settings.grad_norm == "post_clip" else before
+    optimizer.publish_norm(None if norm is None else ReportedNorm(norm))
     step.acted()
     return result
 

@@ -12,6 +12,7 @@ from typing import Any
 from .. import __version__, messages
 from ..compat import engines
 from ..compat.adapter import OptimizerAdapter
+from ..compat.lazy import compile_check
 from ..compat.seams import PER_PARAMETER, Seam
 from ..diagnose import WATCHERS
 from ..diagnose.clip_limit import describe_limit
@@ -25,7 +26,6 @@ from .roll_call import RollCall
 from .state import KEY, EngineState, state_of
 
 _engine_being_built: ContextVar[Any] = ContextVar("ds_gradfix_building", default=None)
-_roll_call = RollCall()
 
 
 class Builder:
@@ -48,6 +48,7 @@ class Builder:
         special = {
             Seam.ENGINE_INIT: self._around_engine_init,
             Seam.OPTIMIZER_INIT: self._around_optimizer_init,
+            Seam.FORWARD: self._around_forward,
             Seam.MODEL_STEP: self._around_model_step,
         }
         for target in seam.value:
@@ -62,17 +63,12 @@ class Builder:
         def __init__(engine: Any, *args: Any, **kwargs: Any) -> None:
             if not self._replacements.live or _engine_being_built.get() is engine:  # a subclass calls its base
                 return original(engine, *args, **kwargs)
-            settings = self._settings()
-            state = vars(engine)[KEY] = EngineState(settings, self._replacements)
-            _roll_call.sign_in(
-                {"ds_gradfix": __version__, "deepspeed": engines.running_release(), **dataclasses.asdict(settings)}
-            )
+            state = vars(engine)[KEY] = EngineState(self._settings(), self._replacements)
             token = _engine_being_built.set(engine)
             try:
                 original(engine, *args, **kwargs)
             finally:
                 _engine_being_built.reset(token)
-            _roll_call.count(ranks_have_met=engine.mpu is None or engine.pipeline_parallelism)
             self._finish(engine, state)
 
         return __init__
@@ -93,6 +89,16 @@ class Builder:
             dispatch(optimizer, *args, **kwargs)
 
         return __init__
+
+    def _around_forward(self, original: Function) -> Function:
+        """A script may compile the whole engine, and the compiler must then see stock's forward alone."""
+        dispatch, is_compiling = method_dispatcher(Seam.FORWARD, self._replacements, original), compile_check()
+
+        @functools.wraps(original)
+        def forward(engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return (original if is_compiling() else dispatch)(engine, *args, **kwargs)
+
+        return forward
 
     def _around_model_step(self, original: Function) -> Function:
         dispatch = method_dispatcher(Seam.MODEL_STEP, self._replacements, original)
@@ -120,6 +126,9 @@ class Builder:
     def _finish(self, engine: Any, state: EngineState) -> None:
         if not engines.trains(engine):
             return
+        identity = {"ds_gradfix": __version__, "deepspeed": engines.running_release()}
+        roll_call = RollCall(engine, {**identity, **dataclasses.asdict(state.settings)})
+        all_present = roll_call.at_build()
         self.engines.add(engine)
         self.latest = weakref.ref(engine)
         if state.adapter is None and engine.optimizer is engine.basic_optimizer:
@@ -133,8 +142,11 @@ class Builder:
             messages.warn_or_raise(text, state.settings.strict)
             return
         state.adapter.skipped = False  # accelerate looks once, now, for whether the flag exists
+        state.adapter.find_master_slices()  # before the script can move a parameter's data
         _announce(state, state.adapter)
         _watch(state, state.adapter)
+        if not all_present:
+            state.add_hooks("roll call", {Seam.MODEL_STEP: roll_call.before_step}, outermost=True)
         for seam in state.chains.keys() - self._wrapped:
             self._wrap(seam)
 
@@ -157,6 +169,7 @@ def _watch(state: EngineState, adapter: OptimizerAdapter) -> None:
     assert state.run is not None
     state.watchers = [kind(adapter, state.run, state.settings) for kind in WATCHERS]
     for watcher in state.watchers:
+        watcher.attempt(watcher.start)
         state.add_hooks("watchers", watcher.outer_hooks(), outermost=True)
         state.add_hooks("watchers", watcher.inner_hooks())
 

@@ -27,7 +27,7 @@ _stepping: ContextVar[EngineState | None] = ContextVar("ds_gradfix_stepping", de
 
 def method_dispatcher(seam: Seam, replacements: Replacements, original: Function) -> Function:
     @functools.wraps(original)
-    def dispatch(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def dispatch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = self.__dict__.get(KEY)
         if state is None or seam not in state.chains or state.replacements is not replacements or not replacements.live:
             return original(self, *args, **kwargs)

@@ -1,84 +1,102 @@
-"""Checks at start-up that every rank runs the plugin alike. A partly patched job hangs or diverges.
+"""Checks at start-up that the ranks of an engine run the plugin alike. A partly patched job hangs or diverges.
 
-A collective cannot find that out, since an unpatched rank would not join it. The ranks sign in at the c10d store
-before an engine is built, and count the signatures afterwards, when building has made them all meet.
+A collective cannot find that out, since an unpatched rank would not join it. So each rank signs in at the c10d store
+when it has built an engine that trains. A missing signature may only mean a slow rank, until the first step: by then
+that rank has taken part in the reduction, and so has built its engine.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
-import os
 import time
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ..compat.lazy import accelerator, torch
+from ..compat import parallel
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
+from ..compat.lazy import accelerator, dist, torch
 from ..errors import GradfixError
-from ..messages import name_ranks
+from ..messages import logger, name_ranks
 
 PATIENCE_SECONDS = 15.0
-# Building a tensor-parallel engine does not make every rank meet, so one may just be slow.
-PATIENCE_WITHOUT_MEETING_SECONDS = 600.0
+# Where nothing shows that the ranks have met. The step's own collectives would wait for the missing one too.
+PATIENCE_WITHOUT_MEETING_SECONDS = 1800.0
 _POLL_SECONDS = 0.05
+_NEIGHBOURS = 8  # each rank checks the next few in each of its groups, which is enough for all to be checked
+
+_signed_before: set[str] = set()
 
 
 class RollCall:
-    def __init__(self) -> None:
-        self._round = 0
-        self._agreed: tuple[Any, str] | None = None
-        self._signed: tuple[Any, str] | None = None
+    """The keys name no attempt: torchrun counts restarts differently on each host. A rank overwrites its old one."""
 
-    def sign_in(self, identity: Mapping[str, object]) -> None:
-        """A later engine with the same identity needs no new round, and may be built on some ranks only."""
-        if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
-            return
-        store = torch.distributed.distributed_c10d._get_default_store()
-        text = json.dumps(identity, sort_keys=True)
-        if self._agreed == (store, text):
-            return
-        self._round += 1
-        self._signed = (store, text)
-        store.set(self._key(f"rank/{torch.distributed.get_rank()}"), text)
-        store.add(self._key(_digest(text)), 1)
-        store.add(self._key("present"), 1)
+    def __init__(self, engine: Any, identity: Mapping[str, object]) -> None:
+        self._text = json.dumps(identity, sort_keys=True)
+        self._rank = dist.get_rank()
+        self._groups = [parallel.ranks_in(group) for group in parallel.spanning_groups(engine)]
+        rings = [(ranks * 2)[ranks.index(self._rank) + 1 :] for ranks in self._groups]
+        self._missing = {rank for ring in rings for rank in ring[:_NEIGHBOURS]} - {self._rank}
 
-    def count(self, ranks_have_met: bool) -> None:
-        if self._signed is None:
-            return
-        (store, text), self._signed = self._signed, None
-        world = torch.distributed.get_world_size()
-        accelerator().synchronize()  # the meeting may only be queued so far
-        deadline = time.monotonic() + (PATIENCE_SECONDS if ranks_have_met else PATIENCE_WITHOUT_MEETING_SECONDS)
-        while store.add(self._key("present"), 0) < world and time.monotonic() < deadline:
+    def at_build(self) -> bool:
+        """Returns whether all are present. Raises only for a rank that has signed in with something else."""
+        if not self._missing or torch.distributed.get_backend() == "mpi":  # which has no store
+            return True
+        _store().set(f"ds_gradfix/{self._rank}/{self._text}", "present")
+        _store().set(f"ds_gradfix/{self._rank}", self._text)
+        _signed_before.add(self._text)
+        self._wait(PATIENCE_SECONDS)
+        # A signature that this rank has used too is that of an earlier engine.
+        if any(_read(rank) not in {"", *_signed_before} for rank in self._missing):
+            raise GradfixError(self._explain())
+        if self._missing:
+            late = name_ranks(sorted(self._missing))
+            logger.info(f"No sign of the plugin on {late} yet. If there is none by the first step, the job stops.")
+        return not self._missing
+
+    def before_step(self, step: Call, adapter: OptimizerAdapter) -> object:
+        if self._missing:
+            accelerator().synchronize()  # the reduction may only be queued so far
+            have_met = parallel.gradients_are_reduced(adapter.engine) and not adapter.tensor_parallel
+            self._wait(PATIENCE_SECONDS if have_met else PATIENCE_WITHOUT_MEETING_SECONDS)
+        if self._missing:
+            raise GradfixError(self._explain())
+        return step.proceed()
+
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            self._missing = {rank for rank in self._missing if not _read(f"{rank}/{self._text}")}
+            if not self._missing or time.monotonic() > deadline:
+                return
             time.sleep(_POLL_SECONDS)
-        if store.add(self._key(_digest(text)), 0) < world:
-            # compare_set reads a key without waiting for it; an absent one comes back empty.
-            answers = [store.compare_set(self._key(f"rank/{rank}"), "", "").decode() for rank in range(world)]
-            raise GradfixError(_explain(answers))
-        self._agreed = (store, text)
 
-    def _key(self, name: str) -> str:
-        # torchrun's store outlives a restart of the workers.
-        return f"ds_gradfix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{self._round}/{name}"
+    def _explain(self) -> str:
+        return _explain({rank: _read(rank) for rank in sorted({rank for ranks in self._groups for rank in ranks})})
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+def _store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
-def _explain(answers: list[str]) -> str:
-    usual_text = Counter(filter(None, answers)).most_common(1)[0][0]
+def _read(key: object) -> str:
+    """Unlike get, compare_set does not wait. An absent key comes back empty."""
+    return str(_store().compare_set(f"ds_gradfix/{key}", "", "").decode())
+
+
+def _explain(answers: dict[int, str]) -> str:
+    usual_text = Counter(filter(None, answers.values())).most_common(1)[0][0]
     usual = json.loads(usual_text)
+    usual_rank = next(rank for rank, answer in answers.items() if answer == usual_text)
     findings = []
-    for text in dict.fromkeys(answers):
-        ranks = name_ranks([rank for rank, answer in enumerate(answers) if answer == text])
+    for text in dict.fromkeys(answers.values()):
+        ranks = name_ranks([rank for rank, answer in answers.items() if answer == text])
         if not text:
             findings.append(f"The plugin is not active on {ranks}.")
         elif text != usual_text:
             differences = (
-                f"{key} is {value!r} on {ranks}, but {usual.get(key)!r} on rank {answers.index(usual_text)}."
+                f"{key} is {value!r} on {ranks}, but {usual.get(key)!r} on rank {usual_rank}."
                 for key, value in json.loads(text).items()
                 if value != usual.get(key)
             )

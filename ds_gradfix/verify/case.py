@@ -57,6 +57,8 @@ class Case:
     frozen: tuple[str, ...] = ()  # layers frozen before initialize, and still given to the optimizer
     frozen_group: bool = False  # they make up the first group
     frozen_later: tuple[str, ...] = ()  # layers frozen in step 1 only
+    # For which part of it: step, first_micro, last_micro, or after_backward (until the engine has stepped).
+    frozen_during: str = "step"
     # When the optional layer is left out: step, first_micro, last_micro, rank, rank_and_last_micro or always.
     unused: str | None = None
     tied: bool = False
@@ -97,6 +99,12 @@ class Case:
     def clip_at(self, step: int) -> float:
         resumed = self.resume_at is not None and step >= self.resume_at
         return self.resume_clip if resumed and self.resume_clip is not None else self.clip
+
+    def is_frozen(self, step: int, micro: int, after_backward: bool) -> bool:
+        """For the layers in `frozen_later`."""
+        last = micro == self.accumulation - 1
+        parts = {"step": True, "first_micro": micro == 0, "last_micro": last, "after_backward": after_backward}
+        return step == 1 and parts[self.frozen_during]
 
     def uses_optional(self, step: int, micro: int, replica: int) -> bool:
         left_out = {

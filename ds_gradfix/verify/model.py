@@ -114,11 +114,11 @@ def loss_of(case: Case, forward: Callable[..., Any], model: Model, x: torch.Tens
     return loss + 0.01 * model.head.weight.float().square().sum() if case.loss == "penalty" else loss
 
 
-def set_up_step(case: Case, params: Mapping[str, nn.Parameter], step: int) -> None:
+def freeze(case: Case, params: Mapping[str, nn.Parameter], step: int, micro: int, after_backward: bool = False) -> None:
     for name, param in params.items():
         layer = name.partition(".")[0]
         if layer in case.frozen_later and layer not in case.frozen:
-            param.requires_grad_(step != 1)
+            param.requires_grad_(not case.is_frozen(step, micro, after_backward))
 
 
 def inject_fault(case: Case, params: Mapping[str, nn.Parameter], step: int, micro: int, replica: int) -> Any:

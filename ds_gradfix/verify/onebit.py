@@ -74,7 +74,7 @@ class OnebitTrainee:
         backend.compressed_allreduce = counted
 
     def weights(self) -> torch.Tensor:
-        return torch.cat([piece.of(piece.master).float().cpu() for piece in self.adapter.master_slices])
+        return torch.cat([piece.of(piece.master).flatten().float().cpu() for piece in self.adapter.master_slices])
 
     def train_to(self, last_step: int) -> History:
         engine, history = self.engine, self.history

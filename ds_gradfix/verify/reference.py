@@ -39,7 +39,6 @@ class Reference:
         self.yardstick = dict.fromkeys(self.params, 0.0)
 
     def step(self, index: int, weights: Weights) -> ExpectedStep:
-        model.set_up_step(self.case, self.params, index)
         for name, param in self.params.items():
             self.masters[name].copy_(weights[name].view_as(param)).grad = None
             param.data.copy_(self.masters[name])
@@ -69,8 +68,11 @@ class Reference:
         """One row per micro-batch and rank. As in DeepSpeed, an unused parameter gets zeros rather than None."""
         case = self.case
         scale = LOSS_SCALE if "fp16" in (case.precision, case.autocast) else 1
-        rows: dict[str, list[torch.Tensor]] = {name: [] for name, param in self.params.items() if param.requires_grad}
+        rows: dict[str, list[torch.Tensor]] = {name: [] for name in self.params}
+        trained: set[str] = set()
         for micro, replica in itertools.product(range(case.accumulation), range(case.replicas)):
+            model.freeze(case, self.params, step, micro)
+            trained.update(name for name, param in self.params.items() if param.requires_grad)
             self.model.zero_grad(set_to_none=True)
             self.model.optional.active = case.uses_optional(step, micro, replica)
             handle = model.inject_fault(case, self.params, step, micro, replica)
@@ -82,7 +84,7 @@ class Reference:
                 param = self.params[name]
                 gradient = torch.zeros_like(param) if param.grad is None else param.grad
                 gradients.append(gradient.float().cpu() * case.accumulation / scale)
-        return {name: torch.stack(gradients) for name, gradients in rows.items()}
+        return {name: torch.stack(gradients) for name, gradients in rows.items() if name in trained}
 
     def _forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         dtype = model.DTYPES[self.case.autocast or "bf16"]

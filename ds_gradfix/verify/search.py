@@ -70,7 +70,8 @@ def _draw(chance: random.Random, seed: int) -> Case:
         loss=sometimes(0.5, "outside", "penalty", "twice", otherwise="inside"),
         frozen=layers(0.25),
         frozen_group=chance.random() < 0.4,
-        frozen_later=layers(0.2),
+        frozen_later=layers(0.35),
+        frozen_during=sometimes(0.6, "first_micro", "last_micro", "after_backward", otherwise="step"),
         unused=sometimes(0.4, "step", "first_micro", "last_micro", "rank", "always"),
         tied=chance.random() < 0.2,
         empty_param=chance.random() < 0.1,
@@ -100,7 +101,9 @@ def is_valid(case: Case, release: str) -> bool:
     wide_accumulation = half and case.accumulation_dtype == "fp32"
     scattering = case.zero.get("reduce_scatter", True)
     whole_gradients = case.stage == 0 or (case.stage == 1 and case.precision == "bf16" and wide_accumulation)
+    frozen_for_a_step = all(case.is_frozen(1, micro, False) for micro in range(case.accumulation))
     refused = (
+        case.pipeline and case.frozen_during != "step",
         split and case.ranks % split,
         case.stage == 0 and case.offload,
         case.stage == 0 and wide_accumulation and (case.precision == "fp16" or within(release, ">=0.18.0")),
@@ -117,7 +120,7 @@ def is_valid(case: Case, release: str) -> bool:
         # A weight is only whole inside its own layer's forward.
         case.stage == 3 and case.loss == "penalty",
         # Adam keeps one step count for a flat buffer, so it counts on for a parameter that is frozen for a while.
-        case.optimizer == "adam" and case.frozen_later and (case.stage or half),
+        case.optimizer == "adam" and case.frozen_later and frozen_for_a_step and (case.stage or half),
         # ZeRO takes each group's norm across the pipeline stages, so all stages need the same groups.
         case.pipeline and case.stage and case.frozen_group and len({each in _LAYERS[:3] for each in case.frozen}) == 1,
         # ZeRO reduces in the order of use, so all ranks must use the same layers.

@@ -79,9 +79,9 @@ class Trainee:
 
     def step(self, index: int) -> None:
         case = self.case
-        model.set_up_step(case, self.params, index)
         # A pipeline takes all its micro-batches in one call.
         for micro in range(1 if case.pipeline else case.accumulation):
+            model.freeze(case, self.params, index, micro)
             self.model.optional.active = case.uses_optional(index, micro, self.replica)
             handle = model.inject_fault(case, self.params, index, micro, self.replica)
             if case.pipeline:
@@ -109,6 +109,7 @@ class Trainee:
             else:
                 loss = model.loss_of(case, engine, self.model, x, target)
                 engine.backward(loss / case.accumulation, scale_wrt_gas=False)
+        model.freeze(case, self.params, step, micro, after_backward=True)
         if last or case.boundaries in ("auto", "manual"):
             engine.step()
 

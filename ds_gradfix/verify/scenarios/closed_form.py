@@ -64,6 +64,20 @@ def _sequence_parallel(case: Case) -> tuple[Any, Any, float]:
     return _update(case, SequenceParallelGroups), _mean_gradient(case) * case.ranks, case.tolerance
 
 
+def _sparse(case: Case) -> tuple[Any, Any, float]:
+    """Each row is looked up twice, and the gradient lists the two parts apart."""
+    import deepspeed
+
+    table = torch.nn.Embedding(_SIZE, _SIZE, sparse=True, _weight=torch.zeros(_SIZE, _SIZE))
+    optimizer = torch.optim.SGD(table.parameters(), lr=1)
+    engine, *_ = deepspeed.initialize(model=table, optimizer=optimizer, config=case.deepspeed_config())
+    halves = _gradient(torch.distributed.get_rank(), 0).repeat(2, 1).to(engine.device) / 2
+    engine.backward((engine(torch.arange(_SIZE, device=engine.device).repeat(2)) * halves).sum())
+    engine.step()
+    wanted = _mean_gradient(case)
+    return -table.weight.detach().float().cpu(), wanted * min(1, case.clip / wanted.norm()), case.tolerance
+
+
 def _compare(measure: Callable[[Case], tuple[Any, Any, float]], case: Case, plugin: Plugin | None) -> Outcome:
     switch_plugin(plugin)
     with captured_messages() as warnings:
@@ -74,7 +88,7 @@ def _compare(measure: Callable[[Case], tuple[Any, Any, float]], case: Case, plug
 
 
 def _run(scenario: Scenario, plugin: Plugin | None, on_device: bool) -> Outcome:
-    measure = _muon if scenario.patch.startswith("muon") else _sequence_parallel
+    measure = {"muon": _muon, "sequence": _sequence_parallel, "sparse": _sparse}[scenario.patch.partition("-")[0]]
     try:
         return run_ranks(_compare, measure, scenario.case, plugin, on_device=on_device, reusable=True)[0]
     except RanksFailed as failure:
@@ -94,6 +108,8 @@ SCENARIOS = [
         _HAS_MUON,
         runner=_run,
     ),
+    Scenario("sparse-gradients", "plain", Case(clip=0.1), runner=_run),
+    Scenario("sparse-gradients", "unfused", Case(precision="fp16", clip=0.1), runner=_run),
     Scenario("sequence-parallel-groups", "zero3", Case(stage=3, zero=_WHOLE), runner=_run),
     Scenario("sequence-parallel-scale", "plain", Case(), runner=_run),
     Scenario("sequence-parallel-scale", "zero3", Case(stage=3), runner=_run),

@@ -11,6 +11,7 @@ from .scenario import CLIP, FAMILIES, Scenario, on_family
 _BF16_WITHOUT_ZERO = (">=0.17.6",)
 _TIMERS = {"wall_clock_breakdown": True}
 _DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
+_FROZEN_LATER = {"frozen_later": ("middle", "head"), **_DRIFTING}
 
 SCENARIOS = [
     *(on_family("post-clip-norm", family, check_norm=True, clip=CLIP, groups=2) for family in FAMILIES),
@@ -32,12 +33,17 @@ SCENARIOS = [
     on_family("fp16-early-return", "fused", fault=Fault(inf)),
     on_family("fp16-early-return", "fused", "timed", fault=Fault(inf), config=_TIMERS),
     on_family("fp16-early-return", "fused", "static-scale", scale_window=None),
-    *(on_family("frozen-params", family, "later", frozen_later=("middle", "head"), **_DRIFTING) for family in FAMILIES),
+    *(on_family("frozen-params", family, "later", **_FROZEN_LATER) for family in FAMILIES),
     *(on_family("frozen-params", family, "before", frozen=("middle",), **_DRIFTING) for family in ("fused", "unfused")),
     *(
         on_family("frozen-params", family, "group", frozen=("middle",), frozen_group=True, groups=2, **_DRIFTING)
         for family in ("fused", "bf16-optimizer", "zero2", "zero3")
     ),
+    *(
+        on_family("frozen-params", family, "mid-step", accumulation=2, frozen_during="last_micro", **_FROZEN_LATER)
+        for family in ("plain", "unfused", "zero2", "zero3")
+    ),
+    on_family("frozen-params", "zero2", "after-backward", frozen_during="after_backward", **_FROZEN_LATER),
     on_family("fp16-loss-scale", "fused", accumulation=2),
     on_family("fp16-loss-scale", "unfused", loss="outside"),
     on_family("fp16-loss-scale", "unfused", "pipeline", pipeline=2, accumulation=2),

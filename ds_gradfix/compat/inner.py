@@ -1,0 +1,80 @@
+"""The user's own optimizer: whether it can step a part of a flat tensor, and making it do so."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from .lazy import torch
+from .shadow import shadowed
+
+Span = tuple[int, int]  # start and end, in a flat tensor
+
+# Each updates an element from that element alone, in place, and keeps no other number than the count of steps.
+# They are known by their step(), so a subclass that replaces it is not taken for one of them.
+_ELEMENTWISE = {
+    "torch": {"SGD", "Adam", "AdamW", "Adamax", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop"},
+    "deepspeed": {"FusedAdam", "DeepSpeedCPUAdam", "FusedLion", "DeepSpeedCPULion", "DeepSpeedCPUAdagrad"},
+}
+
+
+def _step_function(inner: Any) -> Any:
+    return inspect.unwrap(type(inner).step)
+
+
+def steps_elementwise(inner: Any) -> bool:
+    step = _step_function(inner)
+    return (
+        step.__qualname__.removesuffix(".step") in _ELEMENTWISE.get(step.__module__.partition(".")[0], ())
+        # With dampening, SGD's first step is unlike one that starts from a momentum of zero.
+        and not any(group.get("dampening") for group in inner.param_groups)
+        # A user's hook expects the tensors that it knows.
+        and not any(vars(inner).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+    )
+
+
+def is_per_element(value: object, master: Any) -> bool:
+    return getattr(value, "shape", None) == master.shape
+
+
+def _first_state(inner: Any, group: dict[str, Any], master: Any) -> dict[str, Any]:
+    """What the optimizer starts from, learnt from one step of a few zeros. No hook or scheduler sees that step."""
+    probe = master.detach().new_zeros(2)
+    probe.grad = torch.zeros_like(probe)
+    states: dict[Any, dict[str, Any]] = defaultdict(dict)
+    with shadowed(inner, param_groups=[{**group, "params": [probe]}], state=states), torch.no_grad():
+        _step_function(inner)(inner)
+    return {
+        key: value[:1].repeat(len(master)) if is_per_element(value, probe) else value if value is None else value * 0
+        for key, value in states[probe].items()
+    }
+
+
+@contextmanager
+def stepping_only(inner: Any, group: dict[str, Any], master: Any, spans: Sequence[Span]) -> Iterator[None]:
+    """Inside, an elementwise optimizer sees views of these spans in place of the master, and of its state."""
+    state = inner.state.get(master) or _first_state(inner, group, master)
+    views = [master.detach()[start:end] for start, end in spans]
+    for view, (start, end) in zip(views, spans):
+        view.grad = master.grad[start:end]
+        inner.state[view] = {
+            key: value[start:end]
+            if is_per_element(value, master)
+            else value.clone()
+            if torch.is_tensor(value)
+            else value
+            for key, value in state.items()
+        }
+    params = group["params"]
+    group["params"] = [each for param in params for each in (views if param is master else [param])]
+    try:
+        yield
+    finally:
+        group["params"] = params
+        stepped, *_ = (inner.state.pop(view) for view in views)
+        state.update({key: stepped[key] for key, value in state.items() if not is_per_element(value, master)})
+        if state:
+            inner.state[master] = state

@@ -1,0 +1,63 @@
+"""Passes over tensors of any size, layout and dtype, with no temporary that grows with the tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .lazy import accelerator, torch
+
+# In elements. The host's is smaller because its fp32 norm loses accuracy with the length.
+_HOST_CHUNK, _DEVICE_CHUNK = 2**20, 2**22
+
+
+def chunks(tensor: Any) -> Iterator[Any]:
+    """Dense views that cover the tensor's values."""
+    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+    size = _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK
+    if tensor.numel() <= size:
+        yield tensor
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(size)
+    else:
+        for half in tensor.chunk(2, tensor.shape.index(max(tensor.shape))):
+            yield from chunks(half)
+
+
+def sum_of_squares(tensors: Sequence[Any]) -> Any:
+    """In fp32, on the accelerator, without a host sync."""
+    parts = [part for each in tensors if each.numel() for part in chunks(each)]
+    device = accelerator().current_device_name()
+    if not parts:
+        return torch.zeros((), device=device)
+    if {each.dtype for each in parts} == {torch.float32}:
+        norms = torch._foreach_norm(parts)
+    else:
+        norms = [torch.linalg.vector_norm((each.abs() if each.is_complex() else each).float()) for each in parts]
+    return torch.stack([norm.to(device) for norm in norms]).square().sum()
+
+
+def checksum(tensor: Any) -> Any:
+    """Exact, so that one changed bit shows. Stays on the tensor's device."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.element_size(), torch.int64)
+    first, *others = (
+        part.contiguous().view(-1).view(integers).sum(dtype=torch.int64) for part in chunks(tensor.detach())
+    )
+    return sum(others, first)
+
+
+def any_nonzero(tensor: Any) -> Any:
+    """Stays on the tensor's device."""
+    first, *others = (part.any() for part in chunks(tensor.detach()))
+    return sum(others, first)  # the sum of booleans is their "or"
+
+
+def read_numbers(values: Sequence[Any]) -> list[Any]:
+    """Reads a mixture of numbers and one-element tensors with a single host sync."""
+    tensors = [value.reshape(()) for value in values if torch.is_tensor(value)]
+    read = iter(torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else ())
+    return [next(read) if torch.is_tensor(value) else value for value in values]
+
+
+def as_floats(values: Sequence[Any]) -> list[float]:
+    return list(map(float, read_numbers(values)))
