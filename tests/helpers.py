@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,13 @@ from ds_gradfix.verify.trial import captured_messages
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
+CPU = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "LOCAL_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def on_ranks(work, *args, ranks=2, seconds=60):

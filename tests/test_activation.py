@@ -1,23 +1,15 @@
 """DS_GRADFIX, through the installed start-up hook and the real launchers."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import run_command, run_python
+from helpers import CPU, free_port, run_command, run_python
 
 SCRIPT = Path(__file__).with_name("unchanged_script.py")
-CPU = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "LOCAL_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
 HEAVY = "import sys; print(sorted({'torch', 'wrapt', 'deepspeed', 'packaging', 'ds_gradfix'} & set(sys.modules)))"
 IS_PATCHED = "import deepspeed; print('gradfix' in deepspeed.DeepSpeedEngine.backward.__code__.co_filename)"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def test_start_up_imports_nothing_heavy():

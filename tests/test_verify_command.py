@@ -9,7 +9,11 @@ import psutil
 import pytest
 from helpers import SCRIPTS, run_command, run_python
 
+from ds_gradfix.verify.outcome import Outcome, Problem
 from ds_gradfix.verify.own_config import ScaledConfig
+from ds_gradfix.verify.proofs import prove
+from ds_gradfix.verify.releases import install_release
+from ds_gradfix.verify.scenarios import SCENARIOS
 
 TRAINER_CONFIG = """{
   // as kept beside a Trainer script
@@ -47,6 +51,55 @@ def test_a_wrong_patched_run_fails_the_command(tmp_path):
     done = verify(tmp_path, "--cpu", "--json", "--only", "scale-growth/zero1", DS_GRADFIX_DISABLE="scale-growth")
     (scenario,) = json.loads(done.stdout)["scenarios"]
     assert done.returncode == 1 and scenario["patched"]["verdict"] == "wrong" and scenario["patched"]["error"] > 0.4
+
+
+def test_a_crash_that_stock_shares_is_not_the_plugins_and_proves_nothing(tmp_path):
+    """On this release, a pipeline without ZeRO does not run at all."""
+    release = {"PYTHONPATH": str(install_release("0.18.3"))}
+    done = verify(tmp_path, "--cpu", "--json", "--only", "nonfinite-skip/p", **release)
+    rows = {each["name"].partition("/")[2]: each["could_not_run"] for each in json.loads(done.stdout)["scenarios"]}
+    assert done.returncode == 0 and [name for name, could_not in rows.items() if could_not] == ["plain-pipeline"]
+    done = verify(tmp_path, "--cpu", "--only", "nonfinite-skip/plain-pipeline", **release)
+    assert done.returncode == 2 and "could not run" in done.stdout and "Nothing was proved" in done.stderr
+
+
+def test_a_failed_search_for_gpus_is_told(tmp_path):
+    done = verify(tmp_path, "--only", "plain-unclipped-inf", DS_ACCELERATOR="no-such-kind")
+    assert done.returncode == 0 and "The search for GPUs failed" in done.stdout and "no-such-kind" in done.stdout
+
+
+def with_pretended_devices(name, devices, on_device):
+    """Real CPU runs of the scenario stand in for those on a device, unless `on_device` gives their outcome."""
+    (real,) = [each for each in SCENARIOS if each.id == name]
+
+    class Placed(type(real)):
+        def run(self, plugin, device=False):
+            return on_device(plugin) if device and on_device else super().run(plugin)
+
+    proofs, notes = prove([Placed(**vars(real))], devices, {}, lambda text: None)
+    return [(each.scenario.id, each.on_device, each.stock.verdict, each.failed) for each in proofs], notes
+
+
+def test_one_gpu_does_not_stand_in_for_a_defect_between_ranks():
+    name = "frozen-params/plain-mid-step"
+    proofs, _ = with_pretended_devices(name, 1, None)
+    assert proofs == [(f"{name}@1-gpu", True, "right", False), (name, False, "wrong", False)]
+
+
+def test_a_missing_compiler_moves_the_proof_to_the_cpu():
+    name, crash = "scale-growth/fused", Outcome([Problem("crash", "MissingCUDAException: CUDA_HOME does not exist")])
+    proofs, (note,) = with_pretended_devices(name, 2, lambda plugin: crash)
+    assert proofs == [(name, False, "wrong", False)] and "CUDA_HOME" in note and name in note
+
+
+def test_a_crash_of_the_patched_run_alone_is_a_failure():
+    def outcome(plugin):
+        return Outcome([Problem("crash", "IndexError" if plugin is None else "TypeError")])
+
+    assert with_pretended_devices("scale-growth/fused", 2, outcome) == (
+        [("scale-growth/fused", True, "crash", True)],
+        [],
+    )
 
 
 def test_a_users_config_is_scaled_down_and_the_changes_are_told(tmp_path):

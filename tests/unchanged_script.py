@@ -13,3 +13,5 @@ engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.p
 engine.backward(engine(torch.full((1, 3), torch.nan if engine.global_rank == 1 else 1.0)).sum())
 engine.step()
 sys.stdout.write(f"rank {engine.global_rank} of {engine.world_size} skipped {engine.skipped_steps}\n")
+# Or a thread of gloo's may still be letting go of a tensor while Python ends, which aborts the process.
+torch.distributed.destroy_process_group()

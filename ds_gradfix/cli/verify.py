@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import atexit
-import contextlib
-import io
 import json
 import os
 import shutil
@@ -13,14 +11,15 @@ import signal
 import sys
 import tempfile
 import textwrap
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from ..errors import GradfixError
 
 if TYPE_CHECKING:
     from ..settings import Settings
     from ..verify.outcome import Outcome
+    from ..verify.proofs import Proof
     from ..verify.scenarios import Scenario
 
 SUMMARY = "Train a tiny model with plain PyTorch, stock DeepSpeed and patched DeepSpeed, and compare every step."
@@ -30,16 +29,9 @@ EPILOG = """examples:
   ds-gradfix verify --only nonfinite-skip --json
 
 exit codes:
-  0  every patched run is right
+  0  every patched run is right, apart from those in which stock DeepSpeed stops in the same way
   1  a patched run is wrong, crashes or hangs
-  2  unusable input"""
-
-
-class _Result(NamedTuple):
-    scenario: Scenario
-    on_device: bool
-    stock: Outcome
-    patched: Outcome
+  2  unusable input, or no scenario could run"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     from ..runtime.lifecycle import unapply
     from ..runtime.status import installed_release
     from ..settings import load_settings
-    from ..verify.ranks import device_count, reusing_ranks
+    from ..verify.ranks import reusing_ranks
 
     release, settings = installed_release(), load_settings({}, os.environ, PATCH_NAMES)
     if release is None or is_too_old(release):
@@ -64,13 +56,26 @@ def run(options: argparse.Namespace) -> int:
     _use_temporary_caches()
     with reusing_ranks():
         verify = _verify_patches if options.config is None else _verify_config
-        results, notes = verify(options, release, settings, 0 if options.cpu else device_count())
+        devices, probe_notes = (0, []) if options.cpu else _count_devices()
+        results, notes = verify(options, release, settings, devices)
+    notes = [*probe_notes, *notes]
     if not results:
         raise GradfixError(f"No scenario for DeepSpeed {release} has {options.only!r} in its name.")
     print(
         json.dumps(_as_data(release, results, notes), indent=2) if options.json else _as_table(release, results, notes)
     )
-    return int(any(result.patched.problems for result in results))
+    if all(result.could_not_run for result in results):
+        raise GradfixError(f"Nothing was proved: stock DeepSpeed stops in every scenario ({results[0].stock}).")
+    return int(any(result.failed for result in results))
+
+
+def _count_devices() -> tuple[int, list[str]]:
+    from ..verify.ranks import device_count
+
+    try:
+        return device_count(), []
+    except GradfixError as error:
+        return 0, [f"{error} So nothing ran on a GPU."]
 
 
 def _use_temporary_caches() -> None:
@@ -83,7 +88,7 @@ def _use_temporary_caches() -> None:
 
 def _verify_patches(
     options: argparse.Namespace, release: str, settings: Settings, devices: int
-) -> tuple[list[_Result], list[str]]:
+) -> tuple[list[Proof], list[str]]:
     from ..plan import State, plan
     from ..verify.scenarios import SCENARIOS
 
@@ -94,47 +99,35 @@ def _verify_patches(
     ]
     unrepaired = [each for each in decisions if each.state is State.UNSUPPORTED]
     notes = [f"Not repaired on this release, with {each.patch.trigger}: {each.reason}" for each in unrepaired]
-    return _run_all(scenarios, devices, settings), notes
+    results, moves = _run_all(scenarios, devices, settings)
+    return results, [*moves, *notes]
 
 
 def _verify_config(
     options: argparse.Namespace, release: str, settings: Settings, devices: int
-) -> tuple[list[_Result], list[str]]:
+) -> tuple[list[Proof], list[str]]:
     from ..configs import read_config
     from ..verify.own_config import ScaledConfig
 
     scaled = ScaledConfig(read_config(options.config).config, release)
-    results = _run_all([each for each in scaled.scenarios() if options.only in each.id], devices, settings)
+    results, moves = _run_all([each for each in scaled.scenarios() if options.only in each.id], devices, settings)
     if runs := [result.patched.run for result in results if result.patched.run]:
         special = [each for each in scaled.special_scenarios(runs[0]) if options.only in each.id]
-        results += _run_all(special, devices, settings)
-    return results, scaled.changes
+        # Once the CPU has been set up, the devices are hidden.
+        more, more_moves = _run_all(special, devices * all(result.on_device for result in results), settings)
+        results, moves = results + more, moves + more_moves
+    return results, [*moves, *scaled.changes]
 
 
-def _place(scenario: Scenario, devices: int) -> tuple[Scenario, bool]:
-    """Whether it runs on the devices. A plain replay is cut down to as many ranks as there are devices."""
-    case = scenario.case
-    if 0 < devices < case.ranks and scenario.runner is None and case.replicas == case.ranks and not case.experts:
-        scenario = replace(scenario, case=replace(case, ranks=devices))
-    return scenario, scenario.case.ranks <= devices
-
-
-def _run_all(scenarios: list[Scenario], devices: int, settings: Settings) -> list[_Result]:
-    from ..verify.rig import prepare_cpu
+def _run_all(scenarios: list[Scenario], devices: int, settings: Settings) -> tuple[list[Proof], list[str]]:
+    from ..verify.proofs import prove
 
     # The reference expects the norm after clipping, and a reported defect must be seen and not raised.
     plugin = {**asdict(settings), "grad_norm": "post_clip", "strict": False}
-    # Devices first: setting up for the CPU hides them.
-    placed = sorted((_place(scenario, devices) for scenario in scenarios), key=lambda each: not each[1])
-    results = []
-    for number, (scenario, on_device) in enumerate(placed, 1):
-        _show_progress(f"[{number}/{len(placed)}] {scenario.id}")
-        if not on_device:
-            with contextlib.redirect_stdout(io.StringIO()):  # older releases log there as they are imported
-                prepare_cpu()
-        results.append(_Result(scenario, on_device, scenario.run(None, on_device), scenario.run(plugin, on_device)))
-    _show_progress("")
-    return results
+    try:
+        return prove(scenarios, devices, plugin, _show_progress)
+    finally:
+        _show_progress("")
 
 
 def _show_progress(text: str) -> None:
@@ -144,19 +137,25 @@ def _show_progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _as_data(release: str, results: list[_Result], notes: list[str]) -> dict[str, Any]:
+def _as_data(release: str, results: list[Proof], notes: list[str]) -> dict[str, Any]:
     def outcome(each: Outcome) -> dict[str, Any]:
         problems = [problem._asdict() for problem in each.problems]
         return {"verdict": each.verdict, "error": each.worst_error, "problems": problems, "traceback": each.traceback}
 
     scenarios = [
-        {"name": scenario.id, "on_device": on_device, "stock": outcome(stock), "patched": outcome(patched)}
-        for scenario, on_device, stock, patched in results
+        {
+            "name": each.scenario.id,
+            "on_device": each.on_device,
+            "stock": outcome(each.stock),
+            "patched": outcome(each.patched),
+            "could_not_run": each.could_not_run,
+        }
+        for each in results
     ]
     return {"deepspeed": release, "scenarios": scenarios, "notes": notes}
 
 
-def _as_table(release: str, results: list[_Result], notes: list[str]) -> str:
+def _as_table(release: str, results: list[Proof], notes: list[str]) -> str:
     def printable(text: object) -> str:
         return ascii(str(text))[1:-1].replace("\\'", "'")
 
@@ -168,10 +167,12 @@ def _as_table(release: str, results: list[_Result], notes: list[str]) -> str:
         "",
         f"{'scenario':{width}}{'patched':22}stock",
     ]
-    for scenario, _, stock, patched in results:
-        verdict = patched.verdict.upper() if patched.problems else str(patched)
-        lines.append(f"{scenario.id:{width}}{verdict:22}{printable(stock)}")
-    failures = [result for result in results if result.patched.problems]
+    for each in results:
+        verdict = (
+            each.patched.verdict.upper() if each.failed else "could not run" if each.could_not_run else each.patched
+        )
+        lines.append(f"{each.scenario.id:{width}}{verdict!s:22}{printable(each.stock)}")
+    failures = [result for result in results if result.failed]
     for scenario, _, _, patched in failures:
         lines += ["", f"{scenario.id}, patched: {printable(patched)}", *map(printable, patched.warnings[:1])]
         lines += ["    " + printable(line) for line in patched.traceback.splitlines()[-12:]]
@@ -182,6 +183,9 @@ def _as_table(release: str, results: list[_Result], notes: list[str]) -> str:
             *(textwrap.fill(note, 120, initial_indent="  - ", subsequent_indent="    ") for note in notes),
         ]
     lines.append("")
-    wrong = sum(bool(result.stock.problems) for result in results)
-    lines.append(f"Of {len(results)} scenarios, stock fails {wrong} and patched fails {len(failures)}.")
+    ran = [result for result in results if not result.could_not_run]
+    if len(ran) < len(results):
+        lines.append(f"{len(results) - len(ran)} could not run, with or without the plugin, and prove nothing.")
+    wrong = sum(bool(result.stock.problems) for result in ran)
+    lines.append(f"Of {len(ran)} scenarios, stock fails {wrong} and patched fails {len(failures)}.")
     return "\n".join(lines)

@@ -40,23 +40,26 @@ def is_per_element(value: object, master: Any) -> bool:
     return getattr(value, "shape", None) == master.shape
 
 
-def _first_state(inner: Any, group: dict[str, Any], master: Any) -> dict[str, Any]:
-    """What the optimizer starts from, learnt from one step of a few zeros. No hook or scheduler sees that step."""
+def make_first_state(inner: Any, group: dict[str, Any], master: Any) -> None:
+    """For an elementwise optimizer: what it starts from, learnt from a step of a few zeros that no scheduler sees."""
+    if inner.state.get(master):
+        return
     probe = master.detach().new_zeros(2)
     probe.grad = torch.zeros_like(probe)
     states: dict[Any, dict[str, Any]] = defaultdict(dict)
     with shadowed(inner, param_groups=[{**group, "params": [probe]}], state=states), torch.no_grad():
         _step_function(inner)(inner)
-    return {
-        key: value[:1].repeat(len(master)) if is_per_element(value, probe) else value if value is None else value * 0
-        for key, value in states[probe].items()
-    }
+    for key, value in states[probe].items():
+        if is_per_element(value, probe):
+            inner.state[master][key] = value[0].expand_as(master).clone(memory_format=torch.contiguous_format)
+        elif value is not None:
+            inner.state[master][key] = value * 0  # the count of steps
 
 
 @contextmanager
 def stepping_only(inner: Any, group: dict[str, Any], master: Any, spans: Sequence[Span]) -> Iterator[None]:
     """Inside, an elementwise optimizer sees views of these spans in place of the master, and of its state."""
-    state = inner.state.get(master) or _first_state(inner, group, master)
+    state = inner.state.get(master, {})
     views = [master.detach()[start:end] for start, end in spans]
     for view, (start, end) in zip(views, spans):
         view.grad = master.grad[start:end]
@@ -76,5 +79,3 @@ def stepping_only(inner: Any, group: dict[str, Any], master: Any, spans: Sequenc
         group["params"] = params
         stepped, *_ = (inner.state.pop(view) for view in views)
         state.update({key: stepped[key] for key, value in state.items() if not is_per_element(value, master)})
-        if state:
-            inner.state[master] = state

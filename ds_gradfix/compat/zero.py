@@ -10,11 +10,13 @@ from functools import cached_property
 from typing import Any
 
 from . import parallel
-from .adapter import MasterSlice, OptimizerAdapter
+from .adapter import MasterSlice, OptimizerAdapter, full_size
 from .call import Call, Hooks
 from .seams import Seam
 from .shadow import shadowed
 from .tensors import as_floats, sum_of_squares
+
+_LARGE_TENSOR = 2**22  # 32 MiB in fp64
 
 
 class ZeroAdapter(OptimizerAdapter):
@@ -108,6 +110,19 @@ class ZeroAdapter(OptimizerAdapter):
 
     def scan_for_overflow(self) -> bool:
         return bool(self.optimizer.has_overflow())
+
+    @cached_property
+    def norm_takes_much_memory(self) -> bool:
+        """DeepSpeed's norm widens one whole gradient at a time, which stock spares a step that has overflowed.
+
+        Every rank must give the same answer, and a pipeline stage does not know the others' sizes.
+        """
+        sizes = map(full_size, self.parameters())
+        return not self.offloads and (self.engine.pipeline_parallelism or max(sizes, default=0) > _LARGE_TENSOR)
+
+    def scan_in_chunks(self) -> bool:
+        squares = sum_of_squares([gradient for _, gradient in self.reduced_gradients()])
+        return parallel.on_any_rank(self.engine, ~squares.isfinite())
 
     def pass_overflow_flag_to_norm(self) -> None:
         """With offload the norm is put together from stored ones, and safe_set_full_grad only raises this flag."""

@@ -15,7 +15,7 @@ from .. import messages
 from ..compat import parallel
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call, Hook, Hooks
-from ..compat.inner import stepping_only, steps_elementwise
+from ..compat.inner import make_first_state, stepping_only, steps_elementwise
 from ..compat.lazy import torch
 from ..compat.seams import Seam
 from ..compat.zero3 import Zero3Adapter
@@ -139,8 +139,8 @@ def hold_frozen_slices(step: Call, optimizer: OptimizerAdapter) -> object:
         for master in memory.slices:
             master.grad = None  # a tensor of its own, which the optimizer then passes over
         return step.proceed()
-    in_parts = memory.large and all(map(steps_elementwise, optimizer.inner_optimizers))
-    if memory.large and not in_parts and not memory.told_of_copy:
+    elementwise = all(map(steps_elementwise, optimizer.inner_optimizers))
+    if memory.large and not elementwise and not memory.told_of_copy:
         memory.told_of_copy = True
         messages.warn(
             f"{type(optimizer.inner).__name__} cannot step a part of a flat buffer. To hold the frozen parameters "
@@ -148,17 +148,19 @@ def hold_frozen_slices(step: Call, optimizer: OptimizerAdapter) -> object:
             "them out of the optimizer, or set disable=frozen-params and let them drift."
         )
     # Innermost, since everybody else knows the masters and not their parts.
-    return step.proceed_within(_held_still(optimizer, memory, in_parts))
+    return step.proceed_within(_held_still(optimizer, memory, elementwise))
 
 
 @contextmanager
-def _held_still(optimizer: OptimizerAdapter, memory: _Frozen, in_parts: bool) -> Iterator[None]:
+def _held_still(optimizer: OptimizerAdapter, memory: _Frozen, elementwise: bool) -> Iterator[None]:
     groups = [(inner, group) for inner in optimizer.inner_optimizers for group in inner.param_groups]
     with ExitStack() as stack:
         for inner, group in groups:
             for master in [each for each in group["params"] if each in memory.slices]:
                 spans = holding.spans_of(memory.slices[master])
-                if in_parts and master.grad is not None:
+                if elementwise and master.grad is not None:
+                    make_first_state(inner, group, master)  # or weight decay would leave its trace in it
+                if elementwise and master.grad is not None and memory.large:
                     stepped, edges = holding.around(spans, master.numel())
                     stack.enter_context(holding.put_back_afterwards(master, edges, inner))
                     stack.enter_context(stepping_only(inner, group, master, stepped))

@@ -46,7 +46,7 @@ def scan_only_if_needed(scan: Call, optimizer: ZeroAdapter) -> object:
     if optimizer.stepping:
         if optimizer.norm_sees_every_gradient:
             optimizer.pass_overflow_flag_to_norm()
-            return False
+            return optimizer.norm_takes_much_memory and optimizer.scan_in_chunks()
         scan.memory(_Scan).done = True
     # With False, stage 1 of some releases keeps each rank's answer to itself, and the job hangs.
     scan.replace("partition_gradients", True)

@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -38,7 +39,7 @@ from ds_gradfix.verify.rig import prepare_torch
 prepare_torch()
 from deepspeed.accelerator import get_accelerator
 accelerator = get_accelerator()
-print(0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
+print("devices:", 0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
 _scratch: Path | None = None
 _pool: dict[tuple[int, bool], _Group] | None = None
 
@@ -56,7 +57,10 @@ class RanksHung(RanksFailed):
 def device_count() -> int:
     """Asked in another process, since this one must import DeepSpeed for CPU ranks if there are none."""
     done = subprocess.run([sys.executable, "-c", _COUNT_DEVICES], capture_output=True, text=True)
-    return int(done.stdout.split()[-1]) if done.returncode == 0 else 0
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+        raise GradfixError(f"The search for GPUs failed ({cause}).")
+    return int(re.findall(r"^devices: (\d+)$", done.stdout, re.MULTILINE)[-1])
 
 
 def scratch_folder() -> Path:

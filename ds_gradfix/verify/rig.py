@@ -155,5 +155,8 @@ class _WithStream:
 
 
 def _split_for_old_engine(original: Callable[..., Any], tensors: list[Any]) -> Any:
-    dense = list(_by_dtype(tensors).items())
-    return ([], dense) if isinstance(original([]), tuple) else dense
+    import torch
+
+    dense = list(_by_dtype(filter(torch.is_tensor, tensors)).items())
+    sparse = [(each.type(), [each]) for each in tensors if not torch.is_tensor(each)]  # DeepSpeed's own SparseTensor
+    return (sparse, dense) if isinstance(original([]), tuple) else sparse + dense

@@ -1,0 +1,128 @@
+"""Runs a script inside one rank."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import tempfile
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+import torch
+
+from ds_gradfix import status
+from ds_gradfix.verify.model import DTYPES
+from ds_gradfix.verify.ranks import scratch_folder
+from ds_gradfix.verify.trial import Plugin, captured_messages, switch_plugin
+
+from . import models, optimizers
+from .habits import HABITS
+from .script import NAN_STEP, STEPS, Script
+
+
+@dataclass
+class Result:
+    digest: str  # of every loss, of what the habits have seen, and of the last weights and buffers
+    finite: bool
+    graphs: set[str]  # the operations of each graph that was compiled
+    messages: list[str]  # the plugin's warnings
+    python_warnings: set[str]
+    active: set[str]
+
+
+class Training:
+    def __init__(self, script: Script) -> None:
+        self.script, self.dtype, self.rank = script, DTYPES[script.precision], torch.distributed.get_rank()
+        self.folder, self.graphs = str(scratch_folder()), set()
+        self.hash, self._batches = hashlib.sha256(), 0
+        self.habits = [HABITS[name](self) for name in script.habits]
+        self.model = self.new_model()
+        self._at("on_model")
+        self.trainable = [param for param in self.model.parameters() if param.requires_grad]
+        params = list(self.trainable)
+        self._at("on_parameters", params)
+        self.optimizer = optimizers.build(script.optimizer, self.model, params)
+        config = script.deepspeed_config(tempfile.mkdtemp(dir=self.folder))
+        self.engine = deepspeed.initialize(model=self._compiled_model(), optimizer=self.optimizer, config=config)[0]
+        if script.optimizer == "badam":
+            self.optimizer.ds_optimizer = self.engine.optimizer
+        self.forward = self.model if "call_model_directly" in script.habits else self.engine
+        if script.compiled == "by_engine":
+            self.engine.compile(backend=self._backend)
+        elif script.compiled == "engine":
+            self.forward = torch.compile(self.engine, backend=self._backend)
+        self._at("on_engine")
+
+    def new_model(self) -> Any:
+        torch.manual_seed(self.script.seed)
+        return models.build(self.script.model, self.script.adapter).to(self.dtype)
+
+    def batch(self) -> dict[str, Any]:
+        self._batches += 1
+        return models.batch(self.script.model, 10 * self._batches + self.rank, self.dtype)
+
+    def note(self, value: Any) -> None:
+        self.hash.update(repr(value.tolist() if torch.is_tensor(value) else value).encode())
+
+    def train(self) -> None:
+        script = self.script
+        for step in range(STEPS):
+            for micro in range(script.accumulation):
+                self._at("before_forward", step, micro)
+                loss = self.forward(**self.batch())["loss"]
+                for habit in self.habits:
+                    loss = habit.on_loss(loss)
+                self.note(loss)
+                if script.nan and step == NAN_STEP and self.rank == script.ranks - 1:
+                    loss = loss * math.nan
+                self.engine.scale(loss).backward() if "bare_backward" in script.habits else self.engine.backward(loss)
+                self._at("after_backward")
+                self.engine.step()
+            self._at("after_step", step)
+
+    def weights(self) -> list[Any]:
+        return [*(getattr(param, "ds_tensor", param) for param in self.model.parameters()), *self.model.buffers()]
+
+    def _at(self, moment: str, *args: Any) -> None:
+        for habit in self.habits:
+            getattr(habit, moment)(*args)
+
+    def _backend(self, graph: Any, inputs: object) -> Any:
+        calls = (node.target for node in graph.graph.nodes if node.op.startswith("call"))
+        self.graphs.add(" ".join(getattr(target, "__name__", str(target)) for target in calls))
+        return graph.forward
+
+    def _compiled_model(self) -> Any:
+        model, way = self.model, self.script.compiled
+        if way in ("model", "whole_graph"):
+            return torch.compile(model, backend=self._backend, fullgraph=way == "whole_graph")
+        if way == "layer":
+            next(model.children()).compile(backend=self._backend)
+        elif way == "function":  # nothing on the model shows that its layers run inside a graph
+            compiled = torch.compile(model.forward, backend=self._backend)
+            model.forward = lambda **inputs: compiled(**inputs)
+        return model
+
+
+def run(script: Script, plugin: Plugin | None) -> Result:
+    switch_plugin(plugin)
+    torch.compiler.reset()
+    # torchao would spend a minute on compiling its step.
+    torch.compiler.set_stance("default" if script.compiled else "force_eager")
+    with captured_messages() as messages, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        training = Training(script)
+        training.train()
+    for weight in training.weights():
+        training.note(weight)
+    return Result(
+        training.hash.hexdigest(),
+        all(weight.isfinite().all() for weight in training.model.parameters())
+        and all(getattr(param, "ds_tensor", param).isfinite().all() for param in training.trainable),
+        training.graphs,
+        messages,
+        {str(each.message)[:60] for each in caught if each.category is not ResourceWarning},
+        {name for name, patch in status(training.engine).patches.items() if patch.state == "active"},
+    )

@@ -1,0 +1,94 @@
+"""Holds a patched run to the stock one."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from typing import TYPE_CHECKING, NamedTuple
+
+from ds_gradfix.verify.ranks import RanksFailed, run_ranks
+from ds_gradfix.verify.rig import prepare_cpu
+from ds_gradfix.verify.trial import PATCHED, Plugin, failed_outcome
+
+from .script import NAN_STEP, Script
+
+if TYPE_CHECKING:
+    from .training import Result
+
+SAME, REPAIRED, RESCUED, NO_YARDSTICK, HARMED = (
+    "same bits",
+    "changed by a repair alone",
+    "only stock is ruined by the NaN",
+    "stock cannot run it",
+    "HARMED",
+)
+_SECONDS = 60
+
+
+class Verdict(NamedTuple):
+    kind: str
+    detail: str = ""
+
+
+@functools.cache
+def _prepare() -> None:
+    prepare_cpu()
+    from . import kernels, models, optimizers, training  # noqa: F401  (imported once here, and not again in each forked rank)
+
+    models.import_lazy_modules()
+    for name in optimizers.OPTIMIZERS:  # a missing library is an error, and not stock's failure
+        optimizers.optimizer_class(name)
+    kernels.use_files_for_nvme()
+    gc.freeze()
+
+
+def _run(script: Script, plugin: Plugin | None) -> list[Result]:
+    from . import training
+
+    # A used group would not have CPU Adam. A pool of them is no gain either, as its kernel keeps state.
+    reusable = script.optimizer != "cpu_adam"
+    return run_ranks(training.run, script, plugin, ranks=script.ranks, seconds=_SECONDS, reusable=reusable)
+
+
+def judge(script: Script) -> Verdict:
+    _prepare()
+    from . import kernels
+
+    if script.optimizer == "cpu_adam":
+        kernels.build_cpu_adam()
+    try:
+        stock = _run(script, None)
+    except RanksFailed as failure:
+        return Verdict(NO_YARDSTICK, str(failed_outcome(failure)))
+    try:
+        return _compare(script, stock, _run(script, PATCHED))
+    except RanksFailed as failure:
+        return Verdict(HARMED, f"{failed_outcome(failure)}\n{failure}")
+
+
+def _compare(script: Script, stock: list[Result], patched: list[Result]) -> Verdict:
+    true_warning = f"Step {NAN_STEP + 1} was skipped" if script.nan else None
+    ruined = not all(each.finite for each in stock)
+    if ruined and not script.nan:
+        return Verdict(NO_YARDSTICK, "its weights are not finite")
+    for theirs, ours in zip(stock, patched):
+        if false := [text for text in ours.messages if not (true_warning and text.startswith(true_warning))]:
+            return Verdict(HARMED, f"a false warning: {false[0]}")
+        if new := ours.python_warnings - theirs.python_warnings:
+            return Verdict(HARMED, f"a new warning: {new.pop()}")
+        if not ours.finite:
+            return Verdict(HARMED, "the weights are not finite")
+        if ours.graphs != theirs.graphs and not ruined:
+            return Verdict(HARMED, f"other compiled graphs: {ours.graphs ^ theirs.graphs}")
+    if ruined:
+        return Verdict(RESCUED)
+    if _digests(stock) == _digests(patched):
+        return Verdict(SAME)
+    repairs = sorted(script.repairs() & patched[0].active)
+    if repairs and _digests(stock) == _digests(_run(script, {"disable": repairs})):
+        return Verdict(REPAIRED, ", ".join(repairs))
+    return Verdict(HARMED, "other bits")
+
+
+def _digests(results: list[Result]) -> list[str]:
+    return [each.digest for each in results]

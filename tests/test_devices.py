@@ -1,0 +1,61 @@
+"""Every tensor of the plugin's is on the right device, as far as a pretend GPU can tell."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from helpers import on_ranks, train
+
+import ds_gradfix
+from ds_gradfix.compat import parallel, tensors
+from ds_gradfix.patches import frozen_params, holding
+from ds_gradfix.verify.case import Case, Fault
+from ds_gradfix.verify.ranks import RanksFailed
+from ds_gradfix.verify.scenarios import CLIP, FAMILIES, SCENARIOS
+from ds_gradfix.verify.trial import captured_messages
+
+# One replayed scenario of each patch, and for each family a run in which every watcher has something to do.
+EVENTFUL = dict(
+    steps=5, clip=CLIP, optimizer="momentum", unused="always", frozen_later=("middle",), fault=Fault(math.nan, 2)
+)
+CASES = {
+    **{each.patch: each.case for each in SCENARIOS if each.runner is None},
+    **{name: replace(case, **EVENTFUL) for name, case in FAMILIES.items()},
+}
+
+
+def train_on_pretend_gpu(case, plant=None):
+    from pretend_gpu import on_gpu, pretend_gpu
+
+    frozen_params.SMALL, holding.BLOCK = 0, 4
+    if plant:
+        plant()
+    ds_gradfix.apply()
+    with pretend_gpu(), captured_messages() as warnings:
+        trainee = train(case)
+        assert on_gpu(trainee.engine.get_global_grad_norm().detach())
+    masters = {on_gpu(master) for master in trainee.adapter.masters()}
+    assert masters == {not case.offload}
+    return [text for text in warnings if "was skipped" not in text]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_tensor_is_on_the_wrong_device(name):
+    assert on_ranks(train_on_pretend_gpu, CASES[name], ranks=CASES[name].ranks) == []
+
+
+def test_a_host_tensor_in_a_collective_is_caught():
+    def plant():
+        parallel.on_any_rank = lambda engine, flag: bool(parallel.reduce_everywhere(engine, parallel.torch.zeros(1)))
+
+    with pytest.raises(RanksFailed, match="allreduce_ was given a tensor on the host"):
+        on_ranks(train_on_pretend_gpu, Case(stage=2), plant)
+
+
+def test_a_missing_move_is_caught():
+    def plant():
+        right = tensors.sum_of_squares
+        parallel.sum_of_squares = lambda parts: right(parts).cpu().reshape(1) if parts else right(parts)
+
+    (text,) = on_ranks(train_on_pretend_gpu, FAMILIES["zero2-offload"], plant)
+    assert "The audit failed" in text and "on the GPU and on the host" in text

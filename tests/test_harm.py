@@ -1,0 +1,51 @@
+"""What works on stock DeepSpeed works with the plugin: the same bits, no new error, no warning."""
+
+import pytest
+from harm import verdict
+from harm.script import Script
+from harm.search import draw_script
+from harm.suite import SUITE
+from harm.verdict import HARMED, NO_YARDSTICK, judge
+
+from ds_gradfix.facts import within
+
+# Where stock cannot run a script, with or without its NaN step: the releases, and a part of the error.
+STOCK_FAILS = {}
+
+
+@pytest.mark.harm
+@pytest.mark.parametrize("name", SUITE)
+def test_script(name, release):
+    kind, detail = judge(SUITE[name])
+    assert kind != HARMED, detail
+    rows = STOCK_FAILS.get(name, STOCK_FAILS.get(name.removesuffix("-nan"), ()))
+    errors = [error for releases, error in rows if within(release, releases)]
+    assert (kind == NO_YARDSTICK) == bool(errors) and all(error in detail for error in errors), detail
+    if errors:
+        pytest.xfail(f"stock cannot run it: {detail}")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_script(seed, release):
+    kind, detail = judge(draw_script(seed, release))
+    assert kind != HARMED, detail
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (lambda torch, messages: torch.rand(1), "other bits"),
+        (lambda torch, messages: messages.warn("planted"), "a false warning: planted"),
+        (lambda torch, messages: __import__("warnings").warn("planted"), "a new warning: planted"),
+    ],
+)
+def test_the_suite_sees_harm(plant, finding, monkeypatch):
+    from ds_gradfix import messages
+    from ds_gradfix.compat.lazy import torch
+    from ds_gradfix.diagnose import ClipLimit
+
+    monkeypatch.setattr(ClipLimit, "start", lambda self: plant(torch, messages))
+    monkeypatch.setattr(
+        verdict, "run_ranks", lambda *args, reusable, run=verdict.run_ranks, **options: run(*args, **options)
+    )
+    assert judge(Script(ranks=1)) == (HARMED, finding)

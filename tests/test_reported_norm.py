@@ -1,0 +1,73 @@
+"""get_global_grad_norm() serves scripts that were written for a float, and those written for a tensor."""
+
+import copy
+import io
+import json
+import math
+import pickle
+
+from helpers import on_ranks, train
+
+import ds_gradfix
+from ds_gradfix.verify.case import Case
+
+
+def with_norm(check):
+    def work():
+        ds_gradfix.apply()
+        engine = train(Case(stage=2, steps=1)).engine
+        check(engine.get_global_grad_norm(), ds_gradfix.last_step(engine).grad_norm_post_clip)
+
+    on_ranks(work)
+
+
+def test_as_a_float():
+    def check(norm, value):
+        import numpy
+        import torch
+        import yaml
+
+        assert isinstance(norm, float) and norm == value and hash(norm) == hash(value) and (norm > 0) is True
+        assert (json.dumps(norm), f"{norm:.3f}", str(norm)) == (json.dumps(value), f"{value:.3f}", str(value))
+        assert (2 * norm, norm / 2, 1 - norm, norm**2, round(norm, 2)) == (
+            2 * value,
+            value / 2,
+            1 - value,
+            value**2,
+            round(value, 2),
+        )
+        assert numpy.array([norm]).tolist() == [numpy.mean([norm])] == [value] and math.isfinite(norm)
+        assert (torch.ones(2) * norm).equal(norm * torch.ones(2)) and torch.tensor([norm]).equal(torch.tensor([value]))
+        assert torch.ones(2).clamp(max=norm).equal(torch.full((2,), norm))
+        assert not hasattr(norm, "keys") and yaml.safe_load(yaml.safe_dump(norm)) == value
+
+    with_norm(check)
+
+
+def test_as_a_tensor():
+    def check(norm, value):
+        import torch
+
+        tensor = torch.tensor(value)
+        assert norm.item() == value and type(norm.item()) is float and (0 + norm + norm).item() == 2 * value
+        assert norm.detach().cpu().equal(tensor) and norm.float().dim() == 0 and norm.dtype == torch.float32
+        assert torch.isfinite(norm) and not norm.isnan() and torch.stack([norm, tensor]).equal(tensor.repeat(2))
+        assert torch.maximum(norm, torch.zeros(())).equal(tensor) and norm.item() == value
+        torch.distributed.all_reduce(norm)
+        assert norm.item() == 2 * tensor.item() == 2 * (norm / 2)
+
+    with_norm(check)
+
+
+def test_it_is_stored_without_the_plugin():
+    def check(norm, value):
+        import torch
+
+        content, file = pickle.dumps({"norm": norm}), io.BytesIO()
+        torch.save({"norm": norm}, file)
+        assert b"gradfix" not in content + file.getvalue()
+        assert type(pickle.loads(content)["norm"]) is float and pickle.loads(content)["norm"] == value
+        assert torch.load(io.BytesIO(file.getvalue()), weights_only=True)["norm"].item() == value
+        assert copy.deepcopy(norm).item() == copy.copy(norm) == value
+
+    with_norm(check)

@@ -1,0 +1,162 @@
+"""Diagnosis cannot break training: not when it fails on one rank, and not by what it puts on the model."""
+
+import copy
+import io
+import math
+import os
+import pickle
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from helpers import build, on_ranks
+
+import ds_gradfix
+from ds_gradfix.diagnose import WATCHERS, Audit, BadSteps, ClipLimit, DeadParameters, Outsiders
+from ds_gradfix.diagnose.graph_trace import GraphTrace
+from ds_gradfix.diagnose.nan_trace import NanTrace
+from ds_gradfix.verify.case import Case, Fault
+from ds_gradfix.verify.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.scenarios import CLIP
+from ds_gradfix.verify.trial import captured_messages
+
+# Every watcher has something to do: a layer is never used, and two steps have a NaN.
+EVENTFUL = Case(stage=2, clip=CLIP, steps=22, unused="always")
+NAN_STEPS = (4, 6)
+# Before a collective, between two, after the last, and inside the forward, the backward and the step.
+FAULTS = {
+    Audit: ["_note_bucket", "_measure", "_check", "_tolerance", "_check_ranks", "_report"],
+    DeadParameters: ["start", "_before_update", "_after_update", "_share_signs", "_start_trace", "_report_suspects"],
+    GraphTrace: ["attach", "enter", "_see_module_run", "follow_graph", "_see_output", "cuts"],
+    BadSteps: ["_keep_loss", "_note_culprits", "_loss_was_bad", "_diagnose", "_renew_trace"],
+    NanTrace: ["attach", "_see_forward", "_see_gradient", "first_bad_place"],
+    Outsiders: ["start", "_look"],
+    ClipLimit: ["_repeat_after_resume"],
+}
+
+
+def train_eventfully(case, broken=None, rank=1):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    collectives = Counter()
+
+    class Collectives(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            collectives[str(operator)] += operator.namespace == "c10d"
+            return operator(*args, **kwargs or {})
+
+    def fail(*args):
+        raise MemoryError("planted")
+
+    if broken and os.environ["RANK"] == str(rank):
+        setattr(*broken, fail)
+    ds_gradfix.apply(audit_every=10)
+    with captured_messages() as warnings:
+        trainee = build(case)
+        with Collectives():
+            for step in range(case.steps):
+                trainee.case = replace(case, fault=Fault(math.nan, step) if step in NAN_STEPS else None)
+                trainee.step(step)
+        trainee.engine.save_checkpoint(str(scratch_folder()))
+        trainee.engine.load_checkpoint(str(scratch_folder()))
+    weights = {name: part.tolist() for name, (_, part) in trainee.snapshot().weights.items()}
+    return weights, +collectives, [text for text in warnings if "was skipped" not in text]
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return run_ranks(train_eventfully, EVENTFUL)
+
+
+def test_every_watcher_is_made_to_fail():
+    assert set(WATCHERS) <= set(FAULTS)
+
+
+@pytest.mark.parametrize(("owner", "method"), [(owner, each) for owner, methods in FAULTS.items() for each in methods])
+def test_a_watcher_that_fails_on_one_rank_says_so_once_and_steps_aside(owner, method, undisturbed):
+    (weights, collectives, quiet), (_, its_collectives, (said,)) = run_ranks(
+        train_eventfully, EVENTFUL, (owner, method)
+    )
+    assert "failed on rank 1, and is off (MemoryError: planted)" in said and quiet == []
+    assert weights == undisturbed[0][0] and collectives == its_collectives
+
+
+@pytest.mark.parametrize("broken", [(Audit, "_check_ranks"), (DeadParameters, "_share_signs"), (BadSteps, "_diagnose")])
+def test_a_failure_on_one_rank_of_a_pipeline(broken):
+    case = replace(EVENTFUL, stage=1, pipeline=2, ranks=4, steps=7)
+    results = run_ranks(train_eventfully, case, broken, 3, ranks=4)
+    assert [len(warnings) for _, _, warnings in results] == [0, 0, 0, 1]
+
+
+def test_a_dead_run_still_stops_when_its_diagnosis_has_failed():
+    def work():
+        if os.environ["RANK"] == "1":
+            BadSteps._note_culprits = None
+        ds_gradfix.apply(max_skipped_steps=3)
+        trainee = build(Case(stage=2, fault=Fault(math.nan, 0)))
+        with pytest.raises(ds_gradfix.GradfixError) as error:
+            for _ in range(3):
+                trainee.step(0)
+        return str(error.value)
+
+    first, second = run_ranks(work)
+    assert first == second and "3 steps in a row were skipped. The cause could not be looked for." in first
+
+
+def traced(adjust=None):
+    """A trainee whose model both probes are following."""
+    ds_gradfix.apply()
+    trainee = build(replace(EVENTFUL, stage=0, ranks=1, fault=Fault(math.nan, 2)), adjust=adjust)
+    for step in range(4):
+        trainee.step(step)
+    assert trainee.model.optional.weight._backward_hooks and len(trainee.model.optional.weight._backward_hooks) == 2
+    return trainee
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("moment", ["between steps", "inside the forward"])
+def test_nothing_stays_in_a_pickle_or_a_deep_copy(moment):
+    def work():
+        import torch
+
+        copies = []
+
+        def take_copies(*args):
+            layer, file = trainee.model.optional, io.BytesIO()
+            assert bool(layer._forward_hooks) == (moment == "inside the forward")
+            torch.save(layer, file)
+            assert b"gradfix.diagnose" not in file.getvalue()
+            copies.extend([copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))])
+
+        trainee = traced()
+        if moment == "between steps":
+            take_copies()
+        else:
+            trainee.model.head.register_forward_hook(take_copies)
+            trainee.step(4)
+        return [
+            (len(each._forward_hooks), vars(each._forward_hooks), len(each.weight._backward_hooks or ()))
+            for each in copies
+        ]
+
+    assert on_ranks(work, ranks=1) == [(0, {}, 0)] * 2
+
+
+def test_a_traced_layer_can_be_scripted():
+    def work():
+        import torch
+
+        layer = traced().model.stem
+        return torch.jit.script(layer)(torch.ones(5)).equal(layer(torch.ones(5)))
+
+    assert on_ranks(work, ranks=1)
+
+
+def test_a_forward_that_raises_leaves_no_hook():
+    def work():
+        trainee = traced()
+        with pytest.raises(TypeError):
+            trainee.engine(None)
+        return sum(len(module._forward_hooks) for module in trainee.model.children())
+
+    assert on_ranks(work, ranks=1) == 0
