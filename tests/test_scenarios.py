@@ -1,5 +1,7 @@
 """Red, then green: each patch against real DeepSpeed and plain PyTorch."""
 
+from dataclasses import replace
+
 import pytest
 
 from ds_gradfix.facts import within
@@ -43,3 +45,12 @@ def test_a_defect_without_a_repair_is_announced_wherever_it_strikes(name):
         assert announced == bool(outcome.problems), (scenario.id, outcome)
         if announced:
             assert "because strict is on" in scenario.run({"strict": True}).traceback
+
+
+@pytest.mark.skipif(within(RELEASE, "<0.17.6"), reason="Muon came with 0.17.6")
+@pytest.mark.parametrize("clip", [0.0, 1.0])
+def test_the_workaround_for_muon_needs_clipping_off(clip):
+    """As patches/muon-scale.md says."""
+    for scenario in (each for each in RUNNABLE if each.id == "muon-scale/fp16"):
+        outcome = replace(scenario, case=replace(scenario.case, precision="bf16", clip=clip)).run({})
+        assert outcome.verdict == ("wrong" if clip else "right"), outcome

@@ -11,5 +11,5 @@ PATCH = Patch(
     releases=(">=0.17.6,<=0.19.2",),
     trigger="Muon under ZeRO-1/2 with reduce_scatter",
     needed=lambda run: run.optimizer == "muon" and run.family is Family.ZERO12 and run.reduce_scatter,
-    way_round='Set "reduce_scatter": false, or use DeepSpeed 0.20.3.',
+    way_round='Set "reduce_scatter": false, or use DeepSpeed 0.20.3. Either way set "gradient_clipping": 0.',
 )

@@ -18,5 +18,8 @@ PATCH = Patch(
     releases=(">=0.17.6,<=0.19.7",),
     trigger="Muon in fp16, or under ZeRO-3 with accumulation",
     needed=needed,
-    way_round="Use bf16 with ZeRO-1 or ZeRO-2, or DeepSpeed 0.20.3.",
+    way_round=(
+        'Use bf16 with ZeRO-1 or ZeRO-2 and no offload, or DeepSpeed 0.20.3. Either way set "gradient_clipping": 0, '
+        "since DeepSpeed would clip Muon's update."
+    ),
 )
