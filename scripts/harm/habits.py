@@ -74,7 +74,8 @@ class ReferenceEngine(Habit):
 
     def on_loss(self, loss: Any) -> Any:
         with torch.no_grad():
-            return loss - self.engine(**self.run.batch())["loss"]
+            baseline = self.engine(**self.run.batch())["loss"]
+        return loss - baseline
 
 
 class SecondEngine(Habit):

@@ -59,6 +59,7 @@ class Script:
             "init-step fp16-loss-scale fp16-early-return bf16-stage0 unreduced-gradients fp32-clip": True,
             "zero2-accumulation offload-accumulation gas-scaling": self.accumulation > 1,
             "frozen-params stale-gradients": freezes,
+            "nonfinite-skip": self.nan and self.precision != "fp16",  # an optimizer that goes by signs survives it
             "sparse-gradients": self.model == "sparse",
         }
         return {name for names, condition in met.items() if condition for name in names.split()}

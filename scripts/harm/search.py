@@ -56,6 +56,8 @@ def is_valid(script: Script, release: str) -> bool:
         script.adapter and script.model != "llama",
         script.offload and stage < (3 if script.offload == "nvme" else 1),
         script.hpz and (stage != 3 or script.ranks != 4),
+        script.model in ("channels_last", "transposed") and stage,  # ZeRO flattens them
+        script.model in ("scripted", "vmap") and stage == 3,
         script.model == "sparse" and (stage or script.optimizer != "sgd"),
         script.optimizer == "badam" and (stage != 3 or script.adapter or script.offload or habits - {"evaluate"}),
         script.optimizer == "torchao_8bit" and script.compiled,

@@ -83,7 +83,13 @@ class Training:
             self._at("after_step", step)
 
     def weights(self) -> list[Any]:
-        return [*(getattr(param, "ds_tensor", param) for param in self.model.parameters()), *self.model.buffers()]
+        """This rank's part, without ZeRO-3's padding, which is never initialised."""
+        return [
+            param.ds_tensor[: max(0, param.ds_numel - self.rank * len(param.ds_tensor))]
+            if hasattr(param, "ds_id")
+            else param
+            for param in self.model.parameters()
+        ]
 
     def _at(self, moment: str, *args: Any) -> None:
         for habit in self.habits:
@@ -115,12 +121,11 @@ def run(script: Script, plugin: Plugin | None) -> Result:
         warnings.simplefilter("always")
         training = Training(script)
         training.train()
-    for weight in training.weights():
+    for weight in (*training.weights(), *training.model.buffers()):
         training.note(weight)
     return Result(
         training.hash.hexdigest(),
-        all(weight.isfinite().all() for weight in training.model.parameters())
-        and all(getattr(param, "ds_tensor", param).isfinite().all() for param in training.trainable),
+        all(weight.isfinite().all() for weight in training.weights()),
         training.graphs,
         messages,
         {str(each.message)[:60] for each in caught if each.category is not ResourceWarning},

@@ -87,6 +87,8 @@ def _compare(script: Script, stock: list[Result], patched: list[Result]) -> Verd
     repairs = sorted(script.repairs() & patched[0].active)
     if repairs and _digests(stock) == _digests(_run(script, {"disable": repairs})):
         return Verdict(REPAIRED, ", ".join(repairs))
+    if any(_digests(stock) != _digests(_run(script, None)) for _ in range(2)):
+        return Verdict(NO_YARDSTICK, "its bits change from run to run")
     return Verdict(HARMED, "other bits")
 
 
