@@ -12,13 +12,16 @@ import argparse
 import math
 import statistics
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from ds_gradfix.patches import onebit_variance
-from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.rig import prepare_cpu
-from ds_gradfix.verify.trial import switch_plugin
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.plugin import switch_plugin
+from ds_gradfix.verify.harness.ranks import run_ranks
+
+sys.path.append(str(Path(__file__).parent.parent / "scripts"))
+from maintenance.releases import use_release
 
 STEPS = 200
 DEAD_AFTER = 10  # skipped steps in a row
@@ -47,7 +50,7 @@ def train(setting: Setting, seed: int, variant: str, floor: float, earliest_free
     import onebit_tasks
     import torch
 
-    from ds_gradfix.verify import cupy_stand_in
+    from ds_gradfix.verify.harness import cupy_stand_in
 
     cupy_stand_in.install()
     onebit_variance.FLOOR, onebit_variance.EARLIEST_FREEZE = floor, earliest_freeze

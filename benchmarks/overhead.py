@@ -18,8 +18,10 @@ from unittest import mock
 import ds_gradfix
 from ds_gradfix.compat.lazy import torch
 from ds_gradfix.runtime import dispatch
-from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.releases import use_release
+from ds_gradfix.verify.harness.ranks import run_ranks
+
+sys.path.append(str(Path(__file__).parent.parent / "scripts"))
+from maintenance.releases import use_release
 
 PACKAGE = Path(ds_gradfix.__file__).parent
 TENSOR_SIZE = 8
@@ -32,7 +34,9 @@ class OwnClock:
         self.seconds, self._since, self._ours = 0.0, 0.0, False
         run_chain = dispatch.run_chain
         innermost = (lambda call, adapter: self._charge(False, call.proceed), None)
-        dispatch.run_chain = lambda chain, *rest: self._charge(True, lambda: run_chain((*chain, innermost), *rest))
+        dispatch.run_chain = lambda kind, chain, *rest: self._charge(
+            True, lambda: run_chain(kind, (*chain, innermost), *rest)
+        )
 
     def _charge(self, ours: bool, work: Callable[[], Any]) -> Any:
         before = self._ours

@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
+from pathlib import Path
 from typing import Any
 
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.scenarios.streams import HEAD_FITS, one_reduce_per_rank, overlapping
+from ds_gradfix.verify.harness.plugin import Plugin
+from ds_gradfix.verify.scenarios.races import HEAD_FITS, one_reduce_per_rank, overlapping
 from ds_gradfix.verify.streams.check import check_streams
-from ds_gradfix.verify.trial import Plugin
+
+sys.path.append(str(Path(__file__).parent.parent / "scripts"))
+from maintenance.releases import use_release
 
 
 def settings() -> dict[str, dict[str, Any]]:

@@ -9,13 +9,16 @@ import argparse
 import ctypes
 import math
 import re
+import sys
 from pathlib import Path
 
 from ds_gradfix.compat.lazy import accelerator, torch
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.ranks import device_count, run_ranks
-from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.trial import Plugin, switch_plugin
+from ds_gradfix.verify.harness.plugin import Plugin, switch_plugin
+from ds_gradfix.verify.harness.ranks import device_count, run_ranks
+
+sys.path.append(str(Path(__file__).parent.parent / "scripts"))
+from maintenance.releases import use_release
 
 WORDS, WIDTH = 48000, 1024  # the embedding is 98% of the model
 KINDS = ("first", "audited", "audited", "ordinary", "skipped", "traced", "98% frozen", "98% frozen")

@@ -19,17 +19,21 @@ import os
 import platform
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import accelerator, torch
-from ds_gradfix.compat.seams import Seam
+from ds_gradfix.compat.seams import SEAMS
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.ranks import device_count, run_ranks
-from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.wide_matmul import half_matmul_in_fp32
+from ds_gradfix.verify.harness.ranks import device_count, run_ranks
+
+sys.path.append(str(Path(__file__).parent.parent / "scripts"))
+from maintenance.releases import use_release
+from maintenance.wide_matmul import half_matmul_in_fp32
 
 VARIANTS = ("stock", "control", "patched", "guard")
 LAYERS, WIDTH, ROWS, TOKENS = 120, 256, 4, 32
@@ -89,7 +93,7 @@ def make_iteration(options: argparse.Namespace, guard: bool) -> Callable[[], Non
 
 def seam_functions() -> list[tuple[Any, str, Any]]:
     found = []
-    for target in (target for seam in Seam for target in seam.value if target.exists()):
+    for target in (target for seam in SEAMS.values() for target in seam.targets if target.exists()):
         *owners, name = target.path.split(".")
         module = importlib.import_module(target.module)
         owner = getattr(module, owners[0]) if owners else module
@@ -119,7 +123,7 @@ def take_own_cores() -> None:
 
 
 def gather_as_stock_does() -> None:
-    """The rig gathers ZeRO-3's parameters one by one. That would lengthen stock's iteration, and flatter the ratio."""
+    """The test harness gathers ZeRO-3's parameters one by one, and a longer iteration would flatter the ratio."""
     from deepspeed.runtime.zero.partition_parameters import Init
 
     Init._allgather_params_coalesced = Init._allgather_params_coalesced.__wrapped__

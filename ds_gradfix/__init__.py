@@ -9,6 +9,7 @@ import importlib
 
 from . import startup
 from .errors import GradfixError
+from .version import __version__ as __version__
 
 TYPE_CHECKING = False  # importing typing would cost more than the rest of this module
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from .runtime.records import StepRecord, last_step
     from .runtime.status import Status, status
 
-__version__ = "0.1.0"
 __all__ = ["GradfixError", "Status", "StepRecord", "apply", "last_step", "params_with_grad", "status", "unapply"]
 
 _HOMES = {
@@ -41,4 +41,10 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-startup.honour_variable()
+def _activate() -> None:
+    from .runtime.lifecycle import apply_from_environment
+
+    apply_from_environment()
+
+
+startup.honour_variable(_activate)

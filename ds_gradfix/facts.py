@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from pathlib import Path
+from typing import Literal
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 OLDEST_RELEASE = "0.12.3"
-ANY_RELEASE = "any"  # may lie in every range
-ONEBIT_OPTIMIZERS = ("onebitadam", "zerooneadam", "onebitlamb")
+
+Precision = Literal["fp32", "fp16", "bf16"]
 
 
 class Family(Enum):
@@ -30,16 +31,50 @@ ZERO_FAMILIES = (Family.ZERO12, Family.ZERO3)
 HALF_FAMILIES = (Family.FUSED, Family.UNFUSED)
 
 
+class OptimizerKind(Enum):
+    """The inner optimizers that DeepSpeed treats differently from the rest."""
+
+    ORDINARY = auto()
+    MUON = auto()
+    ONEBIT = auto()  # 1-bit Adam and 1-bit LAMB
+    ZERO_ONE = auto()  # 0/1 Adam
+
+    @classmethod
+    def of(cls, name: str) -> OptimizerKind:
+        """From the name of its class, or of its type in a config."""
+        by_name = {"onebitadam": cls.ONEBIT, "onebitlamb": cls.ONEBIT, "zerooneadam": cls.ZERO_ONE}
+        return cls.MUON if "muon" in name.lower() else by_name.get(name.lower(), cls.ORDINARY)
+
+    @property
+    def compresses(self) -> bool:
+        return self in (OptimizerKind.ONEBIT, OptimizerKind.ZERO_ONE)
+
+
+class Job(Enum):
+    """What a patch does for a step. Others refer to it by this, and never by its name."""
+
+    ACCUMULATE = auto()  # keeps the sum over the micro-batches
+    CLEAR_STALE = auto()  # zeroes the gradients that this step has not written
+    HOLD_FROZEN = auto()
+    RESCALE_REDUCTION = auto()  # changes a gradient on its way into a reduction
+    EQUAL_NORMS = auto()  # makes all ranks compute the same norm
+    SKIP = auto()  # lets the rules skip a step
+    DEFER_GROWTH = auto()  # of the loss scale
+    UPDATE_SCALE = auto()  # calls DeepSpeed's update of the loss scale
+
+
 @dataclass(frozen=True)
 class Run:
+    """The accumulation steps and the clipping can change while it trains. The plan is then made anew."""
+
     release: str
     family: Family
     stage: int = 0
-    precision: str = "fp32"  # of the weights: fp32, fp16 or bf16
+    precision: Precision = "fp32"  # of the weights
     dynamic_loss_scale: bool = False
     accumulation_steps: int = 1
-    accumulation_precision: str = "fp32"
-    autocast: str | None = None  # the precision of DeepSpeed's torch_autocast
+    accumulation_precision: Precision = "fp32"
+    autocast: Precision | None = None  # the precision of DeepSpeed's torch_autocast
     clipping: bool = False
     offload: bool = False
     overlap_comm: bool = False
@@ -52,8 +87,9 @@ class Run:
     tensor_parallel: bool = False
     sequence_parallel: bool = False
 
-    def on(self, *ranges: str) -> bool:
-        return may_be_within(self.release, *ranges)
+    @property
+    def kind(self) -> OptimizerKind:
+        return OptimizerKind.of(self.optimizer)
 
 
 @functools.cache

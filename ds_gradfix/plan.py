@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 
-from .facts import ANY_RELEASE, Run, is_tested, may_be_within
-from .patches import PATCHES, Patch
+from .facts import Job, Run, is_tested
+from .patches import PATCHES, Affected, Patch
+from .patches.patch import in_words
 from .settings import Settings
 
 
@@ -24,34 +25,48 @@ class Decision:
     patch: Patch
     state: State
     reason: str
+    affects: tuple[Affected, ...] = ()  # those that the release has, and that the run meets if there is one
 
 
 def plan(release: str, run: Run | None, settings: Settings) -> list[Decision]:
     """One decision per patch, in the order in which they wrap. Without a run, only the release is judged."""
-    return [Decision(patch, *_decide(patch, release, run, settings)) for patch in PATCHES]
+    disabled = jobs_disabled(settings)
+    return [_decide(patch, release, run, settings, disabled) for patch in PATCHES]
 
 
 def uniform_plan(state: State, reason: str) -> list[Decision]:
     return [Decision(patch, state, reason) for patch in PATCHES]
 
 
-def _decide(patch: Patch, release: str, run: Run | None, settings: Settings) -> tuple[State, str]:
+def jobs_disabled(settings: Settings) -> dict[Job, str]:
+    """Each with the name of a disabled patch that does it."""
+    return {job: patch.name for patch in PATCHES if patch.name in settings.disable for job in patch.does}
+
+
+def repairs_nothing(settings: Settings) -> bool:
+    return all(patch.name in settings.disable for patch in PATCHES if patch.repairs)
+
+
+def _decide(patch: Patch, release: str, run: Run | None, settings: Settings, disabled: dict[Job, str]) -> Decision:
     if patch.name in settings.disable:
-        return State.DISABLED, "listed in disable"
-    if missing := [name for name in patch.requires if name in settings.disable]:
-        return State.DISABLED, f"needs {missing[0]}, which is disabled"
+        return Decision(patch, State.DISABLED, "listed in disable")
+    if missing := [disabled[job] for job in patch.needs if job in disabled]:
+        return Decision(patch, State.DISABLED, f"needs {missing[0]}, which is disabled")
     forced = patch.name in settings.enable and patch.repairs
-    if not (forced or may_be_within(release, *patch.releases)):
-        return State.NOT_ON_RELEASE, f"affects {' and '.join(patch.releases)}"
-    if run is not None and not patch.needed(replace(run, release=ANY_RELEASE) if forced else run):
-        return State.NOT_FOR_CONFIG, f"concerns {patch.trigger}"
+    on_release = tuple(each for each in patch.affects if each.covers(release, forced))
+    if not on_release:
+        return Decision(patch, State.NOT_ON_RELEASE, f"affects {' and '.join(patch.releases)}")
+    met = tuple(each for each in on_release if run is None or each.when(run))
+    if not met:
+        return Decision(patch, State.NOT_FOR_CONFIG, f"concerns {in_words(on_release)}")
     if not patch.repairs:
-        return State.UNSUPPORTED, f"{patch.summary} {patch.way_round}"
+        return Decision(patch, State.UNSUPPORTED, f"{patch.summary} {patch.workaround}", met)
     if not (is_tested(release) or patch.harmless or forced):
-        return State.UNSUPPORTED, (
+        reason = (
             f"{patch.summary} The repair would do harm if {release}, which is untested, already has the fix. "
             f"Run `ds-gradfix verify`, and set enable={patch.name} if stock fails there."
         )
+        return Decision(patch, State.UNSUPPORTED, reason, met)
     if run is None:
-        return State.PENDING, f"waits for an engine; concerns {patch.trigger}"
-    return State.ACTIVE, patch.summary
+        return Decision(patch, State.PENDING, f"waits for an engine; concerns {in_words(met)}", met)
+    return Decision(patch, State.ACTIVE, patch.summary, met)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from .errors import SettingsError
-from .startup import OFF, ON, VARIABLE
+from .variable import OFF, ON, VARIABLE
 
 PREFIX = f"{VARIABLE}_"
 
@@ -24,10 +24,15 @@ class Settings:
     strict: bool = False
 
 
-def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str], patches: Collection[str]) -> Settings:
+def load_settings(
+    arguments: Mapping[str, object],
+    environ: Mapping[str, str],
+    patches: Collection[str],
+    integrations: Collection[str] = (),
+) -> Settings:
     """Arguments win over variables. An empty variable counts as unset."""
     parsers: dict[str, Callable[[str, object], Any]] = {
-        "disable": lambda label, value: _patch_names(label, value, patches),
+        "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations]),
         "enable": lambda label, value: _patch_names(label, value, patches),
         "grad_norm": lambda label, value: _one_of(label, value, ("post_clip", "pre_clip")),
         "max_skipped_steps": _count,

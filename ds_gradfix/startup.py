@@ -5,25 +5,28 @@ from __future__ import annotations
 import os
 import sys
 
+from .variable import OFF, VARIABLE
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
 
-VARIABLE = "DS_GRADFIX"
-ON = ("1", "true", "yes", "on")
-OFF = ("0", "false", "no", "off", "")
 _PATCHED_LIBRARIES = ("deepspeed", "transformers", "accelerate", "fairscale")
 
 
 class _Tripwire:
     """Loads the plugin when somebody first looks for a library that it patches."""
 
+    activate: Callable[[], None]
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in _PATCHED_LIBRARIES:
             return None
         import importlib.util
 
-        _activate()
+        disarm()
+        self.activate()
         # The import system is part-way through sys.meta_path, and would miss the hook that was just added.
         return importlib.util.find_spec(name)
 
@@ -31,12 +34,14 @@ class _Tripwire:
 _TRIPWIRE = _Tripwire()
 
 
-def honour_variable() -> None:
+def honour_variable(activate: Callable[[], None]) -> None:
+    """`activate` imports the rest of the plugin, and applies it."""
     if os.environ.get(VARIABLE, "").strip().lower() in OFF:
         return
     if any(name in sys.modules for name in _PATCHED_LIBRARIES):
-        _activate()
+        activate()
     elif not is_armed():
+        _TRIPWIRE.activate = activate
         sys.meta_path.insert(0, _TRIPWIRE)
 
 
@@ -47,10 +52,3 @@ def is_armed() -> bool:
 def disarm() -> None:
     # A new list, because an import that is under way may be iterating over the old one.
     sys.meta_path = [finder for finder in sys.meta_path if finder is not _TRIPWIRE]
-
-
-def _activate() -> None:
-    disarm()
-    from .runtime.lifecycle import apply_from_environment
-
-    apply_from_environment()

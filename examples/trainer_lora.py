@@ -14,10 +14,12 @@ from pathlib import Path
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.ranks import run_ranks, scratch_folder
-from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.rig import prepare_cpu
-from ds_gradfix.verify.wide_matmul import half_matmul_in_fp32
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
+
+sys.path.append(str(Path(__file__).parent.parent / "scripts"))
+from maintenance.releases import use_release
+from maintenance.wide_matmul import half_matmul_in_fp32
 
 RANKS, MICRO_BATCH, TOKENS = 2, 2, 48
 

@@ -13,9 +13,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from maintenance.releases import install_release
+
 from ds_gradfix.compat.config_keys import SECTION_ALIASES, TABLE
 from ds_gradfix.facts import tested_releases
-from ds_gradfix.verify.releases import install_release
 
 # Sections that a pydantic model describes.
 MODELS = {

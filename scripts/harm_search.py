@@ -11,10 +11,10 @@ from collections import Counter
 from harm.search import draw_script, shrink
 from harm.suite import SUITE
 from harm.verdict import HARMED, NO_YARDSTICK, judge
+from maintenance.releases import use_release
 
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.ranks import reusing_ranks
-from ds_gradfix.verify.releases import use_release
+from ds_gradfix.verify.harness.ranks import reusing_ranks
 
 
 def main() -> int:

@@ -6,6 +6,8 @@ examples:
   python scripts/matrix.py                      every release that has results or is listed as tested
   python scripts/matrix.py 0.21.0               add a release
   python scripts/matrix.py --redo gas-scaling   measure one patch again, everywhere
+  python scripts/matrix.py --stale              say which results are from other code; exits with 1 if any are
+  python scripts/matrix.py --redo stale         measure those again
 """
 
 from __future__ import annotations
@@ -17,16 +19,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from maintenance import matrix
+from maintenance.fingerprint import fingerprint
+from maintenance.matrix import Row
+from maintenance.releases import use_release
 from packaging.version import Version
 
-from ds_gradfix.facts import may_be_within, tested_releases
+from ds_gradfix.facts import tested_releases
 from ds_gradfix.patches import PATCHES
-from ds_gradfix.verify import matrix
-from ds_gradfix.verify.matrix import Row
-from ds_gradfix.verify.ranks import reusing_ranks
-from ds_gradfix.verify.releases import use_release
+from ds_gradfix.verify.harness.plugin import PATCHED
+from ds_gradfix.verify.harness.ranks import reusing_ranks
+from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, Scenario
-from ds_gradfix.verify.trial import PATCHED, run_trial
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "patches" / "results"
@@ -37,18 +41,24 @@ TESTED = ROOT / "ds_gradfix" / "tested_releases.txt"
 def measure_control(name: str) -> Row:
     stock, patched = run_trial(CONTROLS[name], None), run_trial(CONTROLS[name], PATCHED)
     changed = stock.verdict == patched.verdict == "right" and stock.digest != patched.digest
-    return Row(stock.verdict, "", "changed" if changed else "false alarm" if patched.warnings else patched.verdict)
+    return Row(
+        stock.verdict,
+        "",
+        "changed" if changed else "false alarm" if patched.warnings else patched.verdict,
+        fingerprint(),
+    )
 
 
 def measure_scenario(scenario: Scenario, release: str, results: matrix.Results) -> Row:
     (patch,) = (each for each in PATCHES if each.name == scenario.patch)
     stock, patched = scenario.run(None), scenario.run(PATCHED)
-    proven = any(map(matrix.proves_patch, matrix.rows_of(patch.name, results)))
-    open_question = stock.problems and patch.repairs and may_be_within(release, *patch.releases) and not proven
+    proven = any(map(matrix.proves_patch, matrix.rows_proving(patch.name, scenario.proves, results)))
+    declared = any(each.covers(release) for each in patch.affects if each.name == scenario.proves)
+    open_question = stock.problems and patch.repairs and declared and not proven
     without = scenario.run({"disable": [patch.name]}).verdict if open_question else ""
     if patched.problems and matrix.patched_verdict(patched) != "warned":
         print(f"{release} {scenario.id}: {patched}", flush=True)
-    return Row(stock.verdict, without, matrix.patched_verdict(patched))
+    return Row(stock.verdict, without, matrix.patched_verdict(patched), fingerprint())
 
 
 def measure_release(release: str) -> None:
@@ -69,6 +79,8 @@ def bring_up_to_date(release: str, redo: list[str]) -> None:
     path, wanted = RESULTS / f"{release}.csv", matrix.wanted_ids(release)
     stored = matrix.read_results(path).items()
     again = [matrix.CONTROL, *(patch.name for patch in PATCHES)] if "all" in redo else redo
+    if "stale" in redo:
+        again = [*again, *matrix.stale_rows(dict(stored))]
     kept = {name: row for name, row in stored if name in wanted and not {name, name.partition("/")[0]} & {*again}}
     if stored:
         matrix.write_results(path, {name: row for name, row in kept.items() if not matrix.is_failure(row)})
@@ -80,16 +92,31 @@ def bring_up_to_date(release: str, redo: list[str]) -> None:
         print(*findings, ending, sep="\n", flush=True)
 
 
+def report_stale() -> int:
+    results = matrix.read_all(RESULTS)
+    stale = {release: count for release, rows in results.items() if (count := len(matrix.stale_rows(rows)))}
+    total = sum(map(len, results.values()))
+    print(f"The code is {fingerprint()}. Of {total} results, {sum(stale.values())} were measured with other code.")
+    if stale:
+        print(f"They are on {', '.join(stale)}. Measure them with --redo stale.")
+    return 1 if stale else 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("releases", nargs="*")
-    parser.add_argument("--redo", nargs="+", default=[], metavar="NAME", help="patches, scenarios, 'control' or 'all'")
+    parser.add_argument(
+        "--redo", nargs="+", default=[], metavar="NAME", help="patches, scenarios, 'control', 'stale', 'all'"
+    )
+    parser.add_argument("--stale", action="store_true", help="measure nothing, and say what is out of date")
     parser.add_argument("--jobs", type=int, default=2, help="releases at a time")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
         measure_release(*options.releases)
         return 0
+    if options.stale:
+        return report_stale()
     RESULTS.mkdir(exist_ok=True)
     releases = options.releases or sorted({*tested_releases(), *matrix.read_all(RESULTS)}, key=Version, reverse=True)
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -8,11 +8,13 @@ import re
 import sys
 from collections import Counter
 
+from maintenance.releases import use_release
+from maintenance.search import classify, draw_case, shrink
+
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.ranks import reusing_ranks
-from ds_gradfix.verify.releases import use_release
-from ds_gradfix.verify.search import classify, draw_case, shrink
-from ds_gradfix.verify.trial import PATCHED, run_trial
+from ds_gradfix.verify.harness.plugin import PATCHED
+from ds_gradfix.verify.harness.ranks import reusing_ranks
+from ds_gradfix.verify.replay.trial import run_trial
 
 
 def main() -> int:

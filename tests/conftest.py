@@ -4,15 +4,15 @@ import sys
 
 import pytest
 from hypothesis import settings
+from maintenance.releases import use_release
 
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.ranks import reusing_ranks
-from ds_gradfix.verify.releases import use_release
+from ds_gradfix.verify.harness.ranks import reusing_ranks
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
 
-# Read now, before the CPU rig hides the cards from this process and its children.
+# Read now, before the test harness hides the GPUs from this process and its children.
 DEVICE_VARIABLES = {name: os.environ.get(name) for name in ("DS_ACCELERATOR", "CUDA_VISIBLE_DEVICES")}
 
 
@@ -43,25 +43,25 @@ def trials_share_ranks():
 
 
 @pytest.fixture(scope="session")
-def card_count():
+def gpu_count():
     environment = {name: value for name, value in {**os.environ, **DEVICE_VARIABLES}.items() if value is not None}
     command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     return int(subprocess.run(command, env=environment, capture_output=True, check=True, timeout=120).stdout)
 
 
 @pytest.fixture
-def cards(card_count, monkeypatch):
-    if not card_count:
-        pytest.skip("needs a card")
+def gpus(gpu_count, monkeypatch):
+    if not gpu_count:
+        pytest.skip("needs a GPU")
     for name, value in DEVICE_VARIABLES.items():
         monkeypatch.delenv(name, raising=False)
         if value is not None:
             monkeypatch.setenv(name, value)
-    return card_count
+    return gpu_count
 
 
-@pytest.fixture(params=[pytest.param(False, id="cpu"), pytest.param(True, id="card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[pytest.param(False, id="cpu"), pytest.param(True, id="gpu", marks=pytest.mark.gpu)])
 def on_device(request):
     if request.param:
-        request.getfixturevalue("cards")
+        request.getfixturevalue("gpus")
     return request.param

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import ds_gradfix
-from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.trial import captured_messages
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
@@ -26,7 +26,7 @@ def on_ranks(work, *args, ranks=2, seconds=60):
 
 
 def build(case, **options):
-    from ds_gradfix.verify.trainee import Trainee
+    from ds_gradfix.verify.replay.trainee import Trainee
 
     return Trainee(case, **options)
 

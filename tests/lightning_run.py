@@ -4,7 +4,7 @@ import math
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import accelerator
-from ds_gradfix.verify.ranks import scratch_folder
+from ds_gradfix.verify.harness.ranks import scratch_folder
 
 
 def train_with_lightning():

@@ -1,14 +1,18 @@
 """The declarations, the measured results and the pages must agree."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT
+from maintenance import matrix
+from maintenance.fingerprint import fingerprint
+from maintenance.matrix import Row
 
 from ds_gradfix import facts
 from ds_gradfix.patches import PATCH_NAMES, PATCHES
-from ds_gradfix.verify import matrix
-from ds_gradfix.verify.matrix import Row
+from ds_gradfix.verify.harness.outcome import Outcome, Problem
+from ds_gradfix.verify.scenarios import SCENARIOS
 
 PAGES = ROOT / "patches"
 RESULTS = matrix.read_all(PAGES / "results")
@@ -24,6 +28,36 @@ def test_the_declared_range_is_the_measured_one(patch):
     assert matrix.disagreements(patch, RESULTS) == []
 
 
+def test_each_pair_of_releases_and_condition_has_a_scenario():
+    pairs = {(patch.name, each.name) for patch in PATCHES for each in patch.affects}
+    assert len(pairs) == sum(len(patch.affects) for patch in PATCHES)
+    # These two do not show as a wrong update in one run. test_overlap_comm.py and test_onebit.py prove them.
+    others = {("overlap-comm", "rewind"), ("onebit-variance", "unscaled checkpoint")}
+    assert {(each.patch, each.proves) for each in SCENARIOS} == pairs - others
+
+
+def test_a_range_that_is_too_wide_for_one_condition_shows():
+    (patch,) = (each for each in PATCHES if each.name == "moe-scale")
+    wide = replace(patch, affects=tuple(replace(each, releases=patch.releases) for each in patch.affects))
+    (finding,) = matrix.disagreements(wide, RESULTS)
+    assert "without ZeRO-1/2, but not needed for that, on 0.15.3," in finding and finding.endswith("0.14.1")
+
+
+def test_the_fingerprint_follows_the_code_and_not_its_comments(tmp_path):
+    def of(source):
+        (tmp_path / "module.py").write_text(source)
+        return fingerprint.__wrapped__(tmp_path)
+
+    assert of("x = 0") == of('"""Text."""\nx = (0)  # why') != of("x = 1")
+    assert matrix.stale_rows({"old": Row("", "", ""), "new": Row("", "", "", fingerprint())}) == ["old"]
+
+
+def test_reported_only_is_told_from_the_plan_and_not_from_the_warnings_words():
+    wrong = Outcome([Problem("update", "")], warnings=["This config trains wrongly"])
+    assert matrix.patched_verdict(wrong) == "wrong"
+    assert matrix.patched_verdict(replace(wrong, warnings=["Other words"], reported=["muon-scale"])) == "warned"
+
+
 def test_the_matrix_page_is_up_to_date():
     assert (PAGES / "README.md").read_text(encoding="utf-8") == matrix.render_page(RESULTS), "run scripts/matrix.py"
 
@@ -32,6 +66,13 @@ def test_the_matrix_page_is_up_to_date():
 def test_each_page_states_the_declared_range(patch):
     page = (PAGES / f"{patch.name}.md").read_text(encoding="utf-8")
     assert page.startswith(f"# {patch.name}\n\n**Releases:** {matrix.ranges_of(patch)}\n")
+
+
+@each_patch
+def test_each_page_says_what_upstream_has(patch):
+    assert re.search(
+        r"^\*\*Upstream:\*\* (\[|no report)", (PAGES / f"{patch.name}.md").read_text(encoding="utf-8"), re.M
+    )
 
 
 def test_no_page_is_left_over():

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from ds_gradfix.compat.config_keys import known_keys
 from ds_gradfix.configs.completions import complete
 from ds_gradfix.configs.conditions import Conditions
 from ds_gradfix.facts import Family
-from ds_gradfix.patches import Patch
+from ds_gradfix.patches import Affected, Patch
 
 BASE = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0, "zero_optimization": {"stage": 2}}
 AUTO = {"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}, "gradient_accumulation_steps": "auto"}
@@ -20,7 +19,7 @@ NO_ZERO = {"zero_optimization": {"stage": 0}}
 
 
 def patch(name="sample", needed=lambda run: True, **fields):
-    return Patch(name, "It goes wrong.", (">=0.13.0",), "some runs", needed, **{"hooks": {}, **fields})
+    return Patch(name, "It goes wrong.", (Affected((">=0.13.0",), "some runs", needed),), **fields)
 
 
 @pytest.fixture
@@ -110,12 +109,12 @@ def test_a_condition_holds_exactly_the_runs_that_meet_the_defect(chosen, invert)
 
 
 def test_exit_code_tells_repaired_from_not(run, use_patches):
-    unrepaired = patch(hooks=None, way_round="Use stage 1.")
+    unrepaired = patch(workaround="Use stage 1.")
     for each, code, words in [
         (patch(needed=lambda run: False), 0, "No known defect."),
         (patch(occasion="it rains"), 0, "It goes wrong. Only if it rains."),
         (unrepaired, 1, "It goes wrong. Use stage 1."),
-        (dataclasses.replace(unrepaired, needed=lambda run: run.moe), 0, "MoE layers: NOT repaired"),
+        (patch(needed=lambda run: run.moe, workaround="Use stage 1."), 0, "MoE layers: NOT repaired"),
     ]:
         use_patches(each)
         result = run({})

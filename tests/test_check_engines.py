@@ -7,11 +7,12 @@ import pytest
 
 from ds_gradfix.compat import config_rules, engines
 from ds_gradfix.compat.config_keys import known_keys, release_reads
+from ds_gradfix.compat.engine import Engine
 from ds_gradfix.configs.completions import complete
 from ds_gradfix.facts import within
-from ds_gradfix.verify.case import Case
-from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.trial import run_trial
+from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.replay.trial import run_trial
 
 pytestmark = pytest.mark.any_release
 
@@ -74,7 +75,7 @@ def build_engines(configs):
         except (AssertionError, NotImplementedError):
             results.append(None)
         else:
-            results.append(engines.describe(engines.adapter_for(engine, engine.optimizer)))
+            results.append(engines.describe(engines.adapter_for(Engine(engine))))
     return results
 
 

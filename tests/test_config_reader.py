@@ -128,6 +128,7 @@ def test_yaml_that_points_to_json(tmp_path, monkeypatch):
 ALIASES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
 BROKEN = {
     "python literal": ("a.json", CLEAN.replace('"auto"', "True"), "line 2: `True,`"),
+    "python number": ("a.json", CLEAN.replace("0.5", "1."), r"line 3: `1\.,`"),
     "missing comma": ("a.json", '{\n"fp16": {},\n"a": 1 "b": 2\n}', "line 3: .*missing comma"),
     "missing colon": ("a.json", CLEAN.replace('"stage":', '"stage"'), "line 11: .*':'"),
     "open string": ("a.json", CLEAN.replace('"2024"', '"2024'), "line 8: .*closing quote"),

@@ -11,14 +11,14 @@ from helpers import build
 from ds_gradfix.compat.shadow import shadowed
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCH_NAMES
-from ds_gradfix.verify.case import Case
-from ds_gradfix.verify.ranks import run_ranks
+from ds_gradfix.verify.harness.plugin import switch_plugin
+from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
-from ds_gradfix.verify.trial import switch_plugin
 
 pytestmark = pytest.mark.any_release
 
-HOST_READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"}
+HOST_SYNCS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"}
 UNDER_ZERO = {
     f"zero{stage}-{precision}{'-offload' * offload}": Case(stage, precision, offload=offload, scale_window=100)
     for stage, offload in [(1, False), (2, False), (2, True), (3, False), (3, True)]
@@ -29,8 +29,8 @@ UNDER_ZERO["zero1-fp16-overlapped"] = OVERLAPPED_ZERO1
 
 
 @contextmanager
-def waits_for_the_card(counts):
-    """As CUDA sees them, so a blocking copy to the card counts too."""
+def waits_for_the_gpu(counts):
+    """As CUDA sees them, so a blocking copy to the GPU counts too."""
     import torch
 
     with warnings.catch_warnings():
@@ -50,7 +50,7 @@ def count_step(case, plugin, on_device):
 
     class Reads(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            counts["host syncs"] += getattr(function, "__name__", "") in HOST_READS
+            counts["host syncs"] += getattr(function, "__name__", "") in HOST_SYNCS
             return function(*args, **kwargs or {})
 
     class Kernels(TorchDispatchMode):
@@ -65,7 +65,7 @@ def count_step(case, plugin, on_device):
     trainee = build(replace(case, clip=CLIP))
     for step in range(4):
         trainee.step(step)
-    reads = waits_for_the_card(counts) if on_device else Reads()
+    reads = waits_for_the_gpu(counts) if on_device else Reads()
     with shadowed(get_accelerator(), synchronize=lambda *args: counts.update(["host syncs"])), reads, Kernels():
         trainee.step(4)
         counts["host syncs in a bare loop"] = counts["host syncs"]

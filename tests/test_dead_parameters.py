@@ -6,7 +6,7 @@ import pytest
 from helpers import all_warnings, build, warnings_of
 
 from ds_gradfix.facts import within
-from ds_gradfix.verify.case import Case
+from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import FAMILIES
 
 pytestmark = pytest.mark.any_release
@@ -28,7 +28,7 @@ def checkpoint_stem(kind):
         stem = model.stem
 
         def checkpointed(x, target):
-            from ds_gradfix.verify.model import error
+            from ds_gradfix.verify.replay.model import error
 
             return error(model.head(run(stem, x, **options)), target)
 

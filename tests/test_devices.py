@@ -9,10 +9,10 @@ from helpers import on_ranks, train
 import ds_gradfix
 from ds_gradfix.compat import parallel, tensors
 from ds_gradfix.patches import frozen_params, holding
-from ds_gradfix.verify.case import Case, Fault
-from ds_gradfix.verify.ranks import RanksFailed
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import RanksFailed
+from ds_gradfix.verify.replay.case import Case, Fault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES, SCENARIOS
-from ds_gradfix.verify.trial import captured_messages
 
 # One replayed scenario of each patch, and for each family a run in which every watcher has something to do.
 EVENTFUL = dict(

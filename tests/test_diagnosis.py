@@ -10,10 +10,11 @@ from helpers import build, on_ranks, train, warnings_of
 
 import ds_gradfix
 from ds_gradfix.diagnose.naming import grouped
-from ds_gradfix.verify.case import Case, Fault
-from ds_gradfix.verify.ranks import run_ranks, scratch_folder
+from ds_gradfix.step import Step
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.replay.case import Case, Fault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
-from ds_gradfix.verify.trial import captured_messages
 
 pytestmark = pytest.mark.any_release
 
@@ -141,8 +142,7 @@ def test_the_audit_measures_what_the_optimizer_receives(family):
         with captured_messages() as warnings:
             for step in range(7):
                 if step == 4:  # from here on, something else has its way with the clipping
-                    adapter = vars(trainee.engine)["_ds_gradfix"].adapter
-                    adapter.clip_factor = lambda norm, real=adapter.clip_factor: real(norm) / 2
+                    Step.clip_factor = lambda step, norm, real=Step.clip_factor: real(step, norm) / 2
                 trainee.step(step)
         return warnings
 
@@ -181,7 +181,7 @@ def test_the_audit_names_weights_that_differ_between_ranks():
 )
 def test_the_audit_names_layers_that_the_ranks_use_differently(layers, finding):
     def adjust(model):
-        from ds_gradfix.verify.model import error
+        from ds_gradfix.verify.replay.model import error
 
         def forward(x, target):
             for name in ("stem", *layers[int(os.environ["RANK"])], "head"):

@@ -11,9 +11,9 @@ from trainer_run import WORDS, config, finish, lora_model, options, rows, run_tr
 
 import ds_gradfix
 from ds_gradfix.facts import within
-from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.rig import prepare_cpu
-from ds_gradfix.verify.trial import captured_messages
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import run_ranks
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import ds_gradfix
 from ds_gradfix.patches import frozen_params, holding
-from ds_gradfix.verify import trial
-from ds_gradfix.verify.ranks import run_ranks
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.replay import trial
 from ds_gradfix.verify.scenarios import SCENARIOS
-from ds_gradfix.verify.trial import captured_messages
 
 ELEMENTWISE = {
     "SGD": {"momentum": 0.9, "weight_decay": 0.1},
@@ -90,6 +90,30 @@ def test_a_thawed_layer_goes_on_as_in_pytorch(name, options, small):
     make = torch_optimizer(name, **options)
     ours, plain = (on_ranks(train_with_a_frozen_layer, make, small, range(4), stage, ranks=1)[1] for stage in (2, 0))
     assert ours == pytest.approx(plain, abs=1e-6)
+
+
+def fused_adam_over_a_python_kernel(params):
+    """DeepSpeed's own class and its own way of counting steps. Only the CUDA kernel is stood in for."""
+    from types import SimpleNamespace
+
+    from deepspeed.ops.adam import fused_adam
+
+    def kernel(chunk, flag, lists, rate, beta1, beta2, eps, step, *modes):
+        for gradient, weight, mean, square in zip(*lists):
+            mean.lerp_(gradient, 1 - beta1), square.lerp_(gradient**2, 1 - beta2)
+            weight.data -= rate * mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
+
+    fused_adam.FusedAdamBuilder = lambda: SimpleNamespace(load=lambda: SimpleNamespace(multi_tensor_adam=kernel))
+    return fused_adam.FusedAdam(params, lr=0.01)
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("frozen", [range(4), range(2, 5)], ids=["from-the-start", "later"])
+def test_fused_adam_counts_its_steps_when_it_steps_in_parts(frozen):
+    in_parts, copied = (
+        on_ranks(train_with_a_frozen_layer, fused_adam_over_a_python_kernel, n, frozen) for n in (0, 10**9)
+    )
+    assert in_parts == copied and in_parts[2] == []
 
 
 def with_step_hook(params):

@@ -1,4 +1,4 @@
-"""What only a real card can show. `pytest -m gpu` runs these, and every test that takes `on_device`."""
+"""What only a real GPU can show. `pytest -m gpu` runs these, and every test that takes `on_device`."""
 
 from dataclasses import replace
 
@@ -9,12 +9,13 @@ from trainer_run import train_through_a_nan
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.ranks import run_ranks
+from ds_gradfix.verify.harness.plugin import switch_plugin
+from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import SCENARIOS
-from ds_gradfix.verify.scenarios.streams import HEAD_FITS, TWO_STREAMS, overlapping
+from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.usage import PLAIN_USAGE
-from ds_gradfix.verify.trial import run_trial, switch_plugin
 
 RELEASE = installed_release()
 
@@ -29,7 +30,7 @@ each_race = pytest.mark.parametrize(("case", "usage", "damaged"), RACES.values()
 
 
 def fused_adam_cases():
-    """Every replayed scenario of a repair that fits on one card, on DeepSpeed's own Adam: FusedAdam, or CPU Adam."""
+    """Every replayed scenario of a repair that fits on one GPU, on DeepSpeed's own Adam: FusedAdam, or CPU Adam."""
     repairs = {patch.name for patch in PATCHES if patch.repairs}
     found = {}
     for scenario in SCENARIOS:
@@ -51,7 +52,7 @@ def assert_forced_and_cured(stock, patched, damaged):
 
 @pytest.mark.gpu
 @each_race
-def test_forced_race(cards, case, usage, damaged):
+def test_forced_race(gpus, case, usage, damaged):
     stock, patched = (check_streams(case, plugin, usage, on_device=True)[0] for plugin in (None, {}))
     assert_forced_and_cured(stock, patched, damaged)
 
@@ -82,7 +83,7 @@ def test_scenario_with_fused_adam(on_device, case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("stage", [2, 3])
-def test_trainer_with_lora_skips_a_nan_and_goes_on_learning(cards, stage):
+def test_trainer_with_lora_skips_a_nan_and_goes_on_learning(gpus, stage):
     (logs, (warning,)), _ = run_ranks(train_through_a_nan, stage, seconds=120, on_device=True)
     assert "Step 7 was skipped" in warning and "h.1.attn.c_attn.lora_B" in warning
     assert [entry["skipped_steps"] for entry in logs] == [0] * 6 + [1] * 14
@@ -90,6 +91,6 @@ def test_trainer_with_lora_skips_a_nan_and_goes_on_learning(cards, stage):
 
 
 @pytest.mark.gpu
-def test_lightning_with_its_own_strategy(cards):
+def test_lightning_with_its_own_strategy(gpus):
     """On the CPU, test_frameworks.py has to take out the strategy's check for CUDA."""
-    assert set(run_ranks(train_with_lightning, ranks=min(cards, 2), seconds=300, on_device=True)) == {(1, True)}
+    assert set(run_ranks(train_with_lightning, ranks=min(gpus, 2), seconds=300, on_device=True)) == {(1, True)}

@@ -9,8 +9,13 @@ from harm.verdict import HARMED, NO_YARDSTICK, judge
 
 from ds_gradfix.facts import within
 
-# Where stock cannot run a script, with or without its NaN step: the releases, and a part of the error.
-STOCK_FAILS = {}
+# Where stock cannot run a script, with or without its NaN step: the pinned releases, and a part of the error.
+STOCK_FAILS = {
+    "bare-backward": [("<0.18.3", "no attribute 'scale'")],
+    "badam": [("==0.13.5", "get_param_coordinator")],
+    "channels_last": [("==0.20.3", "stride")],
+    "transposed": [("==0.20.3", "stride")],
+}
 
 
 @pytest.mark.harm
@@ -18,13 +23,14 @@ STOCK_FAILS = {}
 def test_script(name, release):
     kind, detail = judge(SUITE[name])
     assert kind != HARMED, detail
-    rows = STOCK_FAILS.get(name, STOCK_FAILS.get(name.removesuffix("-nan"), ()))
+    rows = STOCK_FAILS.get(name.removesuffix("-nan"), ())
     errors = [error for releases, error in rows if within(release, releases)]
     assert (kind == NO_YARDSTICK) == bool(errors) and all(error in detail for error in errors), detail
     if errors:
         pytest.xfail(f"stock cannot run it: {detail}")
 
 
+@pytest.mark.harm
 @pytest.mark.parametrize("seed", range(5))
 def test_random_script(seed, release):
     kind, detail = judge(draw_script(seed, release))

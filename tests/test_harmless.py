@@ -6,8 +6,9 @@ import pytest
 
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
+from ds_gradfix.verify.harness.plugin import PATCHED
+from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import CONTROLS, FAMILIES, SCENARIOS
-from ds_gradfix.verify.trial import PATCHED, run_trial
 
 pytestmark = pytest.mark.any_release
 

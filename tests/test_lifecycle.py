@@ -15,10 +15,10 @@ import wrapt
 from helpers import build, on_ranks, train
 
 import ds_gradfix
-from ds_gradfix.compat.seams import PER_PARAMETER, Seam
+from ds_gradfix.compat.seams import SEAMS
 from ds_gradfix.facts import within
-from ds_gradfix.verify.case import Case, Fault
-from ds_gradfix.verify.trial import captured_messages
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.replay.case import Case, Fault
 
 pytestmark = pytest.mark.any_release
 
@@ -26,7 +26,7 @@ NAN_STEP = Case(fault=Fault(math.nan, step=0, rank=0), steps=1)
 
 
 def seam_functions():
-    targets = [target for seam in Seam for target in seam.value if target.exists()]
+    targets = [target for seam in SEAMS.values() for target in seam.targets if target.exists()]
     return [operator.attrgetter(target.path)(importlib.import_module(target.module)) for target in targets]
 
 
@@ -36,7 +36,7 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
         ds_gradfix.unapply()
         ds_gradfix.apply(strict=True)
         idle = sum(map(operator.is_, stock, seam_functions()))
-        assert idle == sum(target.exists() for seam in PER_PARAMETER for target in seam.value)
+        assert idle == sum(target.exists() for seam in SEAMS.values() if seam.per_parameter for target in seam.targets)
         ds_gradfix.apply(enable="offload-accumulation")
         build(Case(stage=2, offload=True))
         patched = seam_functions()

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import ds_gradfix
 from ds_gradfix.compat import tensors
-from ds_gradfix.verify.case import Fault
-from ds_gradfix.verify.rig import prepare_cpu
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.plugin import switch_plugin
+from ds_gradfix.verify.replay.case import Fault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
-from ds_gradfix.verify.trial import switch_plugin
 
 ROWS, WIDTH = 2**13, 2**10  # 8M elements in one tensor: 32 MiB in fp32, against a budget scaled down to 12
 BUDGET = 12 * 2**20
@@ -57,7 +57,8 @@ def peaks_by_step(case, plugin, frozen_at_first):
         peaks.append(0)
         with Allocations():
             loss = engine(torch.tensor([1, 2])).float().square().mean()
-            engine.backward(loss * (math.nan if kind == "skipped" else 1))
+            survives = plugin is not None or case.precision == "fp16"  # else stock's ordinary step is the yardstick
+            engine.backward(loss * (math.nan if kind == "skipped" and survives else 1))
             engine.step()
     return peaks[1:]
 
@@ -71,7 +72,7 @@ def test_no_step_allocates_much_more_than_stocks(family, frozen_at_first):
     stock, patched = (on_ranks(peaks_by_step, FAMILIES[family], each, frozen_at_first, ranks=1) for each in (None, {}))
     assert max(stock) > (0 if frozen_at_first else 2 * BUDGET)
     more = [(kind, ours - theirs) for kind, theirs, ours in zip(KINDS, stock, patched)]
-    assert [(kind, size / 2**20) for kind, size in more if size > BUDGET] == []
+    assert max(size for _, size in more) <= BUDGET, [(kind, size // 2**20) for kind, size in more]
 
 
 @pytest.mark.any_release
@@ -84,15 +85,16 @@ def test_no_tensor_outlives_its_step_without_the_collector(family):
             return sum(torch.Tensor in type(each).__mro__ for each in gc.get_objects())
 
         switch_plugin(plugin)
-        trainee, counts = build(case), []
+        trainee, counts = build(replace(case, fault=None if plugin is None else Fault(math.nan))), []
         gc.disable()
-        for step in range(12):
+        for step in range(17):
             trainee.step(step)
-            counts.append(live_tensors())
-        return min(counts[-3:]) - min(counts[4:7])  # gloo's threads hold a finished collective's tensors for a moment
+            counts += [live_tensors()] if step in (4, 16) else []
+        return (counts[1] - counts[0]) / 12
 
-    case = replace(FAMILIES[family], clip=CLIP, unused="always", fault=Fault(math.nan))
-    assert on_ranks(work, {}, ranks=case.ranks) <= max(0, on_ranks(work, None, ranks=case.ranks))
+    # Tensors per step. gloo's threads hold those of a finished collective for a moment, so this is not a whole number.
+    case = replace(FAMILIES[family], clip=CLIP, unused="always")
+    assert round(on_ranks(work, {}, ranks=case.ranks)) <= max(0, round(on_ranks(work, None, ranks=case.ranks)))
 
 
 def test_backwards_without_a_step_are_not_kept_for_ever(monkeypatch):

@@ -9,10 +9,10 @@ from ds_gradfix.compat.lazy import torch
 from ds_gradfix.facts import within
 from ds_gradfix.patches.onebit_variance import EARLIEST_FREEZE, FLOOR, PATCH
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.case import Fault
-from ds_gradfix.verify.ranks import run_ranks, scratch_folder
-from ds_gradfix.verify.scenarios.onebit import LARGEST_MOVE, onebit_case, problems_of
-from ds_gradfix.verify.trial import PATCHED, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.plugin import PATCHED, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.replay.case import Fault
+from ds_gradfix.verify.scenarios.onebit_variance import LARGEST_MOVE, onebit_case, problems_of
 
 pytestmark = pytest.mark.any_release
 
@@ -26,7 +26,7 @@ FREEZE = EARLIEST_FREEZE - 1  # in engine steps: the optimizer also counts its s
 
 
 def build(case, plugin):
-    from ds_gradfix.verify.onebit import OnebitTrainee
+    from ds_gradfix.verify.replay.onebit import OnebitTrainee
 
     switch_plugin(plugin)
     return OnebitTrainee(case)

@@ -14,12 +14,12 @@ import pytest
 from ds_gradfix.facts import within
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.scenarios.streams import HEAD_FITS, TWO_STREAMS, one_reduce_per_rank, overlapping
+from ds_gradfix.verify.harness.plugin import switch_plugin
+from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, one_reduce_per_rank, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.hazards import CONFLICT, REUSE
 from ds_gradfix.verify.streams.usage import PLAIN_USAGE, Usage
-from ds_gradfix.verify.trial import switch_plugin
 
 pytestmark = pytest.mark.any_release
 
@@ -54,7 +54,7 @@ if within(RELEASE, ">=0.17.2"):
     BLOCKS = {
         "enabled": True,
         "dtype": "torch.bfloat16",
-        "lower_precision_safe_modules": ["ds_gradfix.verify.model.Block"],
+        "lower_precision_safe_modules": ["ds_gradfix.verify.replay.model.Block"],
     }
     CASES["two-dtypes"] = overlapping({"reduce_bucket_size": 200}, precision="fp32", config={"torch_autocast": BLOCKS})
 # Those releases turn overlap_comm off in stage 1.
@@ -145,8 +145,8 @@ def test_only_oversized_gradients_are_held():
 
 def test_a_pipeline_that_asks_for_overlap_is_left_alone():
     def train(plugin):
+        from ds_gradfix.verify.replay.trainee import Trainee
         from ds_gradfix.verify.streams.accelerator import modelled
-        from ds_gradfix.verify.trainee import Trainee
 
         logging.disable()  # pytest raises on a malformed log call that old releases make
         switch_plugin(plugin)
@@ -160,7 +160,7 @@ def test_a_pipeline_that_asks_for_overlap_is_left_alone():
 
 def test_a_synchronous_accelerator_gets_no_hooks_and_the_same_weights():
     def train():
-        from ds_gradfix.verify.trainee import Trainee
+        from ds_gradfix.verify.replay.trainee import Trainee
 
         switch_plugin(ON)
         trainee = Trainee(CASES["oversized-head"])

@@ -4,6 +4,8 @@ import shutil
 import sys
 import sysconfig
 import venv
+import zipfile
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, run_command
@@ -32,6 +34,11 @@ def targets(tmp_path_factory):
         "git": [f"git+{source.as_uri()}"],
         "editable": ["--editable", source],
     }
+
+
+def test_the_wheel_has_none_of_the_maintainers_tools(targets):
+    stems = {Path(name).stem for name in zipfile.ZipFile(*targets["wheel"]).namelist()}
+    assert "proofs" in stems and not stems & {"matrix", "search", "releases", "wide_matmul", "fingerprint", "chains"}
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git", "editable"])

@@ -9,7 +9,7 @@ import pickle
 from helpers import on_ranks, train
 
 import ds_gradfix
-from ds_gradfix.verify.case import Case
+from ds_gradfix.verify.replay.case import Case
 
 
 def with_norm(check):

@@ -9,10 +9,10 @@ import pytest
 from helpers import build, on_ranks, train
 
 import ds_gradfix
-from ds_gradfix.verify.case import LOSS_SCALE, Case, Fault
-from ds_gradfix.verify.ranks import run_ranks
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.replay.case import LOSS_SCALE, Case, Fault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
-from ds_gradfix.verify.trial import captured_messages
 
 pytestmark = pytest.mark.any_release
 
@@ -37,7 +37,15 @@ def test_last_step_holds_plain_numbers():
     ]
     assert norms == [each.grad_norm_pre_clip for each in records] and norms[0] > 5 * CLIP
     assert [each.grad_norm_post_clip for each in records] == pytest.approx([CLIP, math.inf, CLIP], rel=1e-4)
-    assert [type(value) for value in dataclasses.astuple(records[0])] == [int, float, float, float, bool, float]
+    assert [type(value) for value in dataclasses.astuple(records[0])] == [
+        int,
+        float,
+        float,
+        float,
+        bool,
+        float,
+        type(None),
+    ]
     assert status["patches"]["nonfinite-skip"]["times_acted"] == 1
     assert status["patches"]["init-step"]["state"] in ("not needed for this config", "active")
 

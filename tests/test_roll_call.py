@@ -8,8 +8,8 @@ from helpers import CPU, build, free_port, run_command, train
 
 import ds_gradfix
 from ds_gradfix.runtime import roll_call
-from ds_gradfix.verify.case import Case
-from ds_gradfix.verify.ranks import RanksFailed, RanksHung, run_ranks
+from ds_gradfix.verify.harness.ranks import RanksFailed, RanksHung, run_ranks
+from ds_gradfix.verify.replay.case import Case
 
 
 def failure_of(case, settings_by_rank):

@@ -31,9 +31,17 @@ def test_patched_run_is_right(scenario, on_device):
     assert outcome.problems == [], outcome.traceback
 
 
-@pytest.mark.parametrize("name", [name for name, patch in REPAIRS.items() if within(RELEASE, *patch.releases)])
-def test_stock_is_wrong_and_this_patch_is_the_cure(name, on_device):
-    own = [scenario for scenario in RUNNABLE if scenario.patch == name]
+AFFECTED = [
+    (name, each.name)
+    for name, patch in REPAIRS.items()
+    for each in patch.affects
+    if each.covers(RELEASE) and (name, each.name) in {(scenario.patch, scenario.proves) for scenario in SCENARIOS}
+]
+
+
+@pytest.mark.parametrize(("name", "affected"), AFFECTED)
+def test_stock_is_wrong_and_this_patch_is_the_cure(name, affected, on_device):
+    own = [scenario for scenario in RUNNABLE if (scenario.patch, scenario.proves) == (name, affected)]
     assert any(all(each.run(plugin, on_device).problems for plugin in (None, {"disable": [name]})) for each in own)
 
 
@@ -42,7 +50,7 @@ def test_a_defect_without_a_repair_is_announced_wherever_it_strikes(name):
     for scenario in (each for each in RUNNABLE if each.patch == name):
         outcome = scenario.run({})
         announced = any(f"trains wrongly on DeepSpeed {RELEASE} ({name})" in text for text in outcome.warnings)
-        assert announced == bool(outcome.problems), (scenario.id, outcome)
+        assert announced == (name in outcome.reported) == bool(outcome.problems), (scenario.id, outcome)
         if announced:
             assert "because strict is on" in scenario.run({"strict": True}).traceback
 

@@ -1,10 +1,10 @@
 """A short slice of the random search, and the search's own parts."""
 
 import pytest
+from maintenance.search import classify, draw_case, shrink
 
-from ds_gradfix.verify.case import Case
-from ds_gradfix.verify.search import classify, draw_case, shrink
-from ds_gradfix.verify.trial import run_trial
+from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.replay.trial import run_trial
 
 
 @pytest.mark.any_release

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from ds_gradfix.compat.lazy import accelerator, torch
-from ds_gradfix.verify.ranks import RanksFailed, run_ranks
+from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 from ds_gradfix.verify.streams.hazards import CONFLICT, REUSE
 
 SIDE, DEFAULT = ("side 1",), ("default",)

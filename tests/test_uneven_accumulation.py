@@ -3,9 +3,9 @@
 import pytest
 from helpers import build
 
-from ds_gradfix.verify.case import Case
-from ds_gradfix.verify.ranks import run_ranks
-from ds_gradfix.verify.trial import PATCHED, switch_plugin
+from ds_gradfix.verify.harness.plugin import PATCHED, switch_plugin
+from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.replay.case import Case
 
 pytestmark = pytest.mark.any_release
 

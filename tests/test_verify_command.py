@@ -8,11 +8,11 @@ import subprocess
 import psutil
 import pytest
 from helpers import SCRIPTS, run_command, run_python
+from maintenance.releases import install_release
 
-from ds_gradfix.verify.outcome import Outcome, Problem
+from ds_gradfix.verify.harness.outcome import Outcome, Problem
 from ds_gradfix.verify.own_config import ScaledConfig
 from ds_gradfix.verify.proofs import prove
-from ds_gradfix.verify.releases import install_release
 from ds_gradfix.verify.scenarios import SCENARIOS
 
 TRAINER_CONFIG = """{

@@ -15,10 +15,10 @@ import ds_gradfix
 from ds_gradfix.diagnose import WATCHERS, Audit, BadSteps, ClipLimit, DeadParameters, Outsiders
 from ds_gradfix.diagnose.graph_trace import GraphTrace
 from ds_gradfix.diagnose.nan_trace import NanTrace
-from ds_gradfix.verify.case import Case, Fault
-from ds_gradfix.verify.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.replay.case import Case, Fault
 from ds_gradfix.verify.scenarios import CLIP
-from ds_gradfix.verify.trial import captured_messages
 
 # Every watcher has something to do: a layer is never used, and two steps have a NaN.
 EVENTFUL = Case(stage=2, clip=CLIP, steps=22, unused="always")

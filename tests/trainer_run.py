@@ -5,8 +5,8 @@ import os
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import accelerator
-from ds_gradfix.verify.ranks import scratch_folder
-from ds_gradfix.verify.trial import captured_messages
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import scratch_folder
 
 WORDS = ["<pad>", "<eos>", *"abcdefghijklmn"]
 

@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
 from ..errors import GradfixError
+from ..version import __version__
 from . import check, status, verify
 
 COMMANDS = {"status": status, "check": check, "verify": verify}

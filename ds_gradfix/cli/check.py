@@ -41,12 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from ..configs import read_config
     from ..configs.report import check_config
+    from ..integrations import INTEGRATION_NAMES
     from ..patches import PATCH_NAMES
     from ..settings import load_settings
 
     if options.steps is not None and not 0 < options.steps <= sys.maxsize:
         raise GradfixError(f"--steps is {options.steps}, but takes the number of optimizer steps, from 1 up.")
-    release, settings = _release(options.deepspeed), load_settings({}, os.environ, PATCH_NAMES)
+    release, settings = _release(options.deepspeed), load_settings({}, os.environ, PATCH_NAMES, INTEGRATION_NAMES)
     report = check_config(read_config(options.config), release, settings, options.steps)
     text = json.dumps(report.to_dict(), indent=2) if options.json else render(report)
     encoding = sys.stdout.encoding or "utf-8"

@@ -18,7 +18,7 @@ from ..errors import GradfixError
 
 if TYPE_CHECKING:
     from ..settings import Settings
-    from ..verify.outcome import Outcome
+    from ..verify.harness.outcome import Outcome
     from ..verify.proofs import Proof
     from ..verify.scenarios import Scenario
 
@@ -42,13 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from ..facts import OLDEST_RELEASE, is_too_old
-    from ..patches import PATCH_NAMES
-    from ..runtime.lifecycle import unapply
+    from ..runtime.lifecycle import read_settings, unapply
     from ..runtime.status import installed_release
-    from ..settings import load_settings
-    from ..verify.ranks import reusing_ranks
+    from ..verify.harness.ranks import reusing_ranks
 
-    release, settings = installed_release(), load_settings({}, os.environ, PATCH_NAMES)
+    release, settings = installed_release(), read_settings({})
     if release is None or is_too_old(release):
         raise GradfixError(f"verify needs DeepSpeed {OLDEST_RELEASE} or later, and found {release or 'none'}.")
     unapply()  # under DS_GRADFIX=1; each trial switches the plugin on or off for itself
@@ -70,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _count_devices() -> tuple[int, list[str]]:
-    from ..verify.ranks import device_count
+    from ..verify.harness.ranks import device_count
 
     try:
         return device_count(), []
@@ -89,6 +87,7 @@ def _use_temporary_caches() -> None:
 def _verify_patches(
     options: argparse.Namespace, release: str, settings: Settings, devices: int
 ) -> tuple[list[Proof], list[str]]:
+    from ..patches.patch import in_words
     from ..plan import State, plan
     from ..verify.scenarios import SCENARIOS
 
@@ -98,7 +97,7 @@ def _verify_patches(
         each for each in SCENARIOS if each.patch in names and each.can_run(release) and options.only in each.id
     ]
     unrepaired = [each for each in decisions if each.state is State.UNSUPPORTED]
-    notes = [f"Not repaired on this release, with {each.patch.trigger}: {each.reason}" for each in unrepaired]
+    notes = [f"Not repaired on this release, with {in_words(each.affects)}: {each.reason}" for each in unrepaired]
     results, moves = _run_all(scenarios, devices, settings)
     return results, [*moves, *notes]
 

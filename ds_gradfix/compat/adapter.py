@@ -1,21 +1,20 @@
-"""What every optimizer family looks like to a patch."""
+"""What every optimizer family looks like to a patch, and the part of a step's way that they all share."""
 
 from __future__ import annotations
 
-import math
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from ..facts import Family
-from . import parallel
-from .call import Hooks
-from .seams import Seam
-
-CLIP_EPSILON = 1e-6  # both PyTorch and DeepSpeed add this to the norm
+from ..facts import Family, Job, OptimizerKind
+from ..step import Gradient, History, Listener, Phase, Rule, Step
+from . import parallel, seams
+from .call import Call
+from .calls import InnerStep, ScaleUpdate
+from .engine import Engine
+from .seams import Hooks, Seam
 
 
 class MasterSlice(NamedTuple):
@@ -57,29 +56,36 @@ class OptimizerAdapter(ABC):
     """It may be made before the optimizer's __init__ has run, so it reads nothing until it is asked."""
 
     family: ClassVar[Family]
-    step_seam: ClassVar[Seam] = Seam.OPTIMIZER_STEP
+    step_seam: ClassVar[Seam[Call, OptimizerAdapter]] = seams.OPTIMIZER_STEP
     partitioned: ClassVar[bool] = False  # each rank updates its own part of the weights
 
-    def __init__(self, engine: Any, optimizer: Any) -> None:
-        # The model's gradient hooks keep the optimizer alive, and it must not keep the engine alive in turn.
-        self._engine = weakref.ref(engine)
-        self.optimizer = optimizer
-        self.stepping = False
-        self.step_scale = 1.0  # the loss scale that this step's gradients carry
-        self.scaled_norm: float | None = None
-        # Called on a bad step, at the last moment at which the gradients at fault can be told from the others.
-        self.note_culprits: Callable[[], object] = lambda: None
+    def __init__(self, engine: Engine, wrapper: Any) -> None:
+        self.engine = engine
+        self.wrapper = wrapper  # DeepSpeed's object, for compat/ alone
+        self.history = History()
+        self._rules: Sequence[Rule] = ()
+        self._listeners: Mapping[Phase, Sequence[Listener]] = {}
+        self._jobs_disabled: Collection[Job] = ()
+        self.step = Step(self._final_gradients)
         self._master_slices: list[MasterSlice] = []
         self._sliced_masters: list[Any] = []
 
-    @property
-    def engine(self) -> Any:
-        return self._engine()
+    def serve(
+        self, rules: Sequence[Rule], listeners: Mapping[Phase, Sequence[Listener]], jobs_disabled: Collection[Job]
+    ) -> None:
+        """Once the engine is built. Without rules, only DeepSpeed itself skips a step."""
+        self._rules, self._listeners, self._jobs_disabled = rules, listeners, jobs_disabled
+        self._renew_step()
+        self.clear_verdict()  # accelerate looks once, now, for whether the flag exists
+
+    @cached_property
+    def kind(self) -> OptimizerKind:
+        return OptimizerKind.of(type(self.engine.user_optimizer).__name__)
 
     @property
     def inner(self) -> Any:
         """The user's own optimizer."""
-        return self.optimizer.optimizer
+        return self.wrapper.optimizer
 
     @property
     def inner_optimizers(self) -> list[Any]:
@@ -88,10 +94,10 @@ class OptimizerAdapter(ABC):
     @property
     def clip_limit(self) -> float:
         """The limit that the next step will use; 0 for none."""
-        return float(self.optimizer.clip_grad)
+        return float(self.wrapper.clip_grad)
 
     def set_clip_limit(self, limit: float) -> None:
-        self.optimizer.clip_grad = limit
+        self.wrapper.clip_grad = limit
 
     @property
     def loss_scale(self) -> float:
@@ -107,45 +113,12 @@ class OptimizerAdapter(ABC):
         return nullcontext(False)
 
     @property
-    def skipped(self) -> bool:
-        """DeepSpeed's own flag, which the engine, accelerate and Trainer read."""
-        return bool(getattr(self.optimizer, "overflow", False))
-
-    @skipped.setter
-    def skipped(self, value: bool) -> None:
-        self.optimizer.overflow = value
+    def scales_loss(self) -> bool:
+        return self.lowest_loss_scale is not None or self.loss_scale != 1 or bool(self.engine.raw.fp16_enabled())
 
     @cached_property
     def tensor_parallel(self) -> bool:
         return parallel.tensor_parallel_size(self.engine) > 1
-
-    @contextmanager
-    def step_in_progress(self) -> Iterator[None]:
-        self.stepping, self.step_scale, self.scaled_norm = True, self.loss_scale, None
-        try:
-            yield
-        finally:
-            self.stepping = False
-
-    @property
-    def norm_is_bad(self) -> bool:
-        return self.scaled_norm is not None and not math.isfinite(self.scaled_norm)
-
-    def norms(self) -> tuple[float, float] | tuple[None, None]:
-        """The last step's norm before and after clipping. None if the config turns the norm off."""
-        if self.skipped or self.norm_is_bad:
-            return math.inf, math.inf
-        if self.scaled_norm is None:
-            return None, None
-        before = self.scaled_norm / self.step_scale
-        return before, before * self.clip_factor(before)
-
-    def clip_factor(self, norm: float) -> float:
-        return min(1.0, self.clip_limit / (norm + CLIP_EPSILON)) if self.clip_limit > 0 else 1.0
-
-    def publish_norm(self, norm: float | None) -> None:
-        """Sets what engine.get_global_grad_norm() returns."""
-        self.engine._global_grad_norm = norm
 
     @property
     def master_slices(self) -> list[MasterSlice]:
@@ -180,22 +153,105 @@ class OptimizerAdapter(ABC):
         groups = (group for inner in self.inner_optimizers for group in inner.param_groups)
         return {master: float(group.get("lr") or 0) for group in groups for master in group["params"]}
 
-    def gradients(self) -> list[tuple[Any, Any]]:
-        """(parameter, gradient) as the inner optimizer has them, in the groups that it is about to step."""
+    def received_gradients(self) -> list[Gradient]:
+        """At the inner step: what the optimizer has been given, unscaled and clipped, for the groups that it steps."""
         stepping = self.learning_rates()
         pieces = (piece for piece in self.master_slices if piece.master in stepping and piece.master.grad is not None)
-        return [(piece.param, piece.of(piece.master.grad)) for piece in pieces]
+        return [Gradient(piece.param, piece.of(piece.master.grad), piece.param_start) for piece in pieces]
 
-    def pending_gradients(self) -> list[tuple[Any, Any]]:
-        """(parameter, gradient) as they are between backward and the update."""
-        return [(param, param.grad) for param in self.parameters() if param.grad is not None] or self.gradients()
+    # The step's way through its phases. A family adds how it comes by the norm, and how it skips.
 
-    @abstractmethod
-    def observers(self) -> Hooks:
-        """Hooks that fill in `scaled_norm`. They stand inside those of every patch."""
+    def outer_hooks(self) -> Hooks:
+        """These stand outside every patch."""
+        return [
+            seams.MODEL_STEP.on(_record),
+            self.step_seam.on(_begin_and_finish),
+            seams.UPDATE_SCALE.on(_heed_overflow),
+            seams.INNER_STEP.on(_update_unless_skipped),
+        ]
+
+    def inner_hooks(self) -> Hooks:
+        """These stand inside every patch."""
+        return [self.step_seam.on(_gradients_are_final)]
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self._rules)
+
+    @property
+    def found_overflow(self) -> bool:
+        """DeepSpeed's own finding in this step."""
+        return bool(getattr(self.wrapper, "overflow", False))
+
+    def decide(self, found_bad: bool = False) -> None:
+        if self.step.phase < Phase.VERDICT:
+            self.step.take_verdict(found_bad)
+            self._show_verdict(self.step.skipped)
+
+    def clear_verdict(self) -> None:
+        """Outside fp16 DeepSpeed never lowers its flag, and would skip from here on."""
+        self._show_verdict(False)
+
+    def _show_verdict(self, skipped: bool) -> None:
+        """DeepSpeed's own flag, by which the engine, accelerate and Trainer hold the scheduler."""
+        if self._rules:
+            self.wrapper.overflow = skipped
+
+    def _renew_step(self) -> None:
+        self.step = Step(self._final_gradients, self._rules, self._listeners)
+
+    def _begin_step(self) -> None:
+        if self.step.phase > Phase.BACKWARD:  # a script has stepped the wrapper itself, or a step has raised
+            self._renew_step()
+        self.step.begin(self.engine.steps_taken + 1, self.clip_limit, self.loss_scale, self.scales_loss)
+        self.clear_verdict()
 
     @abstractmethod
     def parameter_groups(self) -> list[list[Any]]: ...
 
     @abstractmethod
+    def _final_gradients(self) -> list[Gradient]: ...
+
+    @abstractmethod
     def _slice_masters(self) -> Iterator[MasterSlice]: ...
+
+
+def _record(model_step: Call, adapter: OptimizerAdapter) -> object:
+    result = model_step.proceed()
+    step = adapter.step
+    if step.phase is Phase.DONE:  # a subclass may have left the optimizer's step out
+        adapter.history.add(step, adapter.engine.steps_skipped)
+        adapter.engine.write_to_monitors(adapter.history.logged_values())
+        step.advance(Phase.RECORDED)
+        adapter._renew_step()
+    return result
+
+
+def _begin_and_finish(step: Call, adapter: OptimizerAdapter) -> object:
+    adapter._begin_step()
+    try:
+        result = step.proceed()
+    except BaseException:
+        adapter._renew_step()
+        raise
+    adapter.decide(adapter.found_overflow)
+    adapter.step.advance(Phase.DONE)
+    return result
+
+
+def _gradients_are_final(step: Call, adapter: OptimizerAdapter) -> object:
+    adapter.step.advance(Phase.GRADIENTS_FINAL)
+    return step.proceed()
+
+
+def _heed_overflow(update: ScaleUpdate, adapter: OptimizerAdapter) -> object:
+    """DeepSpeed's own scan has had its say, and on an overflow this is the last moment at which gradients exist."""
+    if update.overflow and adapter.step.under_way:
+        adapter.decide(found_bad=True)
+    return update.proceed()
+
+
+def _update_unless_skipped(inner_step: InnerStep, adapter: OptimizerAdapter) -> object:
+    """The one skip of a run without a wrapper. The wrappers do not come here in a skipped step."""
+    adapter.decide()
+    return None if adapter.step.skipped else inner_step.proceed()

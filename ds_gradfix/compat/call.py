@@ -4,50 +4,50 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..settings import Settings
-from .seams import Seam
 
 Memory = TypeVar("Memory")
-Hook = Callable[["Call", Any], Any]  # the second argument is the engine's OptimizerAdapter
-Hooks = Mapping[Seam, Hook]
 
 
 @dataclass
 class HookContext:
     """What one patch or watcher keeps for one engine."""
 
+    owner: str
     settings: Settings
     times_acted: int = 0
     memories: dict[object, Any] = field(default_factory=dict)
 
 
-Chain = tuple[tuple[Hook, HookContext], ...]
+Chain = tuple[tuple[Callable[[Any, Any], object], HookContext], ...]  # outermost first
 
 
-def run_chain(chain: Chain, adapter: Any, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+def run_chain(
+    kind: type[Call], chain: Chain, adapter: Any, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+) -> Any:
     if not chain:
         return original(*args, **kwargs)
-    return chain[0][0](Call(chain, adapter, original, args, kwargs), adapter)
+    return chain[0][0](kind(chain, adapter, original, args, kwargs), adapter)
 
 
 class Call:
-    """One call into DeepSpeed. `args` leaves out `self`."""
+    """One call into DeepSpeed. Its subclasses in calls.py give access to the arguments."""
 
-    __slots__ = ("_adapter", "_chain", "_original", "args", "kwargs")
+    __slots__ = ("_adapter", "_args", "_chain", "_kwargs", "_original")
 
     def __init__(
         self, chain: Chain, adapter: Any, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
     ) -> None:
-        self._chain, self._adapter, self._original, self.args, self.kwargs = chain, adapter, original, args, kwargs
+        self._chain, self._adapter, self._original, self._args, self._kwargs = chain, adapter, original, args, kwargs
 
     def proceed(self) -> Any:
         """Runs the hooks further in, and then DeepSpeed's own code."""
-        return run_chain(self._chain[1:], self._adapter, self._original, self.args, self.kwargs)
+        return run_chain(type(self), self._chain[1:], self._adapter, self._original, self._args, self._kwargs)
 
     def proceed_within(self, context: AbstractContextManager[object]) -> Any:
         """Like proceed(), with `context` around the wrapped code alone. The hooks further in do not see it."""
@@ -57,35 +57,7 @@ class Call:
             with context:
                 return self._original(*args, **kwargs)
 
-        return run_chain(self._chain[1:], self._adapter, original, self.args, self.kwargs)
-
-    def argument(self, name: str, default: Any = None) -> Any:
-        position = self._position(name)
-        return self.kwargs.get(name, default) if position is None else self.args[position]
-
-    def replace(self, name: str, value: object) -> None:
-        position = self._position(name)
-        if position is None:
-            self.kwargs = {**self.kwargs, name: value}
-        else:
-            self.args = (*self.args[:position], value, *self.args[position + 1 :])
-
-    @property
-    def first(self) -> Any:
-        """The leading argument, for seams whose owners give it different names."""
-        return self.args[0] if self.args else next(iter(self.kwargs.values()))
-
-    @first.setter
-    def first(self, value: object) -> None:
-        if self.args:
-            self.args = (value, *self.args[1:])
-        else:
-            self.replace(next(iter(self.kwargs)), value)
-
-    @property
-    def owner(self) -> Any:
-        """The `self` of a method."""
-        return self._original.__self__  # type: ignore[attr-defined]
+        return run_chain(type(self), self._chain[1:], self._adapter, original, self._args, self._kwargs)
 
     @property
     def settings(self) -> Settings:
@@ -102,20 +74,54 @@ class Call:
             memories[kind] = kind()
         return memories[kind]
 
-    def _position(self, name: str) -> int | None:
-        if name in self.kwargs:
+
+class Leading:
+    """The first argument, for seams whose owners give it different names."""
+
+    def __get__(self, call: Call, owner: object = None) -> Any:
+        return call._args[0] if call._args else next(iter(call._kwargs.values()))
+
+    def __set__(self, call: Call, value: object) -> None:
+        if call._args:
+            call._args = (value, *call._args[1:])
+        else:
+            call._kwargs = {**call._kwargs, next(iter(call._kwargs)): value}
+
+
+@dataclass(frozen=True)
+class Named:
+    """An argument by its name in DeepSpeed, wherever a release has it in the signature."""
+
+    name: str
+    default: object = None
+    optional: bool = False  # some supported releases lack it
+    leads: bool = False  # it is the first one, should a wrapper hide the signature
+
+    def __get__(self, call: Call, owner: object = None) -> Any:
+        position = self._position(call)
+        return call._kwargs.get(self.name, self.default) if position is None else call._args[position]
+
+    def __set__(self, call: Call, value: object) -> None:
+        position = self._position(call)
+        if position is None:
+            call._kwargs = {**call._kwargs, self.name: value}
+        else:
+            call._args = (*call._args[:position], value, *call._args[position + 1 :])
+
+    def _position(self, call: Call) -> int | None:
+        if self.name in call._kwargs:
             return None
-        bound = inspect.ismethod(self._original)
-        names = _positional_names(self._original.__func__ if bound else self._original)[bound:]  # type: ignore[attr-defined]
-        if not names:  # a wrapper hides the signature; the usual one leads with the loss
-            return 0 if name == "loss" and self.args else None
-        return names.index(name) if name in names[: len(self.args)] else None
+        bound = inspect.ismethod(call._original)
+        names = positional_names(getattr(call._original, "__func__", call._original))[bound:]
+        if not names:
+            return 0 if self.leads and call._args else None
+        return names.index(self.name) if self.name in names[: len(call._args)] else None
 
 
 _SIGNATURES: dict[Any, tuple[str, ...]] = {}
 
 
-def _positional_names(function: Any) -> tuple[str, ...]:
+def positional_names(function: Any) -> tuple[str, ...]:
     """Also sees through decorators that forward *args without functools.wraps, as older releases have."""
     if function not in _SIGNATURES:
         _SIGNATURES[function] = ()  # a closure may hold itself
@@ -124,7 +130,7 @@ def _positional_names(function: Any) -> tuple[str, ...]:
         if any(each.kind is each.VAR_POSITIONAL for each in parameters):
             enclosed = inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(function) else ()
             names = max(
-                (_positional_names(each) for each in enclosed if inspect.isfunction(each)), key=len, default=names
+                (positional_names(each) for each in enclosed if inspect.isfunction(each)), key=len, default=names
             )
         _SIGNATURES[function] = names
     return _SIGNATURES[function]

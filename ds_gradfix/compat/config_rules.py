@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..facts import ONEBIT_OPTIMIZERS, Family, within
+from ..facts import Family, OptimizerKind, Precision, within
 
-DTYPES = {
+DTYPES: dict[str, Precision] = {
     **dict.fromkeys(("fp32", "float32", "torch.float32", "float"), "fp32"),
     **dict.fromkeys(("fp16", "float16", "torch.float16", "half"), "fp16"),
     **dict.fromkeys(("bf16", "bfloat16", "torch.bfloat16"), "bf16"),
@@ -45,7 +45,7 @@ def default_overlap_comm(stage: int) -> bool:
     return stage == 3
 
 
-def default_accumulation_precision(release: str, precision: str, stage: int) -> str:
+def default_accumulation_precision(release: str, precision: Precision, stage: int) -> Precision:
     return "fp32" if precision == "bf16" and stage == 0 and within(release, "<0.17.6") else precision
 
 
@@ -69,21 +69,28 @@ def optimizer_class(name: str, params: Mapping[str, Any], offload: bool) -> str:
 
 
 def require_optimizer(release: str, optimizer: str, stage: int) -> None:
-    if optimizer in ONEBIT_OPTIMIZERS and not within(release, f"<={LAST_WITH_ONEBIT}"):
+    kind = OptimizerKind.of(optimizer)
+    if kind.compresses and not within(release, f"<={LAST_WITH_ONEBIT}"):
         raise Refused(f"The 1-bit optimizers were removed after {LAST_WITH_ONEBIT}. Use Adam, or an older release.")
-    if optimizer in ONEBIT_OPTIMIZERS and stage > 0:
+    if kind.compresses and stage > 0:
         raise Refused("The 1-bit optimizers do not work with ZeRO. Set zero_optimization.stage to 0, or use Adam.")
-    if optimizer == "muon" and stage == 3 and within(release, ">=0.17.6,<0.18.9"):
+    if kind is OptimizerKind.MUON and stage == 3 and within(release, ">=0.17.6,<0.18.9"):
         raise Refused("Muon works with ZeRO-3 only from 0.18.9. Use stage 2.")
 
 
-def require_autocast(release: str, precision: str) -> None:
+def require_autocast(release: str, precision: Precision) -> None:
     if precision != "fp32" and within(release, "<0.18.3"):
         raise Refused(f"torch_autocast and {precision} go together only from 0.18.3. Turn one of them off.")
 
 
 def wrapper_family(
-    release: str, stage: int, precision: str, accumulation: str, offload_device: str, optimizer: str, pipeline: bool
+    release: str,
+    stage: int,
+    precision: Precision,
+    accumulation: Precision,
+    offload_device: str,
+    optimizer: str,
+    pipeline: bool,
 ) -> Family:
     wide_bf16 = (precision, accumulation) == ("bf16", "fp32")
     half = Family.FUSED if optimizer in (FUSED_ADAM, "onebitadam", "zerooneadam") else Family.UNFUSED

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..facts import Run
+from ..facts import OptimizerKind, Precision, Run
 from . import parallel, seams
 from .adapter import OptimizerAdapter
 from .bf16 import Bf16Adapter
+from .engine import Engine
 from .half import FusedAdapter, UnfusedAdapter
 from .lazy import torch
 from .plain import PlainAdapter
@@ -22,30 +23,39 @@ _ADAPTERS: dict[tuple[str, str], type[OptimizerAdapter]] = {
     seams.ZERO12: Zero12Adapter,
     seams.ZERO3: Zero3Adapter,
 }
-_PRECISIONS = {"torch.float16": "fp16", "torch.bfloat16": "bf16"}
+_PRECISIONS: dict[str, Precision] = {"torch.float16": "fp16", "torch.bfloat16": "bf16"}
 
 
 def running_release() -> str:
     return str(sys.modules["deepspeed"].__version__)
 
 
-def trains(engine: Any) -> bool:
-    """False for an engine that only runs forward, such as a reference model under ZeRO-3."""
-    return vars(engine).get("basic_optimizer") is not None
+def adapter_for(engine: Engine, wrapper: Any = None) -> OptimizerAdapter | None:
+    """For the engine's wrapper, or for one that it is about to get. None if that is not covered.
+
+    By exact type, because subclasses such as ZenFlow's replace the step.
+    """
+    raw = engine.raw
+    wrapper = raw.optimizer if wrapper is None else wrapper
+    if wrapper is engine.user_optimizer:
+        uses_apex = hasattr(type(raw), "amp_enabled") and raw.amp_enabled()
+        return None if uses_apex else PlainAdapter(engine, wrapper)
+    kind = _ADAPTERS.get((type(wrapper).__module__, type(wrapper).__name__))
+    return kind(engine, wrapper) if kind else None
 
 
-def adapter_for(engine: Any, optimizer: Any) -> OptimizerAdapter | None:
-    """By exact type, because subclasses such as ZenFlow's replace the step. None if it is not covered."""
-    if optimizer is engine.basic_optimizer:
-        uses_apex = hasattr(type(engine), "amp_enabled") and engine.amp_enabled()
-        return None if uses_apex else PlainAdapter(engine, optimizer)
-    kind = _ADAPTERS.get((type(optimizer).__module__, type(optimizer).__name__))
-    return kind(engine, optimizer) if kind else None
+def has_wrapper(engine: Engine) -> bool:
+    return engine.raw.optimizer is not engine.user_optimizer
+
+
+def name_of_wrapper(engine: Engine) -> str:
+    """For one that is not covered."""
+    return type(engine.raw.optimizer).__name__ if has_wrapper(engine) else "Apex amp"
 
 
 def describe(adapter: OptimizerAdapter) -> Run:
     """Needs only the engine's config and model, so it also works while the optimizer is being built."""
-    engine = adapter.engine
+    engine = adapter.engine.raw
     weights, accumulation = (_PRECISIONS.get(str(dtype), "fp32") for dtype in engine.get_data_types())
     autocast = hasattr(type(engine), "torch_autocast_enabled") and engine.torch_autocast_enabled()
     offload = engine.zero_offload_optimizer()
@@ -65,30 +75,17 @@ def describe(adapter: OptimizerAdapter) -> Run:
         contiguous_gradients=bool(engine.zero_contiguous_gradients()),
         reduce_scatter=bool(engine.zero_reduce_scatter()),
         predivide=engine.gradient_predivide_factor() != 1,
-        optimizer="muon" if "muon" in name else name,
+        optimizer="muon" if adapter.kind is OptimizerKind.MUON else name,
         pipeline=bool(engine.pipeline_parallelism),
         moe=bool(engine.has_moe_layers),
-        tensor_parallel=parallel.tensor_parallel_size(engine) > 1,
+        tensor_parallel=parallel.tensor_parallel_size(adapter.engine) > 1,
         sequence_parallel=vars(engine).get("sequence_parallel_size", 1) > 1,
     )
 
 
-def routers(engine: Any) -> list[Any]:
-    return list(engine.gate_modules) if engine.has_moe_layers else []
-
-
-def config_sets_clipping(engine: Any) -> bool:
-    return "gradient_clipping" in engine._config._param_dict
-
-
-def may_accumulate(engine: Any) -> bool:
-    """The same on every rank, which a count of this step's backwards need not be."""
-    return engine.gradient_accumulation_steps() > 1 or engine._is_gradient_accumulation_boundary is not None
-
-
-def compiles_reduction(engine: Any) -> bool:
-    """DeepCompile reduces gradients in its own kernels, past the methods that we wrap."""
-    return hasattr(type(engine), "is_deepcompile_enabled") and bool(engine.is_deepcompile_enabled())
+def is_still_true(run: Run, engine: Engine) -> bool:
+    """Looks at the facts that a script can change while it trains."""
+    return run.accumulation_steps == engine.accumulation_steps and run.clipping == (engine.configured_clip_limit > 0)
 
 
 def forward_variables(launcher: Any, prefix: str) -> None:

@@ -5,24 +5,26 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ..facts import Family
-from . import parallel
-from .adapter import MasterSlice, OptimizerAdapter
-from .call import Call, Hooks
+from ..step import Gradient
+from . import parallel, seams
+from .abandoning import AbandoningAdapter
+from .adapter import MasterSlice
+from .calls import CombineNorms
 from .lazy import torch
-from .seams import FUSED, Seam
+from .seams import FUSED, Hooks
 from .shadow import shadowed
 from .tensors import as_floats
 
 
-class HalfAdapter(OptimizerAdapter):
+class HalfAdapter(AbandoningAdapter):
     @property
     def scaler(self) -> Any:
         """The object that holds cur_scale, which moved in 0.18.6."""
-        return vars(self.optimizer).get("loss_scale_config", self.optimizer)
+        return vars(self.wrapper).get("loss_scale_config", self.wrapper)
 
     @property
     def loss_scale(self) -> float:
@@ -44,7 +46,7 @@ class HalfAdapter(OptimizerAdapter):
 
     def checkpointed_like_fp16(self) -> AbstractContextManager[None]:
         """Inside, the engine keeps this wrapper's state in the model's file, and looks for no ZeRO files."""
-        return shadowed(self.engine, bfloat16_enabled=lambda: False, zero_optimization=lambda: False)
+        return shadowed(self.engine.raw, bfloat16_enabled=lambda: False, zero_optimization=lambda: False)
 
     def copy_weights_to_masters(self) -> None:
         for piece in self.master_slices:
@@ -53,35 +55,54 @@ class HalfAdapter(OptimizerAdapter):
 
     def whole_norm(self) -> float:
         """The scaled norm over all ranks' parts of the model, in DeepSpeed's notation: -1 if it is bad."""
-        norm = parallel.global_norm(self.engine, self.pending_gradients())
+        norm = parallel.global_norm(self.engine, self.step.gradients())
         return norm if math.isfinite(norm) else -1.0
 
     def update_scale(self, overflow: bool) -> None:
-        self.optimizer._update_scale(overflow)
+        self.wrapper._update_scale(overflow)
 
-    def step_is_bad(self) -> bool:
-        """The same answer on every rank, once the norm is known."""
-        bad = self.skipped or self.norm_is_bad
-        # Finite fp16 values cannot overflow the norm. bf16 ones can, on one rank alone if they are its own.
-        ranks_may_differ = self.engine.has_moe_layers or not parallel.gradients_are_reduced(self.engine)
-        return parallel.on_any_rank(self.engine, bad) if self.engine.bfloat16_enabled() and ranks_may_differ else bad
+    def clear_gradients(self) -> None:
+        self.wrapper.zero_grad()
 
-    def abandon_step(self) -> None:
-        """Tidies up after a step that was left between its norm and its update."""
-        self.optimizer.zero_grad()
-        for group in self.inner.param_groups:
-            for master in group["params"]:
-                master.grad = None
+    @contextmanager
+    def missing_state_tolerated(self) -> Iterator[list[bool]]:
+        """Around a load. For each state that DeepSpeed tries to load, the list says whether there was one."""
+        load_state_dict, found = self.wrapper.load_state_dict, []
 
-    def observers(self) -> Hooks:
-        return {Seam.HALF_NORM: _note_norm}
+        def load_if_saved(state: object, *args: object, **kwargs: object) -> None:
+            found.append(state is not None)
+            if state is not None:
+                load_state_dict(state, *args, **kwargs)
+
+        with shadowed(self.wrapper, load_state_dict=load_if_saved):
+            yield found
+
+    def inner_hooks(self) -> Hooks:
+        return [*super().inner_hooks(), seams.HALF_NORM.on(_reach_verdict)]
 
     def parameter_groups(self) -> list[list[Any]]:
-        return self.optimizer.fp16_groups
+        return self.wrapper.fp16_groups
+
+    def _agreed_norm(self, scaled_norm: float) -> float:
+        # Finite fp16 values cannot overflow the norm. bf16 ones can, on one rank alone if they are its own.
+        ranks_may_differ = self.engine.raw.has_moe_layers or not self.engine.reduces_gradients
+        if self.engine.raw.bfloat16_enabled() and ranks_may_differ:
+            return math.inf if parallel.on_any_rank(self.engine, math.isinf(scaled_norm)) else scaled_norm
+        return scaled_norm
+
+    def _tidy_up(self) -> None:
+        self.clear_gradients()
+        for master in self.masters():
+            master.grad = None
+
+    def _final_gradients(self) -> list[Gradient]:
+        """FP16_Optimizer moves them to its masters before it takes the norm."""
+        own = [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
+        return own or self.received_gradients()
 
 
-def _note_norm(combine: Call, optimizer: HalfAdapter) -> object:
-    optimizer.scaled_norm = parallel.combine_norms(as_floats(combine.first))
+def _reach_verdict(combine: CombineNorms, adapter: HalfAdapter) -> object:
+    adapter.leave_if_skipped(parallel.combine_norms(as_floats(combine.norms)))
     return combine.proceed()
 
 
@@ -91,41 +112,41 @@ class FusedAdapter(HalfAdapter):
     @property
     def may_return_early(self) -> bool:
         """The flag behind the early return sits on the wrapper itself from 0.17.6 to 0.18.5."""
-        return bool(vars(self.optimizer).get("use_grad_scaling")) and not self.optimizer.fused_adam_legacy
+        return bool(vars(self.wrapper).get("use_grad_scaling")) and not self.wrapper.fused_adam_legacy
 
     def scan_for_overflow(self) -> bool:
         with_gradient = [param for param in self.parameters() if param.grad is not None]
-        return bool(self.optimizer.overflow_checker.has_overflow(with_gradient))
+        return bool(self.wrapper.overflow_checker.has_overflow(with_gradient))
 
     def scan_answered(self, overflow: bool) -> AbstractContextManager[None]:
-        return shadowed(self.optimizer.overflow_checker, has_overflow=lambda *args, **kwargs: overflow)
+        return shadowed(self.wrapper.overflow_checker, has_overflow=lambda *args, **kwargs: overflow)
 
     def overflow_branch_bypassed(self) -> AbstractContextManager[None]:
-        return shadowed(self.optimizer, use_grad_scaling=False)
+        return shadowed(self.wrapper, use_grad_scaling=False)
 
     def supply_timers(self) -> bool:
         """Returns whether the wrapper had none."""
         from deepspeed.utils.timer import NoopTimer
 
-        missing = self.optimizer.timers is None
+        missing = self.wrapper.timers is None
         if missing:
-            self.optimizer.timers = self.engine.timers if self.engine.wall_clock_breakdown() else NoopTimer()
+            self.wrapper.timers = self.engine.raw.timers if self.engine.raw.wall_clock_breakdown() else NoopTimer()
         return missing
 
-    def abandon_step(self) -> None:
-        super().abandon_step()
-        if vars(self.optimizer).get("flatten_grad_norm_mask_list"):
-            self.optimizer.has_executed_step = True  # or the next step appends the masks again
+    def _tidy_up(self) -> None:
+        super()._tidy_up()
+        if vars(self.wrapper).get("flatten_grad_norm_mask_list"):
+            self.wrapper.has_executed_step = True  # or the next step appends the masks again
         name = sys.modules[FUSED.module].COMPUTE_NORM_TIMER
-        timer = getattr(self.optimizer.timers, "timers", {}).get(name)
+        timer = getattr(self.wrapper.timers, "timers", {}).get(name)
         if timer is not None and timer.started_:
             timer.stop()
 
     def masters(self) -> list[Any]:
-        return list(self.optimizer.fp32_groups_flat)
+        return list(self.wrapper.fp32_groups_flat)
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
-        for index, (params, master) in enumerate(zip(self.parameter_groups(), self.optimizer.fp32_groups_flat)):
+        for index, (params, master) in enumerate(zip(self.parameter_groups(), self.wrapper.fp32_groups_flat)):
             start = 0
             for param in params:
                 yield MasterSlice(param, index, master, start, param.numel(), 0)
@@ -136,7 +157,7 @@ class UnfusedAdapter(HalfAdapter):
     family = Family.UNFUSED
 
     def discard_gradients(self, params: list[Any]) -> None:
-        if self.engine.mpu is None:
+        if self.engine.raw.mpu is None:
             return
         # A group with no gradient at all would leave out a collective that the other stages take part in.
         for group in filter(None, self.parameter_groups()):
@@ -145,6 +166,6 @@ class UnfusedAdapter(HalfAdapter):
                 smallest.grad = torch.zeros_like(smallest)
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
-        for index, (params, masters) in enumerate(zip(self.parameter_groups(), self.optimizer.fp32_groups)):
+        for index, (params, masters) in enumerate(zip(self.parameter_groups(), self.wrapper.fp32_groups)):
             for param, master in zip(params, masters):
                 yield MasterSlice(param, index, master, 0, param.numel(), 0)

@@ -77,5 +77,5 @@ def stepping_only(inner: Any, group: dict[str, Any], master: Any, spans: Sequenc
         yield
     finally:
         group["params"] = params
-        stepped, *_ = (inner.state.pop(view) for view in views)
+        *_, stepped = (inner.state.pop(view) for view in views)  # FusedAdam counts on a group's last tensor alone
         state.update({key: stepped[key] for key, value in state.items() if not is_per_element(value, master)})

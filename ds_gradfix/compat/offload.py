@@ -14,33 +14,33 @@ class OffloadedSums:
     """A sum is "parked" before the boundary, and "published" to the master's gradient at the boundary."""
 
     def __init__(self, adapter: Zero12Adapter) -> None:
-        self.adapter, self.optimizer = adapter, adapter.optimizer
+        self.adapter, self.wrapper = adapter, adapter.wrapper
 
     @property
     def tracks_parameters_itself(self) -> bool:
         """From 0.20, DeepSpeed knows for each parameter where its sum is."""
-        return "_offload_unpublished_param_ids" in vars(self.optimizer)
+        return "_offload_unpublished_param_ids" in vars(self.wrapper)
 
     def sums_on_device(self, param: Any) -> bool:
         """From 0.19.8 some configs accumulate in a buffer of their own, and only need publishing."""
-        compact = getattr(self.optimizer, "_use_compact_grad_partition_buffer", None)
+        compact = getattr(self.wrapper, "_use_compact_grad_partition_buffer", None)
         return compact is not None and bool(compact(self._position(param)[0]))
 
     def add_parked(self, param: Any) -> None:
-        parked = self.optimizer.accumulated_grads_in_cpu[self.adapter.key_of(param)].view(-1)
+        parked = self.wrapper.accumulated_grads_in_cpu[self.adapter.key_of(param)].view(-1)
         _, source, _, length = self._position(param)
         self._add(param, parked if len(parked) == length else parked.narrow(0, source, length))
 
     def add_published(self, param: Any) -> None:
         group, _, destination, length = self._position(param)
-        self._add(param, self.optimizer.single_partition_of_fp32_groups[group].grad.narrow(0, destination, length))
+        self._add(param, self.wrapper.single_partition_of_fp32_groups[group].grad.narrow(0, destination, length))
 
     def park(self, param: Any) -> None:
-        with self.adapter.boundary_set(False), shadowed(self.optimizer, micro_step_id=0):
-            self.optimizer.async_accumulate_grad_in_cpu_via_gpu(param)
+        with self.adapter.boundary_set(False), shadowed(self.wrapper, micro_step_id=0):
+            self.wrapper.async_accumulate_grad_in_cpu_via_gpu(param)
 
     def own_accumulation_off(self) -> AbstractContextManager[None]:
-        return shadowed(self.optimizer, async_accumulate_grad_in_cpu_via_gpu=lambda *args, **kwargs: None)
+        return shadowed(self.wrapper, async_accumulate_grad_in_cpu_via_gpu=lambda *args, **kwargs: None)
 
     def hand_in_zeros(self, params: list[Any]) -> None:
         """Sends zeros down the path of a reduced gradient, at the boundary."""
@@ -48,11 +48,11 @@ class OffloadedSums:
             for param in params:
                 param.grad, param.grad_accum = torch.zeros_like(param), None
                 self.adapter.gradient_of(param)
-                self.optimizer.copy_grads_in_partition(param)
+                self.wrapper.copy_grads_in_partition(param)
         accelerator().synchronize()  # the copies to the CPU are asynchronous
 
     def _position(self, param: Any) -> list[int]:
-        return self.optimizer.grad_position[self.adapter.key_of(param)]
+        return self.wrapper.grad_position[self.adapter.key_of(param)]
 
     def _add(self, param: Any, earlier: Any) -> None:
         _, source, _, length = self._position(param)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ..facts import OptimizerKind
 from . import parallel
 from .adapter import OptimizerAdapter
 from .lazy import dist
@@ -28,7 +29,7 @@ class Variance(NamedTuple):
 class OnebitOptimizer:
     def __init__(self, adapter: OptimizerAdapter) -> None:
         self._inner, self._engine = adapter.inner, adapter.engine
-        self._is_zero_one = hasattr(self._inner, "var_freeze_step")
+        self._is_zero_one = adapter.kind is OptimizerKind.ZERO_ONE
         self.freeze_setting = "var_freeze_step" if self._is_zero_one else "freeze_step"
         self.start_setting = "var_update_scaler" if self._is_zero_one else "freeze_step"  # of compression
 
@@ -68,7 +69,7 @@ class OnebitOptimizer:
     def wrongly_taken_for_reduced(self) -> list[Any]:
         """Gradients that the coming step will not communicate. Loading restarts 0/1 Adam's schedule, but not the
         engine's all-reduce."""
-        inner, engine = self._inner, self._engine
+        inner, engine = self._inner, self._engine.raw
         if not self._is_zero_one or not inner.initialize or self.frozen:
             return []
         if engine.pipeline_enable_backward_allreduce if inner.using_pipeline else engine.enable_backward_allreduce:

@@ -5,71 +5,91 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from ..step import Gradient
+from .engine import Engine
 from .lazy import accelerator, dist, groups, torch
+from .shadow import shadowed
 from .tensors import sum_of_squares
 
 # Above this, the sum of squares no longer fits in fp32.
 LARGEST_NORM = math.sqrt(3.4028234663852886e38)
 
 
-def _ask_mpu(engine: Any, names: Sequence[str], default: Any) -> Any:
+def _ask_mpu(engine: Engine, names: Sequence[str], default: Any) -> Any:
     """Megatron, the pipeline grid and DeepSpeed's own groups name the same things differently."""
-    mpu = engine.mpu
+    mpu = engine.raw.mpu
     if mpu is None or hasattr(mpu, "initialize_sequence_parallel"):
         return default
     return next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), default)
 
 
-def _tensor_parallel(engine: Any, what: str, default: int) -> int:
+def _tensor_parallel(engine: Engine, what: str, default: int) -> int:
     kinds = ("tensor_model_parallel", "slice_parallel", "model_parallel")
     return int(_ask_mpu(engine, [f"get_{kind}_{what}" for kind in kinds], default))
 
 
-def tensor_parallel_size(engine: Any) -> int:
+def tensor_parallel_size(engine: Engine) -> int:
     return _tensor_parallel(engine, "world_size", 1)
 
 
-def tensor_parallel_rank(engine: Any) -> int:
+def tensor_parallel_rank(engine: Engine) -> int:
     return _tensor_parallel(engine, "rank", 0)
 
 
-def model_parallel_group(engine: Any) -> Any:
+def model_parallel_group(engine: Engine) -> Any:
     """The ranks that hold the other tensor slices and pipeline stages, or None."""
     return _ask_mpu(engine, ["get_model_parallel_group"], None)
 
 
-def data_parallel_group(engine: Any) -> Any:
+def data_parallel_group(engine: Engine) -> Any:
     """The ranks over which dense gradients are reduced."""
-    return engine.mpu.get_data_parallel_group() if engine.pipeline_parallelism else engine.seq_data_parallel_group
+    return (
+        engine.raw.mpu.get_data_parallel_group()
+        if engine.raw.pipeline_parallelism
+        else engine.raw.seq_data_parallel_group
+    )
 
 
-def data_parallel_size(engine: Any) -> int:
+def data_parallel_size(engine: Engine) -> int:
     return int(dist.get_world_size(data_parallel_group(engine)))
+
+
+def script_gives_data_parallel_group(engine: Engine) -> bool:
+    """As a Megatron-style mpu does. DeepSpeed's own Ulysses has none."""
+    return hasattr(engine.raw.mpu, "get_data_parallel_group")
+
+
+def sequence_ranks_taken_as_replicas(engine: Engine) -> AbstractContextManager[None]:
+    return shadowed(engine.raw.mpu, get_data_parallel_group=lambda *args, **kwargs: data_parallel_group(engine))
+
+
+def own_rank() -> int:
+    return int(dist.get_rank())
 
 
 def ranks_in(group: Any) -> list[int]:
     return [dist.get_global_rank(group, index) for index in range(dist.get_world_size(group))]
 
 
-def gradients_are_reduced(engine: Any) -> bool:
-    """By the engine, before the step. The 1-bit optimizers turn that off, and so can a script."""
-    return bool(vars(engine).get("pipeline_enable_backward_allreduce", engine.enable_backward_allreduce))
-
-
 def is_expert(param: Any) -> bool:
     return not getattr(param, "allreduce", True)
+
+
+def expert_group_of(param: Any) -> str:
+    return str(param.group_name)
 
 
 def expert_replica_group(name: str) -> Any:
     return groups._get_expert_data_parallel_group(name)
 
 
-def replica_group(engine: Any, param: Any) -> Any:
+def replica_group(engine: Engine, param: Any) -> Any:
     """The ranks that hold this same parameter."""
     if is_expert(param):
-        return expert_replica_group(param.group_name)
+        return expert_replica_group(expert_group_of(param))
     return data_parallel_group(engine)
 
 
@@ -81,23 +101,23 @@ def counts_in_norm(param: Any, tensor_rank: int) -> bool:
     return tensor_rank == 0 or bool(sliced) or is_expert(param)
 
 
-def speaks_for_stage(engine: Any) -> bool:
+def speaks_for_stage(engine: Engine) -> bool:
     return dist.get_rank(data_parallel_group(engine)) == 0 and tensor_parallel_rank(engine) == 0
 
 
-def spanning_groups(engine: Any) -> list[Any]:
+def spanning_groups(engine: Engine) -> list[Any]:
     """A collective on each of these in turn reaches every rank that trains this model."""
     spanning = (data_parallel_group(engine), model_parallel_group(engine))
     return [group for group in spanning if group is not None and dist.get_world_size(group) > 1]
 
 
-def reduce_everywhere(engine: Any, values: Any, operation: str = "SUM") -> Any:
+def reduce_everywhere(engine: Engine, values: Any, operation: str = "SUM") -> Any:
     for group in spanning_groups(engine):
         dist.all_reduce(values, op=getattr(dist.ReduceOp, operation), group=group)
     return values
 
 
-def gather_everywhere(engine: Any, item: Any) -> list[Any]:
+def gather_everywhere(engine: Engine, item: Any) -> list[Any]:
     items = [item]
     for group in spanning_groups(engine):
         gathered: list[Any] = [None] * dist.get_world_size(group)
@@ -112,16 +132,16 @@ def _largest(values: Any, group: Any) -> Any:
     return values
 
 
-def max_over_replicas(engine: Any, flags: Sequence[Any]) -> list[Any]:
+def max_over_replicas(engine: Engine, flags: Sequence[Any]) -> list[Any]:
     values = torch.tensor(flags, dtype=torch.int32, device=accelerator().current_device_name())
     return _largest(values, data_parallel_group(engine)).tolist()
 
 
-def on_any_replica(engine: Any, condition: bool) -> bool:
+def on_any_replica(engine: Engine, condition: bool) -> bool:
     return bool(max_over_replicas(engine, [condition])[0])
 
 
-def differ_among_replicas(engine: Any, params: Sequence[Any], values: Sequence[int]) -> list[Any]:
+def differ_among_replicas(engine: Engine, params: Sequence[Any], values: Sequence[int]) -> list[Any]:
     """The parameters whose integer is not the same on all ranks that hold them."""
     by_group: dict[Any, list[tuple[Any, int]]] = defaultdict(list)
     for param, value in zip(params, values):
@@ -134,33 +154,33 @@ def differ_among_replicas(engine: Any, params: Sequence[Any], values: Sequence[i
     return differing
 
 
-def on_any_rank(engine: Any, condition: Any) -> bool:
+def on_any_rank(engine: Engine, condition: Any) -> bool:
     flag = torch.as_tensor(condition, device=accelerator().current_device_name()).float().reshape(1)
     return bool(reduce_everywhere(engine, flag, "MAX").item())
 
 
-def own_squares(engine: Any, gradients: Iterable[tuple[Any, Any]], partitioned: bool = False) -> Any:
-    """This rank's share of the whole model's squared norm, from its (parameter, gradient) pairs.
+def own_squares(engine: Engine, gradients: Iterable[Gradient], partitioned: bool = False) -> Any:
+    """This rank's share of the whole model's squared norm.
 
     With `partitioned`, each element of a gradient lies on one data-parallel rank only.
     """
     tensor_rank = tensor_parallel_rank(engine)
     dense_copies = data_parallel_size(engine)
     by_share: dict[float, list[Any]] = defaultdict(list)
-    for param, gradient in gradients:
+    for param, gradient, _ in gradients:
         copies = dist.get_world_size(replica_group(engine, param)) if is_expert(param) else dense_copies
         # A share of 0 adds nothing, but still passes on a NaN or an inf.
         by_share[counts_in_norm(param, tensor_rank) / (1 if partitioned else copies)].append(gradient.detach())
     return sum((share * sum_of_squares(each) for share, each in by_share.items()), sum_of_squares([]))
 
 
-def norm_of_squares(engine: Any, shares: Iterable[Any]) -> float:
+def norm_of_squares(engine: Engine, shares: Iterable[Any]) -> float:
     """Every rank gets the same value."""
     total = sum(shares, sum_of_squares([])).reshape(1)
     return combine_norms([math.sqrt(reduce_everywhere(engine, total).item())])
 
 
-def global_norm(engine: Any, gradients: Iterable[tuple[Any, Any]]) -> float:
+def global_norm(engine: Engine, gradients: Iterable[Gradient]) -> float:
     return norm_of_squares(engine, [own_squares(engine, gradients)])
 
 

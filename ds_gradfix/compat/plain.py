@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from ..facts import Family, is_tested
-from . import parallel
+from ..step import Gradient
+from . import parallel, seams
 from .adapter import MasterSlice, OptimizerAdapter
-from .call import Call, Hooks
+from .call import Call
+from .calls import Clip
 from .lazy import torch
-from .seams import Seam
+from .seams import Hooks
 
 
 class PlainAdapter(OptimizerAdapter):
     family = Family.PLAIN
-    step_seam = Seam.MODEL_STEP
+    step_seam = seams.MODEL_STEP
 
     @property
     def inner(self) -> Any:
-        return self.optimizer
+        return self.wrapper
 
     @property
     def clip_limit(self) -> float:
-        return float(self.engine.gradient_clipping())
+        return self.engine.configured_clip_limit
 
     def set_clip_limit(self, limit: float) -> None:
-        self.engine._config.gradient_clipping = limit
+        self.engine.raw._config.gradient_clipping = limit
 
     @property
     def grad_scaler(self) -> Any:
-        return vars(self.engine).get("torch_autocast_z0_gradscaler")
+        return vars(self.engine.raw).get("torch_autocast_z0_gradscaler")
 
     @property
     def loss_scale(self) -> float:
@@ -45,38 +48,40 @@ class PlainAdapter(OptimizerAdapter):
     @property
     def clipping_gives_norm(self) -> bool:
         """Whether the engine's clipping will run, and find a norm that can be trusted."""
-        return self.clip_limit > 0 and self.engine.mpu is None and not self.engine.has_moe_layers
-
-    def gradients(self) -> list[tuple[Any, Any]]:
-        return [(param, param.grad) for param in self.parameters() if param.grad is not None]
-
-    def measure_norm(self) -> float:
-        if self.scaled_norm is None:
-            self.scaled_norm = parallel.global_norm(self.engine, self.gradients())
-            if self.norm_is_bad:
-                self.note_culprits()
-        return self.scaled_norm
+        return self.clip_limit > 0 and self.engine.raw.mpu is None and not self.engine.raw.has_moe_layers
 
     def optimized_parameters(self) -> list[Any]:
         return self.masters()
 
+    def received_gradients(self) -> list[Gradient]:
+        return self._final_gradients()
+
     def clip_by_whole_norm(self) -> float:
         """Stands in for the engine's clipping, which runs after any loss scale has been taken off."""
-        if self.scaled_norm is None:
-            self.scaled_norm = self.measure_norm() * self.step_scale
-        norm = self.scaled_norm / self.step_scale
-        if (factor := self.clip_factor(norm)) < 1:
+        step = self.step
+        if step.scaled_norm is None:
+            self.reach_verdict(parallel.global_norm(self.engine, step.gradients()) * step.loss_scale)
+        norm = step.norms()[0] or 0.0
+        if (factor := step.clip_factor(norm)) < 1:
             with torch.no_grad():  # not detach(), through which a sparse gradient does not change
-                for _, gradient in self.gradients():
-                    gradient.mul_(factor)
+                for gradient in step.gradients():
+                    gradient.values.mul_(factor)
         return norm
 
-    def observers(self) -> Hooks:
-        return {Seam.MODEL_STEP: _measure_unless_clipping_will, Seam.PLAIN_CLIP: _note_clipping_norm}
+    def reach_verdict(self, scaled_norm: float) -> None:
+        self.step.take_norm(scaled_norm)
+        self.decide()
+
+    def inner_hooks(self) -> Hooks:
+        measure = seams.MODEL_STEP.on(_measure_unless_clipping_will, only=PlainAdapter)
+        return [*super().inner_hooks(), measure, seams.PLAIN_CLIP.on(_take_norm_from_clipping)]
+
+    def _final_gradients(self) -> list[Gradient]:
+        return [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
 
     def parameter_groups(self) -> list[list[Any]]:
         # The engine clips all of the model, whatever the optimizer holds.
-        return [list(self.engine.module.parameters())]
+        return [list(self.engine.model.parameters())]
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
         for index, group in enumerate(self.inner.param_groups):
@@ -84,18 +89,19 @@ class PlainAdapter(OptimizerAdapter):
                 yield MasterSlice(param, index, param, 0, param.numel(), 0)
 
 
-def _measure_unless_clipping_will(step: Call, optimizer: PlainAdapter) -> object:
-    if not optimizer.clipping_gives_norm:
-        optimizer.measure_norm()
+def _measure_unless_clipping_will(step: Call, adapter: PlainAdapter) -> object:
+    if not adapter.clipping_gives_norm:
+        adapter.reach_verdict(parallel.global_norm(adapter.engine, adapter.step.gradients()))
     return step.proceed()
 
 
-def _note_clipping_norm(clip: Call, optimizer: PlainAdapter) -> object:
-    if optimizer.scaled_norm is None and is_tested(sys.modules["deepspeed"].__version__):
-        clip.replace("parameters", _with_alarm(list(clip.argument("parameters")), optimizer.note_culprits))
+def _take_norm_from_clipping(clip: Clip, adapter: PlainAdapter) -> object:
+    step = adapter.step
+    if step.scaled_norm is None and is_tested(sys.modules["deepspeed"].__version__):
+        clip.params = _with_alarm(list(clip.params), lambda: adapter.reach_verdict(math.inf))
     norm = clip.proceed()
-    if optimizer.scaled_norm is None:
-        optimizer.scaled_norm = parallel.combine_norms([float(norm)]) * optimizer.step_scale
+    if step.scaled_norm is None:
+        adapter.reach_verdict(parallel.combine_norms([float(norm)]) * step.loss_scale)
     return norm
 
 

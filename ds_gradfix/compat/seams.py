@@ -3,14 +3,34 @@
 from __future__ import annotations
 
 import importlib
-from enum import Enum
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
+
+from . import calls
+from .call import Call
+
+if TYPE_CHECKING:
+    from .adapter import OptimizerAdapter
+    from .bf16 import Bf16Adapter
+    from .half import HalfAdapter
+    from .plain import PlainAdapter
+    from .zero import ZeroAdapter
+    from .zero3 import Zero3Adapter
+    from .zero12 import Zero12Adapter
+
+CallType = TypeVar("CallType", bound=Call)
+Adapter = TypeVar("Adapter", bound="OptimizerAdapter")
+Narrower = TypeVar("Narrower", bound="OptimizerAdapter")
 
 
 class Target(NamedTuple):
     module: str
     path: str  # "Class.method", or the name under which the module calls a function
     optional: bool = False  # some supported releases lack it
+
+    @property
+    def is_method(self) -> bool:
+        return "." in self.path
 
     def exists(self) -> bool:
         found: object = importlib.import_module(self.module)
@@ -47,66 +67,107 @@ def _each(owners: tuple[Owner, ...], method: str, optional: bool = False) -> tup
     return tuple(owner.method(method, optional) for owner in owners)
 
 
-class Seam(Enum):
-    """Each value lists the methods behind the seam. A function's hooks run only during an optimizer step."""
-
-    # Building. The runtime plans at the first two, so only hooks on the optimizer's __init__ can run there.
-    ENGINE_INIT = _each((ENGINE, PIPELINE), "__init__")
-    OPTIMIZER_INIT = _each(_WRAPPERS, "__init__")
-    INIT_STATES = (*_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True))
-    SAVE_CHECKPOINT = (ENGINE.method("save_checkpoint"),)
-    LOAD_CHECKPOINT = (ENGINE.method("load_checkpoint"),)
-
-    # Forward and backward.
-    FORWARD = (ENGINE.method("forward"),)
-    ROUTE = (GATE.method("forward"),)
-    BACKWARD = (ENGINE.method("backward"),)
-    SCALE_LOSS = (ENGINE.method("scale", optional=True),)
-    OUTPUT_GRADIENT = (ENGINE.method("_backward_prologue_per_tensor", optional=True),)
-    BACKWARD_EPILOGUE = (ENGINE.method("_backward_epilogue", optional=True),)
-    ADD_TO_FP32_SUM = (BF16.method("accumulate_hp_grads_and_remove_lp", optional=True),)
-    ZERO_GRAD = _each((ENGINE, ZERO12, ZERO3), "zero_grad")
-
-    # Reduction.
-    REDUCE = (ENGINE.method("allreduce_gradients"),)
-    ALLREDUCE = (ENGINE.method("buffered_allreduce_fallback"),)
-    ALLREDUCE_EXPERTS = (ENGINE.method("_reduce_expert_gradients"),)
-    GRADIENT_TO_REDUCE = (ZERO12.method("get_gradient_for_reduction"),)
-    ADD_TO_BUCKET = (ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"),)
-    REDUCE_BUCKET = (ZERO12.method("reduce_ipg_grads"),)
-    REDUCE_SLICES = (ZERO12.method("allreduce_and_scatter", optional=True), ZERO12.method("allreduce_no_retain"))
-    KEEP_PARTITION = (ZERO12.method("copy_grads_in_partition"),)
-    REDUCE_EPILOGUE = (ZERO12.method("independent_gradient_partition_epilogue"),)
-    CUT_PARTITION = (ZERO12.method("get_flat_partition"),)
-    ZERO3_ADD_TO_BUCKET = (ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"),)
-    PARTITION_GRADS = (ZERO3.method("partition_grads"),)
-
-    # The step, outermost first.
-    MODEL_STEP = (ENGINE.method("_take_model_step"),)
-    OPTIMIZER_STEP = _each(_WRAPPERS, "step")
-    OVERFLOW_SCAN = _each((ZERO12, ZERO3), "has_overflow")
-    UPDATE_SCALE = _each(_SCALING, "_update_scale")
-    ZERO_NORM = (ZERO12.method("scaled_global_norm"), ZERO3.method("_get_norm_groups"))
-    ZERO_GROUP_NORM = (
-        *_each((ZERO12, ZERO3), "get_grad_norm_direct"),
-        *_each((ZERO12, ZERO3), "complete_grad_norm_calculation_for_cpu_offload"),
-    )
-    ZERO3_TOTAL_NORM = (ZERO3.function("get_global_norm", optional=True),)
-    HALF_NORM = (FUSED.function("get_global_norm"), UNFUSED.function("get_global_norm"))
-    BF16_DENSE_NORM = (BF16.function("get_global_norm_of_tensors"),)
-    BF16_MOE_NORM = (BF16.function("get_norm_with_moe_layers", optional=True),)
-    PLAIN_CLIP = (ENGINE.function("clip_grad_norm_"),)
-    INNER_STEP = ()  # the user's own optimizer; wrapped on the instance, during a step
-
-    __hash__ = object.__hash__  # Enum's own is written in Python, and this is looked up per parameter
+class Hook(NamedTuple):
+    seam: Seam[Any, Any]
+    function: Callable[[Any, Any], object]
+    only: type[Any]  # the adapters that it is for
 
 
-# These run for every parameter in every backward, where even an idle wrapper shows in the iteration time.
-# So each is wrapped only once an engine has a hook for it.
-PER_PARAMETER = (
-    Seam.ADD_TO_FP32_SUM,
-    Seam.GRADIENT_TO_REDUCE,
-    Seam.ADD_TO_BUCKET,
-    Seam.KEEP_PARTITION,
-    Seam.ZERO3_ADD_TO_BUCKET,
+Hooks = Sequence[Hook]
+
+
+class Seam(Generic[CallType, Adapter]):
+    """The methods at which hooks can stand, the call that they get, and the adapter that is sure to come with it.
+
+    A seam on a function, and not on a method, is open only during an optimizer step.
+    """
+
+    def __init__(self, call: type[CallType], *targets: Target, per_parameter: bool = False) -> None:
+        self.call, self.targets = call, targets
+        # Even an idle wrapper on such a seam shows in the iteration time. So it is wrapped once it has a hook.
+        self.per_parameter = per_parameter
+
+    @overload
+    def on(self, function: Callable[[CallType, Adapter], object]) -> Hook: ...
+
+    @overload
+    def on(self, function: Callable[[CallType, Narrower], object], only: type[Narrower]) -> Hook: ...
+
+    def on(self, function: Callable[[CallType, Any], object], only: type[Any] = object) -> Hook:
+        """With `only`, engines of other families do not get the hook."""
+        return Hook(self, function, only)
+
+
+# Building. The runtime plans at the first two, so only hooks on the optimizer's __init__ can run there.
+ENGINE_INIT: Seam[Call, OptimizerAdapter] = Seam(Call, *_each((ENGINE, PIPELINE), "__init__"))
+OPTIMIZER_INIT: Seam[calls.Build, OptimizerAdapter] = Seam(calls.Build, *_each(_WRAPPERS, "__init__"))
+INIT_STATES: Seam[Call, OptimizerAdapter] = Seam(
+    Call, *_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True)
 )
+SAVE_CHECKPOINT: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("save_checkpoint"))
+LOAD_CHECKPOINT: Seam[calls.Load, OptimizerAdapter] = Seam(calls.Load, ENGINE.method("load_checkpoint"))
+
+# Forward and backward.
+FORWARD: Seam[calls.Forward, OptimizerAdapter] = Seam(calls.Forward, ENGINE.method("forward"))
+ROUTE: Seam[calls.Route, OptimizerAdapter] = Seam(calls.Route, GATE.method("forward"))
+SCALE_LOSS: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("scale", optional=True))
+BACKWARD: Seam[calls.Backward, OptimizerAdapter] = Seam(calls.Backward, ENGINE.method("backward"))
+OUTPUT_GRADIENT: Seam[calls.OutputGradient, OptimizerAdapter] = Seam(
+    calls.OutputGradient, ENGINE.method("_backward_prologue_per_tensor", optional=True)
+)
+ADD_TO_FP32_SUM: Seam[calls.OfParameter, Bf16Adapter] = Seam(
+    calls.OfParameter, BF16.method("accumulate_hp_grads_and_remove_lp", optional=True), per_parameter=True
+)
+BACKWARD_EPILOGUE: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("_backward_epilogue", optional=True))
+
+# Reduction.
+REDUCE: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("allreduce_gradients"))
+ALLREDUCE: Seam[calls.Allreduce, OptimizerAdapter] = Seam(calls.Allreduce, ENGINE.method("buffered_allreduce_fallback"))
+ALLREDUCE_EXPERTS: Seam[calls.AllreduceExperts, OptimizerAdapter] = Seam(
+    calls.AllreduceExperts, ENGINE.method("_reduce_expert_gradients")
+)
+GRADIENT_TO_REDUCE: Seam[calls.OfParameter, Zero12Adapter] = Seam(
+    calls.OfParameter, ZERO12.method("get_gradient_for_reduction"), per_parameter=True
+)
+ADD_TO_BUCKET: Seam[calls.OfParameter, Zero12Adapter] = Seam(
+    calls.OfParameter, ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"), per_parameter=True
+)
+REDUCE_BUCKET: Seam[calls.ReduceBucket, Zero12Adapter] = Seam(calls.ReduceBucket, ZERO12.method("reduce_ipg_grads"))
+REDUCE_SLICES: Seam[calls.ReduceSlices, Zero12Adapter] = Seam(
+    calls.ReduceSlices, ZERO12.method("allreduce_and_scatter", optional=True), ZERO12.method("allreduce_no_retain")
+)
+KEEP_PARTITION: Seam[calls.OfParameter, Zero12Adapter] = Seam(
+    calls.OfParameter, ZERO12.method("copy_grads_in_partition"), per_parameter=True
+)
+REDUCE_EPILOGUE: Seam[Call, Zero12Adapter] = Seam(Call, ZERO12.method("independent_gradient_partition_epilogue"))
+CUT_PARTITION: Seam[calls.CutPartition, Zero12Adapter] = Seam(calls.CutPartition, ZERO12.method("get_flat_partition"))
+ZERO3_ADD_TO_BUCKET: Seam[calls.OfParameter, Zero3Adapter] = Seam(
+    calls.OfParameter, ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"), per_parameter=True
+)
+PARTITION_GRADS: Seam[calls.Partition, Zero3Adapter] = Seam(calls.Partition, ZERO3.method("partition_grads"))
+
+# The step, outermost first.
+MODEL_STEP: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("_take_model_step"))
+OPTIMIZER_STEP: Seam[Call, OptimizerAdapter] = Seam(Call, *_each(_WRAPPERS, "step"))
+OVERFLOW_SCAN: Seam[calls.Scan, ZeroAdapter] = Seam(calls.Scan, *_each((ZERO12, ZERO3), "has_overflow"))
+UPDATE_SCALE: Seam[calls.ScaleUpdate, OptimizerAdapter] = Seam(calls.ScaleUpdate, *_each(_SCALING, "_update_scale"))
+ZERO_NORM: Seam[Call, ZeroAdapter] = Seam(Call, ZERO12.method("scaled_global_norm"), ZERO3.method("_get_norm_groups"))
+ZERO_GROUP_NORM: Seam[Call, ZeroAdapter] = Seam(
+    Call,
+    *_each((ZERO12, ZERO3), "get_grad_norm_direct"),
+    *_each((ZERO12, ZERO3), "complete_grad_norm_calculation_for_cpu_offload"),
+)
+ZERO3_TOTAL_NORM: Seam[calls.CombineNorms, Zero3Adapter] = Seam(
+    calls.CombineNorms, ZERO3.function("get_global_norm", optional=True)
+)
+HALF_NORM: Seam[calls.CombineNorms, HalfAdapter] = Seam(
+    calls.CombineNorms, FUSED.function("get_global_norm"), UNFUSED.function("get_global_norm")
+)
+BF16_DENSE_NORM: Seam[Call, Bf16Adapter] = Seam(Call, BF16.function("get_global_norm_of_tensors"))
+BF16_MOE_NORM: Seam[Call, Bf16Adapter] = Seam(Call, BF16.function("get_norm_with_moe_layers", optional=True))
+PLAIN_CLIP: Seam[calls.Clip, PlainAdapter] = Seam(calls.Clip, ENGINE.function("clip_grad_norm_"))
+# The user's own optimizer. It is wrapped on the instance, during a step.
+INNER_STEP: Seam[calls.InnerStep, OptimizerAdapter] = Seam(calls.InnerStep)
+ZERO_GRAD: Seam[Call, OptimizerAdapter] = Seam(Call, *_each((ENGINE, ZERO12, ZERO3), "zero_grad"))
+
+SEAMS: dict[str, Seam[Any, Any]] = {name: seam for name, seam in globals().items() if isinstance(seam, Seam)}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from .adapter import OptimizerAdapter
 from .lazy import accelerator
+from .seams import Hook, Hooks
 from .shadow import shadowed
 
 
@@ -15,6 +16,11 @@ def streams_need_ordering() -> bool:
     """False on the CPU, and on a device that tracks dependencies itself."""
     device = accelerator()
     return not getattr(device, "resolves_data_dependency", device.is_synchronized_device)()
+
+
+def where_needed(*hooks: Hook) -> Callable[[object], Hooks]:
+    """Asks the device once an engine is built."""
+    return lambda run: hooks if streams_need_ordering() else ()
 
 
 def event_on(stream: Any) -> Any:
@@ -28,28 +34,28 @@ def event_on(stream: Any) -> Any:
 
 def reduction_stream(adapter: OptimizerAdapter) -> Any:
     """None where the engine has overruled overlap_comm, as it does in a pipeline."""
-    return adapter.optimizer.reduction_stream if adapter.optimizer.overlap_comm else None
+    return adapter.wrapper.reduction_stream if adapter.wrapper.overlap_comm else None
 
 
 def reduction_stream_replaced(adapter: OptimizerAdapter, stream: Any) -> AbstractContextManager[None]:
-    return shadowed(adapter.optimizer, reduction_stream=stream)
+    return shadowed(adapter.wrapper, reduction_stream=stream)
 
 
 def oversized_gradients(adapter: OptimizerAdapter) -> list[Any]:
     """Those that are waiting to be reduced where they lie, because they do not fit into a bucket."""
-    waiting = adapter.optimizer.extra_large_param_to_reduce  # one per dtype from 0.17.2
+    waiting = adapter.wrapper.extra_large_param_to_reduce  # one per dtype from 0.17.2
     params = waiting.values() if isinstance(waiting, dict) else [waiting]
-    gradients = [adapter.optimizer.get_gradient_for_reduction(param) for param in params if param is not None]
+    gradients = [adapter.wrapper.get_gradient_for_reduction(param) for param in params if param is not None]
     return [gradient for gradient in gradients if gradient is not None]
 
 
 @contextmanager
 def buffers_alternating(adapter: OptimizerAdapter, incoming: Any) -> Iterator[None]:
     """Around a reduction that makes room for `incoming`: each bucket that it empties moves on to its other buffer."""
-    buckets = adapter.optimizer.ipg_buckets
+    buckets = adapter.wrapper.ipg_buckets
     before = [(bucket, bucket.index, bucket.elements) for bucket in buckets.values()]
     yield
-    switched_by_caller = buckets[adapter.optimizer.get_param_comm_dtype(incoming)]
+    switched_by_caller = buckets[adapter.wrapper.get_param_comm_dtype(incoming)]
     for bucket, index, elements in before:
         emptied = elements and not bucket.elements
         bucket.index = 1 - index if emptied and bucket is not switched_by_caller else index
@@ -59,12 +65,12 @@ def buffers_alternating(adapter: OptimizerAdapter, incoming: Any) -> Iterator[No
 
 
 def partition_stream(adapter: OptimizerAdapter) -> Any:
-    return adapter.optimizer.reduce_and_partition_stream
+    return adapter.wrapper.reduce_and_partition_stream
 
 
 def partition_stream_replaced(adapter: OptimizerAdapter, stream: Any) -> AbstractContextManager[None]:
-    return shadowed(adapter.optimizer, reduce_and_partition_stream=stream)
+    return shadowed(adapter.wrapper, reduce_and_partition_stream=stream)
 
 
 def gather_stream(adapter: OptimizerAdapter) -> Any:
-    return adapter.optimizer.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
+    return adapter.wrapper.parameter_offload._DeepSpeedZeRoOffload__allgather_stream

@@ -9,10 +9,15 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
-from . import parallel
+from ..facts import OptimizerKind
+from ..step import Gradient
+from . import parallel, seams
 from .adapter import MasterSlice, OptimizerAdapter, full_size
-from .call import Call, Hooks
-from .seams import Seam
+from .call import Call
+from .calls import ScaleUpdate, Scan
+from .engine import Engine
+from .lazy import accelerator
+from .seams import Hooks
 from .shadow import shadowed
 from .tensors import as_floats, sum_of_squares
 
@@ -22,19 +27,21 @@ _LARGE_TENSOR = 2**22  # 32 MiB in fp64
 class ZeroAdapter(OptimizerAdapter):
     partitioned = True
 
-    def __init__(self, engine: Any, optimizer: Any) -> None:
-        super().__init__(engine, optimizer)
-        self.group_norms: list[Any] = []
-        self.norm_result: Any = None  # what DeepSpeed's norm method returned in this step
+    def __init__(self, engine: Engine, wrapper: Any) -> None:
+        super().__init__(engine, wrapper)
+        # Of the step under way.
+        self._group_norms: list[Any] = []
+        self._norm_result: Any = None  # what DeepSpeed's norm method has returned
+        self._scanned = False
 
     @property
     def loss_scale(self) -> float:
-        return float(self.grad_scaler.get_scale() if self.grad_scaler_in_use else self.optimizer.loss_scale)
+        return float(self.grad_scaler.get_scale() if self.grad_scaler_in_use else self.wrapper.loss_scale)
 
     @property
     def grad_scaler(self) -> Any:
         """torch_autocast in fp16 scales the loss with PyTorch's GradScaler."""
-        return vars(self.optimizer).get("torch_autocast_gradscaler")
+        return vars(self.wrapper).get("torch_autocast_gradscaler")
 
     @property
     def grad_scaler_in_use(self) -> bool:
@@ -45,52 +52,45 @@ class ZeroAdapter(OptimizerAdapter):
     def lowest_loss_scale(self) -> float | None:
         if self.grad_scaler_in_use:
             return 1.0  # GradScaler has no minimum, but below 1 it is no longer making room
-        return float(self.optimizer.loss_scaler.min_scale) if self.optimizer.dynamic_loss_scale else None
+        return float(self.wrapper.loss_scaler.min_scale) if self.wrapper.dynamic_loss_scale else None
 
     @contextmanager
     def without_error_at_lowest_scale(self) -> Iterator[bool]:
-        scaler = self.optimizer.loss_scaler
+        scaler = self.wrapper.loss_scaler
         raises = getattr(scaler, "raise_error_at_min_scale", False)
         with shadowed(scaler, raise_error_at_min_scale=False):
             yield raises and scaler.cur_scale == scaler.min_scale and 1 in (scaler.delayed_shift, scaler.cur_hysteresis)
 
-    def pending_gradients(self) -> list[tuple[Any, Any]]:
-        if not self.offloads:
-            return [(piece.param, gradient) for piece, gradient in self.reduced_gradients()]
-        # The gradient may be on disk. Its norm stands in for it.
-        norms = self.optimizer.norm_for_param_grads
-        return [(param, norms[self.key_of(param)]) for param in self.parameters() if self.was_offloaded(param)]
-
     def drop_grad_scaler(self) -> None:
-        self.optimizer.torch_autocast_gradscaler = None
+        self.wrapper.torch_autocast_gradscaler = None
 
     def grad_scaler_as_loss_scale(self) -> AbstractContextManager[None]:
         """Inside, the step unscales by the GradScaler's factor itself, and leaves the scaler alone."""
         scale = self.loss_scale
         return shadowed(
-            self.optimizer, torch_autocast_gradscaler=None, custom_loss_scaler=True, external_loss_scale=scale
+            self.wrapper, torch_autocast_gradscaler=None, custom_loss_scaler=True, external_loss_scale=scale
         )
 
     @property
     def at_boundary(self) -> bool:
-        flag = self.optimizer.is_gradient_accumulation_boundary  # a method from 0.19.5
+        flag = self.wrapper.is_gradient_accumulation_boundary  # a method from 0.19.5
         return bool(flag() if callable(flag) else flag)
 
     def boundary_set(self, value: bool) -> AbstractContextManager[None]:
-        is_method = callable(self.optimizer.is_gradient_accumulation_boundary)
-        return shadowed(self.optimizer, is_gradient_accumulation_boundary=(lambda: value) if is_method else value)
+        is_method = callable(self.wrapper.is_gradient_accumulation_boundary)
+        return shadowed(self.wrapper, is_gradient_accumulation_boundary=(lambda: value) if is_method else value)
 
     def key_of(self, param: Any) -> int:
         """The parameter's number in DeepSpeed's tables."""
-        return self.optimizer.get_param_id(param)
+        return self.wrapper.get_param_id(param)
 
     def was_offloaded(self, param: Any) -> bool:
         """Whether this step's gradient has reached the CPU."""
-        return self.key_of(param) in self.optimizer.norm_for_param_grads
+        return self.key_of(param) in self.wrapper.norm_for_param_grads
 
     @property
     def computes_norm(self) -> bool:
-        return bool(vars(self.optimizer).get("compute_grad_norm", True))
+        return bool(vars(self.wrapper).get("compute_grad_norm", True))
 
     @cached_property
     def norm_sees_every_gradient(self) -> bool:
@@ -98,18 +98,7 @@ class ZeroAdapter(OptimizerAdapter):
 
         Tensor parallelism leaves replicated parameters out of the norm. Muon rewrites gradients before it.
         """
-        return self.computes_norm and not self.tensor_parallel and "muon" not in type(self.inner).__name__.lower()
-
-    @contextmanager
-    def step_in_progress(self) -> Iterator[None]:
-        with super().step_in_progress():
-            try:
-                yield
-            finally:
-                self.group_norms, self.norm_result = [], None
-
-    def scan_for_overflow(self) -> bool:
-        return bool(self.optimizer.has_overflow())
+        return self.computes_norm and not self.tensor_parallel and self.kind is not OptimizerKind.MUON
 
     @cached_property
     def norm_takes_much_memory(self) -> bool:
@@ -118,7 +107,7 @@ class ZeroAdapter(OptimizerAdapter):
         Every rank must give the same answer, and a pipeline stage does not know the others' sizes.
         """
         sizes = map(full_size, self.parameters())
-        return not self.offloads and (self.engine.pipeline_parallelism or max(sizes, default=0) > _LARGE_TENSOR)
+        return not self.offloads and (self.engine.is_pipeline or max(sizes, default=0) > _LARGE_TENSOR)
 
     def scan_in_chunks(self) -> bool:
         squares = sum_of_squares([gradient for _, gradient in self.reduced_gradients()])
@@ -126,23 +115,18 @@ class ZeroAdapter(OptimizerAdapter):
 
     def pass_overflow_flag_to_norm(self) -> None:
         """With offload the norm is put together from stored ones, and safe_set_full_grad only raises this flag."""
-        if not (self.offloads and vars(self.optimizer).get("local_overflow")):
+        if not (self.offloads and vars(self.wrapper).get("local_overflow")):
             return
-        norms = self.optimizer.norm_for_param_grads
+        norms = self.wrapper.norm_for_param_grads
         if all(map(math.isfinite, as_floats(list(norms.values())))):
             spoiled = sum_of_squares([]) + math.inf
             norms.update(dict.fromkeys(map(self.key_of, self.parameters()), spoiled))
 
-    def measure_norm(self) -> None:
-        """Runs DeepSpeed's norm ahead of its turn. The step then gets the stored result."""
-        if self.computes_norm and self.scaled_norm is None:
-            self._call_norm_method()
-
-    def read_norm(self) -> float:
-        """From `norm_result`, with one host sync."""
+    def _read_norm(self) -> float:
+        """From what DeepSpeed has returned, with one host sync."""
         # ZeRO-3 returns the groups' norms. ZeRO-1/2 returns their total, with the markers squared away.
-        parts = self.norm_result if isinstance(self.norm_result, list) else [self.norm_result]
-        values = as_floats([*parts, *self.group_norms])
+        parts = self._norm_result if isinstance(self._norm_result, list) else [self._norm_result]
+        values = as_floats([*parts, *self._group_norms])
         marked = any(value < 0 for value in values)
         return parallel.combine_norms(values if marked else values[: len(parts)])
 
@@ -151,8 +135,8 @@ class ZeroAdapter(OptimizerAdapter):
             # The gradient itself may be on its way to the CPU, or on disk. It is cleared at the inner step.
             for param in params:
                 key = self.key_of(param)
-                if key in self.optimizer.norm_for_param_grads:
-                    self.optimizer.norm_for_param_grads[key] = self.optimizer.norm_for_param_grads[key].new_zeros(())
+                if key in self.wrapper.norm_for_param_grads:
+                    self.wrapper.norm_for_param_grads[key] = self.wrapper.norm_for_param_grads[key].new_zeros(())
             return
         unwanted = set(params)
         for piece, gradient in self.reduced_gradients():
@@ -165,7 +149,7 @@ class ZeroAdapter(OptimizerAdapter):
         for piece in self.master_slices:
             if piece.group != group:
                 # The tensors of one group, end to end, are laid out like its master.
-                group, tensors = piece.group, iter(self.optimizer.averaged_gradients.get(piece.group) or ())
+                group, tensors = piece.group, iter(self.wrapper.averaged_gradients.get(piece.group) or ())
                 tensor, begin, end = None, 0, 0
             while end <= piece.start and (tensor := next(tensors, None)) is not None:
                 begin, end = end, end + tensor.numel()
@@ -173,8 +157,30 @@ class ZeroAdapter(OptimizerAdapter):
                 whole = tensor.numel() == piece.length
                 yield piece, tensor if whole else tensor.view(-1).narrow(0, piece.start - begin, piece.length)
 
-    def observers(self) -> Hooks:
-        return {Seam.ZERO_NORM: _measure_once, Seam.ZERO_GROUP_NORM: _note_group_norm}
+    def outer_hooks(self) -> Hooks:
+        return [*super().outer_hooks(), seams.UPDATE_SCALE.on(_reach_verdict, only=ZeroAdapter)]
+
+    def inner_hooks(self) -> Hooks:
+        return [
+            *super().inner_hooks(),
+            seams.OVERFLOW_SCAN.on(_note_scan),
+            seams.ZERO_NORM.on(_measure_once),
+            seams.ZERO_GROUP_NORM.on(_note_group_norm),
+        ]
+
+    def _begin_step(self) -> None:
+        super()._begin_step()
+        self._group_norms, self._norm_result, self._scanned = [], None, False
+
+    def _final_gradients(self) -> list[Gradient]:
+        if not self.offloads:
+            return [Gradient(piece.param, values, piece.param_start) for piece, values in self.reduced_gradients()]
+        accelerator().synchronize()  # the copies to the CPU are asynchronous
+        pieces = (piece for piece in self.master_slices if self.was_offloaded(piece.param))
+        return [Gradient(piece.param, self._offloaded_gradient(piece), piece.param_start) for piece in pieces]
+
+    def _offloaded_gradient(self, piece: MasterSlice) -> Any:
+        return piece.of(piece.master.grad)
 
     @property
     @abstractmethod
@@ -184,18 +190,35 @@ class ZeroAdapter(OptimizerAdapter):
     def _call_norm_method(self) -> None: ...
 
 
-def _note_group_norm(measure: Call, optimizer: ZeroAdapter) -> object:
+def _reach_verdict(update: ScaleUpdate, adapter: ZeroAdapter) -> object:
+    """ZeRO's one skip. It updates the loss scale just before its own skipping branch, so the verdict goes in here."""
+    step = adapter.step
+    if not (step.under_way and adapter.has_rules) or step.skipped:
+        return update.proceed()
+    found_bad = not (adapter.norm_sees_every_gradient or adapter._scanned) and bool(adapter.wrapper.has_overflow())
+    if not found_bad and adapter.computes_norm and step.scaled_norm is None:
+        adapter._call_norm_method()  # ahead of its turn; DeepSpeed then gets the stored result
+    adapter.decide(found_bad)
+    update.overflow = step.skip_reason == "overflow"
+    return update.proceed() if update.overflow or not step.skipped else None
+
+
+def _note_scan(scan: Scan, adapter: ZeroAdapter) -> object:
+    adapter._scanned = True
+    return scan.proceed()
+
+
+def _note_group_norm(measure: Call, adapter: ZeroAdapter) -> object:
     norm = measure.proceed()
-    if optimizer.stepping:
-        optimizer.group_norms.append(norm)
-    # Some releases mark a bad norm with the integer -1, which their own next line cannot take.
-    return float(norm) if isinstance(norm, int) else norm
+    if adapter.step.under_way:
+        adapter._group_norms.append(norm)
+    return norm
 
 
-def _measure_once(measure: Call, optimizer: ZeroAdapter) -> object:
-    if not optimizer.stepping:
+def _measure_once(measure: Call, adapter: ZeroAdapter) -> object:
+    if not adapter.step.under_way:
         return measure.proceed()
-    if optimizer.scaled_norm is None:
-        optimizer.norm_result = measure.proceed()
-        optimizer.scaled_norm = optimizer.read_norm()
-    return optimizer.norm_result
+    if adapter._norm_result is None:
+        adapter._norm_result = measure.proceed()
+        adapter.step.take_norm(adapter._read_norm())
+    return adapter._norm_result

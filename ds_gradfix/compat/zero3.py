@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..facts import Family
-from . import parallel
+from . import parallel, seams
 from .adapter import MasterSlice
-from .call import Call, Hooks
+from .calls import CombineNorms
 from .lazy import accelerator, dist, torch
-from .seams import ZERO3, Seam
+from .seams import ZERO3, Hooks
 from .shadow import shadowed
 from .zero import ZeroAdapter
 
@@ -23,26 +23,25 @@ class Zero3Adapter(ZeroAdapter):
 
     @property
     def offloads(self) -> bool:
-        return bool(self.optimizer.offload_optimizer)
+        return bool(self.wrapper.offload_optimizer)
 
     @property
     def inner_optimizers(self) -> list[Any]:
         """Partial offload steps some sub-groups with a second optimizer."""
-        backup = vars(self.optimizer).get("backup_optimizer")
+        backup = vars(self.wrapper).get("backup_optimizer")
         return [self.inner] if backup is None else [self.inner, backup]
 
     def rescaled(self, ratio: float) -> None:
-        if hasattr(self.optimizer, "_loco_err_buf_update"):  # ZeRO++ keeps its quantization error scaled
-            self.optimizer._loco_err_buf_update(False, ratio)
+        if hasattr(self.wrapper, "_loco_err_buf_update"):  # ZeRO++ keeps its quantization error scaled
+            self.wrapper._loco_err_buf_update(False, ratio)
 
-    @property
-    def gradient_buffers(self) -> dict[int, Any]:
-        """Where each parameter's partition of the gradient accumulates, by ds_id."""
-        return self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+    def gradient_buffer(self, param: Any) -> Any:
+        """Where this rank's partition of the gradient accumulates."""
+        return self.wrapper._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[param.ds_id]
 
     def accumulating(self, add: bool) -> AbstractContextManager[None]:
         """Inside, partition_grads adds to the buffers, or overwrites them."""
-        return shadowed(self.optimizer, micro_step_id=int(add))
+        return shadowed(self.wrapper, micro_step_id=int(add))
 
     def hand_in_zeros(self, params: list[Any]) -> None:
         """Sends zeros down the path of a reduced gradient, at the boundary."""
@@ -50,51 +49,68 @@ class Zero3Adapter(ZeroAdapter):
         with self.boundary_set(True), torch.no_grad():
             for param in params:
                 param.grad = torch.zeros_like(param)  # empty; older releases expect one
-                zeros = torch.zeros_like(self.gradient_buffers[param.ds_id], device=device)
-                self.optimizer.partition_grads([param], [zeros])
+                zeros = torch.zeros_like(self.gradient_buffer(param), device=device)
+                self.wrapper.partition_grads([param], [zeros])
         accelerator().synchronize()  # the copies to the CPU are asynchronous
+
+    def clear_offloaded(self, params: list[Any]) -> None:
+        """In place, since the path of a gradient makes copies of it. Only that path reaches the disk, though."""
+        if self.wrapper.swap_optimizer:
+            return self.hand_in_zeros(params)
+        unwritten = set(params)
+        for param in params:
+            self.gradient_buffer(param).zero_()
+        for piece in self.master_slices:
+            if piece.param in unwritten:
+                piece.of(piece.master.grad).zero_()
+        self.discard_gradients(params)
 
     def groups_taken_from(self, group_of: dict[Any, int]) -> AbstractContextManager[None]:
         """Inside, each sub-group steps with the settings of the group that its parameters came from."""
         mapping = {index: group_of[params[0]] for index, params in enumerate(self.parameter_groups())}
-        return shadowed(self.optimizer, sub_group_to_group_id=mapping)
+        return shadowed(self.wrapper, sub_group_to_group_id=mapping)
 
     def weights_copied_after_step(self) -> AbstractContextManager[None]:
         """Inside, the CPU Adam kernel leaves writing the model's weights to a separate, later copy."""
-        return shadowed(self.optimizer, _can_copy_back_from_cpu_adam=lambda *args, **kwargs: False)
+        return shadowed(self.wrapper, _can_copy_back_from_cpu_adam=lambda *args, **kwargs: False)
 
-    def read_norm(self) -> float:
+    def _read_norm(self) -> float:
         """Up to 0.14.4 the step sums the groups' norms on the host. Then that read, ahead of its turn, serves both."""
         total_of = vars(sys.modules[ZERO3.module]).get("get_global_norm")
-        if total_of is None or not all(map(torch.is_tensor, self.norm_result)):
-            return super().read_norm()
-        unmarked = [norm.masked_fill(norm < 0, math.inf) for norm in self.norm_result]
+        if total_of is None or not all(map(torch.is_tensor, self._norm_result)):
+            return super()._read_norm()
+        unmarked = [norm.masked_fill(norm < 0, math.inf) for norm in self._norm_result]
         return parallel.combine_norms([total_of(unmarked)])
 
-    def observers(self) -> Hooks:
-        return {**super().observers(), Seam.ZERO3_TOTAL_NORM: _sum_once}
+    def inner_hooks(self) -> Hooks:
+        return [*super().inner_hooks(), seams.ZERO3_TOTAL_NORM.on(_sum_once)]
+
+    def _offloaded_gradient(self, piece: MasterSlice) -> Any:
+        """With NVMe the master's gradient is on disk, but the sum that it was copied from is not."""
+        on_disk = self.wrapper._swappable_optimizer_subgroup(piece.group)
+        return self.gradient_buffer(piece.param)[: piece.length] if on_disk else super()._offloaded_gradient(piece)
 
     def parameter_groups(self) -> list[list[Any]]:
-        return self.optimizer.fp16_groups
+        return self.wrapper.fp16_groups
 
     def _call_norm_method(self) -> None:
-        self.optimizer._get_norm_groups()
+        self.wrapper._get_norm_groups()
 
     def masters(self) -> list[Any]:
-        return list(self.optimizer.fp32_partitioned_groups_flat)
+        return list(self.wrapper.fp32_partitioned_groups_flat)
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
         for index, params in enumerate(self.parameter_groups()):
-            master, start = self.optimizer.fp32_partitioned_groups_flat[index], 0
+            master, start = self.wrapper.fp32_partitioned_groups_flat[index], 0
             for param in params:
                 size = param.partition_numel()
-                first = size * dist.get_rank(getattr(param, "ds_process_group", self.optimizer.dp_process_group))
+                first = size * dist.get_rank(getattr(param, "ds_process_group", self.wrapper.dp_process_group))
                 if first < param.ds_numel:
                     yield MasterSlice(param, index, master, start, min(size, param.ds_numel - first), first)
                 start += size
 
 
-def _sum_once(total: Call, optimizer: Zero3Adapter) -> object:
-    norms = total.first
-    was_read = norms is optimizer.norm_result and all(map(torch.is_tensor, norms)) and not optimizer.norm_is_bad
-    return optimizer.scaled_norm if was_read else total.proceed()
+def _sum_once(total: CombineNorms, adapter: Zero3Adapter) -> object:
+    norms, step = total.norms, adapter.step
+    was_read = norms is adapter._norm_result and all(map(torch.is_tensor, norms)) and not step.norm_is_bad
+    return step.scaled_norm if was_read else total.proceed()

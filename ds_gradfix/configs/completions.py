@@ -8,7 +8,7 @@ from typing import Any
 
 from ..compat import config_rules as rules
 from ..compat.config_keys import release_reads
-from ..facts import Run
+from ..facts import Precision, Run
 from .values import AUTO, Config, is_number, lookup
 
 MODEL_FACTS = ("moe", "pipeline", "tensor_parallel", "sequence_parallel")
@@ -129,7 +129,7 @@ def _run(config: Config, release: str, chosen: dict[str, Any]) -> Run:
     else:
         optimizer = rules.CPU_ADAM if offload else rules.FUSED_ADAM if chosen["fused"] else "adamw"
     rules.require_optimizer(release, optimizer, stage)
-    autocast = None
+    autocast: Precision | None = None
     if chosen["autocast"]:
         rules.require_autocast(release, precision)
         autocast = "fp16" if rules.DTYPES[lookup(config, "torch_autocast.dtype", "bf16")] == "fp16" else "bf16"

@@ -65,7 +65,7 @@ def _remedy(decision: Decision) -> str:
     if decision.state is State.ACTIVE:
         return ""
     if not decision.patch.repairs:
-        return decision.patch.way_round
+        return decision.patch.workaround
     if decision.state is State.DISABLED:
         return f"DS_GRADFIX_DISABLE turns the patch off ({decision.reason})."
     return decision.reason.removeprefix(decision.patch.summary).strip()

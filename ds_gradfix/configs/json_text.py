@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections import Counter
 from typing import Any
@@ -11,7 +12,17 @@ from .limits import TOO_DEEP, ConfigError, clipped, listed
 
 # Hjson takes anything without quotes for text up to the end of the line, which hides most typing errors.
 _SWALLOWED = re.compile(r"""[,}\]]$|["“”]|\s(#|//|/\*)""")
-_ENDLESS_NUMBER = re.compile(r"-?\d[\d.eE+-]{400}")
+_BARE_VALUES = re.compile(
+    r"""
+    (?s: /\*.*?(?:\*/|\Z) | '''.*?(?:'''|\Z) ) | (?:\#|//).*  # comments, and text over several lines
+    | "(?:\\.|[^"\\\n])*"? | '(?:\\.|[^'\\\n])*'?
+    | (?P<huge> (?<![\w.]) \d (?:[\d.eE+-]{400} | [\d.]*[eE]\+?\d{3}\d*) )
+    | :\s* (?! //|/\* | -?\d[\d.eE+-]{400}
+        | (?:true|false|null|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?) [ \t]* (?:[,}\]\#\n]|//|/\*|\Z) )
+      (?P<bare> [^\s"'{\[\#,}\]] .* )
+    """,
+    re.VERBOSE,
+)
 _PASTED = re.compile('["“”‘’\u00a0\u200b\ufeff]')  # noqa: RUF001
 
 
@@ -57,23 +68,9 @@ def _parse_hjson(text: str, to_dict: Any) -> object:
                 raise _error(text, text.index(key), cause)
         return to_dict(pairs)
 
-    def checked_value(context: Any, source: str, start: int) -> Any:
-        if _ENDLESS_NUMBER.match(source, start):  # hjson would scan it again at every later comma
-            raise _error(text, start, "the number is too large")
-        try:
-            value, end = bare_value(context, source, start)
-        except OverflowError:
-            raise _error(text, start, "the number is too large") from None
-        if isinstance(value, str) and _SWALLOWED.search(value):
-            hint = "Look for a missing comma or quote; true, false and null are lower case"
-            raise _error(text, start, f"`{clipped(value)}` is not one JSON value. {hint}")
-        return value, end
-
-    decoder = hjson.HjsonDecoder(object_pairs_hook=checked_keys)
-    bare_value, decoder.parse_tfnns = decoder.parse_tfnns, checked_value
-    decoder.scan_once, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)
+    _refuse_slips(text)
     try:
-        return decoder.decode(text)
+        return hjson.loads(text, object_pairs_hook=checked_keys)
     except hjson.HjsonDecodeError as error:
         if error.pos >= len(text.rstrip()):
             raise _error(text, len(text.rstrip()), "the text ends early. A closing }, ] or quote is missing") from None
@@ -87,6 +84,20 @@ def _parse_hjson(text: str, to_dict: Any) -> object:
     except IndexError:  # hjson runs off the end of these two
         start = max(text.rfind("/*"), text.rfind("'''"), 0)
         raise _error(text, start, "a comment or a multi-line string is never closed") from None
+
+
+def _refuse_slips(text: str) -> None:
+    for found in _BARE_VALUES.finditer(text):
+        # hjson would overflow, or scan the number again at every later comma.
+        if found["huge"] and (len(found["huge"]) > 400 or _overflows(found["huge"])):
+            raise _error(text, found.start(), "the number is too large")
+        if _SWALLOWED.search(value := (found["bare"] or "").rstrip()):
+            hint = "Look for a missing comma or quote; true, false and null are lower case"
+            raise _error(text, found.start("bare"), f"`{clipped(value)}` is not one JSON value. {hint}")
+
+
+def _overflows(number: str) -> bool:
+    return number.count(".") < 2 and math.isinf(float(number))
 
 
 def _error(text: str, position: int, cause: str) -> ConfigError:

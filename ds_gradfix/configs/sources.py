@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import codecs
 import json
 import os
 import re
@@ -73,14 +72,12 @@ def _without_fence(text: str, notes: list[str]) -> str:
 
 def _decode(data: bytes, notes: list[str]) -> str:
     encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+    text = data.decode(encoding, errors="replace")
+    if "\ufffd" in text:
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
         if not encoding.startswith("utf-8"):
-            raise ConfigError(f"line {line}: broken {encoding.upper()} ({error.reason}). Save it as UTF-8.") from None
-        # Keys and numbers are ASCII, so the code page only matters to comments and names.
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+            raise ConfigError(f"line {line}: broken {encoding.upper()}. Save it as UTF-8.")
+        # Keys and numbers are ASCII, so a code page only matters to comments and names.
         notes.append(f"Line {line} is not UTF-8, so Hugging Face, and DeepSpeed on Linux, would refuse the file.")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1

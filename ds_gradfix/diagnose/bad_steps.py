@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .. import messages
-from ..compat import parallel
+from ..compat import parallel, seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call, Hooks
-from ..compat.lazy import dist
-from ..compat.seams import Seam
+from ..compat.calls import Backward, ScaleUpdate
+from ..compat.seams import Hooks
 from ..compat.tensors import as_floats, sum_of_squares
 from ..errors import GradfixError
 from ..facts import Run
 from ..settings import Settings
+from ..step import Listener, Phase, Step
 from .naming import grouped
 from .nan_trace import NanTrace
 from .probe import ProbingWatcher
@@ -36,51 +37,50 @@ class BadSteps(ProbingWatcher):
     subject = "The diagnosis of skipped steps"
     probe: NanTrace | None
 
-    def __init__(self, optimizer: OptimizerAdapter, run: Run, settings: Settings) -> None:
-        super().__init__(optimizer, run, settings)
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
+        super().__init__(adapter, run, settings)
         self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)  # references only: a healthy step never reads them
         self._culprits: list[Any] = []  # on a bad step, the parameters whose gradient is bad on this rank
         self._steps_to_trace = -1
         self._trace_reported = False
         self._incidents = self._in_a_row = 0
         self._deepspeed_gives_up = False
-        optimizer.note_culprits = lambda: self.attempt(self._note_culprits)
+
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {Phase.VERDICT: self._after_verdict, Phase.RECORDED: self._after_step}
 
     def outer_hooks(self) -> Hooks:
-        return {
-            Seam.FORWARD: self.around_forward,
-            Seam.BACKWARD: self.observing(self._keep_loss),
-            Seam.MODEL_STEP: self._around_step,
-        }
+        return [seams.FORWARD.on(self.around_forward), seams.BACKWARD.on(self.observing(self._keep_loss))]
 
     def inner_hooks(self) -> Hooks:
-        return {Seam.UPDATE_SCALE: self._around_scale_update}
+        return [seams.UPDATE_SCALE.on(self._around_scale_update)]
 
-    def _keep_loss(self, backward: Call) -> None:
-        loss = backward.argument("loss")
+    def _keep_loss(self, backward: Backward) -> None:
+        loss = backward.loss
         if hasattr(loss, "detach") and loss.numel() == 1:
             self._losses.append(loss.detach())
 
-    def _note_culprits(self) -> None:
-        pending = self.optimizer.pending_gradients()
-        squares = as_floats([sum_of_squares([gradient.detach()]) for _, gradient in pending])
-        self._culprits = [param for (param, _), square in zip(pending, squares) if not math.isfinite(square)]
-
-    def _around_scale_update(self, update_scale: Call, optimizer: OptimizerAdapter) -> object:
-        """On an overflow, this is the last moment at which the gradients exist."""
-        if not (update_scale.first and optimizer.stepping):
-            return update_scale.proceed()
-        optimizer.note_culprits()
-        # DeepSpeed's own error at the lowest scale names the wrong cause.
-        with optimizer.without_error_at_lowest_scale() as self._deepspeed_gives_up:
-            return update_scale.proceed()
-
-    def _around_step(self, step: Call, optimizer: OptimizerAdapter) -> object:
+    def _after_verdict(self, step: Step) -> None:
         self._deepspeed_gives_up, self._culprits = False, []
-        result = step.proceed()
+        if step.skipped and step.norm_is_bad:
+            self.attempt(self._note_culprits, step)
+
+    def _note_culprits(self, step: Step) -> None:
+        gradients = step.gradients()
+        squares = as_floats([sum_of_squares([each.values.detach()]) for each in gradients])
+        self._culprits = [each.param for each, square in zip(gradients, squares) if not math.isfinite(square)]
+
+    def _around_scale_update(self, update_scale: ScaleUpdate, adapter: OptimizerAdapter) -> object:
+        if not (update_scale.overflow and adapter.step.under_way and adapter.has_rules):
+            return update_scale.proceed()
+        # DeepSpeed's own error at the lowest scale names the wrong cause.
+        with adapter.without_error_at_lowest_scale() as self._deepspeed_gives_up:
+            return update_scale.proceed()
+
+    def _after_step(self, step: Step) -> None:
         try:
-            if optimizer.skipped:
-                self._count_skip()
+            if step.skipped and step.norm_is_bad:
+                self._count_skip(step)
             else:
                 self._in_a_row = 0
         finally:
@@ -88,13 +88,12 @@ class BadSteps(ProbingWatcher):
             if self._steps_to_trace >= 0:
                 self._steps_to_trace -= 1
                 self.attempt(self._renew_trace)
-        return result
 
     def _renew_trace(self) -> None:
         if self._steps_to_trace < 0:
             self.detach()
         elif self.probe is None:
-            self.probe = NanTrace(self.optimizer.engine.module, self.attempt)
+            self.probe = NanTrace(self.adapter.engine.model, self.attempt)
             self.probe.attach()
         else:
             self.probe.clear()
@@ -105,20 +104,21 @@ class BadSteps(ProbingWatcher):
     def _any_loss_was_bad(self) -> bool:
         return self.exchange(parallel.on_any_rank, bool(self._loss_was_bad()))
 
-    def _count_skip(self) -> None:
+    def _count_skip(self, step: Step) -> None:
         """A dead run stops whether or not it can be explained."""
-        optimizer, engine = self.optimizer, self.optimizer.engine
-        lowest = optimizer.lowest_loss_scale
-        falling = lowest is not None and optimizer.step_scale > lowest
+        adapter, engine = self.adapter, self.adapter.engine
+        lowest = adapter.lowest_loss_scale
+        falling = lowest is not None and step.loss_scale > lowest
         if falling and not self.meet(self._any_loss_was_bad):
-            if optimizer.loss_scale == lowest:
+            if adapter.loss_scale == lowest:
                 self._steps_to_trace = TRACED_STEPS  # the next overflow cannot be put down to the scale
             return
 
         self._incidents += 1
         self._in_a_row += 1
         limit = self.settings.max_skipped_steps
-        stop = limit > 0 and (self._in_a_row >= limit or self._deepspeed_gives_up)
+        # With skipping disabled, the run goes on or stops as stock's does.
+        stop = adapter.has_rules and limit > 0 and (self._in_a_row >= limit or self._deepspeed_gives_up)
         tracing = self._steps_to_trace >= 0
         # Reports thin out: the 1st, 2nd, 4th, 8th, ...
         if stop or (tracing and not self._trace_reported) or self._incidents & (self._incidents - 1) == 0:
@@ -129,11 +129,11 @@ class BadSteps(ProbingWatcher):
             if stop:
                 count = f"{self._in_a_row} steps in a row were" if self._in_a_row > 1 else "it was"
                 raise GradfixError(
-                    f"Training stops at step {engine.global_steps}: {count} skipped. {diagnosis} "
+                    f"Training stops at step {engine.steps_taken}: {count} skipped. {diagnosis} "
                     "The weights are intact. To carry on regardless, set max_skipped_steps=0."
                 )
             messages.warn(
-                f"Step {engine.global_steps} was skipped on all ranks ({engine.skipped_steps} so far). {diagnosis}"
+                f"Step {engine.steps_taken} was skipped on all ranks ({engine.steps_skipped} so far). {diagnosis}"
             )
         self._steps_to_trace = TRACED_STEPS
 
@@ -143,7 +143,7 @@ class BadSteps(ProbingWatcher):
         culprits = [names[param] for param in self._culprits if param in names]
         traced = trace is not None and trace.forwards > 0
         place = trace.first_bad_place() if trace is not None and traced else None
-        own = _Evidence(dist.get_rank(), self._loss_was_bad(), culprits, place, traced)
+        own = _Evidence(parallel.own_rank(), self._loss_was_bad(), culprits, place, traced)
         evidence = sorted(self.exchange(parallel.gather_everywhere, own))
         parts = []
         if parameters := dict.fromkeys(name for each in evidence for name in each.parameters):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
 
 from .. import messages
-from ..compat import parallel
+from ..compat import parallel, seams
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
-from ..compat.call import Call, Hooks
-from ..compat.seams import Seam
+from ..compat.call import Call
+from ..compat.seams import Hooks
 from ..compat.tensors import any_nonzero, as_floats, checksum
 from ..facts import Run
 from ..settings import Settings
+from ..step import Listener, Phase, Step
 from .graph_trace import GraphTrace
 from .naming import grouped
 from .probe import ProbingWatcher
@@ -39,8 +41,8 @@ class DeadParameters(ProbingWatcher):
     meets_everywhere = False  # each pipeline stage has suspects of its own
     probe: GraphTrace | None
 
-    def __init__(self, optimizer: OptimizerAdapter, run: Run, settings: Settings) -> None:
-        super().__init__(optimizer, run, settings)
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
+        super().__init__(adapter, run, settings)
         self._watching = True
         self._suspects: dict[Any, str] = {}  # not yet seen to learn; the same within a data-parallel group
         self._signs: dict[Any, set[_Sign]] = defaultdict(set)
@@ -49,19 +51,22 @@ class DeadParameters(ProbingWatcher):
         self._steps = self._applied = 0
 
     def start(self) -> None:
-        held = set(self.optimizer.optimized_parameters())
+        held = set(self.adapter.optimized_parameters())
         self._suspects = {param: name for param, name in self.names().items() if param in held and full_size(param)}
 
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {Phase.RECORDED: self._after_step}
+
     def outer_hooks(self) -> Hooks:
-        return {Seam.FORWARD: self.around_forward, Seam.MODEL_STEP: self._around_step}
+        return [seams.FORWARD.on(self.around_forward)]
 
     def inner_hooks(self) -> Hooks:
-        return {Seam.INNER_STEP: self.observing(self._before_update, self._after_update)}
+        return [seams.INNER_STEP.on(self.observing(self._before_update, self._after_update))]
 
     def _before_update(self, step: Call) -> None:
         if not self._suspects:
             return
-        rates = self.optimizer.learning_rates()
+        rates = self.adapter.learning_rates()
         self._before = [
             (
                 piece,
@@ -70,7 +75,7 @@ class DeadParameters(ProbingWatcher):
                 any_nonzero(weight := piece.of(piece.master)),
                 checksum(weight),
             )
-            for piece in self.optimizer.master_slices
+            for piece in self.adapter.master_slices
             if piece.param in self._suspects and piece.master in rates
         ]
 
@@ -88,15 +93,13 @@ class DeadParameters(ProbingWatcher):
                 signs.add(_Sign.RATE_ROSE)
             self._rates[piece.param] = rate
 
-    def _around_step(self, step: Call, optimizer: OptimizerAdapter) -> object:
-        result = step.proceed()
+    def _after_step(self, step: Step) -> None:
         if self._watching:
             self._steps += 1
-            self._applied += not optimizer.skipped
+            self._applied += not step.skipped
             self._watching = bool(self.meet(self._take_stock))
             if not self._watching:
                 self.detach()
-        return result
 
     def _take_stock(self) -> bool:
         """Returns whether to go on watching."""
@@ -125,14 +128,14 @@ class DeadParameters(ProbingWatcher):
     def _start_trace(self) -> None:
         silent = {param: name for param, name in self._suspects.items() if _Sign.GRADIENT not in self._signs[param]}
         if silent:
-            self.probe = GraphTrace(self.optimizer.engine.module, self.attempt, silent)
+            self.probe = GraphTrace(self.adapter.engine.model, self.attempt, silent)
             self.probe.attach()
 
     def _report_suspects(self) -> None:
-        optimizer = self.optimizer
+        adapter = self.adapter
         if not self._applied:
-            lowest = optimizer.lowest_loss_scale
-            if lowest is None or optimizer.loss_scale <= lowest:
+            lowest = adapter.lowest_loss_scale
+            if lowest is None or adapter.loss_scale <= lowest:
                 hint = "Lower fp16's loss_scale, set it to 0 for a dynamic one, or use bf16."
                 remedy = (
                     hint if self.run.precision == "fp16" and lowest is None else "The earlier warnings name the source."
@@ -167,7 +170,7 @@ class DeadParameters(ProbingWatcher):
             self.warn_for_stage(f"Trainable, but {what} in {VERDICT_STEP} steps: {grouped(names)}.{cut} {why}")
 
     def _in_merged_adapter(self, name: str) -> bool:
-        module = self.optimizer.engine.module
+        module = self.adapter.engine.model
         for part in name.split(".")[:-1]:
             module = getattr(module, part)
             if getattr(module, "merged", False) is True or getattr(module, "disable_adapters", False) is True:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Mapping
 from typing import Any
 
 from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter, full_size
-from ..compat.call import Call, Hooks
 from ..compat.lazy import torch
-from ..compat.seams import Seam
 from ..compat.tensors import any_nonzero, as_floats
+from ..step import Listener, Phase
 from .naming import grouped
 from .watcher import Watcher
 
@@ -21,16 +21,16 @@ class Outsiders(Watcher):
     subject = "The search for parameters outside the optimizer"
 
     def start(self) -> None:
-        held = set(self.optimizer.optimized_parameters())
-        speaks = parallel.speaks_for_stage(self.optimizer.engine)
+        held = set(self.adapter.optimized_parameters())
+        speaks = parallel.speaks_for_stage(self.adapter.engine)
         self._names = {param: name for param, name in self.names().items() if speaks and param not in held}
         self._frozen_at_first = {param for param in self._names if not param.requires_grad}
         self._steps_left = {param: _STEPS_WATCHED for param in self._names if full_size(param)}
 
-    def outer_hooks(self) -> Hooks:
-        return {Seam.MODEL_STEP: self.observing(before=self._look)}
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {Phase.GRADIENTS_FINAL: lambda step: self.attempt(self._look)}
 
-    def _look(self, step: Call) -> None:
+    def _look(self) -> None:
         """At any step, since unfreezing is often part of a schedule."""
         trainable = [param for param in self._steps_left if param.requires_grad]
         if not trainable:
@@ -64,6 +64,6 @@ def _stepped_by_any_optimizer() -> set[int]:
         bases = type(each).__mro__
         if optimizer_class in bases:
             params += [param for group in vars(each).get("param_groups", ()) for param in group["params"]]
-        elif OptimizerAdapter in bases and each.engine is not None:
+        elif OptimizerAdapter in bases and each.engine.exists:
             params += each.optimized_parameters()
     return set(map(id, params))

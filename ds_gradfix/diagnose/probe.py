@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
+from ..compat.calls import Forward
 from ..compat.lazy import compile_check, torch
 from .watcher import Watcher
 
@@ -107,11 +107,11 @@ def _reduce_without_probes(hooks: Any, protocol: int) -> Any:
 class ProbingWatcher(Watcher):
     probe: ModelProbe | None = None
 
-    def around_forward(self, forward: Call, optimizer: OptimizerAdapter) -> object:
+    def around_forward(self, forward: Forward, adapter: OptimizerAdapter) -> object:
         probe = self.probe
         if probe is None or not (probe.model.training and torch.is_grad_enabled()):
             return forward.proceed()
-        self.attempt(probe.enter, (forward.args, forward.kwargs))
+        self.attempt(probe.enter, forward.inputs)
         try:
             return forward.proceed()
         finally:

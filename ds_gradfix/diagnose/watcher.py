@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call, Hook, Hooks
-from ..compat.lazy import dist
+from ..compat.call import Call
+from ..compat.seams import Hooks
 from ..facts import Run
 from ..messages import logger
 from ..settings import Settings
+from ..step import Listener, Phase
 
 Result = TypeVar("Result")
-Observer = Callable[[Call], object]
+CallType = TypeVar("CallType", bound=Call)
 
 
 class _FailedElsewhere(Exception):
@@ -31,21 +32,25 @@ class Watcher:
     subject: ClassVar[str]  # for the message about its failure
     meets_everywhere: ClassVar[bool] = True  # or only within the data-parallel group
 
-    def __init__(self, optimizer: OptimizerAdapter, run: Run, settings: Settings) -> None:
-        self.optimizer, self.run, self.settings = optimizer, run, settings
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
+        self.adapter, self.run, self.settings = adapter, run, settings
         self._stopped = False  # on this rank
         self._stopped_everywhere = False
 
     def start(self) -> None:
         """Takes its first look at the model."""
 
+    def listeners(self) -> Mapping[Phase, Listener]:
+        """What it does as a step reaches each phase."""
+        return {}
+
     def outer_hooks(self) -> Hooks:
         """These stand outside every patch."""
-        return {}
+        return ()
 
     def inner_hooks(self) -> Hooks:
         """These see what DeepSpeed or the user's optimizer really gets."""
-        return {}
+        return ()
 
     def detach(self) -> None:
         """Takes off any hooks that it has put on the model, and lets go of what it holds."""
@@ -60,16 +65,19 @@ class Watcher:
             pass
         except Exception as error:
             cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
-            logger.warning(f"{self.subject} failed on rank {dist.get_rank()}, and is off ({cause}). Training goes on.")
+            logger.warning(
+                f"{self.subject} failed on rank {parallel.own_rank()}, and is off ({cause}). Training goes on."
+            )
         self._stop()
         return None
 
-    def observing(self, before: Observer | None = None, after: Observer | None = None) -> Hook:
+    def observing(
+        self, before: Callable[[CallType], object], after: Callable[[CallType], object] | None = None
+    ) -> Callable[[CallType, OptimizerAdapter], object]:
         """A hook that only looks."""
 
-        def hook(call: Call, optimizer: OptimizerAdapter) -> object:
-            if before is not None:
-                self.attempt(before, call)
+        def hook(call: CallType, adapter: OptimizerAdapter) -> object:
+            self.attempt(before, call)
             result = call.proceed()
             if after is not None:
                 self.attempt(after, call)
@@ -89,10 +97,10 @@ class Watcher:
         """collective(engine, *args), if every rank has come this far. Its arguments are plain, finished data."""
         if self._vote_to_stop():
             raise _FailedElsewhere
-        return collective(self.optimizer.engine, *args)
+        return collective(self.adapter.engine, *args)
 
     def _vote_to_stop(self) -> bool:
-        engine = self.optimizer.engine
+        engine = self.adapter.engine
         if not self._stopped_everywhere:
             vote = parallel.on_any_rank if self.meets_everywhere else parallel.on_any_replica
             self._stopped_everywhere = vote(engine, self._stopped)
@@ -105,10 +113,10 @@ class Watcher:
         self.detach()
 
     def names(self) -> dict[Any, str]:
-        return {param: name for name, param in self.optimizer.engine.module.named_parameters()}
+        return {param: name for name, param in self.adapter.engine.model.named_parameters()}
 
     def warn_for_stage(self, text: str) -> None:
         """Each pipeline stage knows only its own parameters, so its first rank speaks for it."""
-        engine = self.optimizer.engine
+        engine = self.adapter.engine
         if parallel.speaks_for_stage(engine):
-            logger.warning(f"Pipeline stage {engine.stage_id}: {text}" if self.run.pipeline else text)
+            logger.warning(f"Pipeline stage {engine.pipeline_stage}: {text}" if self.run.pipeline else text)

@@ -1,11 +1,9 @@
-"""Hooks into other libraries, by the module whose import sets each off. None of them imports its library."""
+"""Hooks into other libraries. None of them imports its library."""
 
 from . import accelerate, fairscale, transformers, yaml
+from .integration import Integration
 
-INTEGRATIONS = {
-    "transformers.trainer": transformers.integrate_trainer,
-    "transformers.integrations.deepspeed": transformers.integrate_config,
-    "accelerate.accelerator": accelerate.integrate,
-    "fairscale.nn.data_parallel.fully_sharded_data_parallel": fairscale.integrate,
-    "yaml": yaml.integrate,
-}
+__all__ = ["INTEGRATIONS", "INTEGRATION_NAMES", "Integration"]
+
+INTEGRATIONS = (transformers.LOGS, transformers.CLIP_LIMIT, accelerate.CLIP_WARNING, fairscale.FSDP, yaml.NORM)
+INTEGRATION_NAMES = tuple(each.name for each in INTEGRATIONS)

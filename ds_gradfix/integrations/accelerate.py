@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 from .. import messages
-from ..runtime.dispatch import Function
-from ..runtime.replacements import Replacements
-from ..runtime.state import state_of
-from ..settings import Settings
+from .integration import Function, Host, Integration
 
 
-def integrate(module: Any, replacements: Replacements, settings: Callable[[], Settings]) -> None:
+def integrate(module: Any, host: Host) -> None:
     warned = False
 
     def check_limit(accelerator: Any, asked: float) -> None:
         nonlocal warned
-        state = state_of(getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), "engine", None))
+        adapter = host.adapter_of(getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), "engine", None))
         # Trainer passes inf just to read the norm.
-        if state is None or state.adapter is None or asked in (math.inf, state.adapter.clip_limit):
+        if adapter is None or asked in (math.inf, adapter.clip_limit):
             return
         warned = True
         messages.warn(
             f"accelerator.clip_grad_norm_ was given {asked:g}, which has no effect: DeepSpeed has already stepped, "
-            f"with a clip limit of {state.adapter.clip_limit or 'none'}. "
+            f"with a clip limit of {adapter.clip_limit or 'none'}. "
             f'Put "gradient_clipping": {asked:g} in its config.'
         )
 
@@ -34,10 +30,18 @@ def integrate(module: Any, replacements: Replacements, settings: Callable[[], Se
         @functools.wraps(original)
         def clip_grad_norm_(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
             asked = args[1] if len(args) > 1 else kwargs.get("max_norm")
-            if not warned and isinstance(asked, (int, float)):
+            if not warned and host.on and isinstance(asked, (int, float)):
                 check_limit(accelerator, asked)
             return original(accelerator, *args, **kwargs)
 
         return clip_grad_norm_
 
-    replacements.wrap(module, "Accelerator.clip_grad_norm_", watch_limit)
+    host.wrap(module, "Accelerator.clip_grad_norm_", watch_limit)
+
+
+CLIP_WARNING = Integration(
+    name="accelerate-clip-warning",
+    summary="Warns that the limit given to clip_grad_norm_ has no effect.",
+    module="accelerate.accelerator",
+    install=integrate,
+)

@@ -1,22 +1,30 @@
-"""Gives fairscale's FSDP the plugin's rule for which parameters have a gradient, as part of frozen-params."""
+"""Gives fairscale's FSDP the plugin's rule for which parameters have a gradient."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
+from ..facts import Job
 from ..gradients import params_with_grad
-from ..runtime.replacements import Replacements
-from ..settings import Settings
+from .integration import Host, Integration
 
 
-def integrate(module: Any, replacements: Replacements, settings: Callable[[], Settings]) -> None:
+def integrate(module: Any, host: Host) -> None:
     def follow_rule(original: property) -> property:
         def getter(fsdp: Any) -> Any:
-            if not replacements.live or "frozen-params" in settings().disable:
+            if not host.on:
                 return original.__get__(fsdp)
             return params_with_grad(fsdp.parameters())
 
         return property(getter, doc=params_with_grad.__doc__)
 
-    replacements.wrap(module, "FullyShardedDataParallel.params_with_grad", follow_rule)
+    host.wrap(module, "FullyShardedDataParallel.params_with_grad", follow_rule)
+
+
+FSDP = Integration(
+    name="fairscale-fsdp",
+    summary="Leaves frozen parameters out of FSDP's params_with_grad.",
+    module="fairscale.nn.data_parallel.fully_sharded_data_parallel",
+    install=integrate,
+    needs=(Job.HOLD_FROZEN,),
+)

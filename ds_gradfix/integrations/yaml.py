@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ..compat.reported_norm import ReportedNorm
-from ..runtime.replacements import Replacements
-from ..settings import Settings
+from .integration import Host, Integration
 
 
-def integrate(module: Any, replacements: Replacements, settings: Callable[[], Settings]) -> None:
-    # This stays after unapply(), as the norms that a script has kept do.
-    for dumper in (
-        module.representer.SafeRepresenter,
-        module.representer.Representer,
-        module.SafeDumper,
-        module.Dumper,
-    ):
+def integrate(module: Any, host: Host) -> None:
+    # Nothing is wrapped. This stays after unapply(), as the norms that a script has kept do.
+    if not host.on:
+        return
+    representer = module.representer
+    for dumper in (representer.SafeRepresenter, representer.Representer, module.SafeDumper, module.Dumper):
         dumper.yaml_representers[ReportedNorm] = lambda dumper, norm: dumper.represent_float(float(norm))
+
+
+NORM = Integration(name="yaml-norm", summary="Lets PyYAML write the reported norm.", module="yaml", install=integrate)

@@ -1,25 +1,28 @@
-"""Every patch, in the order in which they wrap: on a shared seam, an earlier one stands outside a later one."""
+"""Every patch, in the order in which they wrap: on a shared seam, an earlier one stands outside a later one.
+
+Where the order matters, a patch says so in `outside`, and a test holds this list to that.
+"""
 
 from importlib import import_module
 
-from .patch import Patch
+from .patch import Affected, Patch
 
-__all__ = ["PATCHES", "PATCH_NAMES", "Patch"]
+__all__ = ["PATCHES", "PATCH_NAMES", "Affected", "Patch"]
 
 PATCH_NAMES = (
     "post-clip-norm",
-    # The streams are ordered behind whatever the other patches write.
+    # Streams.
     "overlap-comm",
     "zero3-streams",
-    "onebit-variance",  # outside frozen-params, which would take its floor off a frozen parameter again
-    # These settle which gradients a step has, before the norm is taken.
+    # The gradients that a step has, and the weights that it moves.
+    "onebit-variance",
     "zero1-leftovers",
     "zero2-accumulation",
     "offload-accumulation",
     "stale-gradients",
     "bf16-norm-ranks",
     "frozen-params",
-    # The verdict on the step, and the loss scale around it.
+    # Skipping, and the loss scale.
     "autocast-clip",
     "nonfinite-skip",
     "scale-growth",

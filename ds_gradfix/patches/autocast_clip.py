@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compat.call import Call, Hooks
+from ..compat import seams
+from ..compat.call import Call
 from ..compat.lazy import accelerator, torch
-from ..compat.seams import Seam
 from ..compat.zero import ZeroAdapter
-from ..facts import ZERO_FAMILIES, Run
-from .patch import Patch
+from ..facts import ZERO_FAMILIES, Job
+from .patch import Affected, Patch
 
 
 def tell_scaler(scaler: Any, overflow: bool) -> None:
@@ -20,36 +20,43 @@ def tell_scaler(scaler: Any, overflow: bool) -> None:
     scaler.update()
 
 
-def unscale_before_clipping(step: Call, optimizer: ZeroAdapter) -> object:
-    with optimizer.grad_scaler_as_loss_scale():
+def unscale_before_clipping(step: Call, adapter: ZeroAdapter) -> object:
+    with adapter.grad_scaler_as_loss_scale():
         result = step.proceed()
-    if optimizer.grad_scaler_in_use:
-        tell_scaler(optimizer.grad_scaler, optimizer.skipped)
+    if adapter.grad_scaler_in_use and adapter.step.skip_reason in (None, "overflow"):
+        tell_scaler(adapter.grad_scaler, adapter.step.skipped)
     step.acted()
     return result
 
 
-def drop_leaked_scaler(build: Call, optimizer: ZeroAdapter) -> object:
+def drop_leaked_scaler(build: Call, adapter: ZeroAdapter) -> object:
     result = build.proceed()
-    if optimizer.grad_scaler:
-        optimizer.drop_grad_scaler()
+    if adapter.grad_scaler:
+        adapter.drop_grad_scaler()
         build.acted()
     return result
-
-
-def hooks_for(run: Run) -> Hooks:
-    if run.autocast == "fp16":
-        return {Seam.OPTIMIZER_STEP: unscale_before_clipping}
-    return {Seam.OPTIMIZER_INIT: drop_leaked_scaler}
 
 
 PATCH = Patch(
     name="autocast-clip",
     summary="Gradients are clipped while they still carry torch_autocast's loss scale, and all but vanish.",
-    releases=(">=0.17.2",),
-    trigger="ZeRO with torch_autocast in fp16, and up to 0.20.2 any later ZeRO engine in that process",
-    needed=lambda run: run.family in ZERO_FAMILIES and (run.autocast == "fp16" or run.on("<=0.20.2")),
-    hooks=hooks_for,
+    affects=(
+        Affected(
+            (">=0.17.2",),
+            "ZeRO with torch_autocast in fp16",
+            lambda run: run.family in ZERO_FAMILIES and run.autocast == "fp16",
+            [seams.OPTIMIZER_STEP.on(unscale_before_clipping, only=ZeroAdapter)],
+            name="own scaler",
+        ),
+        Affected(
+            (">=0.17.2,<=0.20.2",),
+            "a ZeRO engine that is built after such a one",
+            lambda run: run.family in ZERO_FAMILIES and run.autocast != "fp16",
+            [seams.OPTIMIZER_INIT.on(drop_leaked_scaler, only=ZeroAdapter)],
+            name="leaked scaler",
+        ),
+    ),
     occasion="this engine, or an earlier one in the process, uses torch_autocast in fp16",
-    requires=("nonfinite-skip",),  # it takes over GradScaler's check
+    outside=(Job.DEFER_GROWTH,),
+    needs=(Job.SKIP,),  # it takes over GradScaler's check
 )

@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
+from ..compat import seams
 from ..compat.bf16 import Bf16Adapter
 from ..compat.call import Call
-from ..compat.seams import Seam
+from ..compat.calls import (
+    OfParameter,
+)
 from ..facts import Family
-from .patch import Patch
+from .patch import Affected, Patch
 
 
-def clear_once(backward: Call, optimizer: Bf16Adapter) -> object:
+def clear_once(backward: Call, adapter: Bf16Adapter) -> object:
     """DeepSpeed clears them each time that a backward reaches the output of a forward."""
     backward.acted()
-    with optimizer.cleared_only_now():
+    with adapter.cleared_only_now():
         return backward.proceed()
 
 
-def clear_after_adding(add: Call, optimizer: Bf16Adapter) -> object:
+def clear_after_adding(add: OfParameter, adapter: Bf16Adapter) -> object:
     """With immediate_grad_update. Reentrant checkpointing can bring a parameter here several times in one backward."""
     result = add.proceed()
-    optimizer.clear_gradient(add.first)
+    adapter.clear_gradient(add.param)
     return result
 
 
 PATCH = Patch(
     name="bf16-clearing",
     summary="With several forwards for one loss, a layer loses its gradient or gets a part of it twice.",
-    releases=(">=0.13.3,<=0.14.0", ">=0.15.2,<=0.17.5", ">=0.18.5"),
-    trigger="BF16_Optimizer",
-    needed=lambda run: run.family is Family.BF16,
-    hooks={Seam.BACKWARD: clear_once, Seam.ADD_TO_FP32_SUM: clear_after_adding},
+    affects=(
+        Affected(
+            (">=0.13.3,<=0.14.0", ">=0.15.2,<=0.17.5", ">=0.18.5"),
+            "BF16_Optimizer",
+            lambda run: run.family is Family.BF16,
+            [seams.BACKWARD.on(clear_once, only=Bf16Adapter), seams.ADD_TO_FP32_SUM.on(clear_after_adding)],
+        ),
+    ),
     occasion="several forwards feed one loss, or checkpointed blocks share a weight",
 )

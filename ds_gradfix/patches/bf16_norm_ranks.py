@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from ..compat import seams
 from ..compat.bf16 import Bf16Adapter
 from ..compat.call import Call
-from ..compat.seams import Seam
-from ..facts import Family
-from .patch import Patch
+from ..facts import Family, Job
+from .patch import Affected, Patch
 
 
-def count_every_gradient(step: Call, optimizer: Bf16Adapter) -> object:
-    if optimizer.count_every_gradient():
+def count_every_gradient(step: Call, adapter: Bf16Adapter) -> object:
+    if adapter.count_every_gradient():
         step.acted()
     return step.proceed()
 
@@ -18,9 +18,14 @@ def count_every_gradient(step: Call, optimizer: Bf16Adapter) -> object:
 PATCH = Patch(
     name="bf16-norm-ranks",
     summary="The ranks compute different norms, and a layer escapes clipping.",
-    releases=(">=0.12.3,<=0.17.5", ">=0.18.5"),
-    trigger="BF16_Optimizer",
-    needed=lambda run: run.family is Family.BF16,
-    hooks={Seam.OPTIMIZER_STEP: count_every_gradient},
+    affects=(
+        Affected(
+            (">=0.12.3,<=0.17.5", ">=0.18.5"),
+            "BF16_Optimizer",
+            lambda run: run.family is Family.BF16,
+            [seams.OPTIMIZER_STEP.on(count_every_gradient, only=Bf16Adapter)],
+        ),
+    ),
     occasion="a layer is used on some ranks only",
+    does=(Job.EQUAL_NORMS,),
 )

@@ -2,36 +2,49 @@
 
 from __future__ import annotations
 
+from ..compat import seams
 from ..compat.call import Call
 from ..compat.half import FusedAdapter
-from ..compat.seams import Seam
-from ..facts import Family
-from .patch import Patch
+from ..facts import Family, Job
+from .patch import Affected, Patch
 
 
-def update_on_good_step(step: Call, optimizer: FusedAdapter) -> object:
-    if optimizer.supply_timers():
+def update_on_good_step(step: Call, adapter: FusedAdapter) -> object:
+    if adapter.supply_timers():
         step.acted()
-    if not optimizer.may_return_early:
+    if not adapter.may_return_early:
         return step.proceed()
-    overflow = optimizer.scan_for_overflow()
-    with optimizer.scan_answered(overflow):
+    overflow = adapter.scan_for_overflow()
+    with adapter.scan_answered(overflow):
         if overflow:
             return step.proceed()  # here the early return is right
-        with optimizer.overflow_branch_bypassed():
+        with adapter.overflow_branch_bypassed():
             result = step.proceed()
-    optimizer.update_scale(False)  # the bypassed branch holds this call too
+    adapter.update_scale(False)  # the bypassed branch holds this call too
     step.acted()
     return result
 
 
+_HOOKS = [seams.OPTIMIZER_STEP.on(update_on_good_step, only=FusedAdapter)]
+
 PATCH = Patch(
     name="fp16-early-return",
     summary="FP16_Optimizer never updates the weights, or crashes with a static loss scale.",
-    releases=(">=0.12.3,<=0.17.0", ">=0.17.6,<=0.18.1"),
-    trigger="fp16 without ZeRO, with FusedAdam or a 1-bit Adam",
-    needed=lambda run: (
-        run.family is Family.FUSED and run.precision == "fp16" and (run.on(">=0.17.6") or not run.dynamic_loss_scale)
+    affects=(
+        Affected(
+            (">=0.17.6,<=0.18.1",),
+            "fp16 without ZeRO, with FusedAdam or a 1-bit Adam",
+            lambda run: run.family is Family.FUSED and run.precision == "fp16",
+            _HOOKS,
+            name="early return",
+        ),
+        Affected(
+            (">=0.12.3,<=0.17.0",),
+            "FP16_Optimizer with a static loss scale",
+            lambda run: run.family is Family.FUSED and run.precision == "fp16" and not run.dynamic_loss_scale,
+            _HOOKS,
+            name="no timers",
+        ),
     ),
-    hooks={Seam.OPTIMIZER_STEP: update_on_good_step},
+    does=(Job.UPDATE_SCALE,),
 )

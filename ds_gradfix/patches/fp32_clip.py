@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from ..facts import Family
 from . import whole_norm
-from .patch import Patch
+from .patch import Affected, Patch
 
 PATCH = Patch(
     name="fp32-clip",
     summary="Clipping is inverted: large gradients pass, and small ones are blown up.",
-    releases=("==0.13.2",),
-    trigger="fp32 without ZeRO, with clipping",
-    needed=lambda run: run.family is Family.PLAIN and run.clipping,
-    hooks=whole_norm.HOOKS,
+    affects=(
+        Affected(
+            ("==0.13.2",),
+            "fp32 without ZeRO, with clipping",
+            lambda run: run.family is Family.PLAIN and run.clipping,
+            whole_norm.HOOKS,
+        ),
+    ),
 )

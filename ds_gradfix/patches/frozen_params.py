@@ -12,16 +12,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import messages
-from ..compat import parallel
+from ..compat import parallel, seams
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
-from ..compat.call import Call, Hook, Hooks
+from ..compat.call import Call
+from ..compat.calls import (
+    InnerStep,
+)
 from ..compat.inner import make_first_state, stepping_only, steps_elementwise
 from ..compat.lazy import torch
-from ..compat.seams import Seam
+from ..compat.seams import Hooks
 from ..compat.zero3 import Zero3Adapter
-from ..facts import HALF_FAMILIES, ONEBIT_OPTIMIZERS, Family, Run
+from ..facts import HALF_FAMILIES, Family, Job, Run
 from . import holding
-from .patch import EVERY_RELEASE, Patch
+from .patch import EVERY_RELEASE, Affected, Patch
 
 # Up to this many frozen elements are simply copied and put back: 24 MiB, with two moments.
 SMALL = 2**21
@@ -35,8 +38,8 @@ class _Frozen:
     told_of_copy: bool = False
     source_groups: dict[Any, int] | None = None  # ZeRO-3 with an all-frozen group: each parameter's own group
 
-    def look(self, optimizer: OptimizerAdapter) -> list[Any]:
-        candidates = optimizer.parameters() if self.throughout is None else self.throughout
+    def look(self, adapter: OptimizerAdapter) -> list[Any]:
+        candidates = adapter.parameters() if self.throughout is None else self.throughout
         self.throughout = [param for param in candidates if not param.requires_grad]
         return self.throughout
 
@@ -56,15 +59,15 @@ def _trainable(group: dict[str, Any]) -> list[Any]:
     return [param for param in group["params"] if param.requires_grad and full_size(param)]
 
 
-def keep_frozen_groups(build: Call, optimizer: OptimizerAdapter) -> object:
+def keep_frozen_groups(build: Call, adapter: OptimizerAdapter) -> object:
     """Lends each all-frozen group one small parameter. Dropping the group would put schedulers out of step."""
-    ranks = parallel.data_parallel_size(optimizer.engine)
+    ranks = parallel.data_parallel_size(adapter.engine)
 
     def cost(param: Any) -> tuple[bool, int]:
         partition = 2 * -(-param.numel() // (2 * ranks))
         return param.numel() <= partition * (ranks - 1), param.numel()  # some releases need a piece on every rank
 
-    frozen_groups = [group["params"] for group in build.first.param_groups if not _trainable(group)]
+    frozen_groups = [group["params"] for group in adapter.engine.user_optimizer.param_groups if not _trainable(group)]
     lent = [min(candidates, key=cost) for group in frozen_groups if (candidates := list(filter(torch.numel, group)))]
     if lent:
         build.acted()
@@ -72,29 +75,29 @@ def keep_frozen_groups(build: Call, optimizer: OptimizerAdapter) -> object:
         return build.proceed()
 
 
-def note_source_groups(build: Call, optimizer: Zero3Adapter) -> object:
-    groups = build.argument("init_optimizer", optimizer.engine.basic_optimizer).param_groups
+def note_source_groups(build: Call, adapter: OptimizerAdapter) -> object:
+    groups = adapter.engine.user_optimizer.param_groups
     if not all(map(_trainable, groups)):
         sources = {param: index for index, group in enumerate(groups) for param in group["params"]}
         build.memory(_Frozen).source_groups = sources
     return build.proceed()
 
 
-def note_frozen(backward: Call, optimizer: OptimizerAdapter) -> object:
-    backward.memory(_Frozen).look(optimizer)
+def note_frozen(backward: Call, adapter: OptimizerAdapter) -> object:
+    backward.memory(_Frozen).look(adapter)
     return backward.proceed()
 
 
-def reduce_newly_frozen(reduce: Call, optimizer: OptimizerAdapter) -> object:
+def reduce_newly_frozen(reduce: Call, adapter: OptimizerAdapter) -> object:
     """DeepSpeed asks requires_grad at the reduction, and forgets what an earlier micro-batch has brought."""
-    throughout = reduce.memory(_Frozen).look(optimizer)
-    frozen = [param for param in optimizer.parameters() if not param.requires_grad]
+    throughout = reduce.memory(_Frozen).look(adapter)
+    frozen = [param for param in adapter.parameters() if not param.requires_grad]
     if len(frozen) == len(throughout):
         return reduce.proceed()
     known = set(throughout)
     newly = [param for param in frozen if param not in known]
-    if not optimizer.partitioned:  # or the reduction would give zeros to one that no rank has used
-        used = parallel.max_over_replicas(optimizer.engine, [param.grad is not None for param in newly])
+    if not adapter.partitioned:  # or the reduction would give zeros to one that no rank has used
+        used = parallel.max_over_replicas(adapter.engine, [param.grad is not None for param in newly])
         newly = [param for param, was_used in zip(newly, used) if was_used]
     if newly:
         reduce.acted()
@@ -102,58 +105,58 @@ def reduce_newly_frozen(reduce: Call, optimizer: OptimizerAdapter) -> object:
         return reduce.proceed()
 
 
-def start_afresh(step: Call, optimizer: OptimizerAdapter) -> object:
+def start_afresh(step: Call, adapter: OptimizerAdapter) -> object:
     step.memory(_Frozen).throughout = None
     return step.proceed()
 
 
-def leave_out_frozen(step: Call, optimizer: OptimizerAdapter) -> object:
+def leave_out_frozen(step: Call, adapter: OptimizerAdapter) -> object:
     memory = step.memory(_Frozen)
-    frozen, memory.throughout, memory.slices = memory.look(optimizer), None, {}
+    frozen, memory.throughout, memory.slices = memory.look(adapter), None, {}
     memory.large = False
-    if not optimizer.partitioned:
+    if not adapter.partitioned:
         frozen = [param for param in frozen if param.grad is None]  # a script may set one by hand
     if frozen:
         step.acted()
-        optimizer.discard_gradients(frozen)
+        adapter.discard_gradients(frozen)
         memory.large, held = sum(map(full_size, frozen)) > SMALL, set(frozen)
-        for piece in optimizer.master_slices:
+        for piece in adapter.master_slices:
             if piece.param in held:
                 memory.slices.setdefault(piece.master, []).append(piece)
     with ExitStack() as stack:
-        if isinstance(optimizer, Zero3Adapter):
+        if isinstance(adapter, Zero3Adapter):
             # Only during the step: a checkpoint must keep the layout that stock DeepSpeed expects.
             if memory.source_groups:
-                stack.enter_context(optimizer.groups_taken_from(memory.source_groups))
+                stack.enter_context(adapter.groups_taken_from(memory.source_groups))
             if frozen:
-                stack.enter_context(optimizer.weights_copied_after_step())
+                stack.enter_context(adapter.weights_copied_after_step())
         return step.proceed()
 
 
-def hold_frozen_slices(step: Call, optimizer: OptimizerAdapter) -> object:
+def hold_frozen_slices(step: InnerStep, adapter: OptimizerAdapter) -> object:
     memory = step.memory(_Frozen)
     if not (memory.slices or memory.large):
         return step.proceed()
-    compresses = type(optimizer.inner).__name__.lower() in ONEBIT_OPTIMIZERS  # moves a tensor without a gradient too
-    if optimizer.family is Family.UNFUSED and not step.kwargs and not compresses:
+    # A 1-bit optimizer moves a tensor without a gradient too.
+    if adapter.family is Family.UNFUSED and not step.hands_over_scale and not adapter.kind.compresses:
         for master in memory.slices:
             master.grad = None  # a tensor of its own, which the optimizer then passes over
         return step.proceed()
-    elementwise = all(map(steps_elementwise, optimizer.inner_optimizers))
+    elementwise = all(map(steps_elementwise, adapter.inner_optimizers))
     if memory.large and not elementwise and not memory.told_of_copy:
         memory.told_of_copy = True
         messages.warn(
-            f"{type(optimizer.inner).__name__} cannot step a part of a flat buffer. To hold the frozen parameters "
+            f"{type(adapter.inner).__name__} cannot step a part of a flat buffer. To hold the frozen parameters "
             "still, each step copies their weights and optimizer state to host memory and back. To avoid that, leave "
             "them out of the optimizer, or set disable=frozen-params and let them drift."
         )
     # Innermost, since everybody else knows the masters and not their parts.
-    return step.proceed_within(_held_still(optimizer, memory, elementwise))
+    return step.proceed_within(_held_still(adapter, memory, elementwise))
 
 
 @contextmanager
-def _held_still(optimizer: OptimizerAdapter, memory: _Frozen, elementwise: bool) -> Iterator[None]:
-    groups = [(inner, group) for inner in optimizer.inner_optimizers for group in inner.param_groups]
+def _held_still(adapter: OptimizerAdapter, memory: _Frozen, elementwise: bool) -> Iterator[None]:
+    groups = [(inner, group) for inner in adapter.inner_optimizers for group in inner.param_groups]
     with ExitStack() as stack:
         for inner, group in groups:
             for master in [each for each in group["params"] if each in memory.slices]:
@@ -171,30 +174,26 @@ def _held_still(optimizer: OptimizerAdapter, memory: _Frozen, elementwise: bool)
 
 def hooks_for(run: Run) -> Hooks:
     # A bare loss.backward() comes only to the epilogue.
-    hooks: dict[Seam, Hook] = {Seam.BACKWARD: note_frozen, Seam.BACKWARD_EPILOGUE: note_frozen}
+    hooks = [seams.BACKWARD.on(note_frozen), seams.BACKWARD_EPILOGUE.on(note_frozen)]
     if run.family is Family.PLAIN or run.family in HALF_FAMILIES:
-        hooks[Seam.ALLREDUCE] = reduce_newly_frozen
-    elif run.family is Family.ZERO3 or (run.stage == 1 and run.overlap_comm):
-        hooks[Seam.REDUCE] = reduce_newly_frozen
+        hooks.append(seams.ALLREDUCE.on(reduce_newly_frozen))
     else:
-        hooks[Seam.REDUCE] = note_frozen
+        asks_requires_grad = run.family is Family.ZERO3 or (run.stage == 1 and run.overlap_comm)
+        hooks.append(seams.REDUCE.on(reduce_newly_frozen if asks_requires_grad else note_frozen))
     if run.family is Family.PLAIN:
-        return {**hooks, Seam.MODEL_STEP: start_afresh}
-    build = note_source_groups if run.family is Family.ZERO3 else keep_frozen_groups
-    return {
-        **hooks,
-        Seam.OPTIMIZER_INIT: build,
-        Seam.OPTIMIZER_STEP: leave_out_frozen,
-        Seam.INNER_STEP: hold_frozen_slices,
-    }
+        return [*hooks, seams.MODEL_STEP.on(start_afresh)]
+    return [
+        *hooks,
+        seams.OPTIMIZER_INIT.on(note_source_groups if run.family is Family.ZERO3 else keep_frozen_groups),
+        seams.OPTIMIZER_STEP.on(leave_out_frozen),
+        seams.INNER_STEP.on(hold_frozen_slices),
+    ]
 
 
 PATCH = Patch(
     name="frozen-params",
     summary="Frozen parameters keep moving, and an all-frozen group crashes or shifts the learning rates.",
-    releases=EVERY_RELEASE,
-    trigger="every run",
-    needed=lambda run: True,
-    hooks=hooks_for,
+    affects=(Affected(EVERY_RELEASE, "every run", lambda run: True, hooks_for),),
     occasion="the optimizer holds a frozen parameter",
+    does=(Job.HOLD_FROZEN,),
 )

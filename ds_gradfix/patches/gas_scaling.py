@@ -5,52 +5,51 @@ We divide it once, at the loss, and switch off each of DeepSpeed's own ways of d
 
 from __future__ import annotations
 
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call, Hooks
-from ..compat.engines import compiles_reduction
-from ..compat.seams import Seam
-from ..compat.shadow import shadowed
-from ..facts import Run
-from .patch import Patch
+from ..compat.call import Call
+from ..compat.calls import (
+    Backward,
+    OutputGradient,
+)
+from .patch import Affected, Patch
 
 # Shared by all engines, since one engine's loss can pass through another's output. Autograd has its own threads.
 _backwards_under_way: list[Call] = []
 
 
-def divide_once(backward: Call, optimizer: OptimizerAdapter) -> object:
-    engine = optimizer.engine
-    if compiles_reduction(engine):
+def divide_once(backward: Backward, adapter: OptimizerAdapter) -> object:
+    engine = adapter.engine
+    if engine.compiles_reduction:
         return backward.proceed()
-    steps, override = engine.gradient_accumulation_steps(), engine.scale_wrt_gas
-    if steps > 1 and (backward.argument("scale_wrt_gas", True) if override is None else override):
-        backward.replace("loss", backward.argument("loss").float() / steps)
+    steps, override = engine.accumulation_steps, engine.division_override
+    if backward.divides if override is None else override:
+        backward.loss = backward.loss.float() / steps
         backward.acted()
-    backward.replace("scale_wrt_gas", False)
+    backward.divides = False
     _backwards_under_way.append(backward)
     try:
-        with shadowed(engine, scale_wrt_gas=None):
+        with engine.without_division_override():
             return backward.proceed()
     finally:
         _backwards_under_way.remove(backward)
 
 
-def leave_divided_gradient(divide: Call, optimizer: OptimizerAdapter) -> object:
-    """A bare loss.backward() is left to DeepSpeed."""
-    return divide.first if _backwards_under_way else divide.proceed()
-
-
-def hooks_for(run: Run) -> Hooks:
-    if run.pipeline:  # earlier stages receive gradients that the last one has divided
-        return {Seam.BACKWARD: divide_once, Seam.OUTPUT_GRADIENT: lambda divide, optimizer: divide.first}
-    return {Seam.BACKWARD: divide_once, Seam.OUTPUT_GRADIENT: leave_divided_gradient}
+def leave_divided_gradient(divide: OutputGradient, adapter: OptimizerAdapter) -> object:
+    """A bare loss.backward() is left to DeepSpeed. In a pipeline, the last stage has divided for all."""
+    return divide.gradient if _backwards_under_way or adapter.engine.is_pipeline else divide.proceed()
 
 
 PATCH = Patch(
     name="gas-scaling",
     summary="The gradient, or a part of it, is off by the number of accumulation steps.",
-    releases=(">=0.16.0",),
-    trigger="gradient accumulation",
-    needed=lambda run: run.accumulation_steps > 1,
-    hooks=hooks_for,
+    affects=(
+        Affected(
+            (">=0.16.0",),
+            "gradient accumulation",
+            lambda run: run.accumulation_steps > 1,
+            [seams.BACKWARD.on(divide_once), seams.OUTPUT_GRADIENT.on(leave_divided_gradient)],
+        ),
+    ),
     occasion="the run uses Trainer, no_sync, a pipeline, or a loss term from outside the forward",
 )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..compat.seams import Seam
 from ..compat.shadow import shadowed
-from ..facts import HALF_FAMILIES, ONEBIT_OPTIMIZERS, Family, Run
-from .patch import EVERY_RELEASE, Patch
+from ..facts import HALF_FAMILIES, ZERO_FAMILIES, Family
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def allocate_only(inner: Any, step: Callable[[], object]) -> None:
@@ -28,31 +28,40 @@ def allocate_only(inner: Any, step: Callable[[], object]) -> None:
             counters["step"] *= 0
 
 
-def neutralise_dummy_step(initialize: Call, optimizer: OptimizerAdapter) -> object:
-    inner, real_step = optimizer.inner, optimizer.inner.step
+def neutralise_dummy_step(initialize: Call, adapter: OptimizerAdapter) -> object:
+    inner, real_step = adapter.inner, adapter.inner.step
 
     def dummy_step() -> None:
         initialize.acted()
         # The partitioned wrappers link to the state straight away. The others can wait for the first real step.
-        if optimizer.partitioned:
+        if adapter.partitioned:
             allocate_only(inner, real_step)
 
     with shadowed(inner, step=dummy_step):
         return initialize.proceed()
 
 
-def needed(run: Run) -> bool:
-    if run.optimizer in ONEBIT_OPTIMIZERS:
-        return False  # their first step only sets up communication, and they need it
-    return run.family in HALF_FAMILIES or (run.family is not Family.PLAIN and run.on("<=0.13.1"))
-
+# The first step of a 1-bit optimizer only sets up its communication, and it needs that.
+_HOOKS = [seams.INIT_STATES.on(neutralise_dummy_step)]
 
 PATCH = Patch(
     name="init-step",
     summary="A dummy step in initialize() decays the weights and puts the optimizer's step count one ahead.",
-    releases=EVERY_RELEASE,
-    trigger="fp16 or bf16 without ZeRO, and up to 0.13.1 ZeRO too",
-    needed=needed,
-    hooks={Seam.INIT_STATES: neutralise_dummy_step},
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "fp16 or bf16 without ZeRO",
+            lambda run: run.family in HALF_FAMILIES and not run.kind.compresses,
+            _HOOKS,
+            name="fp16 wrappers",
+        ),
+        Affected(
+            (">=0.12.3,<=0.13.1",),
+            "ZeRO or BF16_Optimizer",
+            lambda run: run.family in (*ZERO_FAMILIES, Family.BF16) and not run.kind.compresses,
+            _HOOKS,
+            name="partitioned",
+        ),
+    ),
     occasion="the optimizer has weight decay or counts its steps, as Adam does",
 )

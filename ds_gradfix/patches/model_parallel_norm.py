@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-from ..facts import Family, Run
+from ..facts import Family
 from . import whole_norm
-from .patch import EVERY_RELEASE, Patch
-
-
-def needed(run: Run) -> bool:
-    if run.family is Family.PLAIN:
-        return run.pipeline
-    miscounts = run.family is Family.UNFUSED or (run.family is Family.FUSED and run.on("<=0.14.1"))
-    return miscounts and (run.pipeline or run.tensor_parallel)
-
+from .patch import EVERY_RELEASE, Affected, Patch
 
 PATCH = Patch(
     name="model-parallel-norm",
     summary="The norm misses later pipeline stages or counts copies of a parameter twice, and so does clipping.",
-    releases=EVERY_RELEASE,
-    trigger="a pipeline or tensor parallelism, without ZeRO",
-    needed=needed,
-    hooks=whole_norm.HOOKS,
+    affects=(
+        Affected(
+            whole_norm.RELEASES_THAT_CLIP,
+            "a pipeline in fp32 without ZeRO",
+            lambda run: run.family is Family.PLAIN and run.pipeline,
+            whole_norm.HOOKS,
+            name="plain",
+        ),
+        Affected(
+            EVERY_RELEASE,
+            "a pipeline or tensor parallelism under FP16_UnfusedOptimizer",
+            lambda run: run.family is Family.UNFUSED and (run.pipeline or run.tensor_parallel),
+            whole_norm.HOOKS,
+            name="unfused",
+        ),
+        Affected(
+            (">=0.12.3,<=0.14.1",),
+            "a pipeline or tensor parallelism under FP16_Optimizer",
+            lambda run: run.family is Family.FUSED and (run.pipeline or run.tensor_parallel),
+            whole_norm.HOOKS,
+            name="fused",
+        ),
+    ),
 )

@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..compat.seams import Seam
+from ..compat.calls import (
+    AllreduceExperts,
+)
 from ..facts import ZERO_FAMILIES
-from .patch import EVERY_RELEASE, Patch
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
 @dataclass
@@ -23,7 +26,7 @@ class _Reduced:
         self.gradients, self.set_aside = [], []
 
 
-def set_reduced_part_aside(backward: Call, optimizer: OptimizerAdapter) -> object:
+def set_reduced_part_aside(backward: Call, adapter: OptimizerAdapter) -> object:
     memory = backward.memory(_Reduced)
     if memory.gradients:
         memory.set_aside = [(gradient, gradient.clone()) for gradient in memory.gradients]
@@ -33,15 +36,15 @@ def set_reduced_part_aside(backward: Call, optimizer: OptimizerAdapter) -> objec
     return backward.proceed()
 
 
-def note_reduced(reduce: Call, optimizer: OptimizerAdapter) -> object:
+def note_reduced(reduce: AllreduceExperts, adapter: OptimizerAdapter) -> object:
     result = reduce.proceed()
     memory = reduce.memory(_Reduced)
     memory.put_back()
-    memory.gradients = [gradient.detach() for gradients in reduce.first.values() for gradient in gradients]
+    memory.gradients = [gradient.detach() for gradients in reduce.by_expert_group.values() for gradient in gradients]
     return result
 
 
-def start_afresh(call: Call, optimizer: OptimizerAdapter) -> object:
+def start_afresh(call: Call, adapter: OptimizerAdapter) -> object:
     call.memory(_Reduced).put_back()
     return call.proceed()
 
@@ -49,14 +52,18 @@ def start_afresh(call: Call, optimizer: OptimizerAdapter) -> object:
 PATCH = Patch(
     name="moe-accumulation",
     summary="The experts' earlier micro-batches are divided by the expert-parallel size again with each later one.",
-    releases=EVERY_RELEASE,
-    trigger="a mixture of experts without ZeRO",
-    needed=lambda run: run.moe and run.family not in ZERO_FAMILIES,
-    hooks={
-        Seam.BACKWARD: set_reduced_part_aside,
-        Seam.ALLREDUCE_EXPERTS: note_reduced,
-        Seam.MODEL_STEP: start_afresh,
-        Seam.ZERO_GRAD: start_afresh,
-    },
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "a mixture of experts without ZeRO",
+            lambda run: run.moe and run.family not in ZERO_FAMILIES,
+            [
+                seams.BACKWARD.on(set_reduced_part_aside),
+                seams.ALLREDUCE_EXPERTS.on(note_reduced),
+                seams.MODEL_STEP.on(start_afresh),
+                seams.ZERO_GRAD.on(start_afresh),
+            ],
+        ),
+    ),
     occasion="a step has several backwards that all count as the boundary",
 )

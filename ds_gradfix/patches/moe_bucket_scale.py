@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from ..compat.call import Call
-from ..compat.seams import Seam
+from ..compat import seams
+from ..compat.calls import (
+    ReduceSlices,
+)
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family
-from .patch import Patch
+from .patch import Affected, Patch
 
 
-def divide_once(reduce: Call, optimizer: Zero12Adapter) -> object:
+def divide_once(reduce: ReduceSlices, adapter: Zero12Adapter) -> object:
     """Only the caller that has already divided passes this argument."""
-    if reduce.argument("divide"):
-        reduce.replace("divide", False)
+    if reduce.divides:
+        reduce.divides = False
         reduce.acted()
     return reduce.proceed()
 
@@ -20,8 +22,12 @@ def divide_once(reduce: Call, optimizer: Zero12Adapter) -> object:
 PATCH = Patch(
     name="moe-bucket-scale",
     summary="Gradients that share a bucket with an expert's are too small by the number of ranks.",
-    releases=(">=0.12.4,<=0.13.0",),
-    trigger="a mixture of experts under ZeRO-1/2",
-    needed=lambda run: run.moe and run.family is Family.ZERO12,
-    hooks={Seam.REDUCE_SLICES: divide_once},
+    affects=(
+        Affected(
+            (">=0.12.4,<=0.13.0",),
+            "a mixture of experts under ZeRO-1/2",
+            lambda run: run.moe and run.family is Family.ZERO12,
+            [seams.REDUCE_SLICES.on(divide_once)],
+        ),
+    ),
 )

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.lazy import torch
-from ..compat.seams import Seam
-from ..compat.shadow import shadowed
-from .patch import Patch
+from ..compat.calls import (
+    Route,
+)
+from ..compat.experts import router_widening_a_copy
+from .patch import Affected, Patch
 
 
-def widen_a_copy(route: Call, optimizer: OptimizerAdapter) -> object:
-    linear = route.owner.wg
+def widen_a_copy(route: Route, adapter: OptimizerAdapter) -> object:
     route.acted()
-    with shadowed(linear, float=lambda: linear, forward=lambda x: torch.nn.functional.linear(x, linear.weight.float())):
+    with router_widening_a_copy(route.router):
         return route.proceed()
 
 
 PATCH = Patch(
     name="moe-gate",
     summary="The router's gradient is not reduced across the ranks.",
-    releases=(">=0.12.3,<=0.13.5",),
-    trigger="a mixture of experts in fp16 or bf16",
-    needed=lambda run: run.moe and run.precision != "fp32",
-    hooks={Seam.ROUTE: widen_a_copy},
+    affects=(
+        Affected(
+            (">=0.12.3,<=0.13.5",),
+            "a mixture of experts in fp16 or bf16",
+            lambda run: run.moe and run.precision != "fp32",
+            [seams.ROUTE.on(widen_a_copy)],
+        ),
+    ),
 )

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from ..facts import Family, Run
+from ..facts import Family
 from . import whole_norm
-from .patch import EVERY_RELEASE, Patch
-
-_AFFECTED = {Family.UNFUSED: EVERY_RELEASE[0], Family.PLAIN: "<0.20", Family.FUSED: "<0.20"}
-
-
-def needed(run: Run) -> bool:
-    return run.moe and run.family in _AFFECTED and run.on(_AFFECTED[run.family])
-
+from .patch import EVERY_RELEASE, Affected, Patch
 
 PATCH = Patch(
     name="moe-norm",
     summary="The norm of a mixture of experts is wrong, and so is its clipping.",
-    releases=EVERY_RELEASE,
-    trigger="a mixture of experts without ZeRO",
-    needed=needed,
-    hooks=whole_norm.HOOKS,
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "a mixture of experts under FP16_UnfusedOptimizer",
+            lambda run: run.moe and run.family is Family.UNFUSED,
+            whole_norm.HOOKS,
+            name="unfused",
+        ),
+        Affected(
+            (">=0.12.3,<0.20",),
+            "a mixture of experts in fp32 without ZeRO, or under FP16_Optimizer",
+            lambda run: run.moe and run.family in (Family.PLAIN, Family.FUSED),
+            whole_norm.HOOKS,
+            name="plain or fused",
+        ),
+    ),
 )

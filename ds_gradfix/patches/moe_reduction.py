@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from ..compat.call import Call
-from ..compat.seams import Seam
+from ..compat import seams
+from ..compat.calls import (
+    Build,
+)
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family
-from .patch import EVERY_RELEASE, Patch
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
-def use_buckets(build: Call, optimizer: Zero12Adapter) -> object:
+def use_buckets(build: Build, adapter: Zero12Adapter) -> object:
     """Only the path through contiguous buckets knows the experts' process groups."""
-    build.replace("contiguous_gradients", True)
+    build.contiguous_gradients = True
     build.acted()
     return build.proceed()
 
@@ -19,10 +21,17 @@ def use_buckets(build: Call, optimizer: Zero12Adapter) -> object:
 PATCH = Patch(
     name="moe-reduction",
     summary="Each expert is trained on the mean gradient of different experts.",
-    releases=EVERY_RELEASE,
-    trigger="a mixture of experts under ZeRO-1, with contiguous_gradients off",
-    needed=lambda run: (
-        run.family is Family.ZERO12 and run.moe and run.stage == 1 and not (run.contiguous_gradients or run.offload)
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "a mixture of experts under ZeRO-1, with contiguous_gradients off",
+            lambda run: (
+                run.family is Family.ZERO12
+                and run.moe
+                and run.stage == 1
+                and not (run.contiguous_gradients or run.offload)
+            ),
+            [seams.OPTIMIZER_INIT.on(use_buckets, only=Zero12Adapter)],
+        ),
     ),
-    hooks={Seam.OPTIMIZER_INIT: use_buckets},
 )

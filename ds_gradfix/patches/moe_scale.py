@@ -4,49 +4,57 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compat import parallel
+from ..compat import parallel, seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call, Hooks
-from ..compat.lazy import dist
-from ..compat.seams import Seam
+from ..compat.calls import (
+    AllreduceExperts,
+    OfParameter,
+)
+from ..compat.experts import expert_parallel_size
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Run
-from .patch import Patch
+from ..facts import Family, Job
+from .patch import Affected, Patch
 
 
-def shrink(gradient: Any, expert_group: str, optimizer: OptimizerAdapter) -> None:
-    ranks = parallel.data_parallel_size(optimizer.engine)
-    gradient.detach().div_(ranks / dist.get_world_size(parallel.expert_replica_group(expert_group)))
+def shrink(gradient: Any, expert_group: str, adapter: OptimizerAdapter) -> None:
+    gradient.detach().div_(expert_parallel_size(adapter.engine, expert_group))
 
 
-def shrink_in_bucket(add: Call, optimizer: Zero12Adapter) -> object:
-    param = add.first
-    if parallel.is_expert(param) and (gradient := optimizer.gradient_of(param)) is not None:
-        shrink(gradient, param.group_name, optimizer)
+def shrink_in_bucket(add: OfParameter, adapter: Zero12Adapter) -> object:
+    param = add.param
+    if parallel.is_expert(param) and (gradient := adapter.gradient_of(param)) is not None:
+        shrink(gradient, parallel.expert_group_of(param), adapter)
         add.acted()
     return add.proceed()
 
 
-def shrink_before_allreduce(reduce: Call, optimizer: OptimizerAdapter) -> object:
-    for name, gradients in reduce.first.items():
+def shrink_before_allreduce(reduce: AllreduceExperts, adapter: OptimizerAdapter) -> object:
+    for name, gradients in reduce.by_expert_group.items():
         for gradient in gradients:
-            shrink(gradient, name, optimizer)
+            shrink(gradient, name, adapter)
     reduce.acted()
     return reduce.proceed()
-
-
-def hooks_for(run: Run) -> Hooks:
-    if run.family is Family.ZERO12:
-        return {Seam.ADD_TO_BUCKET: shrink_in_bucket}
-    return {Seam.ALLREDUCE_EXPERTS: shrink_before_allreduce}
 
 
 PATCH = Patch(
     name="moe-scale",
     summary="The experts' gradients are too large by the expert-parallel size.",
-    releases=(">=0.12.3,<=0.15.3",),
-    trigger="a mixture of experts",
-    needed=lambda run: run.moe and (run.family is Family.ZERO12 or run.on("<=0.14.0")),
-    hooks=hooks_for,
+    affects=(
+        Affected(
+            (">=0.12.3,<=0.15.3",),
+            "a mixture of experts under ZeRO-1/2",
+            lambda run: run.moe and run.family is Family.ZERO12,
+            [seams.ADD_TO_BUCKET.on(shrink_in_bucket)],
+            name="zero",
+        ),
+        Affected(
+            (">=0.12.3,<=0.14.0",),
+            "a mixture of experts without ZeRO-1/2",
+            lambda run: run.moe and run.family is not Family.ZERO12,
+            [seams.ALLREDUCE_EXPERTS.on(shrink_before_allreduce)],
+            name="without zero",
+        ),
+    ),
     harmless=False,
+    does=(Job.RESCALE_REDUCTION,),
 )

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from ..facts import Family
-from .patch import Patch
+from ..facts import Family, OptimizerKind
+from .patch import Affected, Patch
 
 PATCH = Patch(
     name="muon-reduction",
     summary="Muon orthogonalises a gradient that is only partly reduced, for each matrix that spans two ranks.",
-    releases=(">=0.17.6,<=0.19.2",),
-    trigger="Muon under ZeRO-1/2 with reduce_scatter",
-    needed=lambda run: run.optimizer == "muon" and run.family is Family.ZERO12 and run.reduce_scatter,
-    way_round='Set "reduce_scatter": false, or use DeepSpeed 0.20.3. Either way set "gradient_clipping": 0.',
+    affects=(
+        Affected(
+            (">=0.17.6,<=0.19.2",),
+            "Muon under ZeRO-1/2 with reduce_scatter",
+            lambda run: run.kind is OptimizerKind.MUON and run.family is Family.ZERO12 and run.reduce_scatter,
+        ),
+    ),
+    workaround='Set "reduce_scatter": false, or use DeepSpeed 0.20.3. Either way set "gradient_clipping": 0.',
 )

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..compat import seams
 from ..compat.call import Call
+from ..compat.calls import (
+    OfParameter,
+)
 from ..compat.offload import OffloadedSums
-from ..compat.seams import Seam
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family
-from .patch import Patch
+from ..facts import Family, Job
+from .patch import Affected, Patch
 
 
 class _Published(dict[Any, bool]):
@@ -21,11 +24,11 @@ class _Published(dict[Any, bool]):
     in_epilogue = False
 
 
-def accumulate(keep: Call, optimizer: Zero12Adapter) -> object:
-    sums = OffloadedSums(optimizer)
+def accumulate(keep: OfParameter, adapter: Zero12Adapter) -> object:
+    sums = OffloadedSums(adapter)
     if sums.tracks_parameters_itself:
         return keep.proceed()
-    param, boundary, memory = keep.first, optimizer.at_boundary, keep.memory(_Published)
+    param, boundary, memory = keep.param, adapter.at_boundary, keep.memory(_Published)
     published, memory[param] = memory.get(param), boundary
     if sums.sums_on_device(param):
         return keep.proceed()
@@ -38,15 +41,15 @@ def accumulate(keep: Call, optimizer: Zero12Adapter) -> object:
         return keep.proceed()
 
 
-def publish_the_rest(step: Call, optimizer: Zero12Adapter) -> object:
+def publish_the_rest(step: Call, adapter: Zero12Adapter) -> object:
     memory = step.memory(_Published)
     if parked := [param for param, published in memory.items() if not published]:
-        OffloadedSums(optimizer).hand_in_zeros(parked)
+        OffloadedSums(adapter).hand_in_zeros(parked)
     memory.clear()
     return step.proceed()
 
 
-def survive_epilogue(epilogue: Call, optimizer: Zero12Adapter) -> object:
+def survive_epilogue(epilogue: Call, adapter: Zero12Adapter) -> object:
     """Older releases call zero_grad() here, which is not the user's."""
     memory = epilogue.memory(_Published)
     memory.in_epilogue = True
@@ -56,7 +59,7 @@ def survive_epilogue(epilogue: Call, optimizer: Zero12Adapter) -> object:
         memory.in_epilogue = False
 
 
-def forget_finished_sums(zero_grad: Call, optimizer: Zero12Adapter) -> object:
+def forget_finished_sums(zero_grad: Call, adapter: Zero12Adapter) -> object:
     """After a boundary, the user's zero_grad() throws the batch away."""
     memory = zero_grad.memory(_Published)
     if not memory.in_epilogue and all(memory.values()):
@@ -67,14 +70,20 @@ def forget_finished_sums(zero_grad: Call, optimizer: Zero12Adapter) -> object:
 PATCH = Patch(
     name="offload-accumulation",
     summary="Micro-batches are dropped from the sum, or the previous step's are added to it.",
-    releases=(">=0.12.3,<0.20",),
-    trigger="ZeRO-1/2 with offload",
-    needed=lambda run: run.family is Family.ZERO12 and run.offload,
-    hooks={
-        Seam.KEEP_PARTITION: accumulate,
-        Seam.OPTIMIZER_STEP: publish_the_rest,
-        Seam.REDUCE_EPILOGUE: survive_epilogue,
-        Seam.ZERO_GRAD: forget_finished_sums,
-    },
+    affects=(
+        Affected(
+            (">=0.12.3,<0.20",),
+            "ZeRO-1/2 with offload",
+            lambda run: run.family is Family.ZERO12 and run.offload,
+            [
+                seams.KEEP_PARTITION.on(accumulate),
+                seams.OPTIMIZER_STEP.on(publish_the_rest, only=Zero12Adapter),
+                seams.REDUCE_EPILOGUE.on(survive_epilogue),
+                seams.ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
+            ],
+        ),
+    ),
     occasion="a step has several backwards",
+    does=(Job.ACCUMULATE,),
+    outside=(Job.CLEAR_STALE,),
 )

@@ -9,12 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from .. import messages
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call, Hooks
+from ..compat.call import Call
 from ..compat.onebit import OnebitOptimizer, Variance
-from ..compat.seams import Seam
-from ..facts import HALF_FAMILIES, ONEBIT_OPTIMIZERS, Family, Run
-from .patch import Patch
+from ..facts import HALF_FAMILIES, Family, Job, Run
+from .patch import Affected, Patch
 
 FLOOR = 0.01  # of the mean variance
 # The variance starts at 0 and has no bias correction. Frozen sooner, all of it is too small, which no floor repairs.
@@ -92,13 +92,13 @@ def _explanation(onebit: OnebitOptimizer, asked_freeze: int | None, raised: int,
     )
 
 
-def prepare_freeze(initialize: Call, optimizer: OptimizerAdapter) -> object:
-    _put_off_freeze(initialize, OnebitOptimizer(optimizer))  # before a checkpoint's step is compared with it
+def prepare_freeze(initialize: Call, adapter: OptimizerAdapter) -> object:
+    _put_off_freeze(initialize, OnebitOptimizer(adapter))  # before a checkpoint's step is compared with it
     return initialize.proceed()
 
 
-def step_on_floored_variance(step: Call, optimizer: OptimizerAdapter) -> object:
-    onebit = OnebitOptimizer(optimizer)
+def step_on_floored_variance(step: Call, adapter: OptimizerAdapter) -> object:
+    onebit = OnebitOptimizer(adapter)
     _put_off_freeze(step, onebit)  # fp32 has no earlier seam
     _keep_floor(step, onebit)  # a checkpoint may have brought a variance without one
     for gradient in onebit.wrongly_taken_for_reduced():  # or each rank would learn a variance of its own
@@ -112,9 +112,9 @@ def step_on_floored_variance(step: Call, optimizer: OptimizerAdapter) -> object:
     return result
 
 
-def step_on_rescaled_variance(step: Call, optimizer: OptimizerAdapter) -> object:
+def rescale_loaded_variance(step: Call, adapter: OptimizerAdapter) -> object:
     """Stock builds the variance from gradients too small by the loss scale. Frozen, it cannot follow repaired ones."""
-    onebit = OnebitOptimizer(optimizer)
+    onebit = OnebitOptimizer(adapter)
     just_loaded = onebit.compressing and not step.memory(_Memory).has_checked(onebit.variances())
     if just_loaded and (shortfall := float(f"{onebit.variance_shortfall():.2g}")) > _LARGEST_SHORTFALL:
         for variance in onebit.variances():
@@ -124,23 +124,35 @@ def step_on_rescaled_variance(step: Call, optimizer: OptimizerAdapter) -> object
         step.acted()
         messages.warn(
             f"The checkpoint's variance was multiplied by {shortfall:g}, to fit the gradients. It was probably saved "
-            "without the fp16-loss-scale patch. The factor is an estimate from one batch, so watch the loss."
+            "by stock DeepSpeed, which does not scale the loss. "
+            "The factor is an estimate from one batch, so watch the loss."
         )
-    return step_on_floored_variance(step, optimizer)
+    return step.proceed()
 
 
-def hooks_for(run: Run) -> Hooks:
-    stock_is_unscaled = run.precision == "fp16" and run.on(">=0.18.3")
-    inner_step = step_on_rescaled_variance if stock_is_unscaled else step_on_floored_variance
-    return {Seam.INIT_STATES: prepare_freeze, Seam.INNER_STEP: inner_step}
+def _compresses(run: Run) -> bool:
+    return run.kind.compresses and run.family in (Family.PLAIN, *HALF_FAMILIES)
 
 
 PATCH = Patch(
     name="onebit-variance",
     summary="After an early freeze, weights with almost no variance take enormous steps, and the loss turns NaN.",
-    releases=(">=0.12.3,<=0.19.6",),
-    trigger="1-bit Adam, 0/1 Adam or 1-bit LAMB",
-    needed=lambda run: run.optimizer in ONEBIT_OPTIMIZERS and run.family in (Family.PLAIN, *HALF_FAMILIES),
-    hooks=hooks_for,
+    affects=(
+        Affected(
+            (">=0.18.3,<=0.19.6",),
+            "a 1-bit optimizer in fp16 that resumes from stock's checkpoint",
+            lambda run: _compresses(run) and run.precision == "fp16",
+            [seams.INNER_STEP.on(rescale_loaded_variance)],
+            name="unscaled checkpoint",
+        ),
+        Affected(
+            (">=0.12.3,<=0.19.6",),
+            "1-bit Adam, 0/1 Adam or 1-bit LAMB",
+            _compresses,
+            [seams.INIT_STATES.on(prepare_freeze), seams.INNER_STEP.on(step_on_floored_variance)],
+            name="floor",
+        ),
+    ),
     occasion="compression starts while some weights have had little or no gradient",
+    outside=(Job.HOLD_FROZEN,),  # which would take the floor off a frozen parameter again
 )

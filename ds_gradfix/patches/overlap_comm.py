@@ -9,16 +9,16 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from ..compat import streams
-from ..compat.call import Call, Hooks
+from ..compat import seams, streams
+from ..compat.call import Call
+from ..compat.calls import (
+    OfParameter,
+    ReduceBucket,
+)
 from ..compat.lazy import accelerator
-from ..compat.seams import Seam
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Run, within
-from .patch import EVERY_RELEASE, Patch
-
-# Emptying a bucket rewinds it to its first buffer, so the two never alternate.
-_REWINDING = ">=0.17.2,<=0.18.4"
+from ..facts import Family, Job, Run
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
 class _Order:
@@ -30,7 +30,7 @@ class _Order:
         self.until_added: ExitStack | None = None
 
 
-def note_producer(add: Call, optimizer: Zero12Adapter) -> object:
+def note_producer(add: OfParameter, adapter: Zero12Adapter) -> object:
     order = add.memory(_Order)
     stream = order.current_stream()
     if stream not in order.producers:
@@ -39,7 +39,7 @@ def note_producer(add: Call, optimizer: Zero12Adapter) -> object:
             order.writable = streams.event_on(stream)  # the buffers may just have been allocated on this stream
         else:
             stream.wait_event(order.writable)
-    order.incoming = add.first
+    order.incoming = add.param
     try:
         return add.proceed()
     finally:
@@ -49,12 +49,12 @@ def note_producer(add: Call, optimizer: Zero12Adapter) -> object:
             order.until_added = None
 
 
-def hand_over(reduce: Call, optimizer: Zero12Adapter) -> object:
-    order, reduction = reduce.memory(_Order), streams.reduction_stream(optimizer)
+def hand_over(reduce: Call, adapter: Zero12Adapter) -> object:
+    order, reduction = reduce.memory(_Order), streams.reduction_stream(adapter)
     if reduction is not None:
         for producer in order.producers:
             reduction.wait_stream(producer)
-        for gradient in streams.oversized_gradients(optimizer):
+        for gradient in streams.oversized_gradients(adapter):
             gradient.record_stream(reduction)
         reduce.acted()
     if reduction is None or order.incoming is None:  # the last bucket: DeepSpeed drains the device after it
@@ -65,32 +65,44 @@ def hand_over(reduce: Call, optimizer: Zero12Adapter) -> object:
     return reduce.proceed()
 
 
-def hand_over_and_alternate(reduce: Call, optimizer: Zero12Adapter) -> object:
+def alternate_buffers(reduce: ReduceBucket, adapter: Zero12Adapter) -> object:
+    """Emptying a bucket rewinds it to its first buffer, so the two never alternate."""
     order = reduce.memory(_Order)
-    if order.incoming is None or streams.reduction_stream(optimizer) is None:
-        return hand_over(reduce, optimizer)
-    with streams.buffers_alternating(optimizer, order.incoming):
-        result = hand_over(reduce, optimizer)
+    if order.incoming is None or streams.reduction_stream(adapter) is None:
+        return reduce.proceed()
+    with streams.buffers_alternating(adapter, order.incoming):
+        result = reduce.proceed()
     # To hide the rewind, the caller next waits for the reduction that it has just queued. Let it wait for itself.
     order.until_added = ExitStack()
-    order.until_added.enter_context(streams.reduction_stream_replaced(optimizer, order.current_stream()))
+    order.until_added.enter_context(streams.reduction_stream_replaced(adapter, order.current_stream()))
     return result
 
 
-def hooks_for(run: Run) -> Hooks:
-    if not streams.streams_need_ordering():
-        return {}
-    rewinds = within(run.release, _REWINDING)
-    return {Seam.ADD_TO_BUCKET: note_producer, Seam.REDUCE_BUCKET: hand_over_and_alternate if rewinds else hand_over}
+def _overlaps(run: Run) -> bool:
+    # Offload turns contiguous gradients on. Without them, DeepSpeed drains the device for each bucket.
+    return run.family is Family.ZERO12 and run.overlap_comm and (run.contiguous_gradients or run.offload)
 
 
 PATCH = Patch(
     name="overlap-comm",
     summary="Gradients are overwritten while they are being reduced, which gives NaN or finite wrong updates.",
-    releases=EVERY_RELEASE,
-    trigger="ZeRO-1/2 with overlap_comm and contiguous gradients",
-    # Offload turns contiguous gradients on. Without them, DeepSpeed drains the device for each bucket.
-    needed=lambda run: run.family is Family.ZERO12 and run.overlap_comm and (run.contiguous_gradients or run.offload),
-    hooks=hooks_for,
+    affects=(
+        Affected(
+            (">=0.17.2,<=0.18.4",),
+            "ZeRO-1/2 with overlap_comm and a full bucket",
+            _overlaps,
+            streams.where_needed(seams.REDUCE_BUCKET.on(alternate_buffers)),
+            name="rewind",
+            exact=True,
+        ),
+        Affected(
+            EVERY_RELEASE,
+            "ZeRO-1/2 with overlap_comm and contiguous gradients",
+            _overlaps,
+            streams.where_needed(seams.ADD_TO_BUCKET.on(note_producer), seams.REDUCE_BUCKET.on(hand_over)),
+            name="order",
+        ),
+    ),
     occasion="one stream falls behind another",
+    outside=(Job.RESCALE_REDUCTION,),  # the streams are ordered behind whatever is written
 )

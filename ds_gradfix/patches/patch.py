@@ -2,31 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
-from ..compat.call import Hooks
-from ..facts import OLDEST_RELEASE, Run
+from ..compat.seams import Hooks
+from ..facts import OLDEST_RELEASE, Job, Run, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
+
+
+@dataclass(frozen=True)
+class Affected:
+    """Some releases, the runs that meet the defect on them, and the hooks that repair those."""
+
+    releases: tuple[str, ...]  # version ranges; open-ended while the newest release has the defect
+    condition: str  # `when` in words
+    when: Callable[[Run], bool]  # it never looks at the release, or the matrix could not see that range
+    hooks: Hooks | Callable[[Run], Hooks] = ()
+    name: str = ""  # where a patch has several; its scenarios say which one they prove
+    exact: bool = False  # the hooks fit only these releases' code, so no neighbour gets them, and `enable` does not
+
+    def covers(self, release: str, forced: bool = False) -> bool:
+        return within(release, *self.releases) if self.exact else forced or may_be_within(release, *self.releases)
 
 
 @dataclass(frozen=True)
 class Patch:
     name: str
     summary: str  # the effect on training, in one sentence
-    releases: tuple[str, ...]  # version ranges; open-ended while the newest release has the defect
-    trigger: str  # `needed` in words
-    needed: Callable[[Run], bool]
-    hooks: Hooks | Callable[[Run], Hooks] | None = None  # None for a defect that is only reported
+    affects: tuple[Affected, ...]  # the hooks of an earlier one stand outside those of a later one
     occasion: str = ""  # what must also happen in the run, if the config alone does not bring the defect about
-    requires: tuple[str, ...] = ()  # patches without which this one is unsafe
-    way_round: str = ""  # what a user can do instead, where there are no hooks
+    workaround: str = ""  # given only for a defect that is reported, and not repaired
     harmless: bool = True  # it leaves a release right that already has the fix
+    does: tuple[Job, ...] = ()
+    outside: tuple[Job, ...] = ()  # on a shared seam, its hooks must run around those that do these
+    needs: tuple[Job, ...] = ()  # it is unsafe if a patch that does one of these is disabled
 
     @property
     def repairs(self) -> bool:
-        return self.hooks is not None
+        return not self.workaround
 
-    def hooks_for(self, run: Run) -> Hooks:
-        return self.hooks(run) if callable(self.hooks) else self.hooks or {}
+    @cached_property
+    def releases(self) -> tuple[str, ...]:
+        """The ranges of all that it affects, without those that lie inside another."""
+        ranges = dict.fromkeys(text for each in self.affects for text in each.releases)
+        members = {text: {release for release in tested_releases() if within(release, text)} for text in ranges}
+        widest = [text for text in ranges if not any(members[text] < other for other in members.values())]
+        return tuple(sorted(widest, key=lambda text: [release not in members[text] for release in tested_releases()]))
+
+    @cached_property
+    def trigger(self) -> str:
+        return in_words(self.affects)
+
+    def needed(self, run: Run) -> bool:
+        return any(each.covers(run.release) and each.when(run) for each in self.affects)
+
+
+def in_words(affects: Iterable[Affected]) -> str:
+    return ", or ".join(each.condition for each in affects)
+
+
+def hooks_of(affects: Iterable[Affected], run: Run) -> Hooks:
+    """A hook that several of them share is there once."""
+    hooks = (hook for each in affects for hook in (each.hooks(run) if callable(each.hooks) else each.hooks))
+    return list(dict.fromkeys(hooks))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.reported_norm import ReportedNorm
-from ..compat.seams import Seam
-from .patch import EVERY_RELEASE, Patch
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
-def report_true_norm(step: Call, optimizer: OptimizerAdapter) -> object:
+def report_true_norm(step: Call, adapter: OptimizerAdapter) -> object:
     result = step.proceed()
-    before, after = optimizer.norms()
+    before, after = adapter.step.norms()
     norm = after if step.settings.grad_norm == "post_clip" else before
-    optimizer.publish_norm(None if norm is None else ReportedNorm(norm))
+    adapter.engine.publish_norm(None if norm is None else ReportedNorm(norm))
     step.acted()
     return result
 
@@ -21,8 +21,5 @@ def report_true_norm(step: Call, optimizer: OptimizerAdapter) -> object:
 PATCH = Patch(
     name="post-clip-norm",
     summary="The reported gradient norm is not that of the gradient that was applied.",
-    releases=EVERY_RELEASE,
-    trigger="every run",
-    needed=lambda run: True,
-    hooks={Seam.MODEL_STEP: report_true_norm},
+    affects=(Affected(EVERY_RELEASE, "every run", lambda run: True, [seams.MODEL_STEP.on(report_true_norm)]),),
 )

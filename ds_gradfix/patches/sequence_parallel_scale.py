@@ -5,21 +5,25 @@ A script may already allow for that in its loss, which cannot be seen from here.
 
 from __future__ import annotations
 
-from ..facts import Family, Run
-from .patch import Patch
-
-
-def needed(run: Run) -> bool:
-    if run.family is Family.ZERO3:
-        return run.sequence_parallel
-    return run.sequence_parallel and run.family is not Family.ZERO12 and run.on("<=0.14.2")
-
+from ..facts import ZERO_FAMILIES, Family
+from .patch import Affected, Patch
 
 PATCH = Patch(
     name="sequence-parallel-scale",
     summary="Gradients are smaller than under ZeRO-1/2 by the sequence-parallel size.",
-    releases=(">=0.12.3,<=0.19.9",),
-    trigger="sequence parallelism with ZeRO-3, and up to 0.14.2 without ZeRO",
-    needed=needed,
-    way_round="Use ZeRO-2 or DeepSpeed 0.20.3. If your loss allows for it, set disable=sequence-parallel-scale.",
+    affects=(
+        Affected(
+            (">=0.12.3,<=0.19.9",),
+            "sequence parallelism with ZeRO-3",
+            lambda run: run.sequence_parallel and run.family is Family.ZERO3,
+            name="zero3",
+        ),
+        Affected(
+            (">=0.12.3,<=0.14.2",),
+            "sequence parallelism without ZeRO",
+            lambda run: run.sequence_parallel and run.family not in ZERO_FAMILIES,
+            name="without zero",
+        ),
+    ),
+    workaround="Use ZeRO-2 or DeepSpeed 0.20.3. If your loss allows for it, set disable=sequence-parallel-scale.",
 )

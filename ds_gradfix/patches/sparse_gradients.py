@@ -2,44 +2,61 @@
 
 from __future__ import annotations
 
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call, Hook, Hooks
-from ..compat.half import UnfusedAdapter
-from ..compat.seams import Seam
-from ..facts import Family, Run
+from ..compat.call import Call
+from ..compat.calls import (
+    Clip,
+    CombineNorms,
+)
+from ..compat.half import HalfAdapter, UnfusedAdapter
+from ..compat.plain import PlainAdapter
+from ..facts import Family
 from . import whole_norm
-from .patch import EVERY_RELEASE, Patch
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
-def if_any_is_sparse(hook: Hook) -> Hook:
-    def choose(call: Call, optimizer: OptimizerAdapter) -> object:
-        sparse = any(gradient.is_sparse for _, gradient in optimizer.pending_gradients())
-        return hook(call, optimizer) if sparse else call.proceed()
-
-    return choose
+def _any_is_sparse(adapter: OptimizerAdapter) -> bool:
+    """The stages of a pipeline would differ on this. They all get the whole norm in any case."""
+    return not adapter.engine.is_pipeline and any(each.values.is_sparse for each in adapter.step.gradients())
 
 
-def unscale_and_clip(step: Call, optimizer: UnfusedAdapter) -> object:
+def clip_if_sparse(clip: Clip, adapter: PlainAdapter) -> object:
+    return whole_norm.clip_by_whole_norm(clip, adapter) if _any_is_sparse(adapter) else clip.proceed()
+
+
+def measure_if_sparse(combine: CombineNorms, adapter: HalfAdapter) -> object:
+    return whole_norm.supply_whole_norm(combine, adapter) if _any_is_sparse(adapter) else combine.proceed()
+
+
+def unscale_and_clip(step: Call, adapter: UnfusedAdapter) -> object:
     """Made anew from the model's gradient, so a build that does scale it is left right."""
-    for piece in optimizer.master_slices:
+    for piece in adapter.master_slices:
         gradient = piece.param.grad
         if gradient is not None and gradient.is_sparse and piece.master.grad is not None:
-            factor = optimizer.clip_factor(optimizer.norms()[0] or 0.0) / optimizer.step_scale
+            factor = adapter.step.clip_factor(adapter.step.norms()[0] or 0.0) / adapter.step.loss_scale
             piece.master.grad = gradient.to(piece.master.dtype) * factor
     return step.proceed()
-
-
-def hooks_for(run: Run) -> Hooks:
-    hooks = {seam: if_any_is_sparse(hook) for seam, hook in whole_norm.HOOKS.items()}
-    return hooks if run.family is Family.PLAIN else {**hooks, Seam.INNER_STEP: unscale_and_clip}
 
 
 PATCH = Patch(
     name="sparse-gradients",
     summary="A sparse gradient is not clipped, and in fp16 keeps its loss scale.",
-    releases=EVERY_RELEASE,
-    trigger="fp32 with clipping, or half precision with another optimizer than FusedAdam, without ZeRO",
-    needed=lambda run: run.family is Family.UNFUSED or (run.family is Family.PLAIN and run.clipping),
-    hooks=hooks_for,
+    affects=(
+        Affected(
+            whole_norm.RELEASES_THAT_CLIP,
+            "fp32 without ZeRO, with clipping",
+            lambda run: run.family is Family.PLAIN and run.clipping,
+            [seams.PLAIN_CLIP.on(clip_if_sparse)],
+            name="plain",
+        ),
+        Affected(
+            EVERY_RELEASE,
+            "FP16_UnfusedOptimizer",
+            lambda run: run.family is Family.UNFUSED,
+            [seams.HALF_NORM.on(measure_if_sparse), seams.INNER_STEP.on(unscale_and_clip, only=UnfusedAdapter)],
+            name="unfused",
+        ),
+    ),
     occasion="an embedding has sparse=True",
 )

@@ -7,17 +7,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compat.call import Call, Hooks
-from ..compat.seams import Seam
+from ..compat import seams
+from ..compat.call import Call
+from ..compat.calls import (
+    Partition,
+)
 from ..compat.zero3 import Zero3Adapter
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Run
-from .patch import Patch
+from ..facts import Family, Job
+from .patch import Affected, Patch
 
 
-def clear_unwritten_slices(step: Call, optimizer: Zero12Adapter) -> object:
-    for piece in optimizer.master_slices:
-        if not optimizer.was_offloaded(piece.param):
+def clear_unwritten_slices(step: Call, adapter: Zero12Adapter) -> object:
+    for piece in adapter.master_slices:
+        if not adapter.was_offloaded(piece.param):
             piece.of(piece.master.grad).zero_()
             step.acted()
     return step.proceed()
@@ -30,60 +33,61 @@ class _Fresh(dict[int, bool]):
     """
 
 
-def overwrite_only_first(partition: Call, optimizer: Zero3Adapter) -> object:
+def overwrite_only_first(partition: Partition, adapter: Zero3Adapter) -> object:
     fresh = partition.memory(_Fresh)
-    params, gradients = partition.argument("params_to_release"), partition.argument("grad_partitions")
+    params, gradients = partition.params, partition.gradients
     keys = list(map(id, params))
     seen = list(map(fresh.__contains__, keys))
-    fresh.update(dict.fromkeys(keys, optimizer.at_boundary))
+    fresh.update(dict.fromkeys(keys, adapter.at_boundary))
     if len(set(seen)) == 1:  # the usual bucket, which need not be split
-        with optimizer.accumulating(seen[0]):
+        with adapter.accumulating(seen[0]):
             return partition.proceed()
     buffers: list[Any] = []
     for add in sorted(set(seen)):
-        partition.replace("params_to_release", [each for each, known in zip(params, seen) if known == add])
-        partition.replace("grad_partitions", [each for each, known in zip(gradients, seen) if known == add])
-        with optimizer.accumulating(add):
+        partition.params = [each for each, known in zip(params, seen) if known == add]
+        partition.gradients = [each for each, known in zip(gradients, seen) if known == add]
+        with adapter.accumulating(add):
             buffers += partition.proceed() or ()
     return buffers
 
 
-def complete_gradients(step: Call, optimizer: Zero3Adapter) -> object:
+def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
     fresh = step.memory(_Fresh)
     # With nothing at all noted, the gradients came by a path that we do not see, such as DeepCompile's.
-    if fresh and optimizer.offloads:
-        if missing := [param for param in optimizer.parameters() if not fresh.get(id(param))]:
-            optimizer.hand_in_zeros(missing)
+    if fresh and adapter.offloads:
+        if missing := [param for param in adapter.parameters() if not fresh.get(id(param))]:
+            adapter.hand_in_zeros([param for param in missing if id(param) in fresh])
+            adapter.clear_offloaded([param for param in missing if id(param) not in fresh])
             step.acted()
-    elif 0 < len(fresh) < sum(map(len, optimizer.parameter_groups())):
-        for param in optimizer.parameters():
+    elif 0 < len(fresh) < sum(map(len, adapter.parameter_groups())):
+        for param in adapter.parameters():
             if id(param) not in fresh:
-                optimizer.gradient_buffers[param.ds_id].zero_()
+                adapter.gradient_buffer(param).zero_()
                 step.acted()
-    return start_afresh(step, optimizer)
+    return start_afresh(step, adapter)
 
 
-def start_afresh(call: Call, optimizer: Zero3Adapter) -> object:
+def start_afresh(call: Call, adapter: Zero3Adapter) -> object:
     call.memory(_Fresh).clear()
     return call.proceed()
-
-
-def hooks_for(run: Run) -> Hooks:
-    if run.family is Family.ZERO12:
-        return {Seam.OPTIMIZER_STEP: clear_unwritten_slices}
-    return {
-        Seam.PARTITION_GRADS: overwrite_only_first,
-        Seam.OPTIMIZER_STEP: complete_gradients,
-        Seam.ZERO_GRAD: start_afresh,
-    }
 
 
 PATCH = Patch(
     name="stale-gradients",
     summary="A parameter gets its previous gradient again, or loses its sum.",
-    releases=(">=0.12.3,<0.20",),
-    trigger="ZeRO-3, or offload",
-    needed=lambda run: run.family is Family.ZERO3 or run.offload,
-    hooks=hooks_for,
+    affects=(
+        Affected(
+            (">=0.12.3,<0.20",),
+            "ZeRO-3, or offload",
+            lambda run: run.family is Family.ZERO3 or run.offload,
+            [
+                seams.OPTIMIZER_STEP.on(clear_unwritten_slices, only=Zero12Adapter),
+                seams.PARTITION_GRADS.on(overwrite_only_first),
+                seams.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
+                seams.ZERO_GRAD.on(start_afresh, only=Zero3Adapter),
+            ],
+        ),
+    ),
     occasion="a parameter is left out of a step or a micro-batch",
+    does=(Job.CLEAR_STALE,),
 )

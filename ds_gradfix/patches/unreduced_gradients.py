@@ -2,52 +2,60 @@
 
 from __future__ import annotations
 
+from ..compat import seams
 from ..compat.bf16 import Bf16Adapter
-from ..compat.call import Call, Hooks
-from ..compat.seams import Seam
+from ..compat.call import Call
+from ..compat.calls import (
+    Allreduce,
+    OfParameter,
+)
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Run
-from .patch import Patch
+from ..facts import Family, Job
+from .patch import Affected, Patch
 
 
-def hand_over_the_sum(fetch: Call, optimizer: Zero12Adapter) -> object:
+def hand_over_the_sum(fetch: OfParameter, adapter: Zero12Adapter) -> object:
     """DeepSpeed hands over a narrowed copy, and throws it away once it is reduced."""
-    if not optimizer.accumulates_aside:
+    if not adapter.accumulates_aside:
         return fetch.proceed()
     fetch.acted()
-    return optimizer.local_sum(fetch.first)
+    return adapter.local_sum(fetch.param)
 
 
-def fold_before_reducing(epilogue: Call, optimizer: Bf16Adapter) -> object:
+def fold_before_reducing(epilogue: Call, adapter: Bf16Adapter) -> object:
     epilogue.acted()
-    with optimizer.fold_before_reducing():
+    with adapter.fold_before_reducing():
         return epilogue.proceed()
 
 
-def reduce_the_sums(allreduce: Call, optimizer: Bf16Adapter) -> object:
-    if allreduce.argument("grads") is None and (sums := optimizer.sums_to_reduce()) is not None:
-        allreduce.replace("grads", sums)
+def reduce_the_sums(allreduce: Allreduce, adapter: Bf16Adapter) -> object:
+    if allreduce.gradients is None and (sums := adapter.sums_to_reduce()) is not None:
+        allreduce.gradients = sums
         allreduce.acted()
     return allreduce.proceed()
-
-
-def needed(run: Run) -> bool:
-    if run.family is Family.BF16:
-        return run.on("<=0.13.2", ">=0.18.5,<=0.18.9")
-    return run.family is Family.ZERO12 and run.stage == 1 and run.accumulation_precision != run.precision
-
-
-def hooks_for(run: Run) -> Hooks:
-    if run.family is Family.BF16:
-        return {Seam.BACKWARD_EPILOGUE: fold_before_reducing, Seam.ALLREDUCE: reduce_the_sums}
-    return {Seam.GRADIENT_TO_REDUCE: hand_over_the_sum}
 
 
 PATCH = Patch(
     name="unreduced-gradients",
     summary="Each rank applies its own gradient, for the whole batch or its last micro-batch.",
-    releases=(">=0.12.3,<=0.19.7",),
-    trigger="ZeRO-1 with a grad_accum_dtype of its own, and BF16_Optimizer on some releases",
-    needed=needed,
-    hooks=hooks_for,
+    affects=(
+        Affected(
+            (">=0.12.3,<=0.19.7",),
+            "ZeRO-1 with a grad_accum_dtype of its own",
+            lambda run: run.family is Family.ZERO12 and run.stage == 1 and run.accumulation_precision != run.precision,
+            [seams.GRADIENT_TO_REDUCE.on(hand_over_the_sum)],
+            name="zero1",
+        ),
+        Affected(
+            (">=0.12.3,<=0.13.2", ">=0.18.5,<=0.18.9"),
+            "BF16_Optimizer",
+            lambda run: run.family is Family.BF16,
+            [
+                seams.BACKWARD_EPILOGUE.on(fold_before_reducing, only=Bf16Adapter),
+                seams.ALLREDUCE.on(reduce_the_sums, only=Bf16Adapter),
+            ],
+            name="bf16",
+        ),
+    ),
+    does=(Job.EQUAL_NORMS,),
 )

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from ..compat.call import Call, Hooks
+from ..compat import seams
+from ..compat.calls import (
+    Clip,
+    CombineNorms,
+)
 from ..compat.half import HalfAdapter
 from ..compat.plain import PlainAdapter
-from ..compat.seams import Seam
+from ..compat.seams import Hooks
+
+# In fp32, the one release left out cannot clip at all, so all of its runs get this repair anyway.
+RELEASES_THAT_CLIP = (">=0.12.3,!=0.13.2",)
 
 
-def clip_by_whole_norm(clip: Call, optimizer: PlainAdapter) -> object:
+def clip_by_whole_norm(clip: Clip, adapter: PlainAdapter) -> object:
     clip.acted()
-    return optimizer.clip_by_whole_norm()
+    return adapter.clip_by_whole_norm()
 
 
-def supply_whole_norm(combine: Call, optimizer: HalfAdapter) -> object:
-    combine.first = [optimizer.whole_norm()]
+def supply_whole_norm(combine: CombineNorms, adapter: HalfAdapter) -> object:
+    combine.norms = [adapter.whole_norm()]
     combine.acted()
     return combine.proceed()
 
 
-HOOKS: Hooks = {Seam.PLAIN_CLIP: clip_by_whole_norm, Seam.HALF_NORM: supply_whole_norm}
+HOOKS: Hooks = [seams.PLAIN_CLIP.on(clip_by_whole_norm), seams.HALF_NORM.on(supply_whole_norm)]

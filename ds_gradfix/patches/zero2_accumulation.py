@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..compat import seams
 from ..compat.call import Call
-from ..compat.seams import Seam
+from ..compat.calls import (
+    CutPartition,
+)
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family
-from .patch import Patch
+from ..facts import Family, Job
+from .patch import Affected, Patch
 
 
 @dataclass
@@ -19,8 +22,8 @@ class _Sums:
     being_cut: dict[int, Any] = field(default_factory=dict)
 
 
-def continue_running_sums(epilogue: Call, optimizer: Zero12Adapter) -> object:
-    memory, sums, finished = epilogue.memory(_Sums), optimizer.sums, optimizer.finished_sums
+def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
+    memory, sums, finished = epilogue.memory(_Sums), adapter.sums, adapter.finished_sums
     carried = {group: each for group, each in memory.at_boundary.items() if sums.get(group) is None}
     sums.update(carried)
     # Some releases ask whether the finished sum exists, where they mean the running one.
@@ -33,19 +36,18 @@ def continue_running_sums(epilogue: Call, optimizer: Zero12Adapter) -> object:
     finally:
         finished.update({group: None for group in unfinished if not finished[group]})
         memory.at_boundary, memory.being_cut = memory.being_cut, {}
-        if memory.at_boundary and optimizer.accumulates_aside:
-            for param in optimizer.parameters():
-                param.grad_accum = None  # reduced, and so not to be reduced again
+        if memory.at_boundary and adapter.accumulates_aside:
+            adapter.forget_local_sums()  # reduced, and so not to be reduced again
 
 
-def note_sum(cut: Call, optimizer: Zero12Adapter) -> object:
-    group = cut.argument("param_group_idx")
-    if optimizer.sums.get(group) is not None:
-        cut.memory(_Sums).being_cut[group] = optimizer.sums[group]
+def note_sum(cut: CutPartition, adapter: Zero12Adapter) -> object:
+    group = cut.group
+    if adapter.sums.get(group) is not None:
+        cut.memory(_Sums).being_cut[group] = adapter.sums[group]
     return cut.proceed()
 
 
-def forget_sums(call: Call, optimizer: Zero12Adapter) -> object:
+def forget_sums(call: Call, adapter: Zero12Adapter) -> object:
     call.memory(_Sums).at_boundary = {}
     return call.proceed()
 
@@ -53,14 +55,19 @@ def forget_sums(call: Call, optimizer: Zero12Adapter) -> object:
 PATCH = Patch(
     name="zero2-accumulation",
     summary="Only the last micro-batch counts.",
-    releases=(">=0.17.6,<0.20",),
-    trigger="ZeRO-1/2 without offload",
-    needed=lambda run: run.family is Family.ZERO12 and not run.offload,
-    hooks={
-        Seam.REDUCE_EPILOGUE: continue_running_sums,
-        Seam.CUT_PARTITION: note_sum,
-        Seam.OPTIMIZER_STEP: forget_sums,
-        Seam.ZERO_GRAD: forget_sums,
-    },
+    affects=(
+        Affected(
+            (">=0.17.6,<0.20",),
+            "ZeRO-1/2 without offload",
+            lambda run: run.family is Family.ZERO12 and not run.offload,
+            [
+                seams.REDUCE_EPILOGUE.on(continue_running_sums),
+                seams.CUT_PARTITION.on(note_sum),
+                seams.OPTIMIZER_STEP.on(forget_sums, only=Zero12Adapter),
+                seams.ZERO_GRAD.on(forget_sums, only=Zero12Adapter),
+            ],
+        ),
+    ),
     occasion="a step has several backwards",
+    does=(Job.ACCUMULATE,),
 )

@@ -2,67 +2,76 @@
 
 from __future__ import annotations
 
-from ..compat import streams
-from ..compat.call import Call, Hook, Hooks
+from ..compat import seams, streams
+from ..compat.call import Call
+from ..compat.calls import (
+    Partition,
+)
 from ..compat.lazy import accelerator
-from ..compat.seams import Seam
+from ..compat.seams import Hooks
 from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Run
-from .patch import EVERY_RELEASE, Patch
+from ..facts import Family, Job, Run
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
-def gather_after_update(step: Call, optimizer: Zero3Adapter) -> object:
+def gather_after_update(step: Call, adapter: Zero3Adapter) -> object:
     result = step.proceed()
-    streams.gather_stream(optimizer).wait_stream(accelerator().current_stream())
+    streams.gather_stream(adapter).wait_stream(accelerator().current_stream())
     step.acted()
     return result
 
 
-def wait_for_producer(add: Call, optimizer: Zero3Adapter) -> object:
+def wait_for_producer(add: Call, adapter: Zero3Adapter) -> object:
     """DeepSpeed waits for the default stream, wherever the gradient was made."""
     device = add.memory(accelerator)
     stream = device.current_stream()
     if stream != device.default_stream():
-        streams.partition_stream(optimizer).wait_stream(stream)
+        streams.partition_stream(adapter).wait_stream(stream)
     return add.proceed()
 
 
-def scan_on_callers_stream(scan: Call, optimizer: Zero3Adapter) -> object:
+def scan_on_callers_stream(scan: Call, adapter: Zero3Adapter) -> object:
     """DeepSpeed orders only the default stream behind the scan. The caller needs the answer at once anyway."""
     stream = accelerator().current_stream()
     if stream == accelerator().default_stream():
         return scan.proceed()
-    stream.wait_stream(streams.partition_stream(optimizer))
-    with streams.partition_stream_replaced(optimizer, stream):
+    stream.wait_stream(streams.partition_stream(adapter))
+    with streams.partition_stream_replaced(adapter, stream):
         return scan.proceed()
 
 
-def keep_until_reduced(partition: Call, optimizer: Zero3Adapter) -> object:
+def keep_until_reduced(partition: Partition, adapter: Zero3Adapter) -> object:
     """DeepSpeed does this too, but not on a rank that owns no part of the parameter."""
-    stream = streams.partition_stream(optimizer)
-    for param in partition.first:
+    stream = streams.partition_stream(adapter)
+    for param in partition.params:
         if param.grad is not None:
             param.grad.record_stream(stream)
     return partition.proceed()
 
 
 def hooks_for(run: Run) -> Hooks:
-    if not streams.streams_need_ordering():
-        return {}
-    hooks: dict[Seam, Hook] = {Seam.OPTIMIZER_STEP: gather_after_update, Seam.OVERFLOW_SCAN: scan_on_callers_stream}
-    if run.on("<=0.18.7"):
-        hooks[Seam.ZERO3_ADD_TO_BUCKET] = wait_for_producer
+    hooks = [
+        seams.OPTIMIZER_STEP.on(gather_after_update, only=Zero3Adapter),
+        seams.OVERFLOW_SCAN.on(scan_on_callers_stream, only=Zero3Adapter),
+    ]
     if not run.contiguous_gradients:  # otherwise a small gradient lies in the bucket, which is never released
-        hooks[Seam.PARTITION_GRADS] = keep_until_reduced
-    return hooks
+        hooks.append(seams.PARTITION_GRADS.on(keep_until_reduced))
+    return hooks if streams.streams_need_ordering() else ()
 
 
 PATCH = Patch(
     name="zero3-streams",
     summary="A forward can see the weights of the step before, and a reduction can read an unfinished gradient.",
-    releases=EVERY_RELEASE,
-    trigger="ZeRO-3",
-    needed=lambda run: run.family is Family.ZERO3,
-    hooks=hooks_for,
+    affects=(
+        Affected(EVERY_RELEASE, "ZeRO-3", lambda run: run.family is Family.ZERO3, hooks_for, name="order"),
+        Affected(
+            (">=0.12.3,<=0.18.7",),
+            "ZeRO-3 with a backward on several streams",
+            lambda run: run.family is Family.ZERO3,
+            streams.where_needed(seams.ZERO3_ADD_TO_BUCKET.on(wait_for_producer)),
+            name="producer",
+        ),
+    ),
     occasion="one stream falls behind another",
+    outside=(Job.CLEAR_STALE, Job.SKIP),
 )

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call, run_chain
 from ..compat.seams import Seam
@@ -25,43 +26,44 @@ Function = Callable[..., Any]
 _stepping: ContextVar[EngineState | None] = ContextVar("ds_gradfix_stepping", default=None)
 
 
-def method_dispatcher(seam: Seam, replacements: Replacements, original: Function) -> Function:
+def method_dispatcher(seam: Seam[Any, Any], replacements: Replacements, original: Function) -> Function:
     @functools.wraps(original)
     def dispatch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = self.__dict__.get(KEY)
         if state is None or seam not in state.chains or state.replacements is not replacements or not replacements.live:
             return original(self, *args, **kwargs)
-        return run_chain(state.chains[seam], state.adapter, MethodType(original, self), args, kwargs)
+        return run_chain(seam.call, state.chains[seam], state.adapter, MethodType(original, self), args, kwargs)
 
     return dispatch
 
 
-def function_dispatcher(seam: Seam, replacements: Replacements, original: Function) -> Function:
+def function_dispatcher(seam: Seam[Any, Any], replacements: Replacements, original: Function) -> Function:
     @functools.wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         state = _stepping.get()
         if state is None or state.replacements is not replacements:
             return original(*args, **kwargs)
-        return run_chain(state.chains.get(seam, ()), state.adapter, original, args, kwargs)
+        return run_chain(seam.call, state.chains.get(seam, ()), state.adapter, original, args, kwargs)
 
     return dispatch
 
 
-def open_step(step: Call, adapter: OptimizerAdapter) -> object:
-    """The outermost hook of an optimizer step. It switches on the seams that exist only inside one."""
-    state = state_of(adapter.engine)
+def open_inner_seams(step: Call, adapter: OptimizerAdapter) -> object:
+    """Switches on the seams that exist only inside an optimizer step."""
+    state = state_of(adapter.engine.raw)
     assert state is not None
     with ExitStack() as stack:
         stack.callback(_stepping.reset, _stepping.set(state))
-        stack.enter_context(adapter.step_in_progress())
         for inner in adapter.inner_optimizers:
             stack.enter_context(shadowed(inner, step=_inner_step_dispatcher(state, inner.step)))
         return step.proceed()
 
 
 def _inner_step_dispatcher(state: EngineState, original: Function) -> Function:
+    seam = seams.INNER_STEP
+
     @functools.wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        return run_chain(state.chains.get(Seam.INNER_STEP, ()), state.adapter, original, args, kwargs)
+        return run_chain(seam.call, state.chains.get(seam, ()), state.adapter, original, args, kwargs)
 
     return dispatch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import wrapt
@@ -15,11 +15,13 @@ from ..compat import engines
 from ..compat.seams import ENGINE
 from ..errors import GradfixError, SettingsError
 from ..facts import OLDEST_RELEASE, is_too_old
-from ..integrations import INTEGRATIONS
+from ..integrations import INTEGRATION_NAMES, INTEGRATIONS, Integration
 from ..patches import PATCH_NAMES
 from ..settings import Settings, load_settings
+from ..variable import VARIABLE
 from .building import Builder
 from .dispatch import Function
+from .integrating import IntegrationHost, why_disabled
 from .replacements import Replacements
 
 
@@ -32,13 +34,14 @@ class Activation:
         self.builder: Builder | None = None
         self.problem: str | None = None  # why DeepSpeed was left stock
         self.fatal = False  # building an engine raises the problem
+        self.integrated: dict[str, str | None] = {}  # by name, once its library is imported: what went wrong
         self._undo: list[Replacements] = []
 
     def start(self) -> None:
         self._when_imported("deepspeed", self._patch_deepspeed)
-        self._when_imported("deepspeed.launcher.runner", lambda it: engines.forward_variables(it, startup.VARIABLE))
-        for name, integrate in INTEGRATIONS.items():
-            self._when_imported(name, functools.partial(self._integrate, integrate))
+        self._when_imported("deepspeed.launcher.runner", lambda it: engines.forward_variables(it, VARIABLE))
+        for integration in INTEGRATIONS:
+            self._when_imported(integration.module, functools.partial(self._integrate, integration))
 
     def stop(self) -> None:
         if self.builder is not None:
@@ -81,8 +84,8 @@ class Activation:
         return f"DeepSpeed {release} could not be patched, and runs stock ({error!r}). Use a tested release."
 
     def _wrap_seams(self, replacements: Replacements) -> None:
-        builder = Builder(replacements, lambda: self.settings)
-        builder.install()
+        builder = Builder(replacements, self._settings_for_engine)
+        builder.installer.install()
         self.builder = builder
 
     def _refuse_engines(self, replacements: Replacements) -> None:
@@ -97,13 +100,32 @@ class Activation:
         target = ENGINE.method("__init__")
         replacements.wrap(target.module, target.path, refuse)
 
-    def _integrate(self, integrate: Callable[[Any, Replacements, Callable[[], Settings]], None], module: Any) -> None:
-        error = self._all_or_nothing(lambda replacements: integrate(module, replacements, lambda: self.settings))
-        if error is not None:
-            messages.warn(f"Could not hook into {module.__name__}, so it runs unchanged ({error!r}).")
+    def _integrate(self, integration: Integration, module: Any) -> None:
+        def install(replacements: Replacements) -> None:
+            integration.install(module, IntegrationHost(integration, replacements, lambda: self.settings))
+
+        error = self._all_or_nothing(install)
+        problem = f"Could not hook into {module.__name__} ({error!r}), so {integration.name} is off." if error else None
+        self.integrated[integration.name] = problem
+        if problem and not self.settings.strict and why_disabled(integration, self.settings) is None:
+            messages.warn(problem)
+
+    def insist_on_integrations(self) -> None:
+        """With strict. An import is no place to raise, so this waits for apply() or for an engine."""
+        for each in INTEGRATIONS if self.settings.strict else ():
+            if (problem := self.integrated.get(each.name)) and why_disabled(each, self.settings) is None:
+                messages.warn_or_raise(f"{problem} To do without it, set disable={each.name}.", strict=True)
+
+    def _settings_for_engine(self) -> Settings:
+        self.insist_on_integrations()
+        return self.settings
 
 
 current: Activation | None = None
+
+
+def read_settings(arguments: Mapping[str, object]) -> Settings:
+    return load_settings(arguments, os.environ, PATCH_NAMES, INTEGRATION_NAMES)
 
 
 def apply(**settings: object) -> None:
@@ -114,7 +136,7 @@ def apply(**settings: object) -> None:
     """
     global current
     arguments = {**(current.arguments if current else {}), **settings}
-    loaded = load_settings(arguments, os.environ, PATCH_NAMES)
+    loaded = read_settings(arguments)
     startup.disarm()
     if current is not None and current.problem is not None:
         unapply()  # the new settings may be the cure
@@ -125,6 +147,7 @@ def apply(**settings: object) -> None:
         current.start()
     if current.fatal and current.problem and "deepspeed" in sys.modules:
         raise GradfixError(current.problem)
+    current.insist_on_integrations()
 
 
 def apply_from_environment() -> None:

@@ -16,6 +16,7 @@ from typing import Any
 from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
+from ..compat.engine import Engine
 from ..compat.lazy import accelerator, dist, torch
 from ..errors import GradfixError
 from ..messages import logger, name_ranks
@@ -32,7 +33,7 @@ _signed_before: set[str] = set()
 class RollCall:
     """The keys name no attempt: torchrun counts restarts differently on each host. A rank overwrites its old one."""
 
-    def __init__(self, engine: Any, identity: Mapping[str, object]) -> None:
+    def __init__(self, engine: Engine, identity: Mapping[str, object]) -> None:
         self._text = json.dumps(identity, sort_keys=True)
         self._rank = dist.get_rank()
         self._groups = [parallel.ranks_in(group) for group in parallel.spanning_groups(engine)]
@@ -58,7 +59,7 @@ class RollCall:
     def before_step(self, step: Call, adapter: OptimizerAdapter) -> object:
         if self._missing:
             accelerator().synchronize()  # the reduction may only be queued so far
-            have_met = parallel.gradients_are_reduced(adapter.engine) and not adapter.tensor_parallel
+            have_met = adapter.engine.reduces_gradients and not adapter.tensor_parallel
             self._wait(PATIENCE_SECONDS if have_met else PATIENCE_WITHOUT_MEETING_SECONDS)
         if self._missing:
             raise GradfixError(self._explain())

@@ -1,21 +1,18 @@
-"""The plugin's state for one engine: its plan, its chains of hooks, and its last step."""
+"""The plugin's state for one engine: its plan, and its chains of hooks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Chain, HookContext, Hooks
-from ..compat.seams import Seam
+from ..compat.call import Chain, HookContext
+from ..compat.seams import Hooks, Seam
 from ..diagnose.watcher import Watcher
 from ..facts import Run
 from ..plan import Decision, State, uniform_plan
 from ..settings import Settings
 from .replacements import Replacements
-
-if TYPE_CHECKING:
-    from .records import StepRecord
 
 # In vars(engine) and vars(optimizer), which no checkpoint holds. getattr would fall through to the model.
 KEY = "_ds_gradfix"
@@ -28,18 +25,10 @@ class EngineState:
         self.adapter: OptimizerAdapter | None = None
         self.run: Run | None = None
         self.decisions: list[Decision] = uniform_plan(State.NOT_FOR_CONFIG, "this engine has no optimizer")
-        self.chains: dict[Seam, Chain] = {}
-        self.contexts: dict[str, HookContext] = {}
-        self.last_step: StepRecord | None = None
-        self.peak_norm: float | None = None  # the largest finite one since Trainer last logged
         self.watchers: list[Watcher] = []
-
-    def add_hooks(self, owner: str, hooks: Hooks, outermost: bool = False) -> None:
-        """By default they stand inside all that were added earlier."""
-        context = self.contexts.setdefault(owner, HookContext(self.settings))
-        for seam, hook in hooks.items():
-            chain, link = self.chains.get(seam, ()), (hook, context)
-            self.chains[seam] = (link, *chain) if outermost else (*chain, link)
+        self.roll_call_hooks: Hooks = ()
+        self.chains: dict[Seam[Any, Any], Chain] = {}
+        self.contexts: dict[str, HookContext] = {}  # by owner; they outlast a new plan
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
         return type(None), ()  # a pickle or a deep copy of the owner is stock, and loads without the plugin
@@ -49,3 +38,8 @@ def state_of(owner: Any) -> EngineState | None:
     """For an engine or its optimizer wrapper; None if the plugin is not serving it."""
     state = getattr(owner, "__dict__", {}).get(KEY)
     return state if state is not None and state.replacements.live else None
+
+
+def adapter_of(engine: Any) -> OptimizerAdapter | None:
+    state = state_of(engine)
+    return state.adapter if state is not None else None

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
-import os
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from .. import __version__, startup
+from .. import startup
 from ..compat import engines
 from ..facts import OLDEST_RELEASE, is_too_old
-from ..patches import PATCH_NAMES
+from ..integrations import INTEGRATIONS, Integration
 from ..plan import Decision, State, plan, uniform_plan
-from ..settings import Settings, load_settings
+from ..settings import Settings
+from ..version import __version__
 from . import lifecycle
+from .integrating import why_disabled
 from .state import state_of
 
 
@@ -30,6 +31,12 @@ class PatchStatus:
 
 
 @dataclass(frozen=True)
+class IntegrationStatus:
+    state: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Status:
     """Prints as a table. dict(status) and status.to_dict() give plain data."""
 
@@ -38,6 +45,7 @@ class Status:
     applied: bool
     settings: Settings
     patches: dict[str, PatchStatus]
+    integrations: dict[str, IntegrationStatus] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -50,6 +58,8 @@ class Status:
         lines = [f"ds_gradfix {self.version}, DeepSpeed {self.deepspeed or 'not installed'}: {switch}", ""]
         rows = [("patch", "state", "acted", "why")]
         rows += [(name, each.state, str(each.times_acted), each.reason) for name, each in self.patches.items()]
+        rows += [("", "", "", ""), ("integration", "state", "", "why")]
+        rows += [(name, each.state, "", each.reason) for name, each in self.integrations.items()]
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
         for *cells, reason in rows:
             lead = "".join(cell.ljust(width + 2) for cell, width in zip(cells, widths))
@@ -76,7 +86,7 @@ def status(engine: Any = None) -> Status:
         engine = activation.builder.latest()
     state = state_of(engine)
     source = state or activation
-    settings = source.settings if source else load_settings({}, os.environ, PATCH_NAMES)
+    settings = source.settings if source else lifecycle.read_settings({})
 
     decisions: list[Decision]
     if state is not None:
@@ -96,4 +106,17 @@ def status(engine: Any = None) -> Status:
     patches = {
         each.patch.name: PatchStatus(each.state.value, each.reason, acted.get(each.patch.name, 0)) for each in decisions
     }
-    return Status(__version__, release, applied, settings, patches)
+    integrations = {each.name: _integration_status(each, activation, settings) for each in INTEGRATIONS}
+    return Status(__version__, release, applied, settings, patches, integrations)
+
+
+def _integration_status(
+    integration: Integration, activation: lifecycle.Activation | None, settings: Settings
+) -> IntegrationStatus:
+    if reason := why_disabled(integration, activation.settings if activation else settings):
+        return IntegrationStatus(State.DISABLED.value, reason)
+    if activation is None or integration.name not in activation.integrated:
+        library = integration.module.partition(".")[0]
+        return IntegrationStatus(State.PENDING.value, f"waits for {library} to be used. {integration.summary}")
+    problem = activation.integrated[integration.name]
+    return IntegrationStatus((State.UNSUPPORTED if problem else State.ACTIVE).value, problem or integration.summary)

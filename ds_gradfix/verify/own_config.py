@@ -10,7 +10,7 @@ from ..compat import config_rules
 from ..configs.values import AUTO, Config, is_number, lookup
 from ..facts import Run
 from ..patches import PATCHES
-from .case import BUCKET, LOSS_SCALE, Case, Fault
+from .replay.case import BUCKET, LOSS_SCALE, Case, Fault
 from .scenarios import CLIP, SCENARIOS, Scenario
 
 OWN = "your config"  # in place of a patch's name
@@ -59,7 +59,7 @@ class ScaledConfig:
     def special_scenarios(self, run: Run) -> list[Scenario]:
         """Races, 1-bit compression and Muon do not show in a replay, so their patches' own scenarios stand in."""
         run = replace(run, optimizer=self.optimizer or run.optimizer)
-        needed = {patch.name for patch in PATCHES if run.on(*patch.releases) and patch.needed(run)}
+        needed = {patch.name for patch in PATCHES if patch.needed(run)}
         return [each for each in SCENARIOS if each.runner and each.patch in needed and each.can_run(run.release)]
 
     def _value(self, path: str, default: Any, auto: Any) -> Any:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .outcome import LOUD, Outcome
-from .rig import prepare_cpu
+from .harness.cpu import prepare_cpu
+from .harness.outcome import LOUD, Outcome
+from .harness.plugin import Plugin
 from .scenarios import Scenario
-from .trial import Plugin
 
 
 class Proof(NamedTuple):

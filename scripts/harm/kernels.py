@@ -11,8 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-
-from ds_gradfix.verify.releases import cache_folder
+from maintenance.releases import cache_folder
 
 
 @functools.cache

@@ -8,8 +8,7 @@ import sys
 from typing import Any
 
 import torch
-
-from ds_gradfix.verify.releases import cache_folder, install_aside
+from maintenance.releases import cache_folder, install_aside
 
 # Kept out of the environment, where transformers would load some of them into every process.
 _PACKAGES = (

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ds_gradfix.facts import within
-from ds_gradfix.verify.rig import prepare_cpu
+from ds_gradfix.verify.harness.cpu import prepare_cpu
 
 from .script import Script
 
@@ -66,8 +66,9 @@ def is_valid(script: Script, release: str) -> bool:
         "bare_backward" in habits and (not stage or "call_model_directly" in habits or within(release, "<0.18.3")),
         # A weight is whole only inside its own layer's forward.
         stage == 3 and habits & {"ema", "second_optimizer", "move_data"},
-        # The plugin rightly warns: each rank's own optimizer moves the weight apart, or there is no such optimizer.
-        "second_optimizer" in habits and script.ranks > 1,
+        "second_optimizer" in habits and script.ranks > 1,  # nothing would reduce its gradient
+        # The plugin rightly warns: CPU Adam steps a copy of a tensor that is not contiguous, which so never moves.
+        script.model in ("channels_last", "transposed") and script.optimizer == "cpu_adam",
     )
     return not any(refused)
 

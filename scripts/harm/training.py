@@ -13,9 +13,9 @@ import deepspeed
 import torch
 
 from ds_gradfix import status
-from ds_gradfix.verify.model import DTYPES
-from ds_gradfix.verify.ranks import scratch_folder
-from ds_gradfix.verify.trial import Plugin, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.plugin import Plugin, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.ranks import scratch_folder
+from ds_gradfix.verify.replay.model import DTYPES
 
 from . import models, optimizers
 from .habits import HABITS

@@ -6,9 +6,10 @@ import functools
 import gc
 from typing import TYPE_CHECKING, NamedTuple
 
-from ds_gradfix.verify.ranks import RanksFailed, run_ranks
-from ds_gradfix.verify.rig import prepare_cpu
-from ds_gradfix.verify.trial import PATCHED, Plugin, failed_outcome
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.outcome import failed_outcome
+from ds_gradfix.verify.harness.plugin import PATCHED, Plugin
+from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 
 from .script import NAN_STEP, Script
 
@@ -22,7 +23,7 @@ SAME, REPAIRED, RESCUED, NO_YARDSTICK, HARMED = (
     "stock cannot run it",
     "HARMED",
 )
-_SECONDS = 60
+_SECONDS = 240  # tracing a transformer for torch.compile can take a minute on a busy machine
 
 
 class Verdict(NamedTuple):

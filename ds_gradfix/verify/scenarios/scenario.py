@@ -8,11 +8,13 @@ from typing import Any
 
 from ...facts import within
 from ...patches.patch import EVERY_RELEASE
-from ..case import Case
-from ..outcome import Outcome
-from ..trial import Plugin, run_trial
+from ..harness.outcome import Outcome
+from ..harness.plugin import Plugin
+from ..replay.case import Case
+from ..replay.trial import run_trial
 
 CLIP = 0.01  # well below the model's gradient norm
+TIMERS = {"wall_clock_breakdown": True}
 
 # One case for each path through DeepSpeed's step.
 FAMILIES = {
@@ -44,8 +46,9 @@ class Scenario:
     runs_on: tuple[str, ...] = EVERY_RELEASE  # the releases that have the features which it uses
     check_norm: bool = False  # it is about the reported norm, so stock is judged on that too
     hangs_stock: bool = False  # so a run without the patch is not waited for long
-    # For a proof that is not a replay against the reference. It gets (scenario, plugin, on_device).
-    runner: Callable[[Scenario, Plugin | None, bool], Outcome] | None = None
+    # For a proof that is not a replay against the reference. It gets (case, plugin, on_device=...).
+    runner: Callable[..., Outcome] | None = None
+    proves: str = ""  # the name of one of the patch's `affects`, if it has several
 
     @property
     def id(self) -> str:
@@ -57,13 +60,19 @@ class Scenario:
     def run(self, plugin: Plugin | None, on_device: bool = False) -> Outcome:
         """`plugin` holds the arguments of apply(), or is None for stock."""
         if self.runner is not None:
-            return self.runner(self, plugin, on_device)
+            return self.runner(self.case, plugin, on_device=on_device)
         whole_plugin = plugin is not None and not plugin.get("disable")
         seconds = 4 if self.hangs_stock and not whole_plugin else 30
         return run_trial(self.case, plugin, self.check_norm or whole_plugin, seconds=seconds, on_device=on_device)
 
 
-def on_family(patch: str, family: str, name: str = "", check_norm: bool = False, **changes: Any) -> Scenario:
+def on_family(
+    patch: str, family: str, name: str = "", check_norm: bool = False, proves: str = "", **changes: Any
+) -> Scenario:
     return Scenario(
-        patch, "-".join(filter(None, [family, name])), replace(FAMILIES[family], **changes), check_norm=check_norm
+        patch,
+        "-".join(filter(None, [family, name])),
+        replace(FAMILIES[family], **changes),
+        check_norm=check_norm,
+        proves=proves,
     )

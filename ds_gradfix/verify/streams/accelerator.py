@@ -16,7 +16,7 @@ from .collectives import Collectives
 from .device import Device
 from .kernels import Kernels
 
-_HOST_READS = ("tolist", "numpy", "cpu")  # on a CPU tensor these reach no operator
+_HOST_SYNCS = ("tolist", "numpy", "cpu")  # on a CPU tensor these reach no operator
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def modelled(late: Collection[str] = ()) -> Iterator[Device]:
         torch.distributed.ProcessGroup: Collectives(device).replacements(),
         torch.Tensor: {
             "record_stream": lambda tensor, stream: device.record_stream(tensor, stream),
-            **{name: _host_read(device, name) for name in _HOST_READS},
+            **{name: _host_read(device, name) for name in _HOST_SYNCS},
         },
     }
     with ExitStack() as stack:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..case import Case
-from ..outcome import Outcome
-from ..ranks import RanksFailed, run_ranks
-from ..rig import prepare_cpu
-from ..trial import Plugin, failed_outcome, switch_plugin
+from ..harness.cpu import prepare_cpu
+from ..harness.outcome import Outcome, failed_outcome
+from ..harness.plugin import Plugin, switch_plugin
+from ..harness.ranks import RanksFailed, run_ranks
+from ..replay.case import Case
 from .report import Report
 from .usage import PLAIN_USAGE, Usage
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..case import MICRO_BATCH
+from ..replay.case import MICRO_BATCH
 from .clocks import Event, Stream
 from .device import Device
 from .kernels import tensors_in

@@ -14,7 +14,7 @@ from ...compat.lazy import accelerator
 from ...compat.shadow import shadowed
 from .workload import Workload
 
-STALL_SIZE = 4096  # a few products of this size take a card tens of milliseconds, far longer than the host needs
+STALL_SIZE = 4096  # a few products of this size take a GPU tens of milliseconds, far longer than the host needs
 _STALL_PRODUCTS = 8
 _SCRIBBLES = 32  # more than the free blocks that the allocator might prefer
 

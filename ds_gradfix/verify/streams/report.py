@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..outcome import Problem
+from ..harness.outcome import Problem
 from .hazards import Hazard, Site
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...compat.shadow import shadowed
 from ...runtime.status import status
-from ..case import Case
+from ..replay.case import Case
 from .accelerator import modelled, watched
 from .forcing import PRESSURES, STALL_SIZE, Pressure, held_in_order
 from .report import Report

@@ -11,8 +11,8 @@ import torch
 
 from ...compat.lazy import accelerator
 from ...compat.shadow import shadowed
-from ..case import Case
-from ..trainee import Trainee
+from ..replay.case import Case
+from ..replay.trainee import Trainee
 from .report import Training
 from .usage import Usage
 

@@ -1,0 +1,113 @@
+"""The calls behind the seams, with the arguments that a hook may read or replace. Only these name DeepSpeed's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .call import Call, Leading, Named
+
+
+class Build(Call):
+    __slots__ = ()
+    contiguous_gradients = Named("contiguous_gradients")
+    predivide_factor = Named("gradient_predivide_factor")
+
+
+class Load(Call):
+    __slots__ = ()
+
+    @staticmethod
+    def found_checkpoint(result: Any) -> bool:
+        return bool(result) and result[0] is not None  # the path
+
+
+class Forward(Call):
+    __slots__ = ()
+
+    @property
+    def inputs(self) -> object:
+        return self._args, self._kwargs
+
+
+class Route(Call):
+    __slots__ = ()
+
+    @property
+    def router(self) -> Any:
+        return self._original.__self__  # type: ignore[attr-defined]
+
+
+class Backward(Call):
+    __slots__ = ()
+    loss = Named("loss", leads=True)
+    divides = Named("scale_wrt_gas", default=True)  # by the accumulation steps
+
+
+class OutputGradient(Call):
+    __slots__ = ()
+    gradient = Leading()
+
+
+class OfParameter(Call):
+    __slots__ = ()
+    param = Leading()
+
+
+class Allreduce(Call):
+    __slots__ = ()
+    gradients = Named("grads")
+
+
+class AllreduceExperts(Call):
+    __slots__ = ()
+    by_expert_group = Leading()
+
+
+class ReduceBucket(Call):
+    __slots__ = ()
+    dtype = Named("comm_dtype", optional=True)
+
+
+class ReduceSlices(Call):
+    __slots__ = ()
+    divides = Named("divide", optional=True)  # by the number of ranks
+
+
+class CutPartition(Call):
+    __slots__ = ()
+    group = Named("param_group_idx", optional=True)
+
+
+class Partition(Call):
+    __slots__ = ()
+    params = Named("params_to_release")
+    gradients = Named("grad_partitions")
+
+
+class Scan(Call):
+    __slots__ = ()
+    across_ranks = Named("partition_gradients")
+
+
+class ScaleUpdate(Call):
+    __slots__ = ()
+    overflow = Leading()
+
+
+class CombineNorms(Call):
+    __slots__ = ()
+    norms = Leading()
+
+
+class Clip(Call):
+    __slots__ = ()
+    params = Named("parameters")
+
+
+class InnerStep(Call):
+    __slots__ = ()
+
+    @property
+    def hands_over_scale(self) -> bool:
+        """Some kernels are given the scale or the gradients, and unscale and clip by themselves."""
+        return bool(self._kwargs)

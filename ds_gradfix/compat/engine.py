@@ -1,0 +1,102 @@
+"""A DeepSpeed engine, in the plugin's own words."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from .shadow import shadowed
+
+
+class Engine:
+    """It may be made before the engine's __init__ has finished, so it reads nothing until it is asked."""
+
+    def __init__(self, raw: Any) -> None:
+        # The model's gradient hooks keep the optimizer alive, and it must not keep the engine alive in turn.
+        self._raw = weakref.ref(raw)
+
+    @property
+    def raw(self) -> Any:
+        """DeepSpeed's object, for compat/ alone."""
+        return self._raw()
+
+    @property
+    def exists(self) -> bool:
+        return self.raw is not None
+
+    @property
+    def model(self) -> Any:
+        return self.raw.module
+
+    @property
+    def user_optimizer(self) -> Any:
+        """None for an engine that only runs forward, such as a reference model under ZeRO-3."""
+        return vars(self.raw).get("basic_optimizer")
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self.raw.global_steps)
+
+    @property
+    def steps_skipped(self) -> int:
+        return int(self.raw.skipped_steps)
+
+    @property
+    def is_pipeline(self) -> bool:
+        return bool(self.raw.pipeline_parallelism)
+
+    @property
+    def pipeline_stage(self) -> int:
+        return int(self.raw.stage_id)
+
+    @property
+    def routers(self) -> list[Any]:
+        return list(self.raw.gate_modules) if self.raw.has_moe_layers else []
+
+    @property
+    def configured_clip_limit(self) -> float:
+        return float(self.raw.gradient_clipping())
+
+    @property
+    def config_sets_clipping(self) -> bool:
+        return "gradient_clipping" in self.raw._config._param_dict
+
+    @property
+    def accumulation_steps(self) -> int:
+        return int(self.raw.gradient_accumulation_steps())
+
+    @property
+    def may_accumulate(self) -> bool:
+        """The same on every rank, which a count of this step's backwards need not be."""
+        return self.accumulation_steps > 1 or self.raw._is_gradient_accumulation_boundary is not None
+
+    @property
+    def division_override(self) -> bool | None:
+        """A script's standing wish on dividing the loss by the accumulation steps, which overrules each call's."""
+        return self.raw.scale_wrt_gas
+
+    def without_division_override(self) -> AbstractContextManager[None]:
+        return shadowed(self.raw, scale_wrt_gas=None)
+
+    @property
+    def reduces_gradients(self) -> bool:
+        """Before the step. The 1-bit optimizers turn that off, and so can a script."""
+        return bool(vars(self.raw).get("pipeline_enable_backward_allreduce", self.raw.enable_backward_allreduce))
+
+    @property
+    def compiles_reduction(self) -> bool:
+        """DeepCompile reduces gradients in its own kernels, past the methods that we wrap."""
+        return hasattr(type(self.raw), "is_deepcompile_enabled") and bool(self.raw.is_deepcompile_enabled())
+
+    def publish_norm(self, norm: float | None) -> None:
+        """Sets what get_global_grad_norm() returns."""
+        self.raw._global_grad_norm = norm
+
+    def write_to_monitors(self, values: Mapping[str, float]) -> None:
+        raw = self.raw
+        if raw.monitor.enabled and raw.global_rank == 0:
+            raw.monitor.write_events(
+                [(f"Train/Samples/{key}", value, raw.global_samples) for key, value in values.items()]
+            )

@@ -1,0 +1,35 @@
+"""The shape of an integration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..compat.adapter import OptimizerAdapter
+from ..facts import Job
+
+Function = Callable[..., Any]
+
+
+class Host(Protocol):
+    """What the runtime does for an integration."""
+
+    @property
+    def on(self) -> bool:
+        """Ask at each call: a wrapper stays in place when the integration is disabled, and may outlive unapply()."""
+
+    def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
+        """Replaces `path` in `module` with make(what is there now)."""
+
+    def adapter_of(self, engine: Any) -> OptimizerAdapter | None: ...
+
+
+@dataclass(frozen=True)
+class Integration:
+    name: str
+    summary: str
+    module: str  # whose import sets it off
+    install: Callable[[Any, Host], None]
+    repairs: bool = False  # it changes training, so it is off when every patch is
+    needs: tuple[Job, ...] = ()

@@ -1,0 +1,36 @@
+"""Says what was decided for an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .. import messages
+from ..diagnose.clip_limit import describe_limit
+from ..facts import is_tested
+from ..plan import Decision, State
+from ..version import __version__
+from .state import EngineState
+
+
+def announce(state: EngineState) -> None:
+    adapter, run = state.adapter, state.run
+    assert adapter is not None and run is not None
+    active = [decision.patch.name for decision in state.decisions if decision.state is State.ACTIVE]
+    messages.info(
+        f"{__version__} on DeepSpeed {run.release}: stage {run.stage}, {run.precision}, {run.family.value}\n"
+        f"  patches: {', '.join(active) or 'none'}\n"
+        f"  {describe_limit(adapter)}"
+    )
+    if not is_tested(run.release):
+        messages.warn(f"DeepSpeed {run.release} has not been tested with this plugin. Run `ds-gradfix verify` once.")
+    warn_of_unrepaired(state)
+
+
+def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> None:
+    """Leaves out those of an earlier plan."""
+    assert state.run is not None
+    known = {each.patch.name for each in earlier if each.state is State.UNSUPPORTED}
+    for each in state.decisions:
+        if each.state is State.UNSUPPORTED and each.patch.name not in known:
+            text = f"This config trains wrongly on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
+            messages.warn_or_raise(text, state.settings.strict)

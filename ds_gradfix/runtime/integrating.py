@@ -1,0 +1,40 @@
+"""Serves the integrations: whether each is on, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..compat.adapter import OptimizerAdapter
+from ..integrations import Integration
+from ..plan import jobs_disabled, repairs_nothing
+from ..settings import Settings
+from .replacements import Replacements
+from .state import adapter_of
+
+
+def why_disabled(integration: Integration, settings: Settings) -> str | None:
+    if integration.name in settings.disable:
+        return "listed in disable"
+    if integration.repairs and repairs_nothing(settings):
+        return "it changes training, and every patch is disabled"
+    disabled = jobs_disabled(settings)
+    return next((f"needs {disabled[job]}, which is disabled" for job in integration.needs if job in disabled), None)
+
+
+@dataclass
+class IntegrationHost:
+    integration: Integration
+    replacements: Replacements
+    settings: Callable[[], Settings]  # a later apply() may change them
+
+    @property
+    def on(self) -> bool:
+        return self.replacements.live and why_disabled(self.integration, self.settings()) is None
+
+    def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
+        self.replacements.wrap(module, path, make)
+
+    def adapter_of(self, engine: Any) -> OptimizerAdapter | None:
+        return adapter_of(engine)

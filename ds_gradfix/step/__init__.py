@@ -1,0 +1,6 @@
+"""One optimizer step: its phases, its verdict and its record. Nothing here knows DeepSpeed or torch."""
+
+from .record import History, StepRecord
+from .step import Gradient, Listener, Phase, Rule, SkipReason, Step
+
+__all__ = ["Gradient", "History", "Listener", "Phase", "Rule", "SkipReason", "Step", "StepRecord"]

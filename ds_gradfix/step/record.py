@@ -1,0 +1,55 @@
+"""What is kept of a step, for `last_step()`, DeepSpeed's monitors and Trainer's logs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .step import SkipReason, Step
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """The norms are inf for a non-finite gradient, and None where the config sets compute_grad_norm to false."""
+
+    step: int  # counts from 1, skipped steps included
+    grad_norm_pre_clip: float | None
+    grad_norm_post_clip: float | None
+    clip_limit: float  # 0 for no clipping
+    skipped: bool
+    loss_scale: float  # the one that this step's gradients carried
+    skip_reason: SkipReason | None = None
+
+
+class History:
+    """Of one engine."""
+
+    def __init__(self) -> None:
+        self.last: StepRecord | None = None
+        self._skipped_steps = 0
+        self._peak_norm: float | None = None  # the largest finite one since a logger last asked
+
+    def add(self, step: Step, skipped_steps: int) -> None:
+        before, after = step.norms()
+        self.last = StepRecord(
+            step.number, before, after, step.clip_limit, step.skipped, step.loss_scale, step.skip_reason
+        )
+        self._skipped_steps = skipped_steps
+        if before is not None and not step.norm_is_bad:
+            self._peak_norm = max(before, self._peak_norm or 0.0)
+
+    def logged_values(self) -> dict[str, float]:
+        if self.last is None:
+            return {}
+        values = {
+            "grad_norm_pre_clip": self.last.grad_norm_pre_clip,
+            "grad_norm_post_clip": self.last.grad_norm_post_clip,
+            "skipped_steps": self._skipped_steps,
+        }
+        return {key: value for key, value in values.items() if value is not None}
+
+    def close_logging_window(self) -> dict[str, float]:
+        """For a logger that does not log every step: a spike since its last entry still shows, as a skip does."""
+        values = self.logged_values()
+        if self._peak_norm is not None:
+            values["grad_norm_pre_clip_max"], self._peak_norm = self._peak_norm, None
+        return values

@@ -1,0 +1,133 @@
+"""The owner of a step's norm and verdict."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple, Protocol
+
+CLIP_EPSILON = 1e-6  # both PyTorch and DeepSpeed add this to the norm
+
+# "overflow" is a non-finite gradient under a loss scale, and the only reason that lowers the scale.
+SkipReason = Literal["overflow", "nonfinite"]
+
+
+class Phase(IntEnum):
+    """Every step of every family passes through all of them, in this order."""
+
+    BACKWARD = 0
+    GRADIENTS_FINAL = 1
+    NORM_KNOWN = 2
+    VERDICT = 3
+    DONE = 4  # applied, or skipped
+    RECORDED = 5
+
+
+class Gradient(NamedTuple):
+    """This rank's part of a parameter's gradient. It still carries the loss scale."""
+
+    param: Any
+    values: Any
+    start: int = 0  # of that part, in the flattened parameter
+
+
+class Rule(Protocol):
+    def judge(self, step: Step) -> SkipReason | None:
+        """Called once the norm is known. It must give the same answer on every rank."""
+
+
+Listener = Callable[["Step"], object]
+
+
+class Step:
+    """Only the family's adapter moves it on. Everybody else reads it."""
+
+    def __init__(
+        self,
+        gradients: Callable[[], list[Gradient]],
+        rules: Sequence[Rule] = (),
+        listeners: Mapping[Phase, Sequence[Listener]] | None = None,
+    ) -> None:
+        self._gradients, self._rules, self._listeners = gradients, rules, listeners or {}
+        self._phase = Phase.BACKWARD
+        self._scaled_norm: float | None = None
+        self._skip_reason: SkipReason | None = None
+        self.number, self.clip_limit = 0, 0.0  # counts from 1; 0 for no clipping
+        self.loss_scale, self.scales_loss = 1.0, False  # the scale that this step's gradients carry
+
+    @property
+    def phase(self) -> Phase:
+        return self._phase
+
+    @property
+    def under_way(self) -> bool:
+        """Whether DeepSpeed is inside this step. A script may call the same methods at any other time."""
+        return Phase.BACKWARD < self._phase < Phase.DONE
+
+    @property
+    def scaled_norm(self) -> float | None:
+        return self._scaled_norm
+
+    @property
+    def norm_is_bad(self) -> bool:
+        return self._scaled_norm is not None and not math.isfinite(self._scaled_norm)
+
+    @property
+    def skip_reason(self) -> SkipReason | None:
+        return self._skip_reason
+
+    @property
+    def skipped(self) -> bool:
+        return self._skip_reason is not None
+
+    @property
+    def reason_for_bad_gradient(self) -> SkipReason:
+        return "overflow" if self.scales_loss else "nonfinite"
+
+    def gradients(self) -> list[Gradient]:
+        """The final gradients, in every family and with offload. Without a wrapper, clipping precedes the norm."""
+        if not Phase.GRADIENTS_FINAL <= self._phase <= Phase.VERDICT:
+            raise RuntimeError(f"A step has no final gradients in the phase {self._phase.name}.")
+        return self._gradients()
+
+    def norms(self) -> tuple[float, float] | tuple[None, None]:
+        """Before and after clipping. None if the config turns the norm off."""
+        if self._scaled_norm is None:
+            return None, None
+        if self.norm_is_bad:
+            return math.inf, math.inf
+        before = self._scaled_norm / self.loss_scale
+        return before, before * self.clip_factor(before)
+
+    def clip_factor(self, norm: float) -> float:
+        return min(1.0, self.clip_limit / (norm + CLIP_EPSILON)) if self.clip_limit > 0 else 1.0
+
+    # For the adapter.
+
+    def begin(self, number: int, clip_limit: float, loss_scale: float, scales_loss: bool) -> None:
+        self.number, self.clip_limit, self.loss_scale, self.scales_loss = number, clip_limit, loss_scale, scales_loss
+
+    def take_norm(self, scaled_norm: float) -> None:
+        """The same on every rank. The first one counts."""
+        if self._phase < Phase.NORM_KNOWN:
+            self.advance(Phase.GRADIENTS_FINAL)
+            self._scaled_norm = scaled_norm
+            self.advance(Phase.NORM_KNOWN)
+
+    def take_verdict(self, found_bad: bool) -> None:
+        """`found_bad` is DeepSpeed's own finding, which stands without a rule."""
+        if found_bad:
+            self.take_norm(math.inf)
+            self._scaled_norm, self._skip_reason = math.inf, self.reason_for_bad_gradient
+        else:
+            self.advance(Phase.NORM_KNOWN)
+            self._skip_reason = next(filter(None, (rule.judge(self) for rule in self._rules)), None)
+        self.advance(Phase.VERDICT)
+
+    def advance(self, phase: Phase) -> None:
+        """Through any phases in between, and never back."""
+        while self._phase < phase:
+            self._phase = Phase(self._phase + 1)
+            for listener in self._listeners.get(self._phase, ()):
+                listener(self)

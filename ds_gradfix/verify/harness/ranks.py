@@ -1,0 +1,233 @@
+"""Runs a function on a group of real ranks, under a time limit, and leaves no process or file behind."""
+
+from __future__ import annotations
+
+import faulthandler
+import itertools
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ...compat.lazy import accelerator, torch
+from ...errors import GradfixError
+from .cpu import prepare_cpu, prepare_torch
+from .reuse import ProcessWideState
+
+Result = TypeVar("Result")
+Job = tuple[Callable[..., Any], tuple, float]  # the work, its arguments and its time limit
+
+_GRACE_SECONDS = 0.5  # for the other ranks to fail in turn, or to print their stacks
+_SPAWN_SECONDS = 300  # for importing torch and DeepSpeed
+_JOBS_PER_GROUP = 150  # engines pile up in a rank
+_COUNT_DEVICES = """
+from ds_gradfix.verify.harness.cpu import prepare_torch
+prepare_torch()
+from deepspeed.accelerator import get_accelerator
+accelerator = get_accelerator()
+print("devices:", 0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
+_scratch: Path | None = None
+_pool: dict[tuple[int, bool], _Group] | None = None
+
+
+class RanksFailed(GradfixError):
+    def __init__(self, errors: dict[int, str]) -> None:
+        super().__init__("\n".join(f"--- rank {rank} ---\n{text}" for rank, text in errors.items()))
+        self.errors = errors  # the first to fail comes first
+
+
+class RanksHung(RanksFailed):
+    """Its `errors` hold each rank's stack."""
+
+
+def device_count() -> int:
+    """Asked in another process, since this one must import DeepSpeed for CPU ranks if there are none."""
+    done = subprocess.run([sys.executable, "-c", _COUNT_DEVICES], capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+        raise GradfixError(f"The search for GPUs failed ({cause}).")
+    return int(re.findall(r"^devices: (\d+)$", done.stdout, re.MULTILINE)[-1])
+
+
+def scratch_folder() -> Path:
+    """Inside a rank: a folder that the group shares, and that is removed after it."""
+    assert _scratch is not None
+    return _scratch
+
+
+def run_ranks(
+    work: Callable[..., Result],
+    *args: Any,
+    ranks: int = 2,
+    seconds: float = 60,
+    on_device: bool = False,
+    reusable: bool = False,
+) -> list[Result]:
+    """Each rank's result, from fresh processes.
+
+    CPU ranks are forked, with DeepSpeed already imported. Ranks on a device are spawned, so `work` must pickle.
+    They share GPUs if there are too few.
+    `reusable` work pickles too, and leaves nothing patched. Inside `reusing_ranks()` it may get a used group.
+    """
+    pool = _pool if reusable else None
+    group = pool.pop((ranks, on_device), None) if pool is not None else None
+    try:
+        if group is None:
+            group = _Group(ranks, on_device)
+            group.start((work, args, seconds))
+        else:
+            group.send((work, args, seconds))
+        results = group.collect(seconds)
+        if pool is not None and group.jobs < _JOBS_PER_GROUP:
+            pool[ranks, on_device], group = group, None
+        return results
+    finally:
+        if group is not None:
+            group.close()
+
+
+@contextmanager
+def reusing_ranks() -> Iterator[None]:
+    """Starting a group costs several times as much as a small trial. One that failed is never used again."""
+    global _pool
+    pool: dict[tuple[int, bool], _Group] = {}
+    _pool = pool
+    try:
+        yield
+    finally:
+        _pool = None
+        for group in pool.values():
+            group.close()
+
+
+class _Group:
+    def __init__(self, ranks: int, on_device: bool) -> None:
+        if not on_device:
+            prepare_cpu()
+        self.ranks, self.on_device, self.jobs = ranks, on_device, 1
+        self.folder = Path(tempfile.mkdtemp(prefix="ds_gradfix_"))
+        self.processes: list[Any] = []
+        self.pipes: list[Any] = []
+
+    def start(self, job: Job) -> None:
+        context: Any = multiprocessing.get_context("spawn" if self.on_device else "fork")
+        for rank in range(self.ranks):
+            ours, theirs = context.Pipe()
+            arguments = (job, theirs, rank, self.ranks, self.folder, self.on_device)
+            process = context.Process(target=_rank_main, args=arguments)
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def send(self, job: Job) -> None:
+        self.jobs += 1
+        for pipe in self.pipes:
+            pipe.send(job)
+
+    def collect(self, seconds: float) -> list[Any]:
+        waiting = {pipe: rank for rank, pipe in enumerate(self.pipes)}
+        results: dict[int, Any] = {}
+        errors: dict[int, tuple[float, str]] = {}
+        deadline = time.monotonic() + seconds + (_SPAWN_SECONDS if self.on_device and self.jobs == 1 else 0)
+        while waiting and (left := deadline - time.monotonic()) > 0:
+            for pipe in multiprocessing.connection.wait(list(waiting), left):
+                rank = waiting.pop(pipe)
+                try:
+                    failed_at, answer = pickle.loads(self.pipes[rank].recv_bytes())
+                except (EOFError, ConnectionError):
+                    failed_at, answer = 0.0, f"The rank died.\n{self._output(rank)}"
+                if failed_at is None:
+                    results[rank] = answer
+                else:
+                    errors[rank] = failed_at, answer
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if errors:
+            raise RanksFailed({rank: errors[rank][1] for rank in sorted(errors, key=errors.__getitem__)})
+        if waiting:
+            for rank in waiting.values():
+                os.kill(self.processes[rank].pid, signal.SIGUSR1)
+            time.sleep(_GRACE_SECONDS)
+            raise RanksHung({rank: f"Hung after {seconds:g} s.\n{self._output(rank)}" for rank in waiting.values()})
+        return [results[rank] for rank in range(self.ranks)]
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for process, pipe in zip(self.processes, self.pipes):
+            process.join()
+            pipe.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _output(self, rank: int) -> str:
+        log = self.folder / f"{rank}.log"
+        return log.read_text(errors="replace")[-6000:] if log.exists() else ""
+
+
+def _rank_main(job: Job, pipe: Any, rank: int, ranks: int, folder: Path, on_device: bool) -> None:
+    global _scratch
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends the group
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
+    with open(folder / f"{rank}.log", "w", buffering=1) as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+        sys.stdout = sys.stderr = log
+        faulthandler.register(signal.SIGUSR1, file=log, all_threads=False)
+        try:
+            _join_group(rank, ranks, folder, job[2], on_device)
+            as_new = ProcessWideState()
+            for number in itertools.count():
+                _scratch = folder / f"job{number}"
+                _scratch.mkdir(exist_ok=True)
+                pipe.send_bytes(pickle.dumps((None, job[0](*job[1]))))
+                job = pipe.recv()  # also keeps the connections open for a rank that is still receiving
+                as_new.restore()
+        except BaseException:
+            pipe.send_bytes(pickle.dumps((time.time(), traceback.format_exc())))
+        finally:
+            os._exit(1)
+
+
+def _die_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _join_group(rank: int, ranks: int, folder: Path, seconds: float, on_device: bool) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    os.environ.update(LOCAL_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    if on_device:
+        _take_gpu(rank, ranks)
+    import deepspeed
+
+    backend = accelerator().communication_backend_name()
+    store = torch.distributed.FileStore(str(folder / "store"), ranks)
+    timeout = timedelta(seconds=seconds + _SPAWN_SECONDS)
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    deepspeed.init_distributed(backend)
+
+
+def _take_gpu(rank: int, ranks: int) -> None:
+    prepare_torch()
+    gpus = accelerator().device_count()
+    if gpus < ranks:
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. They then talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(LOCAL_RANK=str(rank % gpus))
+    accelerator().set_device(rank % gpus)

@@ -1,0 +1,117 @@
+"""Compares what the ranks hold after each step with what the reference expects."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+
+import torch
+
+from ..harness.outcome import Outcome, Problem
+from . import model
+from .case import Case
+from .reference import ExpectedStep, Reference, Weights
+from .trainee import Pieces, Snapshot
+
+_FP32_ROUNDING = 2.0**-22  # of the weights themselves, relative
+
+
+class Judge:
+    def __init__(self, case: Case, device: str, check_norm: bool) -> None:
+        self.case, self.check_norm = case, check_norm
+        self.reference = Reference(case, device)
+        self.outcome = Outcome()
+        self.weights: Weights = {name: master.flatten().clone() for name, master in self.reference.masters.items()}
+        self._skips = 0
+        self._moment = ""
+
+    def see_no_change(self, moment: str, snapshots: list[Snapshot]) -> None:
+        self._moment = moment
+        before, after = self.weights, self._assemble(snapshots)
+        if moved := [name for name in before if not torch.equal(before[name], after[name])]:
+            change = max(float((after[name] - before[name]).abs().max()) for name in moved)
+            self._problem("update", f"{moved[0]} moved by {change:.3g}")
+        self.weights = after
+
+    def see_step(self, index: int, snapshots: list[Snapshot]) -> None:
+        self._moment = f"step {index + 1}"
+        before, after = self.weights, self._assemble(snapshots)
+        self.weights = after
+        if not all(weight.isfinite().all() for weight in before.values()):
+            return
+        expected = self.reference.step(index, before)
+        self._skips += expected.skipped
+        self._compare_weights(before, after, expected)
+        for rank, snapshot in enumerate(snapshots):
+            self._compare_bookkeeping(rank, snapshot, expected)
+            if self.check_norm:
+                self._compare_norms(rank, snapshot, expected)
+        content = b"".join(weight.numpy().tobytes() for weight in after.values())
+        self.outcome.digest = hashlib.sha256(self.outcome.digest.encode() + content).hexdigest()
+
+    def _problem(self, kind: str, text: str) -> None:
+        self.outcome.problems.append(Problem(kind, f"{self._moment}: {text}"))
+
+    def _assemble(self, snapshots: list[Snapshot]) -> Weights:
+        """The master weights, or the model's own where a parameter has none."""
+        whole = {}
+        for name, template in self.weights.items():
+            weight = self._joined(name, template, [each.weights for each in snapshots])
+            whole[name] = self._joined(name, weight, [each.masters for each in snapshots])
+            if not _same(whole[name].to(model.DTYPES[self.case.precision]).float(), weight):
+                self._problem("ranks", f"{name} differs from its master copy")
+        return whole
+
+    def _joined(self, name: str, fallback: torch.Tensor, by_rank: list[Pieces]) -> torch.Tensor:
+        pieces = [(each[name][0], torch.from_numpy(each[name][1])) for each in by_rank if name in each]
+        whole = fallback.clone()
+        for start, part in pieces:
+            whole[start : start + len(part)] = part
+        if not all(_same(whole[start : start + len(part)], part) for start, part in pieces):
+            self._problem("ranks", f"the ranks disagree on {name}")
+        return whole
+
+    def _compare_weights(self, before: Weights, after: Weights, expected: ExpectedStep) -> None:
+        worst, culprit = 0.0, ""
+        for name, weight in after.items():
+            update, wanted = weight - before[name], expected.weights[name] - before[name]
+            if not weight.isfinite().all():
+                return self._problem("update", f"{name} is not finite")
+            if expected.skipped or name in expected.frozen:
+                if update.any():
+                    why = "in a step that should be skipped" if expected.skipped else "although frozen"
+                    return self._problem("update", f"{name} moved by {float(update.abs().max()):.3g} {why}")
+                continue
+            excess = float((update - wanted).norm()) - _FP32_ROUNDING * float(weight.norm())
+            error = excess / (max(float(wanted.norm()), expected.yardstick[name]) or float(update.norm()) or 1)
+            if error > worst:
+                sizes = f"size {float(update.norm()):.3g} for {float(wanted.norm()):.3g}"
+                worst, culprit = error, f"the update of {name} is off by {error:.1%} ({sizes})"
+        self.outcome.worst_error = max(self.outcome.worst_error, worst)
+        if worst > self.case.tolerance:
+            self._problem("update", culprit)
+
+    def _compare_bookkeeping(self, rank: int, snapshot: Snapshot, expected: ExpectedStep) -> None:
+        seen = (snapshot.applied, snapshot.skipped_steps, snapshot.scheduler_steps)
+        wanted = (not expected.skipped, self._skips, expected.scheduler_steps)
+        if seen != wanted:
+            self._problem("skip", f"rank {rank} has (applied, skips, scheduler steps) = {seen} for {wanted}")
+
+    def _compare_norms(self, rank: int, snapshot: Snapshot, expected: ExpectedStep) -> None:
+        reported = [("norm", snapshot.norm, expected.norm_post_clip)]
+        if snapshot.record is not None:
+            reported.append(("pre-clip norm", snapshot.record.grad_norm_pre_clip, expected.norm_pre_clip))
+        for label, value, wanted in reported:
+            number = math.nan if value is None else float(value)  # type: ignore[arg-type]
+            if expected.skipped:
+                right = value is not None and not math.isfinite(number)
+            else:
+                right = math.isclose(number, wanted, rel_tol=self.case.tolerance)
+            if not right:
+                self._problem("norm", f"rank {rank} reports {label} {value and round(number, 5)} for {wanted:.4g}")
+            elif not isinstance(value, float):
+                self._problem("norm", f"rank {rank} reports the {label} as a {type(value).__name__}")
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch.allclose(one, other, rtol=0, atol=0, equal_nan=True))

@@ -1,0 +1,167 @@
+"""The tiny model, its data and its optimizer, in plain PyTorch. Sizes are odd, so partitions cut through tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ...compat.shadow import shadowed
+from .case import MICRO_BATCH, Case
+
+INPUTS, WIDTH, OUTPUTS = 5, 7, 11
+EXPERTS = 4
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Keeps gradients below 1, where even GradScaler's first scale of 65536 does not overflow fp16.
+_LOSS_WEIGHT = 0.1
+
+
+class Block(nn.Linear):
+    def __init__(self, bias: bool = True) -> None:
+        super().__init__(WIDTH, WIDTH, bias=bias)
+        self.active = True
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + torch.tanh(super().forward(x)) if self.active else x * 1
+
+
+class WithEmptyParam(Block):
+    def __init__(self) -> None:
+        super().__init__()
+        self.empty = nn.Parameter(torch.zeros(0))
+
+
+class Mixture(nn.Module):
+    """Top-1 routing that drops no token."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate = nn.Linear(WIDTH, EXPERTS, bias=False)
+        self.experts = nn.ModuleList(Block() for _ in range(EXPERTS))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weights, chosen = nn.functional.linear(x.float(), self.gate.weight.float()).softmax(1).max(1)
+        outputs = torch.stack([expert(x) for expert in self.experts], 1)[torch.arange(len(x)), chosen]
+        return x + weights.to(x.dtype)[:, None] * outputs
+
+
+class Branches(nn.Module):
+    """A sum that tensor parallelism can split, one branch to a rank."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(Block() for _ in range(count))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return sum(branch(x) for branch in self.branches) / len(self.branches)
+
+
+class Model(nn.Module):
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.checkpointing = case.checkpointing
+        torch.manual_seed(case.seed)
+        self.stem = nn.Linear(INPUTS, WIDTH)
+        self.early = Block(bias=False)
+        self.optional = Block()
+        self.middle = WithEmptyParam() if case.empty_param else Block()
+        if case.experts:
+            self.mixture = Mixture()
+        if case.tensor_parallel:
+            self.sliced = Branches(case.tensor_parallel)
+        self.late = Block(bias=False)
+        self.head = nn.Linear(WIDTH, OUTPUTS)
+        if case.tied:
+            self.late.weight = self.early.weight
+        self.to(DTYPES[case.precision])
+        for layer in case.frozen:
+            getattr(self, layer).requires_grad_(False)
+
+    def forward(self, x: torch.Tensor, target: torch.Tensor | None = None) -> torch.Tensor:
+        for layer in self.children():
+            if self.checkpointing and layer is self.middle and x.requires_grad:
+                x = checkpoint(layer, x, use_reentrant=self.checkpointing == "reentrant")
+            else:
+                x = layer(x)
+        return x if target is None else error(x, target)
+
+
+def error(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """The last column of the target weights the row."""
+    return _LOSS_WEIGHT * ((output.float() - target[:, :-1]).square() * target[:, -1:]).mean()
+
+
+def batch(case: Case, step: int, micro: int, replica: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    generator = torch.Generator().manual_seed(((case.seed * 1000 + step) * 100 + micro) * 100 + replica)
+    x = torch.randn(MICRO_BATCH, INPUTS, generator=generator) + 0.5
+    target = torch.randn(MICRO_BATCH, OUTPUTS + 1, generator=generator) + 1
+    target[:, -1] = step != case.zero_loss_at
+    return x.to(device, DTYPES[case.precision]), target.to(device)
+
+
+def loss_of(case: Case, forward: Callable[..., Any], model: Model, x: torch.Tensor, target: torch.Tensor) -> Any:
+    if case.loss == "inside":
+        return forward(x, target)
+    if case.loss == "twice":
+        with shadowed(model.optional, active=False):
+            first = error(forward(x.flip(0)), target)
+        return (first + error(forward(x), target)) / 2
+    loss = error(forward(x), target)
+    return loss + 0.01 * model.head.weight.float().square().sum() if case.loss == "penalty" else loss
+
+
+def freeze(case: Case, params: Mapping[str, nn.Parameter], step: int, micro: int, after_backward: bool = False) -> None:
+    for name, param in params.items():
+        layer = name.partition(".")[0]
+        if layer in case.frozen_later and layer not in case.frozen:
+            param.requires_grad_(not case.is_frozen(step, micro, after_backward))
+
+
+def inject_fault(case: Case, params: Mapping[str, nn.Parameter], step: int, micro: int, replica: int) -> Any:
+    """Returns the hook's handle, or None if this micro-batch is healthy."""
+    fault = case.fault
+    if fault is None or step != fault.step:
+        return None
+    if replica != fault.rank % case.replicas and "experts" not in fault.param:  # an expert serves every rank
+        return None
+    param = params.get(fault.param)
+    if param is None or not param.requires_grad or fault.micro not in (None, micro):
+        return None
+
+    def spoil(gradient: torch.Tensor) -> torch.Tensor:
+        spoiled = gradient.float().flatten().clone()
+        spoiled[fault.element] = fault.value
+        return spoiled.to(gradient.dtype).view_as(gradient)
+
+    return param.register_hook(spoil)
+
+
+def parameter_groups(case: Case, params: Mapping[str, Any], all_names: list[str]) -> list[dict[str, Any]]:
+    """`params` may be one rank's share of `all_names`. Each group has its own learning rate."""
+    members: dict[int, list[Any]] = {}
+    for name, param in params.items():
+        layer = name.partition(".")[0]
+        if case.frozen_group and layer in case.frozen:
+            index = 0
+        elif name.startswith("mixture.experts"):
+            index = case.groups + 1
+        else:
+            index = 1 + (0 if name.startswith("sliced") else all_names.index(name) % case.groups)
+        members.setdefault(index, []).append(param)
+    return [{"params": members[index], "lr": 1 / (1 + index / 2)} for index in sorted(members)]
+
+
+def optimizer_factory(case: Case) -> functools.partial[torch.optim.Optimizer]:
+    if case.optimizer == "adam":
+        # An eps above the gradients, or Adam would hide errors of scale.
+        return functools.partial(torch.optim.AdamW, lr=1, betas=(0.5, 0.9), eps=1.0, weight_decay=case.weight_decay)
+    momentum = 0.5 if case.optimizer == "momentum" else 0.0
+    return functools.partial(torch.optim.SGD, lr=1, momentum=momentum, weight_decay=case.weight_decay)
+
+
+def make_scheduler(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 2))

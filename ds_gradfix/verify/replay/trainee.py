@@ -1,0 +1,140 @@
+"""Trains a case with real DeepSpeed, inside one rank, the way a user's script would."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...compat import engines
+from ...compat.adapter import OptimizerAdapter
+from ...compat.engine import Engine
+from ...compat.lazy import accelerator
+from ...errors import GradfixError
+from ...runtime.state import adapter_of
+from . import model
+from .case import Case
+from .splitting import share_of
+
+Pieces = dict[str, tuple[int, Any]]  # by parameter: where this rank's part starts, and the part, as a numpy array
+
+
+@dataclass
+class Snapshot:
+    weights: Pieces
+    masters: Pieces
+    norm: object
+    record: Any  # last_step(), in a patched run
+    applied: bool
+    skipped_steps: int
+    scheduler_steps: int
+
+
+def make_optimizer(case: Case, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+
+    factory = model.optimizer_factory(case)
+    if case.fused and case.optimizer == "adam" and accelerator().device_name() != "cpu":
+        return (DeepSpeedCPUAdam if case.offload else FusedAdam)(groups, **factory.keywords)
+    optimizer = factory(groups)
+    if case.fused:  # the engine only asks isinstance
+        optimizer.__class__ = type(type(optimizer).__name__, (type(optimizer), FusedAdam), {"set_grad_none": True})
+    return optimizer
+
+
+class Trainee:
+    def __init__(self, case: Case, first_step: int = 0, adjust: Callable[[model.Model], object] | None = None) -> None:
+        import deepspeed
+
+        self.case, self.model = case, model.Model(case)
+        all_names = [name for name, _ in self.model.named_parameters()]
+        if adjust is not None:
+            adjust(self.model)
+        module, self.params, mpu = share_of(case, self.model)
+        groups = model.parameter_groups(case, self.params, all_names)
+        if case.experts:
+            groups[-1].update(moe=True, name=groups[-1]["params"][0].group_name)
+        optimizer = make_optimizer(case, groups)
+        self.scheduler = model.make_scheduler(optimizer)
+        self.engine, *_ = deepspeed.initialize(
+            model=module,
+            optimizer=optimizer,
+            lr_scheduler=self.scheduler,
+            mpu=mpu,
+            config=case.deepspeed_config(first_step),
+        )
+        self.replica = self.engine.mpu.get_data_parallel_rank() if self.engine.mpu else self.engine.global_rank
+        self.device = accelerator().current_device_name()
+
+    @functools.cached_property
+    def adapter(self) -> OptimizerAdapter:
+        """Only for reading. A stock engine has none of its own."""
+        adapter = engines.adapter_for(Engine(self.engine))
+        if adapter is None:
+            raise GradfixError(f"{type(self.engine.optimizer).__name__} is not covered.")
+        return adapter
+
+    def step(self, index: int) -> None:
+        case = self.case
+        # A pipeline takes all its micro-batches in one call.
+        for micro in range(1 if case.pipeline else case.accumulation):
+            model.freeze(case, self.params, index, micro)
+            self.model.optional.active = case.uses_optional(index, micro, self.replica)
+            handle = model.inject_fault(case, self.params, index, micro, self.replica)
+            if case.pipeline:
+                self.engine.train_batch(self.batch(index, each) for each in range(case.accumulation))
+            else:
+                self._micro_step(index, micro)
+            if handle is not None:
+                handle.remove()
+
+    def batch(self, step: int, micro: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return model.batch(self.case, step, micro, self.replica, self.device)
+
+    def _micro_step(self, step: int, micro: int) -> None:
+        case, engine = self.case, self.engine
+        last = micro == case.accumulation - 1
+        if case.boundaries not in ("auto", "repeated"):
+            engine.set_gradient_accumulation_boundary(last)
+        with engine.no_sync() if case.boundaries == "no_sync" and not last else nullcontext():
+            x, target = self.batch(step, micro)
+            if not case.caller_divides:
+                engine.backward(model.loss_of(case, engine, self.model, x, target))
+            elif case.loss == "inside":  # as in Trainer, the forward divides, and its output is passed on as it is
+                target[:, -1] /= case.accumulation
+                engine.backward(engine(x, target), scale_wrt_gas=False)
+            else:
+                loss = model.loss_of(case, engine, self.model, x, target)
+                engine.backward(loss / case.accumulation, scale_wrt_gas=False)
+        model.freeze(case, self.params, step, micro, after_backward=True)
+        if last or case.boundaries in ("auto", "manual"):
+            engine.step()
+
+    def snapshot(self) -> Snapshot:
+        def copied(tensor: torch.Tensor) -> Any:
+            return tensor.detach().flatten().to("cpu", torch.float32, copy=True).numpy()  # tensors pickle slowly
+
+        weights = {}
+        for name, param in self.params.items():
+            part = getattr(param, "ds_tensor", param)
+            start = self.replica * part.numel() if part is not param else 0
+            weights[name] = start, copied(part)[: max(0, getattr(param, "ds_numel", part.numel()) - start)]
+        names = {param: name for name, param in self.params.items()}
+        masters = {
+            names[piece.param]: (piece.param_start, copied(piece.of(piece.master)))
+            for piece in self.adapter.master_slices
+        }
+        engine, adapter = self.engine, adapter_of(self.engine)
+        return Snapshot(
+            weights,
+            masters,
+            engine.get_global_grad_norm(),
+            adapter and adapter.history.last,
+            engine.was_step_applied(),
+            engine.skipped_steps,
+            self.scheduler.last_epoch,
+        )

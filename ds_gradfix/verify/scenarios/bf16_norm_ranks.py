@@ -1,0 +1,19 @@
+"""Scenarios for bf16-norm-ranks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import nan
+
+from ..replay.case import Fault
+from .scenario import CLIP, FAMILIES, Scenario, on_family
+
+SCENARIOS = [
+    on_family("bf16-norm-ranks", "bf16-optimizer", unused="rank", clip=CLIP),
+    Scenario(
+        "bf16-norm-ranks",
+        "bf16-optimizer-nan",
+        replace(FAMILIES["bf16-optimizer"], unused="rank", fault=Fault(nan, param="optional.weight")),
+        hangs_stock=True,
+    ),
+]

@@ -1,0 +1,11 @@
+"""Scenarios for fp16-loss-scale."""
+
+from __future__ import annotations
+
+from .scenario import on_family
+
+SCENARIOS = [
+    on_family("fp16-loss-scale", "fused", accumulation=2),
+    on_family("fp16-loss-scale", "unfused", loss="outside"),
+    on_family("fp16-loss-scale", "unfused", "pipeline", pipeline=2, accumulation=2),
+]

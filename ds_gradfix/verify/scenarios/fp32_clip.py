@@ -1,0 +1,10 @@
+"""Scenarios for fp32-clip."""
+
+from __future__ import annotations
+
+from .scenario import CLIP, on_family
+
+SCENARIOS = [
+    on_family("fp32-clip", "plain", "large", clip=CLIP),
+    on_family("fp32-clip", "plain", "small", clip=10.0),
+]

@@ -1,0 +1,9 @@
+"""Scenarios for moe-bucket-scale."""
+
+from __future__ import annotations
+
+from .scenario import on_family
+
+SCENARIOS = [
+    on_family("moe-bucket-scale", "zero2", experts=2, zero={"reduce_bucket_size": 1000}),
+]

@@ -1,0 +1,9 @@
+"""Scenarios for moe-gate."""
+
+from __future__ import annotations
+
+from .scenario import on_family
+
+SCENARIOS = [
+    on_family("moe-gate", "zero2", experts=2),
+]

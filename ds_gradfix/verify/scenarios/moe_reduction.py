@@ -1,0 +1,9 @@
+"""Scenarios for moe-reduction."""
+
+from __future__ import annotations
+
+from .scenario import on_family
+
+SCENARIOS = [
+    on_family("moe-reduction", "zero1", experts=2, zero={"contiguous_gradients": False}),
+]

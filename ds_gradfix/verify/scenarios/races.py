@@ -1,0 +1,34 @@
+"""For the scenarios of stream races. On the CPU they run in the stream checker; on a GPU the races are forced."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ...facts import within
+from ...runtime.status import installed_release
+from ..replay.case import Case
+from ..streams.check import run_stream_trial
+from ..streams.usage import PLAIN_USAGE, Usage
+from .scenario import Scenario
+
+HEAD_FITS = {"reduce_bucket_size": 90}
+TWO_STREAMS = Usage(side_layers=("early", "middle"))
+# A persistent parameter, and the throughput timer, each drain the device between two steps.
+NOTHING_PERSISTS = {"stage3_param_persistence_threshold": 0}
+UNTIMED = {"timers": {"throughput": {"enabled": False}}}
+
+
+def overlapping(zero: dict[str, Any] | None = None, **changes: Any) -> Case:
+    """ZeRO-2 in bf16 with overlap_comm, and a head that is larger than the bucket."""
+    defaults: dict[str, Any] = {"stage": 2, "precision": "bf16", "steps": 2}
+    return Case(zero={"overlap_comm": True, **(zero or {})}, **{**defaults, **changes})
+
+
+def one_reduce_per_rank() -> dict[str, Any]:
+    """The oldest release has no other way, and refuses the key."""
+    return {"use_multi_rank_bucket_allreduce": False} if within(installed_release() or "", ">=0.12.4") else {}
+
+
+def race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE, proves: str = "") -> Scenario:
+    return Scenario(patch, name, case, runner=functools.partial(run_stream_trial, usage=usage), proves=proves)

@@ -1,0 +1,1 @@
+"""The maintainers' tools. They are not in the wheel."""

@@ -1,0 +1,55 @@
+"""Keeps DeepSpeed releases side by side in a cache, and selects one for this process."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from ds_gradfix.errors import GradfixError
+
+PINNED = ("0.13.5", "0.15.4", "0.17.6", "0.18.9", "0.20.3")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds_gradfix"
+
+
+def install_release(release: str) -> Path:
+    """The folder that holds this release, without its dependencies. Installs it on first use."""
+    try:
+        Version(release)
+    except InvalidVersion:
+        raise GradfixError(f"{release!r} is not a DeepSpeed release. Give one like {PINNED[-1]}.") from None
+    return install_aside(cache_folder() / "releases" / release, f"deepspeed=={release}")
+
+
+def install_aside(folder: Path, *requirements: str) -> Path:
+    """Into a folder of their own, without their dependencies, unless it exists."""
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # With DS_ACCELERATOR=cpu, old releases ask for Intel's extensions while they install.
+    environment = {key: value for key, value in os.environ.items() if key not in ("DS_ACCELERATOR", "PYTHONPATH")}
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        target = Path(scratch) / folder.name
+        command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", str(target)]
+        done = subprocess.run([*command, *requirements], env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise GradfixError(f"Could not install {' '.join(requirements)}:\n{done.stderr[-1500:]}")
+        if not folder.is_dir():
+            target.rename(folder)  # in one move, so that an interrupted install is never taken for a whole one
+    return folder
+
+
+def use_release(release: str) -> None:
+    """Makes `import deepspeed` find this release, here and in child processes."""
+    if "deepspeed" in sys.modules:
+        raise GradfixError("A release must be chosen before deepspeed is imported.")
+    folder = str(install_release(release))
+    sys.path.insert(0, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))

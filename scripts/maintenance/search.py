@@ -1,0 +1,169 @@
+"""A seeded random search for cases in which DeepSpeed disagrees with plain PyTorch, and their shrinking."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import MISSING, fields, replace
+from math import inf, nan
+from typing import Any
+
+from ds_gradfix.facts import within
+from ds_gradfix.verify.harness.outcome import LOUD, Outcome
+from ds_gradfix.verify.harness.plugin import PATCHED
+from ds_gradfix.verify.replay.case import Case, Fault
+from ds_gradfix.verify.replay.trial import run_trial
+from ds_gradfix.verify.scenarios import CLIP
+
+from .matrix import patched_verdict
+
+_SECONDS = 30
+_LAYERS = ("stem", "early", "optional", "middle", "head")
+_FAULTY = ("stem.bias", "early.weight", "optional.weight", "middle.bias", "head.weight")
+
+
+def draw_case(seed: int, release: str) -> Case:
+    """The same seed gives the same case."""
+    chance = random.Random(seed)
+    while not is_valid(case := _draw(chance, seed), release):
+        pass
+    return case
+
+
+def _draw(chance: random.Random, seed: int) -> Case:
+    def sometimes(probability: float, *values: Any, otherwise: Any = None) -> Any:
+        return chance.choice(values) if chance.random() < probability else otherwise
+
+    def options(**choices: tuple[Any, ...]) -> dict[str, Any]:
+        return {key: chance.choice(values) for key, values in choices.items() if chance.random() < 0.2}
+
+    def layers(probability: float) -> tuple[str, ...]:
+        return sometimes(probability, tuple(sorted(chance.sample(_LAYERS, chance.choice((1, 2))))), otherwise=())
+
+    split = sometimes(0.45, "pipeline", "pipeline", "experts", "experts", "tensor_parallel")
+    accumulation = chance.choice((1, 1, 2, 3, 4))
+    faulty = (*_FAULTY, "mixture.experts.3.weight", "mixture.experts.0.bias") if split == "experts" else _FAULTY
+    fault = Fault(
+        chance.choice((nan, inf, -inf, 1e25)),
+        step=chance.choice((0, 1)),
+        rank=chance.choice((0, -1)),
+        param=chance.choice(faulty),
+        element=chance.choice((0, -1)),
+        micro=sometimes(0.5, *range(accumulation)) if split != "pipeline" else None,
+    )
+    return Case(
+        stage=chance.choice((0, 0, 1, 1, 2, 2, 3, 3)),
+        precision=chance.choice(("fp32", "fp16", "bf16")),
+        fused=chance.random() < 0.4,
+        offload=chance.random() < 0.3,
+        ranks=chance.choice((1, 2, 2, 2, 3, 4)),
+        steps=4,
+        seed=seed,
+        optimizer=chance.choice(("sgd", "momentum", "adam")),
+        weight_decay=sometimes(0.3, 0.01, otherwise=0.0),
+        groups=chance.choice((1, 2, 3)),
+        clip=chance.choice((0.0, CLIP, 10.0)),
+        scale_window=chance.choice((None, 1, 2, 100)),
+        accumulation=accumulation,
+        boundaries=sometimes(0.6, "manual", "no_sync", "trainer", "unconfigured", "repeated", otherwise="auto"),
+        accumulation_dtype=sometimes(0.25, "fp32"),
+        communication_dtype=sometimes(0.2, "fp32", "bf16", "fp16"),
+        autocast=sometimes(0.25, "fp16", "bf16"),
+        loss=sometimes(0.5, "outside", "penalty", "twice", otherwise="inside"),
+        frozen=layers(0.25),
+        frozen_group=chance.random() < 0.4,
+        frozen_later=layers(0.35),
+        frozen_during=sometimes(0.6, "first_micro", "last_micro", "after_backward", otherwise="step"),
+        unused=sometimes(0.4, "step", "first_micro", "last_micro", "rank", "always"),
+        tied=chance.random() < 0.2,
+        empty_param=chance.random() < 0.1,
+        checkpointing=sometimes(0.2, "reentrant", "nonreentrant"),
+        fault=sometimes(0.35, fault),
+        zero_loss_at=sometimes(0.08, 0, 2),
+        resume_at=sometimes(0.15, 2),
+        resume_clip=chance.choice((None, CLIP / 2)),
+        zero=options(
+            reduce_bucket_size=(16, 100, 1000),
+            contiguous_gradients=(False,),
+            reduce_scatter=(False,),
+            overlap_comm=(True, False),
+            use_multi_rank_bucket_allreduce=(False,),
+            round_robin_gradients=(True,),
+            sub_group_size=(30,),
+        ),
+        config=options(gradient_predivide_factor=(2.0, 3.0), prescale_gradients=(True,)),
+        **({split: 2} if split else {}),  # type: ignore[arg-type]
+    )
+
+
+def is_valid(case: Case, release: str) -> bool:
+    """False for what the release refuses outright or lacks, and for the documented differences."""
+    split = case.pipeline or case.experts or case.tensor_parallel
+    half = case.precision != "fp32"
+    wide_accumulation = half and case.accumulation_dtype == "fp32"
+    scattering = case.zero.get("reduce_scatter", True)
+    whole_gradients = case.stage == 0 or (case.stage == 1 and case.precision == "bf16" and wide_accumulation)
+    frozen_for_a_step = all(case.is_frozen(1, micro, False) for micro in range(case.accumulation))
+    refused = (
+        case.pipeline and case.frozen_during != "step",
+        split and case.ranks % split,
+        case.stage == 0 and case.offload,
+        case.stage == 0 and wide_accumulation and (case.precision == "fp16" or within(release, ">=0.18.0")),
+        case.autocast and (half or within(release, "<0.17.2") or case.pipeline or case.experts),
+        case.communication_dtype == "bf16" and within(release, "<0.14.0"),
+        case.boundaries == "no_sync" and (case.stage > 1 or within(release, "<0.16.0")),
+        case.pipeline and (case.stage > 1 or case.boundaries != "auto" or case.loss != "inside"),
+        case.pipeline and (case.checkpointing or case.unused in ("first_micro", "last_micro")),
+        case.pipeline and case.fault and case.fault.micro is not None,
+        case.experts and (case.stage == 3 or (case.stage and not scattering)),
+        case.experts and case.stage == 2 and not case.zero.get("contiguous_gradients", True),
+        case.stage >= 2 and scattering and case.config.get("prescale_gradients"),
+        case.stage >= 2 and scattering and "gradient_predivide_factor" in case.config,
+        # A weight is only whole inside its own layer's forward.
+        case.stage == 3 and case.loss == "penalty",
+        # Adam keeps one step count for a flat buffer, so it counts on for a parameter that is frozen for a while.
+        case.optimizer == "adam" and case.frozen_later and frozen_for_a_step and (case.stage or half),
+        # ZeRO takes each group's norm across the pipeline stages, so all stages need the same groups.
+        case.pipeline and case.stage and case.frozen_group and len({each in _LAYERS[:3] for each in case.frozen}) == 1,
+        # ZeRO reduces in the order of use, so all ranks must use the same layers.
+        case.unused == "rank" and (not whole_gradients or case.offload),
+    )
+    return not any(refused)
+
+
+def classify(case: Case) -> tuple[str, Outcome]:
+    """The patched run is: right, warned of, silent, broken by the plugin, or loud where "stock fails too"."""
+    outcome = run_trial(case, PATCHED, seconds=_SECONDS)
+    if outcome.verdict == "right":
+        return "right", outcome
+    if outcome.verdict in LOUD:
+        stock = run_trial(case, None, seconds=_SECONDS)
+        return "stock fails too" if stock.verdict in LOUD else "broken by the plugin", outcome
+    return "warned of" if patched_verdict(outcome) == "warned" else "silent", outcome
+
+
+def shrink(case: Case, release: str, still_fails: Callable[[Case], bool]) -> Case:
+    """Puts one field after another back to its default, for as long as the failure stays."""
+    while True:
+        simpler = case
+        for change in _simplifications(case):
+            candidate = change(simpler)
+            if candidate != simpler and is_valid(candidate, release) and still_fails(candidate):
+                simpler = candidate
+        if simpler == case:
+            return case
+        case = simpler
+
+
+def _simplifications(case: Case) -> Iterator[Callable[[Case], Case]]:
+    def without(mapping: str, key: str) -> Callable[[Case], Case]:
+        return lambda case: replace(case, **{mapping: {k: v for k, v in getattr(case, mapping).items() if k != key}})  # type: ignore[arg-type]
+
+    def reset(name: str, default: Any) -> Callable[[Case], Case]:
+        return lambda case: replace(case, **{name: default})
+
+    for each in fields(case):
+        if each.default is MISSING:
+            yield from (without(each.name, key) for key in getattr(case, each.name))
+        else:
+            yield reset(each.name, each.default)

@@ -1,0 +1,146 @@
+"""The design's rules, as far as neither mypy nor import-linter holds the code to them."""
+
+import ast
+import operator
+import sys
+from importlib import import_module
+
+import pytest
+from helpers import ROOT, on_ranks, run_command
+from maintenance.chains import MARK, render_chains
+
+from ds_gradfix import plan
+from ds_gradfix.compat import seams
+from ds_gradfix.compat.call import Call, Named, positional_names
+from ds_gradfix.facts import Job
+from ds_gradfix.patches import PATCH_NAMES, PATCHES
+from ds_gradfix.verify.replay import trial
+from ds_gradfix.verify.scenarios import SCENARIOS
+
+PACKAGE = ROOT / "ds_gradfix"
+
+
+def must_stand_outside(one, other):
+    return bool(set(one.outside) & set(other.does))
+
+
+def test_the_written_order_is_the_declared_one():
+    wrong = [
+        (b.name, a.name) for index, a in enumerate(PATCHES) for b in PATCHES[index + 1 :] if must_stand_outside(b, a)
+    ]
+    assert wrong == []
+
+
+def test_every_job_is_done_by_some_patch():
+    assert {job for patch in PATCHES for job in patch.does} == set(Job)
+
+
+def most_reversed_order():
+    order, left = [], list(reversed(PATCHES))
+    while left:
+        order.append(next(each for each in left if not any(must_stand_outside(other, each) for other in left)))
+        left.remove(order[-1])
+    return tuple(order)
+
+
+def test_no_other_order_matters(release):
+    def work(case):
+        plan.PATCHES = most_reversed_order()
+        return trial._train(case, {}, True, False)
+
+    eventful = (each for each in SCENARIOS if each.runner is None and each.can_run(release))
+    scenarios = [each for each in eventful if each.case.fault or each.case.unused or each.case.experts]
+    assert most_reversed_order()[0] is PATCHES[-1] and len(scenarios) > 20
+    assert {
+        each.id: found for each in scenarios if (found := on_ranks(work, each.case, ranks=each.case.ranks).problems)
+    } == {}
+
+
+def nodes_in(*folders):
+    for path in (path for folder in folders for path in (PACKAGE / folder).rglob("*.py") if path.stem != "__init__"):
+        tree = ast.parse(path.read_bytes())
+        docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        yield from ((path.stem, node) for node in ast.walk(tree) if id(node) not in docstrings)
+
+
+def attributes_in(*folders):
+    return {(module, node.attr) for module, node in nodes_in(*folders) if isinstance(node, ast.Attribute)}
+
+
+def test_no_patch_names_another():
+    modules = {name.replace("-", "_"): name for name in PATCH_NAMES}
+    for module, node in nodes_in("patches"):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            assert {name for name in PATCH_NAMES if name in node.value} <= {modules.get(module)}, module
+        elif isinstance(node, ast.ImportFrom) and node.level == 1:
+            assert not {node.module, *(each.name for each in node.names)} & set(modules), module
+
+
+def test_no_patch_reads_the_release_or_what_is_disabled():
+    reads = {each for each in attributes_in("patches") if each[1] in ("release", "disable", "enable", "__version__")}
+    assert reads == {("patch", "release")}  # where the declarations are held against it
+
+
+def test_deepspeeds_objects_stay_in_compat():
+    """Without these two, only the adapter's and the engine's own typed names are within reach."""
+    assert [
+        each for each in attributes_in("patches", "diagnose", "integrations", "step") if each[1] in ("raw", "wrapper")
+    ] == []
+    on_parameters = [each for each in attributes_in("patches", "diagnose") if each[1].startswith(("ds_", "grad_accum"))]
+    assert on_parameters == []
+
+
+def test_only_adapters_move_a_step_on():
+    moves = ("begin", "take_norm", "take_verdict", "advance", "decide", "reach_verdict", "leave_if_skipped")
+    assert [each for each in attributes_in("patches", "diagnose", "integrations", "runtime") if each[1] in moves] == []
+
+
+def test_two_seams_without_a_target_are_two():
+    assert len({*seams.SEAMS.values(), seams.Seam(Call), seams.Seam(Call)}) == len(seams.SEAMS) + 2
+
+
+@pytest.mark.any_release
+def test_each_named_argument_is_deepspeeds():
+    def work():
+        missing = []
+        for name, seam in seams.SEAMS.items():
+            functions = [
+                operator.attrgetter(each.path)(import_module(each.module)) for each in seam.targets if each.exists()
+            ]
+            known = {argument for function in functions for argument in positional_names(function)}
+            wanted = (each for each in vars(seam.call).values() if isinstance(each, Named) and not each.optional)
+            missing += [(name, each.name) for each in wanted if each.name not in known]
+        return missing
+
+    assert on_ranks(work, ranks=1) == []
+
+
+MISTAKES = """
+from ds_gradfix.compat import seams
+from ds_gradfix.compat.calls import ReduceSlices
+from ds_gradfix.facts import Run
+from ds_gradfix.patches import bf16_clearing, bf16_norm_ranks, moe_gate
+
+seams.ROUTE.on(moe_gate.widen_a_copy)
+seams.ROUTE.on(bf16_norm_ranks.count_every_gradient)  # wrong: for one family
+seams.ROUTE.on(bf16_clearing.clear_after_adding)  # wrong: for another call
+
+
+def look(reduce: ReduceSlices, run: Run) -> None:
+    print(reduce.divides, run.precision != "fp32")
+    print(reduce.devides)  # wrong
+    reduce.devides = False  # wrong
+    print(run.precision != "float32")  # wrong
+"""
+
+
+def test_mypy_refuses_a_misplaced_hook_and_a_misspelt_name(tmp_path):
+    (tmp_path / "mistakes.py").write_text(MISTAKES)
+    done = run_command(sys.executable, "-m", "mypy", tmp_path / "mistakes.py", seconds=300)
+    refused = {int(line.split(":")[1]) for line in done.stdout.splitlines() if ": error:" in line}
+    assert refused == {number for number, line in enumerate(MISTAKES.splitlines(), 1) if "# wrong" in line}, done.stdout
+
+
+def test_the_architecture_page_is_up_to_date():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert page.partition(MARK)[2] == render_chains(), "run scripts/architecture.py"
