@@ -25,6 +25,11 @@ KINDS = ("first", "audited", "audited", "ordinary", "skipped", "traced", "98% fr
 _MMAP_THRESHOLD = -3
 
 
+def return_freed_memory() -> None:
+    """So that what is freed leaves the process."""
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**16)
+
+
 def reset_peak() -> None:
     if accelerator().device_name() == "cpu":
         Path("/proc/self/clear_refs").write_text("5")
@@ -41,7 +46,7 @@ def peak_mib() -> float:
 def measure(stage: int, precision: str, plugin: Plugin | None) -> dict[str, float]:
     import deepspeed
 
-    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**16)  # so that what is freed leaves the process
+    return_freed_memory()
     switch_plugin(plugin)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Embedding(WORDS, WIDTH), torch.nn.Linear(WIDTH, WIDTH))

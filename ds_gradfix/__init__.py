@@ -15,10 +15,22 @@ TYPE_CHECKING = False  # importing typing would cost more than the rest of this 
 if TYPE_CHECKING:
     from .gradients import params_with_grad
     from .runtime.lifecycle import apply, unapply
-    from .runtime.records import StepRecord, last_step
+    from .runtime.records import AuditRecord, Finding, StepRecord, last_audit, last_step
     from .runtime.status import Status, status
 
-__all__ = ["GradfixError", "Status", "StepRecord", "apply", "last_step", "params_with_grad", "status", "unapply"]
+__all__ = [
+    "AuditRecord",
+    "Finding",
+    "GradfixError",
+    "Status",
+    "StepRecord",
+    "apply",
+    "last_audit",
+    "last_step",
+    "params_with_grad",
+    "status",
+    "unapply",
+]
 
 _HOMES = {
     "apply": "runtime.lifecycle",
@@ -27,6 +39,9 @@ _HOMES = {
     "Status": "runtime.status",
     "last_step": "runtime.records",
     "StepRecord": "runtime.records",
+    "last_audit": "runtime.records",
+    "AuditRecord": "runtime.records",
+    "Finding": "runtime.records",
     "params_with_grad": "gradients",
 }
 

@@ -61,6 +61,32 @@ class Job(Enum):
     SKIP = auto()  # lets the rules skip a step
     DEFER_GROWTH = auto()  # of the loss scale
     UPDATE_SCALE = auto()  # calls DeepSpeed's update of the loss scale
+    SUM_OVER_SEQUENCE = auto()  # insists that sequence-parallel ranks add up their gradients
+
+
+class Symptom(Enum):
+    """How a fault looks to the audit. A patch lists those of its defect, and a finding then names it."""
+
+    LOSS_SCALE = auto()  # the gradient is off by that factor
+    ACCUMULATION_COUNT = auto()  # by that one
+    UNCLIPPED = auto()
+    SCALE = auto()  # by another factor
+    MICRO_BATCHES = auto()  # some count too much or too little
+    REDUCTION = auto()  # the ranks' parts are not averaged
+    MISSING = auto()  # no gradient reaches the optimizer
+    STALE = auto()  # an earlier step's gradient does
+    NONFINITE = auto()
+    OTHER = auto()  # a wrong gradient without a pattern
+    NORM = auto()
+    FROZEN = auto()  # a frozen parameter moves
+    EARLY_STEP = auto()  # the optimizer is stepped before the training begins
+    UPDATE = auto()
+    MUON_SIZE = auto()
+    EDIT = auto()  # a step undoes a change to the weights
+    RATE = auto()
+    RESUME = auto()
+    CLIP_LIMIT = auto()
+    ORDER = auto()  # of the reductions
 
 
 @dataclass(frozen=True)

@@ -40,17 +40,21 @@ def uniform_plan(state: State, reason: str) -> list[Decision]:
 
 def jobs_disabled(settings: Settings) -> dict[Job, str]:
     """Each with the name of a disabled patch that does it."""
-    return {job: patch.name for patch in PATCHES if patch.name in settings.disable for job in patch.does}
+    return {job: patch.name for patch in PATCHES if _is_off(patch, settings) for job in patch.does}
 
 
 def repairs_nothing(settings: Settings) -> bool:
-    return all(patch.name in settings.disable for patch in PATCHES if patch.repairs)
+    return all(_is_off(patch, settings) for patch in PATCHES if patch.repairs)
+
+
+def _is_off(patch: Patch, settings: Settings) -> bool:
+    return patch.name in settings.disable or (settings.observe and patch.repairs)
 
 
 def _decide(patch: Patch, release: str, run: Run | None, settings: Settings, disabled: dict[Job, str]) -> Decision:
     if patch.name in settings.disable:
         return Decision(patch, State.DISABLED, "listed in disable")
-    if missing := [disabled[job] for job in patch.needs if job in disabled]:
+    if not settings.observe and (missing := [disabled[job] for job in patch.needs if job in disabled]):
         return Decision(patch, State.DISABLED, f"needs {missing[0]}, which is disabled")
     forced = patch.name in settings.enable and patch.repairs
     on_release = tuple(each for each in patch.affects if each.covers(release, forced))
@@ -61,6 +65,8 @@ def _decide(patch: Patch, release: str, run: Run | None, settings: Settings, dis
         return Decision(patch, State.NOT_FOR_CONFIG, f"concerns {in_words(on_release)}")
     if not patch.repairs:
         return Decision(patch, State.UNSUPPORTED, f"{patch.summary} {patch.workaround}", met)
+    if settings.observe:
+        return Decision(patch, State.DISABLED, f"observe is on. {patch.summary}", met)
     if not (is_tested(release) or patch.harmless or forced):
         reason = (
             f"{patch.summary} The repair would do harm if {release}, which is untested, already has the fix. "

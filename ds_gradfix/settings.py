@@ -22,6 +22,7 @@ class Settings:
     max_skipped_steps: int = 50
     audit_every: int = 1000
     strict: bool = False
+    observe: bool = False
 
 
 def load_settings(
@@ -38,6 +39,7 @@ def load_settings(
         "max_skipped_steps": _count,
         "audit_every": _count,
         "strict": _switch,
+        "observe": _switch,
     }
     variables = {PREFIX + field.name.upper(): field.name for field in fields(Settings)}
     _switch(VARIABLE, environ.get(VARIABLE, ""))

@@ -36,13 +36,14 @@ def main() -> int:
 
     counts: Counter[str] = Counter()
     for name, script in scripts.items():
-        kind, detail = judge(script)
+        kind, detail, not_judged = judge(script)
         counts[kind] += 1
         if kind == HARMED and counts[kind] <= options.shrink:
             script = shrink(script, release, lambda simpler: judge(simpler).kind == HARMED)
             detail = judge(script).detail
         shown = f"\n    {script}" if kind in (HARMED, NO_YARDSTICK) else ""
-        print(f"{name}: {kind}{detail and ': '}{detail}{shown}", flush=True)
+        audit = f" (the audit left out: {', '.join(not_judged)})" if not_judged else ""
+        print(f"{name}: {kind}{detail and ': '}{detail}{audit}{shown}", flush=True)
     print(f"DeepSpeed {release}, {len(scripts)} scripts:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()))
     return 1 if counts[HARMED] else 0
 

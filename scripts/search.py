@@ -1,6 +1,7 @@
 """Searches for cases in which patched DeepSpeed disagrees with plain PyTorch, and shrinks what it finds.
 
-Exits with 1 if a run is silently wrong, or if the plugin makes one crash or hang that stock gets through.
+Exits with 1 if a run is silently wrong, if the live audit accuses a right one, or if the plugin makes one crash or hang
+that stock gets through.
 """
 
 import argparse
@@ -12,8 +13,9 @@ from maintenance.releases import use_release
 from maintenance.search import classify, draw_case, shrink
 
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.harness.plugin import PATCHED
+from ds_gradfix.verify.harness.plugin import AUDITED
 from ds_gradfix.verify.harness.ranks import reusing_ranks
+from ds_gradfix.verify.replay.case import TOLERANCES
 from ds_gradfix.verify.replay.trial import run_trial
 
 
@@ -30,21 +32,26 @@ def main() -> int:
 
     counts: Counter[str] = Counter()
     loud: dict[str, list[int]] = {}
+    worst: dict[float, float] = {}  # by the replay's tolerance, which stands for the coarsest precision
     findings = 0
     for seed in range(options.first_seed, options.first_seed + options.cases):
         case = draw_case(seed, release)
         kind, outcome = classify(case)
         counts[kind] += 1
+        if kind == "right":
+            worst[case.tolerance] = max(worst.get(case.tolerance, 0), outcome.audit_error)
         if kind == "stock fails too":
             loud.setdefault(re.sub(r"\d+", "N", str(outcome))[:110], []).append(seed)
-        elif kind in ("silent", "broken by the plugin"):
+        elif kind in ("silent", "broken by the plugin", "accused"):
             findings += 1
             if findings <= options.shrink:
                 case = shrink(case, release, lambda simpler, kind=kind: classify(simpler)[0] == kind)
-                outcome = run_trial(case, PATCHED)
-            print(f"seed {seed}, {kind}: {case}\n    {outcome}", flush=True)
+                outcome = run_trial(case, AUDITED)
+            print(f"seed {seed}, {kind}: {case}", outcome, *outcome.warnings, sep="\n    ", flush=True)
     for text, seeds in loud.items():
         print(f"{len(seeds):5} x {text} (seed {seeds[0]})")
+    errors = (f"{worst[each]:.2g} in {name}" for name, each in TOLERANCES.items() if each in worst)
+    print("The audit's largest error in a right run:", ", ".join(errors))
     print(f"DeepSpeed {release}, {options.cases} cases:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()))
     return 1 if findings else 0
 

@@ -1,4 +1,4 @@
-"""What the watchers say about bad steps and audits, on the small model."""
+"""What the watchers say about bad steps, on the small model."""
 
 import logging
 import math
@@ -10,7 +10,6 @@ from helpers import build, on_ranks, train, warnings_of
 
 import ds_gradfix
 from ds_gradfix.diagnose.naming import grouped
-from ds_gradfix.step import Step
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay.case import Case, Fault
@@ -132,66 +131,6 @@ def test_the_trace_comes_off_again(monkeypatch):
         return counts
 
     assert on_ranks(work) == [0, 1, 1, 0, 0]
-
-
-@pytest.mark.parametrize("family", ["plain", "fused", "bf16-optimizer", "zero2-offload", "zero3", "pipeline"])
-def test_the_audit_measures_what_the_optimizer_receives(family):
-    def work():
-        ds_gradfix.apply(audit_every=6)
-        trainee = build(replace(FAMILIES[family], clip=CLIP))
-        with captured_messages() as warnings:
-            for step in range(7):
-                if step == 4:  # from here on, something else has its way with the clipping
-                    Step.clip_factor = lambda step, norm, real=Step.clip_factor: real(step, norm) / 2
-                trainee.step(step)
-        return warnings
-
-    (text,) = on_ranks(work, ranks=FAMILIES[family].ranks)
-    assert (
-        "step 6: the optimizer received a gradient of norm 0.01, but the reported norm after clipping is 0.005" in text
-    )
-
-
-def test_the_audit_catches_a_real_defect_whose_patch_is_off():
-    (text,) = warnings_of(Case(pipeline=2, clip=CLIP), settings={"disable": "model-parallel-norm"})
-    assert "Audit of step 1: the optimizer received" in text
-
-
-def test_the_audit_names_weights_that_differ_between_ranks():
-    def work():
-        ds_gradfix.apply(audit_every=5)
-        trainee = train(Case())
-        trainee.model.head.bias.data[3] += 1e-6 * trainee.replica
-        with captured_messages() as warnings:
-            trainee.step(3)
-            assert warnings == []
-            trainee.step(4)
-        return warnings
-
-    (text,) = on_ranks(work)
-    assert "step 5: these parameters differ between ranks: head.bias." in text
-
-
-@pytest.mark.parametrize(
-    ("layers", "finding"),
-    [
-        ((("early",), ("late",)), "were reduced on some ranks only"),
-        ((("early", "late"), ("late", "early")), "were reduced in different orders on different ranks"),
-    ],
-)
-def test_the_audit_names_layers_that_the_ranks_use_differently(layers, finding):
-    def adjust(model):
-        from ds_gradfix.verify.replay.model import error
-
-        def forward(x, target):
-            for name in ("stem", *layers[int(os.environ["RANK"])], "head"):
-                x = getattr(model, name)(x)
-            return error(x, target)
-
-        model.forward = forward
-
-    (text,) = warnings_of(Case(stage=2, zero={"reduce_bucket_size": 1000}), adjust=adjust)
-    assert f"{finding}: early.weight, late.weight." in text
 
 
 def test_the_clip_limit_is_shown_with_its_source_and_again_after_a_resume():

@@ -21,7 +21,7 @@ STOCK_FAILS = {
 @pytest.mark.harm
 @pytest.mark.parametrize("name", SUITE)
 def test_script(name, release):
-    kind, detail = judge(SUITE[name])
+    kind, detail, not_judged = judge(SUITE[name])
     assert kind != HARMED, detail
     rows = STOCK_FAILS.get(name.removesuffix("-nan"), ())
     errors = [error for releases, error in rows if within(release, releases)]
@@ -33,7 +33,7 @@ def test_script(name, release):
 @pytest.mark.harm
 @pytest.mark.parametrize("seed", range(5))
 def test_random_script(seed, release):
-    kind, detail = judge(draw_script(seed, release))
+    kind, detail, _ = judge(draw_script(seed, release))
     assert kind != HARMED, detail
 
 
@@ -54,4 +54,4 @@ def test_the_suite_sees_harm(plant, finding, monkeypatch):
     monkeypatch.setattr(
         verdict, "run_ranks", lambda *args, reusable, run=verdict.run_ranks, **options: run(*args, **options)
     )
-    assert judge(Script(ranks=1)) == (HARMED, finding)
+    assert judge(Script(ranks=1))[:2] == (HARMED, finding)

@@ -12,7 +12,13 @@ import pytest
 from helpers import build, on_ranks
 
 import ds_gradfix
-from ds_gradfix.diagnose import WATCHERS, Audit, BadSteps, ClipLimit, DeadParameters, Outsiders
+from ds_gradfix.audit import Audit, patterns, resume, window
+from ds_gradfix.audit.audited_step import AuditedStep
+from ds_gradfix.audit.gradient import GradientLink
+from ds_gradfix.audit.replicas import Replicas
+from ds_gradfix.audit.update import UpdateLink
+from ds_gradfix.audit.weights import WeightsLink
+from ds_gradfix.diagnose import WATCHERS, BadSteps, ClipLimit, DeadParameters, Outsiders
 from ds_gradfix.diagnose.graph_trace import GraphTrace
 from ds_gradfix.diagnose.nan_trace import NanTrace
 from ds_gradfix.verify.harness.plugin import captured_messages
@@ -25,7 +31,15 @@ EVENTFUL = Case(stage=2, clip=CLIP, steps=22, unused="always")
 NAN_STEPS = (4, 6)
 # Before a collective, between two, after the last, and inside the forward, the backward and the step.
 FAULTS = {
-    Audit: ["_note_bucket", "_measure", "_check", "_tolerance", "_check_ranks", "_report"],
+    Audit: ["start", "_prepare", "_judge_step", "_agree", "_judge_load"],
+    window.Window: ["_see_gradient", "_enter", "_leave", "add_up"],
+    AuditedStep: ["begin", "before_inner_step"],
+    GradientLink: ["_own_received"],
+    patterns: ["explain"],
+    UpdateLink: ["after_inner_step"],
+    WeightsLink: ["judge"],
+    Replicas: ["note_bucket", "judge"],
+    resume: ["take_state"],
     DeadParameters: ["start", "_before_update", "_after_update", "_share_signs", "_start_trace", "_report_suspects"],
     GraphTrace: ["attach", "enter", "_see_module_run", "follow_graph", "_see_output", "cuts"],
     BadSteps: ["_keep_loss", "_note_culprits", "_loss_was_bad", "_diagnose", "_renew_trace"],
@@ -69,7 +83,7 @@ def undisturbed():
 
 
 def test_every_watcher_is_made_to_fail():
-    assert set(WATCHERS) <= set(FAULTS)
+    assert {Audit, *WATCHERS} <= set(FAULTS)
 
 
 @pytest.mark.parametrize(("owner", "method"), [(owner, each) for owner, methods in FAULTS.items() for each in methods])
@@ -81,7 +95,7 @@ def test_a_watcher_that_fails_on_one_rank_says_so_once_and_steps_aside(owner, me
     assert weights == undisturbed[0][0] and collectives == its_collectives
 
 
-@pytest.mark.parametrize("broken", [(Audit, "_check_ranks"), (DeadParameters, "_share_signs"), (BadSteps, "_diagnose")])
+@pytest.mark.parametrize("broken", [(Replicas, "judge"), (DeadParameters, "_share_signs"), (BadSteps, "_diagnose")])
 def test_a_failure_on_one_rank_of_a_pipeline(broken):
     case = replace(EVENTFUL, stage=1, pipeline=2, ranks=4, steps=7)
     results = run_ranks(train_eventfully, case, broken, 3, ranks=4)

@@ -53,7 +53,7 @@ def full_size(param: Any) -> int:
 
 
 class OptimizerAdapter(ABC):
-    """It may be made before the optimizer's __init__ has run, so it reads nothing until it is asked."""
+    """It may be made before the wrapper's __init__ has run, so it reads nothing of that until it is asked."""
 
     family: ClassVar[Family]
     step_seam: ClassVar[Seam[Call, OptimizerAdapter]] = seams.OPTIMIZER_STEP
@@ -65,16 +65,20 @@ class OptimizerAdapter(ABC):
         self.history = History()
         self._rules: Sequence[Rule] = ()
         self._listeners: Mapping[Phase, Sequence[Listener]] = {}
-        self._jobs_disabled: Collection[Job] = ()
+        self.jobs_disabled: Collection[Job] = ()
         self.step = Step(self._final_gradients)
         self._master_slices: list[MasterSlice] = []
         self._sliced_masters: list[Any] = []
+        # The wrapper is about to replace these.
+        given = engine.user_optimizer
+        self.had_state_before_build = bool(getattr(given, "state", None))
+        self._groups_given = [set(group["params"]) for group in given.param_groups]
 
     def serve(
         self, rules: Sequence[Rule], listeners: Mapping[Phase, Sequence[Listener]], jobs_disabled: Collection[Job]
     ) -> None:
         """Once the engine is built. Without rules, only DeepSpeed itself skips a step."""
-        self._rules, self._listeners, self._jobs_disabled = rules, listeners, jobs_disabled
+        self._rules, self._listeners, self.jobs_disabled = rules, listeners, jobs_disabled
         self._renew_step()
         self.clear_verdict()  # accelerate looks once, now, for whether the flag exists
 
@@ -147,6 +151,30 @@ class OptimizerAdapter(ABC):
 
     def optimized_parameters(self) -> list[Any]:
         return self.parameters()
+
+    def group_given_by_script(self, param: Any, group_count: int) -> int | None:
+        """The index of the group that the script put it into. None if groups have come or gone since."""
+        groups = self._groups_given if len(self._groups_given) == group_count else []
+        return next((index for index, group in enumerate(groups) if param in group), None)
+
+    def own_weight(self, param: Any) -> tuple[Any, int, bool]:
+        """This rank's part, or None if that is on disk; its start; and whether the replicas hold the same."""
+        return param, 0, True
+
+    def weight_of(self, piece: MasterSlice) -> Any:
+        """The part of the model's weight that this slice is the master of, or None if that is on disk."""
+        weight, start, _ = self.own_weight(piece.param)
+        if weight is None or weight.numel() == piece.length:
+            return weight
+        return weight.detach().reshape(-1).narrow(0, piece.param_start - start, piece.length)
+
+    def is_on_disk(self, piece: MasterSlice) -> bool:
+        """Between steps."""
+        return False
+
+    def editable_gradients(self, reduced: bool) -> list[Gradient]:
+        """What a script can change between a backward and the step. `reduced` is for the step's last backward."""
+        return [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
 
     def learning_rates(self) -> dict[Any, float]:
         """By master, for the groups that the inner optimizer is about to step."""

@@ -62,13 +62,16 @@ class Bf16Adapter(AbandoningAdapter):
             if gradient.param in unwanted:
                 gradient.values.zero_()
 
+    def editable_gradients(self, reduced: bool) -> list[Gradient]:
+        return [*super().editable_gradients(reduced), *self._final_gradients()]
+
     def inner_hooks(self) -> Hooks:
         # Each is the step's last norm.
         seam = seams.BF16_MOE_NORM if vars(self.wrapper).get("has_moe_layers") else seams.BF16_DENSE_NORM
         return [*super().inner_hooks(), seam.on(_reach_verdict)]
 
     def _agreed_norm(self, scaled_norm: float) -> float:
-        if Job.EQUAL_NORMS not in self._jobs_disabled and not self.tensor_parallel:
+        if Job.EQUAL_NORMS not in self.jobs_disabled and not self.tensor_parallel:
             return scaled_norm
         # The norm leaves out replicated parameters on all but the first tensor-parallel rank.
         local = sum_of_squares(self.wrapper.fp32_groups_gradients_flat)

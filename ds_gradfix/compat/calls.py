@@ -13,8 +13,20 @@ class Build(Call):
     predivide_factor = Named("gradient_predivide_factor")
 
 
+class Save(Call):
+    __slots__ = ()
+    folder = Named("save_dir", leads=True)
+    tag = Named("tag")
+    leaves_out_frozen = Named("exclude_frozen_parameters")
+
+
 class Load(Call):
     __slots__ = ()
+    folder = Named("load_dir", leads=True)
+    tag = Named("tag")
+    with_optimizer = Named("load_optimizer_states", default=True)
+    module_only = Named("load_module_only")
+    own_loader = Named("custom_load_fn")
 
     @staticmethod
     def found_checkpoint(result: Any) -> bool:
@@ -111,3 +123,9 @@ class InnerStep(Call):
     def hands_over_scale(self) -> bool:
         """Some kernels are given the scale or the gradients, and unscale and clip by themselves."""
         return bool(self._kwargs)
+
+    @property
+    def gradient_factor(self) -> float | None:
+        """What the kernel multiplies the masters' gradients by; None if it is given gradients or a scale of its own."""
+        known = set(self._kwargs) <= {"grad_scale", "bf16_copy", "fp16_param_groups"}  # CPU Adam's
+        return float(self._kwargs.get("grad_scale", 1)) if known else None

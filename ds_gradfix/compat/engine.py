@@ -68,6 +68,14 @@ class Engine:
         return int(self.raw.gradient_accumulation_steps())
 
     @property
+    def at_boundary(self) -> bool:
+        return bool(self.raw.is_gradient_accumulation_boundary())
+
+    @property
+    def scheduler(self) -> Any:
+        return self.raw.lr_scheduler
+
+    @property
     def may_accumulate(self) -> bool:
         """The same on every rank, which a count of this step's backwards need not be."""
         return self.accumulation_steps > 1 or self.raw._is_gradient_accumulation_boundary is not None

@@ -7,12 +7,22 @@ from typing import Any
 
 from . import parallel
 from .engine import Engine
-from .lazy import dist, torch
+from .lazy import dist, groups, torch
 from .shadow import shadowed
 
 
 def expert_parallel_size(engine: Engine, expert_group: str) -> float:
     return parallel.data_parallel_size(engine) / dist.get_world_size(parallel.expert_replica_group(expert_group))
+
+
+def expert_slot(engine: Engine, param: Any) -> tuple[int, int] | None:
+    """Which of how many tensors of its name in the data-parallel group this is. None where they reach beyond it."""
+    if not parallel.is_expert(param):
+        return 0, 1
+    if parallel.tensor_parallel_size(engine) > 1 or hasattr(param, "ds_id"):
+        return None
+    group = groups._get_expert_parallel_group(parallel.expert_group_of(param))
+    return dist.get_rank(group), dist.get_world_size(group)
 
 
 def router_widening_a_copy(router: Any) -> AbstractContextManager[None]:

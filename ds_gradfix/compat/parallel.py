@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -57,6 +57,10 @@ def data_parallel_size(engine: Engine) -> int:
     return int(dist.get_world_size(data_parallel_group(engine)))
 
 
+def data_parallel_rank(engine: Engine) -> int:
+    return int(dist.get_rank(data_parallel_group(engine)))
+
+
 def script_gives_data_parallel_group(engine: Engine) -> bool:
     """As a Megatron-style mpu does. DeepSpeed's own Ulysses has none."""
     return hasattr(engine.raw.mpu, "get_data_parallel_group")
@@ -101,8 +105,17 @@ def counts_in_norm(param: Any, tensor_rank: int) -> bool:
     return tensor_rank == 0 or bool(sliced) or is_expert(param)
 
 
+def counts_here(engine: Engine, param: Any) -> bool:
+    return counts_in_norm(param, tensor_parallel_rank(engine))
+
+
+def tied_weights(engine: Engine) -> dict[Any, Any]:
+    """Those that several pipeline stages share, each with the group of these."""
+    return dict(engine.model.get_tied_weights_and_groups()) if engine.is_pipeline else {}
+
+
 def speaks_for_stage(engine: Engine) -> bool:
-    return dist.get_rank(data_parallel_group(engine)) == 0 and tensor_parallel_rank(engine) == 0
+    return data_parallel_rank(engine) == 0 and tensor_parallel_rank(engine) == 0
 
 
 def spanning_groups(engine: Engine) -> list[Any]:
@@ -118,12 +131,57 @@ def reduce_everywhere(engine: Engine, values: Any, operation: str = "SUM") -> An
 
 
 def gather_everywhere(engine: Engine, item: Any) -> list[Any]:
+    return _gather(item, spanning_groups(engine))
+
+
+def gather_over_model(engine: Engine, item: Any) -> list[Any]:
+    """From each pipeline stage and tensor-parallel rank of this replica."""
+    return _gather(item, [group for group in spanning_groups(engine) if group is not data_parallel_group(engine)])
+
+
+def _gather(item: Any, spanned: Sequence[Any]) -> list[Any]:
     items = [item]
-    for group in spanning_groups(engine):
+    for group in spanned:
         gathered: list[Any] = [None] * dist.get_world_size(group)
         torch.distributed.all_gather_object(gathered, items, group=group)
         items = [each for part in gathered for each in part]
     return items
+
+
+def _from_first(item: Any, spanned: Sequence[Any]) -> Any:
+    holder = [item]
+    for group in spanned:
+        if dist.get_world_size(group) > 1:
+            torch.distributed.broadcast_object_list(holder, dist.get_global_rank(group, 0), group=group)
+    return holder[0]
+
+
+def from_first_rank(engine: Engine, item: Any) -> Any:
+    return _from_first(item, spanning_groups(engine))
+
+
+def from_first_replica(engine: Engine, item: Any) -> Any:
+    return _from_first(item, [data_parallel_group(engine)])
+
+
+def _reduced(table: Any, operation: str, group: Any) -> Any:
+    """For a table on the host. It travels in fp32, which every accelerator has."""
+    sent = table.to(accelerator().current_device_name(), torch.float32, copy=True).contiguous()
+    if dist.get_world_size(group) > 1 and sent.numel():
+        dist.all_reduce(sent, op=getattr(dist.ReduceOp, operation), group=group)
+    return sent.cpu().to(table.dtype)
+
+
+def reduce_over_replicas(engine: Engine, table: Any, operation: str) -> Any:
+    return _reduced(table, operation, data_parallel_group(engine))
+
+
+def sum_over_tied(engine: Engine, table: Any, row_of: Mapping[Any, int]) -> Any:
+    """Adds up the rows of each tied weight over its stages, in place."""
+    for weight, group in tied_weights(engine).items():
+        row = table[row_of[weight]] if weight in row_of else table.new_zeros(table.shape[1])
+        row.copy_(_reduced(row, "SUM", group))
+    return table
 
 
 def _largest(values: Any, group: Any) -> Any:
@@ -141,16 +199,19 @@ def on_any_replica(engine: Engine, condition: bool) -> bool:
     return bool(max_over_replicas(engine, [condition])[0])
 
 
-def differ_among_replicas(engine: Engine, params: Sequence[Any], values: Sequence[int]) -> list[Any]:
-    """The parameters whose integer is not the same on all ranks that hold them."""
-    by_group: dict[Any, list[tuple[Any, int]]] = defaultdict(list)
-    for param, value in zip(params, values):
-        by_group[replica_group(engine, param)].append((param, value))
-    differing = []
-    for group, pairs in by_group.items():
-        numbers = torch.tensor([value for _, value in pairs], device=accelerator().current_device_name())
-        highest, negated_lowest = _largest(torch.stack([numbers, -numbers]), group)
-        differing += [param for (param, _), differs in zip(pairs, (highest != -negated_lowest).tolist()) if differs]
+def differ_among_replicas(
+    engine: Engine, params: Sequence[Any], rows: Sequence[Sequence[int]], columns: int
+) -> list[list[Any]]:
+    """For each column, the parameters whose integer is not the same on all ranks that hold them."""
+    by_group: dict[Any, list[int]] = defaultdict(list)
+    for index, param in enumerate(params):
+        by_group[replica_group(engine, param)].append(index)
+    differing: list[list[Any]] = [[] for _ in range(columns)]
+    for group, indices in by_group.items():
+        numbers = torch.tensor([rows[index] for index in indices], device=accelerator().current_device_name())
+        highest, inverted_lowest = _largest(torch.stack([numbers, ~numbers]), group)
+        for row, column in (highest != ~inverted_lowest).nonzero().tolist():
+            differing[column].append(params[indices[row]])
     return differing
 
 

@@ -104,7 +104,7 @@ OPTIMIZER_INIT: Seam[calls.Build, OptimizerAdapter] = Seam(calls.Build, *_each(_
 INIT_STATES: Seam[Call, OptimizerAdapter] = Seam(
     Call, *_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True)
 )
-SAVE_CHECKPOINT: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("save_checkpoint"))
+SAVE_CHECKPOINT: Seam[calls.Save, OptimizerAdapter] = Seam(calls.Save, ENGINE.method("save_checkpoint"))
 LOAD_CHECKPOINT: Seam[calls.Load, OptimizerAdapter] = Seam(calls.Load, ENGINE.method("load_checkpoint"))
 
 # Forward and backward.

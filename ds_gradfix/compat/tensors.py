@@ -39,11 +39,27 @@ def sum_of_squares(tensors: Sequence[Any]) -> Any:
 
 def checksum(tensor: Any) -> Any:
     """Exact, so that one changed bit shows. Stays on the tensor's device."""
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.element_size(), torch.int64)
-    first, *others = (
-        part.contiguous().view(-1).view(integers).sum(dtype=torch.int64) for part in chunks(tensor.detach())
-    )
+    first, *others = (_as_words(part.reshape(-1)).sum() for part in chunks(tensor.detach()))
     return sum(others, first)
+
+
+def _as_words(flat: Any) -> Any:
+    """Of 64 bits, whose sum needs no wider copy."""
+    per_word = max(1, 8 // flat.element_size())
+    if len(flat) % per_word or flat.storage_offset() % per_word or flat.stride(0) != 1 or not len(flat):
+        flat = torch.cat([flat, flat.new_zeros(per_word - len(flat) % per_word)])
+    return flat.view(torch.int64)
+
+
+def differs_once_rounded(fine: Any, coarse: Any) -> Any:
+    """For two tensors of the same size, on any devices. Stays on that of `coarse`."""
+    size = _HOST_CHUNK // 4 if coarse.is_cpu else _DEVICE_CHUNK
+    pairs = zip(*(each.detach().reshape(-1).split(size) for each in (fine, coarse)))
+    integers = {2: torch.int16, 4: torch.int32}.get(coarse.element_size(), torch.int64)
+    flips = (
+        (ours.to(theirs).view(integers) ^ theirs.view(integers)).view(torch.uint8).amax() for ours, theirs in pairs
+    )
+    return torch.stack(list(flips)).any()
 
 
 def any_nonzero(tensor: Any) -> Any:

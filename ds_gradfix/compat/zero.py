@@ -157,6 +157,9 @@ class ZeroAdapter(OptimizerAdapter):
                 whole = tensor.numel() == piece.length
                 yield piece, tensor if whole else tensor.view(-1).narrow(0, piece.start - begin, piece.length)
 
+    def editable_gradients(self, reduced: bool) -> list[Gradient]:
+        return [*super().editable_gradients(reduced), *(self._final_gradients() if reduced else ())]
+
     def outer_hooks(self) -> Hooks:
         return [*super().outer_hooks(), seams.UPDATE_SCALE.on(_reach_verdict, only=ZeroAdapter)]
 

@@ -87,8 +87,23 @@ class Zero3Adapter(ZeroAdapter):
 
     def _offloaded_gradient(self, piece: MasterSlice) -> Any:
         """With NVMe the master's gradient is on disk, but the sum that it was copied from is not."""
-        on_disk = self.wrapper._swappable_optimizer_subgroup(piece.group)
-        return self.gradient_buffer(piece.param)[: piece.length] if on_disk else super()._offloaded_gradient(piece)
+        if self.is_on_disk(piece):
+            return self.gradient_buffer(piece.param)[: piece.length]
+        return super()._offloaded_gradient(piece)
+
+    def is_on_disk(self, piece: MasterSlice) -> bool:
+        return bool(self.wrapper._swappable_optimizer_subgroup(piece.group))
+
+    def own_weight(self, param: Any) -> tuple[Any, int, bool]:
+        if not hasattr(param, "ds_tensor"):
+            return super().own_weight(param)
+        part, first = param.ds_tensor, self._first_element(param)
+        in_memory = part.numel() == param.partition_numel() and part.final_location != "nvme"
+        return part[: max(0, param.ds_numel - first)] if in_memory else None, first, False
+
+    def _first_element(self, param: Any) -> int:
+        group = getattr(param, "ds_process_group", self.wrapper.dp_process_group)
+        return int(param.partition_numel() * dist.get_rank(group))
 
     def parameter_groups(self) -> list[list[Any]]:
         return self.wrapper.fp16_groups
@@ -103,8 +118,7 @@ class Zero3Adapter(ZeroAdapter):
         for index, params in enumerate(self.parameter_groups()):
             master, start = self.wrapper.fp32_partitioned_groups_flat[index], 0
             for param in params:
-                size = param.partition_numel()
-                first = size * dist.get_rank(getattr(param, "ds_process_group", self.wrapper.dp_process_group))
+                size, first = param.partition_numel(), self._first_element(param)
                 if first < param.ds_numel:
                     yield MasterSlice(param, index, master, start, min(size, param.ds_numel - first), first)
                 start += size

@@ -8,7 +8,7 @@ from ..compat import seams
 from ..compat.call import Call
 from ..compat.lazy import accelerator, torch
 from ..compat.zero import ZeroAdapter
-from ..facts import ZERO_FAMILIES, Job
+from ..facts import ZERO_FAMILIES, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -59,4 +59,5 @@ PATCH = Patch(
     occasion="this engine, or an earlier one in the process, uses torch_autocast in fp16",
     outside=(Job.DEFER_GROWTH,),
     needs=(Job.SKIP,),  # it takes over GradScaler's check
+    symptoms=(Symptom.LOSS_SCALE, Symptom.SCALE, Symptom.NORM),
 )

@@ -8,7 +8,7 @@ from ..compat.call import Call
 from ..compat.calls import (
     OfParameter,
 )
-from ..facts import Family
+from ..facts import Family, Symptom
 from .patch import Affected, Patch
 
 
@@ -38,4 +38,5 @@ PATCH = Patch(
         ),
     ),
     occasion="several forwards feed one loss, or checkpointed blocks share a weight",
+    symptoms=(Symptom.MICRO_BATCHES, Symptom.OTHER, Symptom.MISSING),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.bf16 import Bf16Adapter
 from ..compat.call import Call
-from ..facts import Family, Job
+from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -28,4 +28,5 @@ PATCH = Patch(
     ),
     occasion="a layer is used on some ranks only",
     does=(Job.EQUAL_NORMS,),
+    symptoms=(Symptom.NORM, Symptom.UNCLIPPED, Symptom.SCALE, Symptom.OTHER),
 )

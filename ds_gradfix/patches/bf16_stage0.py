@@ -12,7 +12,7 @@ from ..compat.calls import (
     Load,
 )
 from ..compat.half import HalfAdapter
-from ..facts import HALF_FAMILIES
+from ..facts import HALF_FAMILIES, Symptom
 from .patch import Affected, Patch
 
 
@@ -62,4 +62,5 @@ PATCH = Patch(
             ],
         ),
     ),
+    symptoms=(Symptom.LOSS_SCALE, Symptom.STALE, Symptom.RESUME),
 )

@@ -11,7 +11,7 @@ from ..compat.calls import (
     Backward,
 )
 from ..compat.half import HalfAdapter
-from ..facts import HALF_FAMILIES
+from ..facts import HALF_FAMILIES, Symptom
 from .patch import Affected, Patch
 
 
@@ -45,4 +45,5 @@ PATCH = Patch(
             [seams.BACKWARD.on(scale_gradients, only=HalfAdapter), seams.SCALE_LOSS.on(scale_value, only=HalfAdapter)],
         ),
     ),
+    symptoms=(Symptom.LOSS_SCALE,),
 )

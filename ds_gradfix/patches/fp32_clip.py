@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..facts import Family
+from ..facts import Family, Symptom
 from . import whole_norm
 from .patch import Affected, Patch
 
@@ -17,4 +17,5 @@ PATCH = Patch(
             whole_norm.HOOKS,
         ),
     ),
+    symptoms=(Symptom.UNCLIPPED, Symptom.SCALE, Symptom.NORM),
 )

@@ -22,7 +22,7 @@ from ..compat.inner import make_first_state, stepping_only, steps_elementwise
 from ..compat.lazy import torch
 from ..compat.seams import Hooks
 from ..compat.zero3 import Zero3Adapter
-from ..facts import HALF_FAMILIES, Family, Job, Run
+from ..facts import HALF_FAMILIES, Family, Job, Run, Symptom
 from . import holding
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -196,4 +196,5 @@ PATCH = Patch(
     affects=(Affected(EVERY_RELEASE, "every run", lambda run: True, hooks_for),),
     occasion="the optimizer holds a frozen parameter",
     does=(Job.HOLD_FROZEN,),
+    symptoms=(Symptom.FROZEN, Symptom.UPDATE, Symptom.REDUCTION, Symptom.MISSING),
 )

@@ -9,7 +9,7 @@ from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.shadow import shadowed
-from ..facts import HALF_FAMILIES, ZERO_FAMILIES, Family
+from ..facts import HALF_FAMILIES, ZERO_FAMILIES, Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -64,4 +64,5 @@ PATCH = Patch(
         ),
     ),
     occasion="the optimizer has weight decay or counts its steps, as Adam does",
+    symptoms=(Symptom.EARLY_STEP,),
 )

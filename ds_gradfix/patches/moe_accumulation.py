@@ -11,7 +11,7 @@ from ..compat.call import Call
 from ..compat.calls import (
     AllreduceExperts,
 )
-from ..facts import ZERO_FAMILIES
+from ..facts import ZERO_FAMILIES, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -66,4 +66,5 @@ PATCH = Patch(
         ),
     ),
     occasion="a step has several backwards that all count as the boundary",
+    symptoms=(Symptom.MICRO_BATCHES,),
 )

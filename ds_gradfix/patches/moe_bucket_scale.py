@@ -7,7 +7,7 @@ from ..compat.calls import (
     ReduceSlices,
 )
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family
+from ..facts import Family, Symptom
 from .patch import Affected, Patch
 
 
@@ -30,4 +30,5 @@ PATCH = Patch(
             [seams.REDUCE_SLICES.on(divide_once)],
         ),
     ),
+    symptoms=(Symptom.SCALE, Symptom.OTHER),
 )

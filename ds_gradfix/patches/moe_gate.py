@@ -8,6 +8,7 @@ from ..compat.calls import (
     Route,
 )
 from ..compat.experts import router_widening_a_copy
+from ..facts import Symptom
 from .patch import Affected, Patch
 
 
@@ -28,4 +29,5 @@ PATCH = Patch(
             [seams.ROUTE.on(widen_a_copy)],
         ),
     ),
+    symptoms=(Symptom.REDUCTION, Symptom.OTHER),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..facts import Family
+from ..facts import Family, Symptom
 from . import whole_norm
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -25,4 +25,5 @@ PATCH = Patch(
             name="plain or fused",
         ),
     ),
+    symptoms=(Symptom.NORM, Symptom.SCALE),
 )

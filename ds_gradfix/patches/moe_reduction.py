@@ -7,7 +7,7 @@ from ..compat.calls import (
     Build,
 )
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family
+from ..facts import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -34,4 +34,5 @@ PATCH = Patch(
             [seams.OPTIMIZER_INIT.on(use_buckets, only=Zero12Adapter)],
         ),
     ),
+    symptoms=(Symptom.REDUCTION, Symptom.STALE, Symptom.OTHER),
 )

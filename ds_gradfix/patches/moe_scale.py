@@ -12,7 +12,7 @@ from ..compat.calls import (
 )
 from ..compat.experts import expert_parallel_size
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job
+from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -57,4 +57,5 @@ PATCH = Patch(
     ),
     harmless=False,
     does=(Job.RESCALE_REDUCTION,),
+    symptoms=(Symptom.SCALE,),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..facts import ZERO_FAMILIES, Family, OptimizerKind, Run
+from ..facts import ZERO_FAMILIES, Family, OptimizerKind, Run, Symptom
 from .patch import Affected, Patch
 
 
@@ -20,4 +20,5 @@ PATCH = Patch(
         'Use bf16 with ZeRO-1 or ZeRO-2 and no offload, or DeepSpeed 0.20.3. Either way set "gradient_clipping": 0, '
         "since DeepSpeed would clip Muon's update."
     ),
+    symptoms=(Symptom.MUON_SIZE,),
 )

@@ -14,7 +14,7 @@ from ..compat.calls import (
 )
 from ..compat.zero import ZeroAdapter
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Job
+from ..facts import Job, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 # BF16_Optimizer asserts that the norm is above 0. This passes, and clips nothing.
@@ -76,4 +76,5 @@ PATCH = Patch(
     ),
     occasion="a gradient is not finite",
     does=(Job.SKIP,),
+    symptoms=(Symptom.NONFINITE,),
 )

@@ -14,7 +14,7 @@ from ..compat.calls import (
 )
 from ..compat.offload import OffloadedSums
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job
+from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -86,4 +86,5 @@ PATCH = Patch(
     occasion="a step has several backwards",
     does=(Job.ACCUMULATE,),
     outside=(Job.CLEAR_STALE,),
+    symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING),
 )

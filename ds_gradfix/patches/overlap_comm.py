@@ -17,7 +17,7 @@ from ..compat.calls import (
 )
 from ..compat.lazy import accelerator
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Run
+from ..facts import Family, Job, Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -105,4 +105,5 @@ PATCH = Patch(
     ),
     occasion="one stream falls behind another",
     outside=(Job.RESCALE_REDUCTION,),  # the streams are ordered behind whatever is written
+    symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..compat.seams import Hooks
-from ..facts import OLDEST_RELEASE, Job, Run, may_be_within, tested_releases, within
+from ..facts import OLDEST_RELEASE, Job, Run, Symptom, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
 
@@ -38,6 +38,7 @@ class Patch:
     does: tuple[Job, ...] = ()
     outside: tuple[Job, ...] = ()  # on a shared seam, its hooks must run around those that do these
     needs: tuple[Job, ...] = ()  # it is unsafe if a patch that does one of these is disabled
+    symptoms: tuple[Symptom, ...] = ()  # how the audit sees the defect
 
     @property
     def repairs(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..facts import Family
+from ..facts import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -30,4 +30,5 @@ PATCH = Patch(
         ),
     ),
     occasion="the run resumes with another gradient_clipping",
+    symptoms=(Symptom.CLIP_LIMIT,),
 )

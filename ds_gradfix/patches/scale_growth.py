@@ -8,7 +8,7 @@ from ..compat.call import Call
 from ..compat.calls import (
     ScaleUpdate,
 )
-from ..facts import Job
+from ..facts import Job, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -48,4 +48,5 @@ PATCH = Patch(
     ),
     does=(Job.DEFER_GROWTH,),
     outside=(Job.UPDATE_SCALE,),
+    symptoms=(Symptom.SCALE,),
 )

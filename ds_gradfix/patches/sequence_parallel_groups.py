@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import parallel, seams
 from ..compat.call import Call
 from ..compat.zero3 import Zero3Adapter
-from ..facts import Family
+from ..facts import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -30,4 +30,5 @@ PATCH = Patch(
         ),
     ),
     occasion="the script passes a Megatron-style mpu, and builds the model outside zero.Init",
+    symptoms=(Symptom.REDUCTION, Symptom.SCALE, Symptom.OTHER),
 )

@@ -11,7 +11,7 @@ from ..compat.calls import (
 )
 from ..compat.half import HalfAdapter, UnfusedAdapter
 from ..compat.plain import PlainAdapter
-from ..facts import Family
+from ..facts import Family, Symptom
 from . import whole_norm
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -59,4 +59,5 @@ PATCH = Patch(
         ),
     ),
     occasion="an embedding has sparse=True",
+    symptoms=(Symptom.UNCLIPPED, Symptom.NORM),
 )

@@ -14,7 +14,7 @@ from ..compat.calls import (
 )
 from ..compat.zero3 import Zero3Adapter
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job
+from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -90,4 +90,5 @@ PATCH = Patch(
     ),
     occasion="a parameter is left out of a step or a micro-batch",
     does=(Job.CLEAR_STALE,),
+    symptoms=(Symptom.STALE, Symptom.MISSING),
 )

@@ -10,7 +10,7 @@ from ..compat.calls import (
     OfParameter,
 )
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job
+from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -58,4 +58,5 @@ PATCH = Patch(
         ),
     ),
     does=(Job.EQUAL_NORMS,),
+    symptoms=(Symptom.REDUCTION, Symptom.MICRO_BATCHES, Symptom.OTHER),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import parallel, seams
 from ..compat.call import Call
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job
+from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -37,4 +37,5 @@ PATCH = Patch(
     ),
     occasion="a parameter is used in a step, but not in its last micro-batch",
     outside=(Job.ACCUMULATE,),
+    symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING, Symptom.OTHER, Symptom.REDUCTION),
 )

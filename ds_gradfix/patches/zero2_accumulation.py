@@ -11,7 +11,7 @@ from ..compat.calls import (
     CutPartition,
 )
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job
+from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -70,4 +70,5 @@ PATCH = Patch(
     ),
     occasion="a step has several backwards",
     does=(Job.ACCUMULATE,),
+    symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING),
 )

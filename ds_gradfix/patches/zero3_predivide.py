@@ -7,7 +7,7 @@ from ..compat.calls import (
     Build,
 )
 from ..compat.zero3 import Zero3Adapter
-from ..facts import Family
+from ..facts import Family, Symptom
 from .patch import Affected, Patch
 
 
@@ -31,4 +31,5 @@ PATCH = Patch(
         ),
     ),
     occasion="the factor equals the number of data-parallel ranks",
+    symptoms=(Symptom.SCALE,),
 )

@@ -10,7 +10,7 @@ from ..compat.calls import (
 from ..compat.lazy import accelerator
 from ..compat.seams import Hooks
 from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Job, Run
+from ..facts import Family, Job, Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -74,4 +74,5 @@ PATCH = Patch(
     ),
     occasion="one stream falls behind another",
     outside=(Job.CLEAR_STALE, Job.SKIP),
+    symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
 )

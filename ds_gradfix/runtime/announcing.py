@@ -16,9 +16,13 @@ def announce(state: EngineState) -> None:
     adapter, run = state.adapter, state.run
     assert adapter is not None and run is not None
     active = [decision.patch.name for decision in state.decisions if decision.state is State.ACTIVE]
+    patches = ", ".join(active) or "none"
+    if state.settings.observe:
+        held_back = [each.patch.name for each in state.decisions if each.state is State.DISABLED and each.affects]
+        patches = f"none, as observe is on. Without it: {', '.join(held_back) or 'none'}"
     messages.info(
         f"{__version__} on DeepSpeed {run.release}: stage {run.stage}, {run.precision}, {run.family.value}\n"
-        f"  patches: {', '.join(active) or 'none'}\n"
+        f"  patches: {patches}\n"
         f"  {describe_limit(adapter)}"
     )
     if not is_tested(run.release):

@@ -18,7 +18,7 @@ def why_disabled(integration: Integration, settings: Settings) -> str | None:
     if integration.name in settings.disable:
         return "listed in disable"
     if integration.repairs and repairs_nothing(settings):
-        return "it changes training, and every patch is disabled"
+        return f"it changes training, and {'observe is on' if settings.observe else 'every patch is disabled'}"
     disabled = jobs_disabled(settings)
     return next((f"needs {disabled[job]}, which is disabled" for job in integration.needs if job in disabled), None)
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from ..audit import Audit
 from ..compat import engines
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Chain, HookContext
@@ -31,7 +32,9 @@ def start_training(state: EngineState) -> None:
     adapter, run = state.adapter, state.run
     assert adapter is not None and run is not None
     adapter.find_master_slices()  # before the script can move a parameter's data
-    state.watchers = [kind(adapter, run, state.settings) for kind in WATCHERS]
+    state.audit = Audit(adapter, run, state.settings)
+    # The audit comes last: with strict it raises, and the others must have seen the step by then.
+    state.watchers = [*(kind(adapter, run, state.settings) for kind in WATCHERS), state.audit]
     listeners: dict[Phase, list[Listener]] = defaultdict(list)
     for watcher in state.watchers:
         watcher.attempt(watcher.start)

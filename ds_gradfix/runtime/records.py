@@ -1,23 +1,33 @@
-"""last_step()."""
+"""last_step() and last_audit()."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from ..audit import Audit, AuditRecord, Finding
 from ..errors import GradfixError
 from ..step import StepRecord
-from .state import adapter_of
+from .state import state_of
 
-__all__ = ["StepRecord", "last_step"]
+__all__ = ["AuditRecord", "Finding", "StepRecord", "last_audit", "last_step"]
 
 
 def last_step(engine: Any) -> StepRecord | None:
     """The engine's latest optimizer step, or None before the first."""
-    adapter = adapter_of(engine)
-    if adapter is None:
+    return _audit_of(engine).adapter.history.last
+
+
+def last_audit(engine: Any) -> AuditRecord | None:
+    """The engine's latest audit, of a step or of a load, or None before the first. The same on every rank."""
+    return _audit_of(engine).last
+
+
+def _audit_of(engine: Any) -> Audit:
+    state = state_of(engine)
+    if state is None or state.audit is None:
         raise GradfixError(
             f"This {type(engine).__name__} is not a patched DeepSpeed engine. Call ds_gradfix.apply() before "
             "deepspeed.initialize(), and pass the engine (in Trainer: trainer.model_wrapped). "
             "ds_gradfix.status(engine) says more."
         )
-    return adapter.history.last
+    return state.audit

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ..audit import Audit
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Chain, HookContext
 from ..compat.seams import Hooks, Seam
@@ -26,6 +27,7 @@ class EngineState:
         self.run: Run | None = None
         self.decisions: list[Decision] = uniform_plan(State.NOT_FOR_CONFIG, "this engine has no optimizer")
         self.watchers: list[Watcher] = []
+        self.audit: Audit | None = None
         self.roll_call_hooks: Hooks = ()
         self.chains: dict[Seam[Any, Any], Chain] = {}
         self.contexts: dict[str, HookContext] = {}  # by owner; they outlast a new plan

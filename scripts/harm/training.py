@@ -13,7 +13,7 @@ import deepspeed
 import torch
 
 from ds_gradfix import status
-from ds_gradfix.verify.harness.plugin import Plugin, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.plugin import Plugin, captured_messages, latest_audit, switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay.model import DTYPES
 
@@ -30,12 +30,13 @@ class Result:
     messages: list[str]  # the plugin's warnings
     python_warnings: set[str]
     active: set[str]
+    not_judged: set[str]  # the links that some audit has left out
 
 
 class Training:
     def __init__(self, script: Script) -> None:
         self.script, self.dtype, self.rank = script, DTYPES[script.precision], torch.distributed.get_rank()
-        self.folder, self.graphs = str(scratch_folder()), set()
+        self.folder, self.graphs, self.not_judged = str(scratch_folder()), set(), set()
         self.hash, self._batches = hashlib.sha256(), 0
         self.habits = [HABITS[name](self) for name in script.habits]
         self.model = self.new_model()
@@ -81,6 +82,8 @@ class Training:
                 self._at("after_backward")
                 self.engine.step()
             self._at("after_step", step)
+            if record := latest_audit(self.engine):
+                self.not_judged.update(record.not_judged)
 
     def weights(self) -> list[Any]:
         """This rank's part, without ZeRO-3's padding, which is never initialised."""
@@ -130,4 +133,5 @@ def run(script: Script, plugin: Plugin | None) -> Result:
         messages,
         {str(each.message)[:60] for each in caught if each.category is not ResourceWarning},
         {name for name, patch in status(training.engine).patches.items() if patch.state == "active"},
+        training.not_judged,
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ds_gradfix.verify.harness.cpu import prepare_cpu
 from ds_gradfix.verify.harness.outcome import failed_outcome
-from ds_gradfix.verify.harness.plugin import PATCHED, Plugin
+from ds_gradfix.verify.harness.plugin import Plugin
 from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 
 from .script import NAN_STEP, Script
@@ -23,12 +23,14 @@ SAME, REPAIRED, RESCUED, NO_YARDSTICK, HARMED = (
     "stock cannot run it",
     "HARMED",
 )
+PLUGIN: Plugin = {"audit_every": 3}  # so that each habit meets both audited and ordinary steps
 _SECONDS = 240  # tracing a transformer for torch.compile can take a minute on a busy machine
 
 
 class Verdict(NamedTuple):
     kind: str
     detail: str = ""
+    not_judged: tuple[str, ...] = ()  # by the live audit, apart from the rate, since no script gives a scheduler
 
 
 @functools.cache
@@ -62,7 +64,8 @@ def judge(script: Script) -> Verdict:
     except RanksFailed as failure:
         return Verdict(NO_YARDSTICK, str(failed_outcome(failure)))
     try:
-        return _compare(script, stock, _run(script, PATCHED))
+        patched = _run(script, PLUGIN)
+        return _compare(script, stock, patched)._replace(not_judged=tuple(sorted(patched[0].not_judged - {"rate"})))
     except RanksFailed as failure:
         return Verdict(HARMED, f"{failed_outcome(failure)}\n{failure}")
 
@@ -86,7 +89,7 @@ def _compare(script: Script, stock: list[Result], patched: list[Result]) -> Verd
     if _digests(stock) == _digests(patched):
         return Verdict(SAME)
     repairs = sorted(script.repairs() & patched[0].active)
-    if repairs and _digests(stock) == _digests(_run(script, {"disable": repairs})):
+    if repairs and _digests(stock) == _digests(_run(script, {**PLUGIN, "disable": repairs})):
         return Verdict(REPAIRED, ", ".join(repairs))
     if any(_digests(stock) != _digests(_run(script, None)) for _ in range(2)):
         return Verdict(NO_YARDSTICK, "its bits change from run to run")

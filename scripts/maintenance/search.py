@@ -10,7 +10,7 @@ from typing import Any
 
 from ds_gradfix.facts import within
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome
-from ds_gradfix.verify.harness.plugin import PATCHED
+from ds_gradfix.verify.harness.plugin import AUDITED
 from ds_gradfix.verify.replay.case import Case, Fault
 from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import CLIP
@@ -132,10 +132,13 @@ def is_valid(case: Case, release: str) -> bool:
 
 
 def classify(case: Case) -> tuple[str, Outcome]:
-    """The patched run is: right, warned of, silent, broken by the plugin, or loud where "stock fails too"."""
-    outcome = run_trial(case, PATCHED, seconds=_SECONDS)
+    """The patched run is: right, warned of, silent, broken by the plugin, or loud where "stock fails too".
+
+    The live audit is a second judge, at every step. Where only that objects, the run is "accused".
+    """
+    outcome = run_trial(case, AUDITED, seconds=_SECONDS)
     if outcome.verdict == "right":
-        return "right", outcome
+        return "accused" if outcome.findings or outcome.audit_failed else "right", outcome
     if outcome.verdict in LOUD:
         stock = run_trial(case, None, seconds=_SECONDS)
         return "stock fails too" if stock.verdict in LOUD else "broken by the plugin", outcome

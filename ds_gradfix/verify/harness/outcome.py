@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...audit import AuditRecord, Finding
 from ...facts import Run
 from .ranks import RanksFailed, RanksHung
 
@@ -12,7 +14,7 @@ LOUD = ("crash", "hang")
 
 
 class Problem(NamedTuple):
-    kind: str  # update, ranks, skip, norm, race, crash or hang
+    kind: str  # update, ranks, skip, norm, pre-clip norm, race, crash or hang
     text: str
 
 
@@ -26,6 +28,14 @@ class Outcome:
     acted: dict[str, int] = field(default_factory=dict)
     traceback: str = ""
     reported: list[str] = field(default_factory=list)  # the defects that the plugin has named, and not repaired
+    findings: list[Finding] = field(default_factory=list)  # the live audit's, of all steps
+    audit_error: float = 0.0  # the largest that it has measured
+    audit_failed: bool = False  # some applied step got no audit
+
+    def take_audits(self, records: Iterable[AuditRecord | None]) -> None:
+        for record in filter(None, records):
+            self.findings += [each for each in record.findings if each not in self.findings]
+            self.audit_error = max(self.audit_error, record.error or 0.0)
 
     @property
     def verdict(self) -> str:

@@ -7,13 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ...audit import AuditRecord
 from ...messages import logger
 from ...plan import State
 from ...runtime import lifecycle
+from ...runtime.state import state_of
 from ...runtime.status import status
 
 Plugin = Mapping[str, Any]  # the arguments of apply()
 PATCHED: Plugin = {}
+AUDITED: Plugin = {"audit_every": 1}
+OBSERVED: Plugin = {**AUDITED, "observe": True}
 
 
 @contextmanager
@@ -36,6 +40,12 @@ def switch_plugin(plugin: Plugin | None) -> None:
     lifecycle.unapply()
     if plugin is not None:
         lifecycle.apply(**plugin)
+
+
+def latest_audit(engine: Any) -> AuditRecord | None:
+    """None for a stock engine too."""
+    state = state_of(engine)
+    return state.audit.last if state and state.audit else None
 
 
 def reported_defects(engine: Any) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...compat.lazy import accelerator, torch
 from ..harness.outcome import Outcome, Problem, failed_outcome
-from ..harness.plugin import Plugin, captured_messages, reported_defects, switch_plugin
+from ..harness.plugin import Plugin, captured_messages, latest_audit, reported_defects, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks
 from .case import Case
 
@@ -87,12 +87,14 @@ def _compare(measure: Measure, case: Case, plugin: Plugin | None) -> Outcome:
         engine, update, wanted, tolerance = measure(case)
     error = float((update - wanted).norm() / wanted.norm())
     text = f"the update is off by {error:.1%} (size {float(update.norm()):.3g} for {float(wanted.norm()):.3g})"
-    return Outcome(
+    outcome = Outcome(
         [] if error <= tolerance else [Problem("update", text)],
         error,
         warnings=warnings,
         reported=reported_defects(engine),
     )
+    outcome.take_audits([latest_audit(engine)])
+    return outcome
 
 
 def run_closed_form(measure: Measure, case: Case, plugin: Plugin | None, on_device: bool) -> Outcome:

@@ -108,7 +108,7 @@ class Judge:
             else:
                 right = math.isclose(number, wanted, rel_tol=self.case.tolerance)
             if not right:
-                self._problem("norm", f"rank {rank} reports {label} {value and round(number, 5)} for {wanted:.4g}")
+                self._problem(label, f"rank {rank} reports {label} {value and round(number, 5)} for {wanted:.4g}")
             elif not isinstance(value, float):
                 self._problem("norm", f"rank {rank} reports the {label} as a {type(value).__name__}")
 

@@ -9,7 +9,7 @@ from ...compat.lazy import torch
 from ...runtime.status import status
 from ..harness.cpu import prepare_cpu
 from ..harness.outcome import Outcome, failed_outcome
-from ..harness.plugin import PATCHED, Plugin, captured_messages, reported_defects, switch_plugin
+from ..harness.plugin import PATCHED, Plugin, captured_messages, latest_audit, reported_defects, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks, scratch_folder
 from .case import Case
 
@@ -58,6 +58,7 @@ def _train(case: Case, plugin: Plugin | None, check_norm: bool, switch_at_resume
         return gathered
 
     switch_plugin(plugin)
+    audits, unaudited = [], False
     with captured_messages() as warnings:
         if case.earlier_engine is not None:
             Trainee(case.earlier_engine)
@@ -79,11 +80,16 @@ def _train(case: Case, plugin: Plugin | None, check_norm: bool, switch_at_resume
                 if judge:
                     judge.see_no_change("resume", seen)
             trainee.step(index)
+            audits.append(latest_audit(trainee.engine))
+            if (plugin or {}).get("audit_every") == 1 and not switch_at_resume and trainee.engine.was_step_applied():
+                unaudited |= audits[-1] is None or audits[-1].step != trainee.engine.global_steps
             seen = snapshots()
             if judge:
                 judge.see_step(index, seen)
     outcome = judge.outcome if judge else Outcome()
     outcome.run, outcome.warnings = engines.describe(trainee.adapter), warnings
+    outcome.take_audits(audits)
+    outcome.audit_failed = unaudited
     outcome.reported = reported_defects(trainee.engine)
     outcome.acted = {name: patch.times_acted for name, patch in status(trainee.engine).patches.items()}
     return outcome

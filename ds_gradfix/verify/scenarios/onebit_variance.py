@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...compat import engines
 from ...runtime.status import status
 from ..harness.outcome import Outcome, Problem, failed_outcome
-from ..harness.plugin import Plugin, captured_messages, switch_plugin
+from ..harness.plugin import Plugin, captured_messages, latest_audit, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks
 from ..replay.case import Case
 from .scenario import Scenario
@@ -52,9 +52,9 @@ def _train(case: Case, plugin: Plugin | None) -> tuple[History, Outcome]:
         trainee = OnebitTrainee(case)
         history = trainee.train_to(case.steps)
     acted = {name: patch.times_acted for name, patch in status(trainee.engine).patches.items()}
-    return history, Outcome(
-        digest=history.digests[-1], run=engines.describe(trainee.adapter), warnings=warnings, acted=acted
-    )
+    outcome = Outcome(digest=history.digests[-1], run=engines.describe(trainee.adapter), warnings=warnings, acted=acted)
+    outcome.take_audits([latest_audit(trainee.engine)])
+    return history, outcome
 
 
 def run_onebit(case: Case, plugin: Plugin | None, on_device: bool) -> Outcome:

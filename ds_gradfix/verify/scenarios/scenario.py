@@ -62,7 +62,8 @@ class Scenario:
         if self.runner is not None:
             return self.runner(self.case, plugin, on_device=on_device)
         whole_plugin = plugin is not None and not plugin.get("disable")
-        seconds = 4 if self.hangs_stock and not whole_plugin else 30
+        repaired = whole_plugin and not (plugin or {}).get("observe")
+        seconds = 4 if self.hangs_stock and not repaired else 30
         return run_trial(self.case, plugin, self.check_norm or whole_plugin, seconds=seconds, on_device=on_device)
 
 

@@ -1,0 +1,6 @@
+"""The live audit: it measures, in the user's own run, that an update is the one that plain PyTorch would make."""
+
+from .auditor import Audit
+from .record import AuditRecord, Finding
+
+__all__ = ["Audit", "AuditRecord", "Finding"]

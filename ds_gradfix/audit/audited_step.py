@@ -1,0 +1,78 @@
+"""One audited step, from the end of the step before it to the verdicts of its links."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..compat import gradient_path
+from ..compat.adapter import OptimizerAdapter
+from ..compat.calls import InnerStep
+from ..step import Step
+from .gradient import GradientLink
+from .layout import Exchange, Layout
+from .rate import judge_rate
+from .record import Report
+from .replicas import Replicas
+from .update import UpdateLink
+from .weights import WeightsLink
+from .window import Doubt, Window
+
+
+class AuditedStep:
+    def __init__(
+        self,
+        adapter: OptimizerAdapter,
+        names: Mapping[Any, str],
+        attempt: Callable[..., Any],
+        previous: Any = None,
+        first: bool = False,
+        after_load: bool = False,
+    ) -> None:
+        self.adapter = adapter
+        self._names = {
+            param: names.get(param, f"parameter {index} of the optimizer")
+            for index, param in enumerate(adapter.parameters())
+        }
+        self.layout = Layout(adapter.engine, self._names)
+        self.weights = WeightsLink(adapter, self.layout, after_load)
+        self.update = UpdateLink(adapter, self.layout)
+        self.window = Window(adapter, self.layout, attempt, first)
+        self.gradient = GradientLink(self.window, previous)
+        self.has_begun = False
+        self._frozen: set[Any] = set()
+        self._report = Report()
+
+    def begin(self) -> None:
+        """The backwards are over, and DeepSpeed has not yet touched anything."""
+        window, engine = self.window, self.adapter.engine
+        self.has_begun = True
+        window.end()
+        met = {
+            Doubt.UNREDUCED: not engine.reduces_gradients,
+            Doubt.OWN_SCALE: gradient_path.scale_is_left_to_script(self.adapter),
+            Doubt.OTHER_REDUCTION: gradient_path.has_other_reductions(engine),
+        }
+        window.doubts.update(doubt for doubt, is_met in met.items() if is_met)
+        if Doubt.INTERRUPTED not in window.doubts:
+            still = (param for param in self._names if not param.requires_grad and param not in window.trainable)
+            # Without ZeRO, a script may give a frozen parameter a gradient by hand.
+            self._frozen = {param for param in still if self.adapter.partitioned or param.grad is None}
+        self.weights.see_step_begin()
+        self.update.see_step_begin()
+        judge_rate(self.adapter, self._names, self._report)
+
+    def before_inner_step(self, call: InnerStep) -> None:
+        self.gradient.see_inner_step(call, self._frozen)
+        self.update.before_inner_step(call)
+
+    def judge(self, exchange: Exchange, step: Step, replicas: Replicas) -> Report:
+        report = Report()
+        self.gradient.judge(exchange, step, report)
+        self.update.judge(exchange, step, report, self._frozen)
+        self.weights.judge(exchange, report)
+        report.links += self._report.links
+        report.faults += self._report.faults
+        report.not_judged.update(self._report.not_judged)
+        replicas.judge(exchange, self.layout, report)
+        return report

@@ -1,0 +1,207 @@
+"""Decides which steps are audited, leads DeepSpeed's calls to them, and speaks up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import messages
+from ..compat import checkpoints, parallel, recipes, seams
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
+from ..compat.calls import Backward, InnerStep, Load, OutputGradient, Save
+from ..compat.seams import Hooks
+from ..diagnose.watcher import Watcher
+from ..errors import GradfixError
+from ..facts import Run, Symptom
+from ..settings import Settings
+from ..step import Listener, Phase, Step
+from . import norm, update, wording
+from .audited_step import AuditedStep
+from .record import AuditRecord, Fault, Report
+from .replicas import Replicas
+from .resume import ResumeLink
+from .window import Doubt
+
+FIRST_STEPS = 3
+
+Verdict = tuple[AuditRecord, list[Symptom]]  # with the symptom of each finding
+
+
+class Audit(Watcher):
+    subject = "The audit"
+
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
+        super().__init__(adapter, run, settings)
+        self.last: AuditRecord | None = None
+        self._owed = FIRST_STEPS  # a skipped step passes its audit on
+        self._audited: AuditedStep | None = None
+        self._replicas, self._resume = Replicas(adapter), ResumeLink(adapter)
+        self._carried: list[Report] = []  # from the build or a load, into the next step's record
+        self._first_records: list[AuditRecord] = []
+        self._mid_step = False  # a backward has run since the last step
+        self._reported: set[tuple[str, Symptom]] = set()
+
+    def start(self) -> None:
+        if not self.settings.audit_every:
+            return
+        if recipes.was_stepped_by_build(self.adapter):
+            headline = "deepspeed.initialize() has taken an optimizer step."
+            explanation = "It has decayed the weights, or put the optimizer's count of steps one ahead."
+            self._carried = [Report(faults=[Fault(update.LINK, Symptom.EARLY_STEP, [], headline, explanation)])]
+        self._audited = AuditedStep(self.adapter, self.names(), self.attempt, first=True)
+
+    def detach(self) -> None:
+        if self._audited is not None:
+            self._audited.window.remove_taps()
+        self._audited = None
+
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {Phase.RECORDED: self._after_step} if self.settings.audit_every else {}
+
+    def outer_hooks(self) -> Hooks:
+        hooks = [
+            seams.BACKWARD.on(self._around_backward),
+            seams.BACKWARD_EPILOGUE.on(self._around_end_of_backward),
+            seams.REDUCE.on(self._around_end_of_backward),
+            seams.OUTPUT_GRADIENT.on(self._around_output_gradient),
+            seams.ZERO_GRAD.on(self._around_zero_grad),
+            seams.MODEL_STEP.on(self._around_step),
+            seams.SAVE_CHECKPOINT.on(self._around_save),
+            seams.LOAD_CHECKPOINT.on(self._around_load),
+        ]
+        return hooks if self.settings.audit_every else ()
+
+    def inner_hooks(self) -> Hooks:
+        hooks = [
+            seams.INNER_STEP.on(self._around_inner_step),
+            seams.REDUCE_BUCKET.on(self.observing(self._replicas.note_bucket)),
+            seams.PARTITION_GRADS.on(self.observing(self._replicas.note_partitions)),
+        ]
+        return hooks if self.settings.audit_every else ()
+
+    def _around_backward(self, backward: Backward, adapter: OptimizerAdapter) -> object:
+        self._mid_step = True
+        if self._audited is None:
+            return backward.proceed()
+        with self._audited.window.inside_deepspeed(backward):
+            return backward.proceed()
+
+    def _around_end_of_backward(self, call: Call, adapter: OptimizerAdapter) -> object:
+        self._mid_step = True
+        if self._audited is None:
+            return call.proceed()
+        with self._audited.window.inside_deepspeed(ends_bare=True):
+            return call.proceed()
+
+    def _around_output_gradient(self, call: OutputGradient, adapter: OptimizerAdapter) -> object:
+        result = call.proceed()
+        if self._audited is not None:
+            self.attempt(self._audited.window.see_output, call.gradient, result)
+        return result
+
+    def _around_zero_grad(self, call: Call, adapter: OptimizerAdapter) -> object:
+        if self._audited is not None:
+            self._audited.window.see_zero_grad()
+        return call.proceed()
+
+    def _around_step(self, call: Call, adapter: OptimizerAdapter) -> object:
+        audited = self._audited
+        if audited is None:
+            return call.proceed()
+        self.attempt(audited.begin)
+        try:
+            return call.proceed()
+        finally:
+            if self._audited is audited:  # it has raised before its end, and gradients may be left
+                self.attempt(self._prepare)
+
+    def _around_inner_step(self, call: InnerStep, adapter: OptimizerAdapter) -> object:
+        audited = self._audited
+        if audited is None:
+            return call.proceed()
+        if not audited.has_begun:  # the script steps DeepSpeed's wrapper itself, past the engine
+            audited.window.doubts.add(Doubt.INTERRUPTED)
+            audited.window.remove_taps()
+            return call.proceed()
+        self.attempt(audited.before_inner_step, call)
+        result = call.proceed()
+        self.attempt(audited.update.after_inner_step)
+        return result
+
+    def _prepare(self, previous: Any = None, after_load: bool = False) -> None:
+        self.detach()
+        if self._owed:
+            self._audited = AuditedStep(self.adapter, self.names(), self.attempt, previous, after_load=after_load)
+            if self._mid_step:
+                self._audited.window.doubts.add(Doubt.INTERRUPTED)
+
+    def _after_step(self, step: Step) -> None:
+        audited, verdict, self._mid_step = self._audited, None, False
+        if self._owed and not step.skipped:
+            self._owed -= 1
+            verdict = self.meet(lambda: self._judge_step(step))
+        if (step.number + 1) % self.settings.audit_every == 0:
+            self._owed = self._owed or 1
+        if self._owed or audited is not None:
+            self.attempt(self._prepare, audited and audited.gradient.expected)
+        if verdict is not None:
+            self._speak(*verdict)
+            self._count_towards_all_clear(verdict[0])
+
+    def _judge_step(self, step: Step) -> Verdict:
+        assert self._audited is not None
+        reports = self.exchange(parallel.gather_over_model, self._audited.judge(self.exchange, step, self._replicas))
+        of_norm = Report(faults=norm.judge_norm(step, reports, not self.settings.observe))
+        carried, self._carried = self._carried, []
+        return self._agree(step.number, f"step {step.number}", [*reports, of_norm, *carried])
+
+    def _agree(self, number: int, moment: str, reports: Sequence[Report]) -> Verdict:
+        faults = wording.distinct_faults(reports)
+        findings = [wording.make_finding(fault, moment, self.adapter, self.settings) for fault in faults]
+        own = wording.make_record(number, reports, findings), [fault.symptom for fault in faults]
+        return self.exchange(parallel.from_first_rank, own)
+
+    def _around_save(self, save: Save, adapter: OptimizerAdapter) -> object:
+        folder = checkpoints.folder_of_save(save, adapter.engine)
+        self._resume.forget(folder)
+        result = save.proceed()
+        self.meet(lambda: self._resume.note_save(self.exchange, save, folder))
+        return result
+
+    def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
+        limit = adapter.clip_limit
+        result = load.proceed()
+        # With node-local storage, some ranks may find a checkpoint and others none.
+        verdict = self.meet(lambda: self._judge_load(load, checkpoints.folder_of_load(load, result), limit))
+        if verdict is not None:
+            self._owed = self._owed or 1
+            self.attempt(self._prepare, None, True)
+            self._speak(*verdict)
+        return result
+
+    def _judge_load(self, load: Load, folder: Path | None, limit: float) -> Verdict | None:
+        if self.exchange(parallel.on_any_rank, folder is None) or folder is None:
+            return None
+        self._carried = [self._resume.judge(self.exchange, load, folder, limit)]
+        step = self.adapter.engine.steps_taken
+        return self._agree(step, f"the resume at step {step}", self._carried)
+
+    def _speak(self, record: AuditRecord, symptoms: Sequence[Symptom]) -> None:
+        """Each kind of finding is warned of once."""
+        self.last = record
+        if record.findings and self.settings.strict:
+            texts = "\n".join(finding.text for finding in record.findings)
+            raise GradfixError(f"{texts}\n(This is an error because strict is on.)")
+        known = set(self._reported)
+        for finding, symptom in zip(record.findings, symptoms):
+            if (finding.kind, symptom) not in known:
+                self._reported.add((finding.kind, symptom))
+                messages.warn(finding.text)
+
+    def _count_towards_all_clear(self, record: AuditRecord) -> None:
+        if len(self._first_records) < FIRST_STEPS:
+            self._first_records.append(record)
+            if len(self._first_records) == FIRST_STEPS and not self._reported:
+                messages.info(wording.all_clear(self._first_records))

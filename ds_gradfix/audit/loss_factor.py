@@ -1,0 +1,83 @@
+"""Measures what DeepSpeed multiplies a loss by, so that it can be held against what the caller asked for."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ..compat.calls import Backward
+from ..compat.engine import Engine
+from ..compat.lazy import torch
+
+
+class LossFactor:
+    """Of one backward. DeepSpeed applies its factors at the loss, and some releases also at the forward's outputs."""
+
+    def __init__(self) -> None:
+        self.has_loss = False
+        self.dtype: Any = None
+        self.uneven: set[Any] = set()  # parameters whose gradient is a sum of terms with different factors
+        self._asked = 1.0
+        self._at_loss: list[Any] = []
+        self._at_outputs: Any = None
+        self._loss: Any = None
+        self._dividing_nodes: set[Any] = set()
+        self._divisions: dict[Any, int] = {}
+        self._usual_divisions = 0
+
+    def see_loss(self, backward: Backward, engine: Engine) -> None:
+        loss = backward.loss
+        if not (torch.is_tensor(loss) and loss.grad_fn is not None and loss.numel() == 1):
+            return
+        override = engine.division_override
+        self._asked = 1 / engine.accumulation_steps if (backward.divides if override is None else override) else 1
+        # The hooks on the loss itself, the script's too, come after one on an alias.
+        with torch.enable_grad():
+            backward.loss = loss.view_as(loss)
+        backward.loss.register_hook(self._at_loss.append)
+        self.has_loss, self.dtype, self._loss = True, loss.dtype, loss
+
+    def see_output(self, before: Any, after: Any) -> None:
+        if before is not after and before is not None and before.numel():
+            self._dividing_nodes.add(torch._C._current_autograd_node())
+            if self._at_outputs is None:
+                sizes = [torch.linalg.vector_norm(each.detach(), math.inf).float() for each in (after, before)]
+                self._at_outputs = (sizes[0] / sizes[1]).nan_to_num(1.0)
+
+    def finish(self) -> None:
+        """Lets go of the graph."""
+        if self._loss is not None and self._dividing_nodes:
+            self._count_divisions()
+        else:
+            self._usual_divisions = int(bool(self._dividing_nodes))
+        self._loss, self._dividing_nodes = None, set()
+
+    def _count_divisions(self) -> None:
+        """On every way from the loss to each parameter."""
+        counts: dict[Any, set[int]] = defaultdict(set)
+        seen, waiting = set(), [(self._loss.grad_fn, 0)]
+        while waiting:
+            node, count = waiting.pop()
+            if node is not None and (node, count) not in seen:
+                seen.add((node, count))
+                count += node in self._dividing_nodes
+                if hasattr(node, "variable"):
+                    counts[node.variable].add(count)
+                waiting += [(following, count) for following, _ in node.next_functions]
+        self._divisions = {param: max(each) for param, each in counts.items()}
+        self.uneven = {param for param, each in counts.items() if len(each) > 1}
+        # For those that reentrant checkpointing keeps out of the graph.
+        self._usual_divisions = next(iter(Counter(self._divisions.values()).most_common(1)), (1, 0))[0]
+
+    @property
+    def divides_outputs(self) -> bool:
+        return self._at_outputs is not None and float(self._at_outputs) != 1
+
+    def weights(self, params: Sequence[Any], loss_scale: float) -> list[float]:
+        """What turns each gradient that autograd produced into the one that the caller asked for."""
+        applied = sum(map(float, self._at_loss)) if self.has_loss else loss_scale
+        at_outputs = 1.0 if self._at_outputs is None else float(self._at_outputs)
+        factors = (applied * at_outputs ** self._divisions.get(param, self._usual_divisions) for param in params)
+        return [self._asked / factor if factor else math.nan for factor in factors]

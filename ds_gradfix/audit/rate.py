@@ -1,0 +1,46 @@
+"""The rate link: each group's learning rate in force is the one that the engine's scheduler reports."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ..compat.adapter import OptimizerAdapter
+from ..facts import Symptom
+from .record import Fault, Report
+
+LINK = "rate"
+
+
+def judge_rate(adapter: OptimizerAdapter, names: Mapping[Any, str], report: Report) -> None:
+    """Ahead of the step, on this rank alone."""
+    report.links.append(LINK)
+    scheduler, groups = adapter.engine.scheduler, adapter.inner.param_groups
+    its_groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    if its_groups is None:
+        report.not_judged[LINK] = "the engine was given no scheduler with an optimizer"
+        return
+    # get_last_lr() raises for some of DeepSpeed's own before their first step.
+    reported = getattr(scheduler, "_last_lr", None) or [group.get("lr") for group in its_groups]
+    in_force = [group.get("lr") for group in groups]
+    if len(reported) != len(in_force) or any(rate is None for rate in (*reported, *in_force)):
+        report.not_judged[LINK] = "the scheduler does not report a rate for each group"
+        return
+    differing = [
+        index
+        for index, rates in enumerate(zip(reported, in_force))
+        if not math.isclose(*map(float, rates), rel_tol=1e-6)
+    ]
+    cut_off = [index for index in differing if index >= len(its_groups) or its_groups[index] is not groups[index]]
+    if cut_off:
+        first = cut_off[0]
+        params = [name for param, name in names.items() if adapter.group_given_by_script(param, len(groups)) in cut_off]
+        headline = (
+            f"group {first} is stepped at a rate of {float(in_force[first]):.4g}, "
+            f"but the scheduler reports {float(reported[first]):.4g}."
+        )
+        explanation = "The scheduler holds the groups of another optimizer. Build it for the one that the engine steps."
+        report.faults.append(Fault(LINK, Symptom.RATE, params, headline, explanation))
+    elif differing:  # as in plain PyTorch, the later write wins
+        report.not_judged[LINK] = "the script or a load has set a rate over the scheduler's"

@@ -1,0 +1,72 @@
+"""The file beside a checkpoint. docs/audit.md describes its format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .state import Print, State
+
+NAME = "ds_gradfix.json"
+VERSION = 1
+
+
+class Unusable(Exception):
+    """Its text says why."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    releases: dict[str, str]
+    state: State
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def write(folder: Path, saved: Saved) -> None:
+    """In one move, so that a kill leaves the whole file or none."""
+    fingerprints = {
+        kind: {
+            name: [each.dtype, *(float(f"{value:.8g}") for value in each.values)]
+            for name, each in prints.items()
+            if all(map(math.isfinite, each.values))  # a mask of -inf has no fingerprint
+        }
+        for kind, prints in saved.state.items()
+    }
+    content = {"version": VERSION, "step": saved.step, "releases": saved.releases, "fingerprints": fingerprints}
+    draft = folder / f"{NAME}.{os.getpid()}.tmp"
+    try:
+        draft.write_text(json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")), encoding="utf-8")
+        draft.replace(folder / NAME)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(folder: Path) -> Saved | None:
+    """None if there is no file."""
+    path = folder / NAME
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] != VERSION:
+            raise Unusable(f"{path} has version {content['version']}, and this release reads version {VERSION}")
+        if content.pop("sha256") != _digest(content):
+            raise Unusable(f"{path} is damaged (its checksum is wrong)")
+        state = {
+            kind: {name: Print(dtype, values) for name, (dtype, *values) in prints.items()}
+            for kind, prints in content["fingerprints"].items()
+        }
+        return Saved(content["step"], content["releases"], state)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise Unusable(f"{path} cannot be read ({error.strerror})") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise Unusable(f"{path} is damaged ({type(error).__name__}: {error})") from None

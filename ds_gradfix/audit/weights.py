@@ -1,0 +1,87 @@
+"""The weights link: the model's weights are the masters, rounded. It must hold before a step, and after it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from ..compat.adapter import MasterSlice, OptimizerAdapter
+from ..compat.lazy import torch
+from ..compat.tensors import checksum, differs_once_rounded
+from ..diagnose.naming import grouped
+from ..facts import Symptom
+from .fingerprints import WIDTH, Readings, can_read, fingerprint
+from .layout import Exchange, Layout, joined
+from .patterns import percent
+from .record import Fault, Report
+
+LINK = "weights"
+
+
+class WeightsLink:
+    """Each rank looks at the part that it updates. The check of the replicas covers the rest."""
+
+    def __init__(self, adapter: OptimizerAdapter, layout: Layout, after_load: bool) -> None:
+        self.adapter, self.layout = adapter, layout
+        self._unreadable: set[Any] = set()
+        self._stale = self._distances(after_load)
+        self._edited = layout.zeros(2)
+        self._checksums = self._take_checksums()
+
+    def _pairs(self) -> Iterator[tuple[MasterSlice, Any]]:
+        for piece in self.adapter.master_slices:
+            if piece.master is not piece.param and piece.length:
+                weight = self.adapter.weight_of(piece)
+                if weight is None or not can_read(weight) or self.adapter.is_on_disk(piece):
+                    self._unreadable.add(piece.param)
+                else:
+                    yield piece, weight
+
+    def _take_checksums(self) -> Readings:
+        return Readings((piece.param, checksum(weight)) for piece, weight in self._pairs())
+
+    def _distances(self, among: Collection[Any] | bool) -> Any:
+        """For those that differ: the squared distance, and the master's squared norm."""
+        pairs = [pair for pair in self._pairs() if (among if isinstance(among, bool) else pair[0].param in among)]
+        flags = Readings((piece.param, differs_once_rounded(piece.of(piece.master), it)) for piece, it in pairs)
+        differing, table = flags.numbers(), self.layout.zeros(2)
+        for piece, weight in pairs:
+            if differing[piece.param]:
+                ours, theirs = (fingerprint(each).cpu() for each in (piece.of(piece.master), weight))
+                square = (ours - theirs)[:WIDTH].square().sum().nan_to_num(1.0).clamp(min=torch.finfo().tiny)
+                self.layout.add(table, [piece.param], torch.stack([square, ours[WIDTH]]).unsqueeze(0))
+        return table
+
+    def see_step_begin(self) -> None:
+        """A script that writes to the masters alone, as safe_set_full_fp32_param does, loses nothing."""
+        before, now = self._checksums.numbers(), self._take_checksums().numbers()
+        self._edited = self._distances({param for param in now if now[param] != before.get(param)})
+
+    def judge(self, exchange: Exchange, report: Report) -> None:
+        tables = (self._stale, self._edited, self._distances(True), self.layout.marks(self._unreadable))
+        *found, unreadable = joined(exchange, *tables)
+        report.links.append(LINK)
+        if unreadable.any():
+            report.not_judged[LINK] = "the masters or the weights are on disk, or of a type that cannot be read"
+        for table, (symptom, moment, explanation) in zip(found, _MOMENTS):
+            if (off := table[:, 0] > 0).any():
+                names, error = self.layout.named(off), float((table[off, 0] / table[off, 1]).max().sqrt())
+                extent = f", by up to {percent(error)}" if error < 100 else ""
+                headline = f"{moment}, these weights differ from their masters{extent}: {grouped(names)}."
+                report.faults.append(Fault(LINK, symptom, names, headline, explanation))
+
+
+_MOMENTS = (
+    (
+        Symptom.RESUME,
+        "after the load",
+        "The step has put the old masters in place of the loaded weights. Load them before deepspeed.initialize().",
+    ),
+    (
+        Symptom.EDIT,
+        "before the step",
+        "They were changed after deepspeed.initialize(), and the step has undone that. Change them before it, or "
+        "with deepspeed.utils.safe_set_full_fp32_param.",
+    ),
+    (Symptom.UPDATE, "after the step", "The update has not reached the model."),
+)

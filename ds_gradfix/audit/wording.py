@@ -1,0 +1,87 @@
+"""Turns the stages' reports into one record, and words it for the user."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..compat import engines, parallel
+from ..compat.adapter import OptimizerAdapter
+from ..compat.lazy import accelerator, torch
+from ..facts import Run, Symptom
+from ..plan import State, plan
+from ..settings import Settings
+from . import gradient
+from .patterns import percent
+from .record import AuditRecord, Fault, Finding, Report
+
+# The script brings these about, and their explanations say what to do.
+_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.RATE, Symptom.ORDER)
+
+
+def distinct_faults(reports: Sequence[Report]) -> list[Fault]:
+    """Tensor-parallel ranks find the same in the parameters that they share."""
+    faults = {(each.kind, each.symptom, each.headline): each for report in reports for each in report.faults}
+    # Only the last pipeline stage sees the loss's factor. To the others, a tied weight is then wrong without a pattern.
+    clear = [each for each in faults.values() if each.kind == gradient.LINK and each.symptom is not Symptom.OTHER]
+    explained = {name for each in clear for name in each.parameters}
+    return [each for each in faults.values() if each.symptom is not Symptom.OTHER or set(each.parameters) - explained]
+
+
+def make_record(step: int, reports: Sequence[Report], findings: list[Finding]) -> AuditRecord:
+    not_judged = {link: why for report in reversed(reports) for link, why in report.not_judged.items()}
+    failed = {*not_judged, *(finding.kind for finding in findings)}
+    links = dict.fromkeys(link for report in reports for link in report.links)
+    error = max((report.error for report in reports if report.error is not None), default=None)
+    return AuditRecord(step, error, findings, tuple(link for link in links if link not in failed), not_judged)
+
+
+def make_finding(fault: Fault, moment: str, adapter: OptimizerAdapter, settings: Settings) -> Finding:
+    run = engines.describe(adapter)
+    known = [
+        each
+        for each in plan(run.release, run, settings)
+        if each.state is not State.ACTIVE and fault.symptom in each.patch.symptoms and each.patch.needed(run)
+    ]
+    lines = [f"Audit of {moment}: {fault.headline}", fault.explanation]
+    for each in known:
+        if not each.patch.repairs:
+            lines.append(f"Known on this release, and it fits: {each.patch.name}. {each.patch.workaround}")
+    if repairs := [each for each in known if each.patch.repairs]:
+        names = ", ".join(each.patch.name for each in repairs)
+        way = "turn observe off" if settings.observe else "see in ds_gradfix.status() why it is off"
+        lines.append(f"Known on this release, and it fits: {names}. To have the repair, {way}.")
+    if not known and fault.symptom not in _NOT_FOR_UPSTREAM:
+        lines.append(f"No known defect fits. To report it, give this text, your config, and: {_set_up(run, adapter)}.")
+    text = "\n  ".join(filter(None, lines))
+    return Finding(fault.kind, tuple(fault.parameters), text, tuple(each.patch.name for each in known))
+
+
+def _set_up(run: Run, adapter: OptimizerAdapter) -> str:
+    features = ("offload", "overlap_comm", "pipeline", "moe", "tensor_parallel", "sequence_parallel")
+    return ", ".join(
+        [
+            f"DeepSpeed {run.release}",
+            f"torch {torch.__version__} on {accelerator().device_name()}",
+            f"stage {run.stage} ({run.family.value})",
+            run.precision,
+            type(adapter.inner).__name__,
+            f"data-parallel size {parallel.data_parallel_size(adapter.engine)}",
+            f"accumulation count {run.accumulation_steps}",
+            *(name for name in features if getattr(run, name)),
+        ]
+    )
+
+
+def all_clear(records: Sequence[AuditRecord]) -> str:
+    """It says no more than was checked in every one of them."""
+    passed = [link for link in records[0].passed if all(link in record.passed for record in records)]
+    errors = [record.error for record in records if record.error is not None]
+    not_judged = {link: why for record in records for link, why in record.not_judged.items()}
+    parts = [f"Audit of the first {len(records)} updates: no fault found."]
+    if errors:
+        parts.append(f"The gradient is within {percent(max(errors))} of plain PyTorch's in every tensor judged.")
+    if passed:
+        parts.append(f"Passed: {', '.join(passed)}.")
+    if not_judged:
+        parts.append(f"Not judged: {'; '.join(f'{link} ({why})' for link, why in not_judged.items())}.")
+    return " ".join(parts)

@@ -1,0 +1,84 @@
+"""What DeepSpeed is meant to do to a gradient between autograd and the optimizer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..facts import Job, Symptom
+from ..step import Step
+from . import parallel
+from .adapter import OptimizerAdapter
+from .engine import Engine
+from .lazy import torch
+
+_OWN_HOOKS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer", "deepspeed.utils.nvtx")
+
+
+def _sequence_parallel_size(engine: Engine) -> int:
+    return int(vars(engine.raw).get("sequence_parallel_size", 1))
+
+
+def share_of_a_rank(engine: Engine) -> float:
+    """Gradients are averaged over the replicas, and summed over the ranks that share a sequence."""
+    return _sequence_parallel_size(engine) / parallel.data_parallel_size(engine)
+
+
+def scale_is_left_to_script(adapter: OptimizerAdapter) -> bool:
+    allowed_for = _sequence_parallel_size(adapter.engine) > 1 and Job.SUM_OVER_SEQUENCE in adapter.jobs_disabled
+    return allowed_for or not adapter.engine.raw.gradient_average
+
+
+def dtypes(engine: Engine) -> set[Any]:
+    """Those in which gradients are accumulated and sent."""
+    raw = engine.raw
+    found = {*raw.get_data_types(), raw.communication_data_type}
+    if hasattr(type(raw), "torch_autocast_enabled") and raw.torch_autocast_enabled():
+        found.add(raw.torch_autocast_dtype())
+    return found
+
+
+def smallest_scale(adapter: OptimizerAdapter, step: Step) -> float:
+    """At which gradients are held in fp16. With fp16 masters, the optimizer gets them so, unscaled and clipped."""
+    if any(master.dtype == torch.float16 for master in adapter.masters()):
+        norm = step.norms()[0]
+        return min(step.loss_scale, 1.0 if norm is None or step.norm_is_bad else step.clip_factor(norm))
+    return step.loss_scale / max(1.0, adapter.engine.raw.gradient_predivide_factor())
+
+
+def telling_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, float, Symptom]]:
+    """The numbers by which a gradient is likely to be off."""
+    engine = adapter.engine
+    return [
+        ("the accumulation count", engine.accumulation_steps, Symptom.ACCUMULATION_COUNT),
+        ("the loss scale", step.loss_scale, Symptom.LOSS_SCALE),
+        ("the sequence-parallel size", _sequence_parallel_size(engine), Symptom.SCALE),
+        ("the number of ranks", parallel.data_parallel_size(engine), Symptom.SCALE),
+        ("the predivide factor", engine.raw.gradient_predivide_factor(), Symptom.SCALE),
+    ]
+
+
+def is_quantised(engine: Engine) -> bool:
+    return bool(engine.raw.zero_quantized_gradients())
+
+
+def is_compiled(engine: Engine) -> bool:
+    """Hooks would then be traced, or never run."""
+    return engine.compiles_reduction or bool(vars(engine.raw).get("_is_compiled_autograd_enabled"))
+
+
+def has_other_reductions(engine: Engine) -> bool:
+    """AutoTP and AutoEP have some of their own."""
+    own = vars(engine.raw)
+    folded = getattr(own.get("_autoep_folding_spec"), "tp_size", 1) > 1
+    return folded or bool(own.get("_replicated_kv_reducers") or own.get("_autoep_dw_stagings"))
+
+
+def has_hook_after_accumulation(param: Any) -> bool:
+    """Other than those by which DeepSpeed reduces."""
+    hooks = getattr(param, "_post_accumulate_grad_hooks", None) or {}
+    return not all(str(getattr(hook, "__module__", "")).startswith(_OWN_HOOKS) for hook in hooks.values())
+
+
+def shape_orthogonalised(param: Any) -> tuple[int, ...]:
+    """Empty for a parameter that Muon leaves to Adam."""
+    return tuple(getattr(param, "ds_shape", param.shape)) if getattr(param, "use_muon", False) else ()

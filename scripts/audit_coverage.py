@@ -1,0 +1,40 @@
+"""Measures how many of stock's silently wrong scenarios the live audit flags, with observe, at every step.
+
+The replay in plain PyTorch says which are wrong. Exits with 1 if the audit accuses a run that is right.
+"""
+
+import argparse
+import sys
+from collections import Counter
+
+from maintenance.coverage import FALSE, FLAGGED, MISSED, audit_scenario, audited_scenarios
+from maintenance.releases import use_release
+
+from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.verify.harness.ranks import reusing_ranks
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--deepspeed", metavar="X.Y.Z", help="default: the installed release")
+    parser.add_argument("--only", default="", metavar="PREFIX", help="of the scenarios' names")
+    parser.add_argument("--verbose", action="store_true", help="print every finding")
+    options = parser.parse_args()
+    if options.deepspeed:
+        use_release(options.deepspeed)
+    release = installed_release() or ""
+    counts: Counter[str] = Counter()
+    for scenario in (each for each in audited_scenarios(release) if each.id.startswith(options.only)):
+        kind, outcome = audit_scenario(scenario)
+        counts[kind] += 1
+        named = any(scenario.patch in finding.patches for finding in outcome.findings)
+        counts["of the flagged name their own patch"] += kind == FLAGGED and named
+        if kind in (MISSED, FALSE) or (options.verbose and outcome.warnings):
+            print(f"{scenario.id}: {kind}. The replay says {outcome}", *outcome.warnings, sep="\n    ", flush=True)
+    print(f"DeepSpeed {release}:", ", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    return 1 if counts[FALSE] else 0
+
+
+if __name__ == "__main__":
+    with reusing_ranks():
+        sys.exit(main())

@@ -1,0 +1,36 @@
+"""Holds the live audit's verdict on stock DeepSpeed against that of the replay in plain PyTorch."""
+
+from __future__ import annotations
+
+from ds_gradfix.verify.harness.outcome import LOUD, Outcome
+from ds_gradfix.verify.harness.plugin import OBSERVED
+from ds_gradfix.verify.scenarios import SCENARIOS, Scenario
+
+FLAGGED, MISSED, QUIET, FALSE, STOCK_IS_LOUD = (
+    "flagged",
+    "missed",
+    "right and quiet",
+    "falsely accused",
+    "crash or hang",
+)
+HIDDEN = "flagged where clipping hides a wrong gradient"
+# A race changes no update unless its schedule is bad. tests/test_audit_faults.py runs the audit under that.
+_RACES = ("overlap-comm", "zero3-streams")
+
+
+def audited_scenarios(release: str) -> list[Scenario]:
+    return [each for each in SCENARIOS if each.can_run(release) and each.patch not in _RACES]
+
+
+def compare_judges(outcome: Outcome) -> str:
+    if outcome.verdict in LOUD:
+        return STOCK_IS_LOUD
+    kinds = {problem.kind for problem in outcome.problems} - {"norm"}  # stock reports the one before clipping
+    if kinds - {"pre-clip norm"}:
+        return FLAGGED if outcome.findings else MISSED
+    return QUIET if not outcome.findings else HIDDEN if kinds else FALSE
+
+
+def audit_scenario(scenario: Scenario) -> tuple[str, Outcome]:
+    outcome = scenario.run(OBSERVED)
+    return compare_judges(outcome), outcome

@@ -1,0 +1,83 @@
+"""The fingerprint's properties, and the prediction of a step against torch.optim."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ds_gradfix.audit import fingerprints
+from ds_gradfix.audit.fingerprints import WIDTH, fingerprint
+from ds_gradfix.audit.prediction import WEIGHT, predict
+from ds_gradfix.compat.lazy import torch
+from ds_gradfix.compat.recipes import recipe_of
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+
+
+@pytest.fixture(scope="module", autouse=True)
+def on_the_cpu():
+    prepare_cpu()
+
+
+def numbers(*shape, seed=0):
+    return torch.randint(-9, 10, shape, generator=torch.Generator().manual_seed(seed)).float()
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=3), st.integers(0, 2**23), st.integers(0, 99), st.booleans())
+def test_parts_add_up_in_any_layout(shape, start, cut, sparse):
+    tensor = numbers(*shape).transpose(0, -1)
+    flat, cut = tensor.flatten(), min(cut, tensor.numel())
+    parts = fingerprint(flat[:cut], start) + fingerprint(flat[cut:].bfloat16(), start + cut)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fingerprints, "_HOST_CHUNK", 32)
+        whole = fingerprint(tensor.to_sparse(1) if sparse else tensor, start)
+    assert whole[:WIDTH].equal(parts[:WIDTH]) and whole[WIDTH] == pytest.approx(float(flat.square().sum()))
+
+
+def test_a_part_may_lie_across_two_blocks_of_signs():
+    tensor, start = numbers(100), 2**22 - 37
+    single = sum(fingerprint(tensor[index : index + 1], start + index) for index in range(100))
+    assert fingerprint(tensor, start)[:WIDTH].equal(single[:WIDTH])
+    assert not fingerprint(tensor, 2**22).equal(fingerprint(tensor, 0))
+
+
+def test_its_length_estimates_the_norm():
+    ratios = [fingerprint(tensor := numbers(5000, seed=seed) + 5)[:WIDTH].norm() / tensor.norm() for seed in range(99)]
+    assert 0.5 < min(ratios) < max(ratios) < 2
+
+
+def test_it_is_that_of_the_files_version_1():
+    """Checkpoints that users have stored hold these."""
+    assert fingerprint(torch.arange(1000.0), 2**22 - 500)[:3].tolist() == [0, 0, 0]
+
+
+def test_autocast_and_the_random_generator_are_untouched():
+    fingerprints.signs_on.cache_clear()
+    tensor, state = torch.linspace(0, 1, 999), torch.get_rng_state()
+    with torch.autocast("cpu"):
+        inside = fingerprint(tensor)
+    assert inside.equal(fingerprint(tensor)) and state.equal(torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True}),
+        ("Adam", {"weight_decay": 0.1, "betas": (0.5, 0.6), "amsgrad": True}),
+        ("Adam", {"maximize": True, "weight_decay": 0.1}),
+        ("AdamW", {"weight_decay": 0.1, "eps": 0.5}),
+    ],
+)
+def test_the_prediction_is_torchs_step(name, options):
+    weight = numbers(50).double()
+    optimizer = getattr(torch.optim, name)([weight], lr=0.1, **options)
+    for step in range(4):
+        weight.grad = numbers(50, seed=1 + step).double()
+        before = {key: value.clone() for key, value in {WEIGHT: weight, **optimizer.state[weight]}.items()}
+        predicted = predict(recipe_of(optimizer, optimizer.param_groups[0]), step, weight.grad, before)
+        optimizer.step()
+        after = {WEIGHT: weight, **optimizer.state[weight]}
+        assert set(predicted) == set(after) - {"step"}
+        assert all(math.isclose(value.dist(after[key]), 0, abs_tol=1e-9) for key, value in predicted.items())
