@@ -1,6 +1,7 @@
 """Faults that no catalogue knows, planted in real DeepSpeed. The audit must flag each, and name the tensor."""
 
 import functools
+import sys
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,12 @@ from helpers import build, on_ranks
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import torch
-from ds_gradfix.compat.shadow import shadowed
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.plugin import OBSERVED
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
+from ds_gradfix.verify.scenarios.races import HEAD_FITS, overlapping
+from ds_gradfix.verify.streams.check import check_streams
 
 ZERO2 = Case(stage=2, precision="bf16", optimizer="adam", clip=CLIP)
 
@@ -181,7 +185,7 @@ def test_tied_weights_that_the_stages_do_not_add_up():
 
 def in_kernel(spoil):
     """spoil(kernel, weights, gradients, means, squares, ...) stands in for Adam's arithmetic."""
-    return lambda trainee: around(__import__("sys").modules["torch.optim.adam"], "adam", spoil)
+    return lambda trainee: around(sys.modules["torch.optim.adam"], "adam", spoil)
 
 
 @pytest.mark.parametrize(
@@ -248,7 +252,8 @@ def test_an_edit_that_the_step_undoes(family):
         with deepspeed.zero.GatheredParameters([weight], modifier_rank=0):
             weight.data[4, 2] += 0.1
 
-    (finding,) = findings_after(FAMILIES[family], plant)
+    case = replace(FAMILIES[family], precision="bf16") if family == "zero3" else FAMILIES[family]
+    (finding,) = findings_after(case, plant)
     assert (finding.kind, finding.parameters) == ("weights", ("head.weight",)) and "has undone that" in finding.text
 
 
@@ -262,26 +267,25 @@ def test_a_scheduler_that_holds_another_optimizer():
     assert "group 0 is stepped at a rate of 0.4444, but the scheduler reports 0.25." in finding.text
 
 
-def test_the_stream_checkers_bad_schedule():
-    """The taps must not put the streams in order."""
-    from ds_gradfix.verify.scenarios.races import HEAD_FITS, overlapping
-    from ds_gradfix.verify.streams.usage import PLAIN_USAGE
+def under_the_bad_schedule(case, plugin):
+    report = check_streams(case, plugin, schedules=1)[0]
+    (late,) = report.disturbed.values()
+    assert report.in_order.accused == ()
+    return bool(late.departure_from(report.in_order)), late.accused
 
-    def work(settings):
-        from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-        from ds_gradfix.verify.streams.accelerator import modelled, watched
-        from ds_gradfix.verify.streams.workload import Workload
+@pytest.mark.any_release
+@pytest.mark.parametrize("zero", [HEAD_FITS, {}], ids=["refill", "oversized"])
+def test_stocks_races_are_neither_hidden_nor_missed(zero):
+    strikes, accused = under_the_bad_schedule(overlapping(zero), OBSERVED)
+    assert bool(accused) == strikes == under_the_bad_schedule(overlapping(zero), None)[0]
 
-        ds_gradfix.apply(**settings)
-        with modelled() as device:
-            Workload(overlapping(HEAD_FITS), PLAIN_USAGE)
-            sides = [stream.name for stream in device.clocks.streams if not stream.internal][1:]
-        with modelled(tuple(sides)) as device, shadowed(DeepSpeedZeroOptimizer.__init__):
-            workload = Workload(overlapping(HEAD_FITS), PLAIN_USAGE)
-            with watched(device):
-                workload.train()
-        return ds_gradfix.last_audit(workload.trainee.engine)
 
-    print(on_ranks(work, {"observe": True}))
-    assert on_ranks(work, {}).findings == []
+def test_a_stream_that_does_not_wait(monkeypatch):
+    prepare_cpu()
+    from ds_gradfix.verify.streams.clocks import Stream
+
+    monkeypatch.setattr(Stream, "wait_stream", lambda self, other: None)
+    monkeypatch.setattr(Stream, "wait_event", lambda self, event: None)
+    strikes, accused = under_the_bad_schedule(overlapping(HEAD_FITS), OBSERVED)
+    assert strikes and "head.weight" in accused

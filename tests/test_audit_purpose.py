@@ -36,6 +36,11 @@ def not_judged(case, one_step):
     return on_ranks(work, ranks=case.ranks)
 
 
+def without_padding(case):
+    """Stock's setters raise for a parameter that ZeRO-3 has padded."""
+    return replace(case, ranks=1) if case.stage == 3 else case
+
+
 def between(edit):
     def one_step(trainee, loss):
         trainee.engine.backward(loss())
@@ -82,12 +87,13 @@ def test_two_backwards_through_one_graph(family):
 
 def test_a_gradient_penalty():
     def one_step(trainee, loss):
-        value, weight = loss(), trainee.model.head.weight
+        # Newer releases refuse autograd.grad through the engine's outputs.
+        value, weight = trainee.model(*trainee.batch(0, 0)), trainee.model.head.weight
         (slope,) = torch.autograd.grad(value, weight, create_graph=True)
         trainee.engine.backward(value + slope.square().sum())
         trainee.engine.step()
 
-    assert not_judged(Case(), one_step) == {} if within(installed_release(), "<0.18.3") else True
+    assert not_judged(Case(), one_step) == {}
 
 
 @pytest.mark.skipif(within(installed_release(), "<0.15.2"), reason="safe_set_full_grad came with 0.15.2")
@@ -100,7 +106,7 @@ def test_safe_set_full_grad(family):
         safe_set_full_grad(bias, -2 * safe_get_full_grad(bias))
 
     # Under BF16_Optimizer and some offload, DeepSpeed may write to a copy that it does not use.
-    left_out = not_judged(FAMILIES[family], between(edit))
+    left_out = not_judged(without_padding(FAMILIES[family]), between(edit))
     assert left_out in ({}, {"gradient": "the script changes gradients itself: head.bias"})
     assert left_out or family in ("bf16-optimizer", "zero3-offload")
 
@@ -152,7 +158,7 @@ def test_a_master_that_is_set_through_deepspeed(family):
         bias = trainee.model.head.bias
         safe_set_full_fp32_param(bias, safe_get_full_fp32_param(bias) / 2)
 
-    assert not_judged(FAMILIES[family], between(edit)) == {}
+    assert not_judged(without_padding(FAMILIES[family]), between(edit)) == {}
 
 
 def test_an_ema_that_is_swapped_in_and_out():

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -107,9 +108,8 @@ def test_a_universal_checkpoint_at_another_world_size_and_stage(saved):
     def convert():
         from deepspeed.checkpoint import ds_to_universal
 
-        ds_to_universal.sys = __import__("sys")
-        ds_to_universal.sys.argv = ["", "--input_folder", str(saved / FILE.parent), "--output_folder", str(saved / "u")]
-        ds_to_universal.sys.argv += ["--num_extract_workers", "1", "--num_merge_workers", "1", "--inject_missing_state"]
+        sys.argv = ["", "--input_folder", str(saved / FILE.parent), "--output_folder", str(saved / "u")]
+        sys.argv += ["--num_extract_workers", "1", "--num_merge_workers", "1", "--inject_missing_state"]
         ds_to_universal.main(ds_to_universal.parse_arguments())
 
     on_ranks(convert, ranks=1)

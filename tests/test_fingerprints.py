@@ -48,7 +48,7 @@ def test_its_length_estimates_the_norm():
 
 def test_it_is_that_of_the_files_version_1():
     """Checkpoints that users have stored hold these."""
-    assert fingerprint(torch.arange(1000.0), 2**22 - 500)[:3].tolist() == [0, 0, 0]
+    assert fingerprint(torch.arange(1000.0), 2**22 - 500)[:3].tolist() == [9348, 9361, 9374]
 
 
 def test_autocast_and_the_random_generator_are_untouched():

@@ -16,6 +16,17 @@ STOCK_FAILS = {
     "channels_last": [("==0.20.3", "stride")],
     "transposed": [("==0.20.3", "stride")],
 }
+# The links that the live audit must leave out. In every other script it judges them all.
+NOT_JUDGED = {
+    **dict.fromkeys(
+        ("rprop", "adafactor", "schedule_free", "prodigy", "lion", "torchao_8bit", "bnb_8bit"), ("update",)
+    ),
+    "badam": ("update",),
+    "sparse": ("update",),
+    "bare-backward": ("gradient",),
+    "nvme": ("weights",),
+    "nvme-frozen": ("weights",),
+}
 
 
 @pytest.mark.harm
@@ -26,6 +37,7 @@ def test_script(name, release):
     rows = STOCK_FAILS.get(name.removesuffix("-nan"), ())
     errors = [error for releases, error in rows if within(release, releases)]
     assert (kind == NO_YARDSTICK) == bool(errors) and all(error in detail for error in errors), detail
+    assert errors or not_judged == NOT_JUDGED.get(name.removesuffix("-nan"), ())
     if errors:
         pytest.xfail(f"stock cannot run it: {detail}")
 

@@ -19,8 +19,8 @@ from ..compat.lazy import torch
 WIDTH = 16
 _BLOCK_ROWS = 2**18  # each block of rows reads the signs from its own offset
 _OFFSET_STRIDE = 40503
-# In elements. Both divide a block, and the host's fits its cache.
-_HOST_CHUNK, _DEVICE_CHUNK = 2**18, 2**22
+# In elements. Both divide a block.
+_HOST_CHUNK, _DEVICE_CHUNK = 2**19, 2**22
 
 
 @functools.cache
@@ -41,19 +41,21 @@ def fingerprint(tensor: Any, start: int = 0) -> Any:
 
     `start` is where this part lies in the flattened parameter.
     """
-    signs, total = signs_on(tensor.device), None
+    signs, parts = signs_on(tensor.device), []
     for position, values in _chunks(tensor.detach(), start, _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK):
         row, column = divmod(position, WIDTH)
         if column or len(values) % WIDTH:
             values = torch.nn.functional.pad(values, (column, -(column + len(values)) % WIDTH))
-        rows = values.to(torch.float32, copy=True).view(-1, WIDTH)
-        square = torch.linalg.vector_norm(rows).square_().view(1)
         block, row = divmod(row, _BLOCK_ROWS)
         first = block * _OFFSET_STRIDE % _BLOCK_ROWS + row
+        rows, own_signs = values.view(-1, WIDTH), signs[first : first + len(values) // WIDTH]
         # Not a matrix product, which autocast or TF32 would round.
-        part = torch.cat([rows.mul_(signs[first : first + len(rows)]).sum(0), square])
-        total = part if total is None else total.add_(part)
-    return signs.new_zeros(WIDTH + 1) if total is None else total
+        signed = rows * own_signs if rows.dtype == torch.float32 else rows.float().mul_(own_signs)
+        flat = signed.view(-1)
+        parts += [signed.sum(0), flat.dot(flat).view(1)]
+    if not parts:
+        return signs.new_zeros(WIDTH + 1)
+    return torch.cat(parts) if len(parts) == 2 else torch.cat(parts).view(-1, WIDTH + 1).sum(0)
 
 
 def _chunks(tensor: Any, start: int, size: int) -> Iterator[tuple[int, Any]]:
@@ -66,7 +68,7 @@ def _chunks(tensor: Any, start: int, size: int) -> Iterator[tuple[int, Any]]:
             dense = summed.narrow_copy(0, row, min(rows, len(tensor) - row)).to_dense()
             yield from _chunks(dense, start + row * width, size)
     elif tensor.is_contiguous() or tensor.numel() <= size:
-        flat, end = tensor.reshape(-1), start + tensor.numel()
+        flat, end = tensor.contiguous().view(-1), start + tensor.numel()
         for edge in range(start - start % size, end, size):
             yield max(edge, start), flat[max(edge - start, 0) : edge + size - start]
     else:

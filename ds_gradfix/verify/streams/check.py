@@ -36,6 +36,8 @@ def check_streams(
 
 
 def run_stream_trial(case: Case, plugin: Plugin | None, usage: Usage = PLAIN_USAGE, on_device: bool = False) -> Outcome:
+    # An audited step ends with host syncs, which would close a race between two steps in the patch's place.
+    plugin = None if plugin is None else {"audit_every": 0, **plugin}
     try:
         reports = check_streams(case, plugin, usage, _SCHEDULES_IN_A_TRIAL, on_device)
     except RanksFailed as failure:

@@ -13,6 +13,7 @@ from .hazards import Hazard, Site
 class Training(NamedTuple):
     losses: list[float]  # one for each forward
     weights: dict[str, list[float]]  # this rank's master weights at the end
+    accused: tuple[str, ...] = ()  # the parameters in the live audit's findings
 
     @property
     def finite(self) -> bool:

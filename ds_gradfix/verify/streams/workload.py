@@ -11,6 +11,7 @@ import torch
 
 from ...compat.lazy import accelerator
 from ...compat.shadow import shadowed
+from ..harness.plugin import latest_audit
 from ..replay.case import Case
 from ..replay.trainee import Trainee
 from .report import Training
@@ -30,6 +31,7 @@ class Workload:
         micro_steps = itertools.product(range(case.steps), range(case.accumulation))
         self._batches = {each: self.trainee.batch(*each) for each in micro_steps}
         self._losses: list[Any] = []
+        self._accused: set[str] = set()
         self._accumulators: list[Any] = []
         self.side_stream: Any = accelerator().Stream() if usage.side_layers else None
         self.side_params = [each for name, each in self.trainee.params.items() if name.startswith(usage.side_layers)]
@@ -54,11 +56,14 @@ class Workload:
         with accelerator().stream(self._loop_stream), shadowed(self.trainee, batch=lambda *key: self._batches[key]):
             for index in range(self.case.steps):
                 self.trainee.step(index)
+                if record := latest_audit(self.trainee.engine):
+                    self._accused.update(name for finding in record.findings for name in finding.parameters)
 
     def result(self) -> Training:
         accelerator().synchronize()
         masters = self.trainee.snapshot().masters
-        return Training([float(loss) for loss in self._losses], {k: part.tolist() for k, (_, part) in masters.items()})
+        weights = {name: part.tolist() for name, (_, part) in masters.items()}
+        return Training([float(loss) for loss in self._losses], weights, tuple(sorted(self._accused)))
 
     def _move_to_side_stream(self, param: Any) -> None:
         """The gradient is made, and its hooks run, on the side stream, as for a layer whose forward ran there."""
