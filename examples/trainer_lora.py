@@ -1,7 +1,7 @@
 """Fine-tunes with transformers' Trainer and LoRA on two CPU ranks, stock and patched, with one NaN gradient.
 
 examples:
-  scripts/demo
+  scripts/demo --stage 3
   scripts/demo --model distilbert/distilgpt2 --deepspeed 0.15.4
 """
 
@@ -62,20 +62,17 @@ def load_model(name: str | None, text: str):
     return transformers.AutoModelForCausalLM.from_pretrained(name), tokens
 
 
-def train(options: argparse.Namespace, text: str, patched: bool) -> tuple[list[dict], bool]:
-    """One rank's part. Returns Trainer's logs, and whether the weights ended finite."""
+def make_trainer(options: argparse.Namespace, text: str, accumulation: int = 1):
     import peft
     import torch
     import transformers
-
-    if patched:
-        ds_gradfix.apply()  # the only difference between the two runs
 
     arguments = transformers.TrainingArguments(
         output_dir=str(scratch_folder()),
         use_cpu=True,
         bf16=True,
         per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=accumulation,
         max_steps=options.steps,
         learning_rate=2e-3 if options.model else 1e-2,
         lr_scheduler_type="constant",
@@ -87,6 +84,7 @@ def train(options: argparse.Namespace, text: str, patched: bool) -> tuple[list[d
         disable_tqdm=True,
         deepspeed={
             "train_micro_batch_size_per_gpu": "auto",
+            "gradient_accumulation_steps": "auto",
             "gradient_clipping": "auto",
             "bf16": {"enabled": True},
             "zero_optimization": {"stage": options.stage, "reduce_bucket_size": 1e6, "allgather_bucket_size": 1e6},
@@ -98,7 +96,16 @@ def train(options: argparse.Namespace, text: str, patched: bool) -> tuple[list[d
         raise ValueError(f"The text has {len(tokens)} tokens, which is less than one batch.")
     rows = torch.tensor(tokens).split(TOKENS)
     dataset = [{"input_ids": row, "labels": row} for row in rows if len(row) == TOKENS]
-    trainer = transformers.Trainer(model=model, args=arguments, train_dataset=dataset)
+    return transformers.Trainer(model=model, args=arguments, train_dataset=dataset)
+
+
+def train(options: argparse.Namespace, text: str, patched: bool) -> tuple[list[dict], bool]:
+    """One rank's part. Returns Trainer's logs, and whether the weights ended finite."""
+    import torch
+
+    if patched:
+        ds_gradfix.apply()  # the only difference between the two runs
+    trainer = make_trainer(options, text)
 
     def spoil(gradient):
         if trainer.state.global_step + 1 == options.nan_at and torch.distributed.get_rank() == 1:
@@ -106,7 +113,7 @@ def train(options: argparse.Namespace, text: str, patched: bool) -> tuple[list[d
             gradient[0, 0] = math.nan
         return gradient
 
-    trainable = [param for param in model.parameters() if param.requires_grad]
+    trainable = [param for param in trainer.model.parameters() if param.requires_grad]
     trainable[-1].register_hook(spoil)
     with half_matmul_in_fp32():
         trainer.train()

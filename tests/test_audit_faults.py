@@ -285,7 +285,10 @@ def test_a_stream_that_does_not_wait(monkeypatch):
     prepare_cpu()
     from ds_gradfix.verify.streams.clocks import Stream
 
-    monkeypatch.setattr(Stream, "wait_stream", lambda self, other: None)
-    monkeypatch.setattr(Stream, "wait_event", lambda self, event: None)
+    def wait_stream(self, other, wait=Stream.wait_stream):
+        if other.internal or self.name != "default":  # the compute stream no longer waits for the reduction
+            wait(self, other)
+
+    monkeypatch.setattr(Stream, "wait_stream", wait_stream)
     strikes, accused = under_the_bad_schedule(overlapping(HEAD_FITS), OBSERVED)
     assert strikes and "head.weight" in accused

@@ -7,7 +7,8 @@ import pytest
 from helpers import on_ranks, train
 
 import ds_gradfix
-from ds_gradfix.compat import parallel, tensors
+from ds_gradfix.audit import fingerprints
+from ds_gradfix.compat import parallel
 from ds_gradfix.patches import frozen_params, holding
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import RanksFailed
@@ -54,8 +55,7 @@ def test_a_host_tensor_in_a_collective_is_caught():
 
 def test_a_missing_move_is_caught():
     def plant():
-        right = tensors.sum_of_squares
-        parallel.sum_of_squares = lambda parts: right(parts).cpu().reshape(1) if parts else right(parts)
+        fingerprints.signs_on = lambda device, right=fingerprints.signs_on: right(device).cpu()
 
     (text,) = on_ranks(train_on_pretend_gpu, FAMILIES["zero2-offload"], plant)
     assert "The audit failed" in text and "on the GPU and on the host" in text

@@ -187,6 +187,14 @@ def test_the_demo_shows_stock_ruined_and_the_patched_run_learning():
     assert "stock weights: NaN\npatched weights: finite" in done.stdout
 
 
+def test_the_demos_second_act_catches_dropped_micro_batches_and_proves_the_repair():
+    done = run_command(sys.executable, ROOT / "examples" / "trainer_audit.py", seconds=600)
+    assert done.returncode == 0, done.stderr
+    observed, repaired = done.stdout.split("With the repairs:")
+    assert "Micro-batches 1, 2 and 3 of 4 did not count." in observed and "zero2-accumulation" in observed
+    assert "no fault found" in repaired and "Passed: gradient, update, weights" in repaired
+
+
 @pytest.mark.parametrize(("stage", "ranks"), [(0, 2), (2, 4)])
 @pytest.mark.parametrize("split", ["tensor_parallel", "expert_parallel"])
 def test_a_model_that_deepspeed_splits_by_itself(split, stage, ranks):

@@ -59,7 +59,7 @@ def train_eventfully(case, broken=None, rank=1):
             collectives[str(operator)] += operator.namespace == "c10d"
             return operator(*args, **kwargs or {})
 
-    def fail(*args):
+    def fail(*args, **kwargs):
         raise MemoryError("planted")
 
     if broken and os.environ["RANK"] == str(rank):

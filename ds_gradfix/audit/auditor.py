@@ -159,7 +159,7 @@ class Audit(Watcher):
 
     def _agree(self, number: int, moment: str, reports: Sequence[Report]) -> Verdict:
         faults = wording.distinct_faults(reports)
-        findings = [wording.make_finding(fault, moment, self.adapter, self.settings) for fault in faults]
+        findings = wording.make_findings(faults, moment, self.adapter, self.settings)
         own = wording.make_record(number, reports, findings), [fault.symptom for fault in faults]
         return self.exchange(parallel.from_first_rank, own)
 

@@ -15,7 +15,7 @@ from .patterns import percent
 from .record import AuditRecord, Fault, Finding, Report
 
 # The script brings these about, and their explanations say what to do.
-_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.RATE, Symptom.ORDER)
+_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.RATE)
 
 
 def distinct_faults(reports: Sequence[Report]) -> list[Fault]:
@@ -35,7 +35,15 @@ def make_record(step: int, reports: Sequence[Report], findings: list[Finding]) -
     return AuditRecord(step, error, findings, tuple(link for link in links if link not in failed), not_judged)
 
 
-def make_finding(fault: Fault, moment: str, adapter: OptimizerAdapter, settings: Settings) -> Finding:
+def make_findings(faults: Sequence[Fault], moment: str, adapter: OptimizerAdapter, settings: Settings) -> list[Finding]:
+    disorder = any(fault.symptom is Symptom.ORDER for fault in faults)  # it brings the others about
+    return [
+        _make_finding(each, moment, adapter, settings, not disorder and each.symptom not in _NOT_FOR_UPSTREAM)
+        for each in faults
+    ]
+
+
+def _make_finding(fault: Fault, moment: str, adapter: OptimizerAdapter, settings: Settings, to_report: bool) -> Finding:
     run = engines.describe(adapter)
     known = [
         each
@@ -50,7 +58,7 @@ def make_finding(fault: Fault, moment: str, adapter: OptimizerAdapter, settings:
         names = ", ".join(each.patch.name for each in repairs)
         way = "turn observe off" if settings.observe else "see in ds_gradfix.status() why it is off"
         lines.append(f"Known on this release, and it fits: {names}. To have the repair, {way}.")
-    if not known and fault.symptom not in _NOT_FOR_UPSTREAM:
+    if to_report and not known:
         lines.append(f"No known defect fits. To report it, give this text, your config, and: {_set_up(run, adapter)}.")
     text = "\n  ".join(filter(None, lines))
     return Finding(fault.kind, tuple(fault.parameters), text, tuple(each.patch.name for each in known))

@@ -73,4 +73,6 @@ def use_files_for_nvme() -> None:
         vars(importlib.import_module(f"deepspeed.runtime.swap_tensor.{name}_swapper"))["AsyncIOBuilder"] = lambda: (
             builder
         )
+    # Or a small model would stay in memory.
+    vars(importlib.import_module("deepspeed.runtime.swap_tensor.optimizer_utils"))["MIN_AIO_BYTES"] = 0
     vars(get_accelerator()).update(pin_memory=_pinned, is_pinned=_Files().is_pinned)

@@ -47,6 +47,7 @@ class Script:
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": zero,
+            "aio": {"block_size": 256},  # anything smaller is not swapped out
             **{name: section for name, section in half.items() if name == self.precision},
         }
 
