@@ -56,7 +56,7 @@ def read(folder: Path) -> Saved | None:
     try:
         content = json.loads(path.read_bytes())
         if content["version"] != VERSION:
-            raise Unusable(f"{path} has version {content['version']}, and this release reads version {VERSION}")
+            raise Unusable(f"{path} has version {content['version']!r}, and this release reads version {VERSION}")
         if content.pop("sha256") != _digest(content):
             raise Unusable(f"{path} is damaged (its checksum is wrong)")
         state = {
