@@ -33,6 +33,10 @@ HEALTHY = {
 }
 
 
+def has_masters(case):
+    return bool(case.stage) or case.precision != "fp32"
+
+
 def audits_of(case, **settings):
     def work():
         ds_gradfix.apply(**settings)
@@ -55,7 +59,8 @@ def test_a_healthy_run_passes_every_link_and_gets_one_line(name):
     records, (line,) = audits_of(replace(HEALTHY[name], steps=5), audit_every=1)
     for step, record in enumerate(records, 1):
         assert (record.step, record.findings, record.not_judged) == (step, [], {})
-        assert {"gradient", "update", "weights", "rate"} <= set(record.passed)
+        assert {"gradient", "update", "rate"} <= set(record.passed)
+        assert ("weights" in record.passed) == has_masters(HEALTHY[name])
         assert record.error <= HEALTHY[name].tolerance
     assert line.startswith("Audit of the first 3 updates: no fault found. The gradient is within ")
 
@@ -102,7 +107,7 @@ def test_the_collectives_do_not_grow_with_the_model_or_the_micro_batches():
         return counts["c10d"]
 
     cases = [Case(stage=2), Case(stage=2, accumulation=5, groups=3, frozen=("stem", "middle"))]
-    assert [on_ranks(count, case, 4) - on_ranks(count, case, 1000) for case in cases] == [22, 22]
+    assert [on_ranks(count, case, 4) - on_ranks(count, case, 1000) for case in cases] == [24, 24]
 
 
 # As docs/audit.md lists them.

@@ -117,8 +117,10 @@ def test_safe_set_full_grad(family):
         lambda bias: bias.grad.data.mul_(0.5),
         lambda bias: torch.nn.utils.clip_grad_norm_([bias], 1e-4),
         lambda bias: setattr(bias, "grad", None),
+        lambda bias: bias.grad.neg_(),
+        lambda bias: bias.grad.copy_(bias.grad.roll(2)),
     ],
-    ids=["data", "clip", "none"],
+    ids=["data", "clip", "none", "sign", "order"],
 )
 def test_an_edit_of_the_gradient(edit):
     left_out = not_judged(Case(clip=CLIP), between(lambda trainee: edit(trainee.model.head.bias)))
@@ -167,6 +169,14 @@ def test_an_ema_that_is_swapped_in_and_out():
             trainee.model.head.weight.data.neg_()
 
     assert not_judged(FAMILIES["zero2"], between(swap_twice)) == {}
+
+
+def test_a_nudge_that_is_taken_back_but_for_rounding():
+    def nudge(trainee):
+        for param in trainee.params.values():
+            param.data.add_(0.013).sub_(0.013)
+
+    assert not_judged(replace(FAMILIES["zero2"], precision="bf16"), between(nudge)) == {}
 
 
 def test_a_rate_that_is_set_over_the_schedulers():

@@ -83,7 +83,7 @@ def test_a_whole_load_passes_and_the_next_step_is_audited(name, tmp_path):
     assert save(case, tmp_path) == []
     loaded, stepped, warnings = load(case, tmp_path)
     assert (loaded.step, loaded.passed, warnings) == (2, ("resume",), [])
-    assert stepped.step == 3 and {"gradient", "update", "weights", "resume"} <= set(stepped.passed)
+    assert stepped.step == 3 and {"gradient", "update", "resume"} <= set(stepped.passed)
 
 
 @pytest.mark.parametrize("other", [replace(ZERO2, ranks=3, stage=1), Case(ranks=1), Case(ranks=3, stage=2)], ids=repr)

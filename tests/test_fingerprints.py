@@ -11,6 +11,7 @@ from ds_gradfix.audit.fingerprints import WIDTH, fingerprint
 from ds_gradfix.audit.prediction import WEIGHT, predict
 from ds_gradfix.compat.lazy import torch
 from ds_gradfix.compat.recipes import recipe_of
+from ds_gradfix.compat.tensors import checksum
 from ds_gradfix.verify.harness.cpu import prepare_cpu
 
 
@@ -81,3 +82,12 @@ def test_the_prediction_is_torchs_step(name, options):
         after = {WEIGHT: weight, **optimizer.state[weight]}
         assert set(predicted) == set(after) - {"step"}
         assert all(math.isclose(value.dist(after[key]), 0, abs_tol=1e-9) for key, value in predicted.items())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_a_checksum_sees_flipped_signs_and_swapped_places(dtype):
+    generator = torch.Generator().manual_seed(0)
+    for size in (8, 9, 64, 1000) * 50:
+        tensor = torch.randn(size, generator=generator).to(getattr(torch, dtype))
+        changed = (tensor, -tensor, tensor.roll(4), torch.zeros_like(tensor))
+        assert len({int(checksum(each)) for each in changed}) == 4 and checksum(changed[-1]) == 0

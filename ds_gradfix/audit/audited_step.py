@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..compat import gradient_path
@@ -30,10 +30,7 @@ class AuditedStep:
         after_load: bool = False,
     ) -> None:
         self.adapter = adapter
-        self._names = {
-            param: names.get(param, f"parameter {index} of the optimizer")
-            for index, param in enumerate(adapter.parameters())
-        }
+        self._names = _in_order_of_model(adapter.parameters(), names)
         self.layout = Layout(adapter.engine, self._names)
         self.weights = WeightsLink(adapter, self.layout, after_load)
         self.update = UpdateLink(adapter, self.layout)
@@ -68,6 +65,7 @@ class AuditedStep:
 
     def judge(self, exchange: Exchange, step: Step, replicas: Replicas) -> Report:
         report = Report()
+        self.layout.check_alike(exchange)
         self.gradient.judge(exchange, step, report)
         self.update.judge(exchange, step, report, self._frozen)
         self.weights.judge(exchange, report)
@@ -76,3 +74,10 @@ class AuditedStep:
         report.not_judged.update(self._report.not_judged)
         replicas.judge(exchange, self.layout, report)
         return report
+
+
+def _in_order_of_model(params: Sequence[Any], names: Mapping[Any, str]) -> dict[Any, str]:
+    """The optimizer's own order may differ between ranks, as when its groups are made from sets."""
+    given = {param: f"parameter {index} of the optimizer" for index, param in enumerate(params)}
+    known = {param: name for param, name in names.items() if param in given}
+    return {**known, **{param: name for param, name in given.items() if param not in known}}

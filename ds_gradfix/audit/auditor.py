@@ -122,8 +122,7 @@ class Audit(Watcher):
         if audited is None:
             return call.proceed()
         if not audited.has_begun:  # the script steps DeepSpeed's wrapper itself, past the engine
-            audited.window.doubts.add(Doubt.INTERRUPTED)
-            audited.window.remove_taps()
+            audited.window.give_up()
             return call.proceed()
         self.attempt(audited.before_inner_step, call)
         result = call.proceed()

@@ -35,6 +35,12 @@ class Layout:
             self.names += [name] * count
             self.slots += [(each, count) for each in range(count)]
 
+    def check_alike(self, exchange: Exchange) -> None:
+        """An all-reduce of tables with other numbers of rows would end the job."""
+        most, fewest_negated = exchange(parallel.max_over_replicas, [len(self.params), -len(self.params)])
+        if most != -fewest_negated:
+            raise ValueError(f"some replicas have {most} parameters, and others {-fewest_negated}")
+
     def column(self, values: Iterable[float]) -> Any:
         return torch.tensor(list(values), dtype=torch.float64, device="cpu")
 

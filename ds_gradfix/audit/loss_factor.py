@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from ..compat.calls import Backward
@@ -46,15 +46,15 @@ class LossFactor:
                 sizes = [torch.linalg.vector_norm(each.detach(), math.inf).float() for each in (after, before)]
                 self._at_outputs = (sizes[0] / sizes[1]).nan_to_num(1.0)
 
-    def finish(self) -> None:
-        """Lets go of the graph."""
+    def finish(self, params: Container[Any]) -> None:
+        """Lets go of the graph, and of its other leaves."""
         if self._loss is not None and self._dividing_nodes:
-            self._count_divisions()
+            self._count_divisions(params)
         else:
             self._usual_divisions = int(bool(self._dividing_nodes))
         self._loss, self._dividing_nodes = None, set()
 
-    def _count_divisions(self) -> None:
+    def _count_divisions(self, params: Container[Any]) -> None:
         """On every way from the loss to each parameter."""
         counts: dict[Any, set[int]] = defaultdict(set)
         seen, waiting = set(), [(self._loss.grad_fn, 0)]
@@ -63,7 +63,7 @@ class LossFactor:
             if node is not None and (node, count) not in seen:
                 seen.add((node, count))
                 count += node in self._dividing_nodes
-                if hasattr(node, "variable"):
+                if getattr(node, "variable", None) in params:
                     counts[node.variable].add(count)
                 waiting += [(following, count) for following, _ in node.next_functions]
         self._divisions = {param: max(each) for param, each in counts.items()}

@@ -22,7 +22,8 @@ def judge_rate(adapter: OptimizerAdapter, names: Mapping[Any, str], report: Repo
         report.not_judged[LINK] = "the engine was given no scheduler with an optimizer"
         return
     # get_last_lr() raises for some of DeepSpeed's own before their first step.
-    reported = getattr(scheduler, "_last_lr", None) or [group.get("lr") for group in its_groups]
+    last = getattr(scheduler, "_last_lr", None)
+    reported = last or [group.get("lr") for group in its_groups]
     in_force = [group.get("lr") for group in groups]
     if len(reported) != len(in_force) or any(rate is None for rate in (*reported, *in_force)):
         report.not_judged[LINK] = "the scheduler does not report a rate for each group"
@@ -44,3 +45,5 @@ def judge_rate(adapter: OptimizerAdapter, names: Mapping[Any, str], report: Repo
         report.faults.append(Fault(LINK, Symptom.RATE, params, headline, explanation))
     elif differing:  # as in plain PyTorch, the later write wins
         report.not_judged[LINK] = "the script or a load has set a rate over the scheduler's"
+    elif not last:
+        report.not_judged[LINK] = "the scheduler has not reported a rate yet"

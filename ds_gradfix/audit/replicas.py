@@ -45,7 +45,8 @@ class Replicas:
 
     def judge(self, exchange: Exchange, layout: Layout, report: Report) -> None:
         adapter = self.adapter
-        params = adapter.optimized_parameters()
+        optimized = set(adapter.optimized_parameters())
+        params = [param for param in (*layout.row_of, *layout.left_out) if param in optimized]
         history, checksums = [(0, 0)] * len(params), {}
         if isinstance(adapter, ZeroAdapter):
             report.links.append("order")

@@ -20,7 +20,7 @@ from .layout import Exchange
 from .patterns import percent
 from .prediction import MOMENTS
 from .record import Fault, Report
-from .state import BUFFERS, MASTERS, WEIGHTS, Print, State, take_state
+from .state import BUFFERS, MASTERS, WEIGHTS, Print, State, left_out, take_state
 
 LINK = "resume"
 _SUMMATION = 1e-5  # other layouts add the same numbers in another order
@@ -51,7 +51,8 @@ class ResumeLink:
         releases = {"ds_gradfix": __version__, "deepspeed": engines.running_release(), "torch": str(torch.__version__)}
         try:
             if messages.is_first_rank():
-                state_file.write(folder, state_file.Saved(self.adapter.engine.steps_taken, releases, state))
+                step = self.adapter.engine.steps_taken
+                state_file.write(folder, state_file.Saved(step, releases, state, left_out(self.adapter)))
         except OSError as error:
             if not self._told_of_failed_write:
                 self._told_of_failed_write = True
@@ -78,7 +79,10 @@ class ResumeLink:
         elif load.own_loader is not None:
             report.not_judged[LINK] = "the script loads the weights with a function of its own"
         else:
-            _compare(saved.state, state, checkpoints.is_whole(load, adapter.engine), report)
+            whole = checkpoints.is_whole(load, adapter.engine)
+            _compare(saved.state, state, whole, report)
+            if unseen := [kind for kind in saved.left_out if whole or kind == WEIGHTS]:
+                report.not_judged.setdefault(LINK, f"not all of this has a fingerprint: {', '.join(unseen)}")
             if any(each.symptom is Symptom.RESUME for each in report.faults):
                 self._add_provenance(report, saved, folder)
         return report

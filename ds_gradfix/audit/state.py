@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from numbers import Number
 from typing import Any, NamedTuple
 
 from ..compat import parallel
@@ -25,17 +26,17 @@ class Print(NamedTuple):
 
 
 State = dict[str, dict[str, Print]]  # by kind, and by name with any "@" for its place among model-parallel ranks
-_Part = tuple[Any, Any, int, bool]  # the parameter or buffer, values, their start, and whether all replicas have them
+_Part = tuple[Any, Any, int, bool]  # the parameter, values, their start, and whether all replicas have them
 
 
 def take_state(exchange: Exchange, adapter: OptimizerAdapter, with_frozen: bool = True) -> State:
-    """The same on every rank."""
+    """Only the first rank's is whole."""
     engine = adapter.engine
     params = {param: name for name, param in engine.model.named_parameters() if with_frozen or param.requires_grad}
-    buffers = dict(_saved_buffers(engine.model))
-    layout = Layout(engine, {**params, **buffers})
+    layout = Layout(engine, params)
+    layout.check_alike(exchange)
     tables = []
-    for parts in _parts_by_kind(adapter, params, buffers):
+    for parts in _parts_by_kind(adapter, params):
         readable = [part for part in parts if part[1] is not None and can_read(part[1]) and part[0] in layout.row_of]
         table = layout.table(WIDTH + 1, Readings((key, fingerprint(it, start)) for key, it, start, _ in readable))
         shared = layout.marks(key for key, _, _, is_shared in readable if is_shared)
@@ -44,7 +45,7 @@ def take_state(exchange: Exchange, adapter: OptimizerAdapter, with_frozen: bool 
         tables.append(torch.cat([table / layout.copies().unsqueeze(1).where(shared > 0, 1.0), unread, *dtypes], 1))
 
     labels = [_label(adapter, name, slot) for name, slot in zip(layout.names, layout.slots)]
-    own: State = {kind: {} for kind in KINDS}
+    own: State = {**{kind: {} for kind in KINDS}, BUFFERS: _buffers(adapter)}
     for kind, table in zip(KINDS, joined(exchange, *tables)):
         for label, row in zip(labels, table.tolist()):
             values, unread, dtypes = row[: WIDTH + 1], row[WIDTH + 1], row[WIDTH + 2 :]
@@ -54,9 +55,26 @@ def take_state(exchange: Exchange, adapter: OptimizerAdapter, with_frozen: bool 
     return {kind: {label: each for stage in stages for label, each in stage[kind].items()} for kind in KINDS}
 
 
-def _parts_by_kind(
-    adapter: OptimizerAdapter, params: Mapping[Any, str], buffers: Mapping[Any, str]
-) -> list[list[_Part]]:
+def left_out(adapter: OptimizerAdapter) -> list[str]:
+    """The kinds of which this rank holds something that has no fingerprint. An optimizer's state goes by its key."""
+    weights = (adapter.own_weight(param)[0] for param in adapter.engine.model.parameters())
+    kinds = {WEIGHTS for each in weights if each is None or not can_read(each)}
+    kinds.update(MASTERS for piece in adapter.master_slices if adapter.is_on_disk(piece))
+    for master in adapter.masters():
+        for inner in adapter.inner_optimizers:
+            for key, value in (getattr(inner, "state", {}).get(master) or {}).items():
+                is_count = value.numel() <= 1 if torch.is_tensor(value) else value is None or isinstance(value, Number)
+                if not (is_count or (adapter.kind is OptimizerKind.ORDINARY and _is_moment(key, value, master))):
+                    kinds.add(str(key))
+    return sorted(kinds)
+
+
+def _is_moment(key: Any, value: Any, master: Any) -> bool:
+    usable = key in MOMENTS and is_per_element(value, master) and can_read(value)
+    return usable and not value.is_sparse and value.is_floating_point()
+
+
+def _parts_by_kind(adapter: OptimizerAdapter, params: Mapping[Any, str]) -> list[list[_Part]]:
     shared = not adapter.partitioned
     # 0/1 Adam lets the replicas drift, and a 1-bit optimizer or Muon keeps state that is a rank's own.
     drifts, ordinary = adapter.kind is OptimizerKind.ZERO_ONE, adapter.kind is OptimizerKind.ORDINARY
@@ -70,11 +88,20 @@ def _parts_by_kind(
         for inner in adapter.inner_optimizers if ordinary else ():
             for key, value in (getattr(inner, "state", {}).get(piece.master) or {}).items():
                 if key in moments and (on_disk or is_per_element(value, piece.master)):
-                    usable = not on_disk and can_read(value) and not value.is_sparse and value.is_floating_point()
+                    usable = not on_disk and _is_moment(key, value, piece.master)
                     moments[key].append((piece.param, piece.of(value) if usable else None, piece.param_start, shared))
-    # Each rank may have statistics of its own, and a checkpoint holds the first one's.
+    return [weights, masters, *moments.values()]
+
+
+def _buffers(adapter: OptimizerAdapter) -> dict[str, Print]:
+    """Each replica may have statistics, and even buffers, of its own. A checkpoint holds the first one's."""
     first = parallel.data_parallel_rank(adapter.engine) == 0
-    return [weights, masters, *moments.values(), [(each, each, 0, False) for each in buffers if first]]
+    names = dict(_saved_buffers(adapter.engine.model)) if first else {}
+    return {
+        _label(adapter, names[buffer], (0, 1)): Print(_dtype_of(buffer), values)
+        for buffers, rows in Readings((each, fingerprint(each)) for each in names if can_read(each)).read()
+        for buffer, values in zip(buffers, rows.tolist())
+    }
 
 
 def _saved_buffers(model: Any) -> Iterator[tuple[Any, str]]:

@@ -25,6 +25,7 @@ class Saved:
     step: int
     releases: dict[str, str]
     state: State
+    left_out: list[str]
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -42,6 +43,7 @@ def write(folder: Path, saved: Saved) -> None:
         for kind, prints in saved.state.items()
     }
     content = {"version": VERSION, "step": saved.step, "releases": saved.releases, "fingerprints": fingerprints}
+    content["left_out"] = saved.left_out
     draft = folder / f"{NAME}.{os.getpid()}.tmp"
     try:
         draft.write_text(json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")), encoding="utf-8")
@@ -63,7 +65,7 @@ def read(folder: Path) -> Saved | None:
             kind: {name: Print(dtype, values) for name, (dtype, *values) in prints.items()}
             for kind, prints in content["fingerprints"].items()
         }
-        return Saved(content["step"], content["releases"], state)
+        return Saved(content["step"], content["releases"], state, content["left_out"])
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -16,6 +16,8 @@ from .patterns import percent
 from .record import Fault, Report
 
 LINK = "weights"
+_SUMMATION = 1e-5  # the fingerprints' own error
+_USUAL_WEIGHT = 0.01  # a nudge to a weight near 0 may be this large
 
 
 class WeightsLink:
@@ -40,7 +42,7 @@ class WeightsLink:
     def _take_checksums(self) -> Readings:
         return Readings((piece.param, checksum(weight)) for piece, weight in self._pairs())
 
-    def _distances(self, among: Collection[Any] | bool) -> Any:
+    def _distances(self, among: Collection[Any] | bool, but_for_rounding: bool = False) -> Any:
         """For those that differ: the squared distance, and the master's squared norm."""
         pairs = [pair for pair in self._pairs() if (among if isinstance(among, bool) else pair[0].param in among)]
         flags = Readings((piece.param, differs_once_rounded(piece.of(piece.master), it)) for piece, it in pairs)
@@ -49,18 +51,21 @@ class WeightsLink:
             if differing[piece.param]:
                 ours, theirs = (fingerprint(each).cpu() for each in (piece.of(piece.master), weight))
                 square = (ours - theirs)[:WIDTH].square().sum().nan_to_num(1.0).clamp(min=torch.finfo().tiny)
+                if but_for_rounding and square <= _left_by_undoing(weight, float(ours[WIDTH])):
+                    continue
                 self.layout.add(table, [piece.param], torch.stack([square, ours[WIDTH]]).unsqueeze(0))
         return table
 
     def see_step_begin(self) -> None:
         """A script that writes to the masters alone, as safe_set_full_fp32_param does, loses nothing."""
         before, now = self._checksums.numbers(), self._take_checksums().numbers()
-        self._edited = self._distances({param for param in now if now[param] != before.get(param)})
+        self._edited = self._distances({param for param in now if now[param] != before.get(param)}, True)
 
     def judge(self, exchange: Exchange, report: Report) -> None:
         tables = (self._stale, self._edited, self._distances(True), self.layout.marks(self._unreadable))
         *found, unreadable = joined(exchange, *tables)
-        report.links.append(LINK)
+        if self.adapter.partitioned or any(piece.master is not piece.param for piece in self.adapter.master_slices):
+            report.links.append(LINK)
         if unreadable.any():
             report.not_judged[LINK] = "the masters or the weights are on disk, or of a type that cannot be read"
         for table, (symptom, moment, explanation) in zip(found, _MOMENTS):
@@ -69,6 +74,11 @@ class WeightsLink:
                 extent = f", by up to {percent(error)}" if error < 100 else ""
                 headline = f"{moment}, these weights differ from their masters{extent}: {grouped(names)}."
                 report.faults.append(Fault(LINK, symptom, names, headline, explanation))
+
+
+def _left_by_undoing(weight: Any, square: float) -> float:
+    """The squared distance that rounding can leave when a script adds something and takes it off again, as SAM does."""
+    return max(2 * torch.finfo(weight.dtype).eps, _SUMMATION) ** 2 * max(square, weight.numel() * _USUAL_WEIGHT**2)
 
 
 _MOMENTS = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -19,6 +20,7 @@ from .taps import Taps
 
 _ROWS_KEPT = 2**17  # fingerprints of single micro-batches, which only serve to explain a finding: 9 MB
 _MOST_BACKWARDS = 4096  # a script may call backward without ever stepping
+_MOST_BARE_BACKWARDS = 256  # in a row; the model may have gone on to another engine
 
 
 class Doubt(Enum):
@@ -48,6 +50,8 @@ class Window:
         self.norms, self.squares, self.peak = (layout.zeros(1) for _ in range(3))
         self.micro_batches: list[Any] | None = []
         self._open: dict[Any, Any] = {}
+        self._arrivals: Counter[Any] = Counter()  # since the last call into DeepSpeed
+        self._given_up = False
         self._factor = LossFactor()
         self._closed: list[tuple[Readings, LossFactor]] = []
         self._depth, self._in_backward = 0, False  # of calls into DeepSpeed
@@ -62,6 +66,12 @@ class Window:
     def remove_taps(self) -> None:
         self._taps.remove()
 
+    def give_up(self) -> None:
+        """For a step whose end may never come. It costs nothing from here on."""
+        self.doubts.add(Doubt.INTERRUPTED)
+        self.remove_taps()
+        self._given_up, self._edits = True, None
+
     @property
     def has_begun(self) -> bool:
         return bool(self.backwards or self._open)
@@ -70,6 +80,10 @@ class Window:
         self._attempt(self._see_gradient, param, gradient)
 
     def _see_gradient(self, param: Any, gradient: Any) -> None:
+        if not self._depth:
+            self._arrivals[param] += 1
+            if self._arrivals[param] > _MOST_BARE_BACKWARDS:
+                return self.give_up()
         if gradient is None or not can_read(gradient):
             if param.grad is not None or gradient is not None:  # a kernel may write to .grad itself
                 self._unseen.add(param)
@@ -85,6 +99,8 @@ class Window:
 
     def see_output(self, before: Any, after: Any) -> None:
         """A bare backward relies on DeepSpeed's division there. An earlier pipeline stage must have none."""
+        if self._given_up:
+            return
         if self.adapter.engine.is_pipeline and not self._in_backward and self._open:
             self._close()
         if self._in_backward or self.adapter.engine.is_pipeline:
@@ -96,7 +112,7 @@ class Window:
 
     @contextmanager
     def inside_deepspeed(self, backward: Backward | None = None, ends_bare: bool = False) -> Iterator[None]:
-        outermost = not self._depth
+        outermost = not (self._depth or self._given_up)
         if outermost:
             self._attempt(self._enter, backward, ends_bare)
         self._depth += 1
@@ -128,17 +144,17 @@ class Window:
 
     def _close(self, keep_factor: bool = False) -> None:
         factor = self._factor
+        self._arrivals.clear()
         if not (self._open or self._in_backward):
             return
-        factor.finish()
+        factor.finish(self.layout.row_of)
         self.trainable.update(self._open, (param for param in self.layout.row_of if param.requires_grad))
         self.has_bare_backward |= not factor.has_loss and not self.adapter.engine.is_pipeline
         self._closed.append((Readings(self._open.items()), factor))
         self._open, self._factor = {}, factor if keep_factor else LossFactor()
         self.backwards += 1
         if self.backwards == _MOST_BACKWARDS:
-            self.doubts.add(Doubt.INTERRUPTED)
-            self.remove_taps()
+            self.give_up()
         if len(self._closed) * len(self.layout.params) > _ROWS_KEPT or len(self._closed) == _MOST_BACKWARDS:
             self.add_up(self.adapter.loss_scale)
 

@@ -9,6 +9,7 @@ from .lazy import accelerator, torch
 
 # In elements. The host's is smaller because its fp32 norm loses accuracy with the length.
 _HOST_CHUNK, _DEVICE_CHUNK = 2**20, 2**22
+_SAMPLED_WORDS = 256
 
 
 def chunks(tensor: Any) -> Iterator[Any]:
@@ -39,8 +40,14 @@ def sum_of_squares(tensors: Sequence[Any]) -> Any:
 
 def checksum(tensor: Any) -> Any:
     """Exact, so that one changed bit shows. Stays on the tensor's device."""
-    first, *others = (_as_words(part.reshape(-1)).sum() for part in chunks(tensor.detach()))
+    first, *others = (_checksum_of_words(_as_words(part.reshape(-1))) for part in chunks(tensor.detach()))
     return sum(others, first)
+
+
+def _checksum_of_words(words: Any) -> Any:
+    """Flipped signs and swapped places can cancel in the sum. They do not in a sample's squared running sums."""
+    running = (words[:: len(words) // _SAMPLED_WORDS + 1] >> 24).cumsum(0)
+    return words.sum() + (running * running).sum()
 
 
 def _as_words(flat: Any) -> Any:
