@@ -30,7 +30,6 @@ sys.path.append(str(Path(__file__).parent.parent / "scripts"))
 from maintenance.releases import use_release
 from maintenance.wide_matmul import half_matmul_in_fp32
 
-TOKENS = 32
 MICRO_BATCHES = {10: 4, 20: 4, 30: 16, 40: 64}  # by step; the others have one
 
 
@@ -42,7 +41,7 @@ def make_step(options: argparse.Namespace) -> tuple[Any, Callable[[int], float]]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model).train()
     tokens = transformers.AutoTokenizer.from_pretrained(options.model)(" ".join(topics.values()), verbose=False)
-    rows = torch.tensor(tokens["input_ids"]).split(TOKENS)[:-1]
+    rows = torch.tensor(tokens["input_ids"]).split(options.tokens)[:-1]
     batches = itertools.cycle(rows[torch.distributed.get_rank() :: torch.distributed.get_world_size()])
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -115,6 +114,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--stage", type=int, choices=range(4), default=2)
     parser.add_argument("--precision", choices=("bf16", "fp16"), default="bf16")
+    parser.add_argument("--tokens", type=int, default=32, help="in a micro-batch")
     parser.add_argument("--steps", type=int, help="audited ones; default: 100 for the error, 20 for the cost")
     options = parser.parse_args()
     options.steps = options.steps or {"error": 100, "cost": 20}[options.what]

@@ -20,7 +20,7 @@ WIDTH = 16
 _BLOCK_ROWS = 2**18  # each block of rows reads the signs from its own offset
 _OFFSET_STRIDE = 40503
 # In elements. Both divide a block.
-_HOST_CHUNK, _DEVICE_CHUNK = 2**19, 2**22
+_HOST_CHUNK, _DEVICE_CHUNK = 2**18, 2**22
 
 
 @functools.cache

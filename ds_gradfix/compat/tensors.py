@@ -60,7 +60,7 @@ def _as_words(flat: Any) -> Any:
 
 def differs_once_rounded(fine: Any, coarse: Any) -> Any:
     """For two tensors of the same size, on any devices. Stays on that of `coarse`."""
-    size = _HOST_CHUNK if coarse.is_cpu else _DEVICE_CHUNK
+    size = _HOST_CHUNK // 4 if coarse.is_cpu else _DEVICE_CHUNK  # the copies stay in the cache
     pairs = zip(*(each.detach().reshape(-1).split(size) for each in (fine, coarse)))
     integers = {2: torch.int16, 4: torch.int32}.get(coarse.element_size(), torch.int64)
     flips = (

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def half_matmul_in_fp32() -> contextlib.AbstractContextManager[Any]:
-    """Most CPUs multiply bf16 matrices very slowly; an accelerator also sums in fp32."""
+@contextlib.contextmanager
+def half_matmul_in_fp32() -> Iterator[None]:
+    """Most CPUs multiply bf16 matrices very slowly; an accelerator also sums in fp32.
+
+    It replaces three kernels. A dispatch mode would add a Python call to every other operator, and so distort timings.
+    """
     import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
 
-    products = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
+    def widened(product: Callable[..., Any]) -> Callable[..., Any]:
+        def kernel(*factors: Any, **options: Any) -> Any:
+            wide = [each.float() if each.dtype in (torch.bfloat16, torch.float16) else each for each in factors]
+            # The variant with `out` is another operator, which still has its own kernel.
+            return product(*wide, **options, out=wide[0].new_empty(0)).to(factors[0].dtype)
 
-    class Widened(TorchDispatchMode):
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if operator in products and args[0].dtype in (torch.bfloat16, torch.float16):
-                return operator(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
-            return operator(*args, **kwargs or {})
+        return kernel
 
-    return Widened()
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about replacing a kernel
+        for name in ("mm", "addmm", "bmm"):
+            library.impl(name, widened(getattr(torch, name)), "CPU")
+    try:
+        yield
+    finally:
+        library._destroy()
