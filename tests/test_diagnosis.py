@@ -123,7 +123,7 @@ def test_the_trace_comes_off_again(monkeypatch):
     monkeypatch.setattr("ds_gradfix.diagnose.bad_steps.TRACED_STEPS", 2)
 
     def work():
-        ds_gradfix.apply()
+        ds_gradfix.apply(audit_every=0)  # its hooks would be counted too
         trainee, counts = build(Case(fault=Fault(math.nan))), []
         for step in range(5):
             trainee.step(step)
@@ -145,5 +145,6 @@ def test_the_clip_limit_is_shown_with_its_source_and_again_after_a_resume():
     block, resumed = on_ranks(work, {})
     assert block.endswith("clip limit: 0.25, from gradient_clipping in the DeepSpeed config")
     assert resumed == "Resumed at step 1; clip limit: 0.25, from gradient_clipping in the DeepSpeed config"
-    _, resumed = on_ranks(work, {"disable": "resume-clip-limit"})
+    _, finding, resumed = on_ranks(work, {"disable": "resume-clip-limit"})
+    assert "the load has changed the clip limit from 0.25 to 1" in finding and "resume-clip-limit" in finding
     assert "clip limit: 1, from the checkpoint, although the config says 0.25" in resumed

@@ -26,8 +26,8 @@ def imported_once():
     from trl import GRPOTrainer, SFTTrainer  # noqa: F401
 
 
-def patched(work, *args):
-    """Rank 0's result, start-up block and later messages."""
+def patched(work, *args, audited=True):
+    """Rank 0's result, start-up block and later messages, but for the audit's all-clear, which must be among them."""
 
     def watched():
         ds_gradfix.apply()
@@ -35,8 +35,9 @@ def patched(work, *args):
             return work(*args), texts
 
     (result, (block, *messages)), (_, elsewhere) = run_ranks(watched, seconds=120)
-    assert elsewhere == []
-    return result, block, messages
+    clear = [text for text in messages if text.startswith("Audit of the first 3 updates: no fault found.")]
+    assert elsewhere == [] and ["Passed: gradient, update" in text for text in clear] == [True] * audited, clear
+    return result, block, [text for text in messages if text not in clear]
 
 
 def tokenizer():
@@ -66,7 +67,8 @@ def test_trainer_with_lora_and_a_warm_up_is_quiet(stage):
     ],
 )
 def test_the_source_of_trainers_clip_limit(asked, keys, expected):
-    _, block, messages = patched(lambda: run_trainer(deepspeed=config(**keys), max_grad_norm=asked, max_steps=1))
+    given = {"deepspeed": config(**keys), "max_grad_norm": asked, "max_steps": 1}
+    _, block, messages = patched(lambda: run_trainer(**given), audited=False)
     assert block.endswith(expected) and messages == []
 
 
@@ -163,7 +165,7 @@ def test_a_raw_accelerate_loop():
             skips.append(accelerator.optimizer_step_was_skipped)
         return skips, engine.world_size
 
-    result, _, (ignored, skipped) = patched(work)
+    result, _, (ignored, skipped) = patched(work, audited=False)
     assert result == ([False, True, False], 2) and "Step 2 was skipped" in skipped
     assert "was given 0.1, which has no effect" in ignored and "clip limit of 1.0" in ignored
 

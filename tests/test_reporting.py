@@ -65,14 +65,15 @@ def test_deepspeed_monitors_get_the_keys(family, tmp_path):
     assert min(column("grad_norm_pre_clip")) > 5 * CLIP
 
 
-def test_a_healthy_run_prints_one_block_from_one_rank():
+def test_a_healthy_run_prints_one_block_and_one_line_from_one_rank():
     def work():
         ds_gradfix.apply()
         with captured_messages(logging.DEBUG) as texts:
             train(Case(stage=2, precision="bf16", clip=CLIP, steps=25))
         return texts
 
-    (block,), others = run_ranks(work)
+    (block, line), others = run_ranks(work)
+    assert line.startswith("Audit of the first 3 updates: no fault found.")
     assert others == [] and "nonfinite-skip" in block and f"clip limit: {CLIP}" in block
 
 
