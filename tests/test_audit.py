@@ -129,10 +129,20 @@ def test_dropped_micro_batches_are_named_with_their_patch(release):
         assert "zero2-accumulation" in finding.patches and "turn observe off" in finding.text
 
 
+OBSERVED_CASES = {
+    **{
+        family: replace(CONTROLS[family], optimizer="adam", weight_decay=0.1, accumulation=3, frozen_later=("middle",))
+        for family in FAMILIES
+    },
+    # Stock's division depends on the very tensor that it is given.
+    "own-output": Case(accumulation=2, boundaries="trainer"),
+}
+
+
 @any_release
-@pytest.mark.parametrize("family", FAMILIES)
-def test_observe_keeps_stocks_bits_and_its_norm(family):
-    case = replace(CONTROLS[family], optimizer="adam", weight_decay=0.1, accumulation=3, frozen_later=("middle",))
+@pytest.mark.parametrize("name", OBSERVED_CASES)
+def test_observe_keeps_stocks_bits_and_its_norm(name):
+    case = OBSERVED_CASES[name]
 
     def work(plugin):
         switch_plugin(plugin)

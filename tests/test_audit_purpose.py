@@ -62,6 +62,20 @@ def test_hooks_on_the_loss_and_on_a_gradient(family):
     assert not_judged(replace(FAMILIES[family], clip=CLIP), one_step) == {}
 
 
+@pytest.mark.parametrize("family", ["plain", "zero2"])
+def test_a_loss_that_is_changed_in_place_after_a_hook(family):
+    def one_step(trainee, loss):
+        engine = trainee.engine
+        for _ in range(2):
+            value = loss()
+            value.register_hook(lambda gradient: gradient * 3)
+            value /= 5
+            engine.backward(value)
+            engine.step()
+
+    assert not_judged(replace(FAMILIES[family], accumulation=2), one_step) == {}
+
+
 @pytest.mark.parametrize("family", KINDS)
 def test_uneven_accumulation_with_several_losses(family):
     def one_step(trainee, loss):
@@ -153,7 +167,10 @@ def test_a_backward_that_is_thrown_away(family):
 
 
 @pytest.mark.parametrize("family", ["bf16-optimizer", "zero2", "zero3"])
-def test_a_master_that_is_set_through_deepspeed(family):
+def test_a_master_that_is_set_through_deepspeed(family, release):
+    if family == "bf16-optimizer" and within(release, ">=0.17.6,<0.18.5"):
+        pytest.skip("this release builds an fp16 wrapper instead, whose masters stock's accessors cannot reach")
+
     def edit(trainee):
         from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 

@@ -150,6 +150,7 @@ def test_unusable_input(tmp_path, content, arguments, cause):
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_process_or_file(tmp_path, interrupt):
     options = dict(cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True)
+    options["preexec_fn"] = lambda: signal.signal(interrupt, signal.SIG_DFL)  # a background job inherits it as ignored
     with subprocess.Popen([SCRIPTS / "ds-gradfix", "verify", "--cpu"], start_new_session=True, **options) as process:
         try:
             assert any(line.startswith("[3/") for line in process.stderr)

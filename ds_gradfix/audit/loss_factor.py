@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from ..compat.calls import Backward
@@ -20,7 +20,8 @@ class LossFactor:
         self.dtype: Any = None
         self.uneven: set[Any] = set()  # parameters whose gradient is a sum of terms with different factors
         self._asked = 1.0
-        self._at_loss: list[Any] = []
+        self._at_loss: Any = None
+        self._handles: list[Any] = []
         self._at_outputs: Any = None
         self._loss: Any = None
         self._dividing_nodes: set[Any] = set()
@@ -33,11 +34,12 @@ class LossFactor:
             return
         override = engine.division_override
         self._asked = 1 / engine.accumulation_steps if (backward.divides if override is None else override) else 1
-        # The hooks on the loss itself, the script's too, come after one on an alias.
-        with torch.enable_grad():
-            backward.loss = loss.view_as(loss)
-        backward.loss.register_hook(self._at_loss.append)
+        self._handles = _hook_ahead_of_all(loss, self._see_factor)
         self.has_loss, self.dtype, self._loss = True, loss.dtype, loss
+
+    def _see_factor(self, gradient: Any) -> None:
+        if self._at_loss is None:
+            self._at_loss = gradient
 
     def see_output(self, before: Any, after: Any) -> None:
         if before is not after and before is not None and before.numel():
@@ -52,7 +54,9 @@ class LossFactor:
             self._count_divisions(params)
         else:
             self._usual_divisions = int(bool(self._dividing_nodes))
-        self._loss, self._dividing_nodes = None, set()
+        for handle in self._handles:
+            handle.remove()
+        self._loss, self._dividing_nodes, self._handles = None, set(), []
 
     def _count_divisions(self, params: Container[Any]) -> None:
         """On every way from the loss to each parameter."""
@@ -77,7 +81,24 @@ class LossFactor:
 
     def weights(self, params: Sequence[Any], loss_scale: float) -> list[float]:
         """What turns each gradient that autograd produced into the one that the caller asked for."""
-        applied = sum(map(float, self._at_loss)) if self.has_loss else loss_scale
+        at_loss = 0.0 if self._at_loss is None else float(self._at_loss)
+        applied = at_loss if self.has_loss else loss_scale
         at_outputs = 1.0 if self._at_outputs is None else float(self._at_outputs)
         factors = (applied * at_outputs ** self._divisions.get(param, self._usual_divisions) for param in params)
         return [self._asked / factor if factor else math.nan for factor in factors]
+
+
+def _hook_ahead_of_all(loss: Any, see: Callable[[Any], None]) -> list[Any]:
+    """The first call of `see` brings the loss's gradient before any other hook has changed it.
+
+    An alias of the loss would be simpler, but some releases divide differently if the loss is the forward's own output.
+    """
+    index = loss.output_nr
+    handles = [loss.grad_fn.register_prehook(lambda gradients: see(gradients[index]))]
+    # Hooks on the tensor precede those on its node, unless an in-place operation has left them on an earlier node.
+    if hooks := loss._backward_hooks:
+        others = list(hooks)
+        handles.append(loss.register_hook(see))
+        for key in others:
+            hooks[key] = hooks.pop(key)
+    return handles
