@@ -1,6 +1,7 @@
 """Measures how many of stock's silently wrong scenarios the live audit flags, with observe, at every step.
 
-The replay in plain PyTorch says which are wrong. Exits with 1 if the audit accuses a run that is right.
+The replay in plain PyTorch says which are wrong. Exits with 1 if the audit accuses a run that is right, or if the
+weights are not those of a run without the plugin.
 """
 
 import argparse
@@ -12,6 +13,8 @@ from maintenance.releases import use_release
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.ranks import reusing_ranks
+
+CHANGED = "changed by observe"
 
 
 def main() -> int:
@@ -29,10 +32,13 @@ def main() -> int:
         counts[kind] += 1
         named = any(scenario.patch in finding.patches for finding in outcome.findings)
         counts["of the flagged name their own patch"] += kind == FLAGGED and named
+        if outcome.digest != scenario.run(None).digest:
+            counts[CHANGED] += 1
+            print(f"{scenario.id}: {CHANGED}", flush=True)
         if kind in (MISSED, FALSE) or (options.verbose and outcome.warnings):
             print(f"{scenario.id}: {kind}. The replay says {outcome}", *outcome.warnings, sep="\n    ", flush=True)
     print(f"DeepSpeed {release}:", ", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
-    return 1 if counts[FALSE] else 0
+    return 1 if counts[FALSE] or counts[CHANGED] else 0
 
 
 if __name__ == "__main__":
