@@ -14,6 +14,7 @@ from ds_gradfix.patches import frozen_params, holding
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay import trial
+from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import SCENARIOS
 
 ELEMENTWISE = {
@@ -149,6 +150,13 @@ def test_a_layer_that_is_frozen_for_one_micro_batch_keeps_the_others(stage, duri
     (case,) = [each.case for each in SCENARIOS if each.id == "frozen-params/zero2-mid-step"]
     changed = replace(case, stage=stage, frozen_during=during, accumulation=3, zero={"overlap_comm": True})
     assert trial.run_trial(changed, {}).problems == []
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_layer_that_is_unused_and_then_frozen_stays_where_it_is(precision):
+    frozen = {"frozen_later": ("optional",), "frozen_during": "last_micro"}
+    case = Case(precision=precision, optimizer="momentum", accumulation=2, unused="step", **frozen)
+    assert trial.run_trial(case, {}).problems == []
 
 
 @pytest.mark.any_release

@@ -39,7 +39,8 @@ class Judge:
         self.weights = after
         if not all(weight.isfinite().all() for weight in before.values()):
             return
-        expected = self.reference.step(index, before)
+        unmoved = {name for name in before if torch.equal(before[name], after[name])}
+        expected = self.reference.step(index, before, unmoved)
         self._skips += expected.skipped
         self._compare_weights(before, after, expected)
         for rank, snapshot in enumerate(snapshots):

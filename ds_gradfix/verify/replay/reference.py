@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -38,11 +38,11 @@ class Reference:
         self.scheduler = model.make_scheduler(self.optimizer)
         self.yardstick = dict.fromkeys(self.params, 0.0)
 
-    def step(self, index: int, weights: Weights) -> ExpectedStep:
+    def step(self, index: int, weights: Weights, unmoved: Collection[str] = ()) -> ExpectedStep:
         for name, param in self.params.items():
             self.masters[name].copy_(weights[name].view_as(param)).grad = None
             param.data.copy_(self.masters[name])
-        terms = self._micro_batch_gradients(index)
+        terms = self._micro_batch_gradients(index, unmoved)
         for name, gradients in terms.items():
             self.masters[name].grad = gradients.mean(0)
         trained = [self.masters[name] for name in terms]
@@ -64,12 +64,17 @@ class Reference:
         frozen = set(self.params) - set(terms)
         return ExpectedStep(after, self.yardstick, frozen, skipped, norm, clipped, self.scheduler.last_epoch)
 
-    def _micro_batch_gradients(self, step: int) -> dict[str, torch.Tensor]:
-        """One row per micro-batch and rank. As in DeepSpeed, an unused parameter gets zeros rather than None."""
+    def _micro_batch_gradients(self, step: int, unmoved: Collection[str] = ()) -> dict[str, torch.Tensor]:
+        """One row per micro-batch and rank. As in DeepSpeed, an unused parameter gets zeros rather than None.
+
+        Without ZeRO, most wrappers leave the None of one that is frozen by the last backward, as PyTorch does. So
+        either is right for it, and `unmoved` tells which the engine has done.
+        """
         case = self.case
         scale = LOSS_SCALE if "fp16" in (case.precision, case.autocast) else 1
         rows: dict[str, list[torch.Tensor]] = {name: [] for name in self.params}
         trained: set[str] = set()
+        unused = set(self.params)
         for micro, replica in itertools.product(range(case.accumulation), range(case.replicas)):
             model.freeze(case, self.params, step, micro)
             trained.update(name for name, param in self.params.items() if param.requires_grad)
@@ -80,10 +85,13 @@ class Reference:
             (loss * scale / case.accumulation).backward()
             if handle is not None:
                 handle.remove()
+            unused.difference_update(name for name, param in self.params.items() if param.grad is not None)
             for name, gradients in rows.items():
                 param = self.params[name]
                 gradient = torch.zeros_like(param) if param.grad is None else param.grad
                 gradients.append(gradient.float().cpu() * case.accumulation / scale)
+        if not case.stage:
+            trained -= {name for name in unused if name in unmoved and not self.params[name].requires_grad}
         return {name: torch.stack(gradients) for name, gradients in rows.items() if name in trained}
 
     def _forward(self, *inputs: torch.Tensor) -> torch.Tensor:
