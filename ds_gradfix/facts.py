@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -61,6 +61,7 @@ class Job(Enum):
     SKIP = auto()  # lets the rules skip a step
     DEFER_GROWTH = auto()  # of the loss scale
     UPDATE_SCALE = auto()  # calls DeepSpeed's update of the loss scale
+    DIVIDE_LOSS = auto()  # by the accumulation steps, if the call asks for that
     SUM_OVER_SEQUENCE = auto()  # insists that sequence-parallel ranks add up their gradients
 
 
@@ -87,6 +88,35 @@ class Symptom(Enum):
     RESUME = auto()
     CLIP_LIMIT = auto()
     ORDER = auto()  # of the reductions
+    STEPS = auto()  # the framework's are not the engine's
+
+
+class Stack(NamedTuple):
+    """The versions of the libraries above DeepSpeed; None for one that is not there."""
+
+    transformers: str | None = None
+    accelerate: str | None = None
+
+    def meets(self, requirement: str) -> bool:
+        """Such as "accelerate<1.8". A version that cannot be read may have any defect."""
+        name = next(name for name in self._fields if requirement.startswith(name))
+        version = getattr(self, name)
+        return version is not None and (not within(version, ">=0") or within(version, requirement.removeprefix(name)))
+
+
+@dataclass(frozen=True)
+class Framework:
+    """Trainer, or a loop of the script's own under accelerate."""
+
+    is_trainer: bool
+    stack: Stack
+    accumulation_steps: int = 1  # those that it would take without DeepSpeed
+    own_step: bool = False  # Trainer's training_step is overridden
+    count_is_lost: bool = False  # it accumulates, and DeepSpeed's config has no count
+
+    @property
+    def name(self) -> str:
+        return "Trainer" if self.is_trainer else "accelerate"
 
 
 @dataclass(frozen=True)
@@ -112,10 +142,16 @@ class Run:
     moe: bool = False
     tensor_parallel: bool = False
     sequence_parallel: bool = False
+    routed_experts: bool = False  # ordinary modules, and not DeepSpeed's MoE layers
+    framework: Framework | None = None
 
     @property
     def kind(self) -> OptimizerKind:
         return OptimizerKind.of(self.optimizer)
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.framework.stack if self.framework else None
 
 
 @functools.cache

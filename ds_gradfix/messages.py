@@ -11,15 +11,26 @@ from .errors import GradfixError
 
 
 class _StderrUnlessConfigured(logging.Handler):
-    """Steps aside once the application has set up logging, so that nothing prints twice."""
+    """Steps aside where the application's own logging shows the message, so that nothing prints twice."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(logger.handlers) == 1 and not (logger.propagate and logging.root.handlers):
+        inherited = logging.root.handlers if logger.propagate else ()
+        if len(logger.handlers) == 1 and not any(_shows(handler, record) for handler in inherited):
             level = "" if record.levelno < logging.WARNING else f"{record.levelname}: "
             print(f"[ds_gradfix] {level}{record.getMessage()}", file=sys.stderr, flush=True)
 
 
+def _shows(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    if record.levelno < handler.level or not handler.filter(record) or isinstance(handler, logging.NullHandler):
+        return False
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return not isinstance(handler, logging.StreamHandler) or any(handler.stream is each for each in consoles)
+
+
+_is_new = "ds_gradfix" not in logging.root.manager.loggerDict
 logger = logging.getLogger("ds_gradfix")
+if _is_new:
+    logger.filters.clear()  # axolotl's class of loggers brings one that drops other packages' messages
 logger.addHandler(_StderrUnlessConfigured())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
@@ -32,14 +43,20 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def say(level: int, text: str) -> None:
+    """From this rank, whichever it is."""
+    logger.disabled = False  # logging.config turns off every logger that it does not list
+    logger.log(level, text)
+
+
 def info(text: str) -> None:
     if is_first_rank():
-        logger.info(text)
+        say(logging.INFO, text)
 
 
 def warn(text: str) -> None:
     if is_first_rank():
-        logger.warning(text)
+        say(logging.WARNING, text)
 
 
 def warn_or_raise(text: str, strict: bool) -> None:

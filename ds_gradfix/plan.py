@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
-from .facts import Job, Run, is_tested
+from .facts import Job, Run, Stack, is_tested
 from .patches import PATCHES, Affected, Patch
 from .patches.patch import in_words
 from .settings import Settings
@@ -28,10 +28,10 @@ class Decision:
     affects: tuple[Affected, ...] = ()  # those that the release has, and that the run meets if there is one
 
 
-def plan(release: str, run: Run | None, settings: Settings) -> list[Decision]:
-    """One decision per patch, in the order in which they wrap. Without a run, only the release is judged."""
-    disabled = jobs_disabled(settings)
-    return [_decide(patch, release, run, settings, disabled) for patch in PATCHES]
+def plan(release: str, run: Run | None, settings: Settings, stack: Stack | None = None) -> list[Decision]:
+    """One decision per patch, in the order in which they wrap. Without a run, only the release and `stack` count."""
+    disabled, stack = jobs_disabled(settings), run.stack if run else stack
+    return [_decide(patch, release, stack, run, settings, disabled) for patch in PATCHES]
 
 
 def uniform_plan(state: State, reason: str) -> list[Decision]:
@@ -51,7 +51,9 @@ def _is_off(patch: Patch, settings: Settings) -> bool:
     return patch.name in settings.disable or (settings.observe and patch.repairs)
 
 
-def _decide(patch: Patch, release: str, run: Run | None, settings: Settings, disabled: dict[Job, str]) -> Decision:
+def _decide(
+    patch: Patch, release: str, stack: Stack | None, run: Run | None, settings: Settings, disabled: dict[Job, str]
+) -> Decision:
     if patch.name in settings.disable:
         return Decision(patch, State.DISABLED, "listed in disable")
     if not settings.observe and (missing := [disabled[job] for job in patch.needs if job in disabled]):
@@ -63,6 +65,10 @@ def _decide(patch: Patch, release: str, run: Run | None, settings: Settings, dis
     met = tuple(each for each in on_release if run is None or each.when(run))
     if not met:
         return Decision(patch, State.NOT_FOR_CONFIG, f"concerns {in_words(on_release)}")
+    wanted = dict.fromkeys(text for each in met for text in each.libraries)
+    met = tuple(each for each in met if forced or each.fits(stack))
+    if not met:
+        return Decision(patch, State.NOT_ON_RELEASE, f"affects {' and '.join(wanted)}")
     if not patch.repairs:
         return Decision(patch, State.UNSUPPORTED, f"{patch.summary} {patch.workaround}", met)
     if settings.observe:

@@ -128,7 +128,7 @@ def main() -> int:
         print(f"Failed or unfinished, so the list of tested releases is left as it is: {', '.join(bad)}")
         return 1
     TESTED.write_text("".join(f"{release}\n" for release in sorted({*good, *tested_releases()}, key=Version)))
-    corrections = [text for patch in PATCHES for text in matrix.disagreements(patch, results)]
+    corrections = [text for patch in matrix.OF_DEEPSPEED for text in matrix.disagreements(patch, results)]
     print(*corrections or ["The declared ranges agree with the results."], sep="\n")
     return 1 if corrections else 0
 

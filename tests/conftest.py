@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 from maintenance.releases import use_release
+from maintenance.stacks import find_stack, use_stack
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.ranks import reusing_ranks
@@ -18,6 +19,7 @@ DEVICE_VARIABLES = {name: os.environ.get(name) for name in ("DS_ACCELERATOR", "C
 
 def pytest_addoption(parser):
     parser.addoption("--deepspeed", metavar="X.Y.Z", help="test this release instead of the installed one")
+    parser.addoption("--stack", metavar="NAME", type=find_stack, help="test this stack of patches/stacks.csv")
 
 
 def pytest_configure(config):
@@ -25,6 +27,8 @@ def pytest_configure(config):
         del os.environ[name]
     if config.getoption("deepspeed"):
         use_release(config.getoption("deepspeed"))
+    if config.getoption("stack"):
+        use_stack(config.getoption("stack"))
 
 
 def pytest_report_header():

@@ -1,6 +1,8 @@
 """One rank of a Lightning job whose second step has a NaN gradient."""
 
+import csv
 import math
+from pathlib import Path
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import accelerator
@@ -10,6 +12,7 @@ from ds_gradfix.verify.harness.ranks import scratch_folder
 def train_with_lightning():
     import lightning
     import torch
+    from lightning.pytorch.loggers import CSVLogger
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
@@ -36,9 +39,17 @@ def train_with_lightning():
         cluster_environment=TorchElasticEnvironment(),
         parallel_devices=[torch.device(accelerator().device_name(), rank) for rank in range(ranks)],
     )
-    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, default_root_dir=scratch_folder())
+    logger = CSVLogger(scratch_folder())
+    quiet = dict(
+        logger=logger,
+        log_every_n_steps=2,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        default_root_dir=scratch_folder(),
+    )
     devices = dict(accelerator=accelerator().device_name(), devices=ranks)
     trainer = lightning.Trainer(strategy=strategy, max_epochs=1, gradient_clip_val=0.5, **devices, **quiet)
     task = Task()
     trainer.fit(task, torch.utils.data.DataLoader(torch.ones(16, 5), batch_size=2))
-    return strategy.model.skipped_steps, bool(task.layer.weight.isfinite().all())
+    written = Path(logger.log_dir, "metrics.csv").read_text().splitlines() if trainer.is_global_zero else []
+    return strategy.model.skipped_steps, bool(task.layer.weight.isfinite().all()), list(csv.DictReader(written))

@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import pytest
 from helpers import ROOT
-from maintenance import matrix
+from maintenance import matrix, stack_matrix
 from maintenance.fingerprint import fingerprint
 from maintenance.matrix import Row
 
 from ds_gradfix import facts
 from ds_gradfix.patches import PATCH_NAMES, PATCHES
 from ds_gradfix.verify.harness.outcome import Outcome, Problem
-from ds_gradfix.verify.scenarios import SCENARIOS
+from ds_gradfix.verify.scenarios import SCENARIOS, STACK_SCENARIOS
 
 PAGES = ROOT / "patches"
 RESULTS = matrix.read_all(PAGES / "results")
+STACKS = stack_matrix.read_all()
 each_patch = pytest.mark.parametrize("patch", PATCHES, ids=PATCH_NAMES)
 
 
@@ -25,7 +26,19 @@ def test_the_tested_releases_are_those_measured_in_full_without_a_failure():
 
 @each_patch
 def test_the_declared_range_is_the_measured_one(patch):
-    assert matrix.disagreements(patch, RESULTS) == []
+    assert (stack_matrix.needless(patch, STACKS) if patch.libraries else matrix.disagreements(patch, RESULTS)) == []
+
+
+def test_no_cell_of_the_stack_matrix_is_wrong_or_missing_and_its_page_is_up_to_date():
+    assert stack_matrix.failures(STACKS) == []
+    page = stack_matrix.PAGE.read_text(encoding="utf-8")
+    assert page.partition(stack_matrix.MARK)[2] == stack_matrix.render(STACKS), "run scripts/stack_matrix.py"
+
+
+def test_the_stacks_hold_every_minor_version_of_transformers():
+    minors = {tuple(map(int, stack.transformers.split(".")[:2])) for stack in STACKS}
+    assert minors == {(4, minor) for minor in range(38, 58)} | {(5, minor) for minor in range(max(minors)[1] + 1)}
+    assert f"transformers=={list(STACKS)[-1].transformers}\n" in (ROOT / "requirements-dev.txt").read_text()
 
 
 def test_each_pair_of_releases_and_condition_has_a_scenario():
@@ -33,7 +46,7 @@ def test_each_pair_of_releases_and_condition_has_a_scenario():
     assert len(pairs) == sum(len(patch.affects) for patch in PATCHES)
     # These two do not show as a wrong update in one run. test_overlap_comm.py and test_onebit.py prove them.
     others = {("overlap-comm", "rewind"), ("onebit-variance", "unscaled checkpoint")}
-    assert {(each.patch, each.proves) for each in SCENARIOS} == pairs - others
+    assert {(each.patch, each.proves) for each in (*SCENARIOS, *STACK_SCENARIOS)} == pairs - others
 
 
 def test_a_range_that_is_too_wide_for_one_condition_shows():
@@ -65,7 +78,9 @@ def test_the_matrix_page_is_up_to_date():
 @each_patch
 def test_each_page_states_the_declared_range(patch):
     page = (PAGES / f"{patch.name}.md").read_text(encoding="utf-8")
-    assert page.startswith(f"# {patch.name}\n\n**Releases:** {matrix.ranges_of(patch)}\n")
+    assert page.startswith(
+        f"# {patch.name}\n\n**{'Libraries' if patch.libraries else 'Releases'}:** {matrix.ranges_of(patch)}\n"
+    )
 
 
 @each_patch

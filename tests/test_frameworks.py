@@ -1,6 +1,7 @@
 """Through the real frameworks, on two ranks: Trainer, TRL, accelerate and Lightning."""
 
 import importlib.metadata
+import json
 import logging
 import math
 import sys
@@ -81,6 +82,26 @@ def test_a_skip_and_a_spike_inside_a_logging_window_show():
     assert [entry["grad_norm_pre_clip_max"] > 50 for entry in logs] == [False, True, False]
     assert logs[1]["grad_norm_pre_clip"] < 50
     assert logs[2]["learning_rate"] == pytest.approx(1e-2 * (12 - 10) / 12)  # one step behind: the scheduler was held
+
+
+def test_the_logs_of_a_skipped_step_are_valid_json():
+    def work():
+        import transformers
+
+        class Reporter(transformers.TrainerCallback):
+            def on_log(self, args, state, control, logs, **kwargs):
+                reported.append(dict(logs))
+
+        reported, model = [], lora_model()
+        scale_gradient(model, {2: math.nan})
+        arguments = transformers.TrainingArguments(**options(max_steps=4))
+        return finish(transformers.Trainer(model, arguments, train_dataset=rows(), callbacks=[Reporter()])), reported
+
+    (history, reported), _, _ = patched(work)
+    json.dumps([history, reported], allow_nan=False)
+    norms = ("grad_norm", "grad_norm_pre_clip", "grad_norm_post_clip")
+    assert [history[1][key] for key in norms] == [None] * 3 and history[1]["skipped_steps"] == 1
+    assert not {*norms} & {*reported[1]} and all(reported[2][key] > 0 for key in norms)
 
 
 def test_lora_under_reentrant_checkpointing():
@@ -173,8 +194,11 @@ def test_a_raw_accelerate_loop():
 def test_lightning():
     from lightning_run import train_with_lightning
 
-    (skipped, finite), block, (warning,) = patched(train_with_lightning)
+    (skipped, finite, logged), block, (warning,) = patched(train_with_lightning)
     assert (skipped, finite) == (1, True) and "clip limit: 0.5" in block and "layer.weight" in warning
+    assert [(row["step"], float(row["skipped_steps"])) for row in logged] == [("1", 1), ("3", 1)]
+    assert logged[0]["grad_norm_pre_clip"] == "" and float(logged[0]["grad_norm_pre_clip_max"]) > 0.5
+    assert float(logged[1]["grad_norm_pre_clip"]) > 0.5 == pytest.approx(float(logged[1]["grad_norm_post_clip"]), 1e-4)
 
 
 def test_the_demo_shows_stock_ruined_and_the_patched_run_learning():

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from maintenance.matrix import OF_DEEPSPEED
 
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
@@ -22,7 +23,7 @@ def test_a_healthy_run_keeps_its_bits(name, on_device):
     assert stock.problems or stock.digest == patched.digest
 
 
-@pytest.mark.parametrize("name", [patch.name for patch in PATCHES if patch.repairs and patch.harmless])
+@pytest.mark.parametrize("name", [patch.name for patch in OF_DEEPSPEED if patch.repairs and patch.harmless])
 def test_a_patch_forced_on_leaves_its_scenario_right(name, release):
     scenario = next((each for each in SCENARIOS if each.patch == name and each.can_run(release)), None)
     outcome = scenario.run(FORCED) if scenario else run_trial(CONTROLS["zero2"], FORCED)

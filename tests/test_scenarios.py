@@ -7,7 +7,7 @@ import pytest
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.scenarios import SCENARIOS
+from ds_gradfix.verify.scenarios import SCENARIOS, STACK_SCENARIOS
 
 pytestmark = pytest.mark.any_release
 
@@ -21,8 +21,9 @@ def scenarios(keep):
 
 
 def test_every_patch_has_a_scenario():
-    assert {scenario.patch for scenario in SCENARIOS} == {patch.name for patch in PATCHES}
-    assert len({scenario.id for scenario in SCENARIOS}) == len(SCENARIOS)
+    both = (*SCENARIOS, *STACK_SCENARIOS)
+    assert {scenario.patch for scenario in both} == {patch.name for patch in PATCHES}
+    assert len({scenario.id for scenario in both}) == len(both)
 
 
 @scenarios(lambda scenario: scenario.patch in REPAIRS)

@@ -17,8 +17,9 @@ from ..errors import GradfixError
 from ..facts import Run, Symptom
 from ..settings import Settings
 from ..step import Listener, Phase, Step
-from . import norm, update, wording
+from . import norm, rate, update, wording
 from .audited_step import AuditedStep
+from .framework import FrameworkLink
 from .record import AuditRecord, Fault, Report
 from .replicas import Replicas
 from .resume import ResumeLink
@@ -38,6 +39,7 @@ class Audit(Watcher):
         self._owed = FIRST_STEPS  # a skipped step passes its audit on
         self._audited: AuditedStep | None = None
         self._replicas, self._resume = Replicas(adapter), ResumeLink(adapter)
+        self._framework = FrameworkLink(adapter)
         self._carried: list[Report] = []  # from the build or a load, into the next step's record
         self._first_records: list[AuditRecord] = []
         self._mid_step = False  # a backward has run since the last step
@@ -70,6 +72,8 @@ class Audit(Watcher):
             seams.MODEL_STEP.on(self._around_step),
             seams.SAVE_CHECKPOINT.on(self._around_save),
             seams.LOAD_CHECKPOINT.on(self._around_load),
+            seams.MICRO_BATCH.on(self._before_micro_batch),
+            seams.LOOP_END.on(self._after_loop),
         ]
         return hooks if self.settings.audit_every else ()
 
@@ -81,8 +85,31 @@ class Audit(Watcher):
         ]
         return hooks if self.settings.audit_every else ()
 
+    def _before_micro_batch(self, call: Call, adapter: OptimizerAdapter) -> object:
+        self._speak_at_once(self.attempt(self._framework.judge_micro_batch, True))
+        return call.proceed()
+
+    def _after_loop(self, call: Call, adapter: OptimizerAdapter) -> object:
+        self._speak_at_once(self.attempt(self._framework.judge_micro_batch, False))
+        return call.proceed()
+
+    def _judge_stray_rate(self) -> Fault | None:
+        report = Report()
+        if (rate.LINK, Symptom.RATE) not in self._reported and rate.is_cut_off(self.adapter):
+            rate.judge_rate(self.adapter, self.names(), report)
+        return next(iter(report.faults), None)
+
+    def _speak_at_once(self, fault: Fault | None) -> None:
+        """Of a fault that every rank finds by itself, between audited steps too."""
+        if fault is not None:
+            number, reports = self.adapter.engine.steps_taken + 1, [Report([fault.kind], [fault])]
+            self._carried += reports if self._owed else []
+            findings = wording.make_findings([fault], f"step {number}", self.adapter, self.settings)
+            self._speak(wording.make_record(number, reports, findings), [fault.symptom])
+
     def _around_backward(self, backward: Backward, adapter: OptimizerAdapter) -> object:
         self._mid_step = True
+        self._framework.see_backward()
         if self._audited is None:
             return backward.proceed()
         with self._audited.window.inside_deepspeed(backward):
@@ -109,6 +136,7 @@ class Audit(Watcher):
     def _around_step(self, call: Call, adapter: OptimizerAdapter) -> object:
         audited = self._audited
         if audited is None:
+            self._speak_at_once(self.attempt(self._judge_stray_rate))
             return call.proceed()
         self.attempt(audited.begin)
         try:
@@ -154,7 +182,7 @@ class Audit(Watcher):
         reports = self.exchange(parallel.gather_over_model, self._audited.judge(self.exchange, step, self._replicas))
         of_norm = Report(faults=norm.judge_norm(step, reports, not self.settings.observe))
         carried, self._carried = self._carried, []
-        return self._agree(step.number, f"step {step.number}", [*reports, of_norm, *carried])
+        return self._agree(step.number, f"step {step.number}", [*reports, of_norm, self._framework.report(), *carried])
 
     def _agree(self, number: int, moment: str, reports: Sequence[Report]) -> Verdict:
         faults = wording.distinct_faults(reports)
@@ -172,6 +200,7 @@ class Audit(Watcher):
     def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
         limit = adapter.clip_limit
         result = load.proceed()
+        self._framework.forget()
         # With node-local storage, some ranks may find a checkpoint and others none.
         verdict = self.meet(lambda: self._judge_load(load, checkpoints.folder_of_load(load, result), limit))
         if verdict is not None:
@@ -197,10 +226,10 @@ class Audit(Watcher):
         for finding, symptom in zip(record.findings, symptoms):
             if (finding.kind, symptom) not in known:
                 self._reported.add((finding.kind, symptom))
-                messages.warn(finding.text)
+                self.warn(finding.text)
 
     def _count_towards_all_clear(self, record: AuditRecord) -> None:
         if len(self._first_records) < FIRST_STEPS:
             self._first_records.append(record)
             if len(self._first_records) == FIRST_STEPS and not self._reported:
-                messages.info(wording.all_clear(self._first_records))
+                messages.info(self.adapter.engine.signed(wording.all_clear(self._first_records)))

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import Backward
-from ..compat.engine import Engine
 from ..compat.lazy import torch
 
 
@@ -28,12 +28,14 @@ class LossFactor:
         self._divisions: dict[Any, int] = {}
         self._usual_divisions = 0
 
-    def see_loss(self, backward: Backward, engine: Engine) -> None:
-        loss = backward.loss
+    def see_loss(self, backward: Backward, adapter: OptimizerAdapter) -> None:
+        loss, engine, driver = backward.loss, adapter.engine, adapter.driver
         if not (torch.is_tensor(loss) and loss.grad_fn is not None and loss.numel() == 1):
             return
-        override = engine.division_override
-        self._asked = 1 / engine.accumulation_steps if (backward.divides if override is None else override) else 1
+        divides = engine.division_override
+        if divides is None:  # under a framework, the loss is owed the weight that it would get without DeepSpeed
+            divides = backward.divides and not (driver and driver.has_averaged(loss, engine))
+        self._asked = 1 / engine.accumulation_steps if divides else 1
         self._handles = _hook_ahead_of_all(loss, self._see_factor)
         self.has_loss, self.dtype, self._loss = True, loss.dtype, loss
 

@@ -1,8 +1,9 @@
-"""The rate link: each group's learning rate in force is the one that the engine's scheduler reports."""
+"""The rate link: each group's learning rate in force is the one that the scheduler reports."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,11 +14,21 @@ from .record import Fault, Report
 LINK = "rate"
 
 
+def _scheduler_and_groups(adapter: OptimizerAdapter) -> tuple[Any, Any]:
+    scheduler = adapter.engine.scheduler or (adapter.driver and adapter.driver.scheduler)
+    return scheduler, getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+
+
+def is_cut_off(adapter: OptimizerAdapter) -> bool:
+    """The rates then part once the schedule moves, which may be long after the last audited step."""
+    its_groups = _scheduler_and_groups(adapter)[1]
+    return its_groups is not None and any(map(operator.is_not, its_groups, adapter.inner.param_groups))
+
+
 def judge_rate(adapter: OptimizerAdapter, names: Mapping[Any, str], report: Report) -> None:
     """Ahead of the step, on this rank alone."""
     report.links.append(LINK)
-    scheduler, groups = adapter.engine.scheduler, adapter.inner.param_groups
-    its_groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    (scheduler, its_groups), groups = _scheduler_and_groups(adapter), adapter.inner.param_groups
     if its_groups is None:
         report.not_judged[LINK] = "the engine was given no scheduler with an optimizer"
         return

@@ -71,7 +71,8 @@ class ResumeLink:
         try:
             saved = state_file.read(folder) if messages.is_first_rank() else None
         except state_file.Unusable as problem:
-            messages.warn(f"{problem}, so this resume is not audited. The checkpoint does not need that file.")
+            text = f"{problem}, so this resume is not audited. The checkpoint does not need that file."
+            messages.warn(adapter.engine.signed(text))
             report.not_judged[LINK] = str(problem)
             return report
         if saved is None:

@@ -134,7 +134,7 @@ class Window:
         self._close()
         if backward is not None:
             self._in_backward = True
-            self._factor.see_loss(backward, self.adapter.engine)
+            self._factor.see_loss(backward, self.adapter)
 
     def _leave(self) -> None:
         self._close()

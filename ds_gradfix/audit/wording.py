@@ -15,7 +15,7 @@ from .patterns import percent
 from .record import AuditRecord, Fault, Finding, Report
 
 # The script brings these about, and their explanations say what to do.
-_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.RATE)
+_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.RATE, Symptom.STEPS)
 
 
 def distinct_faults(reports: Sequence[Report]) -> list[Fault]:

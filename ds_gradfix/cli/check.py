@@ -15,6 +15,7 @@ from ..errors import GradfixError
 if TYPE_CHECKING:
     from ..configs.defects import Defect
     from ..configs.report import Report
+    from ..facts import Stack
 
 SUMMARY = "List the defects that a config meets on a DeepSpeed release, and the mistakes in it."
 EPILOG = """examples:
@@ -35,6 +36,8 @@ _WIDEST_NAME = 24
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="DeepSpeed's JSON, accelerate's YAML, base64, or - for stdin")
     parser.add_argument("--deepspeed", metavar="X.Y.Z", help="the release to judge by (default: the installed one)")
+    parser.add_argument("--transformers", metavar="X.Y.Z", help="likewise, for the defects under Trainer")
+    parser.add_argument("--accelerate", metavar="X.Y.Z", help="likewise, for the defects under Trainer and accelerate")
     parser.add_argument("--steps", type=int, metavar="N", help="the run's length, to judge a 1-bit freeze_step by")
 
 
@@ -48,11 +51,25 @@ def run(options: argparse.Namespace) -> int:
     if options.steps is not None and not 0 < options.steps <= sys.maxsize:
         raise GradfixError(f"--steps is {options.steps}, but takes the number of optimizer steps, from 1 up.")
     release, settings = _release(options.deepspeed), load_settings({}, os.environ, PATCH_NAMES, INTEGRATION_NAMES)
-    report = check_config(read_config(options.config), release, settings, options.steps)
+    report = check_config(read_config(options.config), release, settings, options.steps, _stack(options))
     text = json.dumps(report.to_dict(), indent=2) if options.json else render(report)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 1 if report.failures else 0
+
+
+def _stack(options: argparse.Namespace) -> Stack:
+    from ..facts import Stack, within
+    from ..runtime.status import installed_stack
+
+    asked = {name: version for name in Stack._fields if (version := getattr(options, name)) is not None}
+    for name, version in asked.items():
+        if not within(version, ">=0"):
+            raise GradfixError(f"{version!a} is not a version of {name}. Give one like 1.2.3.")
+    stack = installed_stack()._replace(**asked)
+    if "transformers" in asked and stack.accelerate is None:
+        raise GradfixError("Trainer needs accelerate, which is not installed. Name its version with --accelerate.")
+    return stack
 
 
 def _release(asked: str | None) -> str:

@@ -89,16 +89,20 @@ def _verify_patches(
 ) -> tuple[list[Proof], list[str]]:
     from ..patches.patch import in_words
     from ..plan import State, plan
-    from ..verify.scenarios import SCENARIOS
+    from ..runtime.status import installed_stack
+    from ..verify.frameworks.trial import is_installed
+    from ..verify.scenarios import SCENARIOS, STACK_SCENARIOS
 
-    decisions = plan(release, None, settings)
+    decisions = plan(release, None, settings, installed_stack())
     names = {each.patch.name for each in decisions if each.patch.repairs and each.state is not State.NOT_ON_RELEASE}
     scenarios = [
         each for each in SCENARIOS if each.patch in names and each.can_run(release) and options.only in each.id
     ]
+    # All of these: they show that the installed frameworks train as under DDP, whatever the catalogue expects.
+    driven = [each for each in STACK_SCENARIOS if each.job and is_installed(each.job) and options.only in each.id]
     unrepaired = [each for each in decisions if each.state is State.UNSUPPORTED]
     notes = [f"Not repaired on this release, with {in_words(each.affects)}: {each.reason}" for each in unrepaired]
-    results, moves = _run_all(scenarios, devices, settings)
+    results, moves = _run_all([*scenarios, *driven], devices, settings)
     return results, [*moves, *notes]
 
 

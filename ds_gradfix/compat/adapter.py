@@ -13,6 +13,7 @@ from ..step import Gradient, History, Listener, Phase, Rule, Step
 from . import parallel, seams
 from .call import Call
 from .calls import InnerStep, ScaleUpdate
+from .driver import preparing
 from .engine import Engine
 from .seams import Hooks, Seam
 
@@ -62,6 +63,7 @@ class OptimizerAdapter(ABC):
     def __init__(self, engine: Engine, wrapper: Any) -> None:
         self.engine = engine
         self.wrapper = wrapper  # DeepSpeed's object, for compat/ alone
+        self.driver = preparing.get()
         self.history = History()
         self._rules: Sequence[Rule] = ()
         self._listeners: Mapping[Phase, Sequence[Listener]] = {}

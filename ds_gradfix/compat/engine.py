@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 from .shadow import shadowed
+
+_numbers = itertools.count(1)
+_training: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class Engine:
@@ -25,6 +29,19 @@ class Engine:
     @property
     def exists(self) -> bool:
         return self.raw is not None
+
+    def count_as_training(self) -> None:
+        _training[self.raw] = next(_numbers)
+
+    def signed(self, message: str) -> str:
+        """Says whose it is, where several engines train."""
+        if len(_training) < 2 or self.raw not in _training:
+            return message
+        return f"{message} [engine {_training[self.raw]}, {type(self.model).__name__}]"
+
+    def section(self, name: str) -> dict[str, Any]:
+        """Of the config; empty if it has none."""
+        return self.raw._config._param_dict.get(name) or {}
 
     @property
     def model(self) -> Any:
@@ -66,6 +83,23 @@ class Engine:
     @property
     def accumulation_steps(self) -> int:
         return int(self.raw.gradient_accumulation_steps())
+
+    def set_accumulation_steps(self, steps: int) -> None:
+        raw = self.raw
+        raw.set_train_batch_size(raw.train_batch_size() // self.accumulation_steps * steps)
+        if "gradient_accumulation_steps" in vars(raw.optimizer):  # ZeRO keeps a copy
+            raw.optimizer.gradient_accumulation_steps = steps
+
+    def align_count(self, boundary: bool) -> bool:
+        """Moves the count on until the coming micro-batch is a boundary, or is none. Returns whether it had to.
+
+        A boundary that the script sets still overrules the count.
+        """
+        raw, steps = self.raw, self.accumulation_steps
+        if steps == 1 or raw._is_gradient_accumulation_boundary is not None or self.at_boundary == boundary:
+            return False
+        raw.micro_steps += -(raw.micro_steps + 1) % steps if boundary else 1
+        return True
 
     @property
     def at_boundary(self) -> bool:

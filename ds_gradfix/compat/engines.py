@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ..facts import OptimizerKind, Precision, Run
-from . import parallel, seams
+from . import parallel, routing, seams
 from .adapter import OptimizerAdapter
 from .bf16 import Bf16Adapter
 from .engine import Engine
@@ -80,6 +80,8 @@ def describe(adapter: OptimizerAdapter) -> Run:
         moe=bool(engine.has_moe_layers),
         tensor_parallel=parallel.tensor_parallel_size(adapter.engine) > 1,
         sequence_parallel=vars(engine).get("sequence_parallel_size", 1) > 1,
+        routed_experts=not engine.has_moe_layers and engine.world_size > 1 and any(routing.expert_lists(engine.module)),
+        framework=adapter.driver.facts if adapter.driver else None,
     )
 
 

@@ -107,6 +107,11 @@ INIT_STATES: Seam[Call, OptimizerAdapter] = Seam(
 SAVE_CHECKPOINT: Seam[calls.Save, OptimizerAdapter] = Seam(calls.Save, ENGINE.method("save_checkpoint"))
 LOAD_CHECKPOINT: Seam[calls.Load, OptimizerAdapter] = Seam(calls.Load, ENGINE.method("load_checkpoint"))
 
+# A framework's loop. The integrations open these, and no code of DeepSpeed's stands inside them.
+PREPARED: Seam[Call, OptimizerAdapter] = Seam(Call)
+MICRO_BATCH: Seam[Call, OptimizerAdapter] = Seam(Call)
+LOOP_END: Seam[Call, OptimizerAdapter] = Seam(Call)
+
 # Forward and backward.
 FORWARD: Seam[calls.Forward, OptimizerAdapter] = Seam(calls.Forward, ENGINE.method("forward"))
 ROUTE: Seam[calls.Route, OptimizerAdapter] = Seam(calls.Route, GATE.method("forward"))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..compat import config_rules as rules
 from ..compat.config_keys import release_reads
-from ..facts import Precision, Run
+from ..facts import Framework, Precision, Run, Stack
 from .values import AUTO, Config, is_number, lookup
 
 MODEL_FACTS = ("moe", "pipeline", "tensor_parallel", "sequence_parallel")
@@ -41,6 +41,15 @@ def complete(config: Config, release: str) -> list[Completion]:
     if not completions:
         raise rules.Refused(refusals[0])
     return completions
+
+
+def under_frameworks(run: Run, config: Config, stack: Stack) -> list[Run]:
+    """The run under Trainer and under an accelerate loop, as far as those are installed."""
+    lost = "gradient_accumulation_steps" not in config and config.get("train_batch_size", AUTO) == AUTO
+    kinds = (True, False) if stack.transformers else (False,)
+    steps = MANY_STEPS if lost else run.accumulation_steps
+    frameworks = (Framework(is_trainer, stack, steps, count_is_lost=lost) for is_trainer in kinds)
+    return [replace(run, framework=each) for each in frameworks] if stack.accelerate else []
 
 
 def uncovered_optimizer(config: Config, release: str) -> tuple[str, str] | None:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..facts import Run
+from ..patches import PATCHES
+from ..patches.patch import in_words as conditions_of
 from ..plan import Decision, State, plan
 from ..settings import Settings
 from .completions import Completion
 from .conditions import Conditions, in_words
+
+_OF_FRAMEWORKS = [patch for patch in PATCHES if patch.libraries]
 
 
 @dataclass(frozen=True)
@@ -29,19 +34,34 @@ class Defect:
         return not self.repaired and not self.needs_parallelism
 
 
-def find_defects(completions: Sequence[Completion], release: str, settings: Settings) -> list[Defect]:
-    """The surest come first, and among equals those that are not repaired."""
+def find_defects(
+    completions: Sequence[Completion],
+    release: str,
+    settings: Settings,
+    driven: Callable[[Run], list[Run]] = lambda run: [],
+) -> list[Defect]:
+    """The surest come first, and among equals those that are not repaired. `driven` puts a run under each framework."""
     # Default settings tell which defects are met, since the plan does not ask that about a disabled patch.
     hits: dict[str, list[int]] = {}
-    for index, completion in enumerate(completions):
-        for decision in plan(release, completion.run, Settings()):
+    runs = [[each.run, *driven(each.run)] for each in completions]
+    for index, (alone, *under_frameworks) in enumerate(runs):
+        for decision in plan(release, alone, Settings()):
             if decision.state in (State.ACTIVE, State.UNSUPPORTED):
                 hits.setdefault(decision.patch.name, []).append(index)
+        for patch in _OF_FRAMEWORKS:
+            if any(map(patch.needed, under_frameworks)):
+                hits.setdefault(patch.name, []).append(index)
     conditions = Conditions(completions)
     defects = []
     for name, positions in hits.items():
-        decisions = plan(release, completions[positions[0]].run, settings)
-        decision = next(each for each in decisions if each.patch.name == name)
+        plans = ((run, plan(release, run, settings)) for run in runs[positions[0]])
+        own = [(run, each) for run, decisions in plans for each in decisions if each.patch.name == name]
+        met = [each for run, each in own if each.patch.needed(run)]
+        decision, occasion = met[0], met[0].patch.occasion
+        if decision.patch.libraries and (affects := [affected for each in met for affected in each.affects]):
+            occasion = f"the run uses {conditions_of({each.name: each for each in affects}.values())}" + (
+                occasion and f", and {occasion}"
+            )
         cases = conditions.cases(positions)
         defects.append(
             Defect(
@@ -50,7 +70,7 @@ def find_defects(completions: Sequence[Completion], release: str, settings: Sett
                 certain=not cases,
                 condition=in_words(cases),
                 depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
-                occasion=decision.patch.occasion,
+                occasion=occasion,
                 needs_parallelism=bool(cases) and not any(completions[index].plain_model for index in positions),
                 repaired=decision.state is State.ACTIVE,
                 remedy=_remedy(decision),

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.config_rules import Refused
-from ..facts import is_tested
+from ..facts import Stack, is_tested
 from ..settings import Settings
-from .completions import complete, uncovered_optimizer
+from .completions import complete, uncovered_optimizer, under_frameworks
 from .defects import Defect, find_defects
 from .finding import Mistake
 from .mistakes import check_clipping, check_freeze_step, check_workarounds
 from .reader import LoadedConfig
 from .spelling import check_keys, check_optimizer_type
+
+_NO_FRAMEWORK = Stack()
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class Report:
         return {"ok": not self.failures, **data}
 
 
-def check_config(loaded: LoadedConfig, release: str, settings: Settings, steps: int | None = None) -> Report:
+def check_config(
+    loaded: LoadedConfig, release: str, settings: Settings, steps: int | None = None, stack: Stack = _NO_FRAMEWORK
+) -> Report:
     """`steps` is the length of the run, where the config's scheduler does not give it."""
     config, notes = loaded.config, list(loaded.notes)
     if not is_tested(release):
@@ -60,6 +64,6 @@ def check_config(loaded: LoadedConfig, release: str, settings: Settings, steps: 
             message = f"The plugin does not cover {name}, so it repairs nothing in this run. Use plain ZeRO."
             mistakes.insert(0, Mistake("not-covered", key, message))
         else:
-            defects = find_defects(completions, release, settings)
+            defects = find_defects(completions, release, settings, lambda run: under_frameworks(run, config, stack))
             notes += check_workarounds(config, completions, release, settings)
     return Report(loaded.name, release, sorted(mistakes, key=lambda each: not each.fails), defects, notes)

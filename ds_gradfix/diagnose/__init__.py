@@ -3,6 +3,7 @@
 from .bad_steps import BadSteps
 from .clip_limit import ClipLimit
 from .dead_parameters import DeadParameters
+from .handover import Handover
 from .outsiders import Outsiders
 
-WATCHERS = (Outsiders, DeadParameters, BadSteps, ClipLimit)
+WATCHERS = (Outsiders, DeadParameters, BadSteps, ClipLimit, Handover)

@@ -22,6 +22,7 @@ from .nan_trace import NanTrace
 from .probe import ProbingWatcher
 
 TRACED_STEPS = 200  # after the latest bad step; tracing slows a step down
+_FIRST_STEPS = 3
 _LOSSES_KEPT = 4096  # a script may call backward without ever stepping
 
 
@@ -33,6 +34,15 @@ class _Evidence(NamedTuple):
     traced: bool
 
 
+def _lone_bad_loss(step: Step, ranks: list[int]) -> str:
+    gradient = "is 0" if step.scaled_norm == 0 else "is finite"
+    return (
+        f"In step {step.number} the loss is NaN or inf on {messages.name_ranks(ranks)}, while the gradient {gradient}. "
+        "Most likely every label of a batch is masked, as when the length limit cuts off the whole answer. "
+        "Such a batch teaches nothing, and Trainer hides its loss or logs 0."
+    )
+
+
 class BadSteps(ProbingWatcher):
     subject = "The diagnosis of skipped steps"
     probe: NanTrace | None
@@ -42,7 +52,8 @@ class BadSteps(ProbingWatcher):
         self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)  # references only: a healthy step never reads them
         self._culprits: list[Any] = []  # on a bad step, the parameters whose gradient is bad on this rank
         self._steps_to_trace = -1
-        self._trace_reported = False
+        self._trace_reported = self._lone_loss_reported = False
+        self._lone_loss_reported_everywhere = False
         self._incidents = self._in_a_row = 0
         self._deepspeed_gives_up = False
 
@@ -83,6 +94,7 @@ class BadSteps(ProbingWatcher):
                 self._count_skip(step)
             else:
                 self._in_a_row = 0
+                self._look_for_lone_bad_loss(step)
         finally:
             self._losses.clear()
             if self._steps_to_trace >= 0:
@@ -103,6 +115,26 @@ class BadSteps(ProbingWatcher):
 
     def _any_loss_was_bad(self) -> bool:
         return self.exchange(parallel.on_any_rank, bool(self._loss_was_bad()))
+
+    def _look_for_lone_bad_loss(self, step: Step) -> None:
+        """Reading the losses waits for the device, so it is done on suspicion, or where Trainer has just waited."""
+        driver = self.adapter.driver
+        if self._lone_loss_reported_everywhere:
+            return
+        if step.scaled_norm == 0:
+            if ranks := self.meet(self._ranks_with_bad_loss):
+                self._lone_loss_reported_everywhere = True
+                self.warn(_lone_bad_loss(step, ranks))
+        elif (step.number <= _FIRST_STEPS or (driver and driver.is_trainer)) and not self._lone_loss_reported:
+            self._lone_loss_reported = bool(self.attempt(self._loss_was_bad))
+            if self._lone_loss_reported:
+                self.warn_from_here(_lone_bad_loss(step, [parallel.own_rank()]))
+
+    def _ranks_with_bad_loss(self) -> list[int]:
+        own = (parallel.own_rank(), self._loss_was_bad())
+        if not self.exchange(parallel.on_any_rank, bool(own[1])):
+            return []
+        return sorted(rank for rank, bad in self.exchange(parallel.gather_everywhere, own) if bad)
 
     def _count_skip(self, step: Step) -> None:
         """A dead run stops whether or not it can be explained."""
@@ -132,7 +164,7 @@ class BadSteps(ProbingWatcher):
                     f"Training stops at step {engine.steps_taken}: {count} skipped. {diagnosis} "
                     "The weights are intact. To carry on regardless, set max_skipped_steps=0."
                 )
-            messages.warn(
+            self.warn(
                 f"Step {engine.steps_taken} was skipped on all ranks ({engine.steps_skipped} so far). {diagnosis}"
             )
         self._steps_to_trace = TRACED_STEPS

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
 
-from .. import messages
 from ..compat import parallel, seams
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call
@@ -140,7 +139,7 @@ class DeadParameters(ProbingWatcher):
                 remedy = (
                     hint if self.run.precision == "fp16" and lowest is None else "The earlier warnings name the source."
                 )
-                messages.warn(f"No weight has moved: each of the first {VERDICT_STEP} steps overflowed. {remedy}")
+                self.warn(f"No weight has moved: each of the first {VERDICT_STEP} steps overflowed. {remedy}")
             return
         reached, ends = (self.probe.reached, self.probe.cuts()) if self.probe else (set(), {})
         anywhere = self.exchange(parallel.max_over_replicas, [param in reached for param in self._suspects])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
+from .. import messages
 from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.seams import Hooks
 from ..facts import Run
-from ..messages import logger
 from ..settings import Settings
 from ..step import Listener, Phase
 
@@ -65,7 +66,7 @@ class Watcher:
             pass
         except Exception as error:
             cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
-            logger.warning(
+            self.warn_from_here(
                 f"{self.subject} failed on rank {parallel.own_rank()}, and is off ({cause}). Training goes on."
             )
         self._stop()
@@ -115,8 +116,14 @@ class Watcher:
     def names(self) -> dict[Any, str]:
         return {param: name for name, param in self.adapter.engine.model.named_parameters()}
 
+    def warn(self, text: str) -> None:
+        messages.warn(self.adapter.engine.signed(text))
+
+    def warn_from_here(self, text: str) -> None:
+        messages.say(logging.WARNING, self.adapter.engine.signed(text))
+
     def warn_for_stage(self, text: str) -> None:
         """Each pipeline stage knows only its own parameters, so its first rank speaks for it."""
         engine = self.adapter.engine
         if parallel.speaks_for_stage(engine):
-            logger.warning(f"Pipeline stage {engine.pipeline_stage}: {text}" if self.run.pipeline else text)
+            self.warn_from_here(f"Pipeline stage {engine.pipeline_stage}: {text}" if self.run.pipeline else text)

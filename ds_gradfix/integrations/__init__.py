@@ -1,9 +1,20 @@
 """Hooks into other libraries. None of them imports its library."""
 
-from . import accelerate, fairscale, transformers, yaml
+from . import accelerate, driving, fairscale, lightning, openrlhf, transformers, yaml
 from .integration import Integration
 
 __all__ = ["INTEGRATIONS", "INTEGRATION_NAMES", "Integration"]
 
-INTEGRATIONS = (transformers.LOGS, transformers.CLIP_LIMIT, accelerate.CLIP_WARNING, fairscale.FSDP, yaml.NORM)
+INTEGRATIONS = (
+    transformers.LOGS,
+    transformers.CLIP_LIMIT,
+    accelerate.CLIP_WARNING,
+    fairscale.FSDP,
+    yaml.NORM,
+    driving.TRAINER,
+    driving.ACCELERATOR,
+    lightning.LOGS,
+    lightning.STANDALONE_LOGS,
+    openrlhf.LOGS,
+)
 INTEGRATION_NAMES = tuple(each.name for each in INTEGRATIONS)

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from .. import messages
+from .driving import engine_of
 from .integration import Function, Host, Integration
 
 
@@ -15,7 +16,7 @@ def integrate(module: Any, host: Host) -> None:
 
     def check_limit(accelerator: Any, asked: float) -> None:
         nonlocal warned
-        adapter = host.adapter_of(getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), "engine", None))
+        adapter = host.adapter_of(engine_of(accelerator))
         # Trainer passes inf just to read the norm.
         if adapter is None or asked in (math.inf, adapter.clip_limit):
             return

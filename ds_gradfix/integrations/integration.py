@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..compat.adapter import OptimizerAdapter
+from ..compat.seams import Seam
 from ..facts import Job
 
 Function = Callable[..., Any]
@@ -23,6 +24,9 @@ class Host(Protocol):
         """Replaces `path` in `module` with make(what is there now)."""
 
     def adapter_of(self, engine: Any) -> OptimizerAdapter | None: ...
+
+    def reach(self, seam: Seam[Any, Any], engine: Any) -> None:
+        """Runs the engine's hooks on a seam of the framework's loop. It may be given anything else, and skips that."""
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from ..diagnose.clip_limit import note_origin
+from .driving import engine_of
 from .integration import Function, Host, Integration
 
 
@@ -14,9 +16,21 @@ def integrate_trainer(module: Any, host: Host) -> None:
     def add_keys(original: Function) -> Function:
         @functools.wraps(original)
         def log(trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-            if host.on and "loss" in logs and (adapter := host.adapter_of(trainer.model_wrapped)):
-                logs.update(adapter.history.close_logging_window())
-            return original(trainer, logs, *args, **kwargs)
+            # TRL's PPO prepares its own engine, and logs its losses under "loss/".
+            adapter = host.adapter_of(trainer.model_wrapped) or host.adapter_of(engine_of(trainer.accelerator))
+            if not (host.on and adapter and any(str(key).partition("/")[0] == "loss" for key in logs)):
+                return original(trainer, logs, *args, **kwargs)
+            logs.update(adapter.history.close_logging_window())
+            unmeasured = [key for key in adapter.history.logged_values() if key not in logs]
+            if unmeasured and logs.get("grad_norm") == math.inf:  # Trainer also leaves it out where there is none
+                unmeasured.append("grad_norm")
+                del logs["grad_norm"]
+            entries = len(trainer.state.log_history)
+            result = original(trainer, logs, *args, **kwargs)
+            # Reporters take only numbers, and JSON has none for this. In the history, the keys stay.
+            for entry in trainer.state.log_history[entries:]:
+                entry.update(dict.fromkeys(unmeasured))
+            return result
 
         return log
 

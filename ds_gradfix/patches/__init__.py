@@ -16,6 +16,7 @@ PATCH_NAMES = (
     "zero3-streams",
     # The gradients that a step has, and the weights that it moves.
     "onebit-variance",
+    "routed-experts",
     "zero1-leftovers",
     "zero2-accumulation",
     "offload-accumulation",
@@ -33,6 +34,11 @@ PATCH_NAMES = (
     "model-parallel-norm",
     "fp32-clip",
     "sparse-gradients",
+    # Between a framework and DeepSpeed.
+    "missing-accumulation",
+    "short-window",
+    "double-division",
+    "resume-schedule",
     # Backward and reduction.
     "gas-scaling",
     "fp16-loss-scale",

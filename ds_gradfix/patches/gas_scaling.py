@@ -12,7 +12,7 @@ from ..compat.calls import (
     Backward,
     OutputGradient,
 )
-from ..facts import Symptom
+from ..facts import Job, Symptom
 from .patch import Affected, Patch
 
 # Shared by all engines, since one engine's loss can pass through another's output. Autograd has its own threads.
@@ -53,5 +53,6 @@ PATCH = Patch(
         ),
     ),
     occasion="the run uses Trainer, no_sync, a pipeline, or a loss term from outside the forward",
+    does=(Job.DIVIDE_LOSS,),
     symptoms=(Symptom.ACCUMULATION_COUNT, Symptom.MICRO_BATCHES),
 )

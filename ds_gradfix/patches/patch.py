@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..compat.seams import Hooks
-from ..facts import OLDEST_RELEASE, Job, Run, Symptom, may_be_within, tested_releases, within
+from ..facts import OLDEST_RELEASE, Job, Run, Stack, Symptom, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
 
@@ -22,6 +22,11 @@ class Affected:
     hooks: Hooks | Callable[[Run], Hooks] = ()
     name: str = ""  # where a patch has several; its scenarios say which one they prove
     exact: bool = False  # the hooks fit only these releases' code, so no neighbour gets them, and `enable` does not
+    libraries: tuple[str, ...] = ()  # for a defect between DeepSpeed and a framework, such as "accelerate<1.8"
+
+    def fits(self, stack: Stack | None) -> bool:
+        """None is for a run whose stack is not known."""
+        return stack is None or all(map(stack.meets, self.libraries))
 
     def covers(self, release: str, forced: bool = False) -> bool:
         return within(release, *self.releases) if self.exact else forced or may_be_within(release, *self.releases)
@@ -53,11 +58,15 @@ class Patch:
         return tuple(sorted(widest, key=lambda text: [release not in members[text] for release in tested_releases()]))
 
     @cached_property
+    def libraries(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(text for each in self.affects for text in each.libraries))
+
+    @cached_property
     def trigger(self) -> str:
         return in_words(self.affects)
 
     def needed(self, run: Run) -> bool:
-        return any(each.covers(run.release) and each.when(run) for each in self.affects)
+        return any(each.covers(run.release) and each.fits(run.stack) and each.when(run) for each in self.affects)
 
 
 def in_words(affects: Iterable[Affected]) -> str:

@@ -20,11 +20,8 @@ def announce(state: EngineState) -> None:
     if state.settings.observe:
         held_back = [each.patch.name for each in state.decisions if each.state is State.DISABLED and each.affects]
         patches = f"none, as observe is on. Without it: {', '.join(held_back) or 'none'}"
-    messages.info(
-        f"{__version__} on DeepSpeed {run.release}: stage {run.stage}, {run.precision}, {run.family.value}\n"
-        f"  patches: {patches}\n"
-        f"  {describe_limit(adapter)}"
-    )
+    headline = f"{__version__} on DeepSpeed {run.release}: stage {run.stage}, {run.precision}, {run.family.value}"
+    messages.info(f"{adapter.engine.signed(headline)}\n  patches: {patches}\n  {describe_limit(adapter)}")
     if not is_tested(run.release):
         messages.warn(f"DeepSpeed {run.release} has not been tested with this plugin. Run `ds-gradfix verify` once.")
     warn_of_unrepaired(state)
@@ -32,9 +29,9 @@ def announce(state: EngineState) -> None:
 
 def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> None:
     """Leaves out those of an earlier plan."""
-    assert state.run is not None
+    assert state.run is not None and state.adapter is not None
     known = {each.patch.name for each in earlier if each.state is State.UNSUPPORTED}
     for each in state.decisions:
         if each.state is State.UNSUPPORTED and each.patch.name not in known:
             text = f"This config trains wrongly on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
-            messages.warn_or_raise(text, state.settings.strict)
+            messages.warn_or_raise(state.adapter.engine.signed(text), state.settings.strict)

@@ -97,19 +97,22 @@ class Builder:
             state.decisions = uniform_plan(State.UNSUPPORTED, f"{what} is not covered")
             text = f"{what} is not covered, so this engine runs stock DeepSpeed. Use plain ZeRO to get the repairs."
             return messages.warn_or_raise(text, state.settings.strict)
+        state.adapter.engine.count_as_training()
         announcing.announce(state)
         linking.start_training(state)
         self.installer.wrap(state.chains)
 
+    def follow_facts(self, state: EngineState | None) -> None:
+        if state and state.run and state.adapter and not engines.is_still_true(state.run, state.adapter.engine):
+            earlier = state.decisions
+            linking.make_plan(state, state.adapter)
+            self.installer.wrap(state.chains)
+            announcing.warn_of_unrepaired(state, earlier)
+
     def _following_facts(self, original: Function, dispatch: Function) -> Function:
         @functools.wraps(original)
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
-            state = state_of(raw)
-            if state and state.run and state.adapter and not engines.is_still_true(state.run, state.adapter.engine):
-                earlier = state.decisions
-                linking.make_plan(state, state.adapter)
-                self.installer.wrap(state.chains)
-                announcing.warn_of_unrepaired(state, earlier)
+            self.follow_facts(state_of(raw))
             return dispatch(raw, *args, **kwargs)
 
         return method

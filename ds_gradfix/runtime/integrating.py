@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.adapter import OptimizerAdapter
+from ..compat.call import run_chain
+from ..compat.seams import Seam
 from ..integrations import Integration
 from ..plan import jobs_disabled, repairs_nothing
 from ..settings import Settings
 from .replacements import Replacements
-from .state import adapter_of
+from .state import EngineState, adapter_of, state_of
 
 
 def why_disabled(integration: Integration, settings: Settings) -> str | None:
@@ -28,6 +30,7 @@ class IntegrationHost:
     integration: Integration
     replacements: Replacements
     settings: Callable[[], Settings]  # a later apply() may change them
+    follow_facts: Callable[[EngineState], None]
 
     @property
     def on(self) -> bool:
@@ -38,3 +41,9 @@ class IntegrationHost:
 
     def adapter_of(self, engine: Any) -> OptimizerAdapter | None:
         return adapter_of(engine)
+
+    def reach(self, seam: Seam[Any, Any], engine: Any) -> None:
+        state = state_of(engine)
+        if state is not None and state.adapter is not None and state.adapter.engine.raw is engine:
+            run_chain(seam.call, state.chains.get(seam, ()), state.adapter, lambda: None, (), {})
+            self.follow_facts(state)

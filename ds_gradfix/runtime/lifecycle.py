@@ -23,6 +23,7 @@ from .building import Builder
 from .dispatch import Function
 from .integrating import IntegrationHost, why_disabled
 from .replacements import Replacements
+from .state import EngineState
 
 
 class Activation:
@@ -102,13 +103,18 @@ class Activation:
 
     def _integrate(self, integration: Integration, module: Any) -> None:
         def install(replacements: Replacements) -> None:
-            integration.install(module, IntegrationHost(integration, replacements, lambda: self.settings))
+            host = IntegrationHost(integration, replacements, lambda: self.settings, self._follow_facts)
+            integration.install(module, host)
 
         error = self._all_or_nothing(install)
         problem = f"Could not hook into {module.__name__} ({error!r}), so {integration.name} is off." if error else None
         self.integrated[integration.name] = problem
         if problem and not self.settings.strict and why_disabled(integration, self.settings) is None:
             messages.warn(problem)
+
+    def _follow_facts(self, state: EngineState) -> None:
+        if self.builder is not None:
+            self.builder.follow_facts(state)
 
     def insist_on_integrations(self) -> None:
         """With strict. An import is no place to raise, so this waits for apply() or for an engine."""

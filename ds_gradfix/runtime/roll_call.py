@@ -8,6 +8,7 @@ that rank has taken part in the reduction, and so has built its engine.
 from __future__ import annotations
 
 import json
+import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from ..compat.call import Call
 from ..compat.engine import Engine
 from ..compat.lazy import accelerator, dist, torch
 from ..errors import GradfixError
-from ..messages import logger, name_ranks
+from ..messages import name_ranks, say
 
 PATIENCE_SECONDS = 15.0
 # Where nothing shows that the ranks have met. The step's own collectives would wait for the missing one too.
@@ -53,7 +54,9 @@ class RollCall:
             raise GradfixError(self._explain())
         if self._missing:
             late = name_ranks(sorted(self._missing))
-            logger.info(f"No sign of the plugin on {late} yet. If there is none by the first step, the job stops.")
+            say(
+                logging.INFO, f"No sign of the plugin on {late} yet. If there is none by the first step, the job stops."
+            )
         return not self._missing
 
     def before_step(self, step: Call, adapter: OptimizerAdapter) -> object:

@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import startup
 from ..compat import engines
-from ..facts import OLDEST_RELEASE, is_too_old
+from ..facts import OLDEST_RELEASE, Stack, is_too_old
 from ..integrations import INTEGRATIONS, Integration
 from ..plan import Decision, State, plan, uniform_plan
 from ..settings import Settings
@@ -72,8 +72,16 @@ def installed_release() -> str | None:
     """Without importing DeepSpeed, which takes seconds."""
     if "deepspeed" in sys.modules:
         return engines.running_release()
+    return _installed_version("deepspeed")
+
+
+def installed_stack() -> Stack:
+    return Stack(*map(_installed_version, Stack._fields))
+
+
+def _installed_version(name: str) -> str | None:
     try:
-        return importlib.metadata.version("deepspeed")
+        return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return None
 
@@ -100,7 +108,7 @@ def status(engine: Any = None) -> Status:
     elif is_too_old(release):
         decisions = uniform_plan(State.UNSUPPORTED, f"needs DeepSpeed {OLDEST_RELEASE} or later")
     else:
-        decisions = plan(release, None, settings)
+        decisions = plan(release, None, settings, installed_stack())
 
     acted = {name: context.times_acted for name, context in state.contexts.items()} if state else {}
     patches = {

@@ -10,6 +10,8 @@ from ..compat import config_rules
 from ..configs.values import AUTO, Config, is_number, lookup
 from ..facts import Run
 from ..patches import PATCHES
+from .frameworks.job import FrameworkJob
+from .frameworks.trial import is_installed
 from .replay.case import BUCKET, LOSS_SCALE, Case, Fault
 from .scenarios import CLIP, SCENARIOS, Scenario
 
@@ -41,6 +43,8 @@ class ScaledConfig:
         ]
         self.optimizer = ""
         self.case = self._translate()
+        if is_installed(self._trainer_job):
+            self.changes.append("The installed Trainer runs your ZeRO settings in fp32, and is compared with DDP.")
 
     def scenarios(self) -> list[Scenario]:
         case = self.case
@@ -54,7 +58,22 @@ class ScaledConfig:
             "layer-frozen-later": replace(case, frozen_later=("middle",), steps=2),
             "resume": replace(case, resume_at=2),
         }
-        return [Scenario(OWN, name, variant) for name, variant in variants.items()]
+        jobs = {"driven-as-by-trainer": self._trainer_job} if is_installed(self._trainer_job) else {}
+        return [Scenario(OWN, name, variant, job=jobs.get(name)) for name, variant in variants.items()]
+
+    @property
+    def _trainer_job(self) -> FrameworkJob:
+        """Its second window is a short one."""
+        case, steps = self.case, self.case.accumulation
+        return FrameworkJob(
+            stage=case.stage,
+            offload=case.offload,
+            accumulation=steps,
+            micro_batches=steps + 1,
+            epochs=2,
+            clip=case.clip,
+            zero=case.zero,
+        )
 
     def special_scenarios(self, run: Run) -> list[Scenario]:
         """Races, 1-bit compression and Muon do not show in a replay, so their patches' own scenarios stand in."""

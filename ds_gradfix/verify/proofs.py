@@ -35,8 +35,8 @@ class Proof(NamedTuple):
 def _cut_down(scenario: Scenario, devices: int) -> Iterator[Scenario]:
     """A plain replay also runs on as many ranks as there are devices. It stands beside the whole one, since a defect
     between ranks may not show in it."""
-    case = scenario.case
-    if 0 < devices < case.ranks and scenario.runner is None and case.replicas == case.ranks and not case.experts:
+    case, is_replay = scenario.case, scenario.runner is None and scenario.job is None
+    if 0 < devices < case.ranks and is_replay and case.replicas == case.ranks and not case.experts:
         yield replace(scenario, name=f"{scenario.name}@{devices}-gpu", case=replace(case, ranks=devices))
 
 

@@ -12,10 +12,11 @@ from packaging.version import Version
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES, Affected, Patch
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome
-from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS
+from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, STACK_SCENARIOS
 
 from .fingerprint import fingerprint
 
+OF_DEEPSPEED = [patch for patch in PATCHES if not patch.libraries]  # the others are in the matrix of stacks
 CONTROL = "control"  # in place of a patch's name, for the healthy runs
 
 REPAIRED, NOT_AFFECTED, REPORTED, COULD_NOT_RUN, FAILED = (
@@ -25,7 +26,7 @@ REPAIRED, NOT_AFFECTED, REPORTED, COULD_NOT_RUN, FAILED = (
     "could not run",
     "FAILED",
 )
-_MARKS = {
+MARKS = {
     REPAIRED: "●",
     NOT_AFFECTED: "·",
     REPORTED: "!",
@@ -66,7 +67,7 @@ def rows_of(patch: str, results: Mapping[str, Row]) -> list[Row]:
 
 def rows_proving(patch: str, affected: str, results: Mapping[str, Row]) -> list[Row]:
     """Those for one of the patch's pairs of releases and condition."""
-    ids = (each.id for each in SCENARIOS if (each.patch, each.proves) == (patch, affected))
+    ids = (each.id for each in (*SCENARIOS, *STACK_SCENARIOS) if (each.patch, each.proves) == (patch, affected))
     return [results[name] for name in ids if name in results]
 
 
@@ -138,11 +139,16 @@ def disagreements(patch: Patch, results: dict[str, Results]) -> list[str]:
 
 
 def ranges_of(declared: Patch | Affected) -> str:
-    return " or ".join(f"`{each}`" for each in declared.releases)
+    return " or ".join(f"`{each}`" for each in declared.libraries or declared.releases)
 
 
 def _where(patch: Patch) -> str:
     return "<br>".join(f"{ranges_of(each)}: {each.condition}" for each in patch.affects)
+
+
+def _row(patch: Patch) -> str:
+    effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
+    return f"| [{patch.name}]({patch.name}.md) | {effect} | {_where(patch)} |"
 
 
 def passed(results: dict[str, Results]) -> list[str]:
@@ -160,26 +166,33 @@ def render_page(results: dict[str, Results]) -> str:
         "| | Patch | Without it | Releases and runs |",
         "|---|---|---|---|",
     ]
-    for number, patch in enumerate(PATCHES, 1):
-        effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
-        lines.append(f"| {number} | [{patch.name}]({patch.name}.md) | {effect} | {_where(patch)} |")
+    for number, patch in enumerate(OF_DEEPSPEED, 1):
+        lines.append(f"| {number} {_row(patch)}")
     lines += [
+        "",
+        "## Between a framework and DeepSpeed",
+        "",
+        "These are measured on [stacks of versions](../docs/frameworks.md#the-matrix-of-stacks).",
+        "",
+        "| Patch | Without it | Libraries and runs |",
+        "|---|---|---|",
+        *(_row(patch) for patch in PATCHES if patch.libraries),
         "",
         "## Compatibility",
         "",
         "Measured on CPU ranks; [docs/verification.md](../docs/verification.md) has the method. The columns are the",
-        "patches above, and H is the healthy controls. Code is the fingerprint of the plugin that the row was measured",
-        "with, and `python scripts/matrix.py --stale` says whether that is the present one.",
+        "numbered patches, and H is the healthy controls. Code is the fingerprint of the plugin that the row was",
+        "measured with, and `python scripts/matrix.py --stale` says whether that is the present one.",
         "",
-        ", ".join(f"`{mark}` {meaning}" for meaning, mark in _MARKS.items()) + ".",
+        ", ".join(f"`{mark}` {meaning}" for meaning, mark in MARKS.items()) + ".",
         "",
-        "| Release | " + " | ".join(map(str, range(1, len(PATCHES) + 1))) + " | H | Code |",
-        "|---" * (len(PATCHES) + 3) + "|",
+        "| Release | " + " | ".join(map(str, range(1, len(OF_DEEPSPEED) + 1))) + " | H | Code |",
+        "|---" * (len(OF_DEEPSPEED) + 3) + "|",
     ]
     for release, rows in results.items():
-        names = [*(patch.name for patch in PATCHES), CONTROL]
+        names = [*(patch.name for patch in OF_DEEPSPEED), CONTROL]
         codes = ", ".join(sorted({row.code or "earlier" for row in rows.values()}))
         lines.append(
-            f"| {release} | " + " | ".join(_MARKS[cell(rows_of(name, rows))] for name in names) + f" | {codes} |"
+            f"| {release} | " + " | ".join(MARKS[cell(rows_of(name, rows))] for name in names) + f" | {codes} |"
         )
     return "\n".join(lines) + "\n"

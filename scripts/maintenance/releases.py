@@ -28,8 +28,8 @@ def install_release(release: str) -> Path:
     return install_aside(cache_folder() / "releases" / release, f"deepspeed=={release}")
 
 
-def install_aside(folder: Path, *requirements: str) -> Path:
-    """Into a folder of their own, without their dependencies, unless it exists."""
+def install_aside(folder: Path, *requirements: str, with_dependencies: bool = False) -> Path:
+    """Into a folder of their own, unless it exists."""
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,8 @@ def install_aside(folder: Path, *requirements: str) -> Path:
     environment = {key: value for key, value in os.environ.items() if key not in ("DS_ACCELERATOR", "PYTHONPATH")}
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         target = Path(scratch) / folder.name
-        command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", str(target)]
+        command = [sys.executable, "-m", "pip", "install", "--no-compile", "--no-build-isolation", f"--target={target}"]
+        command += [] if with_dependencies else ["--no-deps"]
         done = subprocess.run([*command, *requirements], env=environment, capture_output=True, text=True)
         if done.returncode:
             raise GradfixError(f"Could not install {' '.join(requirements)}:\n{done.stderr[-1500:]}")
@@ -50,6 +51,9 @@ def use_release(release: str) -> None:
     """Makes `import deepspeed` find this release, here and in child processes."""
     if "deepspeed" in sys.modules:
         raise GradfixError("A release must be chosen before deepspeed is imported.")
-    folder = str(install_release(release))
-    sys.path.insert(0, folder)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    put_first_on_path(install_release(release))
+
+
+def put_first_on_path(folder: Path) -> None:
+    sys.path.insert(0, str(folder))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

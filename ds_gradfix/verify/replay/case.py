@@ -67,6 +67,7 @@ class Case:
     pipeline: int = 0  # stages
     experts: int = 0  # expert-parallel size
     tensor_parallel: int = 0
+    routed: bool = False  # experts as ordinary modules, of which a forward calls only the chosen ones
 
     fault: Fault | None = None
     zero_loss_at: int | None = None

@@ -49,6 +49,16 @@ class Mixture(nn.Module):
         return x + weights.to(x.dtype)[:, None] * outputs
 
 
+class Routed(Mixture):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Neighbouring rows would all choose alike, so each one's own digits pick its expert.
+        chosen = (x.detach().float().abs().sum(1) * 3).long() % EXPERTS
+        output = x * self.gate(x).sigmoid().mean(1, keepdim=True)
+        for index in chosen.unique().tolist():
+            output = output + (chosen == index)[:, None] * self.experts[index](x) / 2
+        return output
+
+
 class Branches(nn.Module):
     """A sum that tensor parallelism can split, one branch to a rank."""
 
@@ -71,6 +81,8 @@ class Model(nn.Module):
         self.middle = WithEmptyParam() if case.empty_param else Block()
         if case.experts:
             self.mixture = Mixture()
+        if case.routed:
+            self.routed = Routed()
         if case.tensor_parallel:
             self.sliced = Branches(case.tensor_parallel)
         self.late = Block(bias=False)

@@ -5,8 +5,10 @@ from importlib import import_module
 from ...patches import PATCH_NAMES
 from .scenario import CLIP, CONTROLS, FAMILIES, Scenario
 
-__all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "Scenario"]
+__all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
 
-SCENARIOS: tuple[Scenario, ...] = tuple(
+_ALL: tuple[Scenario, ...] = tuple(
     scenario for name in PATCH_NAMES for scenario in import_module(f"{__name__}.{name.replace('-', '_')}").SCENARIOS
 )
+SCENARIOS = tuple(each for each in _ALL if each.job is None)  # these need only DeepSpeed
+STACK_SCENARIOS = tuple(each for each in _ALL if each.job is not None)

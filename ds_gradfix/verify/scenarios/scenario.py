@@ -8,6 +8,8 @@ from typing import Any
 
 from ...facts import within
 from ...patches.patch import EVERY_RELEASE
+from ..frameworks.job import FrameworkJob
+from ..frameworks.trial import run_job
 from ..harness.outcome import Outcome
 from ..harness.plugin import Plugin
 from ..replay.case import Case
@@ -49,6 +51,7 @@ class Scenario:
     # For a proof that is not a replay against the reference. It gets (case, plugin, on_device=...).
     runner: Callable[..., Outcome] | None = None
     proves: str = ""  # the name of one of the patch's `affects`, if it has several
+    job: FrameworkJob | None = None  # it runs this under the installed framework, in place of its case
 
     @property
     def id(self) -> str:
@@ -59,12 +62,18 @@ class Scenario:
 
     def run(self, plugin: Plugin | None, on_device: bool = False) -> Outcome:
         """`plugin` holds the arguments of apply(), or is None for stock."""
+        if self.job is not None:
+            return run_job(self.job, plugin, on_device)
         if self.runner is not None:
             return self.runner(self.case, plugin, on_device=on_device)
         whole_plugin = plugin is not None and not plugin.get("disable")
         repaired = whole_plugin and not (plugin or {}).get("observe")
         seconds = 4 if self.hangs_stock and not repaired else 30
         return run_trial(self.case, plugin, self.check_norm or whole_plugin, seconds=seconds, on_device=on_device)
+
+
+def under_framework(patch: str, name: str, job: FrameworkJob, proves: str = "") -> Scenario:
+    return Scenario(patch, name, Case(stage=job.stage), proves=proves, job=job)
 
 
 def on_family(

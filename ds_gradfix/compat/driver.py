@@ -1,0 +1,111 @@
+"""The framework that drives an engine, in the plugin's own words: an Accelerator, and perhaps a Trainer around it."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from ..facts import Framework, Stack
+from .engine import Engine
+from .loss_graph import is_share_of_window
+
+_TRAINER_MODULE = "transformers.trainer"
+
+# Set while an Accelerator builds its engine.
+preparing: ContextVar[Driver | None] = ContextVar("ds_gradfix_preparing", default=None)
+
+
+class Counts(NamedTuple):
+    """The accumulation steps, from before accelerate has made up its mind."""
+
+    by_script: int  # as given to the Accelerator; a launch config overrules it
+    of_accelerator: int
+    config_has_none: bool
+
+
+class Driver:
+    def __init__(self, accelerator: Any, trainer: Any, counts: Counts, optimizer: Any) -> None:
+        # Both hold the engine, which holds this.
+        self._accelerator = weakref.ref(accelerator)
+        self._trainer = weakref.ref(trainer) if trainer is not None else lambda: None
+        self.counts = counts
+        self.optimizer = optimizer  # the script's own, which accelerate may replace
+        self.first_rates = {float(group.get("lr") or 0) for group in getattr(optimizer, "param_groups", ())}
+        self.is_trainer = trainer is not None
+        self.items_in_window: Any = None  # the labels of all its micro-batches, where Trainer has counted them
+        # A loop that has replaced Trainer's may never tell accelerate where its windows end.
+        self._marks_windows = trainer is None or _is_trainers_own(trainer._inner_training_loop)
+        asked = self._count_without_deepspeed()
+        self.facts = Framework(
+            is_trainer=self.is_trainer,
+            stack=Stack(*(getattr(sys.modules.get(name), "__version__", None) for name in Stack._fields)),
+            accumulation_steps=asked,
+            own_step=self.is_trainer and self.overrides("training_step"),
+            count_is_lost=counts.config_has_none and asked > 1 and (self.is_trainer or counts.of_accelerator == asked),
+        )
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer()
+
+    def _count_without_deepspeed(self) -> int:
+        if self.is_trainer:
+            return int(self.trainer.args.gradient_accumulation_steps)
+        return self.counts.by_script if self.counts.by_script > 1 else self.counts.of_accelerator
+
+    @property
+    def accumulation_steps(self) -> int:
+        """The count that the loop goes by now."""
+        trainer, accelerator = self.trainer, self._accelerator()
+        source = trainer.args if trainer is not None else accelerator
+        return int(getattr(source, "gradient_accumulation_steps", 1))
+
+    def restore_accumulation_steps(self) -> None:
+        """Newer versions of accelerate replace the Accelerator's count with DeepSpeed's."""
+        if not self.is_trainer and (accelerator := self._accelerator()) is not None:
+            accelerator.gradient_accumulation_steps = self.counts.of_accelerator
+
+    def window_ends(self, engine: Engine) -> bool | None:
+        """As a micro-batch begins: whether the framework steps after it. None if that says nothing of the engine."""
+        accelerator = self._accelerator()
+        if accelerator is None or not (self.is_trainer or self.accumulation_steps == engine.accumulation_steps):
+            return None
+        self._marks_windows |= not accelerator.sync_gradients
+        return bool(accelerator.sync_gradients) if self._marks_windows else None
+
+    @property
+    def has_used_accumulate(self) -> bool:
+        accelerator = self._accelerator()
+        return accelerator is None or accelerator.step > 0 or bool(accelerator.gradient_state.end_of_dataloader)
+
+    @property
+    def steps_taken(self) -> int | None:
+        """A raw loop keeps its count to itself."""
+        return None if self.trainer is None else int(self.trainer.state.global_step)
+
+    def has_averaged(self, loss: Any, engine: Engine) -> bool:
+        """Whether this loss is already its share of the window's mean, and would not be divided under DDP."""
+        if self.counts.by_script > 1 or engine.accumulation_steps == 1:
+            return False
+        arguments = getattr(self.trainer, "args", None)
+        ranks = arguments.world_size if arguments and getattr(arguments, "average_tokens_across_devices", 0) else None
+        takes_count = self.items_in_window is not None and getattr(self.trainer, "model_accepts_loss_kwargs", False)
+        model_divides = takes_count and not self.overrides("compute_loss")
+        return is_share_of_window(loss, engine.accumulation_steps, self.items_in_window, ranks, model_divides)
+
+    @property
+    def scheduler(self) -> Any:
+        """The one that the framework steps, without accelerate's wrapper. None if it has none for this optimizer."""
+        if self.trainer is not None:
+            return getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler)
+        prepared = (each.scheduler for each in getattr(self._accelerator(), "_schedulers", ()))
+        return next((each for each in prepared if getattr(each, "optimizer", None) is self.optimizer), None)
+
+    def overrides(self, method: str) -> bool:
+        return not _is_trainers_own(getattr(self.trainer, method))
+
+
+def _is_trainers_own(method: Any) -> bool:
+    return getattr(method, "__module__", None) == _TRAINER_MODULE

@@ -1,0 +1,160 @@
+"""Tells an engine which Accelerator and Trainer drive it, and opens the seams at which their loops meet it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from ..compat import seams
+from ..compat.driver import Counts, Driver, preparing
+from ..compat.lazy import torch
+from ..compat.shadow import shadowed
+from .integration import Function, Host, Integration
+
+_KEY = "gradient_accumulation_steps"
+
+
+@dataclass
+class _Count:
+    """An Accelerator's accumulation steps. Newer versions replace them with DeepSpeed's, whatever is prepared."""
+
+    given: int
+    own: int
+    last_seen: int
+
+
+_training: ContextVar[Any] = ContextVar("ds_gradfix_training", default=None)
+_counts: weakref.WeakKeyDictionary[Any, _Count] = weakref.WeakKeyDictionary()
+_configs_without_count: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def engine_of(accelerator: Any) -> Any:
+    """The one that accelerator.backward() steps, or None."""
+    return getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), "engine", None)
+
+
+def _note_first_count(original: Function) -> Function:
+    @functools.wraps(original)
+    def __init__(accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        original(accelerator, *args, **kwargs)
+        given = args[3] if len(args) > 3 else kwargs.get(_KEY, 1)
+        given = getattr(kwargs.get("gradient_accumulation_plugin"), "num_steps", given)
+        own = accelerator.gradient_accumulation_steps
+        _counts[accelerator] = _Count(given if isinstance(given, int) else 1, own, own)
+
+    return __init__
+
+
+def _note_missing_count(original: Function) -> Function:
+    """accelerate then writes a 1 into the config, which cannot be told from the user's own."""
+
+    @functools.wraps(original)
+    def __init__(config: Any, *args: Any, **kwargs: Any) -> None:
+        original(config, *args, **kwargs)
+        if _KEY not in config.config and config.config.get("train_batch_size", "auto") == "auto":
+            _configs_without_count.add(config)
+
+    return __init__
+
+
+def _follow_count(accelerator: Any) -> _Count:
+    now = accelerator.gradient_accumulation_steps
+    count = _counts.get(accelerator)
+    if count is None or count.last_seen != now:  # the script has set it since
+        count = _counts[accelerator] = _Count(now, now, now)
+    return count
+
+
+def _make_driver(accelerator: Any, count: _Count, objects: tuple[Any, ...]) -> Driver:
+    trainer, config = _training.get(), accelerator.state.deepspeed_plugin.hf_ds_config
+    trainer = trainer if getattr(trainer, "accelerator", None) is accelerator else None
+    optimizer = next((each for each in objects if isinstance(each, torch.optim.Optimizer)), None)
+    return Driver(accelerator, trainer, Counts(count.given, count.own, config in _configs_without_count), optimizer)
+
+
+def integrate_accelerator(module: Any, host: Host) -> None:
+    def introduce_driver(original: Function) -> Function:
+        @functools.wraps(original)
+        def _prepare_deepspeed(accelerator: Any, *objects: Any) -> Any:
+            if not host.on:
+                return original(accelerator, *objects)
+            count = _follow_count(accelerator)
+            token = preparing.set(_make_driver(accelerator, count, objects))
+            try:
+                results = original(accelerator, *objects)
+            finally:
+                preparing.reset(token)
+            for each in results:
+                host.reach(seams.PREPARED, each)
+            count.last_seen = accelerator.gradient_accumulation_steps
+            return results
+
+        return _prepare_deepspeed
+
+    def announce_micro_batch(original: Function) -> Function:
+        @functools.wraps(original)
+        @contextmanager
+        def accumulate(accelerator: Any, *models: Any) -> Iterator[Any]:
+            with original(accelerator, *models) as value:
+                adapter = host.adapter_of(engine := engine_of(accelerator))
+                if host.on and adapter and adapter.driver and not adapter.driver.is_trainer:
+                    host.reach(seams.MICRO_BATCH, engine)
+                yield value
+
+        return accumulate
+
+    host.wrap(module, "Accelerator.__init__", _note_first_count)
+    host.wrap("accelerate.utils.deepspeed", "HfDeepSpeedConfig.__init__", _note_missing_count)
+    host.wrap(module, "Accelerator._prepare_deepspeed", introduce_driver)
+    host.wrap(module, "Accelerator.accumulate", announce_micro_batch)
+
+
+def integrate_trainer(module: Any, host: Host) -> None:
+    def announcing(trainer: Any, original: Function) -> Function:
+        @functools.wraps(original)
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            adapter = host.adapter_of(engine := engine_of(trainer.accelerator))
+            if host.on and adapter and adapter.driver and adapter.driver.trainer is trainer:
+                adapter.driver.items_in_window = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
+                host.reach(seams.MICRO_BATCH, engine)
+            return original(*args, **kwargs)
+
+        return training_step
+
+    def follow_training(original: Function) -> Function:
+        @functools.wraps(original)
+        def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (host.on and getattr(trainer, "is_deepspeed_enabled", False)):
+                return original(trainer, *args, **kwargs)
+            token = _training.set(trainer)
+            try:
+                # On the instance, since a subclass's training_step need not call Trainer's.
+                with shadowed(trainer, training_step=announcing(trainer, trainer.training_step)):
+                    result = original(trainer, *args, **kwargs)
+            finally:
+                _training.reset(token)
+            host.reach(seams.LOOP_END, trainer.model_wrapped)
+            return result
+
+        return train
+
+    host.wrap(module, "Trainer.train", follow_training)
+
+
+ACCELERATOR = Integration(
+    name="accelerate-loop",
+    summary="Shows the patches and the audit how an Accelerator drives its engine.",
+    module="accelerate.accelerator",
+    install=integrate_accelerator,
+)
+TRAINER = Integration(
+    name="trainer-loop",
+    summary="Shows the patches and the audit how Trainer drives its engine.",
+    module="transformers.trainer",
+    install=integrate_trainer,
+)

@@ -1,0 +1,33 @@
+"""The framework steps after an epoch's last micro-batch, while DeepSpeed goes on counting to a full window."""
+
+from __future__ import annotations
+
+from ..compat import seams
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
+from ..facts import Symptom
+from .patch import EVERY_RELEASE, Affected, Patch
+
+
+def follow_frameworks_window(micro_batch: Call, adapter: OptimizerAdapter) -> object:
+    ends = adapter.driver.window_ends(adapter.engine) if adapter.driver else None
+    if ends is not None and adapter.engine.align_count(ends):
+        micro_batch.acted()
+    return micro_batch.proceed()
+
+
+PATCH = Patch(
+    name="short-window",
+    summary="An epoch's short last window is not stepped, and leaks into the next epoch.",
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "Trainer or an accelerate loop",
+            lambda run: run.framework is not None and run.accumulation_steps > 1,
+            [seams.MICRO_BATCH.on(follow_frameworks_window)],
+            libraries=("accelerate<1.8",),
+        ),
+    ),
+    occasion="an epoch does not divide into whole windows",
+    symptoms=(Symptom.STEPS,),
+)

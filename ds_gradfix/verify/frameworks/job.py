@@ -1,0 +1,47 @@
+"""One small run under a framework, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+MICRO_BATCH = 2
+RANKS = 2
+
+
+@dataclass(frozen=True)
+class FrameworkJob:
+    # trainer.  accumulate: a loop inside accelerator.accumulate().  by_hand: one that divides and counts by itself.
+    loop: str = "trainer"
+    subclass: Callable[[Any], Any] | None = None  # makes one of Trainer
+    stage: int = 2
+    lora: bool = False
+    offload: bool = False  # with AdamW, which accelerate replaces; the others use SGD
+    accumulation: int = 3
+    count_in_config: bool = True
+    micro_batches: int = 9  # in a rank's epoch
+    epochs: int = 1
+    clip: float = 0.0
+    schedule: str = "linear"
+    resume_at: int | None = None
+    zero: Mapping[str, Any] = field(default_factory=dict, hash=False)  # merged into zero_optimization
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        return ("accelerate", *["transformers"] * (self.loop == "trainer"), *["peft"] * self.lora)
+
+    @property
+    def learning_rate(self) -> float:
+        return 0.2 if self.offload else 0.1
+
+    def deepspeed_config(self) -> dict[str, Any]:
+        zero = {"stage": self.stage, "reduce_bucket_size": 2000, "allgather_bucket_size": 10000, **self.zero}
+        if self.stage == 3:
+            zero.update(stage3_prefetch_bucket_size=2000, stage3_param_persistence_threshold=20)
+        if self.offload:
+            zero["offload_optimizer"] = {"device": "cpu"}
+        config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto", "gradient_clipping": self.clip}
+        if self.count_in_config:
+            config["gradient_accumulation_steps"] = self.accumulation if self.loop == "by_hand" else "auto"
+        return config

@@ -1,0 +1,52 @@
+"""The tiny models and their data. Sequences are of unequal length, so a mean of means is not the window's mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .job import MICRO_BATCH, RANKS, FrameworkJob
+
+VOCABULARY, WIDTH, LENGTH = 32, 16, 12
+IGNORED = -100
+
+
+def rows(job: FrameworkJob) -> list[dict[str, torch.Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+    made = []
+    for ids in torch.randint(3, VOCABULARY, (job.micro_batches * MICRO_BATCH * RANKS, LENGTH), generator=generator):
+        used = torch.arange(LENGTH) < torch.randint(3, LENGTH + 1, (), generator=generator)
+        made.append({"input_ids": ids * used, "attention_mask": used.long(), "labels": ids.where(used, IGNORED)})
+    return made
+
+
+def language_model(job: FrameworkJob) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, intermediate_size=24, max_position_embeddings=LENGTH)
+    config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.2, use_cache=False)
+    model = LlamaForCausalLM(config)
+    if not job.lora:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    adapters = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = get_peft_model(model, adapters)
+    # ZeRO drops Trainer's empty no-decay group, and the schedulers of newer torch then raise.
+    model.model.norm.requires_grad_(True)
+    return adapted
+
+
+class Bigrams(torch.nn.Module):
+    """For a loop under accelerate, which may be installed without transformers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = torch.nn.Embedding(VOCABULARY, WIDTH), torch.nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        logits = self.head(self.embedding(input_ids[:, :-1]).tanh())
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())

@@ -1,0 +1,1 @@
+"""Runs the popular front ends, unmodified, with a tiny model."""
