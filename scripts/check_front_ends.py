@@ -20,7 +20,7 @@ from pathlib import Path
 
 from front_ends.environments import python_for
 from front_ends.rank import BAD_STEP
-from front_ends.recipes import RECIPES
+from front_ends.recipes import CANNOT_RESUME, RECIPES
 
 _SECONDS = 400
 _VARIABLES = dict(DS_GRADFIX="1", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", LOCAL_SIZE="2", GLOO_SOCKET_IFNAME="lo")
@@ -64,7 +64,7 @@ def check(name: str, verbose: bool) -> bool:
     python, problems = python_for(environment) if environment else sys.executable, []
     with tempfile.TemporaryDirectory() as folder:
         versions = run(python, name, folder, "prepare")[1].strip().splitlines()[-1]
-        for phase, expected in _EXPECTED.items():
+        for phase, expected in list(_EXPECTED.items())[: 1 if name in CANNOT_RESUME else 2]:
             code, output = run(python, name, folder, phase)
             if verbose:
                 print(output)

@@ -122,6 +122,31 @@ def test_exit_code_tells_repaired_from_not(run, use_patches):
         assert words in result[1]
 
 
+@pytest.mark.parametrize(
+    ("transformers", "accelerate", "expected"),
+    [
+        ("4.47.1", "1.2.1", {"double-division": "Trainer", "short-window": "Trainer", "resume-schedule": "Trainer"}),
+        ("4.52.4", "1.8.0", {"double-division": "an accelerate loop", "resume-schedule": "Trainer"}),
+        ("5.1.0", "1.12.0", {"double-division": "an accelerate loop", "resume-schedule": "an accelerate loop"}),
+    ],
+)
+def test_the_defects_of_a_stack_are_listed(transformers, accelerate, expected, capsys):
+    config = {
+        "gradient_accumulation_steps": 4,
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+    }
+    main(["check", json.dumps(config), "--json", "--transformers", transformers, "--accelerate", accelerate])
+    found = [each for each in json.loads(capsys.readouterr().out)["defects"] if "the run uses" in each["occasion"]]
+    occasions = {each["name"]: each["occasion"] for each in found if each["name"] != "gas-scaling"}
+    assert set(occasions) == set(expected)
+    assert all(occasions[name].startswith(f"the run uses {first}") for name, first in expected.items())
+
+
+def test_a_version_that_is_none_is_refused(capsys):
+    assert main(["check", "{}", "--accelerate", "new"]) == 2
+    assert "'new' is not a version of accelerate" in capsys.readouterr().err
+
+
 def test_settings_are_honoured(check, run, use_patches, monkeypatch):
     use_patches(patch(), patch("elsewhere", lambda run: False), patch("risky", harmless=False))
     monkeypatch.setenv("DS_GRADFIX_DISABLE", "sample,elsewhere")

@@ -64,7 +64,7 @@ OFFLOAD = FrameworkJob(accumulation=1, micro_batches=2, offload=True)
         (dict(sections=WARMUP, lr_scheduler_type="constant_with_warmup", warmup_steps=3), "lost: the linear warm-up"),
         (dict(sections=LINEAR_WARMUP, lr_scheduler_type="constant_with_warmup", warmup_steps=3), None),
         (dict(sections=ADAMW, weight_decay=0.1), "exemption from weight decay of 3 biases and norms"),
-        (dict(sections=ADAMW, optim="adafactor"), "lost: optim=adafactor, as the optimizer is AdamW."),
+        (dict(sections=ADAMW, optim="sgd"), "lost: optim=sgd, as the optimizer is AdamW."),
         (dict(sections=ADAMW, subclass=with_own_rates), "OwnRates.create_optimizer"),
         (dict(sections=ADAMW), None),
         (dict(job=OFFLOAD, optim="sgd"), "replaced SGD with DeepSpeedCPUAdam, which is another algorithm"),
@@ -93,6 +93,34 @@ def test_a_nan_loss_with_a_finite_gradient_is_named(everywhere):
     (warning,) = all_warnings(lambda: fit(subclass=without_count, edit_rows=mask))
     where = "ranks 0, 1, while the gradient is 0" if everywhere else "rank 1, while the gradient is finite"
     assert f"In step 1 the loss is NaN or inf on {where}." in warning and "every label of a batch is masked" in warning
+
+
+def test_the_audit_sees_a_rate_that_stands_still_although_deepspeed_has_dropped_an_empty_group():
+    def work():
+        import accelerate
+        import torch
+
+        from ds_gradfix.verify.frameworks import loops, workload
+
+        job = FrameworkJob("accumulate", accumulation=1, micro_batches=6, offload=True)
+        trial.stand_in_for_cpu_adam()
+        loops.start_afresh(config := job.deepspeed_config())
+        accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=config))
+        model, loader = workload.Bigrams(), torch.utils.data.DataLoader(workload.rows(job), 2)
+        optimizer = torch.optim.AdamW([{"params": list(model.parameters())}, {"params": []}])
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        engine, _, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+        for index, batch in enumerate(loader):
+            accelerator.backward(engine(**batch))
+            scheduler.step()
+            if index == 3:
+                engine.save_checkpoint(scratch_folder())
+                torch.distributed.barrier()
+                engine.load_checkpoint(str(scratch_folder()))
+
+    (warning,) = all_warnings(work, settings={"observe": True})
+    assert warning.startswith("Audit of step 6: group 0 is stepped at a rate of") and "resume-schedule" in warning
+    assert all_warnings(work) == []
 
 
 def two_backwards(base):

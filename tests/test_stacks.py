@@ -115,7 +115,8 @@ def test_a_fork_that_is_right_on_stock_is_not_corrected_twice(fork):
     # As many steps as ranks, since Trainer may also multiply by those.
     job = FrameworkJob(subclass=fork, accumulation=2, micro_batches=4)
     job = replace(job, micro_batches=5, epochs=2) if fork is sets_its_own_boundaries else job
-    stock, patched = run_job(job, None), run_job(job, {**AUDITED, **FORCED})
+    # DeepSpeed's own division is faulty on some releases, so the other patches are on in both.
+    stock, patched = run_job(job, {"disable": FORCED["enable"]}), run_job(job, {**AUDITED, **FORCED})
     assert stock.verdict == "right" and (patched.digest, patched.warnings) == (stock.digest, [])
 
 
@@ -123,6 +124,15 @@ def test_a_fork_that_is_right_on_stock_is_not_corrected_twice(fork):
 def test_as_many_ranks_as_accumulation_steps_are_not_taken_for_a_forks_remedy():
     (scenario,) = (each for each in STACK_SCENARIOS if each.id == "double-division/own-step")
     assert run_job(replace(scenario.job, accumulation=2, micro_batches=4), PATCHED).verdict == "right"
+
+
+@pytest.mark.skipif(STACK.meets("transformers<4.51"), reason="there is no Qwen3-MoE yet")
+def test_a_mixture_of_experts_whose_ranks_use_different_experts():
+    job = FrameworkJob(moe=True, micro_batches=6)
+    patched = run_job(job, AUDITED)
+    assert (patched.problems, patched.warnings) == ([], [])
+    # From version 5, a layer's experts share one tensor.
+    assert bool(run_job(job, None).problems) == bool(patched.acted["routed-experts"]) == STACK.meets("transformers<5")
 
 
 def test_status_gives_the_state_for_the_installed_versions():

@@ -57,7 +57,7 @@ class AuditedStep:
             self._frozen = {param for param in still if self.adapter.partitioned or param.grad is None}
         self.weights.see_step_begin()
         self.update.see_step_begin()
-        judge_rate(self.adapter, self._names, self._report)
+        judge_rate(self.adapter, lambda: self._names, self._report)
 
     def before_inner_step(self, call: InnerStep) -> None:
         self.gradient.see_inner_step(call, self._frozen)

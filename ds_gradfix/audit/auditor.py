@@ -96,7 +96,7 @@ class Audit(Watcher):
     def _judge_stray_rate(self) -> Fault | None:
         report = Report()
         if (rate.LINK, Symptom.RATE) not in self._reported and rate.is_cut_off(self.adapter):
-            rate.judge_rate(self.adapter, self.names(), report)
+            rate.judge_rate(self.adapter, self.names, report)
         return next(iter(report.faults), None)
 
     def _speak_at_once(self, fault: Fault | None) -> None:

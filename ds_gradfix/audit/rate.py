@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..compat.adapter import OptimizerAdapter
@@ -25,7 +25,7 @@ def is_cut_off(adapter: OptimizerAdapter) -> bool:
     return its_groups is not None and any(map(operator.is_not, its_groups, adapter.inner.param_groups))
 
 
-def judge_rate(adapter: OptimizerAdapter, names: Mapping[Any, str], report: Report) -> None:
+def judge_rate(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]], report: Report) -> None:
     """Ahead of the step, on this rank alone."""
     report.links.append(LINK)
     (scheduler, its_groups), groups = _scheduler_and_groups(adapter), adapter.inner.param_groups
@@ -35,6 +35,10 @@ def judge_rate(adapter: OptimizerAdapter, names: Mapping[Any, str], report: Repo
     # get_last_lr() raises for some of DeepSpeed's own before their first step.
     last = getattr(scheduler, "_last_lr", None)
     reported = last or [group.get("lr") for group in its_groups]
+    kept = {id(group) for group in groups} | {id(group) for group in its_groups if group.get("params")}
+    if len(reported) == len(its_groups):  # DeepSpeed drops empty groups, but not from an optimizer that was replaced
+        reported = [rate for rate, group in zip(reported, its_groups) if id(group) in kept]
+    its_groups = [group for group in its_groups if id(group) in kept]
     in_force = [group.get("lr") for group in groups]
     if len(reported) != len(in_force) or any(rate is None for rate in (*reported, *in_force)):
         report.not_judged[LINK] = "the scheduler does not report a rate for each group"
@@ -47,7 +51,9 @@ def judge_rate(adapter: OptimizerAdapter, names: Mapping[Any, str], report: Repo
     cut_off = [index for index in differing if index >= len(its_groups) or its_groups[index] is not groups[index]]
     if cut_off:
         first = cut_off[0]
-        params = [name for param, name in names.items() if adapter.group_given_by_script(param, len(groups)) in cut_off]
+        params = [
+            name for param, name in names().items() if adapter.group_given_by_script(param, len(groups)) in cut_off
+        ]
         headline = (
             f"group {first} is stepped at a rate of {float(in_force[first]):.4g}, "
             f"but the scheduler reports {float(reported[first]):.4g}."

@@ -56,7 +56,7 @@ class ResumeLink:
         except OSError as error:
             if not self._told_of_failed_write:
                 self._told_of_failed_write = True
-                messages.warn(
+                self.adapter.engine.warn(
                     f"Could not write {folder / state_file.NAME} ({error.strerror}). "
                     "The checkpoint does not need it, but a resume from it will not be audited."
                 )
@@ -71,8 +71,7 @@ class ResumeLink:
         try:
             saved = state_file.read(folder) if messages.is_first_rank() else None
         except state_file.Unusable as problem:
-            text = f"{problem}, so this resume is not audited. The checkpoint does not need that file."
-            messages.warn(adapter.engine.signed(text))
+            adapter.engine.warn(f"{problem}, so this resume is not audited. The checkpoint does not need that file.")
             report.not_judged[LINK] = str(problem)
             return report
         if saved is None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from .. import messages
 from .shadow import shadowed
 
 _numbers = itertools.count(1)
@@ -38,6 +39,9 @@ class Engine:
         if len(_training) < 2 or self.raw not in _training:
             return message
         return f"{message} [engine {_training[self.raw]}, {type(self.model).__name__}]"
+
+    def warn(self, message: str) -> None:
+        messages.warn(self.signed(message))
 
     def section(self, name: str) -> dict[str, Any]:
         """Of the config; empty if it has none."""

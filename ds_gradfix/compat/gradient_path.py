@@ -54,6 +54,7 @@ def telling_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, fl
         ("the sequence-parallel size", _sequence_parallel_size(engine), Symptom.SCALE),
         ("the number of ranks", parallel.data_parallel_size(engine), Symptom.SCALE),
         ("the predivide factor", engine.raw.gradient_predivide_factor(), Symptom.SCALE),
+        ("the accumulation count, squared", engine.accumulation_steps**2, Symptom.ACCUMULATION_COUNT),
     ]
 
 

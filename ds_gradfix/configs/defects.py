@@ -6,14 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..facts import Run
-from ..patches import PATCHES
 from ..patches.patch import in_words as conditions_of
 from ..plan import Decision, State, plan
 from ..settings import Settings
 from .completions import Completion
 from .conditions import Conditions, in_words
-
-_OF_FRAMEWORKS = [patch for patch in PATCHES if patch.libraries]
 
 
 @dataclass(frozen=True)
@@ -46,11 +43,9 @@ def find_defects(
     runs = [[each.run, *driven(each.run)] for each in completions]
     for index, (alone, *under_frameworks) in enumerate(runs):
         for decision in plan(release, alone, Settings()):
-            if decision.state in (State.ACTIVE, State.UNSUPPORTED):
+            when_driven = decision.patch.libraries and any(map(decision.patch.needed, under_frameworks))
+            if when_driven or decision.state in (State.ACTIVE, State.UNSUPPORTED):
                 hits.setdefault(decision.patch.name, []).append(index)
-        for patch in _OF_FRAMEWORKS:
-            if any(map(patch.needed, under_frameworks)):
-                hits.setdefault(patch.name, []).append(index)
     conditions = Conditions(completions)
     defects = []
     for name, positions in hits.items():

@@ -117,7 +117,7 @@ class Watcher:
         return {param: name for name, param in self.adapter.engine.model.named_parameters()}
 
     def warn(self, text: str) -> None:
-        messages.warn(self.adapter.engine.signed(text))
+        self.adapter.engine.warn(text)
 
     def warn_from_here(self, text: str) -> None:
         messages.say(logging.WARNING, self.adapter.engine.signed(text))

@@ -6,7 +6,6 @@ import functools
 import math
 from typing import Any
 
-from .. import messages
 from .driving import engine_of
 from .integration import Function, Host, Integration
 
@@ -21,7 +20,7 @@ def integrate(module: Any, host: Host) -> None:
         if adapter is None or asked in (math.inf, adapter.clip_limit):
             return
         warned = True
-        messages.warn(
+        adapter.engine.warn(
             f"accelerator.clip_grad_norm_ was given {asked:g}, which has no effect: DeepSpeed has already stepped, "
             f"with a clip limit of {adapter.clip_limit or 'none'}. "
             f'Put "gradient_clipping": {asked:g} in its config.'

@@ -11,11 +11,15 @@ from .integration import Function, Host, Integration
 def integrate(module: Any, host: Host) -> None:
     def log_after_step(original: Function) -> Function:
         @functools.wraps(original)
-        def optimizer_step(precision: Any, optimizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(precision, optimizer, model, *args, **kwargs)
-            trainer = model.trainer
-            adapter, every = host.adapter_of(trainer.model), trainer.log_every_n_steps
-            if host.on and adapter and adapter.history.has_news and every and (trainer.global_step + 1) % every == 0:
+        def optimizer_step(precision: Any, *args: Any, **kwargs: Any) -> Any:
+            trainer = getattr(kwargs.get("model"), "trainer", None)
+            adapter = host.adapter_of(getattr(trainer, "model", None)) if host.on else None
+            if trainer is None or adapter is None:
+                return original(precision, *args, **kwargs)
+            before, every = adapter.history.last, trainer.log_every_n_steps
+            result = original(precision, *args, **kwargs)
+            # It is called for every micro-batch.
+            if adapter.history.last is not before and every and (trainer.global_step + 1) % every == 0:
                 values = adapter.history.close_logging_window()
                 for logger in trainer.loggers:
                     logger.log_metrics(dict(values), step=trainer.global_step)
@@ -23,7 +27,8 @@ def integrate(module: Any, host: Host) -> None:
 
         return optimizer_step
 
-    host.wrap(module, "DeepSpeedPrecision.optimizer_step", log_after_step)
+    name = "DeepSpeedPrecision" if hasattr(module, "DeepSpeedPrecision") else "DeepSpeedPrecisionPlugin"  # before 2.1
+    host.wrap(module, f"{name}.optimizer_step", log_after_step)
 
 
 def _logs(name: str, package: str) -> Integration:

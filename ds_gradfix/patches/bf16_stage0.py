@@ -5,7 +5,6 @@ They keep a loss scale, are never asked to clear the gradients, and are left out
 
 from __future__ import annotations
 
-from .. import messages
 from ..compat import seams
 from ..compat.call import Call
 from ..compat.calls import (
@@ -40,7 +39,9 @@ def load_state(load: Load, adapter: HalfAdapter) -> object:
     with adapter.checkpointed_like_fp16(), adapter.missing_state_tolerated() as found:
         result = without_loss_scale(load, adapter)
     if not all(found):
-        messages.warn("This checkpoint has no optimizer state, as stock leaves it out. The optimizer starts afresh.")
+        adapter.engine.warn(
+            "This checkpoint has no optimizer state, as stock leaves it out. The optimizer starts afresh."
+        )
     if load.found_checkpoint(result) and not any(found):
         adapter.copy_weights_to_masters()
     return result

@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import messages
 from ..compat import parallel, seams
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call
@@ -145,7 +144,7 @@ def hold_frozen_slices(step: InnerStep, adapter: OptimizerAdapter) -> object:
     elementwise = all(map(steps_elementwise, adapter.inner_optimizers))
     if memory.large and not elementwise and not memory.told_of_copy:
         memory.told_of_copy = True
-        messages.warn(
+        adapter.engine.warn(
             f"{type(adapter.inner).__name__} cannot step a part of a flat buffer. To hold the frozen parameters "
             "still, each step copies their weights and optimizer state to host memory and back. To avoid that, leave "
             "them out of the optimizer, or set disable=frozen-params and let them drift."

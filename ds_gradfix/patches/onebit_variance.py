@@ -6,9 +6,9 @@ so they reach the same floor without communicating. benchmarks/onebit_convergenc
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .. import messages
 from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
@@ -59,7 +59,7 @@ def _raise_to_floor(variances: list[Variance]) -> int:
     return raised
 
 
-def _keep_floor(step: Call, onebit: OnebitOptimizer) -> None:
+def _keep_floor(step: Call, onebit: OnebitOptimizer, warn: Callable[[str], None]) -> None:
     if not onebit.compressing:
         return
     memory, variances = step.memory(_Memory), onebit.variances()
@@ -73,7 +73,7 @@ def _keep_floor(step: Call, onebit: OnebitOptimizer) -> None:
     put_off = memory.asked_freeze is not None and onebit.steps_taken <= onebit.freeze_step
     if (raised or put_off) and not memory.told:
         memory.told = True
-        messages.warn(_explanation(onebit, memory.asked_freeze, raised, sum(each.values.numel() for each in variances)))
+        warn(_explanation(onebit, memory.asked_freeze, raised, sum(each.values.numel() for each in variances)))
 
 
 def _explanation(onebit: OnebitOptimizer, asked_freeze: int | None, raised: int, total: int) -> str:
@@ -100,7 +100,7 @@ def prepare_freeze(initialize: Call, adapter: OptimizerAdapter) -> object:
 def step_on_floored_variance(step: Call, adapter: OptimizerAdapter) -> object:
     onebit = OnebitOptimizer(adapter)
     _put_off_freeze(step, onebit)  # fp32 has no earlier seam
-    _keep_floor(step, onebit)  # a checkpoint may have brought a variance without one
+    _keep_floor(step, onebit, adapter.engine.warn)  # a checkpoint may have brought a variance without one
     for gradient in onebit.wrongly_taken_for_reduced():  # or each rank would learn a variance of its own
         onebit.average(gradient)
         step.acted()
@@ -108,7 +108,7 @@ def step_on_floored_variance(step: Call, adapter: OptimizerAdapter) -> object:
         if hidden:
             step.acted()
         result = step.proceed()
-    _keep_floor(step, onebit)  # so that a checkpoint of this very step has it
+    _keep_floor(step, onebit, adapter.engine.warn)  # so that a checkpoint of this very step has it
     return result
 
 
@@ -122,7 +122,7 @@ def rescale_loaded_variance(step: Call, adapter: OptimizerAdapter) -> object:
             if variance.running_copy is not None:
                 variance.running_copy.mul_(shortfall)
         step.acted()
-        messages.warn(
+        adapter.engine.warn(
             f"The checkpoint's variance was multiplied by {shortfall:g}, to fit the gradients. It was probably saved "
             "by stock DeepSpeed, which does not scale the loss. "
             "The factor is an estimate from one batch, so watch the loss."

@@ -26,7 +26,6 @@ class History:
 
     def __init__(self) -> None:
         self.last: StepRecord | None = None
-        self.has_news = False  # since a logger last asked
         self._skipped_steps = 0
         self._peak_norm: float | None = None  # the largest finite one since a logger last asked
 
@@ -35,7 +34,7 @@ class History:
         self.last = StepRecord(
             step.number, before, after, step.clip_limit, step.skipped, step.loss_scale, step.skip_reason
         )
-        self._skipped_steps, self.has_news = skipped_steps, True
+        self._skipped_steps = skipped_steps
         if before is not None and not step.norm_is_bad:
             self._peak_norm = max(before, self._peak_norm or 0.0)
 
@@ -55,7 +54,7 @@ class History:
 
     def close_logging_window(self) -> dict[str, float]:
         """For a logger that does not log every step: a spike since its last entry still shows, as a skip does."""
-        values, self.has_news = self.finite_values(), False
+        values = self.finite_values()
         if self._peak_norm is not None:
             values["grad_norm_pre_clip_max"], self._peak_norm = self._peak_norm, None
         return values

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib.machinery
+import importlib.util
 import json
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -11,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 STEPS, SAVED_AT, CLIP = 8, 4, 0.05
+
+CANNOT_RESUME = ("trl-ppo",)
 
 
 def _trainer_options(folder: Path, resume: bool) -> dict[str, Any]:
@@ -30,6 +34,10 @@ def _run_module(name: str, *arguments: object, **options: object) -> None:
 
 
 def llama_factory(folder: Path, resume: bool) -> None:
+    import transformers.processing_utils  # noqa: F401  (it must not find the stand-in)
+
+    # It imports torchaudio for audio data, and the published builds of that need a torch with CUDA.
+    sys.modules["torchaudio"] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("torchaudio", None))
     from llamafactory.train.tuner import run_exp
 
     own = dict(model_name_or_path=f"{folder}/model", stage="sft", do_train=True, finetuning_type="full")
@@ -44,16 +52,24 @@ def ms_swift(folder: Path, resume: bool) -> None:
 
 
 def axolotl(folder: Path, resume: bool) -> None:
+    """With several ranks it places the model by a GPU's number, so its device map is taken out."""
     from axolotl.cli.train import do_cli
+    from axolotl.loaders.model import ModelLoader
+
+    def without_device_map(loader: Any, original: Any = ModelLoader._set_device_map_config) -> None:
+        original(loader)
+        loader.model_kwargs.pop("device_map", None)
+
+    ModelLoader._set_device_map_config = without_device_map
 
     options = _trainer_options(folder, resume)
     recipe = {key: value for key, value in options.items() if key not in ("report_to", "use_cpu", "optim")}
     recipe.update(base_model=f"{folder}/model", micro_batch_size=recipe.pop("per_device_train_batch_size"))
     recipe.update(datasets=[{"path": f"{folder}/data.jsonl", "type": "alpaca"}], sequence_len=128, num_epochs=1)
     recipe.update(optimizer="adamw_torch", dataset_prepared_path=f"{folder}/prepared", dataset_num_proc=1)
-    path = folder / f"recipe-{id(recipe)}.yaml"
+    path = folder / f"recipe-{os.getpid()}.yaml"
     path.write_text(json.dumps(recipe))
-    do_cli(path)
+    do_cli(str(path))
 
 
 def _trl(method: str) -> Callable[[Path, bool], None]:
@@ -82,6 +98,26 @@ def _trl(method: str) -> Callable[[Path, bool], None]:
     return run
 
 
+def trl_ppo(folder: Path, resume: bool) -> None:
+    """Newer versions of TRL have no PPO. It prepares its own engine, and cannot resume."""
+    import datasets
+    import transformers
+    import trl
+
+    def scorer() -> Any:
+        return transformers.AutoModelForSequenceClassification.from_pretrained(folder / "model", num_labels=1)
+
+    own = dict(total_episodes=STEPS * 8, num_ppo_epochs=1, response_length=4, num_sample_generations=0)
+    options = _trainer_options(folder, False)
+    # It takes DeepSpeed only from what `accelerate launch` sets.
+    os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=options.pop("deepspeed"))
+    arguments = trl.PPOConfig(**options, **own, local_rollout_forward_batch_size=2)
+    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(folder / "model") for _ in range(2))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model", padding_side="left")
+    data = datasets.Dataset.from_dict({"input_ids": [[4 + n % 7, 5 + n % 3] for n in range(64)]})
+    trl.PPOTrainer(arguments, tokenizer, policy, reference, scorer(), data, scorer(), eval_dataset=data).train()
+
+
 def openrlhf(folder: Path, resume: bool) -> None:
     """It needs CUDA and flash-attn, so unlike the others it runs with those calls replaced."""
     import functools
@@ -94,10 +130,10 @@ def openrlhf(folder: Path, resume: bool) -> None:
         return original("cpu", *args, **kwargs)
 
     device_mesh.init_device_mesh = functools.partial(on_cpu, device_mesh.init_device_mesh)
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *args: None
+    torch.cuda.set_device, torch.cuda.synchronize = lambda *args: None, lambda *args: None
     torch.cuda.current_device = lambda: "cpu"
-    with contextlib.suppress(ImportError):
-        import transformers.modeling_utils  # noqa: F401  (it must not find the stand-ins)
+    import transformers.modeling_utils  # noqa: F401  (it must not find the stand-ins)
+
     names = ("flash_attn", "flash_attn.bert_padding", "flash_attn.utils", "flash_attn.utils.distributed")
     sys.modules.update({name: mock.MagicMock(__spec__=mock.Mock()) for name in names})
     options = {
@@ -125,6 +161,7 @@ RECIPES: dict[str, tuple[str | None, str, Callable[[Path, bool], None]]] = {
     "trl-sft": (None, "trl", _trl("SFT")),
     "trl-dpo": (None, "trl", _trl("DPO")),
     "trl-grpo": (None, "trl", _trl("GRPO")),
+    "trl-ppo": ("llama-factory", "trl", trl_ppo),
     "axolotl": ("axolotl", "axolotl", axolotl),
     "openrlhf": ("openrlhf", "openrlhf", openrlhf),
 }

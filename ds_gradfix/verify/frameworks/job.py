@@ -17,6 +17,7 @@ class FrameworkJob:
     subclass: Callable[[Any], Any] | None = None  # makes one of Trainer
     stage: int = 2
     lora: bool = False
+    moe: bool = False  # Qwen3-MoE in place of Llama
     offload: bool = False  # with AdamW, which accelerate replaces; the others use SGD
     accumulation: int = 3
     count_in_config: bool = True

@@ -86,7 +86,7 @@ def _with_trainer(job: FrameworkJob, config: Config, model: Any, save: bool, res
         disable_tqdm=True,
         remove_unused_columns=False,
         dataloader_pin_memory=False,
-        ddp_find_unused_parameters=False,
+        ddp_find_unused_parameters=job.moe,
     )
     if config is not None:
         insist_on_deepspeed(arguments)

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import math
 import sys
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -60,8 +61,8 @@ def run_job(job: FrameworkJob, plugin: Plugin | None, on_device: bool = False) -
 
 
 def _distance(change: Any, truth: Any) -> float:
-    distance = float(((change - truth) ** 2).sum() ** 0.5 / (truth**2).sum() ** 0.5)
-    return distance if distance == distance else float("inf")
+    apart, size = (math.sqrt((each**2).sum()) for each in (change - truth, truth))
+    return apart and (apart / size if size and math.isfinite(apart) else math.inf)
 
 
 @functools.cache

@@ -22,12 +22,16 @@ def rows(job: FrameworkJob) -> list[dict[str, torch.Tensor]]:
 
 
 def language_model(job: FrameworkJob) -> Any:
-    from transformers import LlamaConfig, LlamaForCausalLM
+    import transformers
 
     torch.manual_seed(0)
     sizes = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, intermediate_size=24, max_position_embeddings=LENGTH)
-    config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.2, use_cache=False)
-    model = LlamaForCausalLM(config)
+    sizes.update(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+    usual = dict(initializer_range=0.2, use_cache=False)
+    if job.moe:
+        experts = dict(num_experts=16, num_experts_per_tok=1, moe_intermediate_size=8)
+        return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **usual, **experts))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **usual))
     if not job.lora:
         return model
     from peft import LoraConfig, get_peft_model
