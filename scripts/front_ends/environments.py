@@ -28,7 +28,7 @@ REQUIREMENTS = {
         "axolotl==0.19.0 axolotl-contribs-lgpl==0.0.7 axolotl-contribs-mit==0.0.6 bitsandbytes==0.50.2",
         "transformers==5.16.1 accelerate==1.13.0 peft==0.20.0 trl==1.9.0 datasets==4.8.4 addict fire colorama numba "
         "art python-dotenv posthog==6.7.11 fastcore scipy sentencepiece tensorboard mistral-common==1.11.5 "
-        "kernels==0.16.0 torchao==0.17.0 triton wandb",
+        "kernels==0.16.0 torchao==0.17.0 triton wandb evaluate",
     ),
     "openrlhf": (
         "openrlhf==0.11.2 bitsandbytes==0.50.2",
