@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 OLDEST_RELEASE = "0.12.3"
+MUON = "muon"  # in Run.optimizer: DeepSpeed's own, which leaves the orthogonalising to the wrappers
 
 Precision = Literal["fp32", "fp16", "bf16"]
 
@@ -62,6 +64,7 @@ class Job(Enum):
     DEFER_GROWTH = auto()  # of the loss scale
     UPDATE_SCALE = auto()  # calls DeepSpeed's update of the loss scale
     DIVIDE_LOSS = auto()  # by the accumulation steps, if the call asks for that
+    LOAD_WEIGHTS = auto()  # brings a checkpoint's weights into the model or its masters
     SUM_OVER_SEQUENCE = auto()  # insists that sequence-parallel ranks add up their gradients
 
 
@@ -89,6 +92,27 @@ class Symptom(Enum):
     CLIP_LIMIT = auto()
     ORDER = auto()  # of the reductions
     STEPS = auto()  # the framework's are not the engine's
+
+
+class Trait(Enum):
+    """What only the model or the script shows, and no config. Each value completes "if ..."."""
+
+    AMSGRAD = "the script's optimizer has amsgrad"
+    EARLY_GRADIENT_EDIT = "the script sets a gradient before a step's last backward"
+    FP8_WEIGHTS = "the model stores weights in fp8"
+    GROUP_SETTINGS = "model_parameters holds groups with settings of their own"
+    HEAD_NORMS = "the attention has a q_norm or a k_norm, as Qwen3's does"
+    LOCAL_GRADIENT_EDIT = "the script calls safe_set_local_grad"
+    OTHER_ENGINE = "the loss passes through a second engine that accumulates"
+    OWN_SCHEDULER = "the script also passes a scheduler"
+    ROUNDED_BUFFER = "the model lists a buffer to be kept in fp32"
+    SEQUENCE_EXCHANGE = "the model has a DistributedAttention"
+    SEQUENCE_EXCHANGE_BATCH_FIRST = "a DistributedAttention takes the batch first"
+    SEVERAL_NODES = "the job has several nodes, with several GPUs each"
+    TILED_COMPUTE = "the model uses TiledMLP or SequenceTiledCompute"
+    TILED_LOSS = "the loss is a TiledFusedLogitsLoss"
+    TOP_K_GATE = "DeepSpeed's MoE layers route a token to more than 2 experts, and drop tokens"
+    ZERO_INIT = "the model is built under zero.Init, as Trainer does for ZeRO-3"
 
 
 class Stack(NamedTuple):
@@ -144,6 +168,21 @@ class Run:
     sequence_parallel: bool = False
     routed_experts: bool = False  # ordinary modules, and not DeepSpeed's MoE layers
     framework: Framework | None = None
+    # Two runs that differ only in these count as the same.
+    config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    traits: frozenset[Trait] | None = field(default=frozenset(), compare=False)  # None where only a config is known
+    first_rates: tuple[float, ...] = field(default=(), compare=False)  # of the groups, before any scheduler
+
+    def setting(self, path: str, default: Any = None) -> Any:
+        """From the config, by a path such as "scheduler.type"."""
+        value: Any = self.config
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, Mapping) else None
+        return default if value is None else value
+
+    def exceeds(self, path: str, bound: float) -> bool:
+        """False for "auto"."""
+        return isinstance(value := self.setting(path), (int, float)) and value > bound
 
     @property
     def kind(self) -> OptimizerKind:

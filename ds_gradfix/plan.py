@@ -44,7 +44,7 @@ def jobs_disabled(settings: Settings) -> dict[Job, str]:
 
 
 def repairs_nothing(settings: Settings) -> bool:
-    return all(_is_off(patch, settings) for patch in PATCHES if patch.repairs)
+    return all(_is_off(patch, settings) for patch in PATCHES if patch.repairs and not patch.opt_in)
 
 
 def _is_off(patch: Patch, settings: Settings) -> bool:
@@ -62,9 +62,11 @@ def _decide(
     on_release = tuple(each for each in patch.affects if each.covers(release, forced))
     if not on_release:
         return Decision(patch, State.NOT_ON_RELEASE, f"affects {' and '.join(patch.releases)}")
-    met = tuple(each for each in on_release if run is None or each.when(run))
+    met = tuple(each for each in on_release if run is None or each.is_met_by(run))
     if not met:
         return Decision(patch, State.NOT_FOR_CONFIG, f"concerns {in_words(on_release)}")
+    if patch.opt_in and not forced:
+        return Decision(patch, State.DISABLED, f"off unless it is listed in enable. {patch.summary}")
     wanted = dict.fromkeys(text for each in met for text in each.libraries)
     met = tuple(each for each in met if forced or each.fits(stack))
     if not met:

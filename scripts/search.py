@@ -10,10 +10,9 @@ import sys
 from collections import Counter
 
 from maintenance.releases import use_release
-from maintenance.search import classify, draw_case, shrink
+from maintenance.search import SEARCHED, classify, draw_case, shrink
 
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.harness.plugin import AUDITED
 from ds_gradfix.verify.harness.ranks import reusing_ranks
 from ds_gradfix.verify.replay.case import TOLERANCES
 from ds_gradfix.verify.replay.trial import run_trial
@@ -46,7 +45,7 @@ def main() -> int:
             findings += 1
             if findings <= options.shrink:
                 case = shrink(case, release, lambda simpler, kind=kind: classify(simpler)[0] == kind)
-                outcome = run_trial(case, AUDITED)
+                outcome = run_trial(case, SEARCHED)
             print(f"seed {seed}, {kind}: {case}", outcome, *outcome.warnings, sep="\n    ", flush=True)
     for text, seeds in loud.items():
         print(f"{len(seeds):5} x {text} (seed {seeds[0]})")

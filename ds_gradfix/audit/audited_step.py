@@ -55,7 +55,6 @@ class AuditedStep:
             still = (param for param in self._names if not param.requires_grad and param not in window.trainable)
             # Without ZeRO, a script may give a frozen parameter a gradient by hand.
             self._frozen = {param for param in still if self.adapter.partitioned or param.grad is None}
-        self.weights.see_step_begin()
         self.update.see_step_begin()
         judge_rate(self.adapter, lambda: self._names, self._report)
 

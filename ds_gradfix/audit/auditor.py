@@ -60,7 +60,13 @@ class Audit(Watcher):
         self._audited = None
 
     def listeners(self) -> Mapping[Phase, Listener]:
-        return {Phase.RECORDED: self._after_step} if self.settings.audit_every else {}
+        listeners = {Phase.GRADIENTS_FINAL: self._before_update, Phase.RECORDED: self._after_step}
+        return listeners if self.settings.audit_every else {}
+
+    def _before_update(self, step: Step) -> None:
+        """A patch has by now carried any edit of the weights over to the masters."""
+        if self._audited is not None and self._audited.has_begun:
+            self.attempt(self._audited.weights.see_step_begin)
 
     def outer_hooks(self) -> Hooks:
         hooks = [

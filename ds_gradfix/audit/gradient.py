@@ -159,7 +159,7 @@ def _obstacles_of(adapter: OptimizerAdapter) -> set[Obstacle]:
     met = {
         Obstacle.ONEBIT: adapter.kind.compresses,
         Obstacle.QUANTISED: gradient_path.is_quantised(adapter.engine),
-        Obstacle.MUON: adapter.kind is OptimizerKind.MUON and adapter.partitioned,
+        Obstacle.MUON: adapter.kind is OptimizerKind.MUON and adapter.partitioned and not adapter.muon_in_step,
         Obstacle.COMPILED: gradient_path.is_compiled(adapter.engine),
     }
     return {obstacle for obstacle, is_met in met.items() if is_met}

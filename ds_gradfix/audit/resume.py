@@ -52,7 +52,8 @@ class ResumeLink:
         try:
             if messages.is_first_rank():
                 step = self.adapter.engine.steps_taken
-                state_file.write(folder, state_file.Saved(step, releases, state, left_out(self.adapter)))
+                saved = state_file.Saved(step, releases, state, left_out(self.adapter), save.settings.observe)
+                state_file.write(folder, saved)
         except OSError as error:
             if not self._told_of_failed_write:
                 self._told_of_failed_write = True

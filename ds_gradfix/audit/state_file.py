@@ -26,6 +26,7 @@ class Saved:
     releases: dict[str, str]
     state: State
     left_out: list[str]
+    observed: bool = False  # the run was stock's, and the plugin only looked on
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -43,13 +44,21 @@ def write(folder: Path, saved: Saved) -> None:
         for kind, prints in saved.state.items()
     }
     content = {"version": VERSION, "step": saved.step, "releases": saved.releases, "fingerprints": fingerprints}
-    content["left_out"] = saved.left_out
+    content.update(left_out=saved.left_out, observed=saved.observed)
     draft = folder / f"{NAME}.{os.getpid()}.tmp"
     try:
         draft.write_text(json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")), encoding="utf-8")
         draft.replace(folder / NAME)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def may_be_stocks(folder: Path) -> bool:
+    try:
+        saved = read(folder)
+    except Unusable:
+        return False  # the audit speaks of that
+    return saved is None or saved.observed
 
 
 def read(folder: Path) -> Saved | None:
@@ -65,7 +74,7 @@ def read(folder: Path) -> Saved | None:
             kind: {name: Print(dtype, values) for name, (dtype, *values) in prints.items()}
             for kind, prints in content["fingerprints"].items()
         }
-        return Saved(content["step"], content["releases"], state, content["left_out"])
+        return Saved(content["step"], content["releases"], state, content["left_out"], content.get("observed", False))
     except FileNotFoundError:
         return None
     except OSError as error:

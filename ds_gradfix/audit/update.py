@@ -66,13 +66,13 @@ class UpdateLink:
         for piece in self.adapter.master_slices:
             if piece.length:
                 pieces[piece.master].append(piece)
-        for inner in self.adapter.inner_optimizers:
-            for group in inner.param_groups:
-                for master in (each for each in group["params"] if each in pieces and each.grad is not None):
-                    if can_read(master) and can_read(master.grad) and not master.grad.is_sparse:
-                        self._stepping.append(self._sample(inner, group, pieces[master], call.gradient_factor))
-                    else:
-                        self._passed_over += [piece.param for piece in pieces[master]]
+        for inner, group, master in self.adapter.stepped_masters():
+            if master not in pieces or master.grad is None:
+                continue
+            if can_read(master) and can_read(master.grad) and not master.grad.is_sparse:
+                self._stepping.append(self._sample(inner, group, pieces[master], call.gradient_factor))
+            else:
+                self._passed_over += [piece.param for piece in pieces[master]]
 
     def _sample(self, inner: Any, group: dict[str, Any], pieces: list[MasterSlice], factor: float | None) -> _Sample:
         master, column = pieces[0].master, self.layout.column

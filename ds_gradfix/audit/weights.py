@@ -91,7 +91,7 @@ _MOMENTS = (
         Symptom.EDIT,
         "before the step",
         "They were changed after deepspeed.initialize(), and the step has undone that. Change them before it, or "
-        "with deepspeed.utils.safe_set_full_fp32_param.",
+        "under torch.no_grad() and not through .data, which the weight-edits patch can follow.",
     ),
     (Symptom.UPDATE, "after the step", "The update has not reached the model."),
 )

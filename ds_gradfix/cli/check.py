@@ -97,7 +97,7 @@ def _release(asked: str | None) -> str:
 def render(report: Report) -> str:
     defects = report.defects
     mistakes = [(each.key or "config", each.message, each.fails) for each in report.mistakes]
-    general = [each for each in defects if not each.needs_parallelism]
+    general = [each for each in defects if not (each.needs_parallelism or each.needs_trait)]
     blocks = {
         "Mistakes in the config": [(key, message) for key, message, fails in mistakes if fails],
         "Defects that the plugin does NOT repair": [_row(each) for each in general if not each.repaired],
@@ -107,7 +107,7 @@ def render(report: Report) -> str:
         'Defects that depend on "auto" values or on the script, repaired by the patch named': [
             _row(each) for each in general if each.repaired and not each.certain
         ],
-        "Defects of special models only": [_brief_row(each) for each in defects if each.needs_parallelism],
+        "Defects of special models only": [_brief_row(each) for each in defects if each not in general],
         "Worth a look": [(key, message) for key, message, fails in mistakes if not fails],
     }
     names = [name for rows in blocks.values() for name, _ in rows if len(name) <= _WIDEST_NAME]
@@ -143,7 +143,9 @@ def _row(defect: Defect) -> _Row:
 
 def _brief_row(defect: Defect) -> _Row:
     outcome = "repaired." if defect.repaired else f"NOT repaired. {defect.effect} {defect.remedy}"
-    return defect.name, f"With {defect.condition}: {outcome}"
+    limits = [defect.condition and f"with {defect.condition}", f"if {defect.occasion}" if defect.needs_trait else ""]
+    only = ", and ".join(filter(None, limits))
+    return defect.name, f"{only[:1].upper()}{only[1:]}: {outcome}"
 
 
 def _verdict(report: Report) -> str:

@@ -68,6 +68,7 @@ class OptimizerAdapter(ABC):
         self._rules: Sequence[Rule] = ()
         self._listeners: Mapping[Phase, Sequence[Listener]] = {}
         self.jobs_disabled: Collection[Job] = ()
+        self.muon_in_step = False  # the gradient stays a gradient until the inner step
         self.step = Step(self._final_gradients)
         self._master_slices: list[MasterSlice] = []
         self._sliced_masters: list[Any] = []
@@ -96,6 +97,10 @@ class OptimizerAdapter(ABC):
     @property
     def inner_optimizers(self) -> list[Any]:
         return [self.inner]
+
+    def stepped_masters(self) -> Iterator[tuple[Any, dict[str, Any], Any]]:
+        """At the inner step: each master that is about to be stepped, after its optimizer and its group."""
+        return ((self.inner, group, master) for group in self.inner.param_groups for master in group["params"])
 
     @property
     def clip_limit(self) -> float:
@@ -170,6 +175,18 @@ class OptimizerAdapter(ABC):
             return weight
         return weight.detach().reshape(-1).narrow(0, piece.param_start - start, piece.length)
 
+    def write_marks(self) -> list[int]:
+        """For each of parameters(), a number that grows with every write in place, other than through `.data`."""
+        return [param._version for param in self.parameters()]
+
+    def edited_weight(self, piece: MasterSlice) -> Any:
+        """Like weight_of(), after a script has written to the parameter."""
+        return self.weight_of(piece)
+
+    def partition_group(self, index: int) -> Any:
+        """The ranks that share out the master of this index. Only for a partitioned family."""
+        return self.wrapper.real_dp_process_group[index]
+
     def is_on_disk(self, piece: MasterSlice) -> bool:
         """Between steps."""
         return False
@@ -180,8 +197,7 @@ class OptimizerAdapter(ABC):
 
     def learning_rates(self) -> dict[Any, float]:
         """By master, for the groups that the inner optimizer is about to step."""
-        groups = (group for inner in self.inner_optimizers for group in inner.param_groups)
-        return {master: float(group.get("lr") or 0) for group in groups for master in group["params"]}
+        return {master: float(group.get("lr") or 0) for _, group, master in self.stepped_masters()}
 
     def received_gradients(self) -> list[Gradient]:
         """At the inner step: what the optimizer has been given, unscaled and clipped, for the groups that it steps."""

@@ -7,6 +7,14 @@ from typing import Any
 from .call import Call, Leading, Named
 
 
+class EngineBuild(Call):
+    __slots__ = ()
+    model = Named("model")
+    params = Named("model_parameters")
+    scheduler = Named("lr_scheduler")
+    config = Named("config_class")
+
+
 class Build(Call):
     __slots__ = ()
     contiguous_gradients = Named("contiguous_gradients")
@@ -63,6 +71,15 @@ class OutputGradient(Call):
 class OfParameter(Call):
     __slots__ = ()
     param = Leading()
+
+
+class SetGradient(Call):
+    __slots__ = ()
+    param = Named("param")
+
+    @property
+    def is_local(self) -> bool:
+        return "local" in self._original.__name__
 
 
 class Allreduce(Call):

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from .calls import Load, Save
 from .engine import Engine
+from .lazy import torch
+from .seams import ENGINE
+from .shadow import shadowed
+
+_CONSOLIDATE = "get_fp32_state_dict_from_zero_checkpoint"
 
 
 def folder_of_save(save: Save, engine: Engine) -> Path:
@@ -25,3 +33,51 @@ def is_whole(load: Load, engine: Engine) -> bool:
     raw = engine.raw
     from_rounded = raw.zero_optimization() and not raw.zero_load_from_fp32_weights()
     return bool(load.with_optimizer and not load.module_only and not from_rounded)
+
+
+def is_universal(engine: Engine) -> bool:
+    return bool(engine.raw.load_universal_checkpoint())
+
+
+def consolidates_zero3() -> bool:
+    """Whether a ZeRO-3 load without the optimizer's state puts the weights together from all ranks' files."""
+    return _CONSOLIDATE in vars(sys.modules[ENGINE.module])
+
+
+def consolidating(tag: object) -> AbstractContextManager[None]:
+    """Inside, that takes this tag, and not the latest."""
+    module = sys.modules[ENGINE.module]
+    if tag is None:
+        return nullcontext()
+    consolidate = vars(module)[_CONSOLIDATE]
+    return shadowed(module, **{_CONSOLIDATE: lambda folder, *args, **kwargs: consolidate(folder, str(tag))})
+
+
+def saved_buffers(path: str) -> dict[str, Any]:
+    """From the model's file, whose path a load returns."""
+    saved = _read_lazily(Path(path))
+    module = saved.get("module") or {}
+    return {name: module[name] for name in saved.get("buffer_names") or () if name in module}
+
+
+def saved_groups(universal_folder: Path) -> list[dict[str, Any]]:
+    """The settings of each parameter group of a ZeRO-3 run."""
+    groups = _read_lazily(universal_folder / "zero" / "optimizer_state.pt")["optimizer_state_dict"]["param_groups"]
+    return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
+
+def _read_lazily(path: Path) -> Any:
+    """Only for a file that DeepSpeed has just unpickled itself."""
+    return torch.load(str(path), map_location="cpu", weights_only=False, mmap=True)
+
+
+@contextmanager
+def state_lent(lender: Any, borrower: Any, masters: list[Any]) -> Iterator[None]:
+    """Inside, CPU Adam holds the state that a torch optimizer keeps for these masters."""
+    lent = {master: state for master in masters if (state := lender.state.get(master))}
+    borrower.state.update({master: {**state, "step": int(state["step"])} for master, state in lent.items()})
+    try:
+        yield
+    finally:
+        for master in lent:
+            del borrower.state[master]

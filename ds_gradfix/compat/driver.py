@@ -87,7 +87,9 @@ class Driver:
 
     def has_averaged(self, loss: Any, engine: Engine) -> bool:
         """Whether this loss is already its share of the window's mean, and would not be divided under DDP."""
-        if self.counts.by_script > 1 or engine.accumulation_steps == 1:
+        # Where Trainer counts the labels, a count that it gives to accelerate as well is its own fault.
+        divides_anyway = self.counts.by_script > 1 and self.items_in_window is None
+        if divides_anyway or engine.accumulation_steps == 1:
             return False
         arguments = getattr(self.trainer, "args", None)
         ranks = arguments.world_size if arguments and getattr(arguments, "average_tokens_across_devices", 0) else None

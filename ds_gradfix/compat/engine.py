@@ -6,13 +6,26 @@ import itertools
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import messages
+from ..facts import Trait
 from .shadow import shadowed
 
 _numbers = itertools.count(1)
 _training: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Seen:
+    """What cannot be read from the engine later."""
+
+    traits: set[Trait] = field(default_factory=set)
+    first_rates: tuple[float, ...] | None = None
+
+
+_seen: weakref.WeakKeyDictionary[Any, _Seen] = weakref.WeakKeyDictionary()
 
 
 class Engine:
@@ -31,6 +44,23 @@ class Engine:
     def exists(self) -> bool:
         return self.raw is not None
 
+    @property
+    def traits(self) -> set[Trait]:
+        """Those seen so far. One that is added takes effect at the next forward, backward or step."""
+        return _seen.setdefault(self.raw, _Seen()).traits
+
+    def first_rates(self) -> tuple[float, ...]:
+        """Of the optimizer's groups, as they were when this was first called."""
+        seen = _seen.setdefault(self.raw, _Seen())
+        if seen.first_rates is None:
+            groups = getattr(self.user_optimizer, "param_groups", ())
+            seen.first_rates = tuple(float(group.get("lr") or 0) for group in groups)
+        return seen.first_rates
+
+    def others(self) -> list[Engine]:
+        """The other engines of this process that train with the plugin on."""
+        return [Engine(raw) for raw in list(_training) if raw is not self.raw]
+
     def count_as_training(self) -> None:
         _training[self.raw] = next(_numbers)
 
@@ -43,9 +73,13 @@ class Engine:
     def warn(self, message: str) -> None:
         messages.warn(self.signed(message))
 
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.raw._config._param_dict
+
     def section(self, name: str) -> dict[str, Any]:
         """Of the config; empty if it has none."""
-        return self.raw._config._param_dict.get(name) or {}
+        return self.config.get(name) or {}
 
     @property
     def model(self) -> Any:
@@ -65,6 +99,12 @@ class Engine:
         return int(self.raw.skipped_steps)
 
     @property
+    def spans_nodes(self) -> bool:
+        """As ZeRO++ sees it: it has made groups for the exchanges within a node and between nodes."""
+        kinds = [name.partition("_")[0] for name in vars(self.raw).get("local_all_to_all_group") or ()]
+        return min(kinds.count("local"), kinds.count("global")) > 1
+
+    @property
     def is_pipeline(self) -> bool:
         return bool(self.raw.pipeline_parallelism)
 
@@ -82,7 +122,7 @@ class Engine:
 
     @property
     def config_sets_clipping(self) -> bool:
-        return "gradient_clipping" in self.raw._config._param_dict
+        return "gradient_clipping" in self.config
 
     @property
     def accumulation_steps(self) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..facts import OptimizerKind, Precision, Run
-from . import parallel, routing, seams
+from ..facts import MUON, Precision, Run
+from . import muon, parallel, routing, seams
 from .adapter import OptimizerAdapter
 from .bf16 import Bf16Adapter
 from .engine import Engine
@@ -75,19 +75,23 @@ def describe(adapter: OptimizerAdapter) -> Run:
         contiguous_gradients=bool(engine.zero_contiguous_gradients()),
         reduce_scatter=bool(engine.zero_reduce_scatter()),
         predivide=engine.gradient_predivide_factor() != 1,
-        optimizer="muon" if adapter.kind is OptimizerKind.MUON else name,
+        optimizer=MUON if muon.is_deepspeeds(adapter.engine.user_optimizer) else name.replace(MUON, f"other {MUON}"),
         pipeline=bool(engine.pipeline_parallelism),
         moe=bool(engine.has_moe_layers),
         tensor_parallel=parallel.tensor_parallel_size(adapter.engine) > 1,
         sequence_parallel=vars(engine).get("sequence_parallel_size", 1) > 1,
         routed_experts=not engine.has_moe_layers and engine.world_size > 1 and any(routing.expert_lists(engine.module)),
         framework=adapter.driver.facts if adapter.driver else None,
+        config=adapter.engine.config,
+        traits=frozenset(adapter.engine.traits),
+        first_rates=adapter.engine.first_rates(),
     )
 
 
 def is_still_true(run: Run, engine: Engine) -> bool:
     """Looks at the facts that a script can change while it trains."""
-    return run.accumulation_steps == engine.accumulation_steps and run.clipping == (engine.configured_clip_limit > 0)
+    now = engine.accumulation_steps, engine.configured_clip_limit > 0, engine.traits
+    return (run.accumulation_steps, run.clipping, run.traits) == now
 
 
 def forward_variables(launcher: Any, prefix: str) -> None:

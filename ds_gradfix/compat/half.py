@@ -48,11 +48,6 @@ class HalfAdapter(AbandoningAdapter):
         """Inside, the engine keeps this wrapper's state in the model's file, and looks for no ZeRO files."""
         return shadowed(self.engine.raw, bfloat16_enabled=lambda: False, zero_optimization=lambda: False)
 
-    def copy_weights_to_masters(self) -> None:
-        for piece in self.master_slices:
-            master = piece.of(piece.master)
-            master.copy_(piece.param.detach().reshape(master.shape))
-
     def whole_norm(self) -> float:
         """The scaled norm over all ranks' parts of the model, in DeepSpeed's notation: -1 if it is bad."""
         norm = parallel.global_norm(self.engine, self.step.gradients())

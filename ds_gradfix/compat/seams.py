@@ -98,12 +98,15 @@ class Seam(Generic[CallType, Adapter]):
         return Hook(self, function, only)
 
 
-# Building. The runtime plans at the first two, so only hooks on the optimizer's __init__ can run there.
+# Building. The runtime looks at the first three, and of these only the optimizer's __init__ can take hooks.
 ENGINE_INIT: Seam[Call, OptimizerAdapter] = Seam(Call, *_each((ENGINE, PIPELINE), "__init__"))
+MAKE_SCHEDULER: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("_configure_lr_scheduler"))
 OPTIMIZER_INIT: Seam[calls.Build, OptimizerAdapter] = Seam(calls.Build, *_each(_WRAPPERS, "__init__"))
 INIT_STATES: Seam[Call, OptimizerAdapter] = Seam(
     Call, *_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True)
 )
+BUILT: Seam[Call, OptimizerAdapter] = Seam(Call)  # the runtime opens it once the engine's __init__ has returned
+RELOAD_STATES: Seam[Call, Zero3Adapter] = Seam(Call, ZERO3.method("reload_states", optional=True))
 SAVE_CHECKPOINT: Seam[calls.Save, OptimizerAdapter] = Seam(calls.Save, ENGINE.method("save_checkpoint"))
 LOAD_CHECKPOINT: Seam[calls.Load, OptimizerAdapter] = Seam(calls.Load, ENGINE.method("load_checkpoint"))
 
@@ -150,6 +153,16 @@ ZERO3_ADD_TO_BUCKET: Seam[calls.OfParameter, Zero3Adapter] = Seam(
     calls.OfParameter, ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"), per_parameter=True
 )
 PARTITION_GRADS: Seam[calls.Partition, Zero3Adapter] = Seam(calls.Partition, ZERO3.method("partition_grads"))
+SET_GRADIENT: Seam[calls.SetGradient, Zero3Adapter] = Seam(
+    calls.SetGradient, ZERO3.method("set_local_grad_for_param", True), ZERO3.method("set_fp32_grad_for_param", True)
+)
+# Where a release orthogonalises for Muon, apart from CUT_PARTITION.
+MUON_UPDATE: Seam[Call, OptimizerAdapter] = Seam(
+    Call,
+    ZERO3.method("_apply_distributed_muon_update", optional=True),
+    ZERO3.method("_apply_muon_to_accumulated_grads", optional=True),
+    *_each((ZERO12, ZERO3), "_apply_muon_updates_cpu_offload", optional=True),
+)
 
 # The step, outermost first.
 MODEL_STEP: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("_take_model_step"))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from ..facts import Family
@@ -28,8 +29,50 @@ class Zero3Adapter(ZeroAdapter):
     @property
     def inner_optimizers(self) -> list[Any]:
         """Partial offload steps some sub-groups with a second optimizer."""
-        backup = vars(self.wrapper).get("backup_optimizer")
-        return [self.inner] if backup is None else [self.inner, backup]
+        return [self.inner] if self.backup is None else [self.inner, self.backup]
+
+    @property
+    def backup(self) -> Any:
+        return vars(self.wrapper).get("backup_optimizer")
+
+    def masters_of_backup(self) -> list[Any]:
+        places = self.wrapper.subgroup_to_device if self.backup is not None else {}
+        return [master for index, master in enumerate(self.masters()) if places.get(index, "cpu") != "cpu"]
+
+    def stepped_masters(self) -> Iterator[tuple[Any, dict[str, Any], Any]]:
+        """The two optimizers share all groups but the first."""
+        elsewhere = set(self.masters_of_backup())
+        for inner in self.inner_optimizers:
+            for group in inner.param_groups:
+                own = (master for master in group["params"] if (master in elsewhere) == (inner is self.backup))
+                yield from ((inner, group, master) for master in own)
+
+    def drop_secondary_copies(self) -> bool:
+        """Those of hpZ, which the next release of each parameter makes anew. Returns whether there were any."""
+        held = [param for param in self.engine.model.parameters() if vars(param).get("ds_secondary_tensor") is not None]
+        for param in held:
+            param.ds_secondary_tensor = None
+        return bool(held)
+
+    @contextmanager
+    def model_in_order_of_buffer(self) -> Iterator[None]:
+        """Inside, the wrapper takes the model for just the parameters of its flat buffer, in their order there."""
+        with shadowed(self.wrapper, module=SimpleNamespace(parameters=self.parameters)):
+            yield
+
+    def write_marks(self) -> list[int]:
+        """GatheredParameters writes to the whole on one rank, and then to the part on all."""
+        return [param._version + (param.ds_tensor._version << 32) for param in self.parameters()]
+
+    def edited_weight(self, piece: MasterSlice) -> Any:
+        """A small parameter stays gathered between steps, so a script can write to it as it is."""
+        param = piece.param
+        if param.ds_status.name != "AVAILABLE" or param.numel() != param.ds_numel:
+            return self.weight_of(piece)
+        return param.detach().reshape(-1).narrow(0, piece.param_start, piece.length)
+
+    def partition_group(self, index: int) -> Any:
+        return getattr(self.parameter_groups()[index][0], "ds_process_group", self.wrapper.dp_process_group)
 
     def rescaled(self, ratio: float) -> None:
         if hasattr(self.wrapper, "_loco_err_buf_update"):  # ZeRO++ keeps its quantization error scaled

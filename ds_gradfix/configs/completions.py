@@ -163,5 +163,8 @@ def _run(config: Config, release: str, chosen: dict[str, Any]) -> Run:
         reduce_scatter=bool(_setting(config, "zero_optimization.reduce_scatter", True)),
         predivide=_setting(config, "gradient_predivide_factor", 1) != 1,
         optimizer=optimizer,
+        config=config,
+        traits=None,
+        first_rates=(rate,) if is_number(rate := lookup(config, "optimizer.params.lr")) else (),
         **{fact: chosen[fact] for fact in MODEL_FACTS},
     )

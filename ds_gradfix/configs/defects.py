@@ -24,11 +24,12 @@ class Defect:
     needs_parallelism: bool  # MoE, a pipeline, or tensor or sequence parallelism that the config does not show
     repaired: bool
     remedy: str  # if not, what to do
+    needs_trait: bool = False  # something in the model or the script that no config shows; `occasion` says what
 
     @property
     def fails(self) -> bool:
         # Or every config on such a release would fail, for a kind of model that few train.
-        return not self.repaired and not self.needs_parallelism
+        return not (self.repaired or self.needs_parallelism or self.needs_trait)
 
 
 def find_defects(
@@ -57,6 +58,10 @@ def find_defects(
             occasion = f"the run uses {conditions_of({each.name: each for each in affects}.values())}" + (
                 occasion and f", and {occasion}"
             )
+        traits = [affected.trait for each in met for affected in each.affects]
+        if needs_trait := bool(traits) and all(traits):
+            shown = ", or ".join(dict.fromkeys(trait.value for trait in traits if trait))
+            occasion = shown + (occasion and f", and {occasion}")
         cases = conditions.cases(positions)
         defects.append(
             Defect(
@@ -66,14 +71,17 @@ def find_defects(
                 condition=in_words(cases),
                 depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
                 occasion=occasion,
+                needs_trait=needs_trait,
                 needs_parallelism=bool(cases) and not any(completions[index].plain_model for index in positions),
                 repaired=decision.state is State.ACTIVE,
                 remedy=_remedy(decision),
             )
         )
-    return sorted(
-        defects, key=lambda each: (each.needs_parallelism, not each.certain, each.repaired, bool(each.occasion))
-    )
+    return sorted(defects, key=_rank)
+
+
+def _rank(each: Defect) -> tuple[bool, ...]:
+    return each.needs_parallelism or each.needs_trait, not each.certain, each.repaired, bool(each.occasion)
 
 
 def _remedy(decision: Decision) -> str:

@@ -5,5 +5,6 @@ from .clip_limit import ClipLimit
 from .dead_parameters import DeadParameters
 from .handover import Handover
 from .outsiders import Outsiders
+from .script_traits import ScriptTraits
 
-WATCHERS = (Outsiders, DeadParameters, BadSteps, ClipLimit, Handover)
+WATCHERS = (Outsiders, DeadParameters, BadSteps, ClipLimit, Handover, ScriptTraits)

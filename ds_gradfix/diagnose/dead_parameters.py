@@ -11,6 +11,7 @@ from typing import Any
 from ..compat import parallel, seams
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call
+from ..compat.lazy import torch
 from ..compat.seams import Hooks
 from ..compat.tensors import any_nonzero, as_floats, checksum
 from ..facts import Run
@@ -22,6 +23,7 @@ from .probe import ProbingWatcher
 
 VERDICT_STEP = 20
 _TRACE_FROM_STEP = 3  # by now LoRA's A has its gradient, even after a first step with a learning rate of 0
+_TELLING_RATE = 1e-7  # from here on, a step of Adam changes an ordinary fp32 weight
 _FACTOR = re.compile(r"(?<![^._])(a|b|down|up)(?![^._])", re.IGNORECASE)
 
 
@@ -32,7 +34,7 @@ class _Sign(IntEnum):
     GRADIENT = 1
     WEIGHT = 2  # is not all zeros
     MOVED = 3
-    RATE_ROSE = 4
+    RATE_RISES = 4  # in the latest applied step
 
 
 class DeadParameters(ProbingWatcher):
@@ -89,7 +91,9 @@ class DeadParameters(ProbingWatcher):
             signs.add(_Sign.STEPPED)
             signs.update(sign for sign in (_Sign.GRADIENT, _Sign.WEIGHT, _Sign.MOVED) if next(values))
             if rate > self._rates.get(piece.param, rate):
-                signs.add(_Sign.RATE_ROSE)
+                signs.add(_Sign.RATE_RISES)
+            else:
+                signs.discard(_Sign.RATE_RISES)
             self._rates[piece.param] = rate
 
     def _after_step(self, step: Step) -> None:
@@ -108,8 +112,10 @@ class DeadParameters(ProbingWatcher):
         elif self._steps == VERDICT_STEP - 1 and self.probe is not None:
             self.probe.follow_graph()
         elif self._steps == VERDICT_STEP and self._suspects:
-            self._report_suspects()
-        return self._steps < VERDICT_STEP and bool(self._suspects)
+            self._report_silent()
+        if self._steps >= VERDICT_STEP and self._suspects:
+            self._report_stuck()
+        return bool(self._suspects)
 
     def detach(self) -> None:
         super().detach()
@@ -130,9 +136,11 @@ class DeadParameters(ProbingWatcher):
             self.probe = GraphTrace(self.adapter.engine.model, self.attempt, silent)
             self.probe.attach()
 
-    def _report_suspects(self) -> None:
+    def _report_silent(self) -> None:
+        """Afterwards, only those that have a gradient are still watched."""
         adapter = self.adapter
         if not self._applied:
+            self._suspects = {}
             lowest = adapter.lowest_loss_scale
             if lowest is None or adapter.loss_scale <= lowest:
                 hint = "Lower fp16's loss_scale, set it to 0 for a dynamic one, or use bf16."
@@ -144,17 +152,15 @@ class DeadParameters(ProbingWatcher):
         reached, ends = (self.probe.reached, self.probe.cuts()) if self.probe else (set(), {})
         anywhere = self.exchange(parallel.max_over_replicas, [param in reached for param in self._suspects])
         zeros = [
-            name for param, name in self._suspects.items() if self._signs[param] - {_Sign.RATE_ROSE} == {_Sign.STEPPED}
+            name for param, name in self._suspects.items() if self._signs[param] - {_Sign.RATE_RISES} == {_Sign.STEPPED}
         ]
         twins = _products_of_zeros(zeros)
         findings: dict[str, list[str]] = defaultdict(list)
         cuts: dict[str, list[str]] = defaultdict(list)
         for (param, name), was_reached in zip(self._suspects.items(), anywhere):
-            signs = self._signs[param]
-            if _Sign.GRADIENT in signs:
-                if _Sign.RATE_ROSE not in signs and self._applied > 1:  # a warm-up may not have got far yet
-                    findings[_STUCK].append(name)
-            elif was_reached:
+            if _Sign.GRADIENT in self._signs[param]:
+                continue
+            if was_reached:
                 if name in twins:
                     findings[_ALL_ZERO].append(name)
             elif self._in_merged_adapter(name):
@@ -164,9 +170,27 @@ class DeadParameters(ProbingWatcher):
                 findings[why].append(name)
                 cuts[why].append(place)
         for why, names in findings.items():
-            what = "no movement" if why is _STUCK else "no gradient"
             cut = f" The graph ends at {grouped(dict.fromkeys(cuts[why]))}." if why in cuts else ""
-            self.warn_for_stage(f"Trainable, but {what} in {VERDICT_STEP} steps: {grouped(names)}.{cut} {why}")
+            self.warn_for_stage(f"Trainable, but no gradient in {VERDICT_STEP} steps: {grouped(names)}.{cut} {why}")
+        super().detach()
+        self._suspects = {param: name for param, name in self._suspects.items() if _Sign.GRADIENT in self._signs[param]}
+
+    def _report_stuck(self) -> None:
+        """A warm-up may not have got far yet, so each is judged once its rate has stopped rising."""
+        stuck = [param for param in self._suspects if _Sign.RATE_RISES not in self._signs[param]]
+        if not stuck or self._applied < 2:
+            return
+        rates = torch.tensor([self._rates.get(param, 0.0) for param in stuck], device="cpu")
+        rate = float(self.exchange(parallel.reduce_over_replicas, rates, "MAX").max())
+        name = type(self.adapter.inner).__name__
+        why = (
+            f"They get gradients, but their learning rate is {rate:.3g}, too small to change them. Check their group."
+            if rate < _TELLING_RATE
+            else f"They get gradients at a rate of {rate:.3g}, and still the step of {name} does not change them. "
+            "Either its kernel does nothing, or the update is lost in rounding."
+        )
+        names = [self._suspects.pop(param) for param in stuck]
+        self.warn_for_stage(f"Trainable, but no movement in {self._steps} steps: {grouped(names)}. {why}")
 
     def _in_merged_adapter(self, name: str) -> bool:
         module = self.adapter.engine.model
@@ -177,7 +201,6 @@ class DeadParameters(ProbingWatcher):
         return False
 
 
-_STUCK = "They get gradients, but their learning rate is 0 or too small to change them. Check their parameter group."
 _ALL_ZERO = "They start at zero and multiply each other, as LoRA's A and B do. Initialise one of them randomly."
 _MERGED = "Their adapter is merged or disabled, so the forward passes it by. Call unmerge_adapter(), or enable it."
 

@@ -5,12 +5,15 @@ Where the order matters, a patch says so in `outside`, and a test holds this lis
 
 from importlib import import_module
 
+from .notices import NOTICES
 from .patch import Affected, Patch
 
-__all__ = ["PATCHES", "PATCH_NAMES", "Affected", "Patch"]
+__all__ = ["NOTICES", "PATCHES", "PATCH_NAMES", "WITH_PAGES", "Affected", "Patch"]
 
-PATCH_NAMES = (
+# Each has a module, a page and a module of scenarios of its name.
+WITH_PAGES = (
     "post-clip-norm",
+    "weight-edits",
     # Streams.
     "overlap-comm",
     "zero3-streams",
@@ -22,6 +25,12 @@ PATCH_NAMES = (
     "offload-accumulation",
     "stale-gradients",
     "bf16-norm-ranks",
+    "large-partition",
+    "muon-clipping",
+    "muon-scale",
+    "muon-reduction",
+    "muon-momentum",
+    "muon-skipped",
     "frozen-params",
     # Skipping, and the loss scale.
     "autocast-clip",
@@ -50,13 +59,26 @@ PATCH_NAMES = (
     "moe-bucket-scale",
     "moe-reduction",
     "zero3-predivide",
+    "head-norms",
+    # Rates.
+    "warmup-start",
+    "warmup-groups",
+    "partial-offload",
     # Building and loading.
     "sequence-parallel-groups",
     "init-step",
+    "fp32-buffers",
+    "reload-states",
     "resume-clip-limit",
+    "hpz-stale-copy",
+    "resume-masters",
+    "zero3-weights-load",
+    "universal-resume",
     # Reported only.
-    "muon-scale",
-    "muon-reduction",
     "sequence-parallel-scale",
 )
-PATCHES: tuple[Patch, ...] = tuple(import_module(f"{__name__}.{name.replace('-', '_')}").PATCH for name in PATCH_NAMES)
+PATCHES: tuple[Patch, ...] = (
+    *(import_module(f"{__name__}.{name.replace('-', '_')}").PATCH for name in WITH_PAGES),
+    *NOTICES,
+)
+PATCH_NAMES = tuple(patch.name for patch in PATCHES)

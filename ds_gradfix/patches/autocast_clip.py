@@ -54,10 +54,12 @@ PATCH = Patch(
             lambda run: run.family in ZERO_FAMILIES and run.autocast != "fp16",
             [seams.OPTIMIZER_INIT.on(drop_leaked_scaler, only=ZeroAdapter)],
             name="leaked scaler",
+            only_guards=True,
         ),
     ),
     occasion="this engine, or an earlier one in the process, uses torch_autocast in fp16",
     outside=(Job.DEFER_GROWTH,),
     needs=(Job.SKIP,),  # it takes over GradScaler's check
+    alters_resume="Adam's stored moments are far too small, so the next steps are too large. Use a short warm-up.",
     symptoms=(Symptom.LOSS_SCALE, Symptom.SCALE, Symptom.NORM),
 )

@@ -5,7 +5,7 @@ They keep a loss scale, are never asked to clear the gradients, and are left out
 
 from __future__ import annotations
 
-from ..compat import seams
+from ..compat import masters, seams
 from ..compat.call import Call
 from ..compat.calls import (
     Load,
@@ -43,7 +43,7 @@ def load_state(load: Load, adapter: HalfAdapter) -> object:
             "This checkpoint has no optimizer state, as stock leaves it out. The optimizer starts afresh."
         )
     if load.found_checkpoint(result) and not any(found):
-        adapter.copy_weights_to_masters()
+        masters.follow_weights(adapter)
     return result
 
 

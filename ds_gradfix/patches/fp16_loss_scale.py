@@ -45,5 +45,6 @@ PATCH = Patch(
             [seams.BACKWARD.on(scale_gradients, only=HalfAdapter), seams.SCALE_LOSS.on(scale_value, only=HalfAdapter)],
         ),
     ),
+    alters_resume="Adam's stored moments are far too small, so the next steps are too large. Use a short warm-up.",
     symptoms=(Symptom.LOSS_SCALE,),
 )

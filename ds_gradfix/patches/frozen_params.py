@@ -155,19 +155,17 @@ def hold_frozen_slices(step: InnerStep, adapter: OptimizerAdapter) -> object:
 
 @contextmanager
 def _held_still(adapter: OptimizerAdapter, memory: _Frozen, elementwise: bool) -> Iterator[None]:
-    groups = [(inner, group) for inner in adapter.inner_optimizers for group in inner.param_groups]
     with ExitStack() as stack:
-        for inner, group in groups:
-            for master in [each for each in group["params"] if each in memory.slices]:
-                spans = holding.spans_of(memory.slices[master])
-                if elementwise and master.grad is not None:
-                    make_first_state(inner, group, master)  # or weight decay would leave its trace in it
-                if elementwise and master.grad is not None and memory.large:
-                    stepped, edges = holding.around(spans, master.numel())
-                    stack.enter_context(holding.put_back_afterwards(master, edges, inner))
-                    stack.enter_context(stepping_only(inner, group, master, stepped))
-                else:
-                    stack.enter_context(holding.put_back_afterwards(master, spans, inner, on_host=memory.large))
+        for inner, group, master in [each for each in adapter.stepped_masters() if each[2] in memory.slices]:
+            spans = holding.spans_of(memory.slices[master])
+            if elementwise and master.grad is not None:
+                make_first_state(inner, group, master)  # or weight decay would leave its trace in it
+            if elementwise and master.grad is not None and memory.large:
+                stepped, edges = holding.around(spans, master.numel())
+                stack.enter_context(holding.put_back_afterwards(master, edges, inner))
+                stack.enter_context(stepping_only(inner, group, master, stepped))
+            else:
+                stack.enter_context(holding.put_back_afterwards(master, spans, inner, on_host=memory.large))
         yield
 
 

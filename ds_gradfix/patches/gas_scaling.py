@@ -12,7 +12,7 @@ from ..compat.calls import (
     Backward,
     OutputGradient,
 )
-from ..facts import Job, Symptom
+from ..facts import Job, Symptom, Trait
 from .patch import Affected, Patch
 
 # Shared by all engines, since one engine's loss can pass through another's output. Autograd has its own threads.
@@ -28,10 +28,15 @@ def divide_once(backward: Backward, adapter: OptimizerAdapter) -> object:
         backward.loss = backward.loss.float() / steps
         backward.acted()
     backward.divides = False
+    with engine.without_division_override():
+        return mark_backward(backward, adapter)
+
+
+def mark_backward(backward: Backward, adapter: OptimizerAdapter) -> object:
+    """Its loss is divided as far as it should be, so no engine that it passes through may divide again."""
     _backwards_under_way.append(backward)
     try:
-        with engine.without_division_override():
-            return backward.proceed()
+        return backward.proceed()
     finally:
         _backwards_under_way.remove(backward)
 
@@ -50,6 +55,14 @@ PATCH = Patch(
             "gradient accumulation",
             lambda run: run.accumulation_steps > 1,
             [seams.BACKWARD.on(divide_once), seams.OUTPUT_GRADIENT.on(leave_divided_gradient)],
+        ),
+        Affected(
+            (">=0.18.3",),
+            "a loss that passes through a second engine that accumulates",
+            lambda run: run.accumulation_steps == 1,
+            [seams.BACKWARD.on(mark_backward)],
+            name="second engine",
+            trait=Trait.OTHER_ENGINE,
         ),
     ),
     occasion="the run uses Trainer, no_sync, a pipeline, or a loss term from outside the forward",

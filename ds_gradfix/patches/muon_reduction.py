@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from ..facts import Family, OptimizerKind
-from .patch import Affected, Patch
+from ..facts import Family
+from .muon_in_step import affecting, muon_patch
 
-PATCH = Patch(
-    name="muon-reduction",
-    summary="Muon orthogonalises a gradient that is only partly reduced, for each matrix that spans two ranks.",
-    affects=(
-        Affected(
-            (">=0.17.6,<=0.19.2",),
-            "Muon under ZeRO-1/2 with reduce_scatter",
-            lambda run: run.kind is OptimizerKind.MUON and run.family is Family.ZERO12 and run.reduce_scatter,
-        ),
+PATCH = muon_patch(
+    "muon-reduction",
+    "Muon orthogonalises a gradient that is only partly reduced, for each matrix that spans two ranks.",
+    affecting(
+        ">=0.17.6,<=0.19.2",
+        "Muon under ZeRO-1/2 with reduce_scatter",
+        lambda run: run.family is Family.ZERO12 and run.reduce_scatter,
     ),
-    workaround='Set "reduce_scatter": false, or use DeepSpeed 0.20.3. Either way set "gradient_clipping": 0.',
 )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..compat.calls import EngineBuild
 from ..compat.seams import Hooks
-from ..facts import OLDEST_RELEASE, Job, Run, Stack, Symptom, may_be_within, tested_releases, within
+from ..facts import OLDEST_RELEASE, Job, Run, Stack, Symptom, Trait, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
 
@@ -23,6 +25,12 @@ class Affected:
     name: str = ""  # where a patch has several; its scenarios say which one they prove
     exact: bool = False  # the hooks fit only these releases' code, so no neighbour gets them, and `enable` does not
     libraries: tuple[str, ...] = ()  # for a defect between DeepSpeed and a framework, such as "accelerate<1.8"
+    trait: Trait | None = None  # what the model or the script must show as well
+    only_guards: bool = False  # most runs that meet it were right on stock too, so `alters_resume` is not for them
+
+    def is_met_by(self, run: Run) -> bool:
+        """A config alone does not rule out a trait."""
+        return self.when(run) and (self.trait is None or run.traits is None or self.trait in run.traits)
 
     def fits(self, stack: Stack | None) -> bool:
         """None is for a run whose stack is not known."""
@@ -44,6 +52,11 @@ class Patch:
     outside: tuple[Job, ...] = ()  # on a shared seam, its hooks must run around those that do these
     needs: tuple[Job, ...] = ()  # it is unsafe if a patch that does one of these is disabled
     symptoms: tuple[Symptom, ...] = ()  # how the audit sees the defect
+    opt_in: bool = False  # it is off, and silent, unless `enable` lists it
+    alters_resume: str = ""  # what changes for a run that goes on from stock's checkpoint, in one sentence
+    on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases
+    # It stands around the engine's __init__, so only the release and the settings decide on it.
+    around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None
 
     @property
     def repairs(self) -> bool:
@@ -66,7 +79,7 @@ class Patch:
         return in_words(self.affects)
 
     def needed(self, run: Run) -> bool:
-        return any(each.covers(run.release) and each.fits(run.stack) and each.when(run) for each in self.affects)
+        return any(each.covers(run.release) and each.fits(run.stack) and each.is_met_by(run) for each in self.affects)
 
 
 def in_words(affects: Iterable[Affected]) -> str:

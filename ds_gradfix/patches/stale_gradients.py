@@ -9,9 +9,7 @@ from typing import Any
 
 from ..compat import seams
 from ..compat.call import Call
-from ..compat.calls import (
-    Partition,
-)
+from ..compat.calls import Partition, SetGradient
 from ..compat.zero3 import Zero3Adapter
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family, Job, Symptom
@@ -67,6 +65,16 @@ def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
     return start_afresh(step, adapter)
 
 
+def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
+    """What the step would do for this parameter is done now, so that it does not overwrite the script's value."""
+    fresh, param = edit.memory(_Fresh), edit.param
+    if fresh and param.requires_grad and not adapter.offloads:
+        fresh.setdefault(id(param), True)
+    elif fresh and param.requires_grad and adapter.at_boundary and not fresh.get(id(param)):
+        adapter.hand_in_zeros([param])
+    return edit.proceed()
+
+
 def start_afresh(call: Call, adapter: Zero3Adapter) -> object:
     call.memory(_Fresh).clear()
     return call.proceed()
@@ -84,6 +92,7 @@ PATCH = Patch(
                 seams.OPTIMIZER_STEP.on(clear_unwritten_slices, only=Zero12Adapter),
                 seams.PARTITION_GRADS.on(overwrite_only_first),
                 seams.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
+                seams.SET_GRADIENT.on(keep_scripts_gradient),
                 seams.ZERO_GRAD.on(start_afresh, only=Zero3Adapter),
             ],
         ),

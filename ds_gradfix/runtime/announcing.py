@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .. import messages
+from ..audit import state_file
+from ..compat import checkpoints
+from ..compat.adapter import OptimizerAdapter
+from ..compat.calls import Load
 from ..diagnose.clip_limit import describe_limit
 from ..facts import is_tested
 from ..plan import Decision, State
 from ..version import __version__
-from .state import EngineState
+from .state import EngineState, state_of
 
 
 def announce(state: EngineState) -> None:
@@ -25,6 +29,22 @@ def announce(state: EngineState) -> None:
     if not is_tested(run.release):
         messages.warn(f"DeepSpeed {run.release} has not been tested with this plugin. Run `ds-gradfix verify` once.")
     warn_of_unrepaired(state)
+
+
+def around_load(load: Load, adapter: OptimizerAdapter) -> object:
+    """Says once what the repairs change for a run that stock DeepSpeed has begun."""
+    result, state, told = load.proceed(), state_of(adapter.engine.raw), load.memory(set[str])
+    folder = checkpoints.folder_of_load(load, result)
+    if state is None or folder is None or load.module_only or not load.with_optimizer:
+        return result
+    active = (each for each in state.decisions if each.state is State.ACTIVE and each.patch.alters_resume)
+    altering = (each.patch for each in active if not all(affected.only_guards for affected in each.affects))
+    changes = [f"{patch.alters_resume} ({patch.name})" for patch in altering]
+    if (news := [each for each in changes if each not in told]) and state_file.may_be_stocks(folder):
+        told.update(news)
+        headline = "No sign shows that this checkpoint was trained with the plugin's repairs. If it was not, then:"
+        adapter.engine.warn("\n  ".join([headline, *news]))
+    return result
 
 
 def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> None:

@@ -6,18 +6,21 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 from .. import messages
-from ..compat import engines, seams
+from ..compat import engines, seams, traits
+from ..compat.calls import EngineBuild
 from ..compat.engine import Engine
 from ..compat.lazy import compile_check
 from ..plan import State, uniform_plan
 from ..settings import Settings
 from ..version import __version__
 from . import announcing, linking
-from .dispatch import Function
+from .dispatch import Function, reach
 from .installing import Installer
 from .replacements import Replacements
 from .roll_call import RollCall
@@ -37,6 +40,7 @@ class Builder:
             replacements,
             {
                 seams.ENGINE_INIT: self._around_engine_init,
+                seams.MAKE_SCHEDULER: self._before_scheduler,
                 seams.OPTIMIZER_INIT: self._around_optimizer_init,
                 seams.FORWARD: self._around_forward,
                 seams.BACKWARD: self._following_facts,
@@ -57,15 +61,27 @@ class Builder:
             if not self._replacements.live or _engine_being_built.get() is raw:  # a subclass calls its base
                 return original(raw, *args, **kwargs)
             state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements)
-            token = _engine_being_built.set(raw)
-            try:
+            engine, build = Engine(raw), EngineBuild((), None, MethodType(original, raw), args, kwargs)
+            engine.traits.update(traits.of_arguments(build))
+            with ExitStack() as stack:
+                stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
+                for around in filter(None, (patch.around_build for patch in linking.patches_for_any_run(state))):
+                    stack.enter_context(around(build))
                 original(raw, *args, **kwargs)
-            finally:
-                _engine_being_built.reset(token)
-            if (engine := Engine(raw)).user_optimizer is not None:
+            if engine.user_optimizer is not None:
+                traits.note_built(engine)
                 self._finish(engine, state)
 
         return __init__
+
+    def _before_scheduler(self, original: Function, dispatch: Function) -> Function:
+        @functools.wraps(original)
+        def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if state_of(raw) is not None:
+                Engine(raw).first_rates()
+            return original(raw, *args, **kwargs)
+
+        return method
 
     def _around_optimizer_init(self, original: Function, dispatch: Function) -> Function:
         """Plans as soon as the family is known, because some patches act while the wrapper is built."""
@@ -90,8 +106,9 @@ class Builder:
             state.roll_call_hooks = [seams.MODEL_STEP.on(roll_call.before_step)]
         self._states.add(state)
         self.latest = weakref.ref(engine.raw)
-        if state.adapter is None and not engines.has_wrapper(engine) and (adapter := engines.adapter_for(engine)):
-            linking.make_plan(state, adapter)
+        adapter = state.adapter or (None if engines.has_wrapper(engine) else engines.adapter_for(engine))
+        if adapter is not None:
+            linking.make_plan(state, adapter)  # a wrapper's is made again, as the traits are known only now
         if state.adapter is None:
             what = engines.name_of_wrapper(engine)
             state.decisions = uniform_plan(State.UNSUPPORTED, f"{what} is not covered")
@@ -99,6 +116,7 @@ class Builder:
             return messages.warn_or_raise(text, state.settings.strict)
         state.adapter.engine.count_as_training()
         announcing.announce(state)
+        reach(seams.BUILT, state)
         linking.start_training(state)
         self.installer.wrap(state.chains)
 

@@ -48,6 +48,11 @@ def function_dispatcher(seam: Seam[Any, Any], replacements: Replacements, origin
     return dispatch
 
 
+def reach(seam: Seam[Any, Any], state: EngineState) -> None:
+    """Opens a seam that holds no code of DeepSpeed's."""
+    run_chain(seam.call, state.chains.get(seam, ()), state.adapter, lambda: None, (), {})
+
+
 def open_inner_seams(step: Call, adapter: OptimizerAdapter) -> object:
     """Switches on the seams that exist only inside an optimizer step."""
     state = state_of(adapter.engine.raw)

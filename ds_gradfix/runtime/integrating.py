@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import run_chain
 from ..compat.seams import Seam
 from ..integrations import Integration
 from ..plan import jobs_disabled, repairs_nothing
 from ..settings import Settings
+from .dispatch import reach
 from .replacements import Replacements
 from .state import EngineState, adapter_of, state_of
 
@@ -45,5 +45,5 @@ class IntegrationHost:
     def reach(self, seam: Seam[Any, Any], engine: Any) -> None:
         state = state_of(engine)
         if state is not None and state.adapter is not None and state.adapter.engine.raw is engine:
-            run_chain(seam.call, state.chains.get(seam, ()), state.adapter, lambda: None, (), {})
+            reach(seam, state)
             self.follow_facts(state)

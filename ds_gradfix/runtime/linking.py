@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..audit import Audit
-from ..compat import engines
+from ..compat import engines, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Chain, HookContext
 from ..compat.seams import Hooks, Seam
 from ..diagnose import WATCHERS
 from ..facts import Job, Run
-from ..patches.patch import hooks_of
+from ..patches.patch import Patch, hooks_of
 from ..plan import State, jobs_disabled, plan
 from ..step import Listener, Phase
 from ..step.rules import RULES
+from . import announcing
 from .dispatch import open_inner_seams
 from .state import KEY, EngineState
 
@@ -25,6 +26,12 @@ def make_plan(state: EngineState, adapter: OptimizerAdapter) -> None:
     run = engines.describe(adapter)
     state.adapter, state.run, state.decisions = adapter, run, plan(run.release, run, state.settings)
     link(state)
+
+
+def patches_for_any_run(state: EngineState) -> list[Patch]:
+    """Those that the release and the settings allow."""
+    decisions = plan(engines.running_release(), None, state.settings)
+    return [each.patch for each in decisions if each.state is State.PENDING]
 
 
 def start_training(state: EngineState) -> None:
@@ -49,21 +56,26 @@ def start_training(state: EngineState) -> None:
 def link(state: EngineState) -> None:
     adapter, run = state.adapter, state.run
     assert adapter is not None and run is not None
-    chains: dict[Seam[Any, Any], Chain] = {}
-    for owner, hooks in _outermost_first(state, adapter, run):
-        context = state.contexts.setdefault(owner, HookContext(owner, state.settings))
-        for seam, function, only in hooks:
-            if isinstance(adapter, only):
-                chains[seam] = (*chains.get(seam, ()), (function, context))
-    state.chains = chains
+    state.chains = _chains_of(state, _outermost_first(state, adapter, run))
+    adapter.muon_in_step = seams.MUON_UPDATE in state.chains
     for router in adapter.engine.routers:
         vars(router)[KEY] = state
+
+
+def _chains_of(state: EngineState, hooks_by_owner: Iterable[tuple[str, Hooks]]) -> dict[Seam[Any, Any], Chain]:
+    chains: dict[Seam[Any, Any], Chain] = {}
+    for owner, hooks in hooks_by_owner:
+        context = state.contexts.setdefault(owner, HookContext(owner, state.settings))
+        for seam, function, only in hooks:
+            if isinstance(state.adapter, only):
+                chains[seam] = (*chains.get(seam, ()), (function, context))
+    return chains
 
 
 def _outermost_first(state: EngineState, adapter: OptimizerAdapter, run: Run) -> Iterator[tuple[str, Hooks]]:
     yield "roll call", state.roll_call_hooks
     yield from ((type(watcher).__name__, watcher.outer_hooks()) for watcher in state.watchers)
-    yield "runtime", [adapter.step_seam.on(open_inner_seams)]
+    yield "runtime", [adapter.step_seam.on(open_inner_seams), seams.LOAD_CHECKPOINT.on(announcing.around_load)]
     yield "adapter", adapter.outer_hooks()
     yield from (
         (each.patch.name, hooks_of(each.affects, run)) for each in state.decisions if each.state is State.ACTIVE

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from ds_gradfix.facts import within
-from ds_gradfix.patches import PATCHES, Affected, Patch
+from ds_gradfix.patches import NOTICES, PATCHES, Affected, Patch
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome
 from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, STACK_SCENARIOS
 
 from .fingerprint import fingerprint
 
-OF_DEEPSPEED = [patch for patch in PATCHES if not patch.libraries]  # the others are in the matrix of stacks
+# The others are in the matrix of stacks, or need a GPU.
+OF_DEEPSPEED = [patch for patch in PATCHES if patch.on_cpu and not patch.libraries]
 CONTROL = "control"  # in place of a patch's name, for the healthy runs
 
 REPAIRED, NOT_AFFECTED, REPORTED, COULD_NOT_RUN, FAILED = (
@@ -48,6 +49,8 @@ Results = dict[str, Row]  # by scenario id
 
 
 def patched_verdict(outcome: Outcome) -> str:
+    if outcome.verdict == "right" and outcome.reported:
+        return "false alarm"
     warned = outcome.verdict == "wrong" and outcome.reported and outcome.warnings
     return "warned" if warned else outcome.verdict
 
@@ -157,18 +160,44 @@ def passed(results: dict[str, Results]) -> list[str]:
     return sorted((each for each in whole if not any(map(is_failure, results[each].values()))), key=Version)
 
 
+def _notice_row(patch: Patch) -> str:
+    unmeasured = "" if patch.on_cpu else " This is read from upstream's fix, as it needs GPUs."
+    return f"| `{patch.name}` | {patch.summary}{unmeasured} | {_where(patch)} | {patch.workaround} |"
+
+
+def _by_release(results: dict[str, Results]) -> list[str]:
+    """Newest first, each release by how it differs from the one above it."""
+    lines, above = ["| Release | Also wrong here | No longer wrong here | Code |", "|---|---|---|---|"], None
+    for release, rows in results.items():
+        cells = {name: cell(rows_of(name, rows)) for name in (*(each.name for each in OF_DEEPSPEED), CONTROL)}
+        # Where stock stops with an error, the declaration stands in for the measurement.
+        declared = {each.name for each in OF_DEEPSPEED if within(release, *each.releases)}
+        wrong = [
+            name + f" ({FAILED})" * (found == FAILED)
+            for name, found in cells.items()
+            if found not in (NOT_AFFECTED, COULD_NOT_RUN) or (found == COULD_NOT_RUN and name in declared)
+        ]
+        new, gone = (
+            [each for each in one if each not in other] for one, other in ((wrong, above or []), (above or [], wrong))
+        )
+        codes = ", ".join(sorted({row.code or "earlier" for row in rows.values()}))
+        lines.append(f"| {release} | {', '.join(new)} | {', '.join(gone)} | {codes} |")
+        above = wrong
+    return lines
+
+
 def render_page(results: dict[str, Results]) -> str:
+    own = [patch for patch in PATCHES if not patch.libraries and patch not in NOTICES]
     lines = [
         "# Patches",
         "",
         "<!-- Written by scripts/matrix.py from the patches' declarations and results/. -->",
         "",
-        "| | Patch | Without it | Releases and runs |",
-        "|---|---|---|---|",
-    ]
-    for number, patch in enumerate(OF_DEEPSPEED, 1):
-        lines.append(f"| {number} {_row(patch)}")
-    lines += [
+        "`ds-gradfix check CONFIG` picks from these tables what concerns your release and your run.",
+        "",
+        "| Patch | Without it | Releases and runs |",
+        "|---|---|---|",
+        *map(_row, own),
         "",
         "## Between a framework and DeepSpeed",
         "",
@@ -178,21 +207,21 @@ def render_page(results: dict[str, Results]) -> str:
         "|---|---|---|",
         *(_row(patch) for patch in PATCHES if patch.libraries),
         "",
-        "## Compatibility",
+        "## Named, and not repaired",
         "",
-        "Measured on CPU ranks; [docs/verification.md](../docs/verification.md) has the method. The columns are the",
-        "numbered patches, and H is the healthy controls. Code is the fingerprint of the plugin that the row was",
-        "measured with, and `python scripts/matrix.py --stale` says whether that is the present one.",
+        "A run that meets one of these gets a warning, which `strict` makes an error and `disable=NAME` turns off.",
         "",
-        ", ".join(f"`{mark}` {meaning}" for meaning, mark in MARKS.items()) + ".",
+        "| Name | What happens | Releases and runs | What to do |",
+        "|---|---|---|---|",
+        *map(_notice_row, NOTICES),
         "",
-        "| Release | " + " | ".join(map(str, range(1, len(OF_DEEPSPEED) + 1))) + " | H | Code |",
-        "|---" * (len(OF_DEEPSPEED) + 3) + "|",
+        "## What is wrong on my release",
+        "",
+        "The first row lists all that is wrong on the newest release, and each further row says how its release differs",
+        "from the one above. [docs/verification.md](../docs/verification.md) has the method. Code is the fingerprint of",
+        "the plugin that the row was measured with, and `python scripts/matrix.py --stale` says whether that is the",
+        "present one.",
+        "",
+        *_by_release(results),
     ]
-    for release, rows in results.items():
-        names = [*(patch.name for patch in OF_DEEPSPEED), CONTROL]
-        codes = ", ".join(sorted({row.code or "earlier" for row in rows.values()}))
-        lines.append(
-            f"| {release} | " + " | ".join(MARKS[cell(rows_of(name, rows))] for name in names) + f" | {codes} |"
-        )
     return "\n".join(lines) + "\n"

@@ -8,8 +8,10 @@ from dataclasses import MISSING, fields, replace
 from math import inf, nan
 from typing import Any
 
+from ds_gradfix.compat.schedules import WARMUPS
 from ds_gradfix.facts import within
-from ds_gradfix.verify.harness.outcome import LOUD, Outcome
+from ds_gradfix.patches import NOTICES
+from ds_gradfix.verify.harness.outcome import LOUD, Outcome, Problem
 from ds_gradfix.verify.harness.plugin import AUDITED
 from ds_gradfix.verify.replay.case import Case, Fault
 from ds_gradfix.verify.replay.trial import run_trial
@@ -17,6 +19,8 @@ from ds_gradfix.verify.scenarios import CLIP
 
 from .matrix import patched_verdict
 
+# A notice would excuse whatever else is wrong in its run.
+SEARCHED = {**AUDITED, "disable": [each.name for each in NOTICES]}
 _SECONDS = 30
 _LAYERS = ("stem", "early", "optional", "middle", "head")
 _FAULTY = ("stem.bias", "early.weight", "optional.weight", "middle.bias", "head.weight")
@@ -51,7 +55,7 @@ def _draw(chance: random.Random, seed: int) -> Case:
         element=chance.choice((0, -1)),
         micro=sometimes(0.5, *range(accumulation)) if split != "pipeline" else None,
     )
-    return Case(
+    case = Case(
         stage=chance.choice((0, 0, 1, 1, 2, 2, 3, 3)),
         precision=chance.choice(("fp32", "fp16", "bf16")),
         fused=chance.random() < 0.4,
@@ -80,7 +84,7 @@ def _draw(chance: random.Random, seed: int) -> Case:
         checkpointing=sometimes(0.2, "reentrant", "nonreentrant"),
         fault=sometimes(0.35, fault),
         zero_loss_at=sometimes(0.08, 0, 2),
-        resume_at=sometimes(0.15, 2),
+        resume_at=sometimes(0.35, 2),
         resume_clip=chance.choice((None, CLIP / 2)),
         zero=options(
             reduce_bucket_size=(16, 100, 1000),
@@ -94,6 +98,12 @@ def _draw(chance: random.Random, seed: int) -> Case:
         config=options(gradient_predivide_factor=(2.0, 3.0), prescale_gradients=(True,)),
         **({split: 2} if split else {}),  # type: ignore[arg-type]
     )
+    if case.resume_at:
+        load = sometimes(0.6, "weights", "module", "universal", otherwise="whole")
+        case = replace(case, load=load, earlier_tag=chance.random() < 0.3, saved_ranks=sometimes(0.3, 1, 2, 3))
+        case = replace(case, optimizer="adam") if load == "universal" else case
+    scheduler = sometimes(0.3, *WARMUPS, "inherited")
+    return replace(case, scheduler=scheduler, edit_at=sometimes(0.25, 0, 1, 2, 3), edit=chance.choice(("set", "swap")))
 
 
 def is_valid(case: Case, release: str) -> bool:
@@ -128,6 +138,22 @@ def is_valid(case: Case, release: str) -> bool:
         # ZeRO reduces in the order of use, so all ranks must use the same layers.
         case.unused == "rank" and (not whole_gradients or case.offload),
     )
+    return not any(refused) and _can_resume(case, release)
+
+
+def _can_resume(case: Case, release: str) -> bool:
+    split, resized = case.pipeline or case.experts or case.tensor_parallel, case.saved_ranks not in (None, case.ranks)
+    bf16_optimizer = case.precision == "bf16" and case.stage == 0 and within(release, "<0.17.6")
+    bf16_optimizer |= (case.precision, case.stage, case.accumulation_dtype) == ("bf16", 1, "fp32")
+    refused = (
+        case.saved_ranks is not None and (split or case.saved_ranks == case.ranks),
+        resized and case.load == "whole" and (case.stage or bf16_optimizer),
+        resized and case.stage == 3 and case.load != "universal" and within(release, ">=0.19.9"),
+        # The converter takes ZeRO's Adam state, and nothing that is frozen or split.
+        case.load == "universal" and (split or not case.stage or case.optimizer != "adam" or case.frozen),
+        case.load == "universal" and within(release, "<0.14.5" if case.stage == 3 else "<0.14.1"),
+        case.scheduler == "inherited" and within(release, "<0.17.2"),  # see default-max-rate
+    )
     return not any(refused)
 
 
@@ -136,13 +162,22 @@ def classify(case: Case) -> tuple[str, Outcome]:
 
     The live audit is a second judge, at every step. Where only that objects, the run is "accused".
     """
-    outcome = run_trial(case, AUDITED, seconds=_SECONDS)
+    outcome = run_trial(case, SEARCHED, seconds=_SECONDS)
+    if outcome.verdict == "right" and _must_not_show_resume(case):
+        unbroken = run_trial(replace(case, resume_at=None, load="whole"), SEARCHED, seconds=_SECONDS)
+        if unbroken.verdict == "right" and unbroken.digest != outcome.digest:
+            outcome.problems.append(Problem("update", "the run does not end on the bits of one that never stopped"))
     if outcome.verdict == "right":
         return "accused" if outcome.findings or outcome.audit_failed else "right", outcome
     if outcome.verdict in LOUD:
         stock = run_trial(case, None, seconds=_SECONDS)
         return "stock fails too" if stock.verdict in LOUD else "broken by the plugin", outcome
     return "warned of" if patched_verdict(outcome) == "warned" else "silent", outcome
+
+
+def _must_not_show_resume(case: Case) -> bool:
+    same_run = case.saved_ranks is None and case.resume_clip is None
+    return case.resume_at is not None and case.load in ("whole", "universal") and same_run
 
 
 def shrink(case: Case, release: str, still_fails: Callable[[Case], bool]) -> Case:

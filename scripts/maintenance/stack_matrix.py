@@ -34,7 +34,9 @@ def patched_verdict(stock: Outcome, patched: Outcome) -> str:
         return patched.verdict
     if patched.warnings:
         return "false alarm"
-    return "changed" if stock.verdict == "right" and stock.digest != patched.digest else "right"
+    # Where every step is clipped, a gradient that is too small gives the same update but for its last bits.
+    changed = stock.verdict == "right" and stock.digest != patched.digest and not patched.acted.get("double-division")
+    return "changed" if changed else "right"
 
 
 def measure(scenario: Scenario, stack: Stack, results: Results) -> tuple[Row, Outcome]:

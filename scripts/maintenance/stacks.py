@@ -17,7 +17,7 @@ from .releases import cache_folder, install_aside, install_release, put_first_on
 
 LIST = Path(__file__).resolve().parents[2] / "patches" / "stacks.csv"
 # transformers refuses to be imported beside other versions of these.
-_COMPANIONS = {"tokenizers": False, "huggingface-hub": True}  # whether it needs its dependencies too
+_COMPANIONS = {"tokenizers": False, "numpy": False, "huggingface-hub": True}  # whether it needs its dependencies too
 # They are too new for an old transformers, which imports them if it finds them.
 _HIDDEN = ("datasets", "kernels", "trl")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from typing import Any, NamedTuple, Optional
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Optional
 import torch
 
 from ...compat.lazy import accelerator as device_interface
+from ...facts import within
 from ..harness.ranks import scratch_folder
 from . import workload
 from .job import MICRO_BATCH, FrameworkJob
@@ -92,8 +94,20 @@ def _with_trainer(job: FrameworkJob, config: Config, model: Any, save: bool, res
         insist_on_deepspeed(arguments)
     kind = job.subclass(InOrder) if job.subclass else InOrder
     trainer = kind(model=model, args=arguments, train_dataset=workload.rows(job), callbacks=[Stop()] * save)
+    if config is None:
+        _mend_ddp(trainer)
     trainer.train(resume_from_checkpoint=str(scratch_folder() / f"checkpoint-{job.resume_at}") if resume else None)
     return Trained(model, trainer.model_wrapped, trainer.state.global_step, trainer)
+
+
+def _mend_ddp(trainer: Any) -> None:
+    """DDP stands for the truth, and Trainer has had faults of its own there."""
+    import transformers
+
+    if within(transformers.__version__, ">=4.46,<4.47"):  # it steps after micro-batches that it has not reduced
+        trainer.accelerator.no_sync = lambda model: contextlib.nullcontext()
+    if within(transformers.__version__, ">=5.2,<5.5"):  # it has accelerate divide the averaged loss again
+        trainer.accelerator.gradient_accumulation_steps = 1
 
 
 def _with_accelerate(job: FrameworkJob, config: Config, model: Any, save: bool, resume: bool) -> Trained:

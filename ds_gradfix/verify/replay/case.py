@@ -41,6 +41,8 @@ class Case:
     groups: int = 1
     clip: float = 0.0
     scale_window: int | None = None  # fp16: None for a static loss scale
+    # None for the script's own. Or one of DeepSpeed's Warmup schedulers, or "inherited" for WarmupLR without rates.
+    scheduler: str | None = None
 
     accumulation: int = 1
     # auto: the engine counts.  manual: set_gradient_accumulation_boundary.  no_sync: its context manager.
@@ -73,6 +75,11 @@ class Case:
     zero_loss_at: int | None = None
     resume_at: int | None = None  # save, build a new engine and load before this step
     resume_clip: float | None = None
+    load: str = "whole"  # or weights (without the optimizer's state), module (that alone), or universal
+    earlier_tag: bool = False  # a later checkpoint stands beside the one that is loaded
+    saved_ranks: int | None = None  # the world size until the resume
+    edit_at: int | None = None  # the script writes to some weights before this step
+    edit: str = "set"  # or swap, which puts the weights back as an EMA does
     earlier_engine: Case | None = None  # built first, in the same process
 
     zero: Mapping[str, Any] = field(default_factory=dict)  # merged into zero_optimization
@@ -143,6 +150,8 @@ class Case:
             config["fp16"] = dict(
                 enabled=True, initial_scale_power=power, loss_scale_window=self.scale_window, hysteresis=1
             )
+        if self.load == "universal" and step:
+            config["checkpoint"] = {"load_universal": True}
         if self.accumulation_dtype:
             config["data_types"] = {"grad_accum_dtype": self.accumulation_dtype}
         if self.communication_dtype:

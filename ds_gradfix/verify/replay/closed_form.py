@@ -12,10 +12,6 @@ from ..harness.ranks import RanksFailed, run_ranks
 from .case import Case
 
 _SIZE = 12
-# Muon's five Newton-Schulz steps bring the singular values only to between 0.7 and 1.2.
-_MUON_TOLERANCE = 0.35
-HAS_MUON = (">=0.17.6",)
-MUON = {"optimizer": {"type": "Muon", "params": {"lr": 1.0, "weight_decay": 0.0}}}
 WHOLE_GRADIENTS = {"reduce_scatter": False, "reduce_bucket_size": 1000}
 
 Measured = tuple[Any, Any, Any, float]  # the engine, its update, the right one, and the tolerance
@@ -38,7 +34,7 @@ def _update(case: Case, make_mpu: Callable[[], Any] | None = None) -> tuple[Any,
 
     layer = torch.nn.Sequential(torch.nn.Linear(_SIZE, _SIZE, bias=False))
     torch.nn.init.zeros_(layer[0].weight)
-    optimizer = None if "optimizer" in case.config else torch.optim.SGD(layer.parameters(), lr=1)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1)
     arguments = dict(model_parameters=list(layer.parameters()), mpu=make_mpu and make_mpu())
     engine, *_ = deepspeed.initialize(model=layer, optimizer=optimizer, config=case.deepspeed_config(), **arguments)
     identity = torch.eye(_SIZE, dtype=DTYPES[case.precision], device=accelerator().current_device_name())
@@ -53,12 +49,6 @@ def _mean_gradient(case: Case) -> Any:
     return torch.stack(
         [_gradient(rank, micro) for rank in range(case.ranks) for micro in range(case.accumulation)]
     ).mean(0)
-
-
-def muon(case: Case) -> Measured:
-    torch._dynamo.config.disable = True  # Muon compiles its kernel, which takes a minute
-    left, _, right = torch.linalg.svd(_mean_gradient(case))
-    return *_update(case), left @ right, _MUON_TOLERANCE
 
 
 def sequence_parallel(case: Case) -> Measured:
@@ -85,7 +75,9 @@ def _compare(measure: Measure, case: Case, plugin: Plugin | None) -> Outcome:
     switch_plugin(plugin)
     with captured_messages() as warnings:
         engine, update, wanted, tolerance = measure(case)
-    error = float((update - wanted).norm() / wanted.norm())
+    errors: list[Any] = [None] * case.ranks  # a fault may show on one rank alone
+    torch.distributed.all_gather_object(errors, float(((update - wanted).norm() / wanted.norm()).nan_to_num(1e9)))
+    error = max(errors)
     text = f"the update is off by {error:.1%} (size {float(update.norm()):.3g} for {float(wanted.norm()):.3g})"
     outcome = Outcome(
         [] if error <= tolerance else [Problem("update", text)],
@@ -97,8 +89,10 @@ def _compare(measure: Measure, case: Case, plugin: Plugin | None) -> Outcome:
     return outcome
 
 
-def run_closed_form(measure: Measure, case: Case, plugin: Plugin | None, on_device: bool) -> Outcome:
+def run_closed_form(
+    measure: Measure, case: Case, plugin: Plugin | None, on_device: bool, reusable: bool = True
+) -> Outcome:
     try:
-        return run_ranks(_compare, measure, case, plugin, ranks=case.ranks, on_device=on_device, reusable=True)[0]
+        return run_ranks(_compare, measure, case, plugin, ranks=case.ranks, on_device=on_device, reusable=reusable)[0]
     except RanksFailed as failure:
         return failed_outcome(failure)

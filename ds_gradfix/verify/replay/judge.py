@@ -25,10 +25,27 @@ class Judge:
         self._skips = 0
         self._moment = ""
 
-    def see_no_change(self, moment: str, snapshots: list[Snapshot]) -> None:
+    def see_edit(self) -> None:
+        for name, weight in self.weights.items() if self.case.edit == "set" else ():
+            edited = (rounded := self._rounded(weight)).clone()
+            model.edit(name, edited)
+            self.weights[name] = weight.where(edited == rounded, edited)
+
+    def see_resume(self, case: Case, snapshots: list[Snapshot]) -> None:
+        self.case = self.reference.case = case
+        if partial := case.load in ("weights", "module"):
+            self._skips *= case.load == "weights"
+            self.reference.start_optimizer(self.reference.scheduler.last_epoch * (case.load == "weights"))
+        self.see_no_change("resume", snapshots, may_round=partial)
+
+    def _rounded(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(model.DTYPES[self.case.precision]).float()
+
+    def see_no_change(self, moment: str, snapshots: list[Snapshot], may_round: bool = False) -> None:
         self._moment = moment
         before, after = self.weights, self._assemble(snapshots)
-        if moved := [name for name in before if not torch.equal(before[name], after[name])]:
+        seen = self._rounded if may_round else torch.Tensor.float
+        if moved := [name for name in before if not torch.equal(seen(before[name]), seen(after[name]))]:
             change = max(float((after[name] - before[name]).abs().max()) for name in moved)
             self._problem("update", f"{moved[0]} moved by {change:.3g}")
         self.weights = after
@@ -59,7 +76,7 @@ class Judge:
         for name, template in self.weights.items():
             weight = self._joined(name, template, [each.weights for each in snapshots])
             whole[name] = self._joined(name, weight, [each.masters for each in snapshots])
-            if not _same(whole[name].to(model.DTYPES[self.case.precision]).float(), weight):
+            if not _same(self._rounded(whole[name]), weight):
                 self._problem("ranks", f"{name} differs from its master copy")
         return whole
 

@@ -175,5 +175,9 @@ def optimizer_factory(case: Case) -> functools.partial[torch.optim.Optimizer]:
     return functools.partial(torch.optim.SGD, lr=1, momentum=momentum, weight_decay=case.weight_decay)
 
 
-def make_scheduler(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 2))
+def edit(name: str, weight: torch.Tensor) -> None:
+    """In place. Some elements of a matrix, and all of a vector."""
+    if name == "middle.weight":
+        weight.view(-1)[::3] = 0.25
+    elif name == "head.bias":
+        weight.fill_(0.5)

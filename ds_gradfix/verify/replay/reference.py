@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from . import model
+from . import model, schedules
 from .case import LOSS_SCALE, Case
 
 Weights = Mapping[str, torch.Tensor]
@@ -34,8 +34,14 @@ class Reference:
         self.model = model.Model(case).to(device)
         self.params = dict(self.model.named_parameters())
         self.masters = {name: param.detach().float().cpu().clone() for name, param in self.params.items()}
+        self.start_optimizer()
+
+    def start_optimizer(self, scheduler_steps: int = 0) -> None:
+        """As in PyTorch, a loaded scheduler sets no rate before its next step."""
+        case = self.case
         self.optimizer = model.optimizer_factory(case)(model.parameter_groups(case, self.masters, list(self.params)))
-        self.scheduler = model.make_scheduler(self.optimizer)
+        self.scheduler = schedules.in_pytorch(case.scheduler, self.optimizer)
+        self.scheduler.last_epoch = scheduler_steps
         self.yardstick = dict.fromkeys(self.params, 0.0)
 
     def step(self, index: int, weights: Weights, unmoved: Collection[str] = ()) -> ExpectedStep:

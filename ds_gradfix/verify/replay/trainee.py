@@ -16,7 +16,7 @@ from ...compat.engine import Engine
 from ...compat.lazy import accelerator
 from ...errors import GradfixError
 from ...runtime.state import adapter_of
-from . import model
+from . import model, schedules
 from .case import Case
 from .splitting import share_of
 
@@ -59,13 +59,10 @@ class Trainee:
         if case.experts:
             groups[-1].update(moe=True, name=groups[-1]["params"][0].group_name)
         optimizer = make_optimizer(case, groups)
-        self.scheduler = model.make_scheduler(optimizer)
-        self.engine, *_ = deepspeed.initialize(
-            model=module,
-            optimizer=optimizer,
-            lr_scheduler=self.scheduler,
-            mpu=mpu,
-            config=case.deepspeed_config(first_step),
+        own_scheduler = None if case.scheduler else schedules.in_pytorch(None, optimizer)
+        config = {**case.deepspeed_config(first_step), **schedules.in_config(case.scheduler, optimizer)}
+        self.engine, _, _, self.scheduler = deepspeed.initialize(
+            model=module, optimizer=optimizer, lr_scheduler=own_scheduler, mpu=mpu, config=config
         )
         self.replica = self.engine.mpu.get_data_parallel_rank() if self.engine.mpu else self.engine.global_rank
         self.device = accelerator().current_device_name()
@@ -91,6 +88,21 @@ class Trainee:
                 self._micro_step(index, micro)
             if handle is not None:
                 handle.remove()
+
+    def edit_weights(self) -> None:
+        from deepspeed.runtime.zero import GatheredParameters
+
+        def write(name: str, param: Any, change: Callable[[str, Any], object]) -> None:
+            with GatheredParameters([param], modifier_rank=0, enabled=hasattr(param, "ds_id")), torch.no_grad():
+                if self.replica == 0 or not hasattr(param, "ds_id"):
+                    change(name, param)
+
+        kept: dict[str, Any] = {}
+        for name, param in self.params.items():
+            if name in ("middle.weight", "head.bias"):
+                write(name, param, lambda name, weight: (kept.update({name: weight.clone()}), model.edit(name, weight)))
+                if self.case.edit == "swap":
+                    write(name, param, lambda name, weight: weight.copy_(kept[name]))
 
     def batch(self, step: int, micro: int) -> tuple[torch.Tensor, torch.Tensor]:
         return model.batch(self.case, step, micro, self.replica, self.device)
@@ -136,5 +148,5 @@ class Trainee:
             adapter and adapter.history.last,
             engine.was_step_applied(),
             engine.skipped_steps,
-            self.scheduler.last_epoch,
+            self.scheduler.last_batch_iteration + 1 if self.case.scheduler else self.scheduler.last_epoch,
         )

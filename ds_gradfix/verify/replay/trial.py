@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ...compat import engines
@@ -11,6 +15,7 @@ from ..harness.cpu import prepare_cpu
 from ..harness.outcome import Outcome, failed_outcome
 from ..harness.plugin import PATCHED, Plugin, captured_messages, latest_audit, reported_defects, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks, scratch_folder
+from . import checkpoints
 from .case import Case
 
 _COMPILE_SECONDS = 300  # for DeepSpeed's Adam kernels, on first use
@@ -30,25 +35,35 @@ def run_trial(
     from . import judge  # noqa: F401  (imported once here, and not again in each forked rank)
 
     check_norm = plugin is not None if check_norm is None else check_norm
+    seconds += _COMPILE_SECONDS * (on_device and case.fused)
+
+    def on_ranks(part: Case, *where: Any) -> list[Outcome]:
+        arguments = (part, plugin, check_norm, switch_at_resume, *where)
+        return run_ranks(_train, *arguments, ranks=part.ranks, seconds=seconds, on_device=on_device, reusable=True)
+
     try:
-        outcomes = run_ranks(
-            _train,
-            case,
-            plugin,
-            check_norm,
-            switch_at_resume,
-            ranks=case.ranks,
-            seconds=seconds + _COMPILE_SECONDS * (on_device and case.fused),
-            on_device=on_device,
-            reusable=True,
-        )
+        if case.saved_ranks is None or case.resume_at is None:
+            outcomes = on_ranks(case)
+        else:
+            with tempfile.TemporaryDirectory(prefix="ds_gradfix_") as folder:
+                earlier = on_ranks(replace(case, ranks=case.saved_ranks), Path(folder), "until the save")
+                outcomes = [*on_ranks(case, Path(folder), "from the load"), *earlier]
+            outcomes[0].findings += [each for each in earlier[0].findings if each not in outcomes[0].findings]
     except RanksFailed as failure:
         return failed_outcome(failure)
     outcomes[0].warnings = [text for outcome in outcomes for text in outcome.warnings]
     return outcomes[0]
 
 
-def _train(case: Case, plugin: Plugin | None, check_norm: bool, switch_at_resume: bool) -> Outcome:
+def _train(
+    case: Case,
+    plugin: Plugin | None,
+    check_norm: bool,
+    switch_at_resume: bool,
+    folder: Path | None = None,
+    part: str = "whole",
+) -> Outcome:
+    """A run whose world size changes has two parts, and the first leaves its judge in the folder."""
     from .judge import Judge
     from .trainee import Trainee
 
@@ -58,27 +73,37 @@ def _train(case: Case, plugin: Plugin | None, check_norm: bool, switch_at_resume
         return gathered
 
     switch_plugin(plugin)
-    audits, unaudited = [], False
+    folder, is_first = folder or scratch_folder(), torch.distributed.get_rank() == 0
+    audits, unaudited, first_step = [], False, (case.resume_at or 0) * (part == "from the load")
     with captured_messages() as warnings:
         if case.earlier_engine is not None:
             Trainee(case.earlier_engine)
-        trainee = Trainee(case)
-        judge = Judge(case, trainee.device, check_norm) if torch.distributed.get_rank() == 0 else None
-        seen = snapshots()
-        if judge:
-            judge.see_no_change("initialize", seen)
-        for index in range(case.steps):
+        if part == "from the load":
+            judge = pickle.loads((folder / "judge").read_bytes()) if is_first else None
+        else:
+            trainee = Trainee(case)
+            judge, seen = Judge(case, trainee.device, check_norm) if is_first else None, snapshots()
+            if judge:
+                judge.see_no_change("initialize", seen)
+        for index in range(first_step, case.steps):
+            if index == case.resume_at and part != "from the load":
+                checkpoints.save(trainee, index, folder)
+                if part == "until the save":
+                    if judge:
+                        (folder / "judge").write_bytes(pickle.dumps(judge))
+                    break
             if index == case.resume_at:
-                folder = str(scratch_folder() / "checkpoint")
-                trainee.engine.save_checkpoint(folder)
-                torch.distributed.barrier()
                 if switch_at_resume:
                     switch_plugin(PATCHED if plugin is None else None)
-                trainee = Trainee(case, index)
-                trainee.engine.load_checkpoint(folder)
+                trainee = checkpoints.resume(case, index, folder)
+                audits.append(latest_audit(trainee.engine))
                 seen = snapshots()
                 if judge:
-                    judge.see_no_change("resume", seen)
+                    judge.see_resume(case, seen)
+            if index == case.edit_at:
+                trainee.edit_weights()
+                if judge:
+                    judge.see_edit()
             trainee.step(index)
             audits.append(latest_audit(trainee.engine))
             if (plugin or {}).get("audit_every") == 1 and not switch_at_resume and trainee.engine.was_step_applied():

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-
+from ..replay import muon
 from ..replay.case import Case
-from ..replay.closed_form import HAS_MUON, MUON, muon, run_closed_form
-from .scenario import Scenario
+from ..replay.muon import CONFIG, HAS_MUON
+from .scenario import measured
 
-_RUN = functools.partial(run_closed_form, muon)
+_CASE = Case(stage=2, zero={"reduce_bucket_size": 1000}, config=CONFIG)
 
-SCENARIOS = [
-    Scenario(
-        "muon-reduction", "zero2", Case(stage=2, zero={"reduce_bucket_size": 1000}, config=MUON), HAS_MUON, runner=_RUN
-    ),
-]
+SCENARIOS = [measured("muon-reduction", "zero2", muon.measure, _CASE, HAS_MUON)]

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import functools
+from dataclasses import replace
 
+from ..replay import muon
 from ..replay.case import Case
-from ..replay.closed_form import HAS_MUON, MUON, WHOLE_GRADIENTS, muon, run_closed_form
-from .scenario import Scenario
+from ..replay.closed_form import WHOLE_GRADIENTS
+from ..replay.muon import CONFIG, HAS_MUON, HAS_MUON_UNDER_ZERO3
+from .scenario import measured
 
-_RUN = functools.partial(run_closed_form, muon)
+_CASE = Case(stage=2, zero=WHOLE_GRADIENTS, config=CONFIG)
 
 SCENARIOS = [
-    Scenario(
-        "muon-scale", "fp16", Case(stage=2, precision="fp16", zero=WHOLE_GRADIENTS, config=MUON), HAS_MUON, runner=_RUN
-    ),
-    Scenario(
-        "muon-scale",
-        "zero3",
-        Case(stage=3, accumulation=3, zero=WHOLE_GRADIENTS, config=MUON),
-        (">=0.18.9",),
-        runner=_RUN,
-    ),
+    measured("muon-scale", "fp16", muon.measure, replace(_CASE, precision="fp16"), HAS_MUON),
+    measured("muon-scale", "zero3", muon.measure, replace(_CASE, stage=3, accumulation=3), HAS_MUON_UNDER_ZERO3),
 ]

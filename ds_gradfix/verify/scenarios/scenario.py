@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...facts import within
+from ...patches import PATCHES
 from ...patches.patch import EVERY_RELEASE
 from ..frameworks.job import FrameworkJob
 from ..frameworks.trial import run_job
 from ..harness.outcome import Outcome
 from ..harness.plugin import Plugin
 from ..replay.case import Case
+from ..replay.closed_form import Measure, run_closed_form
 from ..replay.trial import run_trial
 
 CLIP = 0.01  # well below the model's gradient norm
+_OPT_IN = {patch.name for patch in PATCHES if patch.opt_in}
 TIMERS = {"wall_clock_breakdown": True}
 
 # One case for each path through DeepSpeed's step.
@@ -62,6 +66,8 @@ class Scenario:
 
     def run(self, plugin: Plugin | None, on_device: bool = False) -> Outcome:
         """`plugin` holds the arguments of apply(), or is None for stock."""
+        if plugin is not None and self.patch in _OPT_IN and self.patch not in plugin.get("disable", ()):
+            plugin = {**plugin, "enable": [*plugin.get("enable", ()), self.patch]}
         if self.job is not None:
             return run_job(self.job, plugin, on_device)
         if self.runner is not None:
@@ -74,6 +80,20 @@ class Scenario:
 
 def under_framework(patch: str, name: str, job: FrameworkJob, proves: str = "") -> Scenario:
     return Scenario(patch, name, Case(stage=job.stage), proves=proves, job=job)
+
+
+def measured(
+    patch: str,
+    name: str,
+    measure: Measure,
+    case: Case,
+    runs_on: str = EVERY_RELEASE[0],
+    proves: str = "",
+    fresh_ranks: bool = False,
+) -> Scenario:
+    """`fresh_ranks` is for a measure that leaves its mark on DeepSpeed's globals."""
+    runner = functools.partial(run_closed_form, measure, reusable=not fresh_ranks)
+    return Scenario(patch, name, case, (runs_on,), runner=runner, proves=proves)
 
 
 def on_family(

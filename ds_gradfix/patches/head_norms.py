@@ -1,0 +1,68 @@
+"""Under AutoTP each rank's q_norm and k_norm see only its own heads, and nothing sums their gradients."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from ..compat import seams, traits
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
+from ..compat.lazy import dist, torch
+from ..facts import Trait
+from .patch import Affected, Patch
+
+
+@dataclass
+class _Switch:
+    """From a forward to the end of its step, so that the hooks fall silent once the plugin is taken off."""
+
+    on: bool = False
+
+
+def _summed(switch: _Switch, ranks: Any, gradient: Any) -> Any:
+    if not switch.on:
+        return None
+    total = gradient.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=ranks)
+    return total
+
+
+def hook_norms(built: Call, adapter: OptimizerAdapter) -> object:
+    for param, ranks in list(traits.head_norm_weights(adapter.engine)):
+        if param.requires_grad:
+            param.register_hook(functools.partial(_summed, built.memory(_Switch), ranks))
+            built.acted()
+    return built.proceed()
+
+
+def switch_on(call: Call, adapter: OptimizerAdapter) -> object:
+    call.memory(_Switch).on = True
+    return call.proceed()
+
+
+def switch_off(step: Call, adapter: OptimizerAdapter) -> object:
+    step.memory(_Switch).on = False
+    return step.proceed()
+
+
+PATCH = Patch(
+    name="head-norms",
+    summary="q_norm and k_norm get the gradient of one rank's heads alone, and the ranks drift apart.",
+    affects=(
+        Affected(
+            (">=0.16.4",),
+            "AutoTP with q_norm or k_norm",
+            lambda run: run.exceeds("tensor_parallel.autotp_size", 1),
+            [
+                seams.BUILT.on(hook_norms),
+                seams.FORWARD.on(switch_on),
+                seams.BACKWARD.on(switch_on),
+                seams.MODEL_STEP.on(switch_off),
+            ],
+            trait=Trait.HEAD_NORMS,
+        ),
+    ),
+    alters_resume="The ranks' q_norm and k_norm have drifted apart. They get the same gradient from here on.",
+)

@@ -1,0 +1,32 @@
+"""hpZ gathers from a second copy of each weight, which a load does not renew."""
+
+from __future__ import annotations
+
+from ..compat import seams
+from ..compat.call import Call
+from ..compat.zero3 import Zero3Adapter
+from ..facts import Family, Job
+from .patch import Affected, Patch
+
+
+def drop_copies(build_or_load: Call, adapter: Zero3Adapter) -> object:
+    result = build_or_load.proceed()
+    if adapter.drop_secondary_copies():
+        build_or_load.acted()
+    return result
+
+
+PATCH = Patch(
+    name="hpz-stale-copy",
+    summary="The first step after a load computes with the weights from before it.",
+    affects=(
+        Affected(
+            (">=0.12.3,<=0.18.2",),
+            "ZeRO-3 with zero_hpz_partition_size",
+            lambda run: run.family is Family.ZERO3 and run.exceeds("zero_optimization.zero_hpz_partition_size", 1),
+            [seam.on(drop_copies, only=Zero3Adapter) for seam in (seams.BUILT, seams.LOAD_CHECKPOINT)],
+        ),
+    ),
+    occasion="weights are loaded after zero.Init, or from a checkpoint",
+    outside=(Job.LOAD_WEIGHTS,),
+)

@@ -1,0 +1,13 @@
+"""ZeRO replaces the gradient with Muon's update, which has a fixed size, and then clips that."""
+
+from __future__ import annotations
+
+from ..facts import ZERO_FAMILIES
+from .muon_in_step import affecting, muon_patch
+
+PATCH = muon_patch(
+    "muon-clipping",
+    "Clipping divides Muon's finished update by its own norm, so every step is several times too small.",
+    affecting(">=0.17.6", "Muon under ZeRO, with clipping", lambda run: run.family in ZERO_FAMILIES and run.clipping),
+    alters_resume="Muon's steps are now several times larger, as clipping no longer shrinks them. Check the rate.",
+)

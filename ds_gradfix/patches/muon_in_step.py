@@ -1,0 +1,78 @@
+"""The one repair behind all of Muon's patches: the orthogonalising moves from the reduction into the inner step."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ..compat import muon, seams
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
+from ..facts import MUON, Job, Run, Symptom
+from .patch import Affected, Patch
+
+
+@dataclass
+class _Shared:
+    """By all the patches of one engine, since the work must be done once."""
+
+    orthogonaliser: muon.Orthogonaliser = field(default_factory=muon.Orthogonaliser)
+    under_way: bool = False
+
+
+_shared: weakref.WeakKeyDictionary[OptimizerAdapter, _Shared] = weakref.WeakKeyDictionary()
+
+
+def leave_out(update: Call, adapter: OptimizerAdapter) -> object:
+    return None
+
+
+def cut_plain_gradient(cut: Call, adapter: OptimizerAdapter) -> object:
+    with muon.flags_lowered(adapter):
+        return cut.proceed()
+
+
+def orthogonalise(step: Call, adapter: OptimizerAdapter) -> object:
+    if muon.orthogonalises_by_itself(adapter):
+        return step.proceed()
+    step.acted()
+    return step.proceed_within(_updates_for_gradients(adapter))  # innermost, so that the audit sees the gradient
+
+
+@contextmanager
+def _updates_for_gradients(adapter: OptimizerAdapter) -> Iterator[None]:
+    shared = _shared.setdefault(adapter, _Shared())
+    if shared.under_way:
+        yield
+        return
+    shared.under_way = True
+    try:
+        shared.orthogonaliser.replace_gradients(adapter)
+        yield
+    finally:
+        shared.under_way = False
+
+
+_HOOKS = [
+    seams.CUT_PARTITION.on(cut_plain_gradient),
+    seams.MUON_UPDATE.on(leave_out),
+    seams.INNER_STEP.on(orthogonalise),
+]
+
+
+def affecting(releases: str, condition: str, when: Callable[[Run], bool], name: str = "") -> Affected:
+    return Affected((releases,), condition, lambda run: run.optimizer == MUON and when(run), _HOOKS, name)
+
+
+def muon_patch(name: str, summary: str, *affects: Affected, occasion: str = "", alters_resume: str = "") -> Patch:
+    return Patch(
+        name,
+        summary,
+        affects,
+        occasion,
+        outside=(Job.HOLD_FROZEN,),  # whose holding then stands around the orthogonalising
+        symptoms=(Symptom.MUON_SIZE,),
+        alters_resume=alters_resume,
+    )

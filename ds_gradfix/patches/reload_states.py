@@ -1,0 +1,32 @@
+"""reload_states() cuts the flat buffer up in the model's order, although it was filled in that of the groups."""
+
+from __future__ import annotations
+
+from ..compat import seams
+from ..compat.call import Call
+from ..compat.zero3 import Zero3Adapter
+from ..facts import Family, Symptom
+from .patch import Affected, Patch
+
+
+def cut_in_order_of_groups(reload: Call, adapter: Zero3Adapter) -> object:
+    reload.acted()
+    with adapter.model_in_order_of_buffer():
+        return reload.proceed()
+
+
+PATCH = Patch(
+    name="reload-states",
+    summary="After offload_states() and reload_states(), parameters hold each other's weights.",
+    affects=(
+        Affected(
+            (">=0.15.2,<=0.16.4",),
+            "ZeRO-3 without offload",
+            lambda run: run.family is Family.ZERO3 and not run.offload,
+            [seams.RELOAD_STATES.on(cut_in_order_of_groups)],
+            exact=True,
+        ),
+    ),
+    occasion="the script calls offload_states(), with several groups or with frozen parameters",
+    symptoms=(Symptom.UPDATE,),
+)

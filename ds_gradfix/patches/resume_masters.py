@@ -1,0 +1,42 @@
+"""A load without the optimizer's state leaves the old master weights, and the first step puts those back."""
+
+from __future__ import annotations
+
+from ..compat import checkpoints, masters, seams
+from ..compat.adapter import OptimizerAdapter
+from ..compat.calls import Load
+from ..facts import HALF_FAMILIES, Family, Job, Symptom
+from .patch import EVERY_RELEASE, Affected, Patch
+
+
+def refresh_masters(load: Load, adapter: OptimizerAdapter) -> object:
+    """In a universal checkpoint the masters come first, and the weights from them."""
+    partial = (load.module_only or not load.with_optimizer) and not checkpoints.is_universal(adapter.engine)
+    result = load.proceed()
+    if partial and load.found_checkpoint(result) and masters.follow_weights(adapter):
+        load.acted()
+    return result
+
+
+_HOOKS = [seams.LOAD_CHECKPOINT.on(refresh_masters)]
+
+PATCH = Patch(
+    name="resume-masters",
+    summary="After a load without the optimizer's state, the first step goes back to the initial weights.",
+    affects=(
+        Affected(EVERY_RELEASE, "fp16 or bf16 without ZeRO", lambda run: run.family in HALF_FAMILIES, _HOOKS, "half"),
+        Affected(
+            (">=0.12.3,<0.13.0", ">=0.18.5"),
+            "BF16_Optimizer",
+            lambda run: run.family is Family.BF16,
+            _HOOKS,
+            name="bf16",
+        ),
+        Affected(
+            (">=0.12.3,<0.13.0",), "ZeRO", lambda run: run.family in (Family.ZERO12, Family.ZERO3), _HOOKS, "zero"
+        ),
+    ),
+    occasion="the run loads with load_optimizer_states=False",
+    does=(Job.LOAD_WEIGHTS,),
+    symptoms=(Symptom.RESUME,),
+)

@@ -1,0 +1,63 @@
+"""A step copies the master weights over the model's, and so undoes whatever the script has written to those."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..compat import masters, seams
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
+from ..facts import Family, Job, Symptom
+from .patch import EVERY_RELEASE, Affected, Patch
+
+
+@dataclass
+class _Writes:
+    marks: list[int] = field(default_factory=list)
+    left_alone: set[Any] = field(default_factory=set)
+
+
+def start_afresh(call: Call, adapter: OptimizerAdapter) -> object:
+    """What a build, a load or a step writes is no edit."""
+    result = call.proceed()
+    call.memory(_Writes).marks = adapter.write_marks()
+    return result
+
+
+def note_renormalised(built: Call, adapter: OptimizerAdapter) -> object:
+    """An embedding with max_norm rewrites the rows of each rank's own batch, so keeping that would part the ranks."""
+    modules = (module for module in adapter.engine.model.modules() if vars(module).get("max_norm") is not None)
+    built.memory(_Writes).left_alone = {param for module in modules for param in module.parameters(recurse=False)}
+    return start_afresh(built, adapter)
+
+
+def keep_edits(call: Call, adapter: OptimizerAdapter) -> object:
+    writes, marks = call.memory(_Writes), adapter.write_marks()
+    if marks != writes.marks and len(marks) == len(writes.marks):  # BAdam replaces the parameters
+        edited = {param for param, now, before in zip(adapter.parameters(), marks, writes.marks) if now != before}
+        if masters.follow_weights(adapter, edited - writes.left_alone):
+            call.acted()
+    return start_afresh(call, adapter)
+
+
+PATCH = Patch(
+    name="weight-edits",
+    summary="Weights that are loaded or edited after initialize() are undone by the next step.",
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "ZeRO, fp16 or bf16",
+            lambda run: run.family is not Family.PLAIN,
+            [
+                seams.BUILT.on(note_renormalised),
+                seams.LOAD_CHECKPOINT.on(start_afresh),
+                seams.SAVE_CHECKPOINT.on(keep_edits),
+                seams.OPTIMIZER_STEP.on(keep_edits),
+            ],
+        ),
+    ),
+    occasion="the script writes to the weights",
+    outside=(Job.HOLD_FROZEN, Job.LOAD_WEIGHTS),
+    symptoms=(Symptom.EDIT,),
+)

@@ -1,0 +1,57 @@
+"""Saves and resumes a trainee, in each of the ways that DeepSpeed offers."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...compat.call import positional_names
+from ...compat.lazy import torch
+from ...compat.shadow import shadowed
+from .case import Case
+
+if TYPE_CHECKING:
+    from .trainee import Trainee
+
+TAG, UNIVERSAL_TAG = "saved", "universal"
+_ARGUMENTS = {"weights": {"load_optimizer_states": False}, "module": {"load_module_only": True}}
+
+
+def save(trainee: Trainee, step: int, folder: Path) -> None:
+    case = trainee.case
+    if case.load == "universal":
+        save_universal(trainee.engine, folder)
+    else:
+        trainee.engine.save_checkpoint(str(folder), TAG)
+    if case.earlier_tag:
+        trainee.step(step)
+        trainee.engine.save_checkpoint(str(folder), "later")
+    torch.distributed.barrier()
+
+
+def save_universal(engine: Any, folder: Path) -> None:
+    """With DeepSpeed's own converter, which expects these two entries from the script."""
+    from deepspeed.checkpoint import ds_to_universal as converter
+
+    expected = {"universal_checkpoint_info": {"universal_checkpoint_version": 0.2}, "iteration": engine.global_steps}
+    engine.save_checkpoint(str(folder), TAG, client_state=expected)
+    torch.distributed.barrier()
+    if torch.distributed.get_rank() == 0:
+        folders = [f"--input_folder={folder / TAG}", f"--output_folder={folder / UNIVERSAL_TAG}"]
+        with shadowed(sys, argv=["ds_to_universal", *folders, "--num_extract_workers=1", "--num_merge_workers=1"]):
+            converter.main(*[converter.parse_arguments()][: len(positional_names(converter.main))])
+    torch.distributed.barrier()
+
+
+def resume(case: Case, step: int, folder: Path) -> Trainee:
+    from .trainee import Trainee
+
+    def forget_weights(model: Any) -> None:
+        for param in model.parameters():
+            param.data += 1
+
+    trainee = Trainee(case, step, forget_weights)
+    tag = UNIVERSAL_TAG if case.load == "universal" else TAG if case.earlier_tag else None
+    trainee.engine.load_checkpoint(str(folder), tag, **_ARGUMENTS.get(case.load, {}))
+    return trainee

@@ -1,0 +1,34 @@
+"""Scenarios for hpz-stale-copy."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...compat.lazy import torch
+from ..replay import probe
+from ..replay.case import Case
+from ..replay.closed_form import Measured
+from .scenario import Scenario, measured
+
+
+def after_zero_init(case: Case) -> Measured:
+    """As from_pretrained loads them. The gradient of half the squared weights shows which ones the step has seen."""
+    import deepspeed
+
+    with deepspeed.zero.Init(config_dict_or_path=case.deepspeed_config(), dtype=torch.float32):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False), torch.nn.Linear(8, 8, bias=False))
+    with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0), torch.no_grad():
+        for param in model.parameters():
+            param.copy_(torch.eye(8))
+    engine = probe.build(case, model)
+    inputs = torch.ones(1, 8, device=engine.device, requires_grad=True)
+    engine.backward((output := engine(inputs)).sum())
+    return engine, torch.cat([output.detach(), inputs.grad]).flatten().cpu(), torch.ones(16), case.tolerance
+
+
+_CASE = Case(stage=3, zero={"zero_hpz_partition_size": 2})
+
+SCENARIOS = [
+    measured("hpz-stale-copy", "zero-init", after_zero_init, _CASE, fresh_ranks=True),
+    Scenario("hpz-stale-copy", "resume", replace(_CASE, resume_at=1, steps=2)),
+]

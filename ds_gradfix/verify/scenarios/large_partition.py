@@ -1,0 +1,7 @@
+"""Scenarios for large-partition. It has none, as the kernel needs a GPU: see tests/test_gpu.py."""
+
+from __future__ import annotations
+
+from .scenario import Scenario
+
+SCENARIOS: list[Scenario] = []

@@ -1,0 +1,1 @@
+"""Scenarios for the defects that are only named, by topic. Each must be wrong exactly where it is warned of."""

@@ -1,0 +1,87 @@
+"""Optimizers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ....compat.lazy import torch
+from ...harness.ranks import scratch_folder
+from ...replay import muon, probe
+from ...replay.case import Case
+from ...replay.closed_form import WHOLE_GRADIENTS, Measured
+from ..scenario import measured
+
+_SHAPES = ((10,), (10,))
+
+
+def lamb_like(case: Case) -> Measured:
+    class Lamb(torch.optim.SGD):
+        """What matters of it here: the size of each tensor's step does not depend on that of its gradient."""
+
+        def step(self, closure: Any = None) -> None:
+            for param in (each for group in self.param_groups for each in group["params"] if each.grad is not None):
+                param.data -= param.grad / (param.grad.norm() + 1e-9)
+
+    model = probe.make_model((4,), (16,))
+    probe.train(engine := probe.build(case, model, Lamb(model.parameters(), lr=1)), [1.0, 1.0])
+    return engine, -probe.read(engine), torch.tensor([0.5] * 4 + [0.25] * 16), case.tolerance
+
+
+def amsgrad(case: Case) -> Measured:
+    steps, how = ([8.0, 8.0], [0.1, 0.1], [0.1, 0.1]), dict(betas=(0.0, 0.1), amsgrad=True)
+    with probe.cpu_adam() as adam:
+        model = probe.make_model(*_SHAPES)
+        probe.train(engine := probe.build(case, model, adam(probe.one_group_each(model), **how)), *steps)
+    return engine, probe.read(engine), probe.plain_adam(_SHAPES, steps, **how), case.tolerance
+
+
+def moments_after_resume(case: Case) -> Measured:
+    def built() -> Any:
+        model = probe.make_model(*_SHAPES)
+        return probe.build(case, model, adam(model.parameters()))
+
+    def moments(engine: Any) -> Any:
+        return torch.cat([state["exp_avg"].float() for state in engine.optimizer.optimizer.state.values()])
+
+    with probe.cpu_adam() as adam:
+        probe.train(first := built(), [1.0, 3.0])
+        first.save_checkpoint(str(scratch_folder()))
+        (engine := built()).load_checkpoint(str(scratch_folder()))
+    return engine, moments(engine), moments(first), 0.0
+
+
+def muon_under_zero_init(case: Case) -> Measured:
+    import deepspeed
+
+    torch._dynamo.config.disable = True
+    with deepspeed.zero.Init(config_dict_or_path=case.deepspeed_config(), dtype=torch.float32):
+        model = probe.make_model(*muon.SHAPES)
+    muon.train(case, engine := probe.build(case, model), range(case.steps))
+    return engine, probe.read(engine), muon.reference(case), muon.TOLERANCE
+
+
+def muon_with_groups(case: Case) -> Measured:
+    torch._dynamo.config.disable = True
+    groups = probe.one_group_each(model := probe.make_model(*muon.SHAPES))
+    rates = tuple(group["lr"] for group in groups)
+    muon.train(case, engine := probe.build(case, model, model_parameters=groups), range(case.steps))
+    return engine, probe.read(engine), muon.reference(case, rates), muon.TOLERANCE
+
+
+_MUON = Case(stage=2, steps=1, zero=WHOLE_GRADIENTS, config=muon.CONFIG)
+_BF16_MASTERS = {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}
+
+SCENARIOS = [
+    measured("flat-shards", "zero2", lamb_like, Case(stage=2)),
+    measured("cpu-adam-amsgrad", "offload", amsgrad, Case(stage=2, offload=True), "<=0.19.7"),  # later ones refuse it
+    measured(
+        "cpu-adam-moments",
+        "resume",
+        moments_after_resume,
+        Case(stage=2, offload=True, config=_BF16_MASTERS),
+        ">=0.18.3",
+    ),
+    measured("muon-zero-init", "zero3", muon_under_zero_init, replace(_MUON, stage=3), ">=0.18.9", fresh_ranks=True),
+    measured("muon-groups", "zero2", muon_with_groups, _MUON, ">=0.19.0"),
+]

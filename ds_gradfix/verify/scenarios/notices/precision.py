@@ -1,0 +1,72 @@
+"""Precision."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ....compat.lazy import torch
+from ....compat.shadow import shadowed
+from ...replay import probe
+from ...replay.case import Case
+from ...replay.closed_form import Measured
+from ..scenario import measured
+
+
+def small_terms(case: Case) -> Measured:
+    """In bf16, a term of 1/512 is lost beside one of 1. The last micro-batch takes the large one off again."""
+    engine = probe.build(case, probe.make_model((10,)))
+    probe.train(engine, [4.0], [1 / 128], [1 / 128], [-4.0])
+    return engine, -probe.read(engine), torch.full((10,), 1 / 256), case.tolerance
+
+
+def overflowing_sum(case: Case) -> Measured:
+    """The ranks' sum fits into fp32, and not into fp16."""
+    engine = probe.build(case, probe.make_model((10,)))
+    probe.train(engine, [400.0])
+    return engine, -probe.read(engine), torch.full((10,), 400.0), case.tolerance
+
+
+def tiny_gradient(case: Case) -> Measured:
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(layer.weight)
+    engine = probe.build(case, layer)
+    engine.backward(engine(torch.ones(1, 1, device=engine.device)).float().sum() * 2**-26)
+    engine.step()
+    return engine, -layer.weight.detach().cpu(), torch.full((1, 1), 2**-26), case.tolerance
+
+
+def listed_buffer(case: Case) -> Measured:
+    import deepspeed
+
+    with deepspeed.zero.Init(config_dict_or_path=case.deepspeed_config()):
+        model = probe.make_model((10,))
+        model.layers[0].register_buffer("router_bias", torch.zeros(4))
+        model._keep_in_fp32_modules_strict = ["router_bias"]
+    engine, wanted = probe.build(case, model), torch.linspace(1, 1.001, 4)
+    return engine, model.layers[0].router_bias.copy_(wanted).float().cpu(), wanted, 0.0
+
+
+def fp8_storage(case: Case) -> Measured:
+    model = probe.make_model((10,))
+    model.stored = torch.nn.Parameter(torch.ones(4).to(torch.float8_e4m3fn), requires_grad=False)
+    with shadowed(torch.distributed, broadcast=lambda *args, **kwargs: None):  # gloo has no fp8
+        engine = probe.build(case, model, torch.optim.SGD(model.layers.parameters(), lr=1))
+    return engine, torch.tensor(float(model.stored.element_size())), torch.tensor(1.0), 0.0
+
+
+_BF16 = Case(stage=2, precision="bf16")
+_WIDE_REDUCTION = Case(
+    stage=3,
+    precision="fp16",
+    communication_dtype="fp32",
+    zero={"reduce_scatter": False},
+    config={"communication_data_type": "fp32"},
+)
+
+SCENARIOS = [
+    measured("accumulation-dtype", "zero2", small_terms, replace(_BF16, accumulation=4, accumulation_dtype="fp32")),
+    measured("communication-dtype", "zero3", overflowing_sum, _WIDE_REDUCTION),
+    measured("autocast-unscaled", "plain", tiny_gradient, Case(autocast="fp16"), ">=0.17.2"),
+    measured("fp32-list", "zero-init", listed_buffer, replace(_BF16, stage=3), fresh_ranks=True),
+    measured("fp8-cast", "zero2", fp8_storage, _BF16),
+]

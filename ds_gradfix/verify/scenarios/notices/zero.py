@@ -1,0 +1,69 @@
+"""ZeRO's options, checkpoints and gradients."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ....compat.lazy import torch
+from ...harness.ranks import scratch_folder
+from ...replay import checkpoints, probe
+from ...replay.case import Case
+from ...replay.closed_form import Measured
+from ..scenario import measured
+
+_SHAPES = ((9,), (12,))
+_STEPS = [[torch.linspace(-1, 2, size) * factor for (size,) in _SHAPES] for factor in (1.0, -0.2, 0.5)]
+
+
+def fetched_by_all_reduce(case: Case) -> Measured:
+    """A layer's weight and bias are fetched together, and the weight's last partition is padded."""
+    layer = torch.nn.Linear(3, 3)
+    torch.nn.init.ones_(layer.weight)
+    torch.nn.init.zeros_(layer.bias)
+    engine = probe.build(case, torch.nn.Sequential(layer))
+    if probe.rank() == 1:
+        for param in layer.parameters():
+            param.ds_tensor[-1] = 100  # for whatever the allocator has left there
+    with torch.no_grad():
+        return engine, engine(torch.ones(3, device=engine.device)).cpu(), torch.full((3,), 3.0), case.tolerance
+
+
+def resumed_adam(case: Case) -> Measured:
+    def built(step: int) -> Any:
+        model = probe.make_model(*_SHAPES)
+        return probe.build(case, model, torch.optim.AdamW(probe.one_group_each(model), eps=1.0, weight_decay=0.0), step)
+
+    probe.train(first := built(0), *_STEPS[:2])
+    if case.load == "universal":
+        checkpoints.save_universal(first, scratch_folder())
+    else:
+        first.save_checkpoint(str(scratch_folder()))
+    (engine := built(2)).load_checkpoint(str(scratch_folder()))
+    probe.train(engine, _STEPS[2])
+    return engine, probe.read(engine), probe.plain_adam(_SHAPES, _STEPS, eps=1.0), case.tolerance
+
+
+def edited_gradient(case: Case) -> Measured:
+    """The first micro-batch's gradient is replaced by a small one."""
+    from deepspeed.utils import safe_set_local_grad
+
+    engine = probe.build(case, model := probe.make_model((10,)))
+    for micro in range(case.accumulation):
+        engine.backward(engine([8.0 * (not micro)]))
+        if not micro:
+            safe_set_local_grad(model.layers[0].weight, torch.full((5,), 0.125, device=engine.device))
+        engine.step()
+    return engine, -probe.read(engine), torch.full((10,), 0.125), case.tolerance
+
+
+_OFFLOAD = Case(stage=3, offload=True)
+_FETCH = {"stage3_use_all_reduce_for_fetch_params": True, "stage3_param_persistence_threshold": 0}
+
+SCENARIOS = [
+    measured("all-reduce-fetch", "zero3", fetched_by_all_reduce, Case(stage=3, zero=_FETCH), ">=0.14.3"),
+    measured("elastic-offsets", "zero2", resumed_adam, Case(stage=2, zero={"elastic_checkpoint": True}), "<0.15"),
+    measured("universal-step", "zero2", resumed_adam, Case(stage=2, load="universal")),
+    measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0)),
+    measured("early-gradient-edit", "offload", edited_gradient, replace(_OFFLOAD, accumulation=2)),
+]
