@@ -64,6 +64,7 @@ class Job(Enum):
     DEFER_GROWTH = auto()  # of the loss scale
     UPDATE_SCALE = auto()  # calls DeepSpeed's update of the loss scale
     DIVIDE_LOSS = auto()  # by the accumulation steps, if the call asks for that
+    ORTHOGONALISE = auto()  # for Muon, in the inner step
     LOAD_WEIGHTS = auto()  # brings a checkpoint's weights into the model or its masters
     SUM_OVER_SEQUENCE = auto()  # insists that sequence-parallel ranks add up their gradients
 

@@ -136,7 +136,9 @@ class GradientLink:
             reason = (doubts or [Doubt.EDITED])[0].value
             report.not_judged[LINK] = f"{reason}: {grouped(layout.named(excused))}"
         elif layout.left_out:
-            report.not_judged[LINK] = "the experts are also spread over tensor-parallel ranks, or under ZeRO-3"
+            report.not_judged[LINK] = (
+                "some parameters are also spread over tensor-parallel ranks, or are experts under ZeRO-3"
+            )
         else:
             counted = layout.column(parallel.counts_here(adapter.engine, param) for param in layout.params)
             report.norm_tolerance = norm_tolerance(adapter, tolerance.roundoff)

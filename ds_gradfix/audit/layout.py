@@ -25,7 +25,7 @@ class Layout:
         self.slots: list[tuple[int, int]] = []  # which of how many
         self.left_out: list[Any] = []
         for param, name in names.items():
-            slot = expert_slot(engine, param)
+            slot = None if parallel.is_partitioned_past_replicas(engine, param) else expert_slot(engine, param)
             if slot is None:
                 self.left_out.append(param)
                 continue

@@ -90,8 +90,8 @@ def describe(adapter: OptimizerAdapter) -> Run:
 
 def is_still_true(run: Run, engine: Engine) -> bool:
     """Looks at the facts that a script can change while it trains."""
-    now = engine.accumulation_steps, engine.configured_clip_limit > 0, engine.traits
-    return (run.accumulation_steps, run.clipping, run.traits) == now
+    now = engine.accumulation_steps, engine.configured_clip_limit > 0, len(engine.traits)  # they only grow
+    return (run.accumulation_steps, run.clipping, len(run.traits or ())) == now
 
 
 def forward_variables(launcher: Any, prefix: str) -> None:

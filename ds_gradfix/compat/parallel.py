@@ -97,6 +97,13 @@ def replica_group(engine: Engine, param: Any) -> Any:
     return data_parallel_group(engine)
 
 
+def is_partitioned_past_replicas(engine: Engine, param: Any) -> bool:
+    """zero.Init knows nothing of AutoTP, and spreads a parameter over the tensor-parallel ranks too."""
+    return hasattr(param, "ds_process_group") and dist.get_world_size(param.ds_process_group) > data_parallel_size(
+        engine
+    )
+
+
 def counts_in_norm(param: Any, tensor_rank: int) -> bool:
     """False for a copy that another pipeline stage or tensor-parallel rank answers for."""
     if getattr(param, "ds_pipe_replicated", False):

@@ -101,7 +101,8 @@ def may_be_tiled() -> bool:
 
 def of_loss(loss: Any) -> Iterator[Trait]:
     """It does not see into a reentrant checkpoint."""
-    waiting, seen = [getattr(loss, "grad_fn", None)], {None}
+    waiting: list[Any] = [getattr(loss, "grad_fn", None)]
+    seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)

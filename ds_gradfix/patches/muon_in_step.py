@@ -72,6 +72,8 @@ def muon_patch(name: str, summary: str, *affects: Affected, occasion: str = "", 
         summary,
         affects,
         occasion,
+        does=(Job.ORTHOGONALISE,),
+        needs=(Job.ORTHOGONALISE,),  # it is one repair, so disabling one of them disables all
         outside=(Job.HOLD_FROZEN,),  # whose holding then stands around the orthogonalising
         symptoms=(Symptom.MUON_SIZE,),
         alters_resume=alters_resume,

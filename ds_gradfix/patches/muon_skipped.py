@@ -20,6 +20,6 @@ PATCH = muon_patch(
         lambda run: run.family is Family.ZERO12 and run.offload,
         name="offload",
     ),
-    affecting(">=0.18.5,<=0.19.7", "Muon with BF16_Optimizer", lambda run: run.family is Family.BF16, name="bf16"),
+    affecting(">=0.18.5,<=0.19.6", "Muon with BF16_Optimizer", lambda run: run.family is Family.BF16, name="bf16"),
     alters_resume="The matrices were trained with plain SGD, and now get Muon's far larger steps. Check the rate.",
 )

@@ -240,6 +240,17 @@ _ZERO = (
         ),
     ),
     _notice(
+        "autotp-norm",
+        "The norm counts some parameters twice, and so does clipping.",
+        "Build the model outside zero.Init, use ZeRO-2, or use DeepSpeed 0.19.8 or later.",
+        _on(
+            ">=0.19.4,<=0.19.7",
+            "ZeRO-3 with AutoTP under zero.Init",
+            lambda run: run.family is Family.ZERO3 and run.exceeds("tensor_parallel.autotp_size", 1),
+            Trait.ZERO_INIT,
+        ),
+    ),
+    _notice(
         "elastic-offsets",
         "A resume puts the optimizer's state back at shifted offsets.",
         "Turn elastic_checkpoint off, or use DeepSpeed 0.13.2 or later.",
@@ -261,7 +272,7 @@ _ZERO = (
         "Clipping goes by the norm from before safe_set_local_grad.",
         "Set gradient_clipping to 0 if the script clips by itself, or use DeepSpeed 0.17.0 or later.",
         _on(
-            ">=0.12.3,<=0.16.8",
+            ">=0.15.3,<=0.16.8",
             "ZeRO-3 with offload and clipping, and safe_set_local_grad",
             lambda run: _offloads_zero3(run) and run.clipping,
             Trait.LOCAL_GRADIENT_EDIT,
@@ -273,7 +284,7 @@ _ZERO = (
         "A gradient that the script sets before the last backward of a step is overwritten.",
         "Set it after that backward.",
         _on(
-            ">=0.12.3",
+            ">=0.15.3",
             "ZeRO-3 with offload and accumulation, and safe_set_full_grad or safe_set_local_grad",
             lambda run: _offloads_zero3(run) and run.accumulation_steps > 1,
             Trait.EARLY_GRADIENT_EDIT,
@@ -319,6 +330,13 @@ _LAYERS = (
             "DistributedAttention with the batch first",
             trait=Trait.SEQUENCE_EXCHANGE_BATCH_FIRST,
             name="batch first",
+        ),
+        _on(
+            ">=0.12.3,<=0.14.4",
+            "DistributedAttention with the batch first, and a micro-batch over 1",
+            _has_batches,
+            Trait.SEQUENCE_EXCHANGE_BATCH_FIRST,
+            name="both",
         ),
     ),
     _notice(

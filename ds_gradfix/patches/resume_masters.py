@@ -26,7 +26,7 @@ PATCH = Patch(
     affects=(
         Affected(EVERY_RELEASE, "fp16 or bf16 without ZeRO", lambda run: run.family in HALF_FAMILIES, _HOOKS, "half"),
         Affected(
-            (">=0.12.3,<0.13.0", ">=0.18.5"),
+            (">=0.12.3,<0.13.0",),
             "BF16_Optimizer",
             lambda run: run.family is Family.BF16,
             _HOOKS,

@@ -44,6 +44,13 @@ def save_universal(engine: Any, folder: Path) -> None:
     torch.distributed.barrier()
 
 
+def mpu_for(case: Case) -> Any:
+    """Older releases load a universal checkpoint only with one."""
+    from .splitting import TensorParallelGroups
+
+    return TensorParallelGroups(1) if case.load == "universal" else None
+
+
 def resume(case: Case, step: int, folder: Path) -> Trainee:
     from .trainee import Trainee
 

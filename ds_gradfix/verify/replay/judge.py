@@ -29,7 +29,7 @@ class Judge:
         for name, weight in self.weights.items() if self.case.edit == "set" else ():
             edited = (rounded := self._rounded(weight)).clone()
             model.edit(name, edited)
-            self.weights[name] = weight.where(edited == rounded, edited)
+            weight.copy_(weight.where(edited == rounded, edited))
 
     def see_resume(self, case: Case, snapshots: list[Snapshot]) -> None:
         self.case = self.reference.case = case

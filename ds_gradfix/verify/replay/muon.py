@@ -11,8 +11,8 @@ from .case import Case
 from .closed_form import Measured
 
 HAS_MUON, HAS_MUON_UNDER_ZERO3 = ">=0.17.6", ">=0.18.9"
-# DeepSpeed runs Newton-Schulz in bf16. Runs that are right measure up to 0.6%.
-TOLERANCE = 0.02
+# Older releases run Newton-Schulz in bf16, where right runs measure up to 2.8%. In fp32 they measure up to 0.6%.
+TOLERANCE = 0.04
 SHAPES = ((12, 12), (16, 6), (7,), (5, 14))  # partitions cut through them; the vector goes to Adam
 RATE, BETA, BETAS, EPS = 0.25, 0.5, (0.5, 0.9), 1.0
 _SIZES = (1.0, 8.0, 0.5)  # of each step's gradient, so that clipping changes what the momentum holds

@@ -16,14 +16,14 @@ def in_config(kind: str | None, optimizer: torch.optim.Optimizer) -> dict[str, A
         return {}
     rates = [group["lr"] for group in optimizer.param_groups]
     bounds = {"warmup_min_lr": [_LOWEST * rate for rate in rates], "warmup_max_lr": rates}
-    params = {
+    by_kind: dict[str, dict[str, Any]] = {
         "inherited": {},
         "WarmupLR": bounds,
         "WarmupDecayLR": {**bounds, "total_num_steps": _TOTAL},
         "WarmupCosineLR": {"warmup_min_ratio": _LOWEST, "cos_min_ratio": 0.0, "total_num_steps": _TOTAL},
-    }[kind]
+    }
     common = {"warmup_num_steps": _WARMUP, "warmup_type": "linear"}
-    return {"scheduler": {"type": kind.replace("inherited", "WarmupLR"), "params": {**params, **common}}}
+    return {"scheduler": {"type": kind.replace("inherited", "WarmupLR"), "params": {**by_kind[kind], **common}}}
 
 
 def in_pytorch(kind: str | None, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:

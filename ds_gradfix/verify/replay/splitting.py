@@ -27,6 +27,7 @@ class TensorParallelGroups(_Groups):
         grid = torch.arange(distributed.get_world_size()).view(-1, size)
         self.model_group = self.offer("model", grid)
         self.offer("data", grid.T)
+        self.get_tensor_model_parallel_world_size = lambda: size
 
 
 class SequenceParallelGroups(_Groups):

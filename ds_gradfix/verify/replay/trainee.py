@@ -97,10 +97,14 @@ class Trainee:
                 if self.replica == 0 or not hasattr(param, "ds_id"):
                     change(name, param)
 
+        def edit(name: str, weight: Any) -> None:
+            kept[name] = weight.clone()
+            model.edit(name, weight)
+
         kept: dict[str, Any] = {}
         for name, param in self.params.items():
             if name in ("middle.weight", "head.bias"):
-                write(name, param, lambda name, weight: (kept.update({name: weight.clone()}), model.edit(name, weight)))
+                write(name, param, edit)
                 if self.case.edit == "swap":
                     write(name, param, lambda name, weight: weight.copy_(kept[name]))
 

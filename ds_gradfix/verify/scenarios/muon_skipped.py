@@ -19,5 +19,5 @@ SCENARIOS = [
         "muon-skipped", "fp16", muon.measure, replace(_CASE, precision="fp16", clip=1.0), HAS_MUON, "without zero"
     ),
     measured("muon-skipped", "offload", muon.measure, replace(_CASE, stage=2, offload=True), HAS_MUON, "offload"),
-    measured("muon-skipped", "bf16-optimizer", muon.measure, _WIDE, HAS_MUON, "bf16"),
+    measured("muon-skipped", "bf16-optimizer", muon.measure, _WIDE, f"{HAS_MUON},!=0.19.7", "bf16"),
 ]

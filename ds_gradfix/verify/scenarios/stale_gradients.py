@@ -24,7 +24,13 @@ def gradient_set_by_script(case: Case) -> Measured:
 
 
 SCENARIOS = [
-    measured("stale-gradients", "set-by-script", gradient_set_by_script, Case(stage=3, offload=True, accumulation=2)),
+    measured(
+        "stale-gradients",
+        "set-by-script",
+        gradient_set_by_script,
+        Case(stage=3, offload=True, accumulation=2),
+        ">=0.15.3",
+    ),
     on_family("stale-gradients", "zero2-offload", unused="step", fault=Fault(nan, param="optional.weight")),
     on_family("stale-gradients", "zero3", unused="step"),
     on_family("stale-gradients", "zero3", "first-unused", accumulation=2, unused="first_micro"),

@@ -17,7 +17,8 @@ def buffers(case: Case) -> Measured:
     def built(step: int) -> Any:
         model = probe.make_model((4,), (5,))
         model.register_buffer("statistic", torch.full((3,), 2.0 - step))
-        return probe.build(case, model, torch.optim.AdamW(model.parameters()), step)
+        with probe.cpu_adam() as adam:
+            return probe.build(case, model, adam(model.parameters()), step, mpu=checkpoints.mpu_for(case))
 
     probe.train(first := built(0), [1.0, 1.0])
     checkpoints.save_universal(first, scratch_folder())
@@ -28,7 +29,7 @@ def buffers(case: Case) -> Measured:
 _CASE = Case(stage=2, optimizer="adam", load="universal")
 
 SCENARIOS = [
-    measured("universal-resume", "buffers", buffers, _CASE, proves="buffers"),
+    measured("universal-resume", "buffers", buffers, replace(_CASE, offload=True), proves="buffers"),
     Scenario(
         "universal-resume", "groups", replace(_CASE, stage=3, groups=2, resume_at=2), (">=0.14.5",), proves="groups"
     ),

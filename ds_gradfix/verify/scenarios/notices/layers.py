@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ....compat.call import positional_names
@@ -63,11 +64,11 @@ def tiled_layer(case: Case) -> Measured:
     return _tiled_step(case, loss_of)
 
 
-def attention(case: Case) -> Measured:
+def attention(case: Case, batch_first: bool = False) -> Measured:
     """A running sum along the sequence stands in for the attention. Each rank holds half of the tokens."""
     from deepspeed.sequence.layer import DistributedAttention
 
-    along, rows = int(case.seed), case.deepspeed_config()["train_micro_batch_size_per_gpu"]
+    along, rows = int(batch_first), case.deepspeed_config()["train_micro_batch_size_per_gpu"]
     whole = torch.arange(rows * 32.0).view((rows, 4, 4, 2) if along else (4, rows, 4, 2))
     model = probe.make_model((10,))
     model.attention = DistributedAttention(lambda q, k, v: q.cumsum(along), torch.distributed.group.WORLD, 2, along)
@@ -90,6 +91,7 @@ def routed_tokens(case: Case) -> Measured:
     return engine, dispatched.flatten(1).sum(1).float().cpu(), torch.full((8,), 3.0), 0.0
 
 
+_BATCH_FIRST = functools.partial(attention, batch_first=True)
 _SINGLE = {"train_micro_batch_size_per_gpu": 1}
 
 SCENARIOS = [
@@ -97,6 +99,7 @@ SCENARIOS = [
     measured("tiled-batch", "plain", tiled_layer, Case(), ">=0.17.0"),
     measured("tiled-zero2", "zero2", tiled_layer, Case(stage=2, config=_SINGLE), ">=0.17.0"),
     measured("sequence-exchange", "batches", attention, Case(), "<0.16"),
-    measured("sequence-exchange", "batch-first", attention, Case(seed=1, config=_SINGLE), "<0.16", "batch first"),
+    measured("sequence-exchange", "batch-first", _BATCH_FIRST, Case(config=_SINGLE), "<0.16", "batch first"),
+    measured("sequence-exchange", "both", _BATCH_FIRST, Case(), "<0.16", "both"),
     measured("top-k-capacity", "plain", routed_tokens, Case(), ">=0.15.0"),
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ....compat.lazy import torch
 from ...harness.ranks import scratch_folder
-from ...replay import checkpoints, probe
+from ...replay import attention, checkpoints, probe
 from ...replay.case import Case
 from ...replay.closed_form import Measured
 from ..scenario import measured
@@ -32,7 +32,10 @@ def fetched_by_all_reduce(case: Case) -> Measured:
 def resumed_adam(case: Case) -> Measured:
     def built(step: int) -> Any:
         model = probe.make_model(*_SHAPES)
-        return probe.build(case, model, torch.optim.AdamW(probe.one_group_each(model), eps=1.0, weight_decay=0.0), step)
+        with probe.cpu_adam() as adam:  # older releases cannot take the tensor in which torch's Adam counts its steps
+            return probe.build(
+                case, model, adam(probe.one_group_each(model), eps=1.0), step, mpu=checkpoints.mpu_for(case)
+            )
 
     probe.train(first := built(0), *_STEPS[:2])
     if case.load == "universal":
@@ -57,13 +60,40 @@ def edited_gradient(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.full((10,), 0.125), case.tolerance
 
 
+def norm_under_autotp(case: Case) -> Measured:
+    import deepspeed
+
+    plain = attention.make_model(with_norm=False)
+    with deepspeed.zero.Init(config_dict_or_path=Case(stage=3).deepspeed_config(), dtype=torch.float32):
+        model = attention.make_model(with_norm=False)
+    with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
+        model.load_state_dict(plain.state_dict())
+    model.config.base_model_tp_plan = {"layers.*.self_attn.q_proj": "colwise", "layers.*.self_attn.o_proj": "rowwise"}
+    engine = probe.build(case, model, model_parameters=None)
+    engine.backward(engine(attention.inputs().to(engine.device)))
+    engine.step()
+    plain(attention.inputs()).backward()
+    wanted = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+    return engine, torch.tensor(float(engine.get_global_grad_norm())), wanted, case.tolerance
+
+
+_AUTOTP = {"tensor_parallel": {"autotp_size": 2}, "optimizer": {"type": "SGD", "params": {"lr": 1}}}
 _OFFLOAD = Case(stage=3, offload=True)
 _FETCH = {"stage3_use_all_reduce_for_fetch_params": True, "stage3_param_persistence_threshold": 0}
 
 SCENARIOS = [
+    measured(
+        "autotp-norm", "zero-init", norm_under_autotp, Case(stage=3, config=_AUTOTP), ">=0.19.4", fresh_ranks=True
+    ),
     measured("all-reduce-fetch", "zero3", fetched_by_all_reduce, Case(stage=3, zero=_FETCH), ">=0.14.3"),
-    measured("elastic-offsets", "zero2", resumed_adam, Case(stage=2, zero={"elastic_checkpoint": True}), "<0.15"),
-    measured("universal-step", "zero2", resumed_adam, Case(stage=2, load="universal")),
-    measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0)),
-    measured("early-gradient-edit", "offload", edited_gradient, replace(_OFFLOAD, accumulation=2)),
+    measured(
+        "elastic-offsets",
+        "zero2",
+        resumed_adam,
+        Case(stage=2, offload=True, zero={"elastic_checkpoint": True}),
+        "<=0.13.2",
+    ),
+    measured("universal-step", "zero2", resumed_adam, Case(stage=2, offload=True, load="universal")),
+    measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0), ">=0.15.3"),
+    measured("early-gradient-edit", "offload", edited_gradient, replace(_OFFLOAD, accumulation=2), ">=0.15.3"),
 ]
