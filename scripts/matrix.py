@@ -19,7 +19,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from maintenance import matrix
+from maintenance import matrix, upstream
 from maintenance.fingerprint import fingerprint
 from maintenance.matrix import Row
 from maintenance.releases import use_release
@@ -123,6 +123,7 @@ def main() -> int:
         list(pool.map(lambda release: bring_up_to_date(release, options.redo), releases))
     results = matrix.read_all(RESULTS)
     PAGE.write_text(matrix.render_page(results), encoding="utf-8")
+    upstream.write_pages()
     good = matrix.passed(results)
     if bad := [release for release in releases if release not in good]:
         print(f"Failed or unfinished, so the list of tested releases is left as it is: {', '.join(bad)}")

@@ -192,19 +192,19 @@ def test_a_finding_is_warned_of_once_and_no_all_clear_follows():
 
 @pytest.mark.skipif(within(installed_release(), "<0.17.6"), reason="Muon came with 0.17.6")
 def test_what_cannot_be_judged_never_counts_as_passed():
-    from ds_gradfix.verify.replay.closed_form import MUON, WHOLE_GRADIENTS, _update
+    from ds_gradfix.verify.replay import muon
+    from ds_gradfix.verify.replay.closed_form import WHOLE_GRADIENTS
 
     def work(clip):
-        import torch
-
-        torch._dynamo.config.disable = True
-        ds_gradfix.apply()
-        return ds_gradfix.last_audit(_update(Case(stage=2, zero=WHOLE_GRADIENTS, config=MUON, clip=clip))[0])
+        ds_gradfix.apply(observe=True)
+        return ds_gradfix.last_audit(
+            muon.measure(Case(stage=2, zero=WHOLE_GRADIENTS, config=muon.CONFIG, clip=clip))[0]
+        )
 
     record = on_ranks(work, 0.0)
     assert record.error is None and record.findings == [] and not {"gradient", "update"} & set(record.passed)
     assert "Muon" in record.not_judged["gradient"] and "cannot be predicted" in record.not_judged["update"]
-    assert "too small to be orthogonal in 0.weight" in on_ranks(work, 0.1).findings[0].text
+    assert "too small to be orthogonal in layers.*.weight" in on_ranks(work, 0.1).findings[0].text
 
 
 def test_last_audit_refuses_a_stock_engine():

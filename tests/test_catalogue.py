@@ -5,19 +5,20 @@ from dataclasses import replace
 
 import pytest
 from helpers import ROOT
-from maintenance import matrix, stack_matrix
+from maintenance import matrix, stack_matrix, upstream
 from maintenance.fingerprint import fingerprint
 from maintenance.matrix import Row
 
 from ds_gradfix import facts
-from ds_gradfix.patches import PATCH_NAMES, PATCHES
+from ds_gradfix.patches import PATCHES, WITH_PAGES
 from ds_gradfix.verify.harness.outcome import Outcome, Problem
 from ds_gradfix.verify.scenarios import SCENARIOS, STACK_SCENARIOS
 
 PAGES = ROOT / "patches"
 RESULTS = matrix.read_all(PAGES / "results")
 STACKS = stack_matrix.read_all()
-each_patch = pytest.mark.parametrize("patch", PATCHES, ids=PATCH_NAMES)
+each_patch = pytest.mark.parametrize("patch", [each for each in PATCHES if each.on_cpu], ids=lambda each: each.name)
+each_page = pytest.mark.parametrize("patch", PATCHES[: len(WITH_PAGES)], ids=WITH_PAGES)
 
 
 def test_the_tested_releases_are_those_measured_in_full_without_a_failure():
@@ -46,6 +47,7 @@ def test_each_pair_of_releases_and_condition_has_a_scenario():
     assert len(pairs) == sum(len(patch.affects) for patch in PATCHES)
     # These two do not show as a wrong update in one run. test_overlap_comm.py and test_onebit.py prove them.
     others = {("overlap-comm", "rewind"), ("onebit-variance", "unscaled checkpoint")}
+    others |= {("large-partition", ""), ("quantized-scale", "")}  # these need GPUs
     assert {(each.patch, each.proves) for each in (*SCENARIOS, *STACK_SCENARIOS)} == pairs - others
 
 
@@ -68,14 +70,14 @@ def test_the_fingerprint_follows_the_code_and_not_its_comments(tmp_path):
 def test_reported_only_is_told_from_the_plan_and_not_from_the_warnings_words():
     wrong = Outcome([Problem("update", "")], warnings=["This config trains wrongly"])
     assert matrix.patched_verdict(wrong) == "wrong"
-    assert matrix.patched_verdict(replace(wrong, warnings=["Other words"], reported=["muon-scale"])) == "warned"
+    assert matrix.patched_verdict(replace(wrong, warnings=["Other words"], reported=["tiled-loss"])) == "warned"
 
 
 def test_the_matrix_page_is_up_to_date():
     assert (PAGES / "README.md").read_text(encoding="utf-8") == matrix.render_page(RESULTS), "run scripts/matrix.py"
 
 
-@each_patch
+@each_page
 def test_each_page_states_the_declared_range(patch):
     page = (PAGES / f"{patch.name}.md").read_text(encoding="utf-8")
     assert page.startswith(
@@ -83,15 +85,25 @@ def test_each_page_states_the_declared_range(patch):
     )
 
 
-@each_patch
+@each_page
 def test_each_page_says_what_upstream_has(patch):
     assert re.search(
         r"^\*\*Upstream:\*\* (\[|no report)", (PAGES / f"{patch.name}.md").read_text(encoding="utf-8"), re.M
     )
 
 
+def test_every_fix_of_upstreams_ends_in_something_that_exists():
+    fixes, tests = upstream.read_fixes(), (ROOT / "tests" / "test_upstream_rows.py").read_text()
+    outcomes = {patch.name: "repaired" if patch.repairs else "named" for patch in PATCHES}
+    outcomes.update(dict.fromkeys(re.findall(r"^def (test_\w+)", tests, re.M), "caught"))
+    assert [fix for fix in fixes if fix.outcome != outcomes.get(fix.by, "limit")] == []
+    assert len(fixes) == 100 and sum(fix.outcome != "limit" for fix in fixes) >= 90
+    for page, text in upstream.render().items():
+        assert page.read_text(encoding="utf-8").partition(upstream.MARK)[2] == text, "run scripts/matrix.py"
+
+
 def test_no_page_is_left_over():
-    assert {path.stem for path in PAGES.glob("*.md")} == {"README", *PATCH_NAMES}
+    assert {path.stem for path in PAGES.glob("*.md")} == {"README", *WITH_PAGES}
 
 
 def test_links_between_pages_lead_somewhere():

@@ -133,9 +133,11 @@ def test_every_fp16_step_overflows():
     assert "each of the first 20 steps overflowed. Lower fp16's loss_scale" in warnings_of(case)[-1]
 
 
-def train_with_rates(rate_at):
+def train_with_rates(rate_at, steps=20, idle=False):
     trainee = build(long("zero2", groups=2))
-    for step in range(20):
+    if idle:
+        trainee.adapter.inner.step = lambda: None
+    for step in range(steps):
         trainee.adapter.inner.param_groups[0]["lr"] = rate_at(step)
         trainee.step(step)
 
@@ -143,6 +145,11 @@ def train_with_rates(rate_at):
 def test_a_group_with_a_learning_rate_of_zero():
     (text,) = all_warnings(train_with_rates, lambda step: 0.0)
     assert "no movement in 20 steps: stem.weight, early.weight" in text and "learning rate is 0" in text
+
+
+def test_an_optimizer_that_does_nothing_is_named_once_the_warm_up_is_over():
+    (text,) = all_warnings(train_with_rates, lambda step: min(step, 24) / 240, 30, True, settings={"audit_every": 0})
+    assert "no movement in 26 steps" in text and "still the step of SGD does not change them" in text
 
 
 def test_a_warm_up_that_has_not_got_far_is_quiet():

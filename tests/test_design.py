@@ -13,7 +13,7 @@ from ds_gradfix import plan
 from ds_gradfix.compat import seams
 from ds_gradfix.compat.call import Call, Named, positional_names
 from ds_gradfix.facts import Job
-from ds_gradfix.patches import PATCH_NAMES, PATCHES
+from ds_gradfix.patches import PATCH_NAMES, PATCHES, WITH_PAGES
 from ds_gradfix.verify.replay import trial
 from ds_gradfix.verify.scenarios import SCENARIOS
 
@@ -68,8 +68,8 @@ def attributes_in(*folders):
 
 
 def test_no_patch_names_another():
-    modules = {name.replace("-", "_"): name for name in PATCH_NAMES}
-    for module, node in nodes_in("patches"):
+    modules = {name.replace("-", "_"): name for name in WITH_PAGES}
+    for module, node in (each for each in nodes_in("patches") if each[0] != "notices"):  # those have no hooks
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             assert {name for name in PATCH_NAMES if name in node.value} <= {modules.get(module)}, module
         elif isinstance(node, ast.ImportFrom) and node.level == 1:

@@ -10,7 +10,9 @@ from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import switch_plugin
-from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
+from ds_gradfix.verify.replay import probe
+from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import SCENARIOS
 from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, overlapping
@@ -88,6 +90,33 @@ def test_trainer_with_lora_skips_a_nan_and_goes_on_learning(gpus, stage):
     assert "Step 7 was skipped" in warning and "h.1.attn.c_attn.lora_B" in warning
     assert [entry["skipped_steps"] for entry in logs] == [0] * 6 + [1] * 14
     assert 0 < logs[-1]["loss"] < logs[0]["loss"] and logs[-1]["grad_norm"] <= 0.01 < logs[-1]["grad_norm_pre_clip"]
+
+
+def step_a_huge_tensor(plugin):
+    import torch
+    from deepspeed.ops.adam import FusedAdam
+
+    switch_plugin(plugin)
+    model = torch.nn.Embedding(2**16, 2**15 + 1, _weight=torch.zeros(2**16, 2**15 + 1, dtype=torch.bfloat16))
+    engine = probe.build(Case(stage=2, precision="bf16"), model, FusedAdam(model.parameters(), lr=0.5))
+    ends = torch.tensor([0, 2**16 - 1], device=engine.device)
+    engine.backward(engine(ends).float().sum())
+    engine.step()
+    return model.weight[ends].unique().tolist()
+
+
+@pytest.mark.gpu
+def test_a_partition_of_more_than_two_to_the_31_elements(gpus):
+    """It takes about 60 GB."""
+
+    def run(plugin):
+        try:
+            return run_ranks(step_a_huge_tensor, plugin, ranks=1, seconds=400, on_device=True)[0]
+        except RanksFailed as failure:
+            return str(failure)
+
+    assert run({"audit_every": 0}) == [-0.5]
+    assert (run(None) != [-0.5]) == within(RELEASE, "<=0.18.0")
 
 
 @pytest.mark.gpu

@@ -51,6 +51,10 @@ class Script:
             **{name: section for name, section in half.items() if name == self.precision},
         }
 
+    def true_warnings(self) -> list[str]:
+        met = {f"Step {NAN_STEP + 1} was skipped": self.nan, "(flat-shards)": self.optimizer == "adafactor"}
+        return [text for text, is_met in met.items() if is_met]
+
     def repairs(self) -> set[str]:
         """The patches whose defect this script brings about, where they are active. Only these may change a bit."""
         habits = set(self.habits)

@@ -11,7 +11,7 @@ from ds_gradfix.verify.harness.outcome import failed_outcome
 from ds_gradfix.verify.harness.plugin import Plugin
 from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 
-from .script import NAN_STEP, Script
+from .script import Script
 
 if TYPE_CHECKING:
     from .training import Result
@@ -71,12 +71,11 @@ def judge(script: Script) -> Verdict:
 
 
 def _compare(script: Script, stock: list[Result], patched: list[Result]) -> Verdict:
-    true_warning = f"Step {NAN_STEP + 1} was skipped" if script.nan else None
     ruined = not all(each.finite for each in stock)
     if ruined and not script.nan:
         return Verdict(NO_YARDSTICK, "its weights are not finite")
     for theirs, ours in zip(stock, patched):
-        if false := [text for text in ours.messages if not (true_warning and text.startswith(true_warning))]:
+        if false := [text for text in ours.messages if not any(each in text for each in script.true_warnings())]:
             return Verdict(HARMED, f"a false warning: {false[0]}")
         if new := ours.python_warnings - theirs.python_warnings:
             return Verdict(HARMED, f"a new warning: {new.pop()}")

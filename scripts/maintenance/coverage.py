@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ds_gradfix.patches import NOTICES
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome
 from ds_gradfix.verify.harness.plugin import OBSERVED
 from ds_gradfix.verify.scenarios import SCENARIOS, Scenario
@@ -15,11 +16,12 @@ FLAGGED, MISSED, QUIET, FALSE, STOCK_IS_LOUD = (
 )
 HIDDEN = "flagged where clipping hides a wrong gradient"
 # A race changes no update unless its schedule is bad. tests/test_audit_faults.py runs the audit under that.
+_NAMED = [each.name for each in NOTICES]  # these are warned of with `observe` too
 _RACES = ("overlap-comm", "zero3-streams")
 
 
 def audited_scenarios(release: str) -> list[Scenario]:
-    return [each for each in SCENARIOS if each.can_run(release) and each.patch not in _RACES]
+    return [each for each in SCENARIOS if each.can_run(release) and each.patch not in (*_RACES, *_NAMED)]
 
 
 def compare_judges(outcome: Outcome) -> str:
