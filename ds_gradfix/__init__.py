@@ -15,18 +15,20 @@ TYPE_CHECKING = False  # importing typing would cost more than the rest of this 
 if TYPE_CHECKING:
     from .gradients import params_with_grad
     from .runtime.lifecycle import apply, unapply
-    from .runtime.records import AuditRecord, Finding, StepRecord, last_audit, last_step
+    from .runtime.records import AuditRecord, Finding, LayerNorms, StepRecord, last_audit, last_step, layer_norms
     from .runtime.status import Status, status
 
 __all__ = [
     "AuditRecord",
     "Finding",
     "GradfixError",
+    "LayerNorms",
     "Status",
     "StepRecord",
     "apply",
     "last_audit",
     "last_step",
+    "layer_norms",
     "params_with_grad",
     "status",
     "unapply",
@@ -42,6 +44,8 @@ _HOMES = {
     "last_audit": "runtime.records",
     "AuditRecord": "runtime.records",
     "Finding": "runtime.records",
+    "layer_norms": "runtime.records",
+    "LayerNorms": "runtime.records",
     "params_with_grad": "gradients",
 }
 

@@ -60,6 +60,7 @@ class Job(Enum):
     HOLD_FROZEN = auto()
     RESCALE_REDUCTION = auto()  # changes a gradient on its way into a reduction
     EQUAL_NORMS = auto()  # makes all ranks compute the same norm
+    WHOLE_NORM = auto()  # takes it over all ranks' parts of the model
     SKIP = auto()  # lets the rules skip a step
     DEFER_GROWTH = auto()  # of the loss scale
     UPDATE_SCALE = auto()  # calls DeepSpeed's update of the loss scale

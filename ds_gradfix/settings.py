@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -23,6 +24,9 @@ class Settings:
     audit_every: int = 1000
     strict: bool = False
     observe: bool = False
+    layer_norms_every: int = 0
+    skip_spikes: float = 0.0
+    journal: str | None = None
 
 
 def load_settings(
@@ -40,6 +44,9 @@ def load_settings(
         "audit_every": _count,
         "strict": _switch,
         "observe": _switch,
+        "layer_norms_every": _count,
+        "skip_spikes": _factor,
+        "journal": _folder,
     }
     variables = {PREFIX + field.name.upper(): field.name for field in fields(Settings)}
     _switch(VARIABLE, environ.get(VARIABLE, ""))
@@ -81,6 +88,19 @@ def _count(label: str, value: object) -> int:
     if not re.fullmatch(r"[0-9]+", str(value).strip()):
         raise SettingsError(f"{label} is {value!r}, but takes a whole number of steps, or 0 for never.")
     return int(str(value))
+
+
+def _factor(label: str, value: object) -> float:
+    text = str(value).strip()
+    if not re.fullmatch(r"[0-9]+(\.[0-9]*)?(e\+?[0-9]{1,2})?", text) or 0 < float(text) <= 1:
+        raise SettingsError(f"{label} is {value!r}, but takes a factor above 1, such as 10, or 0 for never.")
+    return float(text)
+
+
+def _folder(label: str, value: object) -> str | None:
+    if value is not None and not isinstance(value, (str, os.PathLike)):
+        raise SettingsError(f"{label} is {value!r}, but takes the path of a folder.")
+    return os.fsdecode(value) if value else None
 
 
 def _switch(label: str, value: object) -> bool:

@@ -21,6 +21,7 @@ def test_a_healthy_run_keeps_its_bits(name, on_device):
     stock, patched = (run_trial(CONTROLS[name], plugin, on_device=on_device) for plugin in (None, PATCHED))
     assert patched.problems == [] and patched.warnings == [], patched.traceback
     assert stock.problems or stock.digest == patched.digest
+    assert stock.problems or {name for name, count in patched.acted.items() if count} == set()
 
 
 @pytest.mark.parametrize("name", [patch.name for patch in OF_DEEPSPEED if patch.repairs and patch.harmless])

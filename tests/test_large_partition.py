@@ -1,6 +1,5 @@
 """With the limit lowered. test_gpu.py has the real one."""
 
-
 import pytest
 from helpers import on_ranks
 

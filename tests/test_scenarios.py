@@ -1,6 +1,5 @@
 """Red, then green: each patch against real DeepSpeed and plain PyTorch."""
 
-
 import pytest
 from helpers import ROOT
 from maintenance import matrix
@@ -49,7 +48,13 @@ AFFECTED = [
 @pytest.mark.parametrize(("name", "affected"), AFFECTED)
 def test_stock_is_wrong_and_this_patch_is_the_cure(name, affected, on_device):
     own = [scenario for scenario in RUNNABLE if (scenario.patch, scenario.proves) == (name, affected)]
-    assert any(all(each.run(plugin, on_device).problems for plugin in (None, {"disable": [name]})) for each in own)
+    proofs = (
+        each for each in own if all(each.run(plugin, on_device).problems for plugin in (None, {"disable": [name]}))
+    )
+    proof = next(proofs, None)
+    assert proof is not None
+    if proof.runner is None and not (REPAIRS[name].precaution or proof.check_norm):
+        assert proof.run({}, on_device).acted[name] > 0
 
 
 @pytest.mark.parametrize("name", [patch.name for patch in PATCHES if patch.on_cpu and not patch.repairs])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,8 @@ from .framework import FrameworkLink
 from .record import AuditRecord, Fault, Report
 from .replicas import Replicas
 from .resume import ResumeLink
+from .schedule import FIRST_STEPS, Schedule
 from .window import Doubt
-
-FIRST_STEPS = 3
 
 Verdict = tuple[AuditRecord, list[Symptom]]  # with the symptom of each finding
 
@@ -36,7 +35,8 @@ class Audit(Watcher):
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
         self.last: AuditRecord | None = None
-        self._owed = FIRST_STEPS  # a skipped step passes its audit on
+        self.subscribers: list[Callable[[AuditRecord], object]] = []
+        self._schedule = Schedule(settings.audit_every)
         self._audited: AuditedStep | None = None
         self._replicas, self._resume = Replicas(adapter), ResumeLink(adapter)
         self._framework = FrameworkLink(adapter)
@@ -109,7 +109,7 @@ class Audit(Watcher):
         """Of a fault that every rank finds by itself, between audited steps too."""
         if fault is not None:
             number, reports = self.adapter.engine.steps_taken + 1, [Report([fault.kind], [fault])]
-            self._carried += reports if self._owed else []
+            self._carried += reports if self._schedule.is_due else []
             findings = wording.make_findings([fault], f"step {number}", self.adapter, self.settings)
             self._speak(wording.make_record(number, reports, findings), [fault.symptom])
 
@@ -165,19 +165,17 @@ class Audit(Watcher):
 
     def _prepare(self, previous: Any = None, after_load: bool = False) -> None:
         self.detach()
-        if self._owed:
+        if self._schedule.is_due:
             self._audited = AuditedStep(self.adapter, self.names(), self.attempt, previous, after_load=after_load)
             if self._mid_step:
                 self._audited.window.doubts.add(Doubt.INTERRUPTED)
 
     def _after_step(self, step: Step) -> None:
         audited, verdict, self._mid_step = self._audited, None, False
-        if self._owed and not step.skipped:
-            self._owed -= 1
+        if self._schedule.is_due and not step.skipped:
             verdict = self.meet(lambda: self._judge_step(step))
-        if (step.number + 1) % self.settings.audit_every == 0:
-            self._owed = self._owed or 1
-        if self._owed or audited is not None:
+        self._schedule.note_step(step.number, step.skipped)
+        if self._schedule.is_due or audited is not None:
             self.attempt(self._prepare, audited and audited.gradient.expected)
         if verdict is not None:
             self._speak(*verdict)
@@ -210,7 +208,7 @@ class Audit(Watcher):
         # With node-local storage, some ranks may find a checkpoint and others none.
         verdict = self.meet(lambda: self._judge_load(load, checkpoints.folder_of_load(load, result), limit))
         if verdict is not None:
-            self._owed = self._owed or 1
+            self._schedule.note_load()
             self.attempt(self._prepare, None, True)
             self._speak(*verdict)
         return result
@@ -225,6 +223,8 @@ class Audit(Watcher):
     def _speak(self, record: AuditRecord, symptoms: Sequence[Symptom]) -> None:
         """Each kind of finding is warned of once."""
         self.last = record
+        for subscriber in self.subscribers:
+            subscriber(record)
         if record.findings and self.settings.strict:
             texts = "\n".join(finding.text for finding in record.findings)
             raise GradfixError(f"{texts}\n(This is an error because strict is on.)")

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from ..errors import GradfixError
 from ..version import __version__
-from . import check, status, verify
+from . import check, diff, report, status, verify
 
-COMMANDS = {"status": status, "check": check, "verify": verify}
+COMMANDS = {"status": status, "check": check, "verify": verify, "report": report, "diff": diff}
 UNUSABLE_INPUT = 2
 INTERRUPTED = 130
 

@@ -58,6 +58,7 @@ class OptimizerAdapter(ABC):
 
     family: ClassVar[Family]
     step_seam: ClassVar[Seam[Call, OptimizerAdapter]] = seams.OPTIMIZER_STEP
+    shards_gradients: ClassVar[bool] = False  # each rank has only its own part of the final gradients
     partitioned: ClassVar[bool] = False  # each rank updates its own part of the weights
 
     def __init__(self, engine: Engine, wrapper: Any) -> None:
@@ -130,6 +131,10 @@ class OptimizerAdapter(ABC):
     @cached_property
     def tensor_parallel(self) -> bool:
         return parallel.tensor_parallel_size(self.engine) > 1
+
+    @cached_property
+    def has_replicas(self) -> bool:
+        return parallel.data_parallel_size(self.engine) > 1
 
     @property
     def master_slices(self) -> list[MasterSlice]:
@@ -250,7 +255,15 @@ class OptimizerAdapter(ABC):
         if self.step.phase > Phase.BACKWARD:  # a script has stepped the wrapper itself, or a step has raised
             self._renew_step()
         self.step.begin(self.engine.steps_taken + 1, self.clip_limit, self.loss_scale, self.scales_loss)
+        self.step.typical_norm, self.step.norm_is_shared = self.history.recent.typical, self._norm_is_shared()
         self.clear_verdict()
+
+    def _norm_is_shared(self) -> bool:
+        """With model parallelism or BF16_Optimizer, it takes the patches for that."""
+        engine = self.engine
+        is_split = engine.is_pipeline or engine.raw.has_moe_layers or self.tensor_parallel or self.family is Family.BF16
+        is_repaired = self.has_rules and not {Job.EQUAL_NORMS, Job.WHOLE_NORM} & set(self.jobs_disabled)
+        return engine.reduces_gradients and not self.kind.compresses and (is_repaired or not is_split)
 
     @abstractmethod
     def parameter_groups(self) -> list[list[Any]]: ...

@@ -23,13 +23,11 @@ class Bf16Adapter(AbandoningAdapter):
     family = Family.BF16
     partitioned = True
 
-    def count_every_gradient(self) -> bool:
-        """Marks all gradients as present. Returns whether this rank had left any out."""
+    def count_every_gradient(self) -> None:
+        """Marks all gradients as present."""
         flags = self.wrapper.fp32_groups_has_gradients
-        left_out = not all(map(all, flags))
-        if left_out:
+        if not all(map(all, flags)):
             flags[:] = [[True] * len(group) for group in flags]
-        return left_out
 
     def cleared_only_now(self) -> AbstractContextManager[None]:
         """Clears the previous backward's bf16 gradients now, and not again inside the block."""

@@ -63,9 +63,9 @@ class Call:
     def settings(self) -> Settings:
         return self._chain[0][1].settings
 
-    def acted(self) -> None:
-        """Counts one intervention, for `status()`."""
-        self._chain[0][1].times_acted += 1
+    def acted(self, changed_training: object = True) -> None:
+        """Counts one intervention, for `status()` and the journal. One that changes nothing must not count."""
+        self._chain[0][1].times_acted += bool(changed_training)
 
     def memory(self, kind: Callable[[], Memory]) -> Memory:
         """This patch's own `kind()` for this engine, made on first use."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,7 @@ class _Seen:
 
     traits: set[Trait] = field(default_factory=set)
     first_rates: tuple[float, ...] | None = None
+    warning_listeners: list[Callable[[str], object]] = field(default_factory=list)
 
 
 _seen: weakref.WeakKeyDictionary[Any, _Seen] = weakref.WeakKeyDictionary()
@@ -71,11 +72,28 @@ class Engine:
         return f"{message} [engine {_training[self.raw]}, {type(self.model).__name__}]"
 
     def warn(self, message: str) -> None:
+        for listener in self.warning_listeners:
+            listener(message)
         messages.warn(self.signed(message))
+
+    @property
+    def warning_listeners(self) -> list[Callable[[str], object]]:
+        return _seen.setdefault(self.raw, _Seen()).warning_listeners
 
     @property
     def config(self) -> dict[str, Any]:
         return self.raw._config._param_dict
+
+    def resolved_config(self) -> dict[str, Any]:
+        """With the values that DeepSpeed derives, or takes from its defaults."""
+        raw = self.raw
+        return {
+            **self.config,
+            "train_batch_size": raw.train_batch_size(),
+            "train_micro_batch_size_per_gpu": raw.train_micro_batch_size_per_gpu(),
+            "gradient_accumulation_steps": self.accumulation_steps,
+            "gradient_clipping": self.configured_clip_limit,
+        }
 
     def section(self, name: str) -> dict[str, Any]:
         """Of the config; empty if it has none."""

@@ -36,6 +36,13 @@ def steps_elementwise(inner: Any) -> bool:
     )
 
 
+def moves_without_gradient(inner: Any, momentum_counts: bool = True) -> bool:
+    """Whether a step on a gradient of 0 leaves a trace. Only plain SGD is known not to."""
+    keys = ("weight_decay", "momentum")[: 1 + momentum_counts]
+    is_sgd = _step_function(inner).__qualname__ == "SGD.step"
+    return not is_sgd or any(group.get(key) for group in inner.param_groups for key in keys)
+
+
 def is_per_element(value: object, master: Any) -> bool:
     return getattr(value, "shape", None) == master.shape
 

@@ -25,7 +25,7 @@ _LARGE_TENSOR = 2**22  # 32 MiB in fp64
 
 
 class ZeroAdapter(OptimizerAdapter):
-    partitioned = True
+    partitioned = shards_gradients = True
 
     def __init__(self, engine: Engine, wrapper: Any) -> None:
         super().__init__(engine, wrapper)

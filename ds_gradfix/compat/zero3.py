@@ -47,12 +47,10 @@ class Zero3Adapter(ZeroAdapter):
                 own = (master for master in group["params"] if (master in elsewhere) == (inner is self.backup))
                 yield from ((inner, group, master) for master in own)
 
-    def drop_secondary_copies(self) -> bool:
-        """Those of hpZ, which the next release of each parameter makes anew. Returns whether there were any."""
-        held = [param for param in self.engine.model.parameters() if vars(param).get("ds_secondary_tensor") is not None]
-        for param in held:
+    def drop_secondary_copies(self) -> None:
+        """Those of hpZ, which the next release of each parameter makes anew."""
+        for param in self.engine.model.parameters():
             param.ds_secondary_tensor = None
-        return bool(held)
 
     @contextmanager
     def model_in_order_of_buffer(self) -> Iterator[None]:

@@ -3,43 +3,43 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .. import messages
 from ..compat import parallel, seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import Backward, ScaleUpdate
+from ..compat.calls import ScaleUpdate
 from ..compat.seams import Hooks
 from ..compat.tensors import as_floats, sum_of_squares
 from ..errors import GradfixError
 from ..facts import Run
 from ..settings import Settings
 from ..step import Listener, Phase, Step
+from .losses import Losses, name_bad_micro_batches
 from .naming import grouped
 from .nan_trace import NanTrace
 from .probe import ProbingWatcher
 
 TRACED_STEPS = 200  # after the latest bad step; tracing slows a step down
 _FIRST_STEPS = 3
-_LOSSES_KEPT = 4096  # a script may call backward without ever stepping
 
 
 class _Evidence(NamedTuple):
     rank: int
-    loss_was_bad: bool | None  # None where no loss went through engine.backward
+    losses: list[float]  # of those that went through engine.backward
     parameters: list[str]
     place: str | None
     traced: bool
 
 
-def _lone_bad_loss(step: Step, ranks: list[int]) -> str:
+def _lone_bad_loss(step: Step, losses: Mapping[int, list[float]]) -> str:
     gradient = "is 0" if step.scaled_norm == 0 else "is finite"
     return (
-        f"In step {step.number} the loss is NaN or inf on {messages.name_ranks(ranks)}, while the gradient {gradient}. "
-        "Most likely every label of a batch is masked, as when the length limit cuts off the whole answer. "
-        "Such a batch teaches nothing, and Trainer hides its loss or logs 0."
+        f"In step {step.number} the loss is NaN or inf on {name_bad_micro_batches(losses)}, "
+        f"while the gradient {gradient}.\n"
+        "  Most likely every label of a batch is masked, as when the length limit cuts off the whole answer.\n"
+        "  Such a batch teaches nothing, and Trainer hides its loss or logs 0."
     )
 
 
@@ -49,7 +49,7 @@ class BadSteps(ProbingWatcher):
 
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
-        self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)  # references only: a healthy step never reads them
+        self._losses = Losses()
         self._culprits: list[Any] = []  # on a bad step, the parameters whose gradient is bad on this rank
         self._steps_to_trace = -1
         self._trace_reported = self._lone_loss_reported = False
@@ -61,15 +61,10 @@ class BadSteps(ProbingWatcher):
         return {Phase.VERDICT: self._after_verdict, Phase.RECORDED: self._after_step}
 
     def outer_hooks(self) -> Hooks:
-        return [seams.FORWARD.on(self.around_forward), seams.BACKWARD.on(self.observing(self._keep_loss))]
+        return [seams.FORWARD.on(self.around_forward), seams.BACKWARD.on(self.observing(self._losses.keep))]
 
     def inner_hooks(self) -> Hooks:
         return [seams.UPDATE_SCALE.on(self._around_scale_update)]
-
-    def _keep_loss(self, backward: Backward) -> None:
-        loss = backward.loss
-        if hasattr(loss, "detach") and loss.numel() == 1:
-            self._losses.append(loss.detach())
 
     def _after_verdict(self, step: Step) -> None:
         self._deepspeed_gives_up, self._culprits = False, []
@@ -105,16 +100,16 @@ class BadSteps(ProbingWatcher):
         if self._steps_to_trace < 0:
             self.detach()
         elif self.probe is None:
-            self.probe = NanTrace(self.adapter.engine.model, self.attempt)
+            self.probe = NanTrace(self.adapter.engine.model, self.attempt, in_turn=not self.run.pipeline)
             self.probe.attach()
         else:
             self.probe.clear()
 
-    def _loss_was_bad(self) -> bool | None:
-        return not all(map(math.isfinite, as_floats(list(self._losses)))) if self._losses else None
+    def _loss_was_bad(self) -> bool:
+        return not all(map(math.isfinite, self._losses.read()))
 
     def _any_loss_was_bad(self) -> bool:
-        return self.exchange(parallel.on_any_rank, bool(self._loss_was_bad()))
+        return self.exchange(parallel.on_any_rank, self._loss_was_bad())
 
     def _look_for_lone_bad_loss(self, step: Step) -> None:
         """Reading the losses waits for the device, so it is done on suspicion, or where Trainer has just waited."""
@@ -122,19 +117,17 @@ class BadSteps(ProbingWatcher):
         if self._lone_loss_reported_everywhere:
             return
         if step.scaled_norm == 0:
-            if ranks := self.meet(self._ranks_with_bad_loss):
+            if losses := self.meet(self._losses_if_any_is_bad):
                 self._lone_loss_reported_everywhere = True
-                self.warn(_lone_bad_loss(step, ranks))
+                self.warn(_lone_bad_loss(step, losses))
         elif (step.number <= _FIRST_STEPS or (driver and driver.is_trainer)) and not self._lone_loss_reported:
             self._lone_loss_reported = bool(self.attempt(self._loss_was_bad))
             if self._lone_loss_reported:
-                self.warn_from_here(_lone_bad_loss(step, [parallel.own_rank()]))
+                self.warn_from_here(_lone_bad_loss(step, {parallel.own_rank(): self._losses.read()}))
 
-    def _ranks_with_bad_loss(self) -> list[int]:
-        own = (parallel.own_rank(), self._loss_was_bad())
-        if not self.exchange(parallel.on_any_rank, bool(own[1])):
-            return []
-        return sorted(rank for rank, bad in self.exchange(parallel.gather_everywhere, own) if bad)
+    def _losses_if_any_is_bad(self) -> dict[int, list[float]]:
+        own = (parallel.own_rank(), self._losses.read())
+        return dict(self.exchange(parallel.gather_everywhere, own)) if self._any_loss_was_bad() else {}
 
     def _count_skip(self, step: Step) -> None:
         """A dead run stops whether or not it can be explained."""
@@ -157,15 +150,15 @@ class BadSteps(ProbingWatcher):
             self._trace_reported = tracing
             diagnosis = self.meet(self._diagnose) or "The cause could not be looked for."
             if lowest is not None and not falling:
-                diagnosis += f" The loss scale is at its minimum of {lowest:g}, so it is not the cause."
+                diagnosis += f"\n  The loss scale is at its minimum of {lowest:g}, so it is not the cause."
             if stop:
                 count = f"{self._in_a_row} steps in a row were" if self._in_a_row > 1 else "it was"
                 raise GradfixError(
-                    f"Training stops at step {engine.steps_taken}: {count} skipped. {diagnosis} "
-                    "The weights are intact. To carry on regardless, set max_skipped_steps=0."
+                    f"Training stops at step {engine.steps_taken}: {count} skipped.\n  {diagnosis}\n"
+                    "  The weights are intact. To carry on regardless, set max_skipped_steps=0."
                 )
             self.warn(
-                f"Step {engine.steps_taken} was skipped on all ranks ({engine.steps_skipped} so far). {diagnosis}"
+                f"Step {engine.steps_taken} was skipped on all ranks ({engine.steps_skipped} so far).\n  {diagnosis}"
             )
         self._steps_to_trace = TRACED_STEPS
 
@@ -175,28 +168,27 @@ class BadSteps(ProbingWatcher):
         culprits = [names[param] for param in self._culprits if param in names]
         traced = trace is not None and trace.forwards > 0
         place = trace.first_bad_place() if trace is not None and traced else None
-        own = _Evidence(parallel.own_rank(), self._loss_was_bad(), culprits, place, traced)
+        own = _Evidence(parallel.own_rank(), self._losses.read(), culprits, place, traced)
         evidence = sorted(self.exchange(parallel.gather_everywhere, own))
-        parts = []
-        if parameters := dict.fromkeys(name for each in evidence for name in each.parameters):
-            parts.append(f"The gradient is NaN, inf or too large to square in {grouped(parameters)}.")
-        if bad_loss := [each.rank for each in evidence if each.loss_was_bad]:
-            parts.append(
-                f"The loss was already non-finite on {messages.name_ranks(bad_loss)}: check the batch and the forward."
-            )
-        elif any(each.loss_was_bad is not None for each in evidence):
-            parts.append("The loss was finite on every rank, so it arose in the backward.")
+        losses = {each.rank: each.losses for each in evidence}
+        facts, parameters = [], dict.fromkeys(name for each in evidence for name in each.parameters)
+        if where := name_bad_micro_batches(losses):
+            facts.append(f"The loss was already non-finite on {where}: check the batch and the forward.")
+        elif any(losses.values()):
+            facts.append("The loss was finite on every rank, so it arose in the backward.")
+        if parameters:
+            facts.append(f"The gradient is NaN, inf or too large to square in {grouped(parameters)}.")
         # A forward explains a later pipeline stage's bad input, and any bad backward.
         places = sorted((each for each in evidence if each.place), key=lambda each: "backward" in (each.place or ""))
         if places:
             # Gradients flow from the last stage to the first.
             first = places[-1] if self.run.pipeline and "backward" in (places[0].place or "") else places[0]
             ranks = messages.name_ranks([each.rank for each in places if each.place == first.place])
-            parts.append(f"It first appeared on {ranks}, in {first.place}.")
+            facts.insert(0, f"It first appeared on {ranks}, in {first.place}.")
         elif all(each.traced for each in evidence):
-            parts.append("No module produced it: look at the loss function, gradient hooks and the reduction's dtype.")
+            facts.append("No module produced it: look at the loss function, gradient hooks and the reduction's dtype.")
         elif trace is not None:
-            parts.append("To have the module named, run the model uncompiled, and call it through the engine.")
+            facts.append("To have the module named, run the model uncompiled, and call it through the engine.")
         else:
-            parts.append(f"If it recurs within {TRACED_STEPS} steps, the module that produces it will be named.")
-        return " ".join(parts)
+            facts.append(f"If it recurs within {TRACED_STEPS} steps, the module that produces it will be named.")
+        return "\n  ".join(facts)

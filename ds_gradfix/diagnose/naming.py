@@ -7,10 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-_PATTERNS_SHOWN = 6
 
-
-def grouped(names: Iterable[str]) -> str:
+def grouped(names: Iterable[str], most: int = 6) -> str:
     """Folds names that differ only in their numbers: "layers.*.lora_A.weight (32)"."""
     examples: dict[str, str] = {}
     counts: Counter[str] = Counter()
@@ -19,8 +17,8 @@ def grouped(names: Iterable[str]) -> str:
         examples.setdefault(pattern, name)
         counts[pattern] += 1
     parts = [examples[pattern] if count == 1 else f"{pattern} ({count})" for pattern, count in counts.items()]
-    hidden = sum(list(counts.values())[_PATTERNS_SHOWN:])
-    return ", ".join(parts[:_PATTERNS_SHOWN]) + (f" and {hidden} more" if hidden else "")
+    hidden = sum(list(counts.values())[most:])
+    return ", ".join(parts[:most]) + (f" and {hidden} more" if hidden else "")
 
 
 def describe_module(name: str, module: Any) -> str:

@@ -11,12 +11,14 @@ from ..compat.tensors import as_floats
 from .naming import describe_module
 from .probe import Attempt, ModelProbe, tensors_in
 
+_FORWARD_BEGINS = "a forward begins"
 _MOST_EVENTS = 10**6  # a script may run forwards without ever stepping
 
 
 class NanTrace(ModelProbe):
-    def __init__(self, model: Any, attempt: Attempt) -> None:
+    def __init__(self, model: Any, attempt: Attempt, in_turn: bool = True) -> None:
         super().__init__(model, attempt)
+        self._in_turn = in_turn
         # In order of time: the place, its largest value (still on the device), and the bound for that.
         self._events: list[tuple[str, Any, float]] = []
 
@@ -31,11 +33,17 @@ class NanTrace(ModelProbe):
         if len(self._events) > _MOST_EVENTS:
             self.clear()
         super().enter(inputs)
+        self._events.append((_FORWARD_BEGINS, 0.0, math.inf))
         self.as_hook(self._see_values, "the model's input")(inputs)
 
     def first_bad_place(self) -> str | None:
         largest = as_floats([value for _, value, _ in self._events])
-        return next((place for (place, _, bound), value in zip(self._events, largest) if not value < bound), None)
+        first = next((index for index, event in enumerate(self._events) if not largest[index] < event[2]), None)
+        if first is None:
+            return None
+        counts = self.forwards > 1 and self._in_turn  # a pipeline's backwards lag behind its forwards
+        forward = sum(place == _FORWARD_BEGINS for place, _, _ in self._events[: first + 1])
+        return self._events[first][0] + (f", in forward {forward} of the step" if counts else "")
 
     def clear(self) -> None:
         self._events, self.forwards = [], 0

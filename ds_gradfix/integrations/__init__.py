@@ -1,6 +1,6 @@
 """Hooks into other libraries. None of them imports its library."""
 
-from . import accelerate, driving, fairscale, lightning, openrlhf, transformers, yaml
+from . import accelerate, driving, fairscale, lightning, openrlhf, plain_journal, transformers, yaml
 from .integration import Integration
 
 __all__ = ["INTEGRATIONS", "INTEGRATION_NAMES", "Integration"]
@@ -16,5 +16,6 @@ INTEGRATIONS = (
     lightning.LOGS,
     lightning.STANDALONE_LOGS,
     openrlhf.LOGS,
+    plain_journal.JOURNAL,
 )
 INTEGRATION_NAMES = tuple(each.name for each in INTEGRATIONS)

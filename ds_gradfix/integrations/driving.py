@@ -38,6 +38,11 @@ def engine_of(accelerator: Any) -> Any:
     return getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), "engine", None)
 
 
+def trainer_of(accelerator: Any) -> Any:
+    """The one that is training with it now, or None."""
+    return trainer if getattr(trainer := _training.get(), "accelerator", None) is accelerator else None
+
+
 def _note_first_count(original: Function) -> Function:
     @functools.wraps(original)
     def __init__(accelerator: Any, *args: Any, **kwargs: Any) -> None:
@@ -71,8 +76,7 @@ def _follow_count(accelerator: Any) -> _Count:
 
 
 def _make_driver(accelerator: Any, count: _Count, objects: tuple[Any, ...]) -> Driver:
-    trainer, config = _training.get(), accelerator.state.deepspeed_plugin.hf_ds_config
-    trainer = trainer if getattr(trainer, "accelerator", None) is accelerator else None
+    trainer, config = trainer_of(accelerator), accelerator.state.deepspeed_plugin.hf_ds_config
     optimizer = next((each for each in objects if isinstance(each, torch.optim.Optimizer)), None)
     return Driver(accelerator, trainer, Counts(count.given, count.own, config in _configs_without_count), optimizer)
 
@@ -129,10 +133,10 @@ def integrate_trainer(module: Any, host: Host) -> None:
     def follow_training(original: Function) -> Function:
         @functools.wraps(original)
         def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (host.on and getattr(trainer, "is_deepspeed_enabled", False)):
-                return original(trainer, *args, **kwargs)
-            token = _training.set(trainer)
+            token = _training.set(trainer if host.on else None)
             try:
+                if not (host.on and getattr(trainer, "is_deepspeed_enabled", False)):
+                    return original(trainer, *args, **kwargs)
                 # On the instance, since a subclass's training_step need not call Trainer's.
                 with shadowed(trainer, training_step=announcing(trainer, trainer.training_step)):
                     result = original(trainer, *args, **kwargs)

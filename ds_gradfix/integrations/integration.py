@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from ..compat.adapter import OptimizerAdapter
 from ..compat.seams import Seam
 from ..facts import Job
+from ..settings import Settings
 
 Function = Callable[..., Any]
 
@@ -19,6 +20,8 @@ class Host(Protocol):
     @property
     def on(self) -> bool:
         """Ask at each call: a wrapper stays in place when the integration is disabled, and may outlive unapply()."""
+
+    def settings(self) -> Settings: ...
 
     def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
         """Replaces `path` in `module` with make(what is there now)."""

@@ -4,11 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
+from contextlib import ExitStack
 from typing import Any
 
+from ..compat.shadow import shadowed
 from ..diagnose.clip_limit import note_origin
+from ..step.layers import LOGGED_PREFIXES
 from .driving import engine_of
 from .integration import Function, Host, Integration
+
+
+def _layers_kept_off_console(trainer: Any, logs: dict[str, float]) -> ExitStack:
+    def print_without(on_log: Function, *args: Any, logs: dict[str, float], **kwargs: Any) -> Any:
+        return on_log(*args, logs={key: value for key, value in logs.items() if key not in hidden}, **kwargs)
+
+    stack, hidden = ExitStack(), {key for key in logs if str(key).startswith(LOGGED_PREFIXES)}
+    for callback in trainer.callback_handler.callbacks if hidden else ():
+        if {"PrinterCallback", "ProgressCallback"} & {kind.__name__ for kind in type(callback).__mro__}:
+            stack.enter_context(shadowed(callback, on_log=functools.partial(print_without, callback.on_log)))
+    return stack
 
 
 def integrate_trainer(module: Any, host: Host) -> None:
@@ -26,7 +40,8 @@ def integrate_trainer(module: Any, host: Host) -> None:
                 unmeasured.append("grad_norm")
                 del logs["grad_norm"]
             entries = len(trainer.state.log_history)
-            result = original(trainer, logs, *args, **kwargs)
+            with _layers_kept_off_console(trainer, logs):
+                result = original(trainer, logs, *args, **kwargs)
             # Reporters take only numbers, and JSON has none for this. In the history, the keys stay.
             for entry in trainer.state.log_history[entries:]:
                 entry.update(dict.fromkeys(unmeasured))

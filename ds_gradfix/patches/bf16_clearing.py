@@ -14,7 +14,6 @@ from .patch import Affected, Patch
 
 def clear_once(backward: Call, adapter: Bf16Adapter) -> object:
     """DeepSpeed clears them each time that a backward reaches the output of a forward."""
-    backward.acted()
     with adapter.cleared_only_now():
         return backward.proceed()
 
@@ -29,6 +28,7 @@ def clear_after_adding(add: OfParameter, adapter: Bf16Adapter) -> object:
 PATCH = Patch(
     name="bf16-clearing",
     summary="With several forwards for one loss, a layer loses its gradient or gets a part of it twice.",
+    precaution=True,
     affects=(
         Affected(
             (">=0.13.3,<=0.14.0", ">=0.15.2,<=0.17.5", ">=0.18.5"),

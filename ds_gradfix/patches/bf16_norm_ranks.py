@@ -10,14 +10,14 @@ from .patch import Affected, Patch
 
 
 def count_every_gradient(step: Call, adapter: Bf16Adapter) -> object:
-    if adapter.count_every_gradient():
-        step.acted()
+    adapter.count_every_gradient()
     return step.proceed()
 
 
 PATCH = Patch(
     name="bf16-norm-ranks",
     summary="The ranks compute different norms, and a layer escapes clipping.",
+    precaution=True,
     affects=(
         Affected(
             (">=0.12.3,<=0.17.5", ">=0.18.5"),

@@ -10,8 +10,7 @@ from .patch import Affected, Patch
 
 
 def update_on_good_step(step: Call, adapter: FusedAdapter) -> object:
-    if adapter.supply_timers():
-        step.acted()
+    step.acted(adapter.supply_timers() and adapter.lowest_loss_scale is None)
     if not adapter.may_return_early:
         return step.proceed()
     overflow = adapter.scan_for_overflow()

@@ -23,7 +23,7 @@ def scale_gradients(backward: Backward, adapter: HalfAdapter) -> object:
     alias = loss.view_as(loss)
     alias.register_hook(lambda gradient: gradient * scale)
     backward.loss = alias
-    backward.acted()
+    backward.acted(scale != 1)
     with adapter.loss_scale_hidden():
         return backward.proceed()
 

@@ -25,6 +25,7 @@ def buffers_kept(build: EngineBuild) -> Iterator[None]:
 PATCH = Patch(
     name="fp32-buffers",
     summary="fp32 buffers, such as RoPE's frequencies, are rounded, so training and serving use different ones.",
+    precaution=True,
     affects=(Affected((">=0.12.3,<=0.19.1",), "fp16 or bf16", lambda run: run.precision != "fp32"),),
     occasion="the model has such a buffer",
     opt_in=True,

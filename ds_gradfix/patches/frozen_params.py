@@ -17,7 +17,7 @@ from ..compat.call import Call
 from ..compat.calls import (
     InnerStep,
 )
-from ..compat.inner import make_first_state, stepping_only, steps_elementwise
+from ..compat.inner import make_first_state, moves_without_gradient, stepping_only, steps_elementwise
 from ..compat.lazy import torch
 from ..compat.seams import Hooks
 from ..compat.zero3 import Zero3Adapter
@@ -116,7 +116,7 @@ def leave_out_frozen(step: Call, adapter: OptimizerAdapter) -> object:
     if not adapter.partitioned:
         frozen = [param for param in frozen if param.grad is None]  # a script may set one by hand
     if frozen:
-        step.acted()
+        step.acted(moves_without_gradient(adapter.inner))
         adapter.discard_gradients(frozen)
         memory.large, held = sum(map(full_size, frozen)) > SMALL, set(frozen)
         for piece in adapter.master_slices:

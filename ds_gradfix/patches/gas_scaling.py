@@ -26,7 +26,6 @@ def divide_once(backward: Backward, adapter: OptimizerAdapter) -> object:
     steps, override = engine.accumulation_steps, engine.division_override
     if backward.divides if override is None else override:
         backward.loss = backward.loss.float() / steps
-        backward.acted()
     backward.divides = False
     with engine.without_division_override():
         return mark_backward(backward, adapter)
@@ -49,6 +48,7 @@ def leave_divided_gradient(divide: OutputGradient, adapter: OptimizerAdapter) ->
 PATCH = Patch(
     name="gas-scaling",
     summary="The gradient, or a part of it, is off by the number of accumulation steps.",
+    precaution=True,
     affects=(
         Affected(
             (">=0.16.0",),
@@ -57,7 +57,7 @@ PATCH = Patch(
             [seams.BACKWARD.on(divide_once), seams.OUTPUT_GRADIENT.on(leave_divided_gradient)],
         ),
         Affected(
-            (">=0.18.3",),
+            (">=0.18.3,<=0.19.5",),
             "a loss that passes through a second engine that accumulates",
             lambda run: run.accumulation_steps == 1,
             [seams.BACKWARD.on(mark_backward)],

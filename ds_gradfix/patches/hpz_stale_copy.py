@@ -11,17 +11,17 @@ from .patch import Affected, Patch
 
 def drop_copies(build_or_load: Call, adapter: Zero3Adapter) -> object:
     result = build_or_load.proceed()
-    if adapter.drop_secondary_copies():
-        build_or_load.acted()
+    adapter.drop_secondary_copies()
     return result
 
 
 PATCH = Patch(
     name="hpz-stale-copy",
     summary="The first step after a load computes with the weights from before it.",
+    precaution=True,
     affects=(
         Affected(
-            (">=0.12.3,<=0.18.2",),
+            (">=0.13.2,<=0.18.2",),
             "ZeRO-3 with zero_hpz_partition_size",
             lambda run: run.family is Family.ZERO3 and run.exceeds("zero_optimization.zero_hpz_partition_size", 1),
             [seam.on(drop_copies, only=Zero3Adapter) for seam in (seams.BUILT, seams.LOAD_CHECKPOINT)],

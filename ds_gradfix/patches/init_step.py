@@ -8,6 +8,7 @@ from typing import Any
 from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
+from ..compat.inner import moves_without_gradient
 from ..compat.shadow import shadowed
 from ..facts import HALF_FAMILIES, ZERO_FAMILIES, Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
@@ -32,7 +33,7 @@ def neutralise_dummy_step(initialize: Call, adapter: OptimizerAdapter) -> object
     inner, real_step = adapter.inner, adapter.inner.step
 
     def dummy_step() -> None:
-        initialize.acted()
+        initialize.acted(moves_without_gradient(inner, momentum_counts=False))
         # The partitioned wrappers link to the state straight away. The others can wait for the first real step.
         if adapter.partitioned:
             allocate_only(inner, real_step)

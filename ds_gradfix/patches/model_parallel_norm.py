@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..facts import Family, Symptom
+from ..facts import Family, Job, Symptom
 from . import whole_norm
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -32,5 +32,6 @@ PATCH = Patch(
             name="fused",
         ),
     ),
+    does=(Job.WHOLE_NORM,),
     symptoms=(Symptom.NORM, Symptom.SCALE),
 )

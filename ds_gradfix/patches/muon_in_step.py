@@ -37,7 +37,6 @@ def cut_plain_gradient(cut: Call, adapter: OptimizerAdapter) -> object:
 def orthogonalise(step: Call, adapter: OptimizerAdapter) -> object:
     if muon.orthogonalises_by_itself(adapter):
         return step.proceed()
-    step.acted()
     return step.proceed_within(_updates_for_gradients(adapter))  # innermost, so that the audit sees the gradient
 
 
@@ -55,6 +54,18 @@ def _updates_for_gradients(adapter: OptimizerAdapter) -> Iterator[None]:
         shared.under_way = False
 
 
+def count_applied(step: Call, adapter: OptimizerAdapter) -> object:
+    result = step.proceed()
+    step.acted(not adapter.step.skipped)
+    return result
+
+
+def count_skipped(step: Call, adapter: OptimizerAdapter) -> object:
+    result = step.proceed()
+    step.acted(adapter.step.skipped)
+    return result
+
+
 _HOOKS = [
     seams.CUT_PARTITION.on(cut_plain_gradient),
     seams.MUON_UPDATE.on(leave_out),
@@ -62,8 +73,11 @@ _HOOKS = [
 ]
 
 
-def affecting(releases: str, condition: str, when: Callable[[Run], bool], name: str = "") -> Affected:
-    return Affected((releases,), condition, lambda run: run.optimizer == MUON and when(run), _HOOKS, name)
+def affecting(
+    releases: str, condition: str, when: Callable[[Run], bool], name: str = "", only_skips: bool = False
+) -> Affected:
+    hooks = [*_HOOKS, seams.MODEL_STEP.on(count_skipped if only_skips else count_applied)]
+    return Affected((releases,), condition, lambda run: run.optimizer == MUON and when(run), hooks, name)
 
 
 def muon_patch(name: str, summary: str, *affects: Affected, occasion: str = "", alters_resume: str = "") -> Patch:

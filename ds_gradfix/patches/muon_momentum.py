@@ -8,7 +8,13 @@ from .muon_in_step import affecting, muon_patch
 PATCH = muon_patch(
     "muon-momentum",
     "A step that is skipped still leaves its gradient in Muon's momentum, and a NaN stays there for good.",
-    affecting(">=0.17.6,<=0.19.7", "Muon under ZeRO-1/2", lambda run: run.family is Family.ZERO12, name="zero12"),
-    affecting(">=0.18.9", "Muon under ZeRO-3", lambda run: run.family is Family.ZERO3, name="zero3"),
+    affecting(
+        ">=0.17.6,<=0.19.7",
+        "Muon under ZeRO-1/2",
+        lambda run: run.family is Family.ZERO12,
+        name="zero12",
+        only_skips=True,
+    ),
+    affecting(">=0.18.9", "Muon under ZeRO-3", lambda run: run.family is Family.ZERO3, name="zero3", only_skips=True),
     occasion="a step is skipped",
 )

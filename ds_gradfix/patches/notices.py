@@ -148,7 +148,7 @@ _OPTIMIZERS = (
         "The groups' own learning rates and weight decay are dropped.",
         "Build MuonWithAuxAdam in the script with your groups, or use DeepSpeed 0.19.7 or later.",
         _on(
-            ">=0.19.0,<=0.19.6",
+            ">=0.19.2,<=0.19.6",
             "Muon from the config, with parameter groups",
             lambda run: run.optimizer == MUON,
             Trait.GROUP_SETTINGS,
@@ -160,9 +160,9 @@ _PRECISION = (
     _notice(
         "accumulation-dtype",
         "The micro-batches are summed in half precision, although grad_accum_dtype asks for fp32.",
-        "Use ZeRO-1 or ZeRO-3, or DeepSpeed 0.20.2 or later.",
+        "Use ZeRO-1 or ZeRO-3, or DeepSpeed 0.19.8 or later.",
         _on(
-            ">=0.12.3,<=0.19.9",
+            ">=0.12.3,<=0.19.7",
             "ZeRO-2 without offload, accumulating with a grad_accum_dtype of fp32",
             lambda run: (
                 (run.stage, run.accumulation_precision, run.offload) == (2, "fp32", False)
@@ -272,7 +272,7 @@ _ZERO = (
         "Clipping goes by the norm from before safe_set_local_grad.",
         "Set gradient_clipping to 0 if the script clips by itself, or use DeepSpeed 0.17.0 or later.",
         _on(
-            ">=0.15.3,<=0.16.8",
+            ">=0.15.3,<=0.16.9",
             "ZeRO-3 with offload and clipping, and safe_set_local_grad",
             lambda run: _offloads_zero3(run) and run.clipping,
             Trait.LOCAL_GRADIENT_EDIT,
@@ -298,7 +298,7 @@ _LAYERS = (
         "TiledFusedLogitsLoss makes the head's gradient in the forward, past the division and the loss scale.",
         "Use bf16 without accumulation, freeze the head, or use an ordinary loss.",
         _on(
-            ">=0.17.3",
+            ">=0.17.4",
             "TiledFusedLogitsLoss with accumulation or in fp16",
             lambda run: run.accumulation_steps > 1 or "fp16" in (run.precision, run.autocast),
             Trait.TILED_LOSS,
@@ -323,20 +323,13 @@ _LAYERS = (
         "DistributedAttention mixes up samples, tokens or heads.",
         "Use DeepSpeed 0.14.5 or later.",
         _on(
-            ">=0.12.3,<=0.14.4", "DistributedAttention with a micro-batch over 1", _has_batches, Trait.SEQUENCE_EXCHANGE
+            ">=0.12.4,<=0.14.4", "DistributedAttention with a micro-batch over 1", _has_batches, Trait.SEQUENCE_EXCHANGE
         ),
         _on(
-            ">=0.12.3,<=0.14.4",
+            "==0.14.4",
             "DistributedAttention with the batch first",
             trait=Trait.SEQUENCE_EXCHANGE_BATCH_FIRST,
             name="batch first",
-        ),
-        _on(
-            ">=0.12.3,<=0.14.4",
-            "DistributedAttention with the batch first, and a micro-batch over 1",
-            _has_batches,
-            Trait.SEQUENCE_EXCHANGE_BATCH_FIRST,
-            name="both",
         ),
     ),
     _notice(

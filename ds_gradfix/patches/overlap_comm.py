@@ -56,7 +56,6 @@ def hand_over(reduce: Call, adapter: Zero12Adapter) -> object:
             reduction.wait_stream(producer)
         for gradient in streams.oversized_gradients(adapter):
             gradient.record_stream(reduction)
-        reduce.acted()
     if reduction is None or order.incoming is None:  # the last bucket: DeepSpeed drains the device after it
         order.producers, order.writable = [], None
     else:
@@ -86,6 +85,7 @@ def _overlaps(run: Run) -> bool:
 PATCH = Patch(
     name="overlap-comm",
     summary="Gradients are overwritten while they are being reduced, which gives NaN or finite wrong updates.",
+    precaution=True,
     affects=(
         Affected(
             (">=0.17.2,<=0.18.4",),

@@ -54,6 +54,7 @@ class Patch:
     symptoms: tuple[Symptom, ...] = ()  # how the audit sees the defect
     opt_in: bool = False  # it is off, and silent, unless `enable` lists it
     alters_resume: str = ""  # what changes for a run that goes on from stock's checkpoint, in one sentence
+    precaution: bool = False  # it cannot tell when it has made a difference, so it counts nothing
     on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases
     # It stands around the engine's __init__, so only the release and the settings decide on it.
     around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None

@@ -14,7 +14,6 @@ def report_true_norm(step: Call, adapter: OptimizerAdapter) -> object:
     before, after = adapter.step.norms()
     norm = after if step.settings.grad_norm == "post_clip" else before
     adapter.engine.publish_norm(None if norm is None else ReportedNorm(norm))
-    step.acted()
     return result
 
 

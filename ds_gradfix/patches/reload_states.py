@@ -10,7 +10,7 @@ from .patch import Affected, Patch
 
 
 def cut_in_order_of_groups(reload: Call, adapter: Zero3Adapter) -> object:
-    reload.acted()
+    reload.acted(list(map(id, adapter.parameters())) != list(map(id, adapter.engine.model.parameters())))
     with adapter.model_in_order_of_buffer():
         return reload.proceed()
 

@@ -16,11 +16,18 @@ from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
 
 
+def _count(step: Call, unwritten: list[Any]) -> None:
+    """A buffer that no step has ever written holds nothing stale."""
+    never = step.memory(dict[str, set[int]]).setdefault("never written", set(map(id, unwritten)))
+    never.intersection_update(map(id, unwritten))
+    step.acted(len(unwritten) > len(never))
+
+
 def clear_unwritten_slices(step: Call, adapter: Zero12Adapter) -> object:
-    for piece in adapter.master_slices:
-        if not adapter.was_offloaded(piece.param):
-            piece.of(piece.master.grad).zero_()
-            step.acted()
+    unwritten = [piece for piece in adapter.master_slices if not adapter.was_offloaded(piece.param)]
+    for piece in unwritten:
+        piece.of(piece.master.grad).zero_()
+    _count(step, [piece.param for piece in unwritten])
     return step.proceed()
 
 
@@ -40,6 +47,7 @@ def overwrite_only_first(partition: Partition, adapter: Zero3Adapter) -> object:
     if len(set(seen)) == 1:  # the usual bucket, which need not be split
         with adapter.accumulating(seen[0]):
             return partition.proceed()
+    partition.acted()
     buffers: list[Any] = []
     for add in sorted(set(seen)):
         partition.params = [each for each, known in zip(params, seen) if known == add]
@@ -52,16 +60,18 @@ def overwrite_only_first(partition: Partition, adapter: Zero3Adapter) -> object:
 def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
     fresh = step.memory(_Fresh)
     # With nothing at all noted, the gradients came by a path that we do not see, such as DeepCompile's.
+    unwritten = []
     if fresh and adapter.offloads:
         if missing := [param for param in adapter.parameters() if not fresh.get(id(param))]:
+            unwritten = [param for param in missing if id(param) not in fresh]
+            step.acted(len(missing) > len(unwritten))
             adapter.hand_in_zeros([param for param in missing if id(param) in fresh])
-            adapter.clear_offloaded([param for param in missing if id(param) not in fresh])
-            step.acted()
+            adapter.clear_offloaded(unwritten)
     elif 0 < len(fresh) < sum(map(len, adapter.parameter_groups())):
-        for param in adapter.parameters():
-            if id(param) not in fresh:
-                adapter.gradient_buffer(param).zero_()
-                step.acted()
+        unwritten = [param for param in adapter.parameters() if id(param) not in fresh]
+        for param in unwritten:
+            adapter.gradient_buffer(param).zero_()
+    _count(step, unwritten)
     return start_afresh(step, adapter)
 
 

@@ -18,12 +18,12 @@ def hand_over_the_sum(fetch: OfParameter, adapter: Zero12Adapter) -> object:
     """DeepSpeed hands over a narrowed copy, and throws it away once it is reduced."""
     if not adapter.accumulates_aside:
         return fetch.proceed()
-    fetch.acted()
+    fetch.acted(adapter.has_replicas)
     return adapter.local_sum(fetch.param)
 
 
 def fold_before_reducing(epilogue: Call, adapter: Bf16Adapter) -> object:
-    epilogue.acted()
+    epilogue.acted(adapter.has_replicas)
     with adapter.fold_before_reducing():
         return epilogue.proceed()
 
@@ -31,7 +31,7 @@ def fold_before_reducing(epilogue: Call, adapter: Bf16Adapter) -> object:
 def reduce_the_sums(allreduce: Allreduce, adapter: Bf16Adapter) -> object:
     if allreduce.gradients is None and (sums := adapter.sums_to_reduce()) is not None:
         allreduce.gradients = sums
-        allreduce.acted()
+        allreduce.acted(adapter.has_replicas)
     return allreduce.proceed()
 
 

@@ -16,13 +16,14 @@ RELEASES_THAT_CLIP = (">=0.12.3,!=0.13.2",)
 
 
 def clip_by_whole_norm(clip: Clip, adapter: PlainAdapter) -> object:
-    clip.acted()
-    return adapter.clip_by_whole_norm()
+    norm = adapter.clip_by_whole_norm()
+    clip.acted(adapter.step.clip_factor(norm) < 1)
+    return norm
 
 
 def supply_whole_norm(combine: CombineNorms, adapter: HalfAdapter) -> object:
-    combine.norms = [adapter.whole_norm()]
-    combine.acted()
+    combine.norms = [norm := adapter.whole_norm()]
+    combine.acted(adapter.step.clip_factor(abs(norm) / adapter.step.loss_scale) < 1)
     return combine.proceed()
 
 

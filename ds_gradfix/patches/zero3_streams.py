@@ -17,7 +17,6 @@ from .patch import EVERY_RELEASE, Affected, Patch
 def gather_after_update(step: Call, adapter: Zero3Adapter) -> object:
     result = step.proceed()
     streams.gather_stream(adapter).wait_stream(accelerator().current_stream())
-    step.acted()
     return result
 
 
@@ -62,6 +61,7 @@ def hooks_for(run: Run) -> Hooks:
 PATCH = Patch(
     name="zero3-streams",
     summary="A forward can see the weights of the step before, and a reduction can read an unfinished gradient.",
+    precaution=True,
     affects=(
         Affected(EVERY_RELEASE, "ZeRO-3", lambda run: run.family is Family.ZERO3, hooks_for, name="order"),
         Affected(

@@ -15,7 +15,7 @@ def load_weights_asked_for(load: Load, adapter: OptimizerAdapter) -> object:
         return load.proceed()
     if load.own_loader is None:  # that one expects what it has always been given
         load.with_optimizer = False
-    load.acted()
+    load.acted(load.module_only or load.tag is not None)
     with checkpoints.consolidating(load.tag):
         return load.proceed()
 

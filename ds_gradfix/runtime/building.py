@@ -101,7 +101,8 @@ class Builder:
 
     def _finish(self, engine: Engine, state: EngineState) -> None:
         identity = {"ds_gradfix": __version__, "deepspeed": engines.running_release()}
-        roll_call = RollCall(engine, {**identity, **dataclasses.asdict(state.settings)})
+        journal = {"journal": bool(state.settings.journal)}  # a script may name the folder after each rank's clock
+        roll_call = RollCall(engine, {**identity, **dataclasses.asdict(state.settings), **journal})
         if not roll_call.at_build():
             state.roll_call_hooks = [seams.MODEL_STEP.on(roll_call.before_step)]
         self._states.add(state)

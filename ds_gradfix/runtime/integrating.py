@@ -29,12 +29,15 @@ def why_disabled(integration: Integration, settings: Settings) -> str | None:
 class IntegrationHost:
     integration: Integration
     replacements: Replacements
-    settings: Callable[[], Settings]  # a later apply() may change them
+    latest_settings: Callable[[], Settings]  # a later apply() may change them
     follow_facts: Callable[[EngineState], None]
 
     @property
     def on(self) -> bool:
         return self.replacements.live and why_disabled(self.integration, self.settings()) is None
+
+    def settings(self) -> Settings:
+        return self.latest_settings()
 
     def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
         self.replacements.wrap(module, path, make)

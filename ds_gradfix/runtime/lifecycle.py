@@ -137,8 +137,9 @@ def read_settings(arguments: Mapping[str, object]) -> Settings:
 def apply(**settings: object) -> None:
     """Installs the patches, now or when deepspeed is imported. Call it before deepspeed.initialize().
 
-    Settings: disable, enable, grad_norm, max_skipped_steps, audit_every, strict, observe. Each falls back on its
-    DS_GRADFIX_<NAME> variable. A repeated call keeps earlier settings, and adds its own for engines built later.
+    Settings: disable, enable, grad_norm, max_skipped_steps, audit_every, strict, observe, layer_norms_every,
+    skip_spikes, journal. Each falls back on its DS_GRADFIX_<NAME> variable. A repeated call keeps earlier settings, and
+    adds its own for engines built later.
     """
     global current
     arguments = {**(current.arguments if current else {}), **settings}

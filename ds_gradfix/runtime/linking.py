@@ -12,7 +12,11 @@ from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Chain, HookContext
 from ..compat.seams import Hooks, Seam
 from ..diagnose import WATCHERS
+from ..diagnose.watcher import Watcher
 from ..facts import Job, Run
+from ..journal.keeper import Keeper
+from ..layers.norms import LayerWatcher
+from ..layers.spikes import Spikes
 from ..patches.patch import Patch, hooks_of
 from ..plan import State, jobs_disabled, plan
 from ..step import Listener, Phase
@@ -41,7 +45,13 @@ def start_training(state: EngineState) -> None:
     adapter.find_master_slices()  # before the script can move a parameter's data
     state.audit = Audit(adapter, run, state.settings)
     # The audit comes last: with strict it raises, and the others must have seen the step by then.
-    state.watchers = [*(kind(adapter, run, state.settings) for kind in WATCHERS), state.audit]
+    spikes = Spikes(adapter, run, state.settings)
+    state.watchers = [
+        *_recorders(state),
+        spikes,
+        *(kind(adapter, run, state.settings) for kind in WATCHERS),
+        state.audit,
+    ]
     listeners: dict[Phase, list[Listener]] = defaultdict(list)
     for watcher in state.watchers:
         watcher.attempt(watcher.start)
@@ -51,6 +61,17 @@ def start_training(state: EngineState) -> None:
     rules = [make(state.settings) for make in RULES] if may_skip else []
     adapter.serve(rules, dict(listeners), jobs_disabled(state.settings))
     link(state)
+
+
+def _recorders(state: EngineState) -> Iterator[Watcher]:
+    """They come first, so that a step on which another watcher raises is still recorded."""
+    adapter, run, settings = state.adapter, state.run, state.settings
+    assert adapter is not None and run is not None and state.audit is not None
+    if settings.layer_norms_every:
+        yield LayerWatcher(adapter, run, settings)
+    if settings.journal:
+        yield (keeper := Keeper(adapter, run, settings, state.decisions, state.contexts))
+        state.audit.subscribers.append(keeper.note_audit)
 
 
 def link(state: EngineState) -> None:

@@ -1,4 +1,4 @@
-"""last_step() and last_audit()."""
+"""last_step(), last_audit() and layer_norms()."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from typing import Any
 
 from ..audit import Audit, AuditRecord, Finding
 from ..errors import GradfixError
-from ..step import StepRecord
+from ..step import LayerNorms, StepRecord
 from .state import state_of
 
-__all__ = ["AuditRecord", "Finding", "StepRecord", "last_audit", "last_step"]
+__all__ = ["AuditRecord", "Finding", "LayerNorms", "StepRecord", "last_audit", "last_step", "layer_norms"]
 
 
 def last_step(engine: Any) -> StepRecord | None:
@@ -20,6 +20,11 @@ def last_step(engine: Any) -> StepRecord | None:
 def last_audit(engine: Any) -> AuditRecord | None:
     """The engine's latest audit, of a step or of a load, or None before the first. The same on every rank."""
     return _audit_of(engine).last
+
+
+def layer_norms(engine: Any) -> dict[str, LayerNorms] | None:
+    """By parameter name, of the latest step that `layer_norms_every` has measured, or None. The same on every rank."""
+    return _audit_of(engine).adapter.history.layer_norms
 
 
 def _audit_of(engine: Any) -> Audit:

@@ -1,6 +1,7 @@
 """One optimizer step: its phases, its verdict and its record. Nothing here knows DeepSpeed or torch."""
 
+from .layers import LayerNorms
 from .record import History, StepRecord
 from .step import Gradient, Listener, Phase, Rule, SkipReason, Step
 
-__all__ = ["Gradient", "History", "Listener", "Phase", "Rule", "SkipReason", "Step", "StepRecord"]
+__all__ = ["Gradient", "History", "LayerNorms", "Listener", "Phase", "Rule", "SkipReason", "Step", "StepRecord"]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from .layers import LayerNorms, by_block
+from .recent import RecentNorms
 from .step import SkipReason, Step
 
 
@@ -26,6 +28,9 @@ class History:
 
     def __init__(self) -> None:
         self.last: StepRecord | None = None
+        self.recent = RecentNorms()
+        self.layer_norms: dict[str, LayerNorms] | None = None
+        self._unlogged_layers: dict[str, float] = {}
         self._skipped_steps = 0
         self._peak_norm: float | None = None  # the largest finite one since a logger last asked
 
@@ -37,6 +42,12 @@ class History:
         self._skipped_steps = skipped_steps
         if before is not None and not step.norm_is_bad:
             self._peak_norm = max(before, self._peak_norm or 0.0)
+            self.recent.add(before, step.clip_limit, step.skipped)
+
+    def add_layer_norms(self, norms: dict[str, LayerNorms]) -> dict[str, float]:
+        """Returns them as they are logged."""
+        self.layer_norms, self._unlogged_layers = norms, by_block(norms)
+        return self._unlogged_layers
 
     def logged_values(self) -> dict[str, float]:
         if self.last is None:
@@ -57,4 +68,5 @@ class History:
         values = self.finite_values()
         if self._peak_norm is not None:
             values["grad_norm_pre_clip_max"], self._peak_norm = self._peak_norm, None
-        return values
+        layers, self._unlogged_layers = self._unlogged_layers, {}
+        return {**values, **layers}

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 CLIP_EPSILON = 1e-6  # both PyTorch and DeepSpeed add this to the norm
 
 # "overflow" is a non-finite gradient under a loss scale, and the only reason that lowers the scale.
-SkipReason = Literal["overflow", "nonfinite"]
+SkipReason = Literal["overflow", "nonfinite", "spike"]
 
 
 class Phase(IntEnum):
@@ -55,6 +55,8 @@ class Step:
         self._skip_reason: SkipReason | None = None
         self.number, self.clip_limit = 0, 0.0  # counts from 1; 0 for no clipping
         self.loss_scale, self.scales_loss = 1.0, False  # the scale that this step's gradients carry
+        self.typical_norm: float | None = None  # of recent steps; None while too few are known
+        self.norm_is_shared = True  # it is sure to be the same on every rank
 
     @property
     def phase(self) -> Phase:
@@ -99,6 +101,12 @@ class Step:
             return math.inf, math.inf
         before = self._scaled_norm / self.loss_scale
         return before, before * self.clip_factor(before)
+
+    @property
+    def times_typical(self) -> float:
+        """The norm over the recent typical one; 0 if either is unknown or the norm is not finite."""
+        norm = self.norms()[0]
+        return norm / self.typical_norm if norm and self.typical_norm and not self.norm_is_bad else 0.0
 
     def clip_factor(self, norm: float) -> float:
         return min(1.0, self.clip_limit / (norm + CLIP_EPSILON)) if self.clip_limit > 0 else 1.0

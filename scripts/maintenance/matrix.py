@@ -48,8 +48,8 @@ class Row(NamedTuple):
 Results = dict[str, Row]  # by scenario id
 
 
-def patched_verdict(outcome: Outcome) -> str:
-    if outcome.verdict == "right" and outcome.reported:
+def patched_verdict(outcome: Outcome, patch: str = "") -> str:
+    if outcome.verdict == "right" and patch in outcome.reported:
         return "false alarm"
     warned = outcome.verdict == "wrong" and outcome.reported and outcome.warnings
     return "warned" if warned else outcome.verdict

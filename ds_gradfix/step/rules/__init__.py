@@ -7,5 +7,6 @@ from collections.abc import Callable
 from ...settings import Settings
 from ..step import Rule
 from .nonfinite import NonFinite
+from .spike import Spike
 
-RULES: tuple[Callable[[Settings], Rule], ...] = (NonFinite,)
+RULES: tuple[Callable[[Settings], Rule], ...] = (NonFinite, Spike)

@@ -30,5 +30,5 @@ SCENARIOS = [
     on_family("gas-scaling", "plain", "penalty", accumulation=3, loss="penalty"),
     on_family("gas-scaling", "pipeline"),
     Scenario("gas-scaling", "no-sync", Case(stage=1, accumulation=2, boundaries="no_sync"), (">=0.16.0",)),
-    measured("gas-scaling", "second-engine", through_second_engine, Case(stage=2), ">=0.16.0", "second engine"),
+    measured("gas-scaling", "second-engine", through_second_engine, Case(stage=2), ">=0.18.3", "second engine"),
 ]

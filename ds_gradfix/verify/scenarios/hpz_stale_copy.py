@@ -29,6 +29,6 @@ def after_zero_init(case: Case) -> Measured:
 _CASE = Case(stage=3, zero={"zero_hpz_partition_size": 2})
 
 SCENARIOS = [
-    measured("hpz-stale-copy", "zero-init", after_zero_init, _CASE, fresh_ranks=True),
-    Scenario("hpz-stale-copy", "resume", replace(_CASE, resume_at=1, steps=2)),
+    measured("hpz-stale-copy", "zero-init", after_zero_init, _CASE, ">=0.13.0", fresh_ranks=True),
+    Scenario("hpz-stale-copy", "resume", replace(_CASE, resume_at=1, steps=2), (">=0.13.0",)),
 ]

@@ -31,6 +31,6 @@ _CASE = Case(stage=2, optimizer="adam", load="universal")
 SCENARIOS = [
     measured("universal-resume", "buffers", buffers, replace(_CASE, offload=True), proves="buffers"),
     Scenario(
-        "universal-resume", "groups", replace(_CASE, stage=3, groups=2, resume_at=2), (">=0.14.5",), proves="groups"
+        "universal-resume", "groups", replace(_CASE, stage=3, groups=2, resume_at=2), (">=0.18.0",), proves="groups"
     ),
 ]

@@ -83,5 +83,5 @@ SCENARIOS = [
         ">=0.18.3",
     ),
     measured("muon-zero-init", "zero3", muon_under_zero_init, replace(_MUON, stage=3), ">=0.18.9", fresh_ranks=True),
-    measured("muon-groups", "zero2", muon_with_groups, _MUON, ">=0.19.0"),
+    measured("muon-groups", "zero2", muon_with_groups, _MUON, ">=0.19.2"),
 ]

@@ -19,11 +19,11 @@ def small_terms(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.full((10,), 1 / 256), case.tolerance
 
 
-def overflowing_sum(case: Case) -> Measured:
-    """The ranks' sum fits into fp32, and not into fp16."""
-    engine = probe.build(case, probe.make_model((10,)))
-    probe.train(engine, [400.0])
-    return engine, -probe.read(engine), torch.full((10,), 400.0), case.tolerance
+def cancelling_ranks(case: Case) -> Measured:
+    """Each rank in turn has the small term, which bf16 loses beside either of the others'."""
+    engine = probe.build(case, probe.make_model((12,)))
+    probe.train(engine, [torch.tensor([3072.0, 3.0, -3072.0]).roll(probe.rank()).repeat(4)])
+    return engine, -probe.read(engine), torch.ones(12), case.tolerance
 
 
 def tiny_gradient(case: Case) -> Measured:
@@ -55,17 +55,11 @@ def fp8_storage(case: Case) -> Measured:
 
 
 _BF16 = Case(stage=2, precision="bf16")
-_WIDE_REDUCTION = Case(
-    stage=3,
-    precision="fp16",
-    communication_dtype="fp32",
-    zero={"reduce_scatter": False},
-    config={"communication_data_type": "fp32"},
-)
+_WIDE_REDUCTION = replace(_BF16, stage=3, ranks=3, communication_dtype="fp32", zero={"reduce_scatter": False})
 
 SCENARIOS = [
     measured("accumulation-dtype", "zero2", small_terms, replace(_BF16, accumulation=4, accumulation_dtype="fp32")),
-    measured("communication-dtype", "zero3", overflowing_sum, _WIDE_REDUCTION),
+    measured("communication-dtype", "zero3", cancelling_ranks, _WIDE_REDUCTION),
     measured("autocast-unscaled", "plain", tiny_gradient, Case(autocast="fp16"), ">=0.17.2"),
     measured("fp32-list", "zero-init", listed_buffer, replace(_BF16, stage=3), fresh_ranks=True),
     measured("fp8-cast", "zero2", fp8_storage, _BF16),

@@ -91,7 +91,7 @@ SCENARIOS = [
         "zero2",
         resumed_adam,
         Case(stage=2, offload=True, zero={"elastic_checkpoint": True}),
-        "<=0.13.2",
+        "<=0.13.1",
     ),
     measured("universal-step", "zero2", resumed_adam, Case(stage=2, offload=True, load="universal")),
     measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0), ">=0.15.3"),

@@ -1,0 +1,13 @@
+"""Prints what came from a user's files, whatever it holds and whatever the terminal can show."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    from ..configs.limits import inert
+
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(map(inert, lines)).encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,46 @@
+"""`ds-gradfix report`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from dataclasses import asdict
+
+from .output import print_lines
+
+SUMMARY = "Sum up a run's journal: what happened, and did the plugin change anything?"
+EPILOG = """examples:
+  DS_GRADFIX=1 DS_GRADFIX_JOURNAL=run deepspeed train.py
+  ds-gradfix report run
+  ds-gradfix report run --plot run.png
+
+exit codes:
+  0  the journal was read
+  2  unusable input"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("journal", metavar="DIR", help="the journal's folder, or one engine's file")
+    parser.add_argument("--plot", metavar="FILE", help="draw the norms and a map of the layers; needs matplotlib")
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..configs.limits import inert
+    from ..journal import plot
+    from ..journal.reader import Journal, journals_in, name_run
+    from ..journal.report import rows_of, summarise
+
+    paths = journals_in(options.journal)
+    figure = plot.new_figure(len(paths)) if options.plot else None
+    summaries, pictures = [], []
+    for journal in map(Journal, paths.values()):
+        pictures.append(plot.Picture(inert(name_run(journal.start))))
+        summaries.append(summarise(journal, pictures[-1].passing(journal) if figure else None))
+    if options.json:
+        print(json.dumps({"engines": list(map(asdict, summaries))}, indent=2))
+    else:
+        blocks = (["", f"{each.path}: {each.run}", *(f"  {a:11}{b}" for a, b in rows_of(each))] for each in summaries)
+        print_lines([line for block in blocks for line in block][1:])
+    if figure:
+        plot.save(figure, pictures, options.plot)
+    return 0

@@ -1,0 +1,221 @@
+"""Finds the first step at which two runs part by more than rounding. docs/journal.md gives the tolerances."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from . import data
+from .format import Record
+from .reader import Journal, JournalError, name_run
+from .tensors import Pair, beyond, factor_between, floor_of, pairs_of
+
+# By precision: how far rounding takes a first step's gradient, and a weight.
+_ROUNDING = {"fp32": (1e-3, 1e-5), "tf32": (0.02, 1e-5), "fp16": (0.02, 2**-10), "bf16": (0.1, 2**-7)}
+_DRIFT = 1e-3  # for each step, as the runs' weights wander apart
+_HORIZON = 0.5  # beyond this tolerance, only the rates and the skips are compared
+_RATES = 1e-4
+
+Step = dict[str, Record]  # by type
+
+
+@dataclass
+class Parting:
+    step: int
+    cause: str  # parameters, initial weights, weights, data, skip, rate, gradient or update
+    text: str
+    parameters: list[str] = field(default_factory=list)  # the worst first
+    factor: float | None = None  # B over A, where that is all there is to it
+
+
+@dataclass
+class Diff:
+    """Its fields are the keys of the JSON."""
+
+    a: str
+    b: str
+    agree: bool = True
+    first_step: int | None = None  # of those that both have
+    last_step: int | None = None
+    norms_compared_until: int | None = None
+    fingerprinted_steps: int = 0
+    largest_error: float = 0.0  # of a gradient, in the steps that agree
+    parting: Parting | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def _steps_of(journal: Journal) -> Iterator[tuple[int, Step]]:
+    records = (record for record in journal if record["type"] in ("step", "fingerprints"))
+    for number, own in itertools.groupby(records, lambda record: record["step"]):
+        if "step" in (step := {record["type"]: record for record in own}):
+            yield number, step
+
+
+def _common_steps(a: Journal, b: Journal, unshared: list[int]) -> Iterator[tuple[int, Step, Step]]:
+    """Counts in `unshared` those that only one has."""
+    streams = [_steps_of(a), _steps_of(b)]
+    heads = [next(each, None) for each in streams]
+    while any(heads):
+        one, other = (head[0] if head else math.inf for head in heads)
+        if heads[0] and heads[1] and one == other:
+            yield heads[0][0], heads[0][1], heads[1][1]
+        for index in (index for index, is_behind in enumerate((one <= other, other <= one)) if is_behind):
+            unshared[index] += one != other
+            heads[index] = next(streams[index], None)
+
+
+def compare(a: Journal, b: Journal) -> Diff:
+    result, unshared = Diff(name_run(a.start), name_run(b.start)), [0, 0]
+    comparison = _Comparison(a.start["run"], b.start["run"], result)
+    for number, one, other in _common_steps(a, b, unshared):
+        result.first_step, result.last_step = result.first_step or number, number
+        result.parting = comparison.see(number, one, other)
+        if result.parting is not None:
+            result.agree = False
+            return result
+    if result.first_step is None:
+        raise JournalError(f"{a.path} and {b.path} have no step in common.")
+    if not result.fingerprinted_steps:
+        raise JournalError(f"{a.path} and {b.path} have no fingerprinted step in common. Run both with audit_every=1.")
+    result.notes += [
+        f"{name} has {count:,} steps that the other lacks." for name, count in zip("AB", unshared) if count
+    ]
+    return result
+
+
+class _Comparison:
+    def __init__(self, one: Record, other: Record, result: Diff) -> None:
+        self._runs, self._result = (one, other), result
+        by_run = (_ROUNDING.get(run["precision"], _ROUNDING["bf16"]) for run in self._runs)
+        self._of_gradient, self._of_weight = map(max, zip(*by_run))
+        self._moved_apart: dict[str, float] = defaultdict(float)  # by the updates that were seen
+        self._errors: dict[str, float] = defaultdict(float)  # each gradient's largest so far
+        self._next_fingerprinted: int | None = 1  # while none has been missed
+        self._noted_norm = False
+
+    def see(self, number: int, one: Step, other: Step) -> Parting | None:
+        tolerance = max(self._of_gradient * math.sqrt(max(number, 1)), _DRIFT * number)
+        ours, theirs = one["step"], other["step"]
+        if (ours["skip_reason"] is None) != (theirs["skip_reason"] is None):
+            name, record = ("A", ours) if ours["skip_reason"] else ("B", theirs)
+            return Parting(number, "skip", f"{name} skipped it ({record['skip_reason']}), and the other applied it.")
+        if ours["skip_reason"] is not None:
+            self._next_fingerprinted = number + 1 if number == self._next_fingerprinted else None
+            return None
+        prints = [step["fingerprints"] for step in (one, other) if "fingerprints" in step]
+        if tolerance <= _HORIZON and len(prints) == 2:
+            parting = self._see_tensors(number, tolerance, prints, _rate_parting(number, ours, theirs))
+        else:
+            parting = _rate_parting(number, ours, theirs)
+        if tolerance > _HORIZON or parting is not None:
+            return parting
+        self._result.norms_compared_until = number
+        return self._see_norms(number, tolerance, ours, theirs)
+
+    def _see_norms(self, number: int, tolerance: float, ours: Record, theirs: Record) -> Parting | None:
+        before, after = (
+            _ratio(ours[key], theirs[key], tolerance) for key in ("grad_norm_pre_clip", "grad_norm_post_clip")
+        )
+        if after is not None:
+            text = (
+                f"B's gradient has {self._times(after)} the norm of A's. For the tensors, run both with audit_every=1."
+            )
+            return Parting(number, "gradient", text)
+        if before is not None and not self._noted_norm:
+            self._noted_norm = True
+            text = f"In step {number}, B's norm before clipping is {self._times(before)} A's. Clipping hides that."
+            self._result.notes.append(text)
+        return None
+
+    def _see_tensors(self, number: int, tolerance: float, prints: list[Record], rate: Parting | None) -> Parting | None:
+        one, other = (each["tensors"] for each in prints)
+        weights, gradients, updates = (pairs_of(one, other, kind) for kind in ("weight", "gradient", "update"))
+        if not weights:
+            names = " and ".join(ascii(next(iter(each), "none")) for each in (one, other))
+            raise JournalError(f"The runs have no parameter's name in common. Their first ones are {names}.")
+        own = {**one, **other}
+        if lone := [name for name in own if name not in weights and any(own[name]["update"])]:
+            return Parting(number, "parameters", "Only one of the runs updates these.", lone)
+        if off := beyond(weights, {name: self._drift(name, pair, number, tolerance) for name, pair in weights.items()}):
+            if number == 1:
+                return Parting(number, "initial weights", "The runs start from other weights.", list(off))
+            return Parting(number, "weights", "They differ before the step, as after a load or an edit.", list(off))
+        floor = floor_of(gradients)
+        if off := beyond(gradients, {name: tolerance * max(pair.size, floor) for name, pair in gradients.items()}):
+            if all(each["data"] for each in prints) and data.differ(prints[0]["data"], prints[1]["data"]):
+                text = "The weights are the same, but not the inputs. Check the sampler and the batch size."
+                return Parting(number, "data", text, list(off))
+            return self._arithmetic(number, "gradient", off, len(gradients), all(each["data"] for each in prints))
+        for name, pair in gradients.items():
+            self._errors[name] = max(self._errors[name], pair.error if pair.size > floor else math.inf)
+            self._result.largest_error = max(self._result.largest_error, pair.error * (pair.size > floor))
+        if rate is not None:
+            return rate
+        allowed = {name: self._allowed_update(name, pair, weights[name], tolerance) for name, pair in updates.items()}
+        if off := beyond(updates, allowed):
+            return self._arithmetic(number, "update", off, len(updates), True)
+        for name, pair in updates.items():
+            self._moved_apart[name] += pair.distance
+        self._next_fingerprinted = number + 1 if number == self._next_fingerprinted else None
+        self._result.fingerprinted_steps += 1
+        return None
+
+    def _drift(self, name: str, weight: Pair, number: int, tolerance: float) -> float:
+        """Where steps have gone unseen, a weight that started from 0 may be all drift."""
+        unseen = 0.0 if number == self._next_fingerprinted else 4 * math.sqrt(tolerance) * weight.size
+        return self._of_weight * weight.size + 2 * self._moved_apart[name] + unseen
+
+    def _allowed_update(self, name: str, update: Pair, weight: Pair, tolerance: float) -> float:
+        """Adam's first steps go by signs. A gradient's error of e flips enough of them to give 2 * sqrt(e / pi)."""
+        flips = 4 * math.sqrt(self._errors[name])
+        return (tolerance + flips) * update.size + 2**-22 * weight.size if flips < math.inf else math.inf
+
+    def _arithmetic(self, number: int, kind: str, off: Mapping[str, Pair], total: int, same_data: bool) -> Parting:
+        factor = factor_between(off)
+        same = {
+            "gradient": "The weights and the inputs are" if same_data else "The weights are",
+            "update": "The gradients are",
+        }
+        text = f"{same[kind]} the same, but the {kind} differs in {len(off)} of {total} tensors. "
+        pattern = f"B's is {self._times(factor)} A's." if factor else _pattern(off.values())
+        if not factor and kind == "gradient" and any(run.get("dropout") for run in self._runs):
+            pattern += " The model has dropout, which can do that alone. Turn it off for a comparison."
+        return Parting(number, kind, text + pattern, list(off), factor)
+
+    def _times(self, factor: float) -> str:
+        counts = {run[key]: name for key, name in _TELLING.items() for run in self._runs if run[key] > 1}
+        fits = (
+            f"{factor:.3g} times ({'1 / ' * (factor < 1)}{name})"
+            for count, name in counts.items()
+            if factor > 0 and math.isclose(max(factor, 1 / factor), count, rel_tol=0.03)
+        )
+        return next(fits, f"{factor:.3g} times")
+
+
+_TELLING = {"ranks": "the number of ranks", "accumulation_steps": "the accumulation steps"}
+
+
+def _ratio(ours: float | None, theirs: float | None, tolerance: float) -> float | None:
+    """None if they are close, or if one is unknown."""
+    if ours is None or theirs is None or math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=1e-12):
+        return None
+    return theirs / ours if ours else math.inf
+
+
+def _rate_parting(number: int, ours: Record, theirs: Record) -> Parting | None:
+    if _ratio(ours["rate"], theirs["rate"], _RATES) is None:
+        return None
+    return Parting(number, "rate", f"The learning rate is {ours['rate']:.4g} in A, and {theirs['rate']:.4g} in B.")
+
+
+def _pattern(pairs: Iterable[Pair]) -> str:
+    pairs = list(pairs)
+    for name, norms in (("A", [pair.one for pair in pairs]), ("B", [pair.other for pair in pairs])):
+        if math.inf in norms:
+            return f"In {name} it is not finite."
+        if not any(norms):
+            return f"In {name} it is 0."
+    return f"It is off by up to {pairs[0].error:.1%}, and not by a common factor."
