@@ -112,9 +112,10 @@ def test_a_recorded_model_still_pickles_and_compiles_as_one_graph(tmp_path):
         ds_gradfix.apply(journal=tmp_path)
         accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Sequential(torch.nn.Linear(2, 2))
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
-        accelerator.backward(torch.compile(model, fullgraph=True, backend="eager")(torch.ones(1, 2)).sum())
+        compiled = torch.compile(accelerator.unwrap_model(model), fullgraph=True, backend="eager")
+        accelerator.backward(compiled(torch.ones(1, 2)).sum())
         optimizer.step()
-        return len(pickle.dumps(model))
+        return len(pickle.dumps(accelerator.unwrap_model(model)))
 
     assert on_ranks(work, ranks=1) and [each["type"] for each in lines_of(tmp_path)] == [
         "start",
