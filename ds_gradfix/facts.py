@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -68,6 +68,15 @@ class Job(Enum):
     ORTHOGONALISE = auto()  # for Muon, in the inner step
     LOAD_WEIGHTS = auto()  # brings a checkpoint's weights into the model or its masters
     SUM_OVER_SEQUENCE = auto()  # insists that sequence-parallel ranks add up their gradients
+
+
+class Harm(IntEnum):
+    """What a defect does to a run that meets it."""
+
+    REPORT = auto()  # the updates are right, and a logged number is not
+    SLIGHT = auto()  # rounding, or a single step now and then
+    WRONG = auto()  # the updates are not those that were asked for
+    RUIN = auto()  # next to nothing is learnt, or what was learnt is lost
 
 
 class Symptom(Enum):
@@ -189,6 +198,17 @@ class Run:
     @property
     def kind(self) -> OptimizerKind:
         return OptimizerKind.of(self.optimizer)
+
+    @property
+    def backwards_in_a_step(self) -> int:
+        """From accelerate 1.8, Trainer accumulates by its own count where the config has none."""
+        if self.framework and self.framework.is_trainer and not self.framework.stack.meets("accelerate<1.8"):
+            return self.framework.accumulation_steps
+        return self.accumulation_steps
+
+    @property
+    def under_trainer(self) -> bool:
+        return self.framework is not None and self.framework.is_trainer
 
     @property
     def stack(self) -> Stack | None:

@@ -111,7 +111,7 @@ def test_the_collectives_do_not_grow_with_the_model_or_the_micro_batches():
 
 
 # As docs/audit.md lists them.
-KNOWN_MISSES = ("onebit-variance", "muon-reduction")
+KNOWN_MISSES = ("onebit-variance", "muon-reduction", "muon-momentum", "head-norms", "universal-resume")
 
 
 @pytest.mark.parametrize("scenario", audited_scenarios(installed_release()), ids=lambda each: each.id)

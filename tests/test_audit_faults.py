@@ -19,11 +19,11 @@ from ds_gradfix.verify.streams.check import check_streams
 ZERO2 = Case(stage=2, precision="bf16", optimizer="adam", clip=CLIP)
 
 
-def findings_after(case, plant, steps=1):
+def findings_after(case, plant, steps=1, **settings):
     """The fault comes after a healthy step."""
 
     def work():
-        ds_gradfix.apply()
+        ds_gradfix.apply(**settings)
         trainee = build(case)
         trainee.step(0)
         assert ds_gradfix.last_audit(trainee.engine).findings == []
@@ -253,7 +253,7 @@ def test_an_edit_that_the_step_undoes(family):
             weight.data[4, 2] += 0.1
 
     case = replace(FAMILIES[family], precision="bf16") if family == "zero3" else FAMILIES[family]
-    (finding,) = findings_after(case, plant)
+    (finding,) = findings_after(case, plant, disable="weight-edits")
     assert (finding.kind, finding.parameters) == ("weights", ("head.weight",)) and "has undone that" in finding.text
 
 

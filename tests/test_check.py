@@ -111,13 +111,13 @@ def test_a_condition_holds_exactly_the_runs_that_meet_the_defect(chosen, invert)
 def test_exit_code_tells_repaired_from_not(run, use_patches):
     unrepaired = patch(workaround="Use stage 1.")
     for each, code, words in [
-        (patch(needed=lambda run: False), 0, "No known defect."),
-        (patch(occasion="it rains"), 0, "It goes wrong. Only if it rains."),
-        (unrepaired, 1, "It goes wrong. Use stage 1."),
-        (patch(needed=lambda run: run.moe, workaround="Use stage 1."), 0, "MoE layers: NOT repaired"),
+        (patch(needed=lambda run: False), 0, "Without the plugin: no known defect in an ordinary run."),
+        (patch(occasion="it rains"), 0, "It goes wrong. Only if it rains. Repaired."),
+        (unrepaired, 1, "It goes wrong. NOT repaired. Use stage 1."),
+        (patch(needed=lambda run: run.moe, workaround="Use stage 1."), 0, "MoE layers. NOT repaired"),
     ]:
         use_patches(each)
-        result = run({})
+        result = run({}, "--verbose")
         assert result[0] == code
         assert words in result[1]
 
@@ -257,7 +257,7 @@ def test_workarounds_are_noted_while_the_patch_replaces_them(check, use_patches,
     use_patches(patch("overlap-comm", lambda run: run.overlap_comm))
     report = check({"zero_optimization": {"stage": 2, key: False}})
     assert report["ok"]
-    assert f"{key}=false: no longer needed" in report["notes"][0]
+    assert report["notes"][0].startswith(f"{key}=false") and "No real GPU has confirmed" in report["notes"][0]
     assert check({"zero_optimization": {"stage": 3, key: False}})["notes"] == []
     monkeypatch.setenv("DS_GRADFIX_DISABLE", "overlap-comm")
     assert check({"zero_optimization": {"stage": 2, key: False}})["notes"] == []

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_gradfix import GradfixError
-from ds_gradfix.cli.check import render
+from ds_gradfix.cli.check_text import render
 from ds_gradfix.compat.config_keys import known_keys
 from ds_gradfix.configs import ConfigError, read_config
 from ds_gradfix.configs.limits import MAX_BYTES, MAX_DEPTH
@@ -159,7 +159,7 @@ BROKEN = {
     "no-break space": ("a.yaml", LAUNCH.replace("stage: ", "stage:\u00a0"), "line 5: a no-break space"),
     "no deepspeed": ("a.yaml", "distributed_type: FSDP", "does not use DeepSpeed"),
     "lost file": ("a.yaml", "deepspeed_config: {deepspeed_config_file: gone.json}", "gone.json.*no such file"),
-    "recipe": ("a.yaml", "bf16: auto\ndeepspeed: zero2.json", "recipe.*zero2.json"),
+    "recipe": ("a.yaml", "bf16: auto\ndeepspeed: zero2.json", "deepspeed names zero2.json, and there is no such file"),
 }
 
 
@@ -171,7 +171,11 @@ def test_unusable_input_gets_its_cause(read, fault):
 
 
 def test_paths_that_are_not_files(tmp_path):
-    for source, cause in [("ds_config", "no such file"), ("", "no such file"), (str(tmp_path), "directory")]:
+    for source, cause in [
+        ("ds_config", "no such file"),
+        ("", "no such file"),
+        (str(tmp_path), "without a DeepSpeed checkpoint"),
+    ]:
         with pytest.raises(ConfigError, match=cause):
             read_config(source)
 

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from ..errors import GradfixError
 from ..version import __version__
 from . import check, diff, report, status, verify
+from .output import UNUSABLE_INPUT, print_error
 
 COMMANDS = {"status": status, "check": check, "verify": verify, "report": report, "diff": diff}
-UNUSABLE_INPUT = 2
 INTERRUPTED = 130
 
 
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except GradfixError as error:
-        print(f"ds-gradfix: {error}", file=sys.stderr)
+        print_error(error)
         return UNUSABLE_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -5,6 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
+UNUSABLE_INPUT = 2
+
+
+def print_error(error: Exception) -> None:
+    print(f"ds-gradfix: {error}", file=sys.stderr)
+
 
 def print_lines(lines: Iterable[str]) -> None:
     from ..configs.limits import inert

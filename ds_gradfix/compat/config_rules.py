@@ -31,6 +31,9 @@ OTHER_OPTIMIZERS = {
     "zero_optimization.reflow": "Reflow",
     "zero_optimization.offload_optimizer.super_offload": "SuperOffload",
 }
+# A checkpoint's first file, without and with ZeRO-3; and its keys for the release, the config and the steps.
+FIRST_MODEL_FILES = ("mp_rank_00_model_states.pt", "*zero_pp_rank_0_mp_rank_00_model_states.pt")
+CHECKPOINT_KEYS = ("ds_version", "ds_config", "global_steps")
 
 
 class Refused(Exception):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
-from .limits import ConfigError, clipped, listed, quoted
-from .values import AUTO, Config, lookup
+from .limits import ConfigError, listed, quoted
+from .sources import find_named_file
+from .values import AUTO, Config, lookup, put
 
 SECTION = "deepspeed_config"
 # What accelerate carries over into DeepSpeed's config, and where to.
@@ -47,15 +47,7 @@ def named_file(launch: Config, launch_path: Path | None, notes: list[str]) -> Pa
     name = section_of(launch).get("deepspeed_config_file")
     if name in (None, "none"):
         return None
-    path = Path(str(name))
-    if os.path.exists(path):
-        return path
-    # The path is meant from the folder that the job is launched in, which is usually one above the YAML file.
-    for folder in launch_path.absolute().parents if launch_path else ():
-        if os.path.exists(folder / path):
-            notes.append(f"accelerate looks for {path} in the working directory, so launch from {folder}.")
-            return folder / path
-    raise ConfigError(f"deepspeed_config_file names {clipped(str(name))}, and there is no such file.")
+    return find_named_file(str(name), "deepspeed_config_file", launch_path, notes)
 
 
 def build_config(launch: Config, named: Config | None, notes: list[str]) -> Config:
@@ -74,18 +66,9 @@ def build_config(launch: Config, named: Config | None, notes: list[str]) -> Conf
             notes.append(f"accelerate refuses {listed(clashes)} beside deepspeed_config_file. Set it in the JSON file.")
     for key, value in given.items():
         if named is None or lookup(config, _PLACES[key]) == AUTO:
-            _put(config, _PLACES[key], value.lower() if key.endswith("device") and isinstance(value, str) else value)
+            put(config, _PLACES[key], value.lower() if key.endswith("device") and isinstance(value, str) else value)
     if mixed is not None:
         for precision in ("fp16", "bf16"):
             if lookup(config, f"{precision}.enabled", AUTO) == AUTO:
-                _put(config, f"{precision}.enabled", _PRECISIONS[str(mixed).lower()] == precision)
+                put(config, f"{precision}.enabled", _PRECISIONS[str(mixed).lower()] == precision)
     return config
-
-
-def _put(config: Config, path: str, value: object) -> None:
-    *sections, key = path.split(".")
-    for section in sections:
-        if config.get(section) is None:
-            config[section] = {}
-        config = config[section]
-    config[key] = value

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..compat import config_rules as rules
 from ..compat.config_keys import release_reads
-from ..facts import Framework, Precision, Run, Stack
+from ..facts import Precision, Run
+from . import meaning
+from .meaning import EITHER, setting
 from .values import AUTO, Config, is_number, lookup
 
 MODEL_FACTS = ("moe", "pipeline", "tensor_parallel", "sequence_parallel")
-MANY_STEPS = 3  # stands for any longer accumulation: it has a first, a middle and a last micro-batch
-_EITHER = (False, True)
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,6 @@ def complete(config: Config, release: str) -> list[Completion]:
     return completions
 
 
-def under_frameworks(run: Run, config: Config, stack: Stack) -> list[Run]:
-    """The run under Trainer and under an accelerate loop, as far as those are installed."""
-    lost = "gradient_accumulation_steps" not in config and config.get("train_batch_size", AUTO) == AUTO
-    kinds = (True, False) if stack.transformers else (False,)
-    steps = MANY_STEPS if lost else run.accumulation_steps
-    frameworks = (Framework(is_trainer, stack, steps, count_is_lost=lost) for is_trainer in kinds)
-    return [replace(run, framework=each) for each in frameworks] if stack.accelerate else []
-
-
 def uncovered_optimizer(config: Config, release: str) -> tuple[str, str] | None:
     """The key and the name of a feature under which the plugin leaves the engine stock."""
     for path, name in rules.OTHER_OPTIMIZERS.items():
@@ -65,69 +56,25 @@ def _choices(config: Config, release: str) -> dict[str, tuple[Any, ...]]:
         size = lookup(config, path)
         return is_number(size) and size > 1 and release_reads(release, path)
 
-    stages, clip = _stages(config), config.get("gradient_clipping")
+    stages, clip = meaning.stages(config), config.get("gradient_clipping")
     auto_experts = lookup(config, "expert_parallel.enabled") is True and release_reads(release, "expert_parallel")
     has_mesh = exceeds_one("sequence_parallel_size") and "data_parallel_size" in config
     return {
-        "moe": (True,) if auto_experts else (False,) if stages == (3,) else _EITHER,
-        "pipeline": _EITHER if min(stages) < 2 else (False,),
-        "tensor_parallel": (True,) if exceeds_one("tensor_parallel.autotp_size") else _EITHER,
-        "sequence_parallel": (True,) if has_mesh else _EITHER,
+        "moe": (True,) if auto_experts else (False,) if stages == (3,) else EITHER,
+        "pipeline": EITHER if min(stages) < 2 else (False,),
+        "tensor_parallel": (True,) if exceeds_one("tensor_parallel.autotp_size") else EITHER,
+        "sequence_parallel": (True,) if has_mesh else EITHER,
         "stage": stages,
-        "precision": _precisions(config),
-        "offload": _offload_devices(config),
-        "fused": (False,) if lookup(config, "optimizer.type") else _EITHER,  # of the script's own optimizer
-        "accumulation": _accumulation_steps(config),
-        "autocast": _switch(config, "torch_autocast.enabled") if release_reads(release, "torch_autocast") else (False,),
+        "precision": meaning.precisions(config),
+        "offload": meaning.offload_devices(config),
+        "fused": (False,) if lookup(config, "optimizer.type") else EITHER,  # of the script's own optimizer
+        "accumulation": meaning.accumulation_steps(config),
+        "autocast": meaning.switch(config, "torch_autocast.enabled")
+        if release_reads(release, "torch_autocast")
+        else (False,),
         # Without the key, Trainer's max_grad_norm can stand in for the release's default.
-        "clipping": (lookup(config, "gradient_clipping") > 0,) if is_number(clip) else _EITHER,
+        "clipping": (lookup(config, "gradient_clipping") > 0,) if is_number(clip) else EITHER,
     }
-
-
-def _switch(config: Config, path: str) -> tuple[bool, ...]:
-    value = lookup(config, path, False)
-    return _EITHER if value == AUTO else (bool(value),)
-
-
-def _stages(config: Config) -> tuple[int, ...]:
-    stage = lookup(config, "zero_optimization.stage", config.get("zero_optimization") is True)
-    return (0, 1, 2, 3) if stage == AUTO else (int(stage),)
-
-
-def _precisions(config: Config) -> tuple[str, ...]:
-    bf16_section = "bf16" if config.get("bf16") is not None else "bfloat16"
-    names = {(False, False): "fp32", (True, False): "fp16", (False, True): "bf16"}
-    pairs = set(itertools.product(_switch(config, "fp16.enabled"), _switch(config, f"{bf16_section}.enabled")))
-    if pairs == {(True, True)}:
-        raise rules.Refused("fp16 and bf16 are both enabled. Turn one of them off.")
-    return tuple(name for pair, name in names.items() if pair in pairs)
-
-
-def _offload_devices(config: Config) -> tuple[str, ...]:
-    default = "cpu" if _setting(config, "zero_optimization.cpu_offload", False) else "none"
-    device = lookup(config, "zero_optimization.offload_optimizer.device", default)
-    return ("none", "cpu") if device == AUTO else (device,)
-
-
-def _accumulation_steps(config: Config) -> tuple[int, ...]:
-    steps, total, micro = map(
-        config.get, ("gradient_accumulation_steps", "train_batch_size", "train_micro_batch_size_per_gpu")
-    )
-    if steps is not None and steps != AUTO:
-        return (int(steps),)
-    if steps is None and (total is None or micro is None):
-        return (1,)
-    if total is None or micro is None or AUTO in (total, micro):
-        return (1, 2, MANY_STEPS)
-    # DeepSpeed shares this ratio out between accumulation and the ranks, whose number no config holds.
-    ratio = max(int(total // micro), 1)
-    return tuple(sorted({1, 2 if ratio % 2 == 0 else 1, ratio}))
-
-
-def _setting(config: Config, path: str, default: Any) -> Any:
-    """For keys that no framework fills in: DeepSpeed takes their "auto" for the default."""
-    value = lookup(config, path, default)
-    return default if value == AUTO else value
 
 
 def _run(config: Config, release: str, chosen: dict[str, Any]) -> Run:
@@ -141,7 +88,7 @@ def _run(config: Config, release: str, chosen: dict[str, Any]) -> Run:
     autocast: Precision | None = None
     if chosen["autocast"]:
         rules.require_autocast(release, precision)
-        autocast = "fp16" if rules.DTYPES[lookup(config, "torch_autocast.dtype", "bf16")] == "fp16" else "bf16"
+        autocast = meaning.autocast_precision(config)
     default = rules.default_accumulation_precision(release, precision, stage)
     accumulation = rules.DTYPES[lookup(config, "data_types.grad_accum_dtype", default)]
     family = rules.wrapper_family(
@@ -152,16 +99,16 @@ def _run(config: Config, release: str, chosen: dict[str, Any]) -> Run:
         family=family,
         stage=stage,
         precision=precision,
-        dynamic_loss_scale=precision == "fp16" and _setting(config, "fp16.loss_scale", 0) == 0,
+        dynamic_loss_scale=precision == "fp16" and setting(config, "fp16.loss_scale", 0) == 0,
         accumulation_steps=chosen["accumulation"],
         accumulation_precision=accumulation,
         autocast=autocast,
         clipping=chosen["clipping"],
         offload=offload,
-        overlap_comm=bool(_setting(config, "zero_optimization.overlap_comm", rules.default_overlap_comm(stage))),
-        contiguous_gradients=bool(_setting(config, "zero_optimization.contiguous_gradients", True)),
-        reduce_scatter=bool(_setting(config, "zero_optimization.reduce_scatter", True)),
-        predivide=_setting(config, "gradient_predivide_factor", 1) != 1,
+        overlap_comm=bool(setting(config, "zero_optimization.overlap_comm", rules.default_overlap_comm(stage))),
+        contiguous_gradients=bool(setting(config, "zero_optimization.contiguous_gradients", True)),
+        reduce_scatter=bool(setting(config, "zero_optimization.reduce_scatter", True)),
+        predivide=setting(config, "gradient_predivide_factor", 1) != 1,
         optimizer=optimizer,
         config=config,
         traits=None,

@@ -32,13 +32,14 @@ class Conditions:
                 masks = self._having.setdefault(fact, {})
                 masks[value] = masks.get(value, 0) | 1 << index
 
-    def cases(self, hits: Sequence[int]) -> list[Case]:
+    def cases(self, hits: Sequence[int], among: Sequence[int] | None = None) -> list[Case]:
         """A few broad cases that together hold just the completions at these positions. Empty if that is all."""
         wanted = left = sum(1 << index for index in hits)
+        misses = (self._all if among is None else sum(1 << index for index in among)) & ~wanted
         cases: list[Case] = []
         for index in hits:
             if left >> index & 1:
-                cases.append(self._broadened(self._completions[index], self._all & ~wanted, left))
+                cases.append(self._broadened(self._completions[index], misses, left))
                 left &= ~self._members(cases[-1])
         return [case for case in cases if case]
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from ..facts import Run
+from ..facts import Harm, Run
+from ..patches.patch import Patch
 from ..patches.patch import in_words as conditions_of
 from ..plan import Decision, State, plan
 from ..settings import Settings
 from .completions import Completion
 from .conditions import Conditions, in_words
+from .drivers import Driver, name_drivers
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Defect:
     repaired: bool
     remedy: str  # if not, what to do
     needs_trait: bool = False  # something in the model or the script that no config shows; `occasion` says what
+    harm: str = "wrong"  # ruin, wrong, slight or report
+    outlook: str = "could"  # "will" in every ordinary run of the config, "depends" in some, "could" in none
+    strikes_when: str = ""  # for "depends": in which
 
     @property
     def fails(self) -> bool:
@@ -32,56 +38,77 @@ class Defect:
         return not (self.repaired or self.needs_parallelism or self.needs_trait)
 
 
+class _Meeting(NamedTuple):
+    position: int  # of the completion
+    driver: Driver
+    run: Run
+
+
 def find_defects(
-    completions: Sequence[Completion],
-    release: str,
-    settings: Settings,
-    driven: Callable[[Run], list[Run]] = lambda run: [],
+    completions: Sequence[Completion], release: str, settings: Settings, drivers: Sequence[Driver]
 ) -> list[Defect]:
-    """The surest come first, and among equals those that are not repaired. `driven` puts a run under each framework."""
+    """The surest come first, and among equals the worst."""
+    runs = [_Meeting(index, it, it.drive(each.run)) for index, each in enumerate(completions) for it in drivers]
+    conditions, defects = Conditions(completions), []
+    ordinary = [each for each in runs if completions[each.position].plain_model]
     # Default settings tell which defects are met, since the plan does not ask that about a disabled patch.
-    hits: dict[str, list[int]] = {}
-    runs = [[each.run, *driven(each.run)] for each in completions]
-    for index, (alone, *under_frameworks) in enumerate(runs):
-        for decision in plan(release, alone, Settings()):
-            when_driven = decision.patch.libraries and any(map(decision.patch.needed, under_frameworks))
-            if when_driven or decision.state in (State.ACTIVE, State.UNSUPPORTED):
-                hits.setdefault(decision.patch.name, []).append(index)
-    conditions = Conditions(completions)
-    defects = []
-    for name, positions in hits.items():
-        plans = ((run, plan(release, run, settings)) for run in runs[positions[0]])
-        own = [(run, each) for run, decisions in plans for each in decisions if each.patch.name == name]
-        met = [each for run, each in own if each.patch.needed(run)]
-        decision, occasion = met[0], met[0].patch.occasion
-        if decision.patch.libraries and (affects := [affected for each in met for affected in each.affects]):
-            occasion = f"the run uses {conditions_of({each.name: each for each in affects}.values())}" + (
-                occasion and f", and {occasion}"
-            )
-        traits = [affected.trait for each in met for affected in each.affects]
-        if needs_trait := bool(traits) and all(traits):
-            shown = ", or ".join(dict.fromkeys(trait.value for trait in traits if trait))
-            occasion = shown + (occasion and f", and {occasion}")
-        cases = conditions.cases(positions)
-        defects.append(
-            Defect(
-                name=name,
-                effect=decision.patch.summary,
-                certain=not cases,
-                condition=in_words(cases),
-                depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
-                occasion=occasion,
-                needs_trait=needs_trait,
-                needs_parallelism=bool(cases) and not any(completions[index].plain_model for index in positions),
-                repaired=decision.state is State.ACTIVE,
-                remedy=_remedy(decision),
-            )
-        )
+    for patch in (each.patch for each in plan(release, None, Settings()) if each.affects):
+        met = [each for each in runs if _meets(patch, each.run)]
+        if met:
+            defect = _describe(patch, met, completions, conditions, settings)
+            defects.append(replace(defect, **_outlook(patch, ordinary, conditions, drivers)))
     return sorted(defects, key=_rank)
 
 
-def _rank(each: Defect) -> tuple[bool, ...]:
-    return each.needs_parallelism or each.needs_trait, not each.certain, each.repaired, bool(each.occasion)
+def _meets(patch: Patch, run: Run) -> bool:
+    return patch.strikes_in(run) if patch.spares_trainer and run.under_trainer else patch.needed(run)
+
+
+def _describe(
+    patch: Patch, met: Sequence[_Meeting], completions: Sequence[Completion], conditions: Conditions, settings: Settings
+) -> Defect:
+    positions = list(dict.fromkeys(each.position for each in met))
+    first = [each.run for each in met if each.position == positions[0]]
+    (decision,) = (each for each in plan(first[0].release, first[0], settings) if each.patch is patch)
+    affects = [each for each in patch.affects if any(map(each.holds_for, first))]
+    needs_trait = all(each.trait for each in affects)
+    occasions = [
+        ", or ".join(dict.fromkeys(each.trait.value for each in affects if each.trait)) * needs_trait,
+        f"the run uses {conditions_of(affects)}" * bool(patch.libraries),
+        patch.occasion,
+    ]
+    cases = conditions.cases(positions)
+    return Defect(
+        name=patch.name,
+        effect=patch.summary,
+        certain=not cases,
+        condition=in_words(cases),
+        depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
+        occasion=", and ".join(filter(None, occasions)),
+        needs_trait=needs_trait,
+        needs_parallelism=bool(cases) and not any(completions[index].plain_model for index in positions),
+        repaired=decision.state is State.ACTIVE,
+        remedy=_remedy(decision),
+        harm=patch.harm.name.lower(),
+    )
+
+
+def _outlook(
+    patch: Patch, ordinary: Sequence[_Meeting], conditions: Conditions, drivers: Sequence[Driver]
+) -> dict[str, Any]:
+    struck = [each for each in ordinary if patch.strikes_in(each.run)]
+    if len(struck) in (0, len(ordinary)):
+        return {"outlook": "will" if struck else "could"}
+    positions, among = (list(dict.fromkeys(each.position for each in some)) for some in (struck, ordinary))
+    condition = in_words(conditions.cases(positions, among))
+    limits = [name_drivers([each.driver for each in struck], drivers), condition and f"with {condition}"]
+    return {"outlook": "depends", "strikes_when": ", and only ".join(filter(None, limits)) or "in some of its runs"}
+
+
+def _rank(each: Defect) -> tuple[int, ...]:
+    is_special = each.needs_parallelism or each.needs_trait
+    outlook = ("will", "depends", "could").index(each.outlook)
+    return outlook, is_special, -Harm[each.harm.upper()], not each.certain, each.repaired
 
 
 def _remedy(decision: Decision) -> str:

@@ -67,6 +67,7 @@ def check_workarounds(
     without = dataclasses.replace(run, overlap_comm=True, contiguous_gradients=True)
     if any(each.patch.name == _RACE_PATCH and each.state is State.ACTIVE for each in plan(release, without, settings)):
         yield (
-            f"{', '.join(f'{key}=false' for key in keys)}: no longer needed against NaN, because the {_RACE_PATCH} "
-            "patch removes the cause. It costs speed, so keep it only to save memory."
+            f"{', '.join(f'{key}=false' for key in keys)}: if that is there against NaN, the {_RACE_PATCH} "
+            "patch closes the races that a model of a GPU shows. No real GPU has confirmed that, so run "
+            "`ds-gradfix verify` on yours before you change it."
         )

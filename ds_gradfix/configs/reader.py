@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ..compat.config_keys import known_keys
-from . import accelerate
+from . import accelerate, pasted, recipe
+from .checkpoint import PastRun, is_checkpoint, read_checkpoint
+from .drivers import TRAINER
 from .json_text import parse_json
-from .limits import ConfigError, clipped, inert, quoted
-from .sources import Source, open_file, open_source, text_of
+from .limits import ConfigError, inert, quoted
+from .sources import Source, find_named_file, is_base64, open_file, open_source, text_of
 from .values import Config, normalise, validate
 
 _STARTS_AS_JSON = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\n)*\s?[ \t]*(?:[{\[]|//|/\*)")
-# Trainers' own YAML recipes share keys such as bf16 and optimizer with DeepSpeed, but none of these.
-_TELLING_KEYS = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
 
 
 @dataclass(frozen=True)
@@ -25,19 +27,28 @@ class LoadedConfig:
     config: Config  # numeric strings are numbers, and "auto" is kept
     notes: tuple[str, ...]  # where DeepSpeed's or Hugging Face's own loader would stumble over the form
     accelerate_keys: tuple[str, ...] = ()  # those under deepspeed_config, in an accelerate config
+    driver: str | None = None  # "trainer" for a recipe and for Trainer's checkpoint
+    asked_steps: int | None = None  # a recipe's accumulation
+    past_run: PastRun | None = None  # for a checkpoint
 
 
 def read_config(source: str) -> LoadedConfig:
-    """`source` is a path, "-" for standard input, JSON or base64. Raises ConfigError if it is unusable."""
+    """`source` is a file, a checkpoint's folder, "-" for standard input, JSON or base64. Raises ConfigError."""
+    if os.path.exists(source) and is_checkpoint(Path(source)):
+        return _read_stored_config(Path(source))
     opened, notes = open_source(source), list[str]()
-    accelerate_keys: tuple[str, ...] = ()
     with _errors_naming(opened):
-        config = _read_tree(opened, notes)
-        if accelerate.is_launch_config(config):
-            accelerate_keys = tuple(accelerate.section_of(config))
-            config = accelerate.build_config(config, _read_named_file(config, opened, notes), notes)
-        _require_deepspeed_config(config)
-    return LoadedConfig(inert(opened.name), config, tuple(map(inert, notes)), accelerate_keys)
+        tree = _read_tree(opened, notes)
+        loaded = LoadedConfig(inert(opened.name), tree, ())
+        if accelerate.is_launch_config(tree):
+            path = accelerate.named_file(tree, opened.path, notes)
+            config = accelerate.build_config(tree, _read_named(open_file(path), notes) if path else None, notes)
+            loaded = replace(loaded, config=config, accelerate_keys=tuple(accelerate.section_of(tree)))
+        elif recipe.is_recipe(tree):
+            config = _read_recipe(tree, opened, notes)
+            loaded = replace(loaded, config=config, driver=TRAINER, asked_steps=recipe.asked_steps(tree))
+        _require_deepspeed_config(loaded.config)
+    return replace(loaded, notes=tuple(map(inert, notes)))
 
 
 @contextmanager
@@ -48,17 +59,43 @@ def _errors_naming(source: Source) -> Iterator[None]:
         raise ConfigError(f"{source.name}: {error}") from None
 
 
-def _read_named_file(launch: Config, launch_source: Source, notes: list[str]) -> Config | None:
-    path = accelerate.named_file(launch, launch_source.path, notes)
-    if path is None:
-        return None
-    source, own_notes = open_file(path), list[str]()
+def _read_recipe(tree: Config, source: Source, notes: list[str]) -> Config:
+    named = recipe.named_config(tree)
+    if isinstance(named, dict):
+        config = named
+        _require_deepspeed_config(config)
+    elif named.lstrip().startswith("{"):
+        config = _read_named(Source(recipe.KEY, named.encode(errors="replace")), notes)
+    else:
+        config = _read_named(open_file(find_named_file(named, recipe.KEY, source.path, notes)), notes)
+    recipe.resolve(config, tree)
+    return config
+
+
+def _read_stored_config(place: Path) -> LoadedConfig:
+    path, stored, past = read_checkpoint(place)
+    notes: list[str] = []
+    with _errors_naming(Source(str(path), b"")):
+        if stored.lstrip().startswith("{") or is_base64(stored):
+            source = Source("its config", stored.encode(errors="replace"))
+        else:
+            source = open_file(find_named_file(stored, "its config", path, []))
+            notes.append(f"The checkpoint holds only the path of its config, so {source.name} was read as it is today.")
+        config = _read_named(source, [])
+    driver = TRAINER if past.under_trainer else None
+    return LoadedConfig(inert(str(path.parent)), config, tuple(map(inert, notes)), driver=driver, past_run=past)
+
+
+def _read_named(source: Source, notes: list[str]) -> Config:
+    """What another file names must be DeepSpeed's own config."""
+    own_notes: list[str] = []
     with _errors_naming(source):
         config = _read_tree(source, own_notes)
-        if accelerate.is_launch_config(config):
-            raise ConfigError("this is an accelerate config, but deepspeed_config_file must name DeepSpeed's JSON.")
+        if accelerate.is_launch_config(config) or recipe.is_recipe(config):
+            kind = "an accelerate config" if accelerate.is_launch_config(config) else "a recipe"
+            raise ConfigError(f"this is {kind}, but the other file must name DeepSpeed's JSON.")
         _require_deepspeed_config(config)
-    notes.extend(f"{path.name}: {note}" for note in own_notes)
+    notes.extend(f"{Path(source.name).name}: {note}" for note in own_notes)
     return config
 
 
@@ -66,27 +103,28 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
     text = text_of(source, notes)
     if not text.strip():
         raise ConfigError("it is empty.")
+    pasted.refuse_environment_report(text)
     suffix = source.path.suffix.lower() if source.path else ""
     is_json = suffix in (".json", ".hjson") or (suffix not in (".yaml", ".yml") and _STARTS_AS_JSON.match(text))
-    if is_json:
-        tree = parse_json(text, notes)
-    else:
-        from .yaml_text import parse_yaml  # importing PyYAML costs more than the rest of a check
+    try:
+        if is_json:
+            tree = parse_json(text, notes)
+        else:
+            from .yaml_text import parse_yaml  # importing PyYAML costs more than the rest of a check
 
-        tree = parse_yaml(text)
+            tree = parse_yaml(text)
+    except ConfigError:
+        pasted.refuse_bare_members(text)
+        raise
     if not isinstance(tree, dict):
         found = "a list" if isinstance(tree, list) else "no keys"
         raise ConfigError(f"line 1: it holds {found}, but a config is keys with values, in JSON or YAML.")
-    if accelerate.is_launch_config(tree):
-        return normalise(tree, [])  # these values reach DeepSpeed through variables, so quotes do no harm
+    if accelerate.is_launch_config(tree) or recipe.is_recipe(tree):
+        return normalise(tree, [])  # these values reach DeepSpeed through a parser, so quotes do no harm
     config = normalise(tree, notes)
-    if not any(key in config for key in _TELLING_KEYS):
-        if isinstance(config.get("deepspeed"), str):
-            raise ConfigError(
-                f"this is a trainer's recipe. Check the file that it names: {clipped(config['deepspeed'])}"
-            )
-        if not is_json:
-            raise ConfigError(f"this YAML has neither accelerate's {accelerate.SECTION} nor zero_optimization.")
+    if not is_json and not any(key in config for key in recipe.TELLING_KEYS):
+        pasted.refuse_bare_members(text)
+        raise ConfigError(f"this YAML has neither accelerate's {accelerate.SECTION} nor zero_optimization.")
     if not is_json:
         notes.append("DeepSpeed's own keys in YAML: neither DeepSpeed nor Hugging Face loads that. Pass it as a dict.")
     return config
@@ -94,6 +132,7 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
 
 def _require_deepspeed_config(config: Config) -> None:
     if not any(key in known_keys("") for key in config):
+        pasted.refuse_lone_section(config)
         first = f" The first is {quoted(next(iter(config)))}." if config else ""
         raise ConfigError(f"not a DeepSpeed config: it has none of DeepSpeed's top-level keys.{first}")
     validate(config)

@@ -9,8 +9,10 @@ from typing import Any
 from ..compat.config_rules import Refused
 from ..facts import Stack, is_tested
 from ..settings import Settings
-from .completions import complete, uncovered_optimizer, under_frameworks
+from .checkpoint import PastRun
+from .completions import complete, uncovered_optimizer
 from .defects import Defect, find_defects
+from .drivers import ACCELERATE, SCRIPT, TRAINER, drivers_of, possible_kinds
 from .finding import Mistake
 from .mistakes import check_clipping, check_freeze_step, check_workarounds
 from .reader import LoadedConfig
@@ -26,6 +28,17 @@ class Report:
     mistakes: list[Mistake]
     defects: list[Defect]
     notes: list[str]
+    stack: dict[str, str | None] = dataclasses.field(default_factory=dict)  # as far as a driver uses it
+    drivers: tuple[str, ...] = ()
+    past_run: PastRun | None = None
+
+    @property
+    def verdict(self) -> dict[str, str]:
+        kinds = {each.kind for each in self.mistakes if each.fails}
+        if ended := kinds & {"refused", "not-covered"}:
+            return dict.fromkeys(("without_plugin", "with_plugin"), ended.pop().replace("-", " "))
+        left = [each for each in self.defects if not each.repaired]
+        return {"without_plugin": _judge(self.defects, bool(kinds)), "with_plugin": _judge(left, bool(kinds))}
 
     @property
     def failures(self) -> int:
@@ -36,14 +49,33 @@ class Report:
         data = dataclasses.asdict(self)
         for entry, defect in zip(data["defects"], self.defects):
             entry["fails"] = defect.fails
-        return {"ok": not self.failures, **data}
+        return {"ok": not self.failures, "verdict": self.verdict, **data}
+
+
+def _judge(defects: list[Defect], has_mistakes: bool) -> str:
+    harmful = [each for each in defects if each.harm in ("ruin", "wrong")]
+    if any(each.outlook == "will" for each in harmful):
+        return "wrong"
+    if has_mistakes:
+        return "mistakes"
+    if any(each.outlook == "depends" or each.fails for each in harmful):
+        return "depends"
+    is_off = any(each.harm == "slight" and each.outlook == "will" for each in defects)
+    return "slightly off" if is_off else "no known defect"
 
 
 def check_config(
-    loaded: LoadedConfig, release: str, settings: Settings, steps: int | None = None, stack: Stack = _NO_FRAMEWORK
+    loaded: LoadedConfig,
+    release: str,
+    settings: Settings,
+    steps: int | None = None,
+    stack: Stack = _NO_FRAMEWORK,
+    driver: str | None = None,
 ) -> Report:
     """`steps` is the length of the run, where the config's scheduler does not give it."""
-    config, notes = loaded.config, list(loaded.notes)
+    config, notes, driver = loaded.config, list(loaded.notes), driver or loaded.driver
+    untold = (ACCELERATE, SCRIPT) if loaded.past_run else possible_kinds(config, stack, bool(loaded.accelerate_keys))
+    kinds = (driver,) if driver else untold
     if not is_tested(release):
         notes.append(
             f"DeepSpeed {release} has not been tested with this plugin, so every defect that it may still have "
@@ -64,6 +96,11 @@ def check_config(
             message = f"The plugin does not cover {name}, so it repairs nothing in this run. Use plain ZeRO."
             mistakes.insert(0, Mistake("not-covered", key, message))
         else:
-            defects = find_defects(completions, release, settings, lambda run: under_frameworks(run, config, stack))
+            defects = find_defects(
+                completions, release, settings, list(drivers_of(kinds, config, stack, loaded.asked_steps))
+            )
             notes += check_workarounds(config, completions, release, settings)
-    return Report(loaded.name, release, sorted(mistakes, key=lambda each: not each.fails), defects, notes)
+    mistakes.sort(key=lambda each: not each.fails)
+    used = {"transformers": TRAINER in kinds, "accelerate": kinds != (SCRIPT,)}
+    versions = {name: version for name, version in stack._asdict().items() if used[name]}
+    return Report(loaded.name, release, mistakes, defects, notes, versions, kinds, loaded.past_run)

@@ -31,7 +31,7 @@ def open_source(argument: str) -> Source:
         return Source("standard input", sys.stdin.buffer.read(MAX_BYTES + 1))
     if not os.path.exists(argument):
         text = argument.strip()
-        if len(text) > MAX_BYTES or text.startswith("{") or _from_base64(text) is not None:
+        if len(text) > MAX_BYTES or text.startswith("{") or is_base64(text):
             return Source("the argument", text.encode(errors="replace"), inline=True)
         raise ConfigError(f"{clipped(argument) or 'the empty name'}: no such file, and neither JSON nor base64.")
     return open_file(Path(argument))
@@ -43,6 +43,18 @@ def open_file(path: Path) -> Source:
             return Source(str(path), file.read(MAX_BYTES + 1), path)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.") from None
+
+
+def find_named_file(name: str, key: str, naming_file: Path | None, notes: list[str]) -> Path:
+    """The path is meant from the folder that the job is launched in, which is usually one above the naming file."""
+    path = Path(name)
+    if os.path.exists(path):
+        return path
+    for folder in naming_file.absolute().parents if naming_file else ():
+        if os.path.exists(folder / path):
+            notes.append(f"The job looks for {path} in the working directory, so launch from {folder}.")
+            return folder / path
+    raise ConfigError(f"{key} names {clipped(name)}, and there is no such file.")
 
 
 def text_of(source: Source, notes: list[str]) -> str:
@@ -87,6 +99,10 @@ def _decode(data: bytes, notes: list[str]) -> str:
     elif encoding == "utf-8-sig":
         notes.append("A byte-order mark: DeepSpeed skips it, but Hugging Face refuses JSON that starts with one.")
     return text
+
+
+def is_base64(text: str) -> bool:
+    return _from_base64(text) is not None
 
 
 def _from_base64(text: str) -> bytes | None:

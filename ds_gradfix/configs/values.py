@@ -27,6 +27,15 @@ def lookup(config: Config, path: str, default: Any = None) -> Any:
     return default if node is None else node
 
 
+def put(config: Config, path: str, value: object) -> None:
+    *sections, key = path.split(".")
+    for section in sections:
+        if config.get(section) is None:
+            config[section] = {}
+        config = config[section]
+    config[key] = value
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool) and not math.isnan(value)
 
@@ -75,14 +84,14 @@ def normalise(tree: Config, notes: list[str]) -> Config:
     return config
 
 
-def _is_count(value: Any) -> bool:
+def is_count(value: Any) -> bool:
     return is_number(value) and 1 <= value < math.inf and value == int(value)
 
 
 _Rule = tuple[Callable[[Any], bool], str]
 _SECTION: _Rule = (lambda value: isinstance(value, dict), "a section in braces")
 _SWITCH: _Rule = (lambda value: value in (True, False, AUTO), "true or false")
-_COUNT: _Rule = (lambda value: value == AUTO or _is_count(value), "a whole number from 1 up")
+_COUNT: _Rule = (lambda value: value == AUTO or is_count(value), "a whole number from 1 up")
 _AMOUNT: _Rule = (lambda value: value == AUTO or is_number(value), "a number")
 _DTYPE: _Rule = (lambda value: isinstance(value, str) and value in DTYPES, "fp32, fp16 or bf16")
 _RULES: dict[str, _Rule] = {

@@ -22,11 +22,18 @@ from .describing import describe_run
 from .writer import Writer
 
 _inputs_of: weakref.WeakKeyDictionary[Any, data.DataPrint] = weakref.WeakKeyDictionary()  # by model
+_compile_checks: list[Callable[[], bool]] = []  # looked up beforehand, since a compiler cannot trace that
 
 
 def _see_inputs(model: Any, args: Any, kwargs: Any) -> None:
     """A function of the module, so that the model still pickles."""
-    if not compile_check()() and model.training and torch.is_grad_enabled() and model in _inputs_of:
+    if (
+        _compile_checks
+        and not _compile_checks[0]()
+        and model.training
+        and torch.is_grad_enabled()
+        and model in _inputs_of
+    ):
         _inputs_of[model].see((args, kwargs))
 
 
@@ -40,6 +47,7 @@ class PlainKeeper:
         self._clipped: tuple[Any, float] | None = None  # the norm before clipping, and the limit
         self._handle: Any = None
         self._has_failed = False
+        _compile_checks[:] = [compile_check()]
         self._watch_inputs(model)
 
     def note_clipping(self, norm: Any, limit: float) -> None:

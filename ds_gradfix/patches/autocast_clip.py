@@ -8,7 +8,7 @@ from ..compat import seams
 from ..compat.call import Call
 from ..compat.lazy import accelerator, torch
 from ..compat.zero import ZeroAdapter
-from ..facts import ZERO_FAMILIES, Job, Symptom
+from ..facts import ZERO_FAMILIES, Harm, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -62,4 +62,6 @@ PATCH = Patch(
     needs=(Job.SKIP,),  # it takes over GradScaler's check
     alters_resume="Adam's stored moments are far too small, so the next steps are too large. Use a short warm-up.",
     symptoms=(Symptom.LOSS_SCALE, Symptom.SCALE, Symptom.NORM),
+    harm=Harm.RUIN,
+    strikes=(Affected((">=0.17.2",), "fp16 with clipping", lambda run: run.autocast == "fp16" and run.clipping),),
 )

@@ -11,7 +11,7 @@ from ..compat.calls import (
     Load,
 )
 from ..compat.half import HalfAdapter
-from ..facts import HALF_FAMILIES, Symptom
+from ..facts import HALF_FAMILIES, Family, Harm, Symptom
 from .patch import Affected, Patch
 
 
@@ -64,4 +64,6 @@ PATCH = Patch(
         ),
     ),
     symptoms=(Symptom.LOSS_SCALE, Symptom.STALE, Symptom.RESUME),
+    harm=Harm.RUIN,
+    strikes=(Affected((">=0.18.0",), "the unfused wrapper", lambda run: run.family is Family.UNFUSED),),
 )

@@ -55,4 +55,5 @@ PATCH = Patch(
     occasion="the loss is already averaged over several micro-batches",
     outside=(Job.DIVIDE_LOSS,),
     symptoms=(Symptom.ACCUMULATION_COUNT,),
+    strikes=(Affected(EVERY_RELEASE, "Trainer", lambda run: run.under_trainer),),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.call import Call
 from ..compat.half import FusedAdapter
-from ..facts import Family, Job, Symptom
+from ..facts import Family, Harm, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -47,4 +47,5 @@ PATCH = Patch(
     ),
     does=(Job.UPDATE_SCALE,),
     symptoms=(Symptom.MISSING,),
+    harm=Harm.RUIN,
 )

@@ -11,7 +11,7 @@ from ..compat.calls import (
     Backward,
 )
 from ..compat.half import HalfAdapter
-from ..facts import HALF_FAMILIES, Symptom
+from ..facts import HALF_FAMILIES, Harm, Symptom
 from .patch import Affected, Patch
 
 
@@ -47,4 +47,5 @@ PATCH = Patch(
     ),
     alters_resume="Adam's stored moments are far too small, so the next steps are too large. Use a short warm-up.",
     symptoms=(Symptom.LOSS_SCALE,),
+    harm=Harm.RUIN,
 )

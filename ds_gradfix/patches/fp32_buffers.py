@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ..compat.calls import EngineBuild
 from ..compat.lazy import torch
+from ..facts import Harm
 from .patch import Affected, Patch
 
 
@@ -31,4 +32,5 @@ PATCH = Patch(
     opt_in=True,
     harmless=False,  # a model may rely on the cast, and a newer config can ask for it
     around_build=buffers_kept,
+    harm=Harm.SLIGHT,
 )

@@ -65,7 +65,16 @@ PATCH = Patch(
             trait=Trait.OTHER_ENGINE,
         ),
     ),
-    occasion="the run uses Trainer, no_sync, a pipeline, or a loss term from outside the forward",
+    occasion="the script passes scale_wrt_gas=False, or has no_sync, a pipeline or a loss term outside the forward",
     does=(Job.DIVIDE_LOSS,),
     symptoms=(Symptom.ACCUMULATION_COUNT, Symptom.MICRO_BATCHES),
+    strikes=(
+        Affected((">=0.16.0,<=0.19.2",), "a pipeline", lambda run: run.pipeline and run.accumulation_steps > 1),
+        Affected(
+            ("==0.18.3",),
+            "Trainer",
+            lambda run: run.under_trainer and run.accumulation_steps > 1,
+            libraries=("transformers>=4.49",),
+        ),
+    ),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.call import Call
 from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Job
+from ..facts import Family, Harm, Job
 from .patch import Affected, Patch
 
 
@@ -29,4 +29,5 @@ PATCH = Patch(
     ),
     occasion="weights are loaded after zero.Init, or from a checkpoint",
     outside=(Job.LOAD_WEIGHTS,),
+    harm=Harm.SLIGHT,
 )

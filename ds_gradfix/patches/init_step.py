@@ -10,7 +10,7 @@ from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.inner import moves_without_gradient
 from ..compat.shadow import shadowed
-from ..facts import HALF_FAMILIES, ZERO_FAMILIES, Family, Symptom
+from ..facts import HALF_FAMILIES, ZERO_FAMILIES, Family, Harm, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -66,4 +66,5 @@ PATCH = Patch(
     ),
     occasion="the optimizer has weight decay or counts its steps, as Adam does",
     symptoms=(Symptom.EARLY_STEP,),
+    harm=Harm.SLIGHT,
 )

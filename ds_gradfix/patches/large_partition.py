@@ -10,7 +10,7 @@ from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import InnerStep
 from ..compat.inner import make_first_state, stepping_only, steps_elementwise
 from ..errors import GradfixError
-from ..facts import Job, Symptom
+from ..facts import Harm, Job, Symptom
 from .patch import Affected, Patch
 
 TOO_LARGE = 2**31  # elements
@@ -57,4 +57,5 @@ PATCH = Patch(
     outside=(Job.HOLD_FROZEN,),  # so that the parts which that leaves are cut up in turn
     symptoms=(Symptom.UPDATE,),
     on_cpu=False,
+    harm=Harm.RUIN,
 )

@@ -44,4 +44,5 @@ PATCH = Patch(
     ),
     occasion="the script asks for accumulation",
     symptoms=(Symptom.STEPS,),
+    strikes=(Affected(EVERY_RELEASE, "a lost count", lambda run: True),),
 )

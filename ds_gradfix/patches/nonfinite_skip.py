@@ -14,7 +14,7 @@ from ..compat.calls import (
 )
 from ..compat.zero import ZeroAdapter
 from ..compat.zero12 import Zero12Adapter
-from ..facts import Job, Symptom
+from ..facts import Harm, Job, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 # BF16_Optimizer asserts that the norm is above 0. This passes, and clips nothing.
@@ -77,4 +77,5 @@ PATCH = Patch(
     occasion="a gradient is not finite",
     does=(Job.SKIP,),
     symptoms=(Symptom.NONFINITE,),
+    harm=Harm.RUIN,
 )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ..compat.config_rules import CPU_ADAM
 from ..compat.schedules import DEFAULT_MAX_RATE
-from ..facts import MUON, Family, Run, Symptom, Trait
+from ..facts import MUON, Family, Harm, Run, Symptom, Trait
 from .patch import Affected, Patch
 
 _BY_TENSOR = re.compile("adafactor|lamb|lars|came|novograd|shampoo|soap|galore|adamp|sgdp|stableadamw")
@@ -23,8 +23,10 @@ def _notice(
     *affects: Affected,
     symptoms: tuple[Symptom, ...] = (),
     on_cpu: bool = True,
+    harm: Harm = Harm.WRONG,
+    occasion: str = "",
 ) -> Patch:
-    return Patch(name, summary, affects, workaround=workaround, symptoms=symptoms, on_cpu=on_cpu)
+    return Patch(name, summary, affects, occasion, workaround, symptoms=symptoms, on_cpu=on_cpu, harm=harm)
 
 
 def _on(
@@ -89,6 +91,7 @@ _RATES = (
                 run.exceeds(f"scheduler.params.cycle_{half}_stair_count", 0) for half in ("first", "second")
             ),
         ),
+        harm=Harm.SLIGHT,
     ),
 )
 
@@ -130,6 +133,7 @@ _OPTIMIZERS = (
                 and run.setting("bf16.bf16_optimizer_states") is not True
             ),
         ),
+        harm=Harm.SLIGHT,
     ),
     # Repairing either of these would change the groups, and the checkpoints would then not load without the plugin.
     _notice(
@@ -170,6 +174,7 @@ _PRECISION = (
                 and run.accumulation_steps > 1
             ),
         ),
+        harm=Harm.SLIGHT,
     ),
     _notice(
         "communication-dtype",
@@ -184,6 +189,7 @@ _PRECISION = (
                 and run.setting("communication_data_type") == "fp32"
             ),
         ),
+        harm=Harm.SLIGHT,
     ),
     _notice(
         "autocast-unscaled",
@@ -205,6 +211,7 @@ _PRECISION = (
             lambda run: run.precision != "fp32",
             Trait.ROUNDED_BUFFER,
         ),
+        harm=Harm.SLIGHT,
     ),
     _notice(
         "fp8-cast",
@@ -260,12 +267,14 @@ _ZERO = (
             lambda run: run.family is Family.ZERO12 and _zero(run, "elastic_checkpoint"),
         ),
         symptoms=(Symptom.RESUME,),
+        occasion="the run resumes",
     ),
     _notice(
         "universal-step",
         "A resume from a universal checkpoint loses Adam's count of steps, or puts it one ahead.",
         "Use DeepSpeed 0.14.1 or later for it.",
         _on(">=0.12.3,<=0.14.0", "load_universal", lambda run: run.setting("checkpoint.load_universal") is True),
+        harm=Harm.SLIGHT,
     ),
     _notice(
         "local-gradient-norm",

@@ -83,8 +83,14 @@ PATCH = Patch(
             ],
         ),
     ),
-    occasion="a step has several backwards",
+    occasion="a step has several backwards, and the script sets its boundary or leaves a parameter out of one",
     does=(Job.ACCUMULATE,),
     outside=(Job.CLEAR_STALE,),
     symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING),
+    strikes=(
+        Affected((">=0.15.2,<=0.18.9",), "three or more micro-batches", lambda run: run.accumulation_steps > 2),
+        Affected(
+            ("<=0.18.9",), "a framework's boundaries", lambda run: run.backwards_in_a_step > run.accumulation_steps
+        ),
+    ),
 )

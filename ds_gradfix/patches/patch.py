@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ..compat.calls import EngineBuild
 from ..compat.seams import Hooks
-from ..facts import OLDEST_RELEASE, Job, Run, Stack, Symptom, Trait, may_be_within, tested_releases, within
+from ..facts import OLDEST_RELEASE, Harm, Job, Run, Stack, Symptom, Trait, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
 
@@ -31,6 +31,9 @@ class Affected:
     def is_met_by(self, run: Run) -> bool:
         """A config alone does not rule out a trait."""
         return self.when(run) and (self.trait is None or run.traits is None or self.trait in run.traits)
+
+    def holds_for(self, run: Run) -> bool:
+        return self.covers(run.release) and self.fits(run.stack) and self.is_met_by(run)
 
     def fits(self, stack: Stack | None) -> bool:
         """None is for a run whose stack is not known."""
@@ -56,6 +59,10 @@ class Patch:
     alters_resume: str = ""  # what changes for a run that goes on from stock's checkpoint, in one sentence
     precaution: bool = False  # it cannot tell when it has made a difference, so it counts nothing
     on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases
+    harm: Harm = Harm.WRONG
+    # For `check`: the ordinary runs that it surely strikes, and whether it spares all others of Trainer's.
+    strikes: tuple[Affected, ...] = ()
+    spares_trainer: bool = False
     # It stands around the engine's __init__, so only the release and the settings decide on it.
     around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None
 
@@ -80,7 +87,12 @@ class Patch:
         return in_words(self.affects)
 
     def needed(self, run: Run) -> bool:
-        return any(each.covers(run.release) and each.fits(run.stack) and each.is_met_by(run) for each in self.affects)
+        return any(each.holds_for(run) for each in self.affects)
+
+    def strikes_in(self, run: Run) -> bool:
+        """Whether the defect comes about in this run with nothing special in its model, script or data."""
+        sure = self.strikes if self.strikes or self.occasion else self.affects
+        return any(each.trait is None and each.holds_for(run) for each in sure) and self.needed(run)
 
 
 def in_words(affects: Iterable[Affected]) -> str:

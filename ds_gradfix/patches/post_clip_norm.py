@@ -6,6 +6,7 @@ from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.reported_norm import ReportedNorm
+from ..facts import Harm
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -21,4 +22,5 @@ PATCH = Patch(
     name="post-clip-norm",
     summary="The reported gradient norm is not that of the gradient that was applied.",
     affects=(Affected(EVERY_RELEASE, "every run", lambda run: True, [seams.MODEL_STEP.on(report_true_norm)]),),
+    harm=Harm.REPORT,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.call import Call
 from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Symptom
+from ..facts import Family, Harm, Symptom
 from .patch import Affected, Patch
 
 
@@ -29,4 +29,5 @@ PATCH = Patch(
     ),
     occasion="the script calls offload_states(), with several groups or with frozen parameters",
     symptoms=(Symptom.UPDATE,),
+    harm=Harm.RUIN,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import checkpoints, masters, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import Load
-from ..facts import HALF_FAMILIES, Family, Job, Symptom
+from ..facts import HALF_FAMILIES, Family, Harm, Job, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -39,4 +39,5 @@ PATCH = Patch(
     occasion="the run loads with load_optimizer_states=False",
     does=(Job.LOAD_WEIGHTS,),
     symptoms=(Symptom.RESUME,),
+    harm=Harm.RUIN,
 )

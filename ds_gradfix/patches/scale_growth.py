@@ -8,7 +8,7 @@ from ..compat.call import Call
 from ..compat.calls import (
     ScaleUpdate,
 )
-from ..facts import Job, Symptom
+from ..facts import Harm, Job, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -49,4 +49,5 @@ PATCH = Patch(
     does=(Job.DEFER_GROWTH,),
     outside=(Job.UPDATE_SCALE,),
     symptoms=(Symptom.SCALE,),
+    harm=Harm.SLIGHT,
 )

@@ -63,5 +63,6 @@ PATCH = Patch(
             name="groups",
         ),
     ),
+    occasion="the model has buffers, or the optimizer has several groups",
     symptoms=(Symptom.RESUME, Symptom.UPDATE),
 )

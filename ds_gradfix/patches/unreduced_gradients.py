@@ -11,7 +11,7 @@ from ..compat.calls import (
 )
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family, Job, Symptom
-from .patch import Affected, Patch
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def hand_over_the_sum(fetch: OfParameter, adapter: Zero12Adapter) -> object:
@@ -56,6 +56,9 @@ PATCH = Patch(
             ],
             name="bf16",
         ),
+    ),
+    strikes=(
+        Affected(EVERY_RELEASE, "sums that are folded late", lambda run: not run.setting("bf16.immediate_grad_update")),
     ),
     does=(Job.EQUAL_NORMS,),
     symptoms=(Symptom.REDUCTION, Symptom.MICRO_BATCHES, Symptom.OTHER),

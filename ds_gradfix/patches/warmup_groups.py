@@ -33,5 +33,6 @@ PATCH = Patch(
             [seams.BUILT.on(rise_to_own_rates)],
         ),
     ),
+    occasion="the groups have different rates",
     alters_resume="Each group now runs at its own learning rate, and no longer at the first group's.",
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import schedules, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..facts import Run, Trait
+from ..facts import Harm, Run, Trait
 from .patch import Affected, Patch
 
 
@@ -43,4 +43,5 @@ PATCH = Patch(
             name="later groups",
         ),
     ),
+    harm=Harm.SLIGHT,
 )

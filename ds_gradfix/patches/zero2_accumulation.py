@@ -68,7 +68,15 @@ PATCH = Patch(
             ],
         ),
     ),
-    occasion="a step has several backwards",
+    occasion="a step has several backwards, which from 0.18.3 on must all count as its boundary",
     does=(Job.ACCUMULATE,),
     symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING),
+    strikes=(
+        Affected(
+            (">=0.17.6,<=0.18.2",),
+            "ZeRO-2 with accumulation",
+            lambda run: run.stage == 2 and run.backwards_in_a_step > 1,
+        ),
+    ),
+    spares_trainer=True,
 )

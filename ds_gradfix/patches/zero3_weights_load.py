@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import checkpoints, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import Load
-from ..facts import Family, Job, Symptom
+from ..facts import Family, Harm, Job, Symptom
 from .patch import Affected, Patch
 
 
@@ -34,4 +34,5 @@ PATCH = Patch(
     occasion="the run loads with load_module_only=True, or an earlier tag with load_optimizer_states=False",
     does=(Job.LOAD_WEIGHTS,),
     symptoms=(Symptom.RESUME,),
+    harm=Harm.RUIN,
 )

@@ -7,7 +7,7 @@ import importlib.metadata
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +38,7 @@ class IntegrationStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """Prints as a table. dict(status) and status.to_dict() give plain data."""
+    """Prints as a summary. dict(status) and status.to_dict() give plain data."""
 
     version: str
     deepspeed: str | None
@@ -54,8 +54,41 @@ class Status:
         return iter(self.to_dict().items())
 
     def __repr__(self) -> str:
+        return "\n".join([self._headline(), *(_fill(line) for line in self._summary())])
+
+    def _headline(self) -> str:
         switch = "on" if self.applied else "off (call ds_gradfix.apply() or set DS_GRADFIX=1)"
-        lines = [f"ds_gradfix {self.version}, DeepSpeed {self.deepspeed or 'not installed'}: {switch}", ""]
+        return f"ds_gradfix {self.version}, DeepSpeed {self.deepspeed or 'not installed'}: {switch}"
+
+    def _summary(self) -> Iterator[str]:
+        def having(state: State, entries: Mapping[str, Any] = self.patches) -> dict[str, Any]:
+            return {name: each for name, each in entries.items() if each.state == state.value}
+
+        active, pending = having(State.ACTIVE), having(State.PENDING)
+        unhooked = having(State.UNSUPPORTED, self.integrations)
+        reasons = {each.reason for each in self.patches.values()}
+        if len(reasons) == 1:
+            yield f"No patch is on: {reasons.pop()}"
+        elif pending:
+            yield (
+                f"No engine has been built. Depending on the run, this release needs up to {len(pending)} repairs. "
+                f"{len(having(State.UNSUPPORTED))} more defects are only named. `ds-gradfix check CONFIG` says which."
+            )
+        else:
+            yield from (f"NOT repaired: {name}. {each.reason}" for name, each in having(State.UNSUPPORTED).items())
+        yield from (f"NOT hooked: {name}. {each.reason}" for name, each in unhooked.items())
+        listed = {
+            "Made a difference": [f"{name} ({it.times_acted:,}x)" for name, it in active.items() if it.times_acted],
+            "Also on": [name for name, each in active.items() if not each.times_acted],
+            "Disabled": list(self.settings.disable),
+            "Integrations": list(having(State.ACTIVE, self.integrations)),
+        }
+        yield from (f"{title}: {', '.join(names)}." for title, names in listed.items() if names)
+        yield from ["observe is on, so nothing is repaired."] * self.settings.observe
+        yield "For each patch's state and reason: status().table(), or `ds-gradfix status --verbose`."
+
+    def table(self) -> str:
+        lines = [self._headline(), ""]
         rows = [("patch", "state", "acted", "why")]
         rows += [(name, each.state, str(each.times_acted), each.reason) for name, each in self.patches.items()]
         rows += [("", "", "", ""), ("integration", "state", "", "why")]
@@ -63,9 +96,13 @@ class Status:
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
         for *cells, reason in rows:
             lead = "".join(cell.ljust(width + 2) for cell, width in zip(cells, widths))
-            width = max(shutil.get_terminal_size((120, 0)).columns, len(lead) + 30)
-            lines.append(textwrap.fill(reason, width, initial_indent=lead, subsequent_indent=" " * len(lead)))
+            lines.append(_fill(reason, lead, len(lead)))
         return "\n".join(lines)
+
+
+def _fill(text: str, lead: str = "  ", indent: int = 4) -> str:
+    width = max(shutil.get_terminal_size((120, 0)).columns, indent + 30)
+    return textwrap.fill(text, width, initial_indent=lead, subsequent_indent=" " * indent, break_on_hyphens=False)
 
 
 def installed_release() -> str | None:

@@ -7,6 +7,8 @@ from math import inf, nan
 from typing import Any
 
 from ..compat import config_rules
+from ..configs import ConfigError, meaning
+from ..configs.meaning import MANY_STEPS
 from ..configs.values import AUTO, Config, is_number, lookup
 from ..facts import Run
 from ..patches import PATCHES
@@ -17,7 +19,6 @@ from .scenarios import CLIP, SCENARIOS, Scenario
 
 OWN = "your config"  # in place of a patch's name
 
-_MOST_MICRO_BATCHES = 3  # a first, a middle and a last one
 _KEPT = ("communication_data_type", "prescale_gradients", "gradient_predivide_factor", "wall_clock_breakdown")
 _KEPT_IN_ZERO = (
     *("overlap_comm", "contiguous_gradients", "reduce_scatter", "use_multi_rank_bucket_allreduce"),
@@ -81,28 +82,29 @@ class ScaledConfig:
         needed = {patch.name for patch in PATCHES if patch.needed(run)}
         return [each for each in SCENARIOS if each.runner and each.patch in needed and each.can_run(run.release)]
 
-    def _value(self, path: str, default: Any, auto: Any) -> Any:
-        value = lookup(self._config, path, default)
-        if value == AUTO:
-            self.changes.append(f'{path} is "auto"; taken as {str(auto).lower()}.')
-        return auto if value == AUTO else value
+    def _pick(self, what: str, values: tuple[Any, ...], preferred: Any = None) -> Any:
+        """Of the values that the config leaves open: the preferred one, or else the last."""
+        value = preferred if preferred in values else values[-1]
+        if len(values) > 1:
+            self.changes.append(f"{what} is left open; taken as {str(value).lower()}.")
+        return value
 
     def _translate(self) -> Case:
-        stage = int(self._value("zero_optimization.stage", 0, 2))
-        precision = self._precision()
-        offload = self._offloads("offload_optimizer") or bool(lookup(self._config, "zero_optimization.cpu_offload"))
-        accumulation = int(self._value("gradient_accumulation_steps", 1, _MOST_MICRO_BATCHES))
-        if accumulation > _MOST_MICRO_BATCHES:
-            self.changes.append(f"gradient_accumulation_steps is {_MOST_MICRO_BATCHES} instead of {accumulation}.")
-        dynamic = precision == "fp16" and not self._value("fp16.loss_scale", 0, 0)
+        config = self._config
+        stage = self._pick("zero_optimization.stage", meaning.stages(config), 2)
+        precision = self._pick("The precision", self._precisions(), "bf16")
+        offload = self._offloads("offload_optimizer", meaning.offload_devices(config))
+        accumulation = self._pick("gradient_accumulation_steps", meaning.accumulation_steps(config))
+        if accumulation > MANY_STEPS:
+            self.changes.append(f"gradient_accumulation_steps is {MANY_STEPS} instead of {accumulation}.")
+        dynamic = precision == "fp16" and not meaning.setting(config, "fp16.loss_scale", 0)
         if precision == "fp16":
             growth = ", and grows after every good step" if dynamic else ""
             self.changes.append(f"The loss scale starts at {LOSS_SCALE}{growth}.")
-        autocast = self._value("torch_autocast.enabled", False, False) and lookup(
-            self._config, "torch_autocast.dtype", "fp16"
-        )
+        autocast = self._pick("torch_autocast.enabled", meaning.switch(config, "torch_autocast.enabled"), False)
         zero = self._kept("zero_optimization.", _KEPT_IN_ZERO, _TRANSLATED_IN_ZERO)
-        if stage == 3 and self._offloads("offload_param"):
+        device = lookup(config, "zero_optimization.offload_param.device", "none")
+        if stage == 3 and self._offloads("offload_param", ("none", "cpu") if device == AUTO else (device,)):
             zero["offload_param"] = {"device": "cpu"}
         top = self._kept("", _KEPT, _TRANSLATED)
         return Case(
@@ -115,30 +117,30 @@ class ScaledConfig:
             groups=2,
             clip=self._clip_limit(),
             scale_window=1 if dynamic else None,
-            accumulation=min(accumulation, _MOST_MICRO_BATCHES),
+            accumulation=min(accumulation, MANY_STEPS),
             accumulation_dtype=config_rules.DTYPES.get(lookup(self._config, "data_types.grad_accum_dtype")),
             communication_dtype=config_rules.DTYPES.get(str(top.get("communication_data_type")).replace("bfp", "bf")),
-            autocast=config_rules.DTYPES[autocast] if autocast else None,
+            autocast=meaning.autocast_precision(config) if autocast else None,
             zero=zero,
             config=top,
         )
 
-    def _precision(self) -> str:
-        fp16_is_set = lookup(self._config, "fp16.enabled") is True
-        if any(self._value(f"{key}.enabled", False, not fp16_is_set) for key in ("bf16", "bfloat16")):
-            self._value("fp16.enabled", False, False)
-            return "bf16"
-        return "fp16" if self._value("fp16.enabled", False, True) else "fp32"
+    def _precisions(self) -> tuple[str, ...]:
+        try:
+            return meaning.precisions(self._config)
+        except config_rules.Refused as refusal:
+            raise ConfigError(f"DeepSpeed will not start with this config. {refusal}") from None
 
-    def _offloads(self, what: str) -> bool:
+    def _offloads(self, what: str, devices: tuple[str, ...]) -> bool:
         path = f"zero_optimization.{what}"
-        device = self._value(f"{path}.device", "none", "cpu")
+        device = self._pick(f"{path}.device", devices)
         if device == "nvme":
             self.changes.append(f"{path} goes to the CPU instead of NVMe.")
         return bool(device != "none")
 
     def _clip_limit(self) -> float:
-        limit = self._value("gradient_clipping", config_rules.default_clip_limit(self._release), 1.0)
+        given = lookup(self._config, "gradient_clipping", config_rules.default_clip_limit(self._release))
+        limit = self._pick("gradient_clipping", (0.0, 1.0) if given == AUTO else (given,))
         if not is_number(limit):
             self.changes.append("gradient_clipping is not a number, and is left out.")
         elif limit > 0:

@@ -1,0 +1,93 @@
+"""A front end's recipe -> the DeepSpeed config that it names, with "auto" resolved as far as the recipe tells."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .limits import ConfigError, quoted
+from .values import AUTO, Config, is_count, is_number, lookup, put
+
+KEY = "deepspeed"
+# Recipes share keys such as bf16 and optimizer with DeepSpeed, but none of these.
+TELLING_KEYS = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
+_MODEL_KEYS = ("model_name_or_path", "base_model", "model")  # of LLaMA-Factory, axolotl and ms-swift
+# ms-swift's, each with its stage and whether it offloads.
+_PRESETS = {**{f"zero{n}": (n, False) for n in range(4)}, **{f"zero{n}_offload": (n, True) for n in (2, 3)}}
+PRESET_NAMES = ", ".join(_PRESETS)
+_PRECISION_KEYS = {"bf16": ("bf16", "pure_bf16", "bfloat16"), "fp16": ("fp16", "float16")}
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+# LLaMA-Factory keeps Trainer's defaults. The other two choose by the model and the hardware.
+_TRAINER_DEFAULTS = {"gradient_accumulation_steps": 1, "max_grad_norm": 1.0, "bf16": False, "fp16": False}
+
+
+def is_recipe(tree: Config) -> bool:
+    """A DeepSpeed config may hold a script's own keys too."""
+    if isinstance(tree.get(KEY), (str, dict)):
+        return "zero_optimization" not in tree
+    names_model = any(isinstance(tree.get(key), str) for key in _MODEL_KEYS)
+    return (names_model or KEY in tree) and not any(key in tree for key in TELLING_KEYS)
+
+
+def named_config(recipe: Config) -> Config | str:
+    """The config itself, or the text that stands for it."""
+    value = recipe.get(KEY)
+    if not value:
+        raise ConfigError(
+            f"this recipe has no {KEY} key. If the job gets DeepSpeed from the command line or from accelerate's "
+            "config, check that file."
+        )
+    if not isinstance(value, (dict, str)):
+        raise ConfigError(f"{KEY} is {quoted(value)}, but takes a path, a mapping or one of {PRESET_NAMES}.")
+    return _preset(*_PRESETS[value]) if isinstance(value, str) and value in _PRESETS else value
+
+
+def _preset(stage: int, offloads: bool) -> Config:
+    zero: Config = {"stage": stage, "overlap_comm": False}
+    for key in ("offload_optimizer", "offload_param")[: offloads * (stage - 1)]:
+        zero[key] = {"device": "cpu"}
+    left_open = (
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+    )
+    precisions = {name: {"enabled": AUTO} for name in _PRECISION_KEYS}
+    return {"zero_optimization": zero, **precisions, **dict.fromkeys(left_open, AUTO)}
+
+
+def _with_defaults(recipe: Config) -> Config:
+    is_llama_factory = "model_name_or_path" in recipe and ("stage" in recipe or "finetuning_type" in recipe)
+    return {**(_TRAINER_DEFAULTS if is_llama_factory else {}), **{k: v for k, v in recipe.items() if v is not None}}
+
+
+def asked_steps(recipe: Config) -> int | None:
+    steps = _with_defaults(recipe).get("gradient_accumulation_steps", AUTO)
+    if steps != AUTO and not is_count(steps):
+        raise ConfigError(f"gradient_accumulation_steps is {quoted(steps)}, but takes a whole number from 1 up.")
+    return None if steps == AUTO else int(steps)
+
+
+def resolve(config: Config, recipe: Config) -> None:
+    given = _with_defaults(recipe)
+    micro_batch = given.get("per_device_train_batch_size", given.get("micro_batch_size"))
+    values: dict[str, Any] = {
+        "gradient_accumulation_steps": asked_steps(recipe),
+        "gradient_clipping": given.get("max_grad_norm"),
+        "train_micro_batch_size_per_gpu": micro_batch if is_count(micro_batch) else None,
+        **dict.fromkeys(("optimizer.params.lr", "scheduler.params.warmup_max_lr"), given.get("learning_rate")),
+    }
+    known = {path: value for path, value in values.items() if is_number(value)}
+    for path, value in {**known, **_precision_switches(given)}.items():
+        if lookup(config, path) == AUTO:
+            put(config, path, value)
+
+
+def _precision_switches(given: Config) -> dict[str, bool]:
+    chosen = [name for name, keys in _PRECISION_KEYS.items() if any(given.get(key) is True for key in keys)]
+    if (
+        not chosen
+        and (dtype := _DTYPES.get(str(given.get("torch_dtype"))))
+        and given.keys().isdisjoint(_PRECISION_KEYS)
+    ):
+        chosen = [dtype]
+    return {f"{name}.enabled": name in chosen for name in _PRECISION_KEYS if chosen or given.get(name) is False}
