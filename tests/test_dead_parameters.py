@@ -148,8 +148,11 @@ def test_a_group_with_a_learning_rate_of_zero():
 
 
 def test_an_optimizer_that_does_nothing_is_named_once_the_warm_up_is_over():
-    (text,) = all_warnings(train_with_rates, lambda step: min(step, 24) / 240, 30, True, settings={"audit_every": 0})
-    assert "no movement in 26 steps" in text and "still the step of SGD does not change them" in text
+    texts = all_warnings(train_with_rates, lambda step: min(step, 24) / 240, 30, True, settings={"audit_every": 0})
+    without_warm_up, warmed_up = texts
+    assert "no movement in 20 steps: stem.bias" in without_warm_up
+    assert "in 26 steps: stem.weight, early.weight, optional.bias, middle.bias, head.weight." in warmed_up
+    assert all("still the step of SGD does not change them" in text for text in texts)
 
 
 def test_a_warm_up_that_has_not_got_far_is_quiet():

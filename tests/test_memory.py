@@ -98,7 +98,7 @@ def test_no_tensor_outlives_its_step_without_the_collector(family):
 
 
 def test_backwards_without_a_step_are_not_kept_for_ever(monkeypatch):
-    monkeypatch.setattr("ds_gradfix.diagnose.bad_steps._LOSSES_KEPT", 3)
+    monkeypatch.setattr("ds_gradfix.diagnose.losses._KEPT", 3)
 
     def work():
         from torch.multiprocessing.reductions import StorageWeakRef

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -151,6 +151,11 @@ class Engine:
         raw.set_train_batch_size(raw.train_batch_size() // self.accumulation_steps * steps)
         if "gradient_accumulation_steps" in vars(raw.optimizer):  # ZeRO keeps a copy
             raw.optimizer.gradient_accumulation_steps = steps
+
+    def permit_no_sync(self) -> None:
+        """ZeRO-2 and 3 refuse it. They reduce each micro-batch anyway, so it has nothing to hold back."""
+        if self.raw.zero_optimization_partition_gradients():
+            self.raw.no_sync = nullcontext
 
     def align_count(self, boundary: bool) -> bool:
         """Moves the count on until the coming micro-batch is a boundary, or is none. Returns whether it had to.

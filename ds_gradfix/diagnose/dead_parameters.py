@@ -48,6 +48,7 @@ class DeadParameters(ProbingWatcher):
         self._suspects: dict[Any, str] = {}  # not yet seen to learn; the same within a data-parallel group
         self._signs: dict[Any, set[_Sign]] = defaultdict(set)
         self._rates: dict[Any, float] = {}
+        self._rises: dict[Any, bool] = {}  # as this rank has seen it: unlike the other signs, it comes and goes
         self._before: list[tuple[MasterSlice, float, Any, Any, Any]] = []
         self._steps = self._applied = 0
 
@@ -90,10 +91,7 @@ class DeadParameters(ProbingWatcher):
             signs = self._signs[piece.param]
             signs.add(_Sign.STEPPED)
             signs.update(sign for sign in (_Sign.GRADIENT, _Sign.WEIGHT, _Sign.MOVED) if next(values))
-            if rate > self._rates.get(piece.param, rate):
-                signs.add(_Sign.RATE_RISES)
-            else:
-                signs.discard(_Sign.RATE_RISES)
+            self._rises[piece.param] = rate > self._rates.get(piece.param, rate)
             self._rates[piece.param] = rate
 
     def _after_step(self, step: Step) -> None:
@@ -119,11 +117,14 @@ class DeadParameters(ProbingWatcher):
 
     def detach(self) -> None:
         super().detach()
-        self._suspects, self._rates, self._before = {}, {}, []
+        self._suspects, self._rates, self._rises, self._before = {}, {}, {}, []
         self._signs.clear()
 
     def _share_signs(self) -> None:
         """A rank sees only its own partition, and its own batches."""
+        for param in self._suspects:
+            self._signs[param].discard(_Sign.RATE_RISES)
+            self._signs[param].update([_Sign.RATE_RISES] * self._rises.get(param, False))
         rows = [[sign in self._signs[param] for sign in _Sign] + [not param.requires_grad] for param in self._suspects]
         for param, (*signs, frozen) in zip(list(self._suspects), self.exchange(parallel.max_over_replicas, rows)):
             self._signs[param] = {sign for sign in _Sign if signs[sign]}

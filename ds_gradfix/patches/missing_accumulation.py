@@ -13,6 +13,8 @@ def hand_over_count(prepared: Call, adapter: OptimizerAdapter) -> object:
     assert adapter.driver is not None
     adapter.engine.set_accumulation_steps(adapter.driver.facts.accumulation_steps)
     adapter.driver.restore_accumulation_steps()
+    if not adapter.driver.is_trainer:  # accumulate() now has micro-batches, for which old versions enter no_sync
+        adapter.engine.permit_no_sync()
     prepared.acted()
     return prepared.proceed()
 
