@@ -9,7 +9,7 @@ from trainer_run import train_through_a_nan
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.harness.plugin import switch_plugin
+from ds_gradfix.verify.harness.plugin import AUDITED, switch_plugin
 from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
@@ -75,6 +75,24 @@ def test_forced_race_rehearsal(case, usage, damaged):
     stock, patched = (run_ranks(rehearse, plugin, ranks=1)[0] for plugin in (None, {}))
     assert_forced_and_cured(stock, patched, damaged)
     assert stock.in_order == check_streams(case, None, usage, schedules=0)[0].in_order
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("stage", "offload"), [(2, False), (2, True), (3, False), (3, True), (1, False), (0, False)])
+def test_the_audit_passes_deepspeeds_own_adam(on_device, stage, offload, precision):
+    case = Case(
+        stage=stage,
+        precision=precision,
+        fused=True,
+        offload=offload,
+        optimizer="adam",
+        weight_decay=0.1,
+        accumulation=2,
+        ranks=1,
+    )
+    outcome = run_trial(case, AUDITED, on_device=on_device)
+    assert (outcome.problems, outcome.findings, outcome.warnings) == ([], [], []), outcome.traceback
+    assert outcome.audit_error is not None and not outcome.audit_failed
 
 
 @pytest.mark.parametrize("case", fused_adam_cases())

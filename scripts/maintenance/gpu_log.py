@@ -1,0 +1,47 @@
+"""A pytest plugin for scripts/gpu.py: it logs each outcome at once, leaves out what is logged, and stops in time."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+LOG, DEADLINE, MOST = "GPU_RUN_LOG", "GPU_RUN_DEADLINE", "GPU_RUN_MOST"
+OUT_OF_TIME = 9  # an exit code that pytest does not use
+_WORST_FIRST = ("failed", "skipped", "passed")
+_outcomes: list[Any] = []
+
+
+def read_log(path: Path) -> dict[str, dict[str, str]]:
+    """By test. One that was begun and never ended has been killed."""
+    entries = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    return {entry.pop("test"): entry for entry in entries}
+
+
+def log(path: Path, test: str, outcome: str, text: str = "") -> None:
+    with path.open("a", encoding="utf-8") as file:
+        print(json.dumps({"test": test, "outcome": outcome, "text": text}), file=file)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    done = read_log(Path(os.environ[LOG]))
+    items[:] = [item for item in items[: int(os.environ[MOST]) or None] if item.nodeid not in done]
+
+
+def pytest_runtest_logstart(nodeid: str) -> None:
+    if time.time() > float(os.environ[DEADLINE]):
+        pytest.exit("this part's time is up", OUT_OF_TIME)
+    _outcomes.clear()
+    log(Path(os.environ[LOG]), nodeid, "killed")
+
+
+def pytest_runtest_logreport(report: Any) -> None:
+    _outcomes.append(report)
+    if report.when == "teardown":
+        worst = min(_outcomes, key=lambda each: _WORST_FIRST.index(each.outcome))
+        log(Path(os.environ[LOG]), report.nodeid, worst.outcome, worst.longreprtext[-2000:])
