@@ -18,9 +18,14 @@ from ds_gradfix.audit.gradient import GradientLink
 from ds_gradfix.audit.replicas import Replicas
 from ds_gradfix.audit.update import UpdateLink
 from ds_gradfix.audit.weights import WeightsLink
-from ds_gradfix.diagnose import WATCHERS, BadSteps, ClipLimit, DeadParameters, Outsiders
+from ds_gradfix.diagnose import WATCHERS, BadSteps, ClipLimit, DeadParameters, Handover, Outsiders, ScriptTraits
 from ds_gradfix.diagnose.graph_trace import GraphTrace
+from ds_gradfix.diagnose.losses import Losses
 from ds_gradfix.diagnose.nan_trace import NanTrace
+from ds_gradfix.journal.keeper import Keeper
+from ds_gradfix.layers.norms import LayerWatcher
+from ds_gradfix.verify.frameworks import trial
+from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay.case import Case, Fault
@@ -40,12 +45,15 @@ FAULTS = {
     WeightsLink: ["judge"],
     Replicas: ["note_bucket", "judge"],
     resume: ["take_state"],
-    DeadParameters: ["start", "_before_update", "_after_update", "_share_signs", "_start_trace", "_report_suspects"],
+    DeadParameters: ["start", "_before_update", "_after_update", "_share_signs", "_start_trace", "_report_silent"],
     GraphTrace: ["attach", "enter", "_see_module_run", "follow_graph", "_see_output", "cuts"],
-    BadSteps: ["_keep_loss", "_note_culprits", "_loss_was_bad", "_diagnose", "_renew_trace"],
+    BadSteps: ["_note_culprits", "_loss_was_bad", "_diagnose", "_renew_trace"],
     NanTrace: ["attach", "_see_forward", "_see_gradient", "first_bad_place"],
     Outsiders: ["start", "_look"],
     ClipLimit: ["_repeat_after_resume"],
+    ScriptTraits: ["_see_loss"],
+    LayerWatcher: ["_before_update", "_after_update", "_join"],
+    Keeper: ["start", "_see_inputs", "_before_update", "_write_fingerprints"],
 }
 
 
@@ -64,7 +72,10 @@ def train_eventfully(case, broken=None, rank=1):
 
     if broken and os.environ["RANK"] == str(rank):
         setattr(*broken, fail)
-    ds_gradfix.apply(audit_every=10)
+    records = (
+        {"journal": scratch_folder(), "layer_norms_every": 5} if broken and broken[0] in (LayerWatcher, Keeper) else {}
+    )
+    ds_gradfix.apply(audit_every=10, **records)
     with captured_messages() as warnings:
         trainee = build(case)
         with Collectives():
@@ -83,7 +94,26 @@ def undisturbed():
 
 
 def test_every_watcher_is_made_to_fail():
-    assert {Audit, *WATCHERS} <= set(FAULTS)
+    assert {Audit, *WATCHERS} <= {*FAULTS, Handover}
+
+
+@pytest.mark.parametrize("method", ["_compare_settings", "_check_first_backward"])
+def test_the_handover_fails_alone(method, monkeypatch):
+    original = getattr(Handover, method)
+
+    def fail_on_one_rank(*args):
+        return original(*args) if os.environ["RANK"] == "0" else 1 / 0
+
+    job = FrameworkJob("accumulate")
+    sound = trial._on_ranks(job, True, {}, False)[0].outcome
+    monkeypatch.setattr(Handover, method, fail_on_one_rank)
+    quiet, failed = (each.outcome for each in trial._on_ranks(job, True, {}, False))
+    assert quiet.digest == sound.digest and quiet.warnings == [] and "failed on rank 1" in failed.warnings[0]
+
+
+def test_losses_that_cannot_be_kept_turn_off_both_watchers_that_read_them(undisturbed):
+    (weights, _, quiet), (_, _, said) = run_ranks(train_eventfully, EVENTFUL, (Losses, "keep"))
+    assert weights == undisturbed[0][0] and quiet == [] and ["is off" in text for text in said] == [True, True]
 
 
 @pytest.mark.parametrize(("owner", "method"), [(owner, each) for owner, methods in FAULTS.items() for each in methods])
@@ -114,7 +144,7 @@ def test_a_dead_run_still_stops_when_its_diagnosis_has_failed():
         return str(error.value)
 
     first, second = run_ranks(work)
-    assert first == second and "3 steps in a row were skipped. The cause could not be looked for." in first
+    assert first == second and "3 steps in a row were skipped.\n  The cause could not be looked for." in first
 
 
 def traced(adjust=None):
