@@ -229,10 +229,18 @@ def is_tested(release: str) -> bool:
 def within(release: str, *ranges: str) -> bool:
     """Whether the version number, without its build suffix, lies in one of the ranges."""
     try:
-        number = Version(release).base_version
+        number = _number_of(release)
     except InvalidVersion:
         return False
-    return any(number in SpecifierSet(text) for text in ranges)
+    return any(number in _range_of(text) for text in ranges)
+
+
+_range_of = functools.cache(SpecifierSet)
+
+
+@functools.cache
+def _number_of(release: str) -> Version:
+    return Version(Version(release).base_version)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import itertools
 import multiprocessing
 import multiprocessing.connection
@@ -18,7 +19,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -182,6 +183,9 @@ def _rank_main(job: Job, pipe: Any, rank: int, ranks: int, folder: Path, on_devi
     global _scratch
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends the group
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if not on_device:
+        _run_as_batch()
+        gc.freeze()  # or the first collection copies every page of the parent's
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     with open(folder / f"{rank}.log", "w", buffering=1) as log:
         for descriptor in (1, 2):
@@ -201,6 +205,12 @@ def _rank_main(job: Job, pipe: Any, rank: int, ranks: int, folder: Path, on_devi
             pipe.send_bytes(pickle.dumps((time.time(), traceback.format_exc())))
         finally:
             os._exit(1)
+
+
+def _run_as_batch() -> None:
+    """gloo's polling thread would preempt the thread that holds its lock, and spin. Later threads inherit this."""
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # type: ignore[attr-defined, unused-ignore]
 
 
 def _die_with_parent(parent: int) -> None:
