@@ -22,6 +22,12 @@ WAYS = {
     "module": dict(load="module", saved_ranks=1),
     "universal": dict(load="universal", saved_ranks=1, groups=1),
 }
+# As docs/limits.md lists them.
+STOCK_CRASHES = {
+    ("plain", "module"): ("<=0.15.4",),
+    ("zero3-offload", "module"): ("<=0.18.9",),
+    ("bf16-optimizer", "universal"): ("==0.17.6",),
+}
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -35,7 +41,8 @@ def test_the_weights_and_the_next_step_are_right(family, way, release):
     if not is_valid(case, release):
         pytest.skip("DeepSpeed has no such load")
     kind, outcome = classify(case)
-    assert kind == "right", (outcome, outcome.traceback, outcome.findings)
+    is_loud = within(release, *STOCK_CRASHES.get((family, way), ()))
+    assert kind == ("stock fails too" if is_loud else "right"), (outcome, outcome.traceback, outcome.findings)
 
 
 @pytest.mark.parametrize(("saver", "warns"), [(None, True), ({"observe": True}, True), ({}, False)])

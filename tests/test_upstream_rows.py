@@ -95,12 +95,12 @@ def test_frozen_experts_that_a_resume_overwrites_are_caught():
 @pytest.mark.compiles
 @only_on(">=0.17.6,<=0.19.7")
 def test_compiled_muon_keeps_the_aspect_ratio_of_a_second_shape():
-    case = Case(stage=2, ranks=1, steps=1, zero={"reduce_scatter": False}, config=muon.CONFIG)
+    case = Case(stage=2, ranks=1, zero={"reduce_scatter": False}, config=muon.CONFIG)
 
     def error(patched):
         if patched:
             ds_gradfix.apply()
-        muon.train(case, engine := probe.build(case, probe.make_model(*muon.SHAPES)), range(1))
+        muon.train(case, engine := probe.build(case, probe.make_model(*muon.SHAPES)), range(case.steps))
         return float((probe.read(engine) - muon.reference(case)).norm() / muon.reference(case).norm())
 
     stock, patched = (on_ranks(error, each, ranks=1, seconds=500) for each in (False, True))

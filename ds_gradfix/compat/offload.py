@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ..facts import within
+from .engines import running_release
 from .lazy import accelerator, torch
 from .shadow import shadowed
 from .zero12 import Zero12Adapter
@@ -25,6 +27,14 @@ class OffloadedSums:
         """From 0.19.8 some configs accumulate in a buffer of their own, and only need publishing."""
         compact = getattr(self.wrapper, "_use_compact_grad_partition_buffer", None)
         return compact is not None and bool(compact(self._position(param)[0]))
+
+    def would_miss(self, published: bool | None) -> bool:
+        """Whether DeepSpeed's own sum would go wrong here. `published` is None for a parameter's first gradient."""
+        wrapper, release = self.wrapper, running_release()
+        if published is None:
+            return wrapper.micro_step_id > 0 and wrapper.gradient_accumulation_steps > 1
+        drops_middle = within(release, ">=0.15.2,<=0.18.9") and not self.adapter.at_boundary
+        return published or drops_middle or (wrapper.gradient_accumulation_steps == 1 and within(release, "<=0.18.9"))
 
     def add_parked(self, param: Any) -> None:
         parked = self.wrapper.accumulated_grads_in_cpu[self.adapter.key_of(param)].view(-1)

@@ -32,9 +32,9 @@ def accumulate(keep: OfParameter, adapter: Zero12Adapter) -> object:
     published, memory[param] = memory.get(param), boundary
     if sums.sums_on_device(param):
         return keep.proceed()
+    keep.acted(sums.would_miss(published))
     if published is not None:
         (sums.add_published if published else sums.add_parked)(param)
-        keep.acted()
     if not boundary:
         sums.park(param)
     with sums.own_accumulation_off():
@@ -45,6 +45,7 @@ def publish_the_rest(step: Call, adapter: Zero12Adapter) -> object:
     memory = step.memory(_Published)
     if parked := [param for param, published in memory.items() if not published]:
         OffloadedSums(adapter).hand_in_zeros(parked)
+        step.acted()
     memory.clear()
     return step.proceed()
 
