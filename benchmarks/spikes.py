@@ -2,7 +2,7 @@
 
 examples:
   python benchmarks/spikes.py
-  python benchmarks/spikes.py --seeds 1 --factors 5 --journals runs
+  python benchmarks/spikes.py --seeds 1 --factors 3 --journals runs
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.ranks import run_ranks
 
 ROWS, LENGTH, WARM_UP = 4, 64, 30
-CORRUPTIONS = ("none", "noise", "padding")  # of rank 1's batch: random bytes, or one byte that the text lacks
+CORRUPTIONS = ("padding", "noise", "none")  # of rank 1's batch: one byte that the text lacks, or random bytes
 
 
 class Result(NamedTuple):
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--clip", type=float, default=1.0)
-    parser.add_argument("--factors", type=float, nargs="+", default=[0, 2, 5, 10], help="of skip_spikes")
+    parser.add_argument("--factors", type=float, nargs="+", default=[0, 3, 10], help="of skip_spikes")
     parser.add_argument("--corruptions", nargs="+", choices=CORRUPTIONS, default=CORRUPTIONS)
     parser.add_argument("--journals", metavar="DIR", help="keep each run's journal in there")
     options = parser.parse_args()

@@ -16,13 +16,13 @@ settings.load_profile("quick")
 
 # Read now, before the test harness hides the GPUs from this process and its children.
 DEVICE_VARIABLES = {name: os.environ.get(name) for name in ("DS_ACCELERATOR", "CUDA_VISIBLE_DEVICES")}
-PROOF = "test_stock_is_wrong_and_this_patch_is_the_cure"
+PROOFS = "test_stock_is_wrong_"
 
 
 def pytest_addoption(parser):
     parser.addoption("--deepspeed", metavar="X.Y.Z", help="test this release instead of the installed one")
     parser.addoption("--stack", metavar="NAME", type=find_stack, help="test this stack of patches/stacks.csv")
-    parser.addoption("--share", metavar="K/N", help="run the Kth of N parts of the tests, and every patch's own proof")
+    parser.addoption("--share", metavar="K/N", help="run the Kth of N parts of the tests, and the proofs of older versions")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,7 +31,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("share"):
         share, shares = map(int, config.getoption("share").split("/"))
         own = [item for item in items if zlib.crc32(item.nodeid.encode()) % shares == share - 1]
-        items[:] = [item for item in items if item in own or item.originalname == PROOF]
+        is_older = config.getoption("deepspeed") or config.getoption("stack")
+        items[:] = [item for item in items if item in own or (is_older and item.name.startswith(PROOFS))]
 
 
 def pytest_configure(config):

@@ -167,7 +167,9 @@ def test_the_wrong_tag(saved):
 
 def test_stale_masters_are_found_without_the_file(tmp_path):
     save(FAMILIES["unfused"], tmp_path, settings=False)
-    loaded, stepped, _ = load(FAMILIES["unfused"], tmp_path, settings={"observe": True}, load_optimizer_states=False)
+    loaded, stepped, _ = load(
+        FAMILIES["unfused"], tmp_path, settings={"disable": "resume-masters"}, load_optimizer_states=False
+    )
     assert loaded.passed == () and loaded.not_judged == {"resume": "the checkpoint has no ds_gradfix.json"}
     assert "after the load, these weights differ from their masters" in stepped.findings[0].text
 

@@ -23,7 +23,7 @@ def test_status_lists_each_with_its_state():
     def work():
         before = states(disable="trainer-logs")
         __import__(FSDP)
-        return before, states(), states(disable="frozen-params"), repr(ds_gradfix.status())
+        return before, states(), states(disable="frozen-params"), ds_gradfix.status().table()
 
     before, after, without_its_patch, table = on_ranks(work, ranks=1)
     assert tuple(before) == INTEGRATION_NAMES and not set(INTEGRATION_NAMES) & set(PATCH_NAMES)

@@ -98,7 +98,7 @@ _RATES = (
 _OPTIMIZERS = (
     _notice(
         "flat-shards",
-        "The optimizer works by tensor or by row, but gets one flat shard of all weights, so its update is another.",
+        "Adafactor, LAMB and their like work by tensor or by row, but get one flat shard, so their update is another.",
         "Use an optimizer that works by element, such as AdamW, or train without ZeRO.",
         _on(
             ">=0.12.3",
