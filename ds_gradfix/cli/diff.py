@@ -64,9 +64,9 @@ def _verdict(result: Diff) -> list[str]:
 
     if (parting := result.parting) is not None:
         sentences = parting.text.replace(". ", ".\n").split("\n")
-        tensors = [f"The worst first: {grouped(parting.parameters, most=4)}."] * bool(parting.parameters)
+        tensors = f"The worst first: {grouped(parting.parameters, most=3)}.".replace(", ", ",\n  ").split("\n")
         headline = f"The runs part at step {parting.step:,}: {_HEADLINES[parting.cause]}."
-        return [headline, *(f"  {line}" for line in (*sentences, *tensors))]
+        return [headline, *(f"  {line}" for line in (*sentences, *(tensors if parting.parameters else ())))]
     lines = [
         f"The runs agree within rounding, from step {result.first_step:,} to {result.norms_compared_until:,}.",
         f"  Every tensor was compared in {result.fingerprinted_steps:,} of these steps, and its gradient is within "
