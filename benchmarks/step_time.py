@@ -28,6 +28,7 @@ from typing import Any
 import ds_gradfix
 from ds_gradfix.compat.lazy import accelerator, torch
 from ds_gradfix.compat.seams import SEAMS
+from ds_gradfix.runtime import lifecycle
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 
@@ -164,7 +165,7 @@ def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
                 iterations[variant]()
                 accelerator().synchronize()
                 seconds[variant].append(time.perf_counter() - start)
-    assert ds_gradfix.status().patches["post-clip-norm"].times_acted == WARM_UP + options.rounds
+    assert ds_gradfix.last_step(lifecycle.current.builder.latest()).step == WARM_UP + options.rounds
     return {variant: times[WARM_UP:] for variant, times in seconds.items()}
 
 

@@ -22,7 +22,9 @@ PROOFS = "test_stock_is_wrong_"
 def pytest_addoption(parser):
     parser.addoption("--deepspeed", metavar="X.Y.Z", help="test this release instead of the installed one")
     parser.addoption("--stack", metavar="NAME", type=find_stack, help="test this stack of patches/stacks.csv")
-    parser.addoption("--share", metavar="K/N", help="run the Kth of N parts of the tests, and the proofs of older versions")
+    parser.addoption(
+        "--share", metavar="K/N", help="run the Kth of N parts of the tests, and the proofs of older versions"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

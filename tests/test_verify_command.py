@@ -109,7 +109,12 @@ def test_a_users_config_is_scaled_down_and_the_changes_are_told(tmp_path):
     report = json.loads(done.stdout)
     verdicts = {each["name"]: (each["stock"]["verdict"], each["patched"]["verdict"]) for each in report["scenarios"]}
     assert verdicts["your config/layer-frozen-later"] == ("wrong", "right") and "your config/healthy" in verdicts
-    for change in ("3 instead of 16", "instead of NVMe", "Left out: flops_profiler", "precision is left open; taken as bf16"):
+    for change in (
+        "3 instead of 16",
+        "instead of NVMe",
+        "Left out: flops_profiler",
+        "precision is left open; taken as bf16",
+    ):
         assert any(change in note for note in report["notes"]), change
 
 

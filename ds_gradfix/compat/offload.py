@@ -28,11 +28,12 @@ class OffloadedSums:
         compact = getattr(self.wrapper, "_use_compact_grad_partition_buffer", None)
         return compact is not None and bool(compact(self._position(param)[0]))
 
-    def would_miss(self, published: bool | None) -> bool:
+    def would_miss(self, param: Any, published: bool | None) -> bool:
         """Whether DeepSpeed's own sum would go wrong here. `published` is None for a parameter's first gradient."""
         wrapper, release = self.wrapper, running_release()
         if published is None:
-            return wrapper.micro_step_id > 0 and wrapper.gradient_accumulation_steps > 1
+            has_old_sum = self.adapter.key_of(param) in wrapper.accumulated_grads_in_cpu
+            return has_old_sum and wrapper.micro_step_id > 0 and wrapper.gradient_accumulation_steps > 1
         drops_middle = within(release, ">=0.15.2,<=0.18.9") and not self.adapter.at_boundary
         return published or drops_middle or (wrapper.gradient_accumulation_steps == 1 and within(release, "<=0.18.9"))
 

@@ -32,7 +32,7 @@ def accumulate(keep: OfParameter, adapter: Zero12Adapter) -> object:
     published, memory[param] = memory.get(param), boundary
     if sums.sums_on_device(param):
         return keep.proceed()
-    keep.acted(sums.would_miss(published))
+    keep.acted(sums.would_miss(param, published))
     if published is not None:
         (sums.add_published if published else sums.add_parked)(param)
     if not boundary:
