@@ -111,16 +111,12 @@ def keep_freed_memory() -> None:
 
 
 def take_own_cores() -> None:
-    """gloo's polling thread wakes on the core of a thread that holds its lock, and spins there until the next tick.
-
-    That would be a quarter of a ZeRO-3 iteration, and half of its noise. A batch thread does not preempt on waking.
-    """
+    """Or gloo's polling thread spins on the other rank's core, which is half of a ZeRO-3 iteration's noise."""
     if platform.system() == "Linux":
         cores = sorted(os.sched_getaffinity(0))
         own = cores[torch.distributed.get_rank() :: torch.distributed.get_world_size()] or cores
         for thread in map(int, os.listdir("/proc/self/task")):
             os.sched_setaffinity(thread, own)
-            os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
 
 
 def gather_as_stock_does() -> None:

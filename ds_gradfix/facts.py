@@ -97,6 +97,9 @@ class Symptom(Enum):
     EARLY_STEP = auto()  # the optimizer is stepped before the training begins
     UPDATE = auto()
     MUON_SIZE = auto()
+    LEAP = auto()  # a step far beyond the rate
+    COPIES = auto()  # tensor-parallel ranks give one weight different gradients
+    FIRST_RATE = auto()  # the first step runs ahead of the warm-up
     EDIT = auto()  # a step undoes a change to the weights
     RATE = auto()
     RESUME = auto()

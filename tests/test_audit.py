@@ -111,13 +111,17 @@ def test_the_collectives_do_not_grow_with_the_model_or_the_micro_batches():
 
 
 # As docs/audit.md lists them.
-KNOWN_MISSES = ("onebit-variance", "muon-reduction", "muon-momentum", "head-norms", "universal-resume")
+KNOWN_MISSES = (
+    *("muon-reduction/zero2", "muon-momentum/zero3", "universal-resume/groups", "warmup-groups/plain"),
+    *("gas-scaling/second-engine", "fp32-buffers/rope", "hpz-stale-copy/zero-init", "hpz-stale-copy/resume"),
+    "reload-states/groups",
+)
 
 
 @pytest.mark.parametrize("scenario", audited_scenarios(installed_release()), ids=lambda each: each.id)
 def test_it_flags_stocks_defects_and_nothing_else(scenario):
     kind, outcome = audit_scenario(scenario)
-    assert kind != FALSE and (kind != MISSED or scenario.patch in KNOWN_MISSES), (outcome, outcome.warnings)
+    assert kind != FALSE and (kind != MISSED or scenario.id in KNOWN_MISSES), (outcome, outcome.warnings)
 
 
 @any_release

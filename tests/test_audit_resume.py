@@ -113,10 +113,16 @@ def test_a_universal_checkpoint_at_another_world_size_and_stage(saved):
         ds_to_universal.main(ds_to_universal.parse_arguments())
 
     on_ranks(convert, ranks=1)
-    shutil.copy(saved / FILE, saved / "u")
     case = replace(ZERO2, stage=1, ranks=3, config={"checkpoint": {"load_universal": True}})
     loaded, _, warnings = load(case, saved, tag="u")
     assert loaded.passed == ("resume",), warnings
+
+    # Another run's checkpoint of the same step is not taken for its source.
+    kept = (saved / FILE).read_bytes()
+    save(replace(ZERO2, seed=2), saved)
+    assert load(case, saved, tag="u")[0].not_judged == {"resume": "the checkpoint has no ds_gradfix.json"}
+    (saved / "u" / FILE.name).write_bytes(kept)
+    assert load(case, saved, tag="u")[0].passed == ("resume",)
 
 
 def lose_moments(trainee):

@@ -42,6 +42,18 @@ def test_a_part_may_lie_across_two_blocks_of_signs():
     assert not fingerprint(tensor, 2**22).equal(fingerprint(tensor, 0))
 
 
+@pytest.mark.parametrize("start", [0, 5, 2**22 - 1000])
+def test_a_long_tensor_is_the_sum_of_its_short_parts(start):
+    tensor = numbers(3 * fingerprints._HOST_CHUNK + 7).sign()
+    parts = sum(fingerprint(part, start + 9999 * index) for index, part in enumerate(tensor.split(9999)))
+    assert fingerprint(tensor, start).equal(parts) and fingerprint(tensor.half(), start).equal(parts)
+
+
+def test_a_checksum_does_not_depend_on_where_the_tensor_lies():
+    tensor = numbers(2**21 + 11).bfloat16()
+    assert checksum(tensor) == checksum(torch.cat([tensor[:1], tensor])[1:]) != checksum(tensor.roll(4))
+
+
 def test_its_length_estimates_the_norm():
     ratios = [fingerprint(tensor := numbers(5000, seed=seed) + 5)[:WIDTH].norm() / tensor.norm() for seed in range(99)]
     assert 0.5 < min(ratios) < max(ratios) < 2

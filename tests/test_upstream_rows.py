@@ -4,12 +4,12 @@ import pytest
 from helpers import on_ranks
 
 import ds_gradfix
-from ds_gradfix.compat.lazy import torch
+from ds_gradfix.compat.lazy import accelerator, torch
 from ds_gradfix.facts import within
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import scratch_folder
-from ds_gradfix.verify.replay import muon, probe
+from ds_gradfix.verify.replay import checkpoints, muon, probe
 from ds_gradfix.verify.replay.case import Case
 
 pytestmark = pytest.mark.any_release
@@ -92,16 +92,49 @@ def test_frozen_experts_that_a_resume_overwrites_are_caught():
     assert "the loaded weights differ from the saved ones" in said and "experts" in said, said
 
 
+@only_on(">=0.13.5,<=0.14.0")
+def test_shards_that_ds_to_universal_merges_in_the_wrong_order_are_caught(tmp_path):
+    def trained(ranks, resumes):
+        case = Case(stage=1, precision="bf16", accumulation_dtype="fp32", load="universal", ranks=ranks)
+        model, mpu = probe.make_model((44,)), checkpoints.mpu_for(case)
+        mpu.get_slice_parallel_world_size = lambda: 1  # as a pipeline's grid names it
+        with probe.cpu_adam() as adam:  # the converter cannot take the tensor in which torch's Adam counts its steps
+            engine = probe.build(case, model, adam(model.parameters()), int(resumes), mpu=mpu)
+        probe.train(engine, [torch.arange(44.0).sin()])  # these releases load only into an engine that has stepped
+        return engine
+
+    def said_by_a_resume_from(ranks):
+        folder = tmp_path / str(ranks)
+        said_during(lambda: checkpoints.save_universal(trained(ranks, False), folder), ranks=ranks, seconds=400)
+        return said_during(lambda: trained(2, True).load_checkpoint(str(folder), checkpoints.UNIVERSAL_TAG)[0])[1]
+
+    assert "differ from the saved ones" not in said_by_a_resume_from(3)
+    assert "the loaded weights differ from the saved ones" in said_by_a_resume_from(11)
+
+
+@only_on(">=0.16.4")
+def test_a_real_model_under_autotp_is_not_accused():
+    def work():
+        import deepspeed
+
+        accelerator().current_device = lambda: "cpu"  # older releases take the rank, as text, for a device
+        model = deepspeed.tp_model_init(language_model("Qwen3", head_dim=4), tp_size=2, dtype=torch.float32)
+        case = Case(stage=1, clip=0.01, config={"tensor_parallel": {"autotp_size": 2}, **FROM_CONFIG})
+        train_on_text(engine := probe.build(case, model, model_parameters=None), 3)
+        return ds_gradfix.last_audit(engine).passed
+
+    passed, said = said_during(work)
+    assert {"gradient", "replicas"} <= set(passed) and said == ""
+
+
 @pytest.mark.compiles
-@only_on(">=0.17.6,<=0.19.7")
-def test_compiled_muon_keeps_the_aspect_ratio_of_a_second_shape():
+@only_on(">=0.17.6")
+def test_the_repair_of_muon_holds_with_its_compiled_kernel():
     case = Case(stage=2, ranks=1, zero={"reduce_scatter": False}, config=muon.CONFIG)
 
-    def error(patched):
-        if patched:
-            ds_gradfix.apply()
+    def error():
+        ds_gradfix.apply()
         muon.train(case, engine := probe.build(case, probe.make_model(*muon.SHAPES)), range(case.steps))
         return float((probe.read(engine) - muon.reference(case)).norm() / muon.reference(case).norm())
 
-    stock, patched = (on_ranks(error, each, ranks=1, seconds=500) for each in (False, True))
-    assert patched < muon.TOLERANCE < stock
+    assert on_ranks(error, ranks=1, seconds=500) < muon.TOLERANCE

@@ -10,14 +10,14 @@ from .. import messages
 from ..compat import checkpoints, parallel, recipes, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..compat.calls import Backward, InnerStep, Load, OutputGradient, Save
+from ..compat.calls import Backward, InnerStep, Load, OutputGradient, Save, SetGradient
 from ..compat.seams import Hooks
 from ..diagnose.watcher import Watcher
 from ..errors import GradfixError
 from ..facts import Run, Symptom
 from ..settings import Settings
 from ..step import Listener, Phase, Step
-from . import norm, rate, update, wording
+from . import copies, norm, rate, update, wording
 from .audited_step import AuditedStep
 from .framework import FrameworkLink
 from .record import AuditRecord, Fault, Report
@@ -75,6 +75,7 @@ class Audit(Watcher):
             seams.REDUCE.on(self._around_end_of_backward),
             seams.OUTPUT_GRADIENT.on(self._around_output_gradient),
             seams.ZERO_GRAD.on(self._around_zero_grad),
+            seams.SET_GRADIENT.on(self.observing(self._see_set_gradient)),
             seams.MODEL_STEP.on(self._around_step),
             seams.SAVE_CHECKPOINT.on(self._around_save),
             seams.LOAD_CHECKPOINT.on(self._around_load),
@@ -139,6 +140,10 @@ class Audit(Watcher):
             self._audited.window.see_zero_grad()
         return call.proceed()
 
+    def _see_set_gradient(self, call: SetGradient) -> None:
+        if self._audited is not None:
+            self._audited.window.see_set_gradient(call.param)
+
     def _around_step(self, call: Call, adapter: OptimizerAdapter) -> object:
         audited = self._audited
         if audited is None:
@@ -184,9 +189,9 @@ class Audit(Watcher):
     def _judge_step(self, step: Step) -> Verdict:
         assert self._audited is not None
         reports = self.exchange(parallel.gather_over_model, self._audited.judge(self.exchange, step, self._replicas))
-        of_norm = Report(faults=norm.judge_norm(step, reports, not self.settings.observe))
+        joint = Report(faults=copies.judge_copies(reports) or norm.judge_norm(step, reports, not self.settings.observe))
         carried, self._carried = self._carried, []
-        return self._agree(step.number, f"step {step.number}", [*reports, of_norm, self._framework.report(), *carried])
+        return self._agree(step.number, f"step {step.number}", [*reports, joint, self._framework.report(), *carried])
 
     def _agree(self, number: int, moment: str, reports: Sequence[Report]) -> Verdict:
         faults = wording.distinct_faults(reports)

@@ -19,8 +19,8 @@ from ..compat.lazy import torch
 WIDTH = 16
 _BLOCK_ROWS = 2**18  # each block of rows reads the signs from its own offset
 _OFFSET_STRIDE = 40503
-# In elements. Both divide a block.
-_HOST_CHUNK, _DEVICE_CHUNK = 2**18, 2**22
+_BLOCK = _BLOCK_ROWS * WIDTH
+_HOST_CHUNK = 2**17  # elements whose signed copy stays in a core's own cache
 
 
 @functools.cache
@@ -41,39 +41,52 @@ def fingerprint(tensor: Any, start: int = 0) -> Any:
 
     `start` is where this part lies in the flattened parameter.
     """
-    signs, parts = signs_on(tensor.device), []
-    for position, values in _chunks(tensor.detach(), start, _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK):
+    signs, parts = signs_on(tensor.device), list[Any]()
+    size = _HOST_CHUNK if tensor.is_cpu else _BLOCK
+    step = size // WIDTH
+    signed = signs.new_empty(min(step, tensor.numel() // WIDTH + 2), WIDTH)
+    for position, values in _runs(tensor.detach(), start, size):
         row, column = divmod(position, WIDTH)
         if column or len(values) % WIDTH:
             values = torch.nn.functional.pad(values, (column, -(column + len(values)) % WIDTH))
         block, row = divmod(row, _BLOCK_ROWS)
         first = block * _OFFSET_STRIDE % _BLOCK_ROWS + row
-        rows, own_signs = values.view(-1, WIDTH), signs[first : first + len(values) // WIDTH]
-        # Not a matrix product, which autocast or TF32 would round.
-        signed = rows * own_signs if rows.dtype == torch.float32 else rows.float().mul_(own_signs)
-        flat = signed.view(-1)
-        parts += [signed.sum(0), flat.dot(flat).view(1)]
+        run, run_signs = values.view(-1, WIDTH), signs[first : first + len(values) // WIDTH]
+        for rows, own_signs in zip(run.split(step), run_signs.split(step)) if len(run) > step else [(run, run_signs)]:
+            parts += _signed_sums(rows, own_signs, signed if len(rows) == len(signed) else signed[: len(rows)])
     if not parts:
         return signs.new_zeros(WIDTH + 1)
     return torch.cat(parts) if len(parts) == 2 else torch.cat(parts).view(-1, WIDTH + 1).sum(0)
 
 
-def _chunks(tensor: Any, start: int, size: int) -> Iterator[tuple[int, Any]]:
-    """Flat runs in the order of flatten(), each with its position. None crosses a multiple of `size`."""
+def _signed_sums(rows: Any, signs: Any, signed: Any) -> tuple[Any, Any]:
+    """Not a matrix product, which autocast or TF32 would round."""
+    if rows.dtype == signed.dtype:
+        torch.mul(rows, signs, out=signed)
+    else:
+        signed.copy_(rows).mul_(signs)
+    flat = signed.view(-1)
+    return signed.sum(0), flat.dot(flat).view(1)
+
+
+def _runs(tensor: Any, start: int, size: int) -> Iterator[tuple[int, Any]]:
+    """Flat runs in the order of flatten(), each with its position. None crosses a block, and no copy exceeds `size`."""
     if not tensor.numel():
         return
     if tensor.is_sparse:
         summed, width = tensor.float().coalesce(), tensor.numel() // len(tensor)
         for row in range(0, len(tensor), rows := max(1, size // width)):
             dense = summed.narrow_copy(0, row, min(rows, len(tensor) - row)).to_dense()
-            yield from _chunks(dense, start + row * width, size)
+            yield from _runs(dense, start + row * width, size)
     elif tensor.is_contiguous() or tensor.numel() <= size:
         flat, end = tensor.contiguous().view(-1), start + tensor.numel()
-        for edge in range(start - start % size, end, size):
-            yield max(edge, start), flat[max(edge - start, 0) : edge + size - start]
+        ragged = (start + -start % WIDTH, end - end % WIDTH) if len(flat) > size else ()  # padding copies
+        edges = sorted({start, *range(start + -start % _BLOCK, end, _BLOCK), *ragged, end})
+        for left, right in zip(edges, edges[1:]):
+            yield left, flat[left - start : right - start]
     else:
         for part in tensor.chunk(2) if len(tensor) > 1 else [tensor[0]]:
-            yield from _chunks(part, start, size)
+            yield from _runs(part, start, size)
             start += part.numel()
 
 

@@ -14,6 +14,7 @@ from ..diagnose.naming import grouped
 from ..facts import OptimizerKind, Symptom
 from ..step import Step
 from . import patterns
+from .copies import own_copies
 from .fingerprints import WIDTH, Readings, can_read, fingerprint
 from .layout import Exchange, joined
 from .muon import judge_muon
@@ -132,6 +133,8 @@ class GradientLink:
         if obstacles:
             report.not_judged[LINK] = obstacles[0].value
             return
+        if parallel.uses_autotp(adapter.engine) and not (doubts or layout.left_out):
+            report.copies = own_copies(layout, received, allowed.where(changed == 0, math.inf))
         if excused.any():
             reason = (doubts or [Doubt.EDITED])[0].value
             report.not_judged[LINK] = f"{reason}: {grouped(layout.named(excused))}"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+from ..compat import schedules
 from ..compat.adapter import OptimizerAdapter
 from ..facts import Symptom
 from .record import Fault, Report
@@ -32,6 +33,9 @@ def judge_rate(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]]
     if its_groups is None:
         report.not_judged[LINK] = "the engine was given no scheduler with an optimizer"
         return
+    if fault := _ahead_of_warmup(adapter, names):
+        report.faults.append(fault)
+        return
     # get_last_lr() raises for some of DeepSpeed's own before their first step.
     last = getattr(scheduler, "_last_lr", None)
     reported = last or [group.get("lr") for group in its_groups]
@@ -51,16 +55,35 @@ def judge_rate(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]]
     cut_off = [index for index in differing if index >= len(its_groups) or its_groups[index] is not groups[index]]
     if cut_off:
         first = cut_off[0]
-        params = [
-            name for param, name in names().items() if adapter.group_given_by_script(param, len(groups)) in cut_off
-        ]
         headline = (
             f"group {first} is stepped at a rate of {float(in_force[first]):.4g}, "
             f"but the scheduler reports {float(reported[first]):.4g}."
         )
         explanation = "The scheduler holds the groups of another optimizer. Build it for the one that the engine steps."
-        report.faults.append(Fault(LINK, Symptom.RATE, params, headline, explanation))
+        report.faults.append(Fault(LINK, Symptom.RATE, _in_groups(adapter, names(), cut_off), headline, explanation))
     elif differing:  # as in plain PyTorch, the later write wins
         report.not_judged[LINK] = "the script or a load has set a rate over the scheduler's"
     elif not last:
         report.not_judged[LINK] = "the scheduler has not reported a rate yet"
+
+
+def _ahead_of_warmup(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]]) -> Fault | None:
+    """A scheduler that has set no rate for a group leaves it at the optimizer's own."""
+    (scheduler, its_groups), own_rates = _scheduler_and_groups(adapter), dict(enumerate(adapter.engine.first_rates()))
+    reported = len(getattr(scheduler, "_last_lr", None) or ())
+    unset = {
+        index: rate
+        for index, rate in schedules.groups_ahead_of_warmup(adapter.engine).items()
+        if index >= reported and rate < float(its_groups[index]["lr"]) == own_rates.get(index)
+    }
+    if not unset:
+        return None
+    first, rate = next(iter(unset.items()))
+    headline = f"group {first} is stepped at a rate of {own_rates[first]:.4g}, but its warm-up starts at {rate:.4g}."
+    explanation = "The scheduler sets a rate only after the first step."
+    return Fault(LINK, Symptom.FIRST_RATE, _in_groups(adapter, names(), unset), headline, explanation)
+
+
+def _in_groups(adapter: OptimizerAdapter, names: Mapping[Any, str], groups: Container[Any]) -> list[str]:
+    count = len(adapter.inner.param_groups)
+    return [name for param, name in names.items() if adapter.group_given_by_script(param, count) in groups]

@@ -37,6 +37,13 @@ class Fault(NamedTuple):
     explanation: str = ""
 
 
+class Copy(NamedTuple):
+    """One tensor-parallel rank's view of a weight that all of them hold."""
+
+    gradient: list[float]  # its fingerprint
+    rounding: float
+
+
 @dataclass
 class Report:
     """One pipeline stage's or tensor-parallel rank's part of an audit."""
@@ -47,3 +54,4 @@ class Report:
     error: float | None = None
     received_squares: float | None = None  # its share of the squared norm that the optimizer received
     norm_tolerance: float = 0.0
+    copies: dict[str, Copy] = field(default_factory=dict)

@@ -90,7 +90,7 @@ class ResumeLink:
 
     def _add_provenance(self, report: Report, saved: state_file.Saved, folder: Path) -> None:
         origin = (
-            f" {folder / state_file.NAME} was written at step {saved.step}, with DeepSpeed "
+            f" {state_file.path_for(folder)} was written at step {saved.step}, with DeepSpeed "
             f"{saved.releases.get('deepspeed')}. If the checkpoint was rewritten since, on purpose, delete that file."
         )
         report.faults[-1] = report.faults[-1]._replace(explanation=report.faults[-1].explanation + origin)

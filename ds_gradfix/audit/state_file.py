@@ -6,10 +6,12 @@ import hashlib
 import json
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..compat import checkpoints
 from .state import Print, State
 
 NAME = "ds_gradfix.json"
@@ -61,9 +63,18 @@ def may_be_stocks(folder: Path) -> bool:
     return saved is None or saved.observed
 
 
+def path_for(folder: Path) -> Path:
+    """A universal checkpoint has no file of its own, but the one that it was made from may lie beside it."""
+    with suppress(OSError):
+        if not (folder / NAME).exists():
+            beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
+            folder = checkpoints.source_of_universal(folder, beside) or folder
+    return folder / NAME
+
+
 def read(folder: Path) -> Saved | None:
     """None if there is no file."""
-    path = folder / NAME
+    path = path_for(folder)
     try:
         content = json.loads(path.read_bytes())
         if content["version"] != VERSION:

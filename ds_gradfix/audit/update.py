@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from ..compat import recipes
 from ..compat.adapter import MasterSlice, OptimizerAdapter
 from ..compat.calls import InnerStep
-from ..compat.inner import is_per_element
 from ..compat.lazy import torch
 from ..compat.recipes import Recipe
 from ..diagnose.naming import grouped
@@ -18,43 +17,25 @@ from ..step import Step
 from .fingerprints import can_read
 from .layout import Exchange, Layout, joined
 from .patterns import percent
-from .prediction import MOMENTS, WEIGHT, predict
 from .record import Fault, Report
+from .sample import LEAP, SAMPLE, Sample, compare
 
 LINK = "update"
-SAMPLE = 32  # elements of each rank's part of each parameter, from its first to its last
-_TOLERANCE = 0.01  # kernels take 1 - beta**step in fp32
-_FP32_ROUNDING = 2.0**-22  # of the values themselves
 _QUIET_STEPS = 10  # some optimizers only gather statistics at first
-_COLUMNS = ("off", "error", "wanted", "moved", "product", "moments_off", "frozen_moved", "due", "unknown")
-
-
-@dataclass
-class _Sample:
-    params: list[Any]
-    master: Any
-    state: Any  # the optimizer's, of all its masters
-    places: Any
-    recipe: Recipe | None
-    rate: float
-    count: int  # of the steps taken before
-    gradient: Any
-    before: dict[str, Any]
-    after: dict[str, Any]
-
-    def take(self) -> dict[str, Any]:
-        own = self.state.get(self.master) or {} if self.recipe else {}
-        tensors = {WEIGHT: self.master, **{key: own.get(key) for key in MOMENTS}}
-        return {k: each.detach().take(self.places) for k, each in tensors.items() if is_per_element(each, self.master)}
+_COLUMNS = (
+    *("off", "error", "wanted", "moved", "product", "moments_off", "frozen_moved"),
+    *("unknown", "due", "leapt", "for_muon", "as_sgd"),
+)
 
 
 class UpdateLink:
     def __init__(self, adapter: OptimizerAdapter, layout: Layout) -> None:
         self.adapter, self.layout = adapter, layout
         self._recipes: list[Recipe | None] = []
-        self._samples: list[_Sample] = []
-        self._stepping: list[_Sample] = []
+        self._samples: list[Sample] = []
+        self._stepping: list[Sample] = []
         self._passed_over: list[Any] = []
+        self._was_stepped = False
 
     def see_step_begin(self) -> None:
         """The settings as the script has left them."""
@@ -74,7 +55,7 @@ class UpdateLink:
             else:
                 self._passed_over += [piece.param for piece in pieces[master]]
 
-    def _sample(self, inner: Any, group: dict[str, Any], pieces: list[MasterSlice], factor: float | None) -> _Sample:
+    def _sample(self, inner: Any, group: dict[str, Any], pieces: list[MasterSlice], factor: float | None) -> Sample:
         master, column = pieces[0].master, self.layout.column
         spread = column(piece.length - 1 for piece in pieces).outer(column(range(SAMPLE)) / (SAMPLE - 1))
         places = (column(piece.start for piece in pieces).unsqueeze(1) + spread).to(master.device, torch.int64)
@@ -82,13 +63,14 @@ class UpdateLink:
         recipe = recipes.recipe_of(inner, group) if index is None else self._recipes[index]
         if factor is None or not recipes.is_predictable(inner, master):
             recipe = None
-        sample = _Sample(
+        sample = Sample(
             [piece.param for piece in pieces],
             master,
             inner.state if recipe else {},
             places,
             recipe,
             float(group.get("lr") or 0),
+            float(group.get("weight_decay") or 0) if group.get("use_muon") else 0.0,
             recipes.steps_counted(inner, group, master) if recipe else 0,
             master.grad.detach().take(places).float() * (factor or 1),
             {},
@@ -98,6 +80,7 @@ class UpdateLink:
         return sample
 
     def after_inner_step(self) -> None:
+        self._was_stepped = True
         for sample in self._stepping:
             sample.after = sample.take()
         self._samples, self._stepping = [*self._samples, *self._stepping], []
@@ -107,7 +90,7 @@ class UpdateLink:
         table = layout.zeros(len(_COLUMNS))
         for sample in self._samples:
             still = torch.tensor([param in frozen for param in sample.params], device="cpu")
-            found = _compare(sample, still)
+            found = compare(sample, still)
             layout.add(table, sample.params, torch.stack([found.get(key, 0 * still).double() for key in _COLUMNS], 1))
         table[:, _COLUMNS.index("unknown")] += layout.marks(self._passed_over).squeeze(1)
         sums = dict(zip(_COLUMNS, joined(exchange, table)[0].unbind(1)))
@@ -120,16 +103,31 @@ class UpdateLink:
         elif names := layout.named(sums["moments_off"] > 0):
             headline = f"the optimizer's moments are not those that torch.optim would keep for {grouped(names)}."
             report.faults.append(Fault(LINK, Symptom.UPDATE, names, headline))
-        due = sums["due"] > 0
-        if due.any() and not sums["moved"].any() and step.number > _QUIET_STEPS:
-            names = layout.named(due)
-            headline = f"no weight moved, although these have a gradient and a rate: {grouped(names)}."
-            report.faults.append(Fault(LINK, Symptom.UPDATE, names, headline))
+        report.faults += self._faults_without_recipe(sums, step)
         if sums["unknown"].any():
             name = type(self.adapter.inner).__name__
-            report.not_judged[LINK] = f"the step of this {name} cannot be predicted, so only movement is looked for"
+            report.not_judged[LINK] = (
+                f"the step of this {name} cannot be predicted, so only gross faults are looked for"
+            )
         elif not (sums["wanted"].any() or self._samples):
             report.not_judged[LINK] = "the optimizer was given no gradient"
+
+    def _faults_without_recipe(self, sums: dict[str, Any], step: Step) -> Iterator[Fault]:
+        adapter, named = self.adapter, self.layout.named
+        if (names := named(sums["due"] > 0)) and not sums["moved"].any() and step.number > _QUIET_STEPS:
+            headline = f"no weight moved, although these have a gradient and a rate: {grouped(names)}."
+            yield Fault(LINK, Symptom.UPDATE, names, headline)
+        if adapter.kind.compresses and not self._was_stepped:  # for any other, the gradient link says so
+            headline = "the step counts as applied, but the optimizer was never called."
+            yield Fault(LINK, Symptom.MISSING, named(self.layout.marks(self.layout.row_of).squeeze(1)), headline)
+        if (names := named(sums["leapt"] > 0)) and adapter.kind.compresses:
+            headline = f"weights moved by more than their own size and {LEAP} times the rate in {grouped(names)}."
+            explanation = "Compressed momentum was divided by a frozen variance that is near 0."
+            yield Fault(LINK, Symptom.LEAP, names, headline, explanation)
+        # Under ZeRO, what the optimizer is handed may be orthogonalised already.
+        if (names := named(sums["as_sgd"] > 0)) and sums["as_sgd"].equal(sums["for_muon"]) and not adapter.partitioned:
+            headline = f"Muon's matrices moved as under plain SGD: {grouped(names)}."
+            yield Fault(LINK, Symptom.MUON_SIZE, names, headline, "Nothing has orthogonalised their update.")
 
     def _wrong_update(self, names: list[str], sums: dict[str, Any]) -> Fault:
         error, wanted, moved, product = (float(sums[key].sum()) for key in ("error", "wanted", "moved", "product"))
@@ -144,36 +142,3 @@ class UpdateLink:
         extent = f" by {percent((error / wanted) ** 0.5)}" if wanted and error == error else ""
         headline = f"the update differs from that of torch.optim{extent} in {grouped(names)}."
         return Fault(LINK, Symptom.UPDATE, names, headline, explanation)
-
-
-def _compare(sample: _Sample, frozen: Any) -> dict[str, Any]:
-    """By piece of the master."""
-    before, after = ({key: each.cpu().double() for key, each in it.items()} for it in (sample.before, sample.after))
-    gradient, move = sample.gradient.cpu().double(), after[WEIGHT] - before[WEIGHT]
-    # A NaN that the optimizer was given is the gradient link's finding.
-    finite = torch.stack([each.isfinite().all(1) for each in (gradient, *before.values())]).all(0)
-    judged = finite & ~frozen
-    found = {"frozen_moved": frozen & finite & move.ne(0).any(1), "moved": move.square().sum(1).where(judged, 0.0)}
-    if sample.recipe is None:
-        visible = (
-            sample.rate * gradient.abs().clamp(max=1) > torch.finfo(sample.master.dtype).eps * before[WEIGHT].abs()
-        )
-        return {**found, "unknown": ~frozen, "due": judged & visible.any(1)}
-
-    predicted = predict(sample.recipe, sample.count, gradient, before)
-
-    def is_off(key: str) -> Any:
-        start, end = before.get(key, 0 * gradient), after.get(key, 0 * gradient)
-        change = (predicted[key] - start).norm(dim=1)
-        allowed = _TOLERANCE * change + _FP32_ROUNDING * start.norm(dim=1) + torch.finfo(torch.float32).tiny * SAMPLE
-        return judged & predicted[key].isfinite().all(1) & ~((end - predicted[key]).norm(dim=1) <= allowed)
-
-    wanted = (predicted[WEIGHT] - before[WEIGHT]).where(judged.unsqueeze(1), 0.0)
-    return {
-        **found,
-        "off": is_off(WEIGHT),
-        "moments_off": sum((is_off(key).double() for key in predicted if key != WEIGHT), 0 * frozen),
-        "error": (move - wanted).square().sum(1).where(judged, 0.0),
-        "wanted": wanted.square().sum(1),
-        "product": (move * wanted).sum(1).where(judged, 0.0),
-    }

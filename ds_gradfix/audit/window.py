@@ -110,6 +110,10 @@ class Window:
         if self._edits and self.has_begun and not self._depth:
             self.doubts.add(Doubt.CLEARED)
 
+    def see_set_gradient(self, param: Any) -> None:
+        """The checksums miss this where the parameter has had no gradient to offload."""
+        self._unseen.add(param)
+
     @contextmanager
     def inside_deepspeed(self, backward: Backward | None = None, ends_bare: bool = False) -> Iterator[None]:
         outermost = not (self._depth or self._given_up)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import shutil
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from ..configs.defects import Defect
 from ..configs.drivers import KINDS
 from ..configs.limits import inert
 from ..configs.report import Report
+from ..terminal import fill
 
 _Row = tuple[str, str]
 _WIDEST_NAME, _NAMES_IN_FOLD = 24, 4
@@ -39,11 +38,11 @@ def render(report: Report, verbose: bool = False) -> str:
         "What could happen": list(map(_row, rest)) * verbose,
         "Worth a look": [(each.key or "config", each.message) for each in report.mistakes if not each.fails],
     }
-    lines = [_subject(report), *(_fill(line, "  ", "    ") for line in _verdict(report)), *_tables(blocks)]
+    lines = [_subject(report), *(fill(line, "  ", "    ") for line in _verdict(report)), *_tables(blocks)]
     if report.notes:
-        lines += ["", "Notes:", *(_fill(note, "  - ", "    ") for note in report.notes)]
-    folded = [_fill(_fold(rest))] if rest and not verbose else []
-    return "\n".join([*lines, "", *folded, _fill(_NOT_CHECKED)])
+        lines += ["", "Notes:", *(fill(note, "  - ", "    ") for note in report.notes)]
+    folded = [fill(_fold(rest))] if rest and not verbose else []
+    return "\n".join([*lines, "", *folded, fill(_NOT_CHECKED)])
 
 
 def _subject(report: Report) -> str:
@@ -70,16 +69,9 @@ def _tables(blocks: dict[str, list[_Row]]) -> Iterator[str]:
         yield from ["", f"{title}:"] * bool(rows)
         for name, text in rows:
             if len(name) > _WIDEST_NAME:
-                yield from [f"  {name}", _fill(text, indent, indent)]
+                yield from [f"  {name}", fill(text, indent, indent)]
             else:
-                yield _fill(text, f"  {name}".ljust(len(indent)), indent)
-
-
-def _fill(text: str, first: str = "", rest: str = "") -> str:
-    width = min(max(shutil.get_terminal_size((120, 0)).columns, len(rest) + 30), 140)
-    return textwrap.fill(
-        text, width, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
-    )
+                yield fill(text, f"  {name}".ljust(len(indent)), indent)
 
 
 def _row(defect: Defect) -> _Row:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import filecmp
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,15 @@ def is_whole(load: Load, engine: Engine) -> bool:
 
 def is_universal(engine: Engine) -> bool:
     return bool(engine.raw.load_universal_checkpoint())
+
+
+def source_of_universal(folder: Path, candidates: Iterable[Path]) -> Path | None:
+    """The checkpoint that this one was converted from. The converter copies the model's files unchanged."""
+    copy = min(folder.glob("*model_states.pt"), default=None) if (folder / "zero").is_dir() else None
+    if copy is None:
+        return None
+    originals = (each / copy.name for each in candidates)
+    return next((each.parent for each in originals if each.is_file() and filecmp.cmp(each, copy)), None)
 
 
 def consolidates_zero3() -> bool:

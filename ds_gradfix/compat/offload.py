@@ -11,6 +11,9 @@ from .lazy import accelerator, torch
 from .shadow import shadowed
 from .zero12 import Zero12Adapter
 
+DROPS_MIDDLE = ">=0.15.2,<=0.18.9"  # the micro-batches between the first and the last
+SUMS_BY_OWN_COUNT = "<=0.18.9"  # so with a count of 1, it sums nothing
+
 
 class OffloadedSums:
     """A sum is "parked" before the boundary, and "published" to the master's gradient at the boundary."""
@@ -34,8 +37,9 @@ class OffloadedSums:
         if published is None:
             has_old_sum = self.adapter.key_of(param) in wrapper.accumulated_grads_in_cpu
             return has_old_sum and wrapper.micro_step_id > 0 and wrapper.gradient_accumulation_steps > 1
-        drops_middle = within(release, ">=0.15.2,<=0.18.9") and not self.adapter.at_boundary
-        return published or drops_middle or (wrapper.gradient_accumulation_steps == 1 and within(release, "<=0.18.9"))
+        if published or (wrapper.gradient_accumulation_steps == 1 and within(release, SUMS_BY_OWN_COUNT)):
+            return True
+        return not self.adapter.at_boundary and within(release, DROPS_MIDDLE)
 
     def add_parked(self, param: Any) -> None:
         parked = self.wrapper.accumulated_grads_in_cpu[self.adapter.key_of(param)].view(-1)

@@ -104,12 +104,22 @@ def is_partitioned_past_replicas(engine: Engine, param: Any) -> bool:
     )
 
 
+def is_sliced(param: Any) -> bool:
+    """Whether the other tensor-parallel ranks hold other values under its name."""
+    marked = getattr(param, "model_parallel", False) or getattr(param, "tensor_model_parallel", False)
+    return bool(marked) or is_expert(param)
+
+
+def uses_autotp(engine: Engine) -> bool:
+    """Only then are the marks of is_sliced() DeepSpeed's own, and sure to be there."""
+    return tensor_parallel_size(engine) > 1 and engine.section("tensor_parallel").get("autotp_size", 0) > 1
+
+
 def counts_in_norm(param: Any, tensor_rank: int) -> bool:
     """False for a copy that another pipeline stage or tensor-parallel rank answers for."""
     if getattr(param, "ds_pipe_replicated", False):
         return False
-    sliced = getattr(param, "model_parallel", False) or getattr(param, "tensor_model_parallel", False)
-    return tensor_rank == 0 or bool(sliced) or is_expert(param)
+    return tensor_rank == 0 or is_sliced(param)
 
 
 def counts_here(engine: Engine, param: Any) -> bool:

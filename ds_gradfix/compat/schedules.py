@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from .engine import Engine
 
 WARMUPS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 DEFAULT_MAX_RATE = 0.001
@@ -16,16 +18,22 @@ def is_unstarted_warmup(scheduler: Any) -> bool:
     return is_warmup and scheduler.last_batch_iteration < 0
 
 
-def put_first_rates_in_force(scheduler: Any) -> bool:
-    """Those that newer releases start with. Returns whether any group had another."""
+def groups_ahead_of_warmup(engine: Engine) -> dict[int, float]:
+    """Before a warm-up's first step: the groups that are not at its first rate, each with that rate."""
+    scheduler = engine.scheduler
+    # Trainer fills in 0 steps where there is to be no warm-up.
+    if not is_unstarted_warmup(scheduler) or engine.section("scheduler").get("params", {}).get("warmup_num_steps") == 0:
+        return {}
     groups = scheduler.optimizer.param_groups
-    rates = list(vars(scheduler).get("min_lrs") or [0.0] * len(groups))
-    differing = [(group, rate) for group, rate in zip(groups, rates) if float(group["lr"]) != rate]
-    for group, rate in differing:
-        group["lr"] = group["lr"] * 0 + rate  # it may be a tensor
-    if differing:
-        scheduler._last_lr = [group["lr"] for group in groups]
-    return bool(differing)
+    rates = vars(scheduler).get("min_lrs") or [0.0] * len(groups)
+    return {index: rate for index, (group, rate) in enumerate(zip(groups, rates)) if float(group["lr"]) != rate}
+
+
+def put_in_force(scheduler: Any, rates: Mapping[int, float]) -> None:
+    groups = scheduler.optimizer.param_groups
+    for index, rate in rates.items():
+        groups[index]["lr"] = groups[index]["lr"] * 0 + rate  # it may be a tensor
+    scheduler._last_lr = [group["lr"] for group in groups]
 
 
 def set_peak_rates(scheduler: Any, rates: Sequence[float]) -> bool:

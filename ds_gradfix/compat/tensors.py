@@ -12,10 +12,14 @@ _HOST_CHUNK, _DEVICE_CHUNK = 2**20, 2**22
 _SAMPLED_WORDS = 256
 
 
+def _chunk_size(tensor: Any) -> int:
+    return _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK
+
+
 def chunks(tensor: Any) -> Iterator[Any]:
     """Dense views that cover the tensor's values."""
     tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
-    size = _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK
+    size = _chunk_size(tensor)
     if tensor.numel() <= size:
         yield tensor
     elif tensor.is_contiguous():
@@ -40,27 +44,46 @@ def sum_of_squares(tensors: Sequence[Any]) -> Any:
 
 def checksum(tensor: Any) -> Any:
     """Exact, so that one changed bit shows. Stays on the tensor's device."""
-    first, *others = (_checksum_of_words(_as_words(part.reshape(-1))) for part in chunks(tensor.detach()))
+    first, *others = map(_checksum_of_words, _chunks_as_words(tensor.detach()))
     return sum(others, first)
+
+
+def _chunks_as_words(tensor: Any) -> Iterator[Any]:
+    """Whole chunks that need no copy come at once, as rows."""
+    size = _chunk_size(tensor)
+    if tensor.numel() > size and not tensor.is_sparse and tensor.is_contiguous():
+        rows, rest = tensor.view(-1).tensor_split([tensor.numel() // size * size])
+        if _is_in_words(rows[:size]):
+            yield rows.view(-1, size).view(torch.int64)
+            tensor = rest
+    yield from (_as_words(part.reshape(-1)) for part in chunks(tensor))
 
 
 def _checksum_of_words(words: Any) -> Any:
     """Flipped signs and swapped places can cancel in the sum. They do not in a sample's squared running sums."""
-    running = (words[:: len(words) // _SAMPLED_WORDS + 1] >> 24).cumsum(0)
+    running = (words[..., :: words.shape[-1] // _SAMPLED_WORDS + 1] >> 24).cumsum(-1)
     return words.sum() + (running * running).sum()
 
 
 def _as_words(flat: Any) -> Any:
     """Of 64 bits, whose sum needs no wider copy."""
-    per_word = max(1, 8 // flat.element_size())
-    if len(flat) % per_word or flat.storage_offset() % per_word or flat.stride(0) != 1 or not len(flat):
-        flat = torch.cat([flat, flat.new_zeros(per_word - len(flat) % per_word)])
+    if not _is_in_words(flat):
+        flat = torch.cat([flat, flat.new_zeros(_per_word(flat) - len(flat) % _per_word(flat))])
     return flat.view(torch.int64)
+
+
+def _per_word(tensor: Any) -> int:
+    return max(1, 8 // tensor.element_size())
+
+
+def _is_in_words(flat: Any) -> bool:
+    per_word = _per_word(flat)
+    return len(flat) > 0 and len(flat) % per_word == flat.storage_offset() % per_word == 0 and flat.stride(0) == 1
 
 
 def differs_once_rounded(fine: Any, coarse: Any) -> Any:
     """For two tensors of the same size, on any devices. Stays on that of `coarse`."""
-    size = _HOST_CHUNK // 4 if coarse.is_cpu else _DEVICE_CHUNK  # the copies stay in the cache
+    size = _HOST_CHUNK // 8 if coarse.is_cpu else _DEVICE_CHUNK  # the copies stay in the cache
     pairs = zip(*(each.detach().reshape(-1).split(size) for each in (fine, coarse)))
     integers = {2: torch.int16, 4: torch.int32}.get(coarse.element_size(), torch.int64)
     flips = (

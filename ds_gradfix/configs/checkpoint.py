@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..audit import state_file
 from ..compat import config_rules as rules
 from .limits import MAX_BYTES, TOO_LARGE, ConfigError
 
 _LARGEST_PICKLE = 2**28  # the tensors lie beside it
 _DEEPEST = 3  # as in output/checkpoint-500/global_step500
-_PLUGIN_FILE = "ds_gradfix.json"
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def read_checkpoint(place: Path) -> tuple[Path, str, PastRun]:
     past = PastRun(
         release=release,
         steps=steps if isinstance(steps, int) and 0 <= steps < 2**63 else None,
-        had_plugin=path.with_name(_PLUGIN_FILE).exists(),
+        had_plugin=path.with_name(state_file.NAME).exists(),
         under_trainer=(above / "trainer_state.json").exists(),
         transformers=_transformers_version(above / "config.json"),
     )

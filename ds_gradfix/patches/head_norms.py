@@ -10,7 +10,7 @@ from ..compat import seams, traits
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.lazy import dist, torch
-from ..facts import Trait
+from ..facts import Symptom, Trait
 from .patch import Affected, Patch
 
 
@@ -64,5 +64,6 @@ PATCH = Patch(
             trait=Trait.HEAD_NORMS,
         ),
     ),
+    symptoms=(Symptom.COPIES,),
     alters_resume="The ranks' q_norm and k_norm have drifted apart. They get the same gradient from here on.",
 )

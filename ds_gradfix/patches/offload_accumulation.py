@@ -9,10 +9,8 @@ from typing import Any
 
 from ..compat import seams
 from ..compat.call import Call
-from ..compat.calls import (
-    OfParameter,
-)
-from ..compat.offload import OffloadedSums
+from ..compat.calls import OfParameter
+from ..compat.offload import DROPS_MIDDLE, SUMS_BY_OWN_COUNT, OffloadedSums
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch
@@ -89,9 +87,11 @@ PATCH = Patch(
     outside=(Job.CLEAR_STALE,),
     symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING),
     strikes=(
-        Affected((">=0.15.2,<=0.18.9",), "three or more micro-batches", lambda run: run.accumulation_steps > 2),
+        Affected((DROPS_MIDDLE,), "three or more micro-batches", lambda run: run.accumulation_steps > 2),
         Affected(
-            ("<=0.18.9",), "a framework's boundaries", lambda run: run.backwards_in_a_step > run.accumulation_steps
+            (SUMS_BY_OWN_COUNT,),
+            "a framework's boundaries",
+            lambda run: run.backwards_in_a_step > run.accumulation_steps,
         ),
     ),
 )

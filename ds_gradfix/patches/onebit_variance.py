@@ -13,7 +13,7 @@ from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.onebit import OnebitOptimizer, Variance
-from ..facts import HALF_FAMILIES, Family, Harm, Job, Run
+from ..facts import HALF_FAMILIES, Family, Harm, Job, Run, Symptom
 from .patch import Affected, Patch
 
 FLOOR = 0.01  # of the mean variance
@@ -155,5 +155,6 @@ PATCH = Patch(
     ),
     occasion="compression starts while some weights have had little or no gradient",
     outside=(Job.HOLD_FROZEN,),  # which would take the floor off a frozen parameter again
+    symptoms=(Symptom.LEAP,),
     harm=Harm.RUIN,
 )

@@ -5,15 +5,13 @@ from __future__ import annotations
 from ..compat import schedules, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..facts import Harm, Run, Trait
+from ..facts import Harm, Run, Symptom, Trait
 from .patch import Affected, Patch
 
 
 def start_low(built: Call, adapter: OptimizerAdapter) -> object:
-    scheduler = adapter.engine.scheduler
-    # Trainer fills in 0 steps where there is to be no warm-up.
-    wanted = adapter.engine.section("scheduler").get("params", {}).get("warmup_num_steps") != 0
-    if wanted and schedules.is_unstarted_warmup(scheduler) and schedules.put_first_rates_in_force(scheduler):
+    if misplaced := schedules.groups_ahead_of_warmup(adapter.engine):
+        schedules.put_in_force(adapter.engine.scheduler, misplaced)
         built.acted()
     return built.proceed()
 
@@ -43,5 +41,6 @@ PATCH = Patch(
             name="later groups",
         ),
     ),
+    symptoms=(Symptom.FIRST_RATE,),
     harm=Harm.SLIGHT,
 )

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
-import shutil
 import sys
-import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +15,7 @@ from ..facts import OLDEST_RELEASE, Stack, is_too_old
 from ..integrations import INTEGRATIONS, Integration
 from ..plan import Decision, State, plan, uniform_plan
 from ..settings import Settings
+from ..terminal import fill
 from ..version import __version__
 from . import lifecycle
 from .integrating import why_disabled
@@ -54,7 +53,7 @@ class Status:
         return iter(self.to_dict().items())
 
     def __repr__(self) -> str:
-        return "\n".join([self._headline(), *(_fill(line) for line in self._summary())])
+        return "\n".join([self._headline(), *(fill(line, "  ", "    ") for line in self._summary())])
 
     def _headline(self) -> str:
         switch = "on" if self.applied else "off (call ds_gradfix.apply() or set DS_GRADFIX=1)"
@@ -96,13 +95,8 @@ class Status:
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
         for *cells, reason in rows:
             lead = "".join(cell.ljust(width + 2) for cell, width in zip(cells, widths))
-            lines.append(_fill(reason, lead, len(lead)))
+            lines.append(fill(reason, lead, " " * len(lead)))
         return "\n".join(lines)
-
-
-def _fill(text: str, lead: str = "  ", indent: int = 4) -> str:
-    width = max(shutil.get_terminal_size((120, 0)).columns, indent + 30)
-    return textwrap.fill(text, width, initial_indent=lead, subsequent_indent=" " * indent, break_on_hyphens=False)
 
 
 def installed_release() -> str | None:
