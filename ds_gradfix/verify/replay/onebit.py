@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...audit import AuditRecord
 from ...compat import engines
 from ...compat.engine import Engine
 from ...compat.lazy import accelerator
 from ...compat.onebit import OnebitOptimizer
 from ..harness import cupy_stand_in
+from ..harness.plugin import latest_audit
 from .case import Case
 from .model import DTYPES
 
@@ -40,6 +42,7 @@ class History:
 
     digests: list[str] = field(default_factory=list)
     largest_moves: list[float] = field(default_factory=list)  # of any one weight
+    audits: list[AuditRecord | None] = field(default_factory=list)
     compressions: int = 0
     skipped_steps: int = 0
     loss: float = math.nan  # at the end, over the common words
@@ -87,6 +90,7 @@ class OnebitTrainee:
                 engine.backward(engine(tokens) * self._fault_factor(step))
                 engine.step()
             after = self.weights()
+            history.audits.append(latest_audit(engine))
             history.digests.append(hashlib.sha256(after.numpy().tobytes()).hexdigest())
             history.largest_moves.append(float((after - before).abs().max()))
         history.skipped_steps = engine.skipped_steps

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...compat import engines
 from ...runtime.status import status
 from ..harness.outcome import Outcome, Problem, failed_outcome
-from ..harness.plugin import Plugin, captured_messages, latest_audit, switch_plugin
+from ..harness.plugin import Plugin, captured_messages, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks
 from ..replay.case import Case
 from .scenario import Scenario
@@ -53,7 +53,7 @@ def _train(case: Case, plugin: Plugin | None) -> tuple[History, Outcome]:
         history = trainee.train_to(case.steps)
     acted = {name: patch.times_acted for name, patch in status(trainee.engine).patches.items()}
     outcome = Outcome(digest=history.digests[-1], run=engines.describe(trainee.adapter), warnings=warnings, acted=acted)
-    outcome.take_audits([latest_audit(trainee.engine)])
+    outcome.take_audits(history.audits)
     return history, outcome
 
 
