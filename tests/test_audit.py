@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pytest
 from helpers import build, on_ranks, train, warnings_of
-from maintenance.coverage import FALSE, MISSED, audit_scenario, audited_scenarios
+from maintenance.coverage import FALSE, FLAGGED, MISSED, audit_scenario, audited_scenarios
 
 import ds_gradfix
 from ds_gradfix.facts import within
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.harness.plugin import OBSERVED, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.plugin import AUDITED, OBSERVED, captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay.case import Case, Fault
 from ds_gradfix.verify.replay.trial import run_trial
@@ -122,6 +122,29 @@ KNOWN_MISSES = (
 def test_it_flags_stocks_defects_and_nothing_else(scenario):
     kind, outcome = audit_scenario(scenario)
     assert kind != FALSE and (kind != MISSED or scenario.id in KNOWN_MISSES), (outcome, outcome.warnings)
+
+
+BEYOND_THE_GRADIENT = {
+    "onebit-variance/lamb": "times the rate in embedding.weight",
+    "muon-skipped/plain": "as under plain SGD",
+    "warmup-start/plain-cosine": "but its warm-up starts at 0",
+    "head-norms/autotp": "give them different gradients: layers.0.self_attn.q_norm.weight",
+    "universal-resume/buffers": "the loaded buffers differ from the saved ones",
+    "stale-gradients/set-by-script": "",
+}
+
+
+@any_release
+@pytest.mark.parametrize(
+    "scenario",
+    [each for each in audited_scenarios(installed_release()) if each.id in BEYOND_THE_GRADIENT],
+    ids=lambda each: each.id,
+)
+def test_faults_of_the_other_links_are_worded_and_their_repairs_pass(scenario):
+    kind, observed = audit_scenario(scenario)
+    assert kind not in (FALSE, MISSED)
+    assert kind != FLAGGED or any(BEYOND_THE_GRADIENT[scenario.id] in each.text for each in observed.findings)
+    assert scenario.run(AUDITED).findings == []
 
 
 @any_release

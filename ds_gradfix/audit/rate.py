@@ -69,18 +69,17 @@ def judge_rate(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]]
 
 def _ahead_of_warmup(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]]) -> Fault | None:
     """A scheduler that has set no rate for a group leaves it at the optimizer's own."""
-    (scheduler, its_groups), own_rates = _scheduler_and_groups(adapter), dict(enumerate(adapter.engine.first_rates()))
-    reported = len(getattr(scheduler, "_last_lr", None) or ())
+    its_groups, own_rates = _scheduler_and_groups(adapter)[1], dict(enumerate(adapter.engine.first_rates()))
     unset = {
         index: rate
         for index, rate in schedules.groups_ahead_of_warmup(adapter.engine).items()
-        if index >= reported and rate < float(its_groups[index]["lr"]) == own_rates.get(index)
+        if rate < float(its_groups[index]["lr"]) == own_rates.get(index)
     }
     if not unset:
         return None
     first, rate = next(iter(unset.items()))
     headline = f"group {first} is stepped at a rate of {own_rates[first]:.4g}, but its warm-up starts at {rate:.4g}."
-    explanation = "The scheduler sets a rate only after the first step."
+    explanation = "The scheduler sets that group's rate only after the first step."
     return Fault(LINK, Symptom.FIRST_RATE, _in_groups(adapter, names(), unset), headline, explanation)
 
 
