@@ -45,6 +45,18 @@ def test_the_weights_and_the_next_step_are_right(family, way, release):
     assert kind == ("stock fails too" if is_loud else "right"), (outcome, outcome.traceback, outcome.findings)
 
 
+def test_split_zero3_weights_of_other_groups_are_named_and_not_mixed_up(release):
+    case = Case(stage=3, tensor_parallel=2, steps=1)
+    if not within(release, ">=0.13.0,<=0.19.8"):
+        pytest.skip("the plugin leaves this load to DeepSpeed")
+
+    def work():
+        train(case).engine.save_checkpoint(str(scratch_folder()))
+        build(replace(case, groups=2)).engine.load_checkpoint(str(scratch_folder()), load_module_only=True)
+
+    assert any("the loaded weights differ from the saved ones" in text for text in all_warnings(work))
+
+
 @pytest.mark.parametrize(("saver", "warns"), [(None, True), ({"observe": True}, True), ({}, False)])
 def test_a_repair_that_alters_stocks_run_says_so_once(saver, warns, release):
     case = Case(stage=2, clip=1.0, steps=1, zero=WHOLE_GRADIENTS, config=muon.CONFIG)

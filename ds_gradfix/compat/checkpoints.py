@@ -54,6 +54,34 @@ def consolidates_zero3() -> bool:
     return _CONSOLIDATE in vars(sys.modules[ENGINE.module])
 
 
+def is_split_by_model(engine: Engine) -> bool:
+    """Its checkpoint then has files for each model-parallel rank, which cannot be put together."""
+    return bool(engine.raw.mp_world_size > 1)
+
+
+def zero_files_without_state(engine: Engine) -> AbstractContextManager[None]:
+    """Before 0.13, a load of the module alone takes the optimizer's state from them too."""
+    load = engine.raw._load_zero_checkpoint
+    return shadowed(engine.raw, _load_zero_checkpoint=lambda *args, **_: load(*args, load_optimizer_states=False))
+
+
+def load_own_partitions(engine: Engine, folder: Path, result: Any) -> bool:
+    """Of ZeRO-3's weights alone, after the load that gave `result`. False where they were saved in another layout."""
+    raw, wrapper = engine.raw, engine.raw.optimizer
+    saved, own = (
+        [list(group.items()) for group in groups or ()]
+        for groups in (result[1].get("param_shapes"), raw._get_zero_param_shapes())
+    )
+    if saved != own or raw.loaded_checkpoint_dp_world_size != raw.seq_dp_world_size or wrapper.swap_optimizer:
+        return False
+    kept = {name: getattr(wrapper, name) for name in ("loss_scaler", "dynamic_loss_scale", "overflow")}
+    wrapper.checkpoint_event_prologue()
+    with shadowed(wrapper, **kept):
+        loaded = raw._load_zero_checkpoint(str(folder.parent), folder.name, load_optimizer_states=False)
+    wrapper.checkpoint_event_epilogue()
+    return bool(loaded)
+
+
 def consolidating(tag: object) -> AbstractContextManager[None]:
     """Inside, that takes this tag, and not the latest."""
     module = sys.modules[ENGINE.module]

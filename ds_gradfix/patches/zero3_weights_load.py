@@ -13,11 +13,22 @@ def load_weights_asked_for(load: Load, adapter: OptimizerAdapter) -> object:
     whole = load.with_optimizer and not load.module_only
     if whole or checkpoints.is_universal(adapter.engine) or not checkpoints.consolidates_zero3():
         return load.proceed()
+    if checkpoints.is_split_by_model(adapter.engine):
+        return _load_own_part(load, adapter)
     if load.own_loader is None:  # that one expects what it has always been given
         load.with_optimizer = False
     load.acted(load.module_only or load.tag is not None)
     with checkpoints.consolidating(load.tag):
         return load.proceed()
+
+
+def _load_own_part(load: Load, adapter: OptimizerAdapter) -> object:
+    with checkpoints.zero_files_without_state(adapter.engine):
+        result = load.proceed()
+    folder = checkpoints.folder_of_load(load, result)
+    if folder is not None and load.own_loader is None:
+        load.acted(checkpoints.load_own_partitions(adapter.engine, folder, result))
+    return result
 
 
 PATCH = Patch(
