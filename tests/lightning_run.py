@@ -22,6 +22,8 @@ def train_with_lightning():
         def __init__(self):
             super().__init__()
             self.layer = torch.nn.Linear(5, 5)
+            torch.nn.init.eye_(self.layer.weight)  # a random one may give a norm under the clip limit
+            torch.nn.init.ones_(self.layer.bias)
 
         def training_step(self, batch, index):
             return self.layer(batch).square().mean() * (math.nan if (index, self.global_rank) == (1, ranks - 1) else 1)
