@@ -1,4 +1,4 @@
-"""DeepSpeed's compiled ops for CPU ranks: the real CPU Adam, and a stand-in for the NVMe transport alone."""
+"""DeepSpeed's compiled ops for CPU ranks: the real Adam kernels, and a stand-in for the NVMe transport alone."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from maintenance.releases import cache_folder
 
 
 @functools.cache
-def build_cpu_adam() -> None:
+def build_kernel(builder_name: str) -> None:
     """Once for each release, ahead of the ranks and their time limit."""
     import deepspeed
-    from deepspeed.ops.op_builder import CPUAdamBuilder
 
+    builder = getattr(importlib.import_module("deepspeed.ops.op_builder"), builder_name)
     os.environ["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"  # for ninja
     os.environ["TORCH_EXTENSIONS_DIR"] = str(
         cache_folder() / "kernels" / f"{deepspeed.__version__}-{torch.__version__}"
     )
-    kernels = CPUAdamBuilder().load(verbose=False)
-    CPUAdamBuilder.load = lambda *args, **kwargs: kernels
+    kernels = builder().load(verbose=False)
+    builder.load = lambda *args, **kwargs: kernels
 
 
 class _Files:

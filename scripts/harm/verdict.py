@@ -58,7 +58,7 @@ def judge(script: Script) -> Verdict:
     from . import kernels
 
     if script.optimizer == "cpu_adam":
-        kernels.build_cpu_adam()
+        kernels.build_kernel("CPUAdamBuilder")
     try:
         stock = _run(script, None)
     except RanksFailed as failure:
