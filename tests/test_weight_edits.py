@@ -1,12 +1,14 @@
 """An edit to the weights stays, and one that is undone again changes no bit."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from helpers import all_warnings, build, on_ranks
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import torch
+from ds_gradfix.runtime.state import state_of
 from ds_gradfix.verify.harness.plugin import AUDITED, switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import probe
@@ -89,3 +91,25 @@ def test_a_write_through_data_is_named():
 
     (text,) = all_warnings(work)
     assert "the step has undone that" in text and "not through .data" in text
+
+
+# On the newest releases the flat buffer of a single parameter is a view of it, so that each step counts as a write.
+@pytest.mark.parametrize(("stage", "layers"), [(0, 2), (2, 2), (3, 2), (2, 1)])
+def test_a_late_edit_stays_and_a_step_without_marks_needs_one_pass(stage, layers):
+    def work():
+        ds_gradfix.apply()
+        engine = probe.build(replace(BF16, stage=stage), model := probe.make_model(*[(4,)] * layers))
+        probe.train(engine, *([gradient] * layers for gradient in (float("nan"), -4.0, -4.0)))
+        adapter = state_of(engine).adapter
+        before = adapter.write_marks()
+        with mock.patch.object(adapter, "write_marks", wraps=adapter.write_marks) as looks:
+            probe.train(engine, [-4.0] * layers)
+        has_marked = adapter.write_marks() != before
+        with torch.no_grad():
+            model.layers[0].weight.clamp_(max=2)
+        probe.train(engine, [0.5] * layers, [0.5] * layers)
+        return looks.call_count, has_marked, probe.read(engine)[:4].tolist()
+
+    passes, has_marked, weights = on_ranks(work)
+    assert weights == [1.0] * 4
+    assert passes == (2 if layers == 1 and has_marked else 1)

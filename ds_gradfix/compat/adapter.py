@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 from ..facts import Family, Job, OptimizerKind
@@ -153,7 +154,7 @@ class OptimizerAdapter(ABC):
 
     def parameters(self) -> list[Any]:
         """The model's parameters that the optimizer has taken on, on any data-parallel rank."""
-        return [param for group in self.parameter_groups() for param in group]
+        return list(chain.from_iterable(self.parameter_groups()))
 
     def discard_gradients(self, params: list[Any]) -> None:  # noqa: B027
         """Takes whatever is left of these parameters' gradients out of the coming step and its norm."""

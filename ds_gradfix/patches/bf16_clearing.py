@@ -5,9 +5,7 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.bf16 import Bf16Adapter
 from ..compat.call import Call
-from ..compat.calls import (
-    OfParameter,
-)
+from ..compat.calls import OfParameter
 from ..facts import Family, Symptom
 from .patch import Affected, Patch
 

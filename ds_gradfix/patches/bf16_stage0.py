@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from ..compat import masters, seams
 from ..compat.call import Call
-from ..compat.calls import (
-    Load,
-)
+from ..compat.calls import Load
 from ..compat.half import HalfAdapter
 from ..facts import HALF_FAMILIES, Family, Harm, Symptom
 from .patch import Affected, Patch

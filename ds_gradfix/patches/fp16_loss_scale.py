@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from ..compat import seams
 from ..compat.call import Call
-from ..compat.calls import (
-    Backward,
-)
+from ..compat.calls import Backward
 from ..compat.half import HalfAdapter
 from ..facts import HALF_FAMILIES, Harm, Symptom
 from .patch import Affected, Patch

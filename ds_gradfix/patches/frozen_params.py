@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 from ..compat import parallel, seams
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call
-from ..compat.calls import (
-    InnerStep,
-)
+from ..compat.calls import InnerStep
 from ..compat.inner import make_first_state, moves_without_gradient, stepping_only, steps_elementwise
 from ..compat.lazy import torch
 from ..compat.seams import Hooks
@@ -29,6 +29,10 @@ from .patch import EVERY_RELEASE, Affected, Patch
 SMALL = 2**21
 
 
+def _frozen_among(params: list[Any]) -> list[Any]:
+    return list(filterfalse(attrgetter("requires_grad"), params))  # in every step, so without a Python loop
+
+
 @dataclass
 class _Frozen:
     throughout: list[Any] | None = None  # frozen in every backward of this step; None before the first
@@ -39,7 +43,7 @@ class _Frozen:
 
     def look(self, adapter: OptimizerAdapter) -> list[Any]:
         candidates = adapter.parameters() if self.throughout is None else self.throughout
-        self.throughout = [param for param in candidates if not param.requires_grad]
+        self.throughout = _frozen_among(candidates)
         return self.throughout
 
 
@@ -90,7 +94,7 @@ def note_frozen(backward: Call, adapter: OptimizerAdapter) -> object:
 def reduce_newly_frozen(reduce: Call, adapter: OptimizerAdapter) -> object:
     """DeepSpeed asks requires_grad at the reduction, and forgets what an earlier micro-batch has brought."""
     throughout = reduce.memory(_Frozen).look(adapter)
-    frozen = [param for param in adapter.parameters() if not param.requires_grad]
+    frozen = _frozen_among(adapter.parameters())
     if len(frozen) == len(throughout):
         return reduce.proceed()
     known = set(throughout)

@@ -8,9 +8,7 @@ from typing import Any
 from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..compat.calls import (
-    AllreduceExperts,
-)
+from ..compat.calls import AllreduceExperts
 from ..facts import ZERO_FAMILIES, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 

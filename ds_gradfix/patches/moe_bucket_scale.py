@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from ..compat import seams
-from ..compat.calls import (
-    ReduceSlices,
-)
+from ..compat.calls import ReduceSlices
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family, Symptom
 from .patch import Affected, Patch

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import (
-    Route,
-)
+from ..compat.calls import Route
 from ..compat.experts import router_widening_a_copy
 from ..facts import Symptom
 from .patch import Affected, Patch

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from ..compat import seams
-from ..compat.calls import (
-    Build,
-)
+from ..compat.calls import Build
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch

@@ -9,9 +9,7 @@ from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.bf16 import Bf16Adapter
 from ..compat.call import Call
-from ..compat.calls import (
-    Scan,
-)
+from ..compat.calls import Scan
 from ..compat.zero import ZeroAdapter
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Harm, Job, Symptom

@@ -5,9 +5,7 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..compat.calls import (
-    ScaleUpdate,
-)
+from ..compat.calls import ScaleUpdate
 from ..facts import Harm, Job, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 

@@ -16,6 +16,7 @@ from .patch import EVERY_RELEASE, Affected, Patch
 class _Writes:
     marks: list[int] = field(default_factory=list)
     left_alone: set[Any] = field(default_factory=set)
+    steps_leave_no_mark: bool = False  # most wrappers write through .data
 
 
 def start_afresh(call: Call, adapter: OptimizerAdapter) -> object:
@@ -32,13 +33,27 @@ def note_renormalised(built: Call, adapter: OptimizerAdapter) -> object:
     return start_afresh(built, adapter)
 
 
-def keep_edits(call: Call, adapter: OptimizerAdapter) -> object:
-    writes, marks = call.memory(_Writes), adapter.write_marks()
+def _follow_edits(call: Call, adapter: OptimizerAdapter, marks: list[int]) -> None:
+    writes = call.memory(_Writes)
     if marks != writes.marks and len(marks) == len(writes.marks):  # BAdam replaces the parameters
         edited = {param for param, now, before in zip(adapter.parameters(), marks, writes.marks) if now != before}
         if masters.follow_weights(adapter, edited - writes.left_alone):
             call.acted()
-    return start_afresh(call, adapter)
+
+
+def keep_edits_in_checkpoint(save: Call, adapter: OptimizerAdapter) -> object:
+    _follow_edits(save, adapter, adapter.write_marks())
+    return start_afresh(save, adapter)
+
+
+def keep_edits(step: Call, adapter: OptimizerAdapter) -> object:
+    writes, marks = step.memory(_Writes), adapter.write_marks()
+    if writes.steps_leave_no_mark and marks == writes.marks:
+        return step.proceed()  # this spares a second pass over the parameters
+    _follow_edits(step, adapter, marks)
+    result = start_afresh(step, adapter)
+    writes.steps_leave_no_mark = writes.marks == marks and not (adapter.step.skipped or adapter.found_overflow)
+    return result
 
 
 PATCH = Patch(
@@ -52,7 +67,7 @@ PATCH = Patch(
             [
                 seams.BUILT.on(note_renormalised),
                 seams.LOAD_CHECKPOINT.on(start_afresh),
-                seams.SAVE_CHECKPOINT.on(keep_edits),
+                seams.SAVE_CHECKPOINT.on(keep_edits_in_checkpoint),
                 seams.OPTIMIZER_STEP.on(keep_edits),
             ],
         ),

@@ -7,9 +7,7 @@ from typing import Any
 
 from ..compat import seams
 from ..compat.call import Call
-from ..compat.calls import (
-    CutPartition,
-)
+from ..compat.calls import CutPartition
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family, Job, Symptom
 from .patch import Affected, Patch

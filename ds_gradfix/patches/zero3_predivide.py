@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from ..compat import parallel, seams
-from ..compat.calls import (
-    Build,
-)
+from ..compat.calls import Build
 from ..compat.zero3 import Zero3Adapter
 from ..facts import Family, Symptom
 from .patch import Affected, Patch

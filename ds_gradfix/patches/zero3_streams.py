@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from ..compat import seams, streams
 from ..compat.call import Call
-from ..compat.calls import (
-    Partition,
-)
+from ..compat.calls import Partition
 from ..compat.lazy import accelerator
 from ..compat.seams import Hooks
 from ..compat.zero3 import Zero3Adapter
