@@ -5,6 +5,7 @@ It resumes: only results that are missing or have failed are measured.
 examples:
   python scripts/stack_matrix.py                   every stack
   python scripts/stack_matrix.py 4.47.1 --redo     one stack again, by its transformers or its whole name
+  python scripts/stack_matrix.py --redo-stale      the results that were measured with other code
 """
 
 from __future__ import annotations
@@ -31,11 +32,12 @@ def measure_stack(stack: Stack) -> None:
             print(f"{stack} {scenario.id}: {results[scenario.id].patched} ({patched})", *patched.warnings[:1])
 
 
-def bring_up_to_date(stack: Stack, redo: bool) -> None:
+def bring_up_to_date(stack: Stack, redo: bool, redo_stale: bool) -> None:
     """In a process of its own, which can import only one stack."""
     path, wanted = stack_matrix.path_of(stack), {each.id for each in STACK_SCENARIOS}
     stored = {} if redo else matrix.read_results(path)
-    kept = {name: row for name, row in stored.items() if name in wanted and not matrix.is_failure(row)}
+    usable = wanted - {*matrix.stale_rows(stored)} if redo_stale else wanted
+    kept = {name: row for name, row in stored.items() if name in usable and not matrix.is_failure(row)}
     matrix.write_results(path, kept)
     if len(kept) < len(wanted):
         start = time.monotonic()
@@ -49,6 +51,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("stacks", nargs="*", type=find_stack)
     parser.add_argument("--redo", action="store_true", help="measure stored results again")
+    parser.add_argument("--redo-stale", action="store_true", help="measure again those that are from other code")
     parser.add_argument("--jobs", type=int, default=2, help="stacks at a time")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -60,7 +63,7 @@ def main() -> int:
     for stack in stacks:  # one after another, as they share libraries
         install_stack(stack)
     with ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(lambda stack: bring_up_to_date(stack, options.redo), stacks))
+        list(pool.map(lambda stack: bring_up_to_date(stack, options.redo, options.redo_stale), stacks))
     results, page = stack_matrix.read_all(), stack_matrix.PAGE
     manual = page.read_text(encoding="utf-8").partition(stack_matrix.MARK)[0]
     page.write_text(manual + stack_matrix.MARK + stack_matrix.render(results), encoding="utf-8")

@@ -50,6 +50,7 @@ def test_a_wrong_variable_spares_the_import_and_stops_the_engine():
     ],
     ids=lambda launcher: launcher.split()[0],
 )
+@pytest.mark.slow
 def test_launchers_activate_an_unchanged_script(launcher, tmp_path):
     done = run_command(*launcher.format(port=free_port()).split(), SCRIPT, cwd=tmp_path, DS_GRADFIX="1", **CPU)
     assert done.returncode == 0, done.stderr

@@ -43,6 +43,7 @@ def most_reversed_order():
     return tuple(order)
 
 
+@pytest.mark.slow
 def test_no_other_order_matters(release):
     def work(case):
         plan.PATCHES = most_reversed_order()

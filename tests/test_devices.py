@@ -41,6 +41,7 @@ def train_on_pretend_gpu(case, plant=None):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_no_tensor_is_on_the_wrong_device(name):
     assert on_ranks(train_on_pretend_gpu, CASES[name], ranks=CASES[name].ranks) == []
 

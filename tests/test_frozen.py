@@ -77,6 +77,7 @@ def torch_optimizer(name, **options):
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
 @pytest.mark.parametrize("frozen", [range(4), range(2, 5)], ids=["from-the-start", "later"])
+@pytest.mark.slow
 def test_stepping_around_a_large_frozen_part_gives_the_bits_of_copying_it(name, frozen):
     make = torch_optimizer(name, **ELEMENTWISE[name])
     (history, weights, warnings), copied = (on_ranks(train_with_a_frozen_layer, make, n, frozen) for n in (0, 10**9))

@@ -22,6 +22,7 @@ def job(tmp_path):
     return gpu.Job(gpu.JOBS[0].title, f"{path} -p no:cacheprovider")
 
 
+@pytest.mark.slow
 def test_a_part_ends_in_time_and_the_next_goes_on_behind_the_test_that_hung(job, tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "PART", 15)
     monkeypatch.setattr(gpu, "LAST_START", 14)

@@ -68,6 +68,7 @@ def peaks_by_step(case, plugin, frozen_at_first):
 @pytest.mark.parametrize(
     "family", ["plain", "unfused", "bf16-optimizer", "zero1", "zero2", "zero2-offload", "zero3", "zero3-offload"]
 )
+@pytest.mark.slow
 def test_no_step_allocates_much_more_than_stocks(family, frozen_at_first):
     stock, patched = (on_ranks(peaks_by_step, FAMILIES[family], each, frozen_at_first, ranks=1) for each in (None, {}))
     assert max(stock) > (0 if frozen_at_first else 2 * BUDGET)
@@ -77,6 +78,7 @@ def test_no_step_allocates_much_more_than_stocks(family, frozen_at_first):
 
 @pytest.mark.any_release
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_no_tensor_outlives_its_step_without_the_collector(family):
     def work(plugin):
         import torch

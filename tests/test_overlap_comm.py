@@ -82,6 +82,7 @@ def test_no_race_is_left_and_nothing_else_changes(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_no_race_is_left_with_two_backward_streams(name):
     found = check_streams(CASES[name], ON, TWO_STREAMS, schedules=1)
     assert problems(found) == []

@@ -42,6 +42,7 @@ def test_the_wheel_has_none_of_the_maintainers_tools(targets):
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git", "editable"])
+@pytest.mark.slow
 def test_install_activate_verify_and_uninstall(way, targets, tmp_path):
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)

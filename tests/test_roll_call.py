@@ -128,6 +128,7 @@ def test_settings_may_change_between_two_engines():
     assert run_ranks(work) == [3, 3]
 
 
+@pytest.mark.slow
 def test_a_restart_under_two_torchrun_agents(tmp_path):
     """An agent counts a restart only if its own worker has failed, so the two hosts' counts differ."""
     options = "--nnodes 2 --nproc_per_node 1 --max_restarts 1 --monitor_interval 0.2 --local_addr 127.0.0.1 "

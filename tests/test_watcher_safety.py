@@ -117,6 +117,7 @@ def test_losses_that_cannot_be_kept_turn_off_both_watchers_that_read_them(undist
 
 
 @pytest.mark.parametrize(("owner", "method"), [(owner, each) for owner, methods in FAULTS.items() for each in methods])
+@pytest.mark.slow
 def test_a_watcher_that_fails_on_one_rank_says_so_once_and_steps_aside(owner, method, undisturbed):
     (weights, collectives, quiet), (_, its_collectives, (said,)) = run_ranks(
         train_eventfully, EVENTFUL, (owner, method)
