@@ -45,6 +45,8 @@ class Driver:
             own_step=self.is_trainer and self.overrides("training_step"),
             count_is_lost=counts.config_has_none and asked > 1 and (self.is_trainer or counts.of_accelerator == asked),
         )
+        # 4.46.0 and 4.46.1 count the labels too, but mean accelerate to divide.
+        self._trusts_count_of_labels = self.facts.stack.meets("transformers>=4.46.2")
 
     @property
     def trainer(self) -> Any:
@@ -87,8 +89,9 @@ class Driver:
 
     def has_averaged(self, loss: Any, engine: Engine) -> bool:
         """Whether this loss is already its share of the window's mean, and would not be divided under DDP."""
-        # Where Trainer counts the labels, a count that it gives to accelerate as well is its own fault.
-        divides_anyway = self.counts.by_script > 1 and self.items_in_window is None
+        # Where Trainer goes by the count of labels, a count that it gives to accelerate as well is its own fault.
+        goes_by_labels = self.items_in_window is not None and self._trusts_count_of_labels
+        divides_anyway = self.counts.by_script > 1 and not goes_by_labels
         if divides_anyway or engine.accumulation_steps == 1:
             return False
         arguments = getattr(self.trainer, "args", None)
