@@ -10,6 +10,7 @@ import pytest
 from helpers import on_ranks, train
 
 import ds_gradfix
+from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay.case import Case
 
 
@@ -60,10 +61,64 @@ def test_as_a_tensor():
     with_norm(check)
 
 
+def through_accelerate(plugin):
+    import torch
+    from accelerate import Accelerator, utils
+
+    if plugin is not None:
+        ds_gradfix.apply(**plugin)
+    norm = train(Case(stage=2, steps=1)).engine.get_global_grad_norm()
+    accelerator, loss = Accelerator(cpu=True), torch.tensor(float(torch.distributed.get_rank()))
+    assert accelerator.num_processes == 2
+    results = [
+        accelerator.gather(norm),
+        accelerator.reduce(norm / 2, "sum"),
+        accelerator.pad_across_processes(norm),
+        utils.broadcast(norm),
+        accelerator.gather_for_metrics(norm),
+        accelerator.gather_for_metrics(input_data=norm),
+        *accelerator.gather_for_metrics((loss, norm)),
+        *accelerator.gather_for_metrics({"loss": loss, "norm": norm}).values(),
+        *utils.reduce({"norms": [norm]}, "mean")["norms"],
+    ]
+    return [each.tolist() for each in results]
+
+
+def test_the_collectives_of_accelerate_give_what_they_give_on_stock():
+    stock, patched = (run_ranks(through_accelerate, plugin, ranks=2)[0] for plugin in (None, {"grad_norm": "pre_clip"}))
+    assert patched == [pytest.approx(each) for each in stock]
+
+
+def test_accelerate_still_gathers_a_list_of_numbers_as_objects():
+    def work():
+        from accelerate import Accelerator
+
+        ds_gradfix.apply()
+        norm, accelerator = train(Case(stage=2, steps=1)).engine.get_global_grad_norm(), Accelerator(cpu=True)
+        assert accelerator.gather_for_metrics([norm]) == [norm, norm]
+        assert accelerator.gather_for_metrics([{"norm": norm, "step": 1}]) == [{"norm": norm, "step": 1}] * 2
+        assert type(accelerator.gather_for_metrics([norm], use_gather_object=True)[0]) is float
+
+    run_ranks(work, ranks=2)
+
+
+def test_a_compiled_function_can_use_accelerate():
+    def work():
+        import torch
+        from accelerate.utils import convert_to_fp32
+
+        ds_gradfix.apply()
+        widen = torch.compile(lambda half: convert_to_fp32({"out": [half * 2]}), backend="eager", fullgraph=True)
+        assert widen(torch.ones(2).half())["out"][0].dtype == torch.float32
+
+    on_ranks(work)
+
+
 def test_code_that_takes_only_a_real_tensor_gets_one_from_detach():
     def check(norm, value):
         from accelerate.utils import reduce
 
+        ds_gradfix.apply(disable=["accelerate-norm"])
         with pytest.raises(TypeError, match="ReportedNorm"):
             reduce(norm, "mean")
         assert reduce(norm.detach(), "mean").item() == pytest.approx(value)

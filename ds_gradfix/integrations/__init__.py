@@ -1,6 +1,6 @@
 """Hooks into other libraries. None of them imports its library."""
 
-from . import accelerate, driving, fairscale, lightning, openrlhf, plain_journal, transformers, yaml
+from . import accelerate, accelerate_norm, driving, fairscale, lightning, openrlhf, plain_journal, transformers, yaml
 from .integration import Integration
 
 __all__ = ["INTEGRATIONS", "INTEGRATION_NAMES", "Integration"]
@@ -17,5 +17,6 @@ INTEGRATIONS = (
     lightning.STANDALONE_LOGS,
     openrlhf.LOGS,
     plain_journal.JOURNAL,
+    accelerate_norm.NORM,
 )
 INTEGRATION_NAMES = tuple(each.name for each in INTEGRATIONS)
