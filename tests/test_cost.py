@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
-from helpers import build
+from helpers import build, on_ranks
 
+import ds_gradfix
+from ds_gradfix.compat import seams
 from ds_gradfix.compat.shadow import shadowed
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCH_NAMES
+from ds_gradfix.runtime.state import state_of
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay.case import Case
@@ -104,3 +107,25 @@ def test_only_reads_of_the_norm_are_added_without_zero(name, reads, release, on_
     more = added(FAMILIES[name], {"disable": set(PATCH_NAMES) - {"fp16-early-return"}} if no_step else None, on_device)
     assert max(more["collectives"], more["elements allocated"]) <= 0
     assert more["host syncs in a bare loop"] <= reads
+
+
+def test_watchers_stand_in_a_step_only_while_they_have_work():
+    def work():
+        ds_gradfix.apply(audit_every=8)
+        trainee = build(Case(2, "bf16", clip=CLIP))
+
+        def watchers_at(seam):
+            chain = state_of(trainee.engine).chains.get(seam, ())
+            return [context.owner for _, context in chain if context.owner[0].isupper()]
+
+        for number in range(1, 18):
+            if number > 4:
+                audit = ["Audit"] * (number % 8 == 0)
+                assert watchers_at(seams.INNER_STEP) == watchers_at(seams.ZERO_GRAD) == audit, number
+                assert watchers_at(seams.BACKWARD) == ["Spikes", "BadSteps", "Audit"]
+                assert not watchers_at(seams.FORWARD)
+            trainee.step(number - 1)
+        audit = ds_gradfix.last_audit(trainee.engine)
+        assert audit.step == 16 and audit.error is not None and not audit.findings
+
+    on_ranks(work)

@@ -36,11 +36,11 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
         ds_gradfix.unapply()
         ds_gradfix.apply(strict=True)
         idle = sum(map(operator.is_, stock, seam_functions()))
-        assert idle == sum(target.exists() for seam in SEAMS.values() if seam.per_parameter for target in seam.targets)
+        assert idle == sum(target.exists() for seam in SEAMS.values() if seam.on_demand for target in seam.targets)
         ds_gradfix.apply(enable="offload-accumulation")
         build(Case(stage=2, offload=True))
         patched = seam_functions()
-        assert sum(map(operator.is_, stock, patched)) == idle - 1
+        assert sum(map(operator.is_, stock, patched)) == idle - 2  # the two seams that this patch needs
         ds_gradfix.apply()
         assert seam_functions() == patched
         assert ds_gradfix.status().settings.strict

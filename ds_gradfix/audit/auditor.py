@@ -73,8 +73,6 @@ class Audit(Watcher):
             seams.BACKWARD.on(self._around_backward),
             seams.BACKWARD_EPILOGUE.on(self._around_end_of_backward),
             seams.REDUCE.on(self._around_end_of_backward),
-            seams.OUTPUT_GRADIENT.on(self._around_output_gradient),
-            seams.ZERO_GRAD.on(self._around_zero_grad),
             seams.SET_GRADIENT.on(self.observing(self._see_set_gradient)),
             seams.MODEL_STEP.on(self._around_step),
             seams.SAVE_CHECKPOINT.on(self._around_save),
@@ -82,14 +80,20 @@ class Audit(Watcher):
             seams.MICRO_BATCH.on(self._before_micro_batch),
             seams.LOOP_END.on(self._after_loop),
         ]
+        if self._audited is not None:
+            hooks += [
+                seams.OUTPUT_GRADIENT.on(self._around_output_gradient),
+                seams.ZERO_GRAD.on(self._around_zero_grad),
+            ]
         return hooks if self.settings.audit_every else ()
 
     def inner_hooks(self) -> Hooks:
         hooks = [
-            seams.INNER_STEP.on(self._around_inner_step),
             seams.REDUCE_BUCKET.on(self.observing(self._replicas.note_bucket)),
             seams.PARTITION_GRADS.on(self.observing(self._replicas.note_partitions)),
         ]
+        if self._audited is not None:
+            hooks.append(seams.INNER_STEP.on(self._around_inner_step))
         return hooks if self.settings.audit_every else ()
 
     def _before_micro_batch(self, call: Call, adapter: OptimizerAdapter) -> object:
@@ -101,9 +105,9 @@ class Audit(Watcher):
         return call.proceed()
 
     def _judge_stray_rate(self) -> Fault | None:
-        report = Report()
-        if (rate.LINK, Symptom.RATE) not in self._reported and rate.is_cut_off(self.adapter):
-            rate.judge_rate(self.adapter, self.names, report)
+        if not rate.is_cut_off(self.adapter) or (rate.LINK, Symptom.RATE) in self._reported:
+            return None
+        rate.judge_rate(self.adapter, self.names, report := Report())
         return next(iter(report.faults), None)
 
     def _speak_at_once(self, fault: Fault | None) -> None:
@@ -174,6 +178,7 @@ class Audit(Watcher):
             self._audited = AuditedStep(self.adapter, self.names(), self.attempt, previous, after_load=after_load)
             if self._mid_step:
                 self._audited.window.doubts.add(Doubt.INTERRUPTED)
+        self.renew_hooks()
 
     def _after_step(self, step: Step) -> None:
         audited, verdict, self._mid_step = self._audited, None, False

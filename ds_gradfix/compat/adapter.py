@@ -183,7 +183,7 @@ class OptimizerAdapter(ABC):
 
     def write_marks(self) -> list[int]:
         """For each of parameters(), a number that grows with every write in place, other than through `.data`."""
-        return [param._version for param in self.parameters()]
+        return [param._version for group in self.parameter_groups() for param in group]
 
     def edited_weight(self, piece: MasterSlice) -> Any:
         """Like weight_of(), after a script has written to the parameter."""
@@ -282,7 +282,8 @@ def _record(model_step: Call, adapter: OptimizerAdapter) -> object:
     step = adapter.step
     if step.phase is Phase.DONE:  # a subclass may have left the optimizer's step out
         adapter.history.add(step, adapter.engine.steps_skipped)
-        adapter.engine.write_to_monitors(adapter.history.logged_values())
+        if adapter.engine.has_monitors:
+            adapter.engine.write_to_monitors(adapter.history.logged_values())
         step.advance(Phase.RECORDED)
         adapter._renew_step()
     return result

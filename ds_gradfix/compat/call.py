@@ -99,7 +99,7 @@ class Named:
     name: str
     default: object = None
     optional: bool = False  # some supported releases lack it
-    leads: bool = False  # it is the first one, should a wrapper hide the signature
+    leads: bool = False  # it is the first one in every release, so a wrapper may hide the signature
 
     def __get__(self, call: Call, owner: object = None) -> Any:
         position = self._position(call)
@@ -115,10 +115,10 @@ class Named:
     def _position(self, call: Call) -> int | None:
         if self.name in call._kwargs or not call._args:
             return None
+        if self.leads:
+            return 0
         bound = isinstance(call._original, MethodType)
         names = positional_names(getattr(call._original, "__func__", call._original))[bound:]
-        if not names:
-            return 0 if self.leads else None
         return names.index(self.name) if self.name in names[: len(call._args)] else None
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from .. import messages
-from ..facts import Trait
+from ..facts import Run, Trait
 from .shadow import shadowed
 
 _numbers = itertools.count(1)
@@ -54,6 +54,15 @@ class Engine:
     def traits(self) -> set[Trait]:
         """Those seen so far. One that is added takes effect at the next forward, backward or step."""
         return self._seen.traits
+
+    def still_fits(self, run: Run) -> bool:
+        """Looks at the facts that a script can change while it trains. It is asked three times a step."""
+        raw = self.raw
+        return (
+            raw.gradient_accumulation_steps() == run.accumulation_steps
+            and (raw.gradient_clipping() > 0) == run.clipping
+            and len(self._seen.traits) == len(run.traits or ())  # they only grow
+        )
 
     def first_rates(self) -> tuple[float, ...]:
         """Of the optimizer's groups, as they were when this was first called."""
@@ -208,9 +217,14 @@ class Engine:
         """Sets what get_global_grad_norm() returns."""
         self.raw._global_grad_norm = norm
 
+    @property
+    def has_monitors(self) -> bool:
+        raw = self.raw
+        return raw.monitor.enabled and raw.global_rank == 0
+
     def write_to_monitors(self, values: Mapping[str, float]) -> None:
         raw = self.raw
-        if raw.monitor.enabled and raw.global_rank == 0:
+        if self.has_monitors:
             raw.monitor.write_events(
                 [(f"Train/Samples/{key}", value, raw.global_samples) for key, value in values.items()]
             )

@@ -88,12 +88,6 @@ def describe(adapter: OptimizerAdapter) -> Run:
     )
 
 
-def is_still_true(run: Run, engine: Engine) -> bool:
-    """Looks at the facts that a script can change while it trains."""
-    now = engine.accumulation_steps, engine.configured_clip_limit > 0, len(engine.traits)  # they only grow
-    return (run.accumulation_steps, run.clipping, len(run.traits or ())) == now
-
-
 def forward_variables(launcher: Any, prefix: str) -> None:
     """The multi-node launcher hands only variables with a listed prefix to the other hosts."""
     if prefix not in launcher.EXPORT_ENVS:

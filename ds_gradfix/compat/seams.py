@@ -82,10 +82,10 @@ class Seam(Generic[CallType, Adapter]):
     A seam on a function, and not on a method, is open only during an optimizer step.
     """
 
-    def __init__(self, call: type[CallType], *targets: Target, per_parameter: bool = False) -> None:
+    def __init__(self, call: type[CallType], *targets: Target, on_demand: bool = False) -> None:
         self.call, self.targets = call, targets
-        # Even an idle wrapper on such a seam shows in the iteration time. So it is wrapped once it has a hook.
-        self.per_parameter = per_parameter
+        # Even an idle wrapper shows in the iteration time. So such a seam is wrapped once a patch has a hook on it.
+        self.on_demand = on_demand
 
     @overload
     def on(self, function: Callable[[CallType, Adapter], object]) -> Hook: ...
@@ -124,7 +124,7 @@ OUTPUT_GRADIENT: Seam[calls.OutputGradient, OptimizerAdapter] = Seam(
     calls.OutputGradient, ENGINE.method("_backward_prologue_per_tensor", optional=True)
 )
 ADD_TO_FP32_SUM: Seam[calls.OfParameter, Bf16Adapter] = Seam(
-    calls.OfParameter, BF16.method("accumulate_hp_grads_and_remove_lp", optional=True), per_parameter=True
+    calls.OfParameter, BF16.method("accumulate_hp_grads_and_remove_lp", optional=True), on_demand=True
 )
 BACKWARD_EPILOGUE: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("_backward_epilogue", optional=True))
 
@@ -135,22 +135,29 @@ ALLREDUCE_EXPERTS: Seam[calls.AllreduceExperts, OptimizerAdapter] = Seam(
     calls.AllreduceExperts, ENGINE.method("_reduce_expert_gradients")
 )
 GRADIENT_TO_REDUCE: Seam[calls.OfParameter, Zero12Adapter] = Seam(
-    calls.OfParameter, ZERO12.method("get_gradient_for_reduction"), per_parameter=True
+    calls.OfParameter, ZERO12.method("get_gradient_for_reduction"), on_demand=True
 )
 ADD_TO_BUCKET: Seam[calls.OfParameter, Zero12Adapter] = Seam(
-    calls.OfParameter, ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"), per_parameter=True
+    calls.OfParameter, ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"), on_demand=True
 )
 REDUCE_BUCKET: Seam[calls.ReduceBucket, Zero12Adapter] = Seam(calls.ReduceBucket, ZERO12.method("reduce_ipg_grads"))
 REDUCE_SLICES: Seam[calls.ReduceSlices, Zero12Adapter] = Seam(
-    calls.ReduceSlices, ZERO12.method("allreduce_and_scatter", optional=True), ZERO12.method("allreduce_no_retain")
+    calls.ReduceSlices,
+    ZERO12.method("allreduce_and_scatter", optional=True),
+    ZERO12.method("allreduce_no_retain"),
+    on_demand=True,
 )
 KEEP_PARTITION: Seam[calls.OfParameter, Zero12Adapter] = Seam(
-    calls.OfParameter, ZERO12.method("copy_grads_in_partition"), per_parameter=True
+    calls.OfParameter, ZERO12.method("copy_grads_in_partition"), on_demand=True
 )
-REDUCE_EPILOGUE: Seam[Call, Zero12Adapter] = Seam(Call, ZERO12.method("independent_gradient_partition_epilogue"))
-CUT_PARTITION: Seam[calls.CutPartition, Zero12Adapter] = Seam(calls.CutPartition, ZERO12.method("get_flat_partition"))
+REDUCE_EPILOGUE: Seam[Call, Zero12Adapter] = Seam(
+    Call, ZERO12.method("independent_gradient_partition_epilogue"), on_demand=True
+)
+CUT_PARTITION: Seam[calls.CutPartition, Zero12Adapter] = Seam(
+    calls.CutPartition, ZERO12.method("get_flat_partition"), on_demand=True
+)
 ZERO3_ADD_TO_BUCKET: Seam[calls.OfParameter, Zero3Adapter] = Seam(
-    calls.OfParameter, ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"), per_parameter=True
+    calls.OfParameter, ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"), on_demand=True
 )
 PARTITION_GRADS: Seam[calls.Partition, Zero3Adapter] = Seam(calls.Partition, ZERO3.method("partition_grads"))
 SET_GRADIENT: Seam[calls.SetGradient, Zero3Adapter] = Seam(

@@ -61,7 +61,7 @@ class BadSteps(ProbingWatcher):
         return {Phase.VERDICT: self._after_verdict, Phase.RECORDED: self._after_step}
 
     def outer_hooks(self) -> Hooks:
-        return [seams.FORWARD.on(self.around_forward), seams.BACKWARD.on(self.observing(self._losses.keep))]
+        return [*super().outer_hooks(), seams.BACKWARD.on(self.observing(self._losses.keep))]
 
     def inner_hooks(self) -> Hooks:
         return [seams.UPDATE_SCALE.on(self._around_scale_update)]
@@ -102,6 +102,7 @@ class BadSteps(ProbingWatcher):
         elif self.probe is None:
             self.probe = NanTrace(self.adapter.engine.model, self.attempt, in_turn=not self.run.pipeline)
             self.probe.attach()
+            self.renew_hooks()
         else:
             self.probe.clear()
 

@@ -59,11 +59,8 @@ class DeadParameters(ProbingWatcher):
     def listeners(self) -> Mapping[Phase, Listener]:
         return {Phase.RECORDED: self._after_step}
 
-    def outer_hooks(self) -> Hooks:
-        return [seams.FORWARD.on(self.around_forward)]
-
     def inner_hooks(self) -> Hooks:
-        return [seams.INNER_STEP.on(self.observing(self._before_update, self._after_update))]
+        return [seams.INNER_STEP.on(self.observing(self._before_update, self._after_update))] if self._watching else ()
 
     def _before_update(self, step: Call) -> None:
         if not self._suspects:
@@ -101,6 +98,7 @@ class DeadParameters(ProbingWatcher):
             self._watching = bool(self.meet(self._take_stock))
             if not self._watching:
                 self.detach()
+                self.renew_hooks()
 
     def _take_stock(self) -> bool:
         """Returns whether to go on watching."""
@@ -136,6 +134,7 @@ class DeadParameters(ProbingWatcher):
         if silent:
             self.probe = GraphTrace(self.adapter.engine.model, self.attempt, silent)
             self.probe.attach()
+            self.renew_hooks()
 
     def _report_silent(self) -> None:
         """Afterwards, only those that have a gradient are still watched."""

@@ -20,10 +20,9 @@ class Handover(Watcher):
         self._has_had_backward = False
 
     def inner_hooks(self) -> Hooks:
-        hooks = [
-            seams.PREPARED.on(self.observing(self._compare_settings)),
-            seams.BACKWARD.on(self.observing(self._check_first_backward)),
-        ]
+        hooks = [seams.PREPARED.on(self.observing(self._compare_settings))]
+        if not self._has_had_backward:
+            hooks.append(seams.BACKWARD.on(self.observing(self._check_first_backward)))
         return hooks if self.adapter.driver is not None else ()
 
     def _compare_settings(self, prepared: Call) -> None:
@@ -42,8 +41,9 @@ class Handover(Watcher):
 
     def _check_first_backward(self, backward: Call) -> None:
         engine, driver = self.adapter.engine, self.adapter.driver
-        first, self._has_had_backward = not self._has_had_backward, True
-        if not first or driver is None or driver.is_trainer:
+        self._has_had_backward = True
+        self.renew_hooks()
+        if driver is None or driver.is_trainer:
             return
         if (steps := engine.accumulation_steps) > 1 and engine.at_boundary and not driver.has_used_accumulate:
             self.warn(

@@ -7,10 +7,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import Forward
 from ..compat.gradient_hook import GradientHook
 from ..compat.lazy import compile_check, torch
+from ..compat.seams import Hooks
 from .watcher import Watcher
 
 Attempt = Callable[..., Any]
@@ -108,7 +110,10 @@ def _reduce_without_probes(hooks: Any, protocol: int) -> Any:
 class ProbingWatcher(Watcher):
     probe: ModelProbe | None = None
 
-    def around_forward(self, forward: Forward, adapter: OptimizerAdapter) -> object:
+    def outer_hooks(self) -> Hooks:
+        return () if self.probe is None else [seams.FORWARD.on(self._around_forward)]
+
+    def _around_forward(self, forward: Forward, adapter: OptimizerAdapter) -> object:
         probe = self.probe
         if probe is None or not (probe.model.training and torch.is_grad_enabled()):
             return forward.proceed()
@@ -121,4 +126,5 @@ class ProbingWatcher(Watcher):
     def detach(self) -> None:
         if self.probe is not None:
             self.probe.remove()
-        self.probe = None
+            self.probe = None
+            self.renew_hooks()

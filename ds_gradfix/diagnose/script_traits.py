@@ -14,15 +14,14 @@ class ScriptTraits(Watcher):
     _has_seen_loss = False
 
     def outer_hooks(self) -> Hooks:
-        return [
-            seams.BACKWARD.on(self.observing(self._see_loss)),
-            seams.SET_GRADIENT.on(self.observing(self._see_edit)),
-        ]
+        hooks = [seams.SET_GRADIENT.on(self.observing(self._see_edit))]
+        return hooks if self._has_seen_loss else [*hooks, seams.BACKWARD.on(self.observing(self._see_loss))]
 
     def _see_loss(self, backward: Backward) -> None:
-        if not self._has_seen_loss and traits.may_be_tiled():
+        if traits.may_be_tiled():
             self.adapter.engine.traits.update(traits.of_loss(backward.loss))
         self._has_seen_loss = True
+        self.renew_hooks()
 
     def _see_edit(self, edit: SetGradient) -> None:
         engine = self.adapter.engine

@@ -37,6 +37,8 @@ class Watcher:
         self.adapter, self.run, self.settings = adapter, run, settings
         self._stopped = False  # on this rank
         self._stopped_everywhere = False
+        # A hook with nothing to do still costs time in every step. So one may be left out, and asked for again.
+        self.renew_hooks: Callable[[], None] = lambda: None
 
     def start(self) -> None:
         """Takes its first look at the model."""

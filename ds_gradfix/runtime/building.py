@@ -43,7 +43,7 @@ class Builder:
                 seams.MAKE_SCHEDULER: self._before_scheduler,
                 seams.OPTIMIZER_INIT: self._around_optimizer_init,
                 seams.FORWARD: self._around_forward,
-                seams.BACKWARD: self._following_facts,
+                seams.BACKWARD: self._around_backward,
                 seams.MODEL_STEP: self._around_model_step,
             },
         )
@@ -122,41 +122,44 @@ class Builder:
         self.installer.wrap(state.chains)
 
     def follow_facts(self, state: EngineState | None) -> None:
-        if state and state.run and state.adapter and not engines.is_still_true(state.run, state.adapter.engine):
+        if state and state.run and state.adapter and not state.adapter.engine.still_fits(state.run):
             earlier = state.decisions
             linking.make_plan(state, state.adapter)
             self.installer.wrap(state.chains)
             announcing.warn_of_unrepaired(state, earlier)
 
-    def _following_facts(self, original: Function, dispatch: Function) -> Function:
+    def _around_backward(self, original: Function, dispatch: Function) -> Function:
         @functools.wraps(original)
-        def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def backward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             self.follow_facts(state_of(raw))
             return dispatch(raw, *args, **kwargs)
 
-        return method
+        return backward
 
     def _around_forward(self, original: Function, dispatch: Function) -> Function:
         """A script may compile the whole engine, and the compiler must then see stock's forward alone."""
-        follow, is_compiling = self._following_facts(original, dispatch), compile_check()
+        is_compiling = compile_check()
 
         @functools.wraps(original)
         def forward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return (original if is_compiling() else follow)(raw, *args, **kwargs)
+            if is_compiling():
+                return original(raw, *args, **kwargs)
+            self.follow_facts(state_of(raw))
+            return dispatch(raw, *args, **kwargs)
 
         return forward
 
     def _around_model_step(self, original: Function, dispatch: Function) -> Function:
-        follow = self._following_facts(original, dispatch)
-
         @functools.wraps(original)
         def step(raw: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._replacements.live and not self._warned_of_stock_engine and state_of(raw) is None:
+            state = state_of(raw)
+            if state is None and self._replacements.live and not self._warned_of_stock_engine:
                 self._warned_of_stock_engine = True
                 messages.warn(
                     "This engine was built before ds_gradfix.apply(), so it stays stock. "
                     "Move apply() ahead of deepspeed.initialize(), or set DS_GRADFIX=1."
                 )
-            return follow(raw, *args, **kwargs)
+            self.follow_facts(state)
+            return dispatch(raw, *args, **kwargs)
 
         return step

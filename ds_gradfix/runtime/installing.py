@@ -22,7 +22,7 @@ class Installer:
         for target in (target for seam in SEAMS.values() for target in seam.targets):
             if not (target.optional or target.exists()):
                 raise AttributeError(target.path)
-        self.wrap(seam for seam in SEAMS.values() if not seam.per_parameter)
+        self.wrap(seam for seam in SEAMS.values() if not seam.on_demand)
 
     def wrap(self, seams: Iterable[Seam[Any, Any]]) -> None:
         for seam in seams:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -55,6 +56,7 @@ def start_training(state: EngineState) -> None:
     listeners: dict[Phase, list[Listener]] = defaultdict(list)
     for watcher in state.watchers:
         watcher.attempt(watcher.start)
+        watcher.renew_hooks = functools.partial(link, state)
         for phase, listener in watcher.listeners().items():
             listeners[phase].append(listener)
     may_skip = any(Job.SKIP in each.patch.does for each in state.decisions if each.state is State.ACTIVE)
@@ -77,6 +79,8 @@ def _recorders(state: EngineState) -> Iterator[Watcher]:
 def link(state: EngineState) -> None:
     adapter, run = state.adapter, state.run
     assert adapter is not None and run is not None
+    if not adapter.engine.exists:  # its watchers may be detached after it has gone
+        return
     state.chains = _chains_of(state, _outermost_first(state, adapter, run))
     adapter.muon_in_step = seams.MUON_UPDATE in state.chains
     for router in adapter.engine.routers:
