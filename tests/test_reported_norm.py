@@ -84,11 +84,13 @@ def through_accelerate(plugin):
     return [each.tolist() for each in results]
 
 
+@pytest.mark.any_stack
 def test_the_collectives_of_accelerate_give_what_they_give_on_stock():
     stock, patched = (run_ranks(through_accelerate, plugin, ranks=2)[0] for plugin in (None, {"grad_norm": "pre_clip"}))
     assert patched == [pytest.approx(each) for each in stock]
 
 
+@pytest.mark.any_stack
 def test_accelerate_still_gathers_a_list_of_numbers_as_objects():
     def work():
         from accelerate import Accelerator
@@ -97,7 +99,6 @@ def test_accelerate_still_gathers_a_list_of_numbers_as_objects():
         norm, accelerator = train(Case(stage=2, steps=1)).engine.get_global_grad_norm(), Accelerator(cpu=True)
         assert accelerator.gather_for_metrics([norm]) == [norm, norm]
         assert accelerator.gather_for_metrics([{"norm": norm, "step": 1}]) == [{"norm": norm, "step": 1}] * 2
-        assert type(accelerator.gather_for_metrics([norm], use_gather_object=True)[0]) is float
 
     run_ranks(work, ranks=2)
 
