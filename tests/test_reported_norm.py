@@ -98,6 +98,8 @@ def test_accelerate_still_gathers_a_list_of_numbers_as_objects():
         ds_gradfix.apply()
         norm, accelerator = train(Case(stage=2, steps=1)).engine.get_global_grad_norm(), Accelerator(cpu=True)
         assert accelerator.gather_for_metrics([norm]) == [norm, norm]
+        assert accelerator.gather_for_metrics([{"norm": norm}]) == [{"norm": norm}] * 2
+        assert accelerator.gather_for_metrics([[norm]]) == [[norm]] * 2
         assert accelerator.gather_for_metrics([{"norm": norm, "step": 1}]) == [{"norm": norm, "step": 1}] * 2
 
     run_ranks(work, ranks=2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from typing import Any
@@ -10,10 +11,22 @@ from ..compat.reported_norm import ReportedNorm
 from .integration import Function, Host, Integration
 
 
+def _as_numbers(data: Any) -> Any:
+    """Raises TypeError unless it holds nothing but norms."""
+    if type(data) is ReportedNorm:
+        return float(data)
+    if type(data) is dict:
+        return {key: _as_numbers(each) for key, each in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)(map(_as_numbers, data))
+    raise TypeError(type(data))
+
+
 def _for_metrics(data: Any) -> Any:
     """A list of numbers is gathered as objects. That must stay so for a script that takes the norm for a float."""
-    if type(data) in (list, tuple) and all(type(each) is ReportedNorm for each in data):
-        return type(data)(map(float, data))
+    if type(data) in (list, tuple):
+        with contextlib.suppress(TypeError):
+            return _as_numbers(data)
     return data.detach() if type(data) is ReportedNorm else data
 
 
