@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import math
+import os
 import pickle
 
 import pytest
@@ -61,7 +62,8 @@ def test_as_a_tensor():
     with_norm(check)
 
 
-def through_accelerate(plugin):
+def through_accelerate(plugin, debug):
+    os.environ["ACCELERATE_DEBUG_MODE"] = str(debug)
     import torch
     from accelerate import Accelerator, utils
 
@@ -69,10 +71,11 @@ def through_accelerate(plugin):
         ds_gradfix.apply(**plugin)
     norm = train(Case(stage=2, steps=1)).engine.get_global_grad_norm()
     accelerator, loss = Accelerator(cpu=True), torch.tensor(float(torch.distributed.get_rank()))
-    assert accelerator.num_processes == 2
+    assert accelerator.num_processes == 2 and accelerator.state.debug == debug
     results = [
         accelerator.gather(norm),
         accelerator.reduce(norm / 2, "sum"),
+        accelerator.gather(norm * (1 + accelerator.process_index)),
         accelerator.pad_across_processes(norm),
         utils.broadcast(norm),
         accelerator.gather_for_metrics(norm),
@@ -85,8 +88,10 @@ def through_accelerate(plugin):
 
 
 @pytest.mark.any_stack
-def test_the_collectives_of_accelerate_give_what_they_give_on_stock():
-    stock, patched = (run_ranks(through_accelerate, plugin, ranks=2)[0] for plugin in (None, {"grad_norm": "pre_clip"}))
+@pytest.mark.parametrize("debug", [False, True])
+def test_the_collectives_of_accelerate_give_what_they_give_on_stock(debug):
+    plugins = (None, {"grad_norm": "pre_clip"})
+    stock, patched = (run_ranks(through_accelerate, plugin, debug, ranks=2)[0] for plugin in plugins)
     assert patched == [pytest.approx(each) for each in stock]
 
 
@@ -108,11 +113,13 @@ def test_accelerate_still_gathers_a_list_of_numbers_as_objects():
 def test_a_compiled_function_can_use_accelerate():
     def work():
         import torch
-        from accelerate.utils import convert_to_fp32
+        from accelerate.utils import convert_to_fp32, find_device
 
         ds_gradfix.apply()
         widen = torch.compile(lambda half: convert_to_fp32({"out": [half * 2]}), backend="eager", fullgraph=True)
         assert widen(torch.ones(2).half())["out"][0].dtype == torch.float32
+        move = torch.compile(lambda data: data[1].to(find_device(data)) * 2, backend="eager", fullgraph=True)
+        assert move([1.0, torch.ones(2)]).tolist() == [2, 2]
 
     on_ranks(work)
 
