@@ -8,6 +8,7 @@ from harm.suite import SUITE
 from harm.verdict import HARMED, NO_YARDSTICK, RESCUED, judge
 
 from ds_gradfix.facts import within
+from ds_gradfix.verify.harness.ranks import run_ranks
 
 # Where stock cannot run a script, with or without its NaN step: the pinned releases, and a part of the error.
 STOCK_FAILS = {
@@ -50,6 +51,43 @@ def test_script(name, release):
 def test_random_script(seed, release):
     kind, detail, _ = judge(draw_script(seed, release))
     assert kind != HARMED, detail
+
+
+def unmoved_and_warnings(script, plugin):
+    from harm import training
+
+    training.switch_plugin(plugin)
+    with training.captured_messages() as messages:
+        run = training.Training(script)
+        before = [weight.clone() for weight in run.weights()]
+        run.train()
+    names = [name for name, _ in run.model.named_parameters()]
+    return {name for name, old, new in zip(names, before, run.weights()) if old.equal(new)}, messages
+
+
+def stock_and_patched(script):
+    return [
+        run_ranks(unmoved_and_warnings, script, plugin, ranks=script.ranks, seconds=120)[0]
+        for plugin in (None, verdict.PLUGIN)
+    ]
+
+
+@pytest.mark.harm
+def test_a_weight_with_new_data_is_named_only_where_stock_never_moves_it():
+    script = Script(stage=0, habits=("move_data",))
+    assert judge(script).kind != HARMED
+    (in_stock, _), (patched, messages) = stock_and_patched(script)
+    assert in_stock == patched <= {"layers.0.weight"}
+    assert any("differ from their masters" in text and "layers.0.weight" in text for text in messages) == bool(in_stock)
+
+
+@pytest.mark.harm
+def test_an_unused_weight_stands_still_under_nvme_offload():
+    script = Script(optimizer="sgd", stage=3, offload="nvme", ranks=1, habits=("spare_head",))
+    kind = judge(script).kind
+    (in_stock, _), (patched, _) = stock_and_patched(script)
+    assert patched == {"spare.weight", "spare.bias"}
+    assert kind == (verdict.SAME if in_stock == patched else verdict.REPAIRED)
 
 
 @pytest.mark.parametrize(

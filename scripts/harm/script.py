@@ -52,7 +52,13 @@ class Script:
         }
 
     def true_warnings(self) -> list[str]:
-        met = {f"Step {NAN_STEP + 1} was skipped": self.nan, "(flat-shards)": self.optimizer == "adafactor"}
+        # BF16_Optimizer goes on updating the flat buffer that the weight has left.
+        cut_off = "move_data" in self.habits and self.stage == 0 and self.precision == "bf16"
+        met = {
+            f"Step {NAN_STEP + 1} was skipped": self.nan,
+            "(flat-shards)": self.optimizer == "adafactor",
+            "these weights differ from their masters": cut_off,
+        }
         return [text for text, is_met in met.items() if is_met]
 
     def repairs(self) -> set[str]:
@@ -64,6 +70,7 @@ class Script:
             "init-step fp16-loss-scale fp16-early-return bf16-stage0 unreduced-gradients fp32-clip": True,
             "zero2-accumulation offload-accumulation gas-scaling": self.accumulation > 1,
             "frozen-params stale-gradients": freezes,
+            "stale-gradients": self.offload == "nvme" and "spare_head" in habits,  # swap buffers are shared
             "nonfinite-skip": self.nan and self.precision != "fp16",  # an optimizer that goes by signs survives it
             "sparse-gradients": self.model == "sparse",
         }

@@ -8,9 +8,11 @@ import tempfile
 import warnings
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
+from deepspeed.runtime.zero.partition_parameters import Init
 
 from ds_gradfix import status
 from ds_gradfix.verify.harness.plugin import Plugin, captured_messages, latest_audit, switch_plugin
@@ -33,6 +35,18 @@ class Result:
     not_judged: set[str]  # the links that some audit has left out
 
 
+def _zeroed_padding() -> Any:
+    """Older releases leave ZeRO-3's padding uninitialised, and Adafactor reads it: a run would be ruined by chance."""
+    partition = Init._partition_param
+
+    def partition_and_zero(self: Any, param: Any, *args: Any, **kwargs: Any) -> None:
+        partition(self, param, *args, **kwargs)
+        own = param.ds_tensor.data
+        own[max(0, param.ds_numel - torch.distributed.get_rank() * len(own)) :] = 0
+
+    return mock.patch.object(Init, "_partition_param", partition_and_zero)
+
+
 class Training:
     def __init__(self, script: Script) -> None:
         self.script, self.dtype, self.rank = script, DTYPES[script.precision], torch.distributed.get_rank()
@@ -46,7 +60,9 @@ class Training:
         self._at("on_parameters", params)
         self.optimizer = optimizers.build(script.optimizer, self.model, params)
         config = script.deepspeed_config(tempfile.mkdtemp(dir=self.folder))
-        self.engine = deepspeed.initialize(model=self._compiled_model(), optimizer=self.optimizer, config=config)[0]
+        model = self._compiled_model()
+        with _zeroed_padding():
+            self.engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)[0]
         if script.optimizer == "badam":
             self.optimizer.ds_optimizer = self.engine.optimizer
         self.forward = self.model if "call_model_directly" in script.habits else self.engine
@@ -86,7 +102,7 @@ class Training:
                 self.not_judged.update(record.not_judged)
 
     def weights(self) -> list[Any]:
-        """This rank's part, without ZeRO-3's padding, which is never initialised."""
+        """This rank's part, without ZeRO-3's padding."""
         return [
             param.ds_tensor[: max(0, param.ds_numel - self.rank * len(param.ds_tensor))]
             if hasattr(param, "ds_id")
