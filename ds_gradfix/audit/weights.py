@@ -7,6 +7,7 @@ from typing import Any
 
 from ..compat.adapter import MasterSlice, OptimizerAdapter
 from ..compat.lazy import torch
+from ..compat.rounding import USUAL_WEIGHT, slack_of, unrounded
 from ..compat.tensors import checksum, differs_once_rounded
 from ..diagnose.naming import grouped
 from ..facts import Symptom
@@ -17,7 +18,6 @@ from .record import Fault, Report
 
 LINK = "weights"
 _SUMMATION = 1e-5  # the fingerprints' own error
-_USUAL_WEIGHT = 0.01  # a nudge to a weight near 0 may be this large
 
 
 class WeightsLink:
@@ -49,7 +49,10 @@ class WeightsLink:
         differing, table = flags.numbers(), self.layout.zeros(2)
         for piece, weight in pairs:
             if differing[piece.param]:
-                ours, theirs = (fingerprint(each).cpu() for each in (piece.of(piece.master), weight))
+                master = piece.of(piece.master)
+                if but_for_rounding:
+                    weight = unrounded(weight, master, self.adapter.gathered_dtype(piece.param))
+                ours, theirs = (fingerprint(each).cpu() for each in (master, weight))
                 square = (ours - theirs)[:WIDTH].square().sum().nan_to_num(1.0).clamp(min=torch.finfo().tiny)
                 if but_for_rounding and square <= _left_by_undoing(weight, float(ours[WIDTH])):
                     continue
@@ -78,7 +81,7 @@ class WeightsLink:
 
 def _left_by_undoing(weight: Any, square: float) -> float:
     """The squared distance that rounding can leave when a script adds something and takes it off again, as SAM does."""
-    return max(2 * torch.finfo(weight.dtype).eps, _SUMMATION) ** 2 * max(square, weight.numel() * _USUAL_WEIGHT**2)
+    return max(slack_of(weight), _SUMMATION) ** 2 * max(square, weight.numel() * USUAL_WEIGHT**2)
 
 
 _MOMENTS = (

@@ -186,8 +186,12 @@ class OptimizerAdapter(ABC):
         return [param._version for group in self.parameter_groups() for param in group]
 
     def edited_weight(self, piece: MasterSlice) -> Any:
-        """Like weight_of(), after a script has written to the parameter."""
+        """Like weight_of(), after a script has written to the parameter. None if its edit cannot be made out."""
         return self.weight_of(piece)
+
+    def gathered_dtype(self, param: Any) -> Any:
+        """What the weight is rounded to on its way between the ranks."""
+        return param.dtype
 
     def partition_group(self, index: int) -> Any:
         """The ranks that share out the master of this index. Only for a partitioned family."""

@@ -7,9 +7,9 @@ from typing import Any
 
 from .adapter import OptimizerAdapter
 from .lazy import torch
+from .rounding import USUAL_WEIGHT, slack_of, unrounded
 
 _CHUNK = 2**20  # elements
-_USUAL_WEIGHT = 0.01  # a nudge to a weight near 0 may be this large
 
 
 def follow_weights(adapter: OptimizerAdapter, edited: Collection[Any] | None = None) -> bool:
@@ -25,7 +25,10 @@ def follow_weights(adapter: OptimizerAdapter, edited: Collection[Any] | None = N
         if edited is None or piece.param in edited:
             weight = adapter.weight_of(piece) if edited is None else adapter.edited_weight(piece)
             if weight is not None:
-                changed |= _follow(piece.of(piece.master), weight.detach(), but_for_rounding=edited is not None)
+                master = piece.of(piece.master)
+                if edited is not None:  # GatheredParameters writes a rounded copy back to the partition
+                    weight = unrounded(weight, master, adapter.gathered_dtype(piece.param))
+                changed |= _follow(master, weight.detach(), but_for_rounding=edited is not None)
     return changed
 
 
@@ -36,10 +39,10 @@ def _follow(master: Any, weight: Any, but_for_rounding: bool) -> bool:
         parts = zip(master.view(-1).split(_CHUNK), weight.view(-1).split(_CHUNK))
         return ((ours, theirs.to(ours.device)) for ours, theirs in parts)
 
-    slack = 2 * torch.finfo(weight.dtype).eps * but_for_rounding
+    slack = slack_of(weight) * but_for_rounding
 
     def differs(ours: Any, theirs: Any) -> bool:
-        return not torch.allclose(theirs, ours.to(theirs.dtype), slack, slack * _USUAL_WEIGHT, equal_nan=True)
+        return not torch.allclose(theirs, ours.to(theirs.dtype), slack, slack * USUAL_WEIGHT, equal_nan=True)
 
     if not any(differs(*pair) for pair in pairs()):
         return False

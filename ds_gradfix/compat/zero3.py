@@ -15,6 +15,7 @@ from . import parallel, seams
 from .adapter import MasterSlice
 from .calls import CombineNorms
 from .lazy import accelerator, dist, torch
+from .rounding import unrounded
 from .seams import ZERO3, Hooks
 from .shadow import shadowed
 from .zero import ZeroAdapter
@@ -66,10 +67,16 @@ class Zero3Adapter(ZeroAdapter):
 
     def edited_weight(self, piece: MasterSlice) -> Any:
         """A small parameter stays gathered between steps, so a script can write to it as it is."""
-        param = piece.param
+        if self.engine.raw.zero_quantized_weights():  # a gather's error would pass for an edit
+            return None
+        param, part = piece.param, self.weight_of(piece)
         if param.ds_status.name != "AVAILABLE" or param.numel() != param.ds_numel:
-            return self.weight_of(piece)
-        return param.detach().reshape(-1).narrow(0, piece.param_start, piece.length)
+            return part
+        gathered = param.detach().reshape(-1).narrow(0, piece.param_start, piece.length)
+        return gathered if part is None else unrounded(gathered, part, self.gathered_dtype(param))
+
+    def gathered_dtype(self, param: Any) -> Any:
+        return getattr(param, "comm_dtype", param.dtype)  # set by torch_autocast
 
     def partition_group(self, index: int) -> Any:
         return getattr(self.parameter_groups()[index][0], "ds_process_group", self.wrapper.dp_process_group)
