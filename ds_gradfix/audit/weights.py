@@ -7,7 +7,7 @@ from typing import Any
 
 from ..compat.adapter import MasterSlice, OptimizerAdapter
 from ..compat.lazy import torch
-from ..compat.rounding import USUAL_WEIGHT, slack_of, unrounded
+from ..compat.rounding import USUAL_WEIGHT, is_only_rounded, slack_of
 from ..compat.tensors import checksum, differs_once_rounded
 from ..diagnose.naming import grouped
 from ..facts import Symptom
@@ -50,8 +50,8 @@ class WeightsLink:
         for piece, weight in pairs:
             if differing[piece.param]:
                 master = piece.of(piece.master)
-                if but_for_rounding:
-                    weight = unrounded(weight, master, self.adapter.gathered_dtype(piece.param))
+                if but_for_rounding and is_only_rounded(weight, master, self.adapter.gathered_dtype(piece.param)):
+                    continue
                 ours, theirs = (fingerprint(each).cpu() for each in (master, weight))
                 square = (ours - theirs)[:WIDTH].square().sum().nan_to_num(1.0).clamp(min=torch.finfo().tiny)
                 if but_for_rounding and square <= _left_by_undoing(weight, float(ours[WIDTH])):

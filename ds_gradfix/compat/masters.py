@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from .adapter import OptimizerAdapter
-from .lazy import torch
-from .rounding import USUAL_WEIGHT, slack_of, unrounded
-
-_CHUNK = 2**20  # elements
+from .adapter import MasterSlice, OptimizerAdapter
+from .rounding import is_close, side_by_side, slack_of, unrounded
 
 
 def follow_weights(adapter: OptimizerAdapter, edited: Collection[Any] | None = None) -> bool:
@@ -23,28 +20,26 @@ def follow_weights(adapter: OptimizerAdapter, edited: Collection[Any] | None = N
         if piece.master is piece.param or not piece.length or adapter.is_on_disk(piece):
             continue
         if edited is None or piece.param in edited:
-            weight = adapter.weight_of(piece) if edited is None else adapter.edited_weight(piece)
-            if weight is not None:
-                master = piece.of(piece.master)
-                if edited is not None:  # GatheredParameters writes a rounded copy back to the partition
-                    weight = unrounded(weight, master, adapter.gathered_dtype(piece.param))
-                changed |= _follow(master, weight.detach(), but_for_rounding=edited is not None)
+            changed |= _follow(adapter, piece, is_edit=edited is not None)
     return changed
 
 
-def _follow(master: Any, weight: Any, but_for_rounding: bool) -> bool:
+def _follow(adapter: OptimizerAdapter, piece: MasterSlice, is_edit: bool) -> bool:
+    own = adapter.weight_of(piece)
+    weight = adapter.edited_weight(piece) if is_edit else own
+    if weight is None:
+        return False
+    dtype, slack = (adapter.gathered_dtype(piece.param), slack_of(weight)) if is_edit else (weight.dtype, 0.0)
+    # A gather rounds the rank's own part, and GatheredParameters can write that rounding back to it.
+    sources = [] if own is None or dtype == weight.dtype else [own]
+
     def pairs() -> Iterator[tuple[Any, Any]]:
-        if not (master.is_contiguous() and weight.is_contiguous()):
-            return iter([(master, weight.reshape(master.shape).to(master.device))])
-        parts = zip(master.view(-1).split(_CHUNK), weight.view(-1).split(_CHUNK))
-        return ((ours, theirs.to(ours.device)) for ours, theirs in parts)
+        for ours, theirs, *parts in side_by_side(piece.of(piece.master), weight, *sources):
+            for source in (*parts, ours):
+                theirs = unrounded(theirs, source, dtype)
+            yield ours, theirs
 
-    slack = slack_of(weight) * but_for_rounding
-
-    def differs(ours: Any, theirs: Any) -> bool:
-        return not torch.allclose(theirs, ours.to(theirs.dtype), slack, slack * USUAL_WEIGHT, equal_nan=True)
-
-    if not any(differs(*pair) for pair in pairs()):
+    if all(is_close(theirs, ours, slack).all() for ours, theirs in pairs()):
         return False
     for ours, theirs in pairs():
         ours.copy_(ours.where(ours.to(theirs.dtype) == theirs, theirs.to(ours.dtype)))

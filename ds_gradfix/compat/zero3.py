@@ -15,7 +15,6 @@ from . import parallel, seams
 from .adapter import MasterSlice
 from .calls import CombineNorms
 from .lazy import accelerator, dist, torch
-from .rounding import unrounded
 from .seams import ZERO3, Hooks
 from .shadow import shadowed
 from .zero import ZeroAdapter
@@ -69,11 +68,10 @@ class Zero3Adapter(ZeroAdapter):
         """A small parameter stays gathered between steps, so a script can write to it as it is."""
         if self.engine.raw.zero_quantized_weights():  # a gather's error would pass for an edit
             return None
-        param, part = piece.param, self.weight_of(piece)
+        param = piece.param
         if param.ds_status.name != "AVAILABLE" or param.numel() != param.ds_numel:
-            return part
-        gathered = param.detach().reshape(-1).narrow(0, piece.param_start, piece.length)
-        return gathered if part is None else unrounded(gathered, part, self.gathered_dtype(param))
+            return self.weight_of(piece)
+        return param.detach().reshape(-1).narrow(0, piece.param_start, piece.length)
 
     def gathered_dtype(self, param: Any) -> Any:
         return getattr(param, "comm_dtype", param.dtype)  # set by torch_autocast
