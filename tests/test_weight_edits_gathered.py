@@ -141,7 +141,7 @@ def test_an_edit_keeps_all_its_bits_under_autocast(directly):
     assert on_ranks(work) == {torch.tensor(FINE).item()}
 
 
-@needs_autocast
+@pytest.mark.skipif(within(installed_release(), "<0.17.5"), reason="stock cannot run it")
 def test_a_swap_before_two_forwards_under_autocast_gives_pytorchs_update():
     outcome = run_trial(Case(stage=3, steps=2, autocast="bf16", loss="twice", edit_at=1, edit="swap"), AUDITED)
     assert (outcome.verdict, outcome.warnings) == ("right", [])

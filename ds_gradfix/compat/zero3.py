@@ -74,7 +74,8 @@ class Zero3Adapter(ZeroAdapter):
         return param.detach().reshape(-1).narrow(0, piece.param_start, piece.length)
 
     def gathered_dtype(self, param: Any) -> Any:
-        return getattr(param, "comm_dtype", param.dtype)  # set by torch_autocast
+        """torch_autocast marks the parameter, up to 0.17.5 under the second name."""
+        return getattr(param, "comm_dtype", getattr(param, "autocast_dtype", param.dtype))
 
     def partition_group(self, index: int) -> Any:
         return getattr(self.parameter_groups()[index][0], "ds_process_group", self.wrapper.dp_process_group)
