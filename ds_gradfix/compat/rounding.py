@@ -39,5 +39,7 @@ def unrounded(weight: Any, source: Any, dtype: Any) -> Any:
 
 def is_only_rounded(weight: Any, master: Any, dtype: Any) -> bool:
     """Whether a gather in another dtype explains all of the difference."""
-    pairs, slack = side_by_side(master, weight), slack_of(weight)
-    return dtype != weight.dtype and all(is_close(unrounded(it, ours, dtype), ours, slack).all() for ours, it in pairs)
+    if dtype == weight.dtype:
+        return False
+    slack = slack_of(weight)
+    return all(is_close(unrounded(it, ours, dtype), ours, slack).all() for ours, it in side_by_side(master, weight))
