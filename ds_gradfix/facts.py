@@ -126,6 +126,7 @@ class Trait(Enum):
     TILED_COMPUTE = "the model uses TiledMLP or SequenceTiledCompute"
     TILED_LOSS = "the loss is a TiledFusedLogitsLoss"
     TOP_K_GATE = "DeepSpeed's MoE layers route a token to more than 2 experts, and drop tokens"
+    WEIGHT_EDIT = "the script writes to the weights"
     ZERO_INIT = "the model is built under zero.Init, as Trainer does for ZeRO-3"
 
 
@@ -201,6 +202,11 @@ class Run:
     @property
     def kind(self) -> OptimizerKind:
         return OptimizerKind.of(self.optimizer)
+
+    @property
+    def quantizes_weights(self) -> bool:
+        """As ZeRO++ does, for each gather."""
+        return self.family is Family.ZERO3 and bool(self.setting("zero_optimization.zero_quantized_weights"))
 
     @property
     def backwards_in_a_step(self) -> int:

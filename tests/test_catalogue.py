@@ -47,7 +47,7 @@ def test_each_pair_of_releases_and_condition_has_a_scenario():
     assert len(pairs) == sum(len(patch.affects) for patch in PATCHES)
     # These two do not show as a wrong update in one run. test_overlap_comm.py and test_onebit.py prove them.
     others = {("overlap-comm", "rewind"), ("onebit-variance", "unscaled checkpoint")}
-    others |= {("large-partition", ""), ("quantized-scale", "")}  # these need GPUs
+    others |= {("large-partition", ""), ("quantized-scale", ""), ("quantized-edits", "")}  # these need GPUs
     assert {(each.patch, each.proves) for each in (*SCENARIOS, *STACK_SCENARIOS)} == pairs - others
 
 

@@ -66,6 +66,16 @@ def test_a_real_defect_follows_release_and_config(check):
 
 
 @pytest.mark.parametrize(
+    ("stage", "quantized", "expected"),
+    [(3, True, {"quantized-edits": False}), (3, False, {"weight-edits": True}), (2, True, {"weight-edits": True})],
+)
+def test_no_repair_of_edits_is_claimed_for_quantized_weights(check, stage, quantized, expected):
+    report = check({"zero_optimization": {"stage": stage, "zero_quantized_weights": quantized}})
+    assert {each["name"]: each["repaired"] for each in report["defects"] if "-edits" in each["name"]} == expected
+    assert report["ok"]
+
+
+@pytest.mark.parametrize(
     ("changes", "needed", "condition"),
     [
         (AUTO, lambda run: run.family is Family.ZERO12, ""),

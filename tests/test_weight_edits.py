@@ -9,7 +9,7 @@ from helpers import all_warnings, build, on_ranks
 import ds_gradfix
 from ds_gradfix.compat.lazy import torch
 from ds_gradfix.runtime.state import state_of
-from ds_gradfix.verify.harness.plugin import AUDITED, switch_plugin
+from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
@@ -91,6 +91,21 @@ def test_a_write_through_data_is_named():
 
     (text,) = all_warnings(work)
     assert "the step has undone that" in text and "not through .data" in text
+
+
+def test_an_edit_stays_right_after_the_audit_has_named_another():
+    def work():
+        ds_gradfix.apply()
+        engine = probe.build(BF16, model := probe.make_model((4,)))
+        model.layers[0].weight.data.fill_(3)
+        with captured_messages() as warnings:
+            probe.train(engine, [1.0])
+            with torch.no_grad():
+                model.layers[0].weight.fill_(5)
+            probe.train(engine, [1.0])
+        return probe.read(engine).tolist(), len(warnings)
+
+    assert on_ranks(work) == ([4.0] * 4, 1)
 
 
 # On the newest releases the flat buffer of a single parameter is a view of it, so that each step counts as a write.

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 from helpers import on_ranks
 
+import ds_gradfix
 from ds_gradfix.compat.lazy import torch
 from ds_gradfix.facts import within
 from ds_gradfix.runtime.state import state_of
@@ -116,10 +117,25 @@ def test_an_edit_of_quantized_weights_stays_or_is_named():
             write(engine, lambda param: param.fill_(0.5))
             engine.backward(forward(engine) * 0)
             engine.step()
-        return set(masters(engine)) == {0.5}, any("the step has undone that" in text for text in warnings)
+        return set(masters(engine)) == {0.5}, any("it fits: quantized-edits." in text for text in warnings)
 
     has_stayed, is_named = on_ranks(work)  # the newest releases keep it by themselves
     assert has_stayed != is_named
+
+
+def test_quantized_weights_without_an_edit_get_no_warning_and_no_claim_of_a_repair():
+    def work():
+        switch_plugin({**AUDITED, "strict": True})
+        with captured_messages() as warnings, with_quantizer():
+            engine = build(**QUANTIZED)
+            for _ in range(2):
+                engine.backward(forward(engine))
+                engine.step()
+        return ds_gradfix.status(engine).patches, warnings
+
+    patches, warnings = on_ranks(work)
+    assert patches["weight-edits"].state == patches["quantized-edits"].state == "not needed for this config"
+    assert not warnings
 
 
 @needs_autocast

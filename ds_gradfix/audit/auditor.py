@@ -14,7 +14,7 @@ from ..compat.calls import Backward, InnerStep, Load, OutputGradient, Save, SetG
 from ..compat.seams import Hooks
 from ..diagnose.watcher import Watcher
 from ..errors import GradfixError
-from ..facts import Run, Symptom
+from ..facts import Run, Symptom, Trait
 from ..settings import Settings
 from ..step import Listener, Phase, Step
 from . import copies, norm, rate, update, wording
@@ -200,6 +200,8 @@ class Audit(Watcher):
 
     def _agree(self, number: int, moment: str, reports: Sequence[Report]) -> Verdict:
         faults = wording.distinct_faults(reports)
+        if any(fault.symptom is Symptom.EDIT for fault in faults):
+            self.adapter.engine.traits.add(Trait.WEIGHT_EDIT)
         findings = wording.make_findings(faults, moment, self.adapter, self.settings)
         own = wording.make_record(number, reports, findings), [fault.symptom for fault in faults]
         return self.exchange(parallel.from_first_rank, own)

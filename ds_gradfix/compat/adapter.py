@@ -186,7 +186,7 @@ class OptimizerAdapter(ABC):
         return [param._version for group in self.parameter_groups() for param in group]
 
     def edited_weight(self, piece: MasterSlice) -> Any:
-        """Like weight_of(), after a script has written to the parameter. None if its edit cannot be made out."""
+        """Like weight_of(), after a script has written to the parameter."""
         return self.weight_of(piece)
 
     def gathered_dtype(self, param: Any) -> Any:

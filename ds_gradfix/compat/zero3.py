@@ -66,8 +66,6 @@ class Zero3Adapter(ZeroAdapter):
 
     def edited_weight(self, piece: MasterSlice) -> Any:
         """A small parameter stays gathered between steps, so a script can write to it as it is."""
-        if self.engine.raw.zero_quantized_weights():  # a gather's error would pass for an edit
-            return None
         param = piece.param
         if param.ds_status.name != "AVAILABLE" or param.numel() != param.ds_numel:
             return self.weight_of(piece)

@@ -233,6 +233,14 @@ _PRECISION = (
         ),
         on_cpu=False,
     ),
+    _notice(
+        "quantized-edits",
+        "The next step undoes an edit of the weights, which the plugin cannot tell from a quantized gather's error.",
+        "Change the weights before initialize(), or turn zero_quantized_weights off.",
+        _on(">=0.12.3", "ZeRO-3 with zero_quantized_weights", lambda run: run.quantizes_weights, Trait.WEIGHT_EDIT),
+        symptoms=(Symptom.EDIT,),
+        on_cpu=False,
+    ),
 )
 
 _ZERO = (

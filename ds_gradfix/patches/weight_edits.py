@@ -62,8 +62,8 @@ PATCH = Patch(
     affects=(
         Affected(
             EVERY_RELEASE,
-            "ZeRO, fp16 or bf16",
-            lambda run: run.family is not Family.PLAIN,
+            "ZeRO, fp16 or bf16, without quantized gathers",  # their error would pass for an edit
+            lambda run: run.family is not Family.PLAIN and not run.quantizes_weights,
             [
                 seams.BUILT.on(note_renormalised),
                 seams.LOAD_CHECKPOINT.on(start_afresh),
