@@ -161,7 +161,7 @@ def passed(results: dict[str, Results]) -> list[str]:
 
 
 def _notice_row(patch: Patch) -> str:
-    unmeasured = "" if patch.on_cpu else " It needs GPUs, so its releases are not measured."
+    unmeasured = "" if patch.on_cpu else " It needs GPUs, so its releases are inferred from upstream, not measured."
     return f"| `{patch.name}` | {patch.summary}{unmeasured} | {_where(patch)} | {patch.workaround} |"
 
 
