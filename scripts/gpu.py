@@ -5,6 +5,7 @@ It goes on where the results file ends, and writes docs/gpu.md from a real run's
 examples:
   python scripts/gpu.py                 all of it
   python scripts/gpu.py --parts 1       the next part
+  python scripts/gpu.py --workers 5     five tests at a time, where a job can share the GPU
   python scripts/gpu.py --rehearse      on the CPU, with a few of the tests' twins and short benchmarks
   python scripts/gpu.py --parts 0       only write the page
 
@@ -24,6 +25,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +49,7 @@ class Job(NamedTuple):
     title: str
     arguments: str  # of pytest, or of Python for a benchmark
     in_rehearsal: str = ""
+    shares_gpu: bool = False  # its tests depend neither on timing nor on most of the GPU's memory
 
     @property
     def is_benchmark(self) -> bool:
@@ -54,16 +57,21 @@ class Job(NamedTuple):
 
 
 _SHORT = "--builds 1 --rounds 2"
+_ALONE = "test_forced_race or test_a_partition"
 JOBS = (
-    Job("The live audit with FusedAdam and CPU Adam", "tests/test_gpu.py -k test_the_audit"),
-    Job("Forced stream races", "tests/test_gpu.py -k test_forced_race"),
-    Job("Healthy runs keep their bits, and their counts", "tests/test_harmless.py tests/test_cost.py"),
+    Job("The live audit with FusedAdam and CPU Adam", "tests/test_gpu.py -k test_the_audit", shares_gpu=True),
+    Job("Forced stream races, and a huge partition", f"tests/test_gpu.py -k '{_ALONE}'"),
+    Job("Healthy runs keep their bits, and their counts", "tests/test_harmless.py tests/test_cost.py", shares_gpu=True),
     Job("Iteration time, ZeRO-2", "benchmarks/step_time.py --builds 2 --rounds 50", _SHORT),
-    Job("Every repair, red and green", "tests/test_scenarios.py"),
+    Job("Every repair, red and green", "tests/test_scenarios.py", shares_gpu=True),
     Job("Peak memory", "benchmarks/peak_memory.py", "--stages 2"),
     Job("Iteration time, ZeRO-3", "benchmarks/step_time.py --stage 3 --builds 2 --rounds 50", _SHORT),
-    Job("DeepSpeed's own Adam, Trainer, Lightning", "tests/test_gpu.py -k 'not (test_the_audit or test_forced_race)'"),
-    Job("The frameworks against DDP, and verify", "tests/test_stacks.py tests/test_verify_command.py"),
+    Job(
+        "DeepSpeed's own Adam, Trainer, Lightning",
+        f"tests/test_gpu.py -k 'not (test_the_audit or {_ALONE})'",
+        shares_gpu=True,
+    ),
+    Job("The frameworks against DDP", "tests/test_stacks.py", shares_gpu=True),
 )
 
 
@@ -88,20 +96,26 @@ def execute(arguments: list[str], seconds: float, **variables: str) -> tuple[int
         return code, output.read()
 
 
-def run_tests(job: Job, entry: dict[str, Any], start: float, rehearses: bool) -> None:
-    with tempfile.NamedTemporaryFile() as file:
-        log = Path(file.name)
+def run_tests(job: Job, entry: dict[str, Any], start: float, rehearses: bool, workers: int = 1) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        (log := Path(folder, "log")).touch()
         for test, result in entry["results"].items():
             gpu_log.log(log, test, **result)
         marks = "not gpu and not harm and not compiles" if rehearses else "gpu"
         command = ["-m", "pytest", "-q", "-p", gpu_log.__name__, "-m", marks, *shlex.split(job.arguments)]
         limits = {gpu_log.DEADLINE: str(start + LAST_START), gpu_log.MOST: str(_REHEARSED * rehearses)}
-        code, output = execute(command, start + PART - time.time(), **limits, **{gpu_log.LOG: file.name})
+
+        def work(_: int) -> tuple[int | None, str]:
+            return execute(command, start + PART - time.time(), **limits, **{gpu_log.LOG: str(log)})
+
+        with ThreadPoolExecutor(workers) as pool:
+            ends = list(pool.map(work, range(workers if job.shares_gpu else 1)))
         before, entry["results"] = len(entry["results"]), gpu_log.read_log(log)
-    goes_on = code == gpu_log.OUT_OF_TIME or (code is None and len(entry["results"]) > before)
-    entry["done"] = not goes_on
-    if entry["done"] and not (code in (0, 1, 5) and entry["results"]):  # 5: nothing was left to run
-        entry["results"]["pytest"] = {"outcome": "failed", "text": output[-2000:]}
+    codes = {code for code, _ in ends}
+    entry["done"] = not (gpu_log.OUT_OF_TIME in codes or (None in codes and len(entry["results"]) > before))
+    for code, output in ends if entry["done"] else ():
+        if not (code in (0, 1, 5) and entry["results"]):  # pytest exits with 5 if nothing was left to run.
+            entry["results"]["pytest"] = {"outcome": "failed", "text": output[-2000:]}
 
 
 def run_benchmark(job: Job, entry: dict[str, Any], start: float, rehearses: bool) -> None:
@@ -110,7 +124,7 @@ def run_benchmark(job: Job, entry: dict[str, Any], start: float, rehearses: bool
     entry.update(done=True, results={job.arguments: {"outcome": outcome, "text": output[-2000:]}})
 
 
-def run_part(results: Results, path: Path, jobs: tuple[Job, ...] = JOBS) -> bool:
+def run_part(results: Results, path: Path, jobs: tuple[Job, ...] = JOBS, workers: int = 1) -> bool:
     """Returns whether anything is left."""
     start = time.time()
     for job in jobs:
@@ -118,7 +132,10 @@ def run_part(results: Results, path: Path, jobs: tuple[Job, ...] = JOBS) -> bool
         while not entry["done"]:
             if time.time() - start > (_LAST_BENCHMARK_START if job.is_benchmark else LAST_START):
                 return True
-            (run_benchmark if job.is_benchmark else run_tests)(job, entry, start, results["rehearsal"])
+            if job.is_benchmark:
+                run_benchmark(job, entry, start, results["rehearsal"])
+            else:
+                run_tests(job, entry, start, results["rehearsal"], workers)
             path.write_text(json.dumps(results, indent=1), encoding="utf-8")
             print(f"{job.title}: {counts_of(entry)}", flush=True)
     return False
@@ -166,6 +183,7 @@ def stored_results(path: Path) -> Results | None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", type=int, metavar="N", help="stop after so many")
+    parser.add_argument("--workers", type=int, default=1, metavar="N", help="tests at a time; each takes three cores")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--results", type=Path, metavar="FILE", help=f"default: {RESULTS.relative_to(ROOT)}")
     options = parser.parse_args()
@@ -186,7 +204,7 @@ def main() -> int:
             parser.error(f"{path} is of other hardware, releases or code. Move it away, or give --results.")
         path.parent.mkdir(parents=True, exist_ok=True)
         for _ in itertools.islice(itertools.count(), options.parts):
-            if not run_part(results, path):
+            if not run_part(results, path, workers=max(1, options.workers)):
                 break
     if path == RESULTS:
         manual = PAGE.read_text(encoding="utf-8").partition(MARK)[0]

@@ -140,4 +140,5 @@ def test_a_partition_of_more_than_two_to_the_31_elements(gpus):
 @pytest.mark.gpu
 def test_lightning_with_its_own_strategy(gpus):
     """On the CPU, test_frameworks.py has to take out the strategy's check for CUDA."""
-    assert set(run_ranks(train_with_lightning, ranks=min(gpus, 2), seconds=300, on_device=True)) == {(1, True)}
+    ranks = run_ranks(train_with_lightning, ranks=min(gpus, 2), seconds=300, on_device=True)
+    assert {(skipped, finite) for skipped, finite, _ in ranks} == {(1, True)}

@@ -35,6 +35,16 @@ def test_a_part_ends_in_time_and_the_next_goes_on_behind_the_test_that_hung(job,
     assert [name.partition("::")[2] for name in gpu.failures(results)] == ["test_fails", "test_hangs"]
 
 
+def test_workers_run_each_test_once(tmp_path):
+    (path := tmp_path / "test_many.py").write_text(
+        "import pytest\n@pytest.mark.gpu\n@pytest.mark.parametrize('n', range(9))\n"
+        f"def test_it(n): open(f'{tmp_path}/{{n}}', 'x').close()\n"
+    )
+    entry = {"done": False, "results": {}}
+    gpu.run_tests(gpu.Job("many", f"{path} -p no:cacheprovider", shares_gpu=True), entry, time.time(), False, 2)
+    assert gpu.counts_of(entry) == "9 passed"
+
+
 def test_no_test_begins_after_the_deadline_and_a_broken_run_is_a_failure(job):
     entry = {"done": False, "results": {}}
     gpu.run_tests(job, entry, time.time() - gpu.LAST_START, False)

@@ -1,7 +1,11 @@
-"""A pytest plugin for scripts/gpu.py: it logs each outcome at once, leaves out what is logged, and stops in time."""
+"""A pytest plugin for scripts/gpu.py: it logs each outcome at once, leaves out what is logged, and stops in time.
+
+Several processes may share a log. Each test goes to the first that reaches it.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import time
@@ -33,11 +37,27 @@ def pytest_collection_modifyitems(items: list[Any]) -> None:
     items[:] = [item for item in items[: int(os.environ[MOST]) or None] if item.nodeid not in done]
 
 
-def pytest_runtest_logstart(nodeid: str) -> None:
-    if time.time() > float(os.environ[DEADLINE]):
-        pytest.exit("this part's time is up", OUT_OF_TIME)
-    _outcomes.clear()
-    log(Path(os.environ[LOG]), nodeid, "killed")
+def pytest_runtestloop(session: pytest.Session) -> bool:
+    if session.testsfailed:
+        raise session.Interrupted("the tests could not be collected")
+    path = Path(os.environ[LOG])
+    for item in session.items:
+        if time.time() > float(os.environ[DEADLINE]):
+            pytest.exit("this part's time is up", OUT_OF_TIME)
+        if _claim(path.parent, item.nodeid):
+            _outcomes.clear()
+            log(path, item.nodeid, "killed")
+            # The next test is not known yet. Naming the session keeps its fixtures, and with them the ranks.
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=session)
+    return True
+
+
+def _claim(folder: Path, test: str) -> bool:
+    try:
+        (folder / hashlib.sha256(test.encode()).hexdigest()).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 def pytest_runtest_logreport(report: Any) -> None:
