@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..compat import gradient_path
@@ -27,12 +27,12 @@ class AuditedStep:
         attempt: Callable[..., Any],
         previous: Any = None,
         first: bool = False,
-        after_load: bool = False,
+        stale: Collection[Any] = (),
     ) -> None:
         self.adapter = adapter
         self._names = _in_order_of_model(adapter.parameters(), names)
         self.layout = Layout(adapter.engine, self._names)
-        self.weights = WeightsLink(adapter, self.layout, after_load)
+        self.weights = WeightsLink(adapter, self.layout, stale)
         self.update = UpdateLink(adapter, self.layout)
         self.window = Window(adapter, self.layout, attempt, first)
         self.gradient = GradientLink(self.window, previous)
@@ -47,6 +47,7 @@ class AuditedStep:
         window.end()
         met = {
             Doubt.UNREDUCED: not engine.reduces_gradients,
+            Doubt.OWN_CLIPPING: self.adapter.has_own_clipping,
             Doubt.OWN_SCALE: gradient_path.scale_is_left_to_script(self.adapter),
             Doubt.OTHER_REDUCTION: gradient_path.has_other_reductions(engine),
         }
@@ -64,6 +65,8 @@ class AuditedStep:
 
     def judge(self, exchange: Exchange, step: Step, replicas: Replicas) -> Report:
         report = Report()
+        if step.was_cleaned:
+            self.window.doubts.add(Doubt.EDITED)
         self.layout.check_alike(exchange)
         self.gradient.judge(exchange, step, report)
         self.update.judge(exchange, step, report, self._frozen)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..errors import GradfixError
 from ..facts import Run, Symptom, Trait
 from ..settings import Settings
 from ..step import Listener, Phase, Step
-from . import copies, norm, rate, update, wording
+from . import copies, gradient, norm, rate, resume, update, weights, wording
 from .audited_step import AuditedStep
 from .framework import FrameworkLink
 from .record import AuditRecord, Fault, Report
@@ -43,11 +43,14 @@ class Audit(Watcher):
         self._carried: list[Report] = []  # from the build or a load, into the next step's record
         self._first_records: list[AuditRecord] = []
         self._mid_step = False  # a backward has run since the last step
+        self._paused = False  # The latest step was taken apart from the other replicas.
+        self._known: dict[int, str] = {}  # The parameters at the build, by id. One rank alone may add others.
         self._reported: set[tuple[str, Symptom]] = set()
 
     def start(self) -> None:
         if not self.settings.audit_every:
             return
+        self._known = {id(param): name for param, name in self.names().items()}
         if recipes.was_stepped_by_build(self.adapter):
             headline = "deepspeed.initialize() has taken an optimizer step."
             explanation = "It has decayed the weights, or put the optimizer's count of steps one ahead."
@@ -150,6 +153,10 @@ class Audit(Watcher):
 
     def _around_step(self, call: Call, adapter: OptimizerAdapter) -> object:
         audited = self._audited
+        if self._paused and adapter.coming_step_is_shared:
+            self._paused = False
+            self.attempt(self._prepare)
+            audited = self._audited
         if audited is None:
             self._speak_at_once(self.attempt(self._judge_stray_rate))
             return call.proceed()
@@ -172,24 +179,34 @@ class Audit(Watcher):
         self.attempt(audited.update.after_inner_step)
         return result
 
-    def _prepare(self, previous: Any = None, after_load: bool = False) -> None:
+    def _prepare(self, previous: Any = None, stale_after_load: Collection[Any] = ()) -> None:
         self.detach()
-        if self._schedule.is_due:
-            self._audited = AuditedStep(self.adapter, self.names(), self.attempt, previous, after_load=after_load)
+        if self._schedule.is_due and not self._paused:
+            self._audited = AuditedStep(self.adapter, self.names(), self.attempt, previous, stale=stale_after_load)
             if self._mid_step:
                 self._audited.window.doubts.add(Doubt.INTERRUPTED)
         self.renew_hooks()
 
     def _after_step(self, step: Step) -> None:
         audited, verdict, self._mid_step = self._audited, None, False
+        if not step.shared_number:
+            return self._pause(step)
         if self._schedule.is_due and not step.skipped:
             verdict = self.meet(lambda: self._judge_step(step))
-        self._schedule.note_step(step.number, step.skipped)
+        self._schedule.note_step(step.shared_number, step.skipped)
         if self._schedule.is_due or audited is not None:
             self.attempt(self._prepare, audited and audited.gradient.expected)
         if verdict is not None:
             self._speak(*verdict)
             self._count_towards_all_clear(verdict[0])
+
+    def _pause(self, step: Step) -> None:
+        """The other replicas may be anywhere, so nothing is compared, and the schedule stands still."""
+        was_due, self._paused = self._audited is not None, True
+        if was_due:
+            self.attempt(self._prepare)
+            not_judged = dict.fromkeys((gradient.LINK, update.LINK, "replicas"), Doubt.UNREDUCED.value)
+            self._speak(AuditRecord(step.number, None, [], (), not_judged), [])
 
     def _judge_step(self, step: Step) -> Verdict:
         assert self._audited is not None
@@ -210,25 +227,35 @@ class Audit(Watcher):
         folder = checkpoints.folder_of_save(save, adapter.engine)
         self._resume.forget(folder)
         result = save.proceed()
-        self.meet(lambda: self._resume.note_save(self.exchange, save, folder))
+        self.meet(lambda: self._resume.note_save(self.exchange, save, folder, self._saved_names()))
         return result
+
+    def _saved_names(self) -> dict[Any, str]:
+        names = set(self._known.values())
+        return {param: name for param, name in self.names().items() if id(param) in self._known or name in names}
 
     def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
-        limit = adapter.clip_limit
+        limit, masters = adapter.clip_limit, self.attempt(weights.master_checksums, adapter)
         result = load.proceed()
+        if (folder := checkpoints.folder_of_load(load, result)) is None:
+            return result
         self._framework.forget()
-        # With node-local storage, some ranks may find a checkpoint and others none.
-        verdict = self.meet(lambda: self._judge_load(load, checkpoints.folder_of_load(load, result), limit))
+        verdict = self.meet(lambda: self._judge_load(load, folder, limit))
         if verdict is not None:
             self._schedule.note_load()
-            self.attempt(self._prepare, None, True)
+        # A checkpoint may hold other weights than masters, such as an average. So only those that it has left count.
+        has_passed = verdict is not None and resume.LINK in verdict[0].passed
+        stale = None if has_passed else self.attempt(weights.left_by_load, adapter, masters)
+        self.attempt(self._prepare, None, stale or ())
+        if verdict is not None:
             self._speak(*verdict)
+        elif not adapter.ranks_are_together:
+            not_judged = {resume.LINK: "the ranks did not all load this checkpoint at the same time"}
+            self._speak(AuditRecord(adapter.engine.steps_taken, None, [], (), not_judged), [])
         return result
 
-    def _judge_load(self, load: Load, folder: Path | None, limit: float) -> Verdict | None:
-        if self.exchange(parallel.on_any_rank, folder is None) or folder is None:
-            return None
-        self._carried = [self._resume.judge(self.exchange, load, folder, limit)]
+    def _judge_load(self, load: Load, folder: Path, limit: float) -> Verdict:
+        self._carried = [self._resume.judge(self.exchange, load, folder, limit, self._saved_names())]
         step = self.adapter.engine.steps_taken
         return self._agree(step, f"the resume at step {step}", self._carried)
 

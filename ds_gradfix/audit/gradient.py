@@ -73,16 +73,16 @@ class GradientLink:
             window.backwards,
             round(math.log2(unit_roundoff(dtypes))),
             torch.float16 in dtypes,
-            window.has_bare_backward,
+            window.has_unknown_factor,
             *(each in window.doubts for each in Doubt),
             *(each in self._obstacles for each in Obstacle),
         ]
-        backwards, exponent, fp16, bare, *flags = exchange(parallel.max_over_replicas, own)
+        backwards, exponent, fp16, unknown, *flags = exchange(parallel.max_over_replicas, own)
         scale = gradient_path.smallest_scale(self.adapter, step) if fp16 else math.inf
         return (
             [each for each, flag in zip(Doubt, flags) if flag],
             [each for each, flag in zip(Obstacle, flags[len(Doubt) :]) if flag],
-            bool(bare),
+            bool(unknown),
             Tolerance(2.0**exponent, backwards, self.layout.ranks, scale),
         )
 
@@ -90,7 +90,7 @@ class GradientLink:
         """Every rank makes the same collectives, whatever it finds."""
         window, layout, adapter = self.window, self.layout, self.adapter
         window.add_up(step.loss_scale)
-        doubts, obstacles, bare, tolerance = self._agree(exchange, step)
+        doubts, obstacles, unknown_factor, tolerance = self._agree(exchange, step)
         norm = step.norms()[0]
         clip = 1.0 if norm is None or step.norm_is_bad else step.clip_factor(norm)
         share = clip * gradient_path.share_of_a_rank(adapter.engine)
@@ -146,8 +146,11 @@ class GradientLink:
             counted = layout.column(parallel.counts_here(adapter.engine, param) for param in layout.params)
             report.norm_tolerance = norm_tolerance(adapter, tolerance.roundoff)
             report.received_squares = float((received_norms.square() * counted).sum())
-            if bare:
-                report.not_judged[LINK] = "the factor on a loss that does not go through engine.backward() is unknown"
+            if unknown_factor:
+                report.not_judged[LINK] = (
+                    "the factor on the loss is unknown: it does not go through engine.backward(), "
+                    "or the script may have averaged it for Trainer"
+                )
         if not excused.all():
             report.error = float(errors[~excused].max())
         if wrong.any():

@@ -10,6 +10,7 @@ from typing import Any
 from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import Backward
 from ..compat.lazy import torch
+from .owed import owed_factors
 
 
 class LossFactor:
@@ -19,7 +20,7 @@ class LossFactor:
         self.has_loss = False
         self.dtype: Any = None
         self.uneven: set[Any] = set()  # parameters whose gradient is a sum of terms with different factors
-        self._asked = 1.0
+        self.owed: tuple[float, ...] = (1.0,)
         self._at_loss: Any = None
         self._handles: list[Any] = []
         self._at_outputs: Any = None
@@ -29,13 +30,10 @@ class LossFactor:
         self._usual_divisions = 0
 
     def see_loss(self, backward: Backward, adapter: OptimizerAdapter) -> None:
-        loss, engine, driver = backward.loss, adapter.engine, adapter.driver
+        loss = backward.loss
         if not (torch.is_tensor(loss) and loss.grad_fn is not None and loss.numel() == 1):
             return
-        divides = engine.division_override
-        if divides is None:  # under a framework, the loss is owed the weight that it would get without DeepSpeed
-            divides = backward.divides and not (driver and driver.has_averaged(loss, engine))
-        self._asked = 1 / engine.accumulation_steps if divides else 1
+        self.owed = owed_factors(backward, adapter)
         self._handles = _hook_ahead_of_all(loss, self._see_factor)
         self.has_loss, self.dtype, self._loss = True, loss.dtype, loss
 
@@ -87,7 +85,9 @@ class LossFactor:
         applied = at_loss if self.has_loss else loss_scale
         at_outputs = 1.0 if self._at_outputs is None else float(self._at_outputs)
         factors = (applied * at_outputs ** self._divisions.get(param, self._usual_divisions) for param in params)
-        return [self._asked / factor if factor else math.nan for factor in factors]
+        usual = applied * at_outputs**self._usual_divisions / loss_scale
+        owed = min(self.owed, key=lambda each: abs(each - usual) / each)
+        return [owed / factor if factor else math.nan for factor in factors]
 
 
 def _hook_ahead_of_all(loss: Any, see: Callable[[Any], None]) -> list[Any]:

@@ -44,7 +44,7 @@ def judge_rate(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]]
         reported = [rate for rate, group in zip(reported, its_groups) if id(group) in kept]
     its_groups = [group for group in its_groups if id(group) in kept]
     in_force = [group.get("lr") for group in groups]
-    if len(reported) != len(in_force) or any(rate is None for rate in (*reported, *in_force)):
+    if len(reported) != len(in_force) or any(each is None or callable(each) for each in (*reported, *in_force)):
         report.not_judged[LINK] = "the scheduler does not report a rate for each group"
         return
     differing = [

@@ -50,9 +50,8 @@ class Replicas:
         rows = [(*each, checksums.get(param, 0)) for param, each in zip(params, history)]
         differing = exchange(parallel.differ_among_replicas, params, rows, 3)
         # Each group of experts knows only of its own.
-        partial, reordered, unequal = (
-            layout.named(each.squeeze(1) > 0) for each in joined(exchange, *map(layout.marks, differing))
-        )
+        *marks, apart = joined(exchange, *map(layout.marks, differing), layout.zeros(1) + adapter.has_stepped_apart)
+        partial, reordered, unequal = (layout.named(each.squeeze(1) > 0) for each in marks)
         if names := partial or reordered:
             what = "on some ranks only" if partial else "in different orders on different ranks"
             advice = (
@@ -61,7 +60,9 @@ class Replicas:
             )
             headline = f"these parameters were reduced {what}: {grouped(names)}."
             report.faults.append(Fault("order", Symptom.ORDER, names, headline, advice))
-        if unequal:
-            advice = "Look for code that changes weights or gradients on some ranks only, or turns off the reduction."
+        if unequal and apart.any():
+            report.not_judged["replicas"] = "the replicas have taken steps with the reduction off"
+        elif unequal:
+            advice = "Look for code that changes weights or gradients on some ranks only."
             headline = f"these parameters differ between ranks: {grouped(unequal)}."
             report.faults.append(Fault("replicas", Symptom.REDUCTION, unequal, headline, advice))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from .. import messages
 from ..compat import checkpoints, engines
@@ -13,6 +14,7 @@ from ..compat.calls import Load, Save
 from ..compat.lazy import torch
 from ..diagnose.naming import grouped
 from ..facts import Symptom
+from ..interrupts import reraise_if_scripts
 from ..version import __version__
 from . import state_file
 from .fingerprints import WIDTH
@@ -20,7 +22,7 @@ from .layout import Exchange
 from .patterns import percent
 from .prediction import MOMENTS
 from .record import Fault, Report
-from .state import BUFFERS, MASTERS, WEIGHTS, Print, State, left_out, take_state
+from .state import BUFFERS, MASTERS, STATE_DICT, WEIGHTS, Print, State, has_own_state_dict, left_out, take_state
 
 LINK = "resume"
 _SUMMATION = 1e-5  # other layouts add the same numbers in another order
@@ -43,11 +45,16 @@ class ResumeLink:
     def forget(self, folder: Path) -> None:
         """Ahead of a save, so that an earlier file never stands beside a later checkpoint."""
         if messages.is_first_rank():
-            with suppress(OSError, ValueError):
+            try:
                 (folder / state_file.NAME).unlink()
+            except (OSError, ValueError) as error:
+                reraise_if_scripts(error)
 
-    def note_save(self, exchange: Exchange, save: Save, folder: Path) -> None:
-        state = take_state(exchange, self.adapter, with_frozen=not save.leaves_out_frozen)
+    def note_save(self, exchange: Exchange, save: Save, folder: Path, names: Mapping[Any, str]) -> None:
+        saved_names = {
+            param: name for param, name in names.items() if param.requires_grad or not save.leaves_out_frozen
+        }
+        state = take_state(exchange, self.adapter, saved_names)
         releases = {"ds_gradfix": __version__, "deepspeed": engines.running_release(), "torch": str(torch.__version__)}
         try:
             if messages.is_first_rank():
@@ -55,6 +62,7 @@ class ResumeLink:
                 saved = state_file.Saved(step, releases, state, left_out(self.adapter), save.settings.observe)
                 state_file.write(folder, saved)
         except OSError as error:
+            reraise_if_scripts(error)
             if not self._told_of_failed_write:
                 self._told_of_failed_write = True
                 self.adapter.engine.warn(
@@ -62,10 +70,12 @@ class ResumeLink:
                     "The checkpoint does not need it, but a resume from it will not be audited."
                 )
 
-    def judge(self, exchange: Exchange, load: Load, folder: Path, limit_before: float) -> Report:
+    def judge(
+        self, exchange: Exchange, load: Load, folder: Path, limit_before: float, names: Mapping[Any, str]
+    ) -> Report:
         """The first rank's report is the one that counts."""
         report, adapter = Report([LINK]), self.adapter
-        state = take_state(exchange, adapter)
+        state = take_state(exchange, adapter, names)
         if adapter.clip_limit not in (limit_before, adapter.engine.configured_clip_limit):
             headline = f"the load has changed the clip limit from {limit_before:g} to {adapter.clip_limit:g}."
             report.faults.append(Fault(LINK, Symptom.CLIP_LIMIT, [], headline, "The checkpoint overrules the config."))
@@ -81,8 +91,9 @@ class ResumeLink:
             report.not_judged[LINK] = "the script loads the weights with a function of its own"
         else:
             whole = checkpoints.is_whole(load, adapter.engine)
-            _compare(saved.state, state, whole, report)
-            if unseen := [kind for kind in saved.left_out if whole or kind == WEIGHTS]:
+            is_custom = STATE_DICT in saved.left_out or has_own_state_dict(adapter.engine.model)
+            _compare(saved.state, state, whole, is_custom, report)
+            if unseen := [kind for kind in saved.left_out if (whole or kind == WEIGHTS) and kind != STATE_DICT]:
                 report.not_judged.setdefault(LINK, f"not all of this has a fingerprint: {', '.join(unseen)}")
             if any(each.symptom is Symptom.RESUME for each in report.faults):
                 self._add_provenance(report, saved, folder)
@@ -108,16 +119,13 @@ def _error(saved: Print, loaded: Print | None) -> float:
     return 0.0 if distance <= allowed * size else distance / size
 
 
-def _compare(saved: State, loaded: State, whole: bool, report: Report) -> None:
+def _compare(saved: State, loaded: State, whole: bool, is_custom: bool, report: Report) -> None:
     errors: dict[str, dict[str, float]] = {what: {} for what in _CONSEQUENCES}
     weights, masters = saved.get(WEIGHTS, {}), saved.get(MASTERS, {})
     for what, kind in (("weights", WEIGHTS), ("buffers", BUFFERS)):
         for name, each in saved.get(kind, {}).items():
             if name in loaded[kind]:
-                sources = [
-                    each,
-                    *([masters[name]] if name in masters and loaded[kind][name].dtype != each.dtype else []),
-                ]
+                sources = [each, *([masters[name]] if name in masters else [])]
                 errors[what][name] = min(_error(source, loaded[kind][name]) for source in sources)
     for name, each in loaded[MASTERS].items():
         # Without the optimizer's state, the masters may start from the rounded weights.
@@ -135,6 +143,9 @@ def _compare(saved: State, loaded: State, whole: bool, report: Report) -> None:
     for what, by_name in errors.items():
         if off := {name: error for name, error in by_name.items() if error}:
             names = list(dict.fromkeys(name.partition("@")[0] for name in off))
+            if is_custom and what in ("weights", "buffers"):
+                report.not_judged[LINK] = f"the script has its own way to save or load the {what}: {grouped(names)}"
+                continue
             worst = max(off.values())
             extent = f", by up to {percent(worst)}" if math.isfinite(worst) else ""
             headline = f"the loaded {what} differ from the saved ones{extent}: {grouped(names)}."

@@ -10,13 +10,22 @@ from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter
 from ..compat.inner import is_per_element
 from ..compat.lazy import torch
+from ..compat.optimizers import is_scripts_own
 from ..facts import OptimizerKind
 from .fingerprints import WIDTH, Readings, can_read, fingerprint
 from .layout import Exchange, Layout, joined
 from .prediction import MOMENTS
 
 WEIGHTS, MASTERS, BUFFERS = "weights", "masters", "buffers"
+STATE_DICT = "state_dict"
 KINDS = (WEIGHTS, MASTERS, *MOMENTS, BUFFERS)
+_STATE_HOOKS = (
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
 _DTYPES = ("float32", "float16", "bfloat16")  # by their fineness; any other is as fine as the fingerprint
 
 
@@ -29,10 +38,9 @@ State = dict[str, dict[str, Print]]  # by kind, and by name with any "@" for its
 _Part = tuple[Any, Any, int, bool]  # the parameter, values, their start, and whether all replicas have them
 
 
-def take_state(exchange: Exchange, adapter: OptimizerAdapter, with_frozen: bool = True) -> State:
+def take_state(exchange: Exchange, adapter: OptimizerAdapter, params: Mapping[Any, str]) -> State:
     """Only the first rank's is whole."""
     engine = adapter.engine
-    params = {param: name for name, param in engine.model.named_parameters() if with_frozen or param.requires_grad}
     layout = Layout(engine, params)
     layout.check_alike(exchange)
     tables = []
@@ -60,6 +68,8 @@ def left_out(adapter: OptimizerAdapter) -> list[str]:
     weights = (adapter.own_weight(param)[0] for param in adapter.engine.model.parameters())
     kinds = {WEIGHTS for each in weights if each is None or not can_read(each)}
     kinds.update(MASTERS for piece in adapter.master_slices if adapter.is_on_disk(piece))
+    if has_own_state_dict(adapter.engine.model):
+        kinds.add(STATE_DICT)
     for master in adapter.masters():
         for inner in adapter.inner_optimizers:
             for key, value in (getattr(inner, "state", {}).get(master) or {}).items():
@@ -67,6 +77,15 @@ def left_out(adapter: OptimizerAdapter) -> list[str]:
                 if not (is_count or (adapter.kind is OptimizerKind.ORDINARY and _is_moment(key, value, master))):
                     kinds.add(str(key))
     return sorted(kinds)
+
+
+def has_own_state_dict(model: Any) -> bool:
+    """The script may then save or load other values than the model's, or leave some out."""
+    return any(
+        any(vars(module).get(hooks) for hooks in _STATE_HOOKS)
+        or any(is_scripts_own(getattr(module, method)) for method in _STATE_METHODS)
+        for module in model.modules()
+    )
 
 
 def _is_moment(key: Any, value: Any, master: Any) -> bool:

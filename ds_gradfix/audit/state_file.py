@@ -6,12 +6,12 @@ import hashlib
 import json
 import math
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..compat import checkpoints
+from ..interrupts import reraise_if_scripts
 from .state import Print, State
 
 NAME = "ds_gradfix.json"
@@ -65,10 +65,12 @@ def may_be_stocks(folder: Path) -> bool:
 
 def path_for(folder: Path) -> Path:
     """A universal checkpoint has no file of its own, but the one that it was made from may lie beside it."""
-    with suppress(OSError):
+    try:
         if not (folder / NAME).exists():
             beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
             folder = checkpoints.source_of_universal(folder, beside) or folder
+    except OSError as error:
+        reraise_if_scripts(error)
     return folder / NAME
 
 
@@ -89,6 +91,8 @@ def read(folder: Path) -> Saved | None:
     except FileNotFoundError:
         return None
     except OSError as error:
+        reraise_if_scripts(error)
         raise Unusable(f"{path} cannot be read ({error.strerror})") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        reraise_if_scripts(error)
         raise Unusable(f"{path} is damaged ({type(error).__name__}: {error})") from None

@@ -10,6 +10,7 @@ from ..compat import recipes
 from ..compat.adapter import MasterSlice, OptimizerAdapter
 from ..compat.calls import InnerStep
 from ..compat.lazy import torch
+from ..compat.optimizers import has_librarys_step, rate_of
 from ..compat.recipes import Recipe
 from ..diagnose.naming import grouped
 from ..facts import Symptom
@@ -69,7 +70,7 @@ class UpdateLink:
             inner.state if recipe else {},
             places,
             recipe,
-            float(group.get("lr") or 0),
+            rate_of(group),
             float(group.get("weight_decay") or 0) if group.get("use_muon") else 0.0,
             recipes.steps_counted(inner, group, master) if recipe else 0,
             master.grad.detach().take(places).float() * (factor or 1),
@@ -114,7 +115,8 @@ class UpdateLink:
 
     def _faults_without_recipe(self, sums: dict[str, Any], step: Step) -> Iterator[Fault]:
         adapter, named = self.adapter, self.layout.named
-        if (names := named(sums["due"] > 0)) and not sums["moved"].any() and step.number > _QUIET_STEPS:
+        is_due = has_librarys_step(adapter.inner) and step.number > _QUIET_STEPS
+        if (names := named(sums["due"] > 0)) and not sums["moved"].any() and is_due:
             headline = f"no weight moved, although these have a gradient and a rate: {grouped(names)}."
             yield Fault(LINK, Symptom.UPDATE, names, headline)
         if adapter.kind.compresses and not self._was_stepped:  # for any other, the gradient link says so

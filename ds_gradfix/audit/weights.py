@@ -23,10 +23,11 @@ _SUMMATION = 1e-5  # the fingerprints' own error
 class WeightsLink:
     """Each rank looks at the part that it updates. The check of the replicas covers the rest."""
 
-    def __init__(self, adapter: OptimizerAdapter, layout: Layout, after_load: bool) -> None:
+    def __init__(self, adapter: OptimizerAdapter, layout: Layout, stale: Collection[Any]) -> None:
+        """`stale` are the parameters whose masters a load has just left as they were."""
         self.adapter, self.layout = adapter, layout
         self._unreadable: set[Any] = set()
-        self._stale = self._distances(after_load)
+        self._stale = self._distances(stale)
         self._edited = layout.zeros(2)
         self._checksums = self._take_checksums()
 
@@ -77,6 +78,16 @@ class WeightsLink:
                 extent = f", by up to {percent(error)}" if error < 100 else ""
                 headline = f"{moment}, these weights differ from their masters{extent}: {grouped(names)}."
                 report.faults.append(Fault(LINK, symptom, names, headline, explanation))
+
+
+def master_checksums(adapter: OptimizerAdapter) -> dict[Any, Any]:
+    pieces = (each for each in adapter.master_slices if each.master is not each.param and each.length)
+    readable = (each for each in pieces if not adapter.is_on_disk(each) and can_read(each.master))
+    return dict(Readings((each.param, checksum(each.of(each.master))) for each in readable).numbers())
+
+
+def left_by_load(adapter: OptimizerAdapter, checksums_before: dict[Any, Any] | None) -> set[Any]:
+    return {param for param, now in master_checksums(adapter).items() if (checksums_before or {}).get(param) == now}
 
 
 def _left_by_undoing(weight: Any, square: float) -> float:

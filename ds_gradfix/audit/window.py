@@ -31,6 +31,7 @@ class Doubt(Enum):
     BARE = "a backward went past the engine"
     INTERRUPTED = "the step was not seen whole"
     UNREDUCED = "the script has turned the reduction off"
+    OWN_CLIPPING = "the script has replaced DeepSpeed's clipping"
     OWN_SCALE = "the script sees to the scale of the gradients itself"
     OTHER_REDUCTION = "DeepSpeed also reduces gradients across tensor-parallel ranks, or stages them"
 
@@ -42,9 +43,10 @@ class Window:
         self.trainable: set[Any] = set()  # in any backward
         self.dtypes: set[Any] = set()
         self.backwards = 0
-        self.has_bare_backward = False
+        self.has_unknown_factor = False
         self.uneven: set[Any] = set()
         self._unseen: set[Any] = set()  # their gradients arrive past the taps
+        self._added_to: set[Any] = set()  # They already had a `.grad` when autograd's arrived.
         self.total = layout.zeros(WIDTH)
         # Of the parts: the sum of their norms and of their squares, and the largest square of a running sum.
         self.norms, self.squares, self.peak = (layout.zeros(1) for _ in range(3))
@@ -93,6 +95,8 @@ class Window:
                 self._close(keep_factor=True)
             if not self._open and not self._depth and self._edits:
                 self._edits.script_hands_back(self.has_begun)
+        if param.grad is not None:
+            self._added_to.add(param)
         self.dtypes.add(gradient.dtype)
         earlier, part = self._open.get(param), fingerprint(gradient)
         self._open[param] = part if earlier is None else earlier + part
@@ -153,7 +157,7 @@ class Window:
             return
         factor.finish(self.layout.row_of)
         self.trainable.update(self._open, (param for param in self.layout.row_of if param.requires_grad))
-        self.has_bare_backward |= not factor.has_loss and not self.adapter.engine.is_pipeline
+        self.has_unknown_factor |= len(factor.owed) > 1 or not (factor.has_loss or self.adapter.engine.is_pipeline)
         self._closed.append((Readings(self._open.items()), factor))
         self._open, self._factor = {}, factor if keep_factor else LossFactor()
         self.backwards += 1
@@ -190,4 +194,6 @@ class Window:
 
     def changed_by_script(self) -> set[Any]:
         hooked = filter(gradient_path.has_hook_after_accumulation, self.layout.row_of)
-        return {*self._unseen, *hooked, *(self._edits.edited() if self._edits else ())}
+        # A kernel that writes `.grad` itself hands autograd zeros, so that the hooks of the reduction still run.
+        written = (param for param in self._added_to if not self.squares[self.layout.row_of[param]])
+        return {*self._unseen, *self._taps.lost(), *written, *hooked, *(self._edits.edited() if self._edits else ())}

@@ -7,16 +7,21 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..facts import Family, Job, OptimizerKind
 from ..step import Gradient, History, Listener, Phase, Rule, Step
-from . import parallel, seams
+from . import checkpoints, parallel, rendezvous, seams
 from .call import Call
-from .calls import InnerStep, ScaleUpdate
+from .calls import InnerStep, Load, ScaleUpdate
 from .driver import preparing
 from .engine import Engine
+from .lazy import torch
+from .optimizers import is_scripts_own, rate_of
 from .seams import Hooks, Seam
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class MasterSlice(NamedTuple):
@@ -72,10 +77,18 @@ class OptimizerAdapter(ABC):
         self.jobs_disabled: Collection[Job] = ()
         self.muon_in_step = False  # the gradient stays a gradient until the inner step
         self.step = Step(self._final_gradients)
+        # Whether all ranks are known to be in the latest step, save or load. Only then may we add a collective.
+        self.ranks_are_together = False
+        self.shared_steps = 0
+        self.has_stepped_apart = False  # The replicas may then differ on purpose.
+        self._has_reduced = False
         self._master_slices: list[MasterSlice] = []
         self._sliced_masters: list[Any] = []
-        # The wrapper is about to replace these.
-        given = engine.user_optimizer
+        self._note_given_optimizer()
+
+    def _note_given_optimizer(self) -> None:
+        """A wrapper is about to replace its parameters and its state."""
+        given = self.engine.user_optimizer
         self.had_state_before_build = bool(getattr(given, "state", None))
         self._groups_given = [set(group["params"]) for group in given.param_groups]
 
@@ -207,7 +220,7 @@ class OptimizerAdapter(ABC):
 
     def learning_rates(self) -> dict[Any, float]:
         """By master, for the groups that the inner optimizer is about to step."""
-        return {master: float(group.get("lr") or 0) for _, group, master in self.stepped_masters()}
+        return {master: rate_of(group) for _, group, master in self.stepped_masters()}
 
     def received_gradients(self) -> list[Gradient]:
         """At the inner step: what the optimizer has been given, unscaled and clipped, for the groups that it steps."""
@@ -224,6 +237,9 @@ class OptimizerAdapter(ABC):
             self.step_seam.on(_begin_and_finish),
             seams.UPDATE_SCALE.on(_heed_overflow),
             seams.INNER_STEP.on(_update_unless_skipped),
+            seams.SAVE_CHECKPOINT.on(_save_together),
+            seams.LOAD_CHECKPOINT.on(_see_who_else_loads),
+            *([] if self.partitioned else [seams.ALLREDUCE.on(_note_reduction)]),
         ]
 
     def inner_hooks(self) -> Hooks:
@@ -231,13 +247,34 @@ class OptimizerAdapter(ABC):
         return [self.step_seam.on(_gradients_are_final)]
 
     @property
+    def coming_step_is_shared(self) -> bool:
+        """With the reduction off, a replica may take any number of steps of its own, as in local SGD."""
+        return self.partitioned or self._has_reduced or self.kind.compresses or not self.has_replicas
+
+    @property
     def has_rules(self) -> bool:
         return bool(self._rules)
+
+    @property
+    def verdict_is_pending(self) -> bool:
+        """Whether it is to come from inside the user's optimizer."""
+        return False
+
+    @property
+    def has_own_clipping(self) -> bool:
+        """Whether the script has replaced DeepSpeed's."""
+        clip = getattr(self.wrapper, "unscale_and_clip_grads", None)
+        return clip is not None and is_scripts_own(clip)
 
     @property
     def found_overflow(self) -> bool:
         """DeepSpeed's own finding in this step."""
         return bool(getattr(self.wrapper, "overflow", False))
+
+    def stocks_norm_tensor(self) -> Tensor | None:
+        """After a step: a tensor like the norm that stock would report, or None where that is no tensor."""
+        norm = self.engine.reported_norm
+        return norm if torch.is_tensor(norm) else None
 
     def decide(self, found_bad: bool = False) -> None:
         if self.step.phase < Phase.VERDICT:
@@ -260,16 +297,19 @@ class OptimizerAdapter(ABC):
         if self.step.phase > Phase.BACKWARD:  # a script has stepped the wrapper itself, or a step has raised
             self._renew_step()
         self.step.begin(self.engine.steps_taken + 1, self.clip_limit, self.loss_scale, self.scales_loss)
+        self.ranks_are_together, self._has_reduced = self.coming_step_is_shared, False
+        self.has_stepped_apart |= not self.ranks_are_together
+        self.step.shared_number = self.shared_steps + 1 if self.ranks_are_together else 0
         self.step.typical_norm, self.step.norm_is_shared = self.history.recent.typical, self._norm_is_shared()
         self.clear_verdict()
 
     def _norm_is_shared(self) -> bool:
         """With model parallelism or BF16_Optimizer, it takes the patches for that."""
         engine = self.engine
-        is_split = engine.is_pipeline or engine.raw.has_moe_layers or self.tensor_parallel or self.family is Family.BF16
+        is_split = engine.is_pipeline or engine.has_experts or self.tensor_parallel or self.family is Family.BF16
         if is_split and not (self.has_rules and {Job.EQUAL_NORMS, Job.WHOLE_NORM}.isdisjoint(self.jobs_disabled)):
             return False
-        return engine.reduces_gradients and not self.kind.compresses
+        return self.ranks_are_together and engine.reduces_gradients and not self.kind.compresses
 
     @abstractmethod
     def parameter_groups(self) -> list[list[Any]]: ...
@@ -285,11 +325,34 @@ def _record(model_step: Call, adapter: OptimizerAdapter) -> object:
     result = model_step.proceed()
     step = adapter.step
     if step.phase is Phase.DONE:  # a subclass may have left the optimizer's step out
+        adapter.shared_steps = step.shared_number or adapter.shared_steps
         adapter.history.add(step, adapter.engine.steps_skipped)
         if adapter.engine.has_monitors:
             adapter.engine.write_to_monitors(adapter.history.logged_values())
         step.advance(Phase.RECORDED)
         adapter._renew_step()
+    return result
+
+
+def _note_reduction(allreduce: Call, adapter: OptimizerAdapter) -> object:
+    adapter._has_reduced = True
+    return allreduce.proceed()
+
+
+def _save_together(save: Call, adapter: OptimizerAdapter) -> object:
+    adapter.ranks_are_together = True  # DeepSpeed has barriers in it.
+    return save.proceed()
+
+
+def _see_who_else_loads(load: Load, adapter: OptimizerAdapter) -> object:
+    """One rank may load alone, the ranks may take turns, and each may load another checkpoint or fail."""
+    engine, adapter.ranks_are_together = adapter.engine, False
+    with rendezvous.among(parallel.rank_count(engine)) as all_have:
+        result = load.proceed()
+        if (folder := checkpoints.folder_of_load(load, result)) is not None:
+            adapter.ranks_are_together = all_have(f"{folder} {engine.steps_taken} {checkpoints.is_whole(load, engine)}")
+    if adapter.ranks_are_together:
+        adapter.shared_steps = engine.steps_taken
     return result
 
 
@@ -319,5 +382,6 @@ def _heed_overflow(update: ScaleUpdate, adapter: OptimizerAdapter) -> object:
 
 def _update_unless_skipped(inner_step: InnerStep, adapter: OptimizerAdapter) -> object:
     """The one skip of a run without a wrapper. The wrappers do not come here in a skipped step."""
-    adapter.decide()
+    if not adapter.verdict_is_pending:
+        adapter.decide()
     return None if adapter.step.skipped else inner_step.proceed()

@@ -48,6 +48,14 @@ class Forward(Call):
     def inputs(self) -> object:
         return self._args, self._kwargs
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return self._kwargs
+
+    @keywords.setter
+    def keywords(self, keywords: dict[str, Any]) -> None:
+        self._kwargs = keywords
+
 
 class Route(Call):
     __slots__ = ()
@@ -131,6 +139,15 @@ class CombineNorms(Call):
 class Clip(Call):
     __slots__ = ()
     params = Named("parameters")
+
+
+class ZeroGrad(Call):
+    __slots__ = ()
+
+    @property
+    def is_engines(self) -> bool:
+        """The engine's only sets each `.grad` to None. The optimizer's also resets ZeRO's own sums."""
+        return self._original.__self__ is self._adapter.engine.raw  # type: ignore[attr-defined]
 
 
 class InnerStep(Call):

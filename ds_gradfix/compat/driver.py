@@ -5,13 +5,19 @@ from __future__ import annotations
 import sys
 import weakref
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..facts import Framework, Stack
 from .engine import Engine
-from .loss_graph import is_share_of_window
+from .optimizers import rate_of
 
-_TRAINER_MODULE = "transformers.trainer"
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.autograd.graph import Node
+
+TRAINER_MODULE = "transformers.trainer"
+LABEL_COUNT = "num_items_in_batch"
+_ASKED_BY_TRAINER = "ds_gradfix_asked_by_trainer"
 
 # Set while an Accelerator builds its engine.
 preparing: ContextVar[Driver | None] = ContextVar("ds_gradfix_preparing", default=None)
@@ -32,9 +38,10 @@ class Driver:
         self._trainer = weakref.ref(trainer) if trainer is not None else lambda: None
         self.counts = counts
         self.optimizer = optimizer  # the script's own, which accelerate may replace
-        self.first_rates = {float(group.get("lr") or 0) for group in getattr(optimizer, "param_groups", ())}
+        self.first_rates = {rate_of(group) for group in getattr(optimizer, "param_groups", ())}
         self.is_trainer = trainer is not None
-        self.items_in_window: Any = None  # the labels of all its micro-batches, where Trainer has counted them
+        self.label_count: Tensor | int | None = None  # of the whole window, where Trainer has counted
+        self.label_count_tensor: Tensor | None = None  # the model gets this in place of the count
         # A loop that has replaced Trainer's may never tell accelerate where its windows end.
         self._marks_windows = trainer is None or _is_trainers_own(trainer._inner_training_loop)
         asked = self._count_without_deepspeed()
@@ -46,7 +53,7 @@ class Driver:
             count_is_lost=counts.config_has_none and asked > 1 and (self.is_trainer or counts.of_accelerator == asked),
         )
         # 4.46.0 and 4.46.1 count the labels too, but mean accelerate to divide.
-        self._trusts_count_of_labels = self.facts.stack.meets("transformers>=4.46.2")
+        self.averages_loss = self.is_trainer and self.facts.stack.meets("transformers>=4.46.2")
 
     @property
     def trainer(self) -> Any:
@@ -87,18 +94,33 @@ class Driver:
         """A raw loop keeps its count to itself."""
         return None if self.trainer is None else int(self.trainer.state.global_step)
 
-    def has_averaged(self, loss: Any, engine: Engine) -> bool:
-        """Whether this loss is already its share of the window's mean, and would not be divided under DDP."""
-        # Where Trainer goes by the count of labels, a count that it gives to accelerate as well is its own fault.
-        goes_by_labels = self.items_in_window is not None and self._trusts_count_of_labels
-        divides_anyway = self.counts.by_script > 1 and not goes_by_labels
-        if divides_anyway or engine.accumulation_steps == 1:
-            return False
-        arguments = getattr(self.trainer, "args", None)
-        ranks = arguments.world_size if arguments and getattr(arguments, "average_tokens_across_devices", 0) else None
-        takes_count = self.items_in_window is not None and getattr(self.trainer, "model_accepts_loss_kwargs", False)
-        model_divides = takes_count and not self.overrides("compute_loss")
-        return is_share_of_window(loss, engine.accumulation_steps, self.items_in_window, ranks, model_divides)
+    @property
+    def ranks_in_label_count(self) -> int:
+        """Trainer multiplies the loss by this, since DeepSpeed takes the mean over the ranks."""
+        arguments = self.trainer.args
+        return int(arguments.world_size) if getattr(arguments, "average_tokens_across_devices", False) else 1
+
+    def with_label_count_tensor(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """For a call that is given Trainer's count."""
+        if self.label_count_tensor is None or arguments.get(LABEL_COUNT) is not self.label_count:
+            return arguments
+        return {**arguments, LABEL_COUNT: self.label_count_tensor}
+
+    @staticmethod
+    def note_computed_loss(loss: object, asked_by_trainer: bool) -> None:
+        """What compute_loss has returned, to Trainer's own training_step or to a subclass's."""
+        if (node := getattr(loss, "grad_fn", None)) is not None:
+            node.metadata[_ASKED_BY_TRAINER] = asked_by_trainer
+
+    @staticmethod
+    def is_computed_loss(node: Node) -> bool:
+        return _ASKED_BY_TRAINER in node.metadata
+
+    @staticmethod
+    def is_made_by_trainer(node: Node) -> bool:
+        """Whether Trainer's own training_step has applied this operation to what compute_loss returned."""
+        operands = (each for each, _ in node.next_functions if each is not None)
+        return _ASKED_BY_TRAINER not in node.metadata and any(each.metadata.get(_ASKED_BY_TRAINER) for each in operands)
 
     @property
     def scheduler(self) -> Any:
@@ -113,4 +135,4 @@ class Driver:
 
 
 def _is_trainers_own(method: Any) -> bool:
-    return getattr(method, "__module__", None) == _TRAINER_MODULE
+    return getattr(method, "__module__", None) == TRAINER_MODULE

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import messages
 from ..facts import Run, Trait
+from .optimizers import rate_of
 from .shadow import shadowed
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _numbers = itertools.count(1)
 _training: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -24,6 +28,8 @@ class _Seen:
 
     traits: set[Trait] = field(default_factory=set)
     first_rates: tuple[float, ...] | None = None
+    experts_on_another_stage: bool = False
+    assigned_optimizer: Callable[[], Any] = field(default_factory=lambda: lambda: None)
     warning_listeners: list[Callable[[str], object]] = field(default_factory=list)
 
 
@@ -69,7 +75,7 @@ class Engine:
         seen = self._seen
         if seen.first_rates is None:
             groups = getattr(self.user_optimizer, "param_groups", ())
-            seen.first_rates = tuple(float(group.get("lr") or 0) for group in groups)
+            seen.first_rates = tuple(map(rate_of, groups))
         return seen.first_rates
 
     def others(self) -> list[Engine]:
@@ -120,7 +126,18 @@ class Engine:
     @property
     def user_optimizer(self) -> Any:
         """None for an engine that only runs forward, such as a reference model under ZeRO-3."""
-        return vars(self.raw).get("basic_optimizer")
+        assigned = self._seen.assigned_optimizer()
+        return vars(self.raw).get("basic_optimizer") if assigned is None else assigned
+
+    @property
+    def optimizer(self) -> Any:
+        """What the engine steps: the user's, DeepSpeed's wrapper around that, or whatever a script has assigned."""
+        return vars(self.raw).get("optimizer")
+
+    def note_assigned_optimizer(self, optimizer: Any) -> None:
+        """The user's own, which DeepSpeed knows nothing of. None once DeepSpeed configures one again."""
+        self._seen.assigned_optimizer = weakref.ref(optimizer) if optimizer is not None else lambda: None
+        self._seen.first_rates = None
 
     @property
     def steps_taken(self) -> int:
@@ -143,6 +160,15 @@ class Engine:
     @property
     def pipeline_stage(self) -> int:
         return int(self.raw.stage_id)
+
+    @property
+    def has_experts(self) -> bool:
+        """DeepSpeed's MoE layers, on any pipeline stage."""
+        return bool(self.raw.has_moe_layers) or self._seen.experts_on_another_stage
+
+    def learn_of_other_stages(self, has_experts: bool, traits: Iterable[Trait]) -> None:
+        self._seen.experts_on_another_stage |= has_experts
+        self.traits.update(traits)
 
     @property
     def routers(self) -> list[Any]:
@@ -200,6 +226,11 @@ class Engine:
         """A script's standing wish on dividing the loss by the accumulation steps, which overrules each call's."""
         return self.raw.scale_wrt_gas
 
+    @property
+    def widens_loss(self) -> bool:
+        """Up to 0.18.2, backward() converts the loss to fp32 before it divides it, and returns that."""
+        return not hasattr(type(self.raw), "_backward_prologue_per_tensor")
+
     def without_division_override(self) -> AbstractContextManager[None]:
         return shadowed(self.raw, scale_wrt_gas=None)
 
@@ -213,8 +244,13 @@ class Engine:
         """DeepCompile reduces gradients in its own kernels, past the methods that we wrap."""
         return hasattr(type(self.raw), "is_deepcompile_enabled") and bool(self.raw.is_deepcompile_enabled())
 
-    def publish_norm(self, norm: float | None) -> None:
-        """Sets what get_global_grad_norm() returns."""
+    @property
+    def reported_norm(self) -> Tensor | float | None:
+        """What get_global_grad_norm() returns."""
+        return self.raw._global_grad_norm
+
+    @reported_norm.setter
+    def reported_norm(self, norm: Tensor | float | None) -> None:
         self.raw._global_grad_norm = norm
 
     @property

@@ -44,6 +44,14 @@ def adapter_for(engine: Engine, wrapper: Any = None) -> OptimizerAdapter | None:
     return kind(engine, wrapper) if kind else None
 
 
+def is_deepspeeds_wrapper(optimizer: Any) -> bool:
+    return any((kind.__module__, kind.__name__) in _ADAPTERS for kind in type(optimizer).__mro__)
+
+
+def user_optimizer_in(optimizer: Any) -> Any:
+    return optimizer.optimizer if is_deepspeeds_wrapper(optimizer) else optimizer
+
+
 def has_wrapper(engine: Engine) -> bool:
     return engine.raw.optimizer is not engine.user_optimizer
 
@@ -59,7 +67,7 @@ def describe(adapter: OptimizerAdapter) -> Run:
     weights, accumulation = (_PRECISIONS.get(str(dtype), "fp32") for dtype in engine.get_data_types())
     autocast = hasattr(type(engine), "torch_autocast_enabled") and engine.torch_autocast_enabled()
     offload = engine.zero_offload_optimizer()
-    name = type(engine.basic_optimizer).__name__.lower()
+    name = type(adapter.engine.user_optimizer).__name__.lower()
     return Run(
         release=running_release(),
         family=adapter.family,
@@ -77,7 +85,7 @@ def describe(adapter: OptimizerAdapter) -> Run:
         predivide=engine.gradient_predivide_factor() != 1,
         optimizer=MUON if muon.is_deepspeeds(adapter.engine.user_optimizer) else name.replace(MUON, f"other {MUON}"),
         pipeline=bool(engine.pipeline_parallelism),
-        moe=bool(engine.has_moe_layers),
+        moe=adapter.engine.has_experts,
         tensor_parallel=parallel.tensor_parallel_size(adapter.engine) > 1,
         sequence_parallel=vars(engine).get("sequence_parallel_size", 1) > 1,
         routed_experts=not engine.has_moe_layers and engine.world_size > 1 and any(routing.expert_lists(engine.module)),

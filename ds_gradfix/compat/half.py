@@ -80,7 +80,7 @@ class HalfAdapter(AbandoningAdapter):
 
     def _agreed_norm(self, scaled_norm: float) -> float:
         # Finite fp16 values cannot overflow the norm. bf16 ones can, on one rank alone if they are its own.
-        ranks_may_differ = self.engine.raw.has_moe_layers or not self.engine.reduces_gradients
+        ranks_may_differ = self.engine.has_experts or not self.engine.reduces_gradients
         if self.engine.raw.bfloat16_enabled() and ranks_may_differ:
             return math.inf if parallel.on_any_rank(self.engine, math.isinf(scaled_norm)) else scaled_norm
         return scaled_norm

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from ..step import Gradient
@@ -16,6 +17,36 @@ from .tensors import sum_of_squares
 
 # Above this, the sum of squares no longer fits in fp32.
 LARGEST_NORM = math.sqrt(3.4028234663852886e38)
+
+
+_pending_vote: ContextVar[Callable[[], None] | None] = ContextVar("ds_gradfix_pending_vote", default=None)
+
+
+@contextmanager
+def after_vote(vote: Callable[[], None]) -> Iterator[None]:
+    """Calls `vote` once: just before the block's first collective, or at its end if there is none.
+
+    A function here allocates all that it sends before that, so no rank can run out of memory between the two.
+    """
+    token = _pending_vote.set(vote)
+    try:
+        yield
+        _hold_vote()
+    finally:
+        _pending_vote.reset(token)
+
+
+def _hold_vote() -> None:
+    if (vote := _pending_vote.get()) is not None:
+        _pending_vote.set(None)
+        vote()
+
+
+def _all_reduce(values: Any, operation: str, group: Any) -> Any:
+    _hold_vote()
+    if dist.get_world_size(group) > 1 and values.numel():
+        dist.all_reduce(values, op=getattr(dist.ReduceOp, operation), group=group)
+    return values
 
 
 def _ask_mpu(engine: Engine, names: Sequence[str], default: Any) -> Any:
@@ -141,9 +172,18 @@ def spanning_groups(engine: Engine) -> list[Any]:
     return [group for group in spanning if group is not None and dist.get_world_size(group) > 1]
 
 
+def _groups_of_replica(engine: Engine) -> list[Any]:
+    return [group for group in spanning_groups(engine) if group is not data_parallel_group(engine)]
+
+
+def rank_count(engine: Engine) -> int:
+    """Of all that train this model."""
+    return math.prod(map(dist.get_world_size, spanning_groups(engine)))
+
+
 def reduce_everywhere(engine: Engine, values: Any, operation: str = "SUM") -> Any:
     for group in spanning_groups(engine):
-        dist.all_reduce(values, op=getattr(dist.ReduceOp, operation), group=group)
+        _all_reduce(values, operation, group)
     return values
 
 
@@ -153,10 +193,11 @@ def gather_everywhere(engine: Engine, item: Any) -> list[Any]:
 
 def gather_over_model(engine: Engine, item: Any) -> list[Any]:
     """From each pipeline stage and tensor-parallel rank of this replica."""
-    return _gather(item, [group for group in spanning_groups(engine) if group is not data_parallel_group(engine)])
+    return _gather(item, _groups_of_replica(engine))
 
 
 def _gather(item: Any, spanned: Sequence[Any]) -> list[Any]:
+    _hold_vote()
     items = [item]
     for group in spanned:
         gathered: list[Any] = [None] * dist.get_world_size(group)
@@ -166,6 +207,7 @@ def _gather(item: Any, spanned: Sequence[Any]) -> list[Any]:
 
 
 def _from_first(item: Any, spanned: Sequence[Any]) -> Any:
+    _hold_vote()
     holder = [item]
     for group in spanned:
         if dist.get_world_size(group) > 1:
@@ -181,12 +223,14 @@ def from_first_replica(engine: Engine, item: Any) -> Any:
     return _from_first(item, [data_parallel_group(engine)])
 
 
-def _reduced(table: Any, operation: str, group: Any) -> Any:
+def _to_send(table: Any) -> Any:
     """For a table on the host. It travels in fp32, which every accelerator has."""
-    sent = table.to(accelerator().current_device_name(), torch.float32, copy=True).contiguous()
-    if dist.get_world_size(group) > 1 and sent.numel():
-        dist.all_reduce(sent, op=getattr(dist.ReduceOp, operation), group=group)
-    return sent.cpu().to(table.dtype)
+    return table.to(accelerator().current_device_name(), torch.float32, copy=True).contiguous()
+
+
+def _reduced(table: Any, operation: str, group: Any) -> Any:
+    sent = _to_send(table)
+    return _all_reduce(sent, operation, group).cpu().to(table.dtype)
 
 
 def reduce_over_replicas(engine: Engine, table: Any, operation: str) -> Any:
@@ -195,21 +239,18 @@ def reduce_over_replicas(engine: Engine, table: Any, operation: str) -> Any:
 
 def sum_over_tied(engine: Engine, table: Any, row_of: Mapping[Any, int]) -> Any:
     """Adds up the rows of each tied weight over its stages, in place."""
-    for weight, group in tied_weights(engine).items():
-        row = table[row_of[weight]] if weight in row_of else table.new_zeros(table.shape[1])
-        row.copy_(_reduced(row, "SUM", group))
+    tied = tied_weights(engine)
+    rows = [table[row_of[weight]] if weight in row_of else table.new_zeros(table.shape[1]) for weight in tied]
+    sent = list(map(_to_send, rows))
+    sums = [_all_reduce(each, "SUM", group) for each, group in zip(sent, tied.values())]
+    for row, total in zip(rows, sums):
+        row.copy_(total)
     return table
-
-
-def _largest(values: Any, group: Any) -> Any:
-    if dist.get_world_size(group) > 1:
-        dist.all_reduce(values, op=dist.ReduceOp.MAX, group=group)
-    return values
 
 
 def max_over_replicas(engine: Engine, flags: Sequence[Any]) -> list[Any]:
     values = torch.tensor(flags, dtype=torch.int32, device=accelerator().current_device_name())
-    return _largest(values, data_parallel_group(engine)).tolist()
+    return _all_reduce(values, "MAX", data_parallel_group(engine)).tolist()
 
 
 def on_any_replica(engine: Engine, condition: bool) -> bool:
@@ -223,10 +264,12 @@ def differ_among_replicas(
     by_group: dict[Any, list[int]] = defaultdict(list)
     for index, param in enumerate(params):
         by_group[replica_group(engine, param)].append(index)
+    device = accelerator().current_device_name()
+    tables = [torch.tensor([rows[index] for index in indices], device=device) for indices in by_group.values()]
+    sent = [torch.stack([numbers, ~numbers]) for numbers in tables]
+    extremes = [_all_reduce(each, "MAX", group) for each, group in zip(sent, by_group)]
     differing: list[list[Any]] = [[] for _ in range(columns)]
-    for group, indices in by_group.items():
-        numbers = torch.tensor([rows[index] for index in indices], device=accelerator().current_device_name())
-        highest, inverted_lowest = _largest(torch.stack([numbers, ~numbers]), group)
+    for indices, (highest, inverted_lowest) in zip(by_group.values(), extremes):
         for row, column in (highest != ~inverted_lowest).nonzero().tolist():
             differing[column].append(params[indices[row]])
     return differing
@@ -260,6 +303,14 @@ def norm_of_squares(engine: Engine, shares: Iterable[Any]) -> float:
 
 def global_norm(engine: Engine, gradients: Iterable[Gradient]) -> float:
     return norm_of_squares(engine, [own_squares(engine, gradients)])
+
+
+def norm_of_replica(engine: Engine, gradients: Iterable[Gradient]) -> float:
+    """For gradients that were not reduced. The other replicas need not be in a step at all."""
+    total = own_squares(engine, gradients, partitioned=True).reshape(1)
+    for group in _groups_of_replica(engine):
+        _all_reduce(total, "SUM", group)
+    return combine_norms([math.sqrt(total.item())])
 
 
 def combine_norms(norms: Sequence[float]) -> float:

@@ -9,18 +9,32 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..facts import Family, is_tested
-from ..step import Gradient
+from ..step import Gradient, Phase
 from . import parallel, seams
 from .adapter import MasterSlice, OptimizerAdapter
 from .call import Call
-from .calls import Clip
+from .calls import Clip, InnerStep
+from .engine import Engine
 from .lazy import torch
-from .seams import Hooks
+from .optimizers import is_scripts_own
+from .seams import ENGINE, Hooks
 
 
 class PlainAdapter(OptimizerAdapter):
     family = Family.PLAIN
     step_seam = seams.MODEL_STEP
+
+    def __init__(self, engine: Engine, wrapper: Any) -> None:
+        super().__init__(engine, wrapper)
+        self._ids_at_build = set(map(id, engine.model.parameters()))
+        self._looks_again = False
+
+    def take_over(self, optimizer: Any) -> None:
+        """For an optimizer that the script has put in the place of the first."""
+        self.clear_verdict()
+        self.wrapper = optimizer
+        vars(self).pop("kind", None)
+        self._note_given_optimizer()
 
     @property
     def inner(self) -> Any:
@@ -48,7 +62,29 @@ class PlainAdapter(OptimizerAdapter):
     @property
     def clipping_gives_norm(self) -> bool:
         """Whether the engine's clipping will run, and find a norm that can be trusted."""
-        return self.clip_limit > 0 and self.engine.raw.mpu is None and not self.engine.raw.has_moe_layers
+        raw = self.engine.raw
+        return self._engine_clips and raw.mpu is None and not raw.has_moe_layers and _is_tested()
+
+    @property
+    def has_own_clipping(self) -> bool:
+        functions = (self.engine.raw.clip_fp32_gradients, sys.modules[ENGINE.module].clip_grad_norm_)
+        return any(map(is_scripts_own, functions))
+
+    @property
+    def _engine_clips(self) -> bool:
+        """All ranks then meet in its collective, even with the reduction off."""
+        return self.clip_limit > 0 and not self.has_own_clipping
+
+    def _norm_of(self, gradients: list[Gradient]) -> float:
+        norm_of = parallel.global_norm if self.ranks_are_together or self._engine_clips else parallel.norm_of_replica
+        return norm_of(self.engine, gradients)
+
+    def _is_final_only_in_optimizer(self) -> bool:
+        """Without the engine's clipping, a bad value stays where it is, and the script may yet take it out."""
+        step_is_hooked = getattr(type(self.inner).step, "hooked", False) and "_optimizer_step_pre_hooks" in vars(
+            self.inner
+        )
+        return self.has_rules and step_is_hooked and not (self._engine_clips or self.grad_scaler)
 
     def optimized_parameters(self) -> list[Any]:
         return self.masters()
@@ -76,12 +112,20 @@ class PlainAdapter(OptimizerAdapter):
         measure = seams.MODEL_STEP.on(_measure_unless_clipping_will, only=PlainAdapter)
         return [*super().inner_hooks(), measure, seams.PLAIN_CLIP.on(_take_norm_from_clipping)]
 
+    def outer_hooks(self) -> Hooks:
+        return [seams.INNER_STEP.on(_look_again, only=PlainAdapter), *super().outer_hooks()]
+
+    @property
+    def verdict_is_pending(self) -> bool:
+        return self._looks_again
+
     def _final_gradients(self) -> list[Gradient]:
         return [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
 
     def parameter_groups(self) -> list[list[Any]]:
-        # The engine clips all of the model, whatever the optimizer holds.
-        return [list(self.engine.model.parameters())]
+        """The engine clips all of the model, whatever the optimizer holds. One rank alone may add a frozen copy."""
+        known = self._ids_at_build
+        return [[param for param in self.engine.model.parameters() if param.requires_grad or id(param) in known]]
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
         for index, group in enumerate(self.inner.param_groups):
@@ -89,15 +133,55 @@ class PlainAdapter(OptimizerAdapter):
                 yield MasterSlice(param, index, param, 0, param.numel(), 0)
 
 
+class _Skipped(Exception):
+    """Leaves the optimizer's step before it has changed anything."""
+
+
+def _is_tested() -> bool:
+    """Only there is the engine's clipping known to take the stand-in of _with_alarm."""
+    return is_tested(sys.modules["deepspeed"].__version__)
+
+
 def _measure_unless_clipping_will(step: Call, adapter: PlainAdapter) -> object:
+    adapter._looks_again = False
     if not adapter.clipping_gives_norm:
-        adapter.reach_verdict(parallel.global_norm(adapter.engine, adapter.step.gradients()))
+        norm = adapter._norm_of(adapter.step.gradients())
+        adapter._looks_again = math.isinf(norm) and adapter._is_final_only_in_optimizer()
+        if not adapter._looks_again:
+            adapter.reach_verdict(norm)
     return step.proceed()
+
+
+def _look_again(inner_step: InnerStep, adapter: PlainAdapter) -> object:
+    """After the script's own hooks and wrappers, and only at the gradients that are about to be applied."""
+    if not adapter._looks_again:
+        return inner_step.proceed()
+
+    def judge(*call: object) -> None:
+        if adapter._looks_again:
+            adapter._looks_again = False
+            norm = adapter._norm_of([Gradient(each, each.grad) for each in adapter.masters() if each.grad is not None])
+            adapter.step.was_cleaned = math.isfinite(norm)
+            adapter.reach_verdict(norm)
+        if adapter.step.skipped:
+            raise _Skipped
+
+    try:
+        with adapter.inner.register_step_pre_hook(judge):
+            result = inner_step.proceed()
+    except _Skipped:
+        return None
+    if adapter._looks_again:  # A wrapper of the script's has made an update of its own, or none.
+        adapter._looks_again = False
+        adapter.step.advance(Phase.VERDICT)
+    return result
 
 
 def _take_norm_from_clipping(clip: Clip, adapter: PlainAdapter) -> object:
     step = adapter.step
-    if step.scaled_norm is None and is_tested(sys.modules["deepspeed"].__version__):
+    if step.scaled_norm is None and adapter.has_own_clipping:
+        return clip.proceed()
+    if step.scaled_norm is None:
         clip.params = _with_alarm(list(clip.params), lambda: adapter.reach_verdict(math.inf))
     norm = clip.proceed()
     if step.scaled_norm is None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any, Union
 
 from .adapter import OptimizerAdapter
 from .lazy import torch
+from .optimizers import stepping_class
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,8 @@ class Adam:
 Recipe = Union[Sgd, Adam]
 
 
-def _stepping_class(inner: Any) -> str:
-    """By the code that runs, so neither a subclass's own step nor one put on the instance is taken for it."""
-    step = inspect.unwrap(inner.step)
-    step = inspect.unwrap(getattr(step, "__func__", step))
-    library = str(getattr(step, "__module__", "")).partition(".")[0]
-    return f"{library}.{getattr(step, '__qualname__', '').removesuffix('.step')}"
-
-
 def recipe_of(inner: Any, group: dict[str, Any]) -> Recipe | None:
-    name = _stepping_class(inner)
+    name = stepping_class(inner)
     if name not in ("torch.SGD", "torch.Adam", "torch.AdamW", "deepspeed.FusedAdam", "deepspeed.DeepSpeedCPUAdam"):
         return None
     rate, decay, maximize = float(group["lr"]), float(group["weight_decay"]), bool(group.get("maximize"))
@@ -69,7 +61,7 @@ def is_predictable(inner: Any, master: Any) -> bool:
 
 
 def steps_counted(inner: Any, group: dict[str, Any], master: Any) -> int:
-    if _stepping_class(inner) != "deepspeed.FusedAdam":
+    if stepping_class(inner) != "deepspeed.FusedAdam":
         return int((inner.state.get(master) or {}).get("step", 0))
     last = next(each for each in reversed(group["params"]) if each.grad is not None)  # it counts on that alone
     return int((inner.state.get(last) or group).get("step", 0))

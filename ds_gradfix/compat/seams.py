@@ -98,8 +98,9 @@ class Seam(Generic[CallType, Adapter]):
         return Hook(self, function, only)
 
 
-# Building. The runtime looks at the first three, and of these only the optimizer's __init__ can take hooks.
+# Building. The runtime looks at the first four, and of these only the optimizer's __init__ can take hooks.
 ENGINE_INIT: Seam[Call, OptimizerAdapter] = Seam(Call, *_each((ENGINE, PIPELINE), "__init__"))
+MAKE_OPTIMIZER: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("_configure_optimizer"))
 MAKE_SCHEDULER: Seam[Call, OptimizerAdapter] = Seam(Call, ENGINE.method("_configure_lr_scheduler"))
 OPTIMIZER_INIT: Seam[calls.Build, OptimizerAdapter] = Seam(calls.Build, *_each(_WRAPPERS, "__init__"))
 INIT_STATES: Seam[Call, OptimizerAdapter] = Seam(
@@ -193,6 +194,6 @@ BF16_MOE_NORM: Seam[Call, Bf16Adapter] = Seam(Call, BF16.function("get_norm_with
 PLAIN_CLIP: Seam[calls.Clip, PlainAdapter] = Seam(calls.Clip, ENGINE.function("clip_grad_norm_"))
 # The user's own optimizer. It is wrapped on the instance, during a step.
 INNER_STEP: Seam[calls.InnerStep, OptimizerAdapter] = Seam(calls.InnerStep)
-ZERO_GRAD: Seam[Call, OptimizerAdapter] = Seam(Call, *_each((ENGINE, ZERO12, ZERO3), "zero_grad"))
+ZERO_GRAD: Seam[calls.ZeroGrad, OptimizerAdapter] = Seam(calls.ZeroGrad, *_each((ENGINE, ZERO12, ZERO3), "zero_grad"))
 
 SEAMS: dict[str, Seam[Any, Any]] = {name: seam for name, seam in globals().items() if isinstance(seam, Seam)}

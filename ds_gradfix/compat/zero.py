@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..facts import OptimizerKind
 from ..step import Gradient
@@ -16,10 +16,13 @@ from .adapter import MasterSlice, OptimizerAdapter, full_size
 from .call import Call
 from .calls import ScaleUpdate, Scan
 from .engine import Engine
-from .lazy import accelerator
+from .lazy import accelerator, torch
 from .seams import Hooks
 from .shadow import shadowed
 from .tensors import as_floats, sum_of_squares
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LARGE_TENSOR = 2**22  # 32 MiB in fp64
 
@@ -129,6 +132,18 @@ class ZeroAdapter(OptimizerAdapter):
         values = as_floats([*parts, *self._group_norms])
         marked = any(value < 0 for value in values)
         return parallel.combine_norms(values if marked else values[: len(parts)])
+
+    def stocks_norm_tensor(self) -> Tensor | None:
+        """Where the first steps are skipped by our rules alone, DeepSpeed still has the 0.0 that it starts with."""
+        stocks, step = super().stocks_norm_tensor(), self.step
+        if stocks is not None or not step.skipped or step.scales_loss or self.engine.reported_norm:
+            return stocks
+        norm = self._norm_result[0] if isinstance(self._norm_result, list) else self._norm_result
+        return norm if torch.is_tensor(norm) and not self.sums_norms_on_host else None
+
+    @property
+    def sums_norms_on_host(self) -> bool:
+        return False
 
     def discard_gradients(self, params: list[Any]) -> None:
         if self.offloads:

@@ -121,13 +121,17 @@ class Zero3Adapter(ZeroAdapter):
         """Inside, the CPU Adam kernel leaves writing the model's weights to a separate, later copy."""
         return shadowed(self.wrapper, _can_copy_back_from_cpu_adam=lambda *args, **kwargs: False)
 
+    @property
+    def sums_norms_on_host(self) -> bool:
+        """Up to 0.14.4."""
+        return "get_global_norm" in vars(sys.modules[ZERO3.module])
+
     def _read_norm(self) -> float:
-        """Up to 0.14.4 the step sums the groups' norms on the host. Then that read, ahead of its turn, serves both."""
-        total_of = vars(sys.modules[ZERO3.module]).get("get_global_norm")
-        if total_of is None or not all(map(torch.is_tensor, self._norm_result)):
+        """Where the step sums the groups' norms on the host, that read, ahead of its turn, serves both."""
+        if not self.sums_norms_on_host or not all(map(torch.is_tensor, self._norm_result)):
             return super()._read_norm()
         unmarked = [norm.masked_fill(norm < 0, math.inf) for norm in self._norm_result]
-        return parallel.combine_norms([total_of(unmarked)])
+        return parallel.combine_norms([sys.modules[ZERO3.module].get_global_norm(unmarked)])
 
     def inner_hooks(self) -> Hooks:
         return [*super().inner_hooks(), seams.ZERO3_TOTAL_NORM.on(_sum_once)]

@@ -23,6 +23,7 @@ from .probe import ProbingWatcher
 
 TRACED_STEPS = 200  # after the latest bad step; tracing slows a step down
 _FIRST_STEPS = 3
+_UNKNOWN_CAUSE = "The cause could not be looked for."
 
 
 class _Evidence(NamedTuple):
@@ -31,6 +32,10 @@ class _Evidence(NamedTuple):
     parameters: list[str]
     place: str | None
     traced: bool
+
+
+def _is_power_of_two(count: int) -> bool:
+    return count & (count - 1) == 0
 
 
 def _lone_bad_loss(step: Step, losses: Mapping[int, list[float]]) -> str:
@@ -55,6 +60,7 @@ class BadSteps(ProbingWatcher):
         self._trace_reported = self._lone_loss_reported = False
         self._lone_loss_reported_everywhere = False
         self._incidents = self._in_a_row = 0
+        self._lone_incidents = self._lone_in_a_row = 0  # in steps that this replica takes apart from the others
         self._deepspeed_gives_up = False
 
     def listeners(self) -> Mapping[Phase, Listener]:
@@ -84,6 +90,8 @@ class BadSteps(ProbingWatcher):
             return update_scale.proceed()
 
     def _after_step(self, step: Step) -> None:
+        if not step.shared_number:
+            return self._after_lone_step(step)
         try:
             if step.skipped and step.norm_is_bad:
                 self._count_skip(step)
@@ -95,6 +103,35 @@ class BadSteps(ProbingWatcher):
             if self._steps_to_trace >= 0:
                 self._steps_to_trace -= 1
                 self.attempt(self._renew_trace)
+
+    def _after_lone_step(self, step: Step) -> None:
+        """It touches no count by which the ranks decide to meet."""
+        adapter, rank = self.adapter, parallel.own_rank()
+        lowest = adapter.lowest_loss_scale
+        is_bad = step.skipped and step.norm_is_bad
+        is_incident = is_bad and (lowest is None or step.loss_scale <= lowest)
+        self._lone_in_a_row = self._lone_in_a_row + is_incident if is_bad else 0
+        self._lone_incidents += is_incident
+        stop = is_incident and self._has_to_stop(self._lone_in_a_row)
+        due = stop or (is_incident and _is_power_of_two(self._lone_incidents))
+        diagnosis = self.attempt(lambda: self._explain([self._own_evidence()])) if due else None
+        self._losses.clear()
+        if stop:
+            raise self._error(self._lone_in_a_row, diagnosis or _UNKNOWN_CAUSE)
+        if due:
+            self.warn_from_here(f"Step {step.number} was skipped on rank {rank}.\n  {diagnosis or _UNKNOWN_CAUSE}")
+
+    def _has_to_stop(self, in_a_row: int) -> bool:
+        """With skipping disabled, the run goes on or stops as stock's does."""
+        limit = self.settings.max_skipped_steps
+        return self.adapter.has_rules and limit > 0 and (in_a_row >= limit or self._deepspeed_gives_up)
+
+    def _error(self, in_a_row: int, diagnosis: str) -> GradfixError:
+        count = f"{in_a_row} steps in a row were" if in_a_row > 1 else "it was"
+        return GradfixError(
+            f"Training stops at step {self.adapter.engine.steps_taken}: {count} skipped.\n  {diagnosis}\n"
+            "  The weights are intact. To carry on regardless, set max_skipped_steps=0."
+        )
 
     def _renew_trace(self) -> None:
         if self._steps_to_trace < 0:
@@ -142,22 +179,16 @@ class BadSteps(ProbingWatcher):
 
         self._incidents += 1
         self._in_a_row += 1
-        limit = self.settings.max_skipped_steps
-        # With skipping disabled, the run goes on or stops as stock's does.
-        stop = adapter.has_rules and limit > 0 and (self._in_a_row >= limit or self._deepspeed_gives_up)
+        stop = self._has_to_stop(self._in_a_row)
         tracing = self._steps_to_trace >= 0
         # Reports thin out: the 1st, 2nd, 4th, 8th, ...
-        if stop or (tracing and not self._trace_reported) or self._incidents & (self._incidents - 1) == 0:
+        if stop or (tracing and not self._trace_reported) or _is_power_of_two(self._incidents):
             self._trace_reported = tracing
-            diagnosis = self.meet(self._diagnose) or "The cause could not be looked for."
+            diagnosis = self.meet(self._diagnose) or _UNKNOWN_CAUSE
             if lowest is not None and not falling:
                 diagnosis += f"\n  The loss scale is at its minimum of {lowest:g}, so it is not the cause."
             if stop:
-                count = f"{self._in_a_row} steps in a row were" if self._in_a_row > 1 else "it was"
-                raise GradfixError(
-                    f"Training stops at step {engine.steps_taken}: {count} skipped.\n  {diagnosis}\n"
-                    "  The weights are intact. To carry on regardless, set max_skipped_steps=0."
-                )
+                raise self._error(self._in_a_row, diagnosis)
             self.warn(
                 f"Step {engine.steps_taken} was skipped on all ranks ({engine.steps_skipped} so far).\n  {diagnosis}"
             )
@@ -165,12 +196,16 @@ class BadSteps(ProbingWatcher):
 
     def _diagnose(self) -> str:
         """The same text on every rank."""
+        return self._explain(sorted(self.exchange(parallel.gather_everywhere, self._own_evidence())))
+
+    def _own_evidence(self) -> _Evidence:
         names, trace = self.names(), self.probe
         culprits = [names[param] for param in self._culprits if param in names]
         traced = trace is not None and trace.forwards > 0
         place = trace.first_bad_place() if trace is not None and traced else None
-        own = _Evidence(parallel.own_rank(), self._losses.read(), culprits, place, traced)
-        evidence = sorted(self.exchange(parallel.gather_everywhere, own))
+        return _Evidence(parallel.own_rank(), self._losses.read(), culprits, place, traced)
+
+    def _explain(self, evidence: list[_Evidence]) -> str:
         losses = {each.rank: each.losses for each in evidence}
         facts, parameters = [], dict.fromkeys(name for each in evidence for name in each.parameters)
         if where := name_bad_micro_batches(losses):
@@ -188,8 +223,8 @@ class BadSteps(ProbingWatcher):
             facts.insert(0, f"It first appeared on {ranks}, in {first.place}.")
         elif all(each.traced for each in evidence):
             facts.append("No module produced it: look at the loss function, gradient hooks and the reduction's dtype.")
-        elif trace is not None:
+        elif self.probe is not None:
             facts.append("To have the module named, run the model uncompiled, and call it through the engine.")
-        else:
+        elif self.adapter.ranks_are_together:
             facts.append(f"If it recurs within {TRACED_STEPS} steps, the module that produces it will be named.")
         return "\n  ".join(facts)

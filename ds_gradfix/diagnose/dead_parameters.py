@@ -12,6 +12,7 @@ from ..compat import parallel, seams
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call
 from ..compat.lazy import torch
+from ..compat.optimizers import has_librarys_step
 from ..compat.seams import Hooks
 from ..compat.tensors import any_nonzero, as_floats, checksum
 from ..facts import Run
@@ -51,6 +52,7 @@ class DeadParameters(ProbingWatcher):
         self._rises: dict[Any, bool] = {}  # as this rank has seen it: unlike the other signs, it comes and goes
         self._before: list[tuple[MasterSlice, float, Any, Any, Any]] = []
         self._steps = self._applied = 0
+        self._some_have_moved = False
 
     def start(self) -> None:
         held = set(self.adapter.optimized_parameters())
@@ -63,7 +65,7 @@ class DeadParameters(ProbingWatcher):
         return [seams.INNER_STEP.on(self.observing(self._before_update, self._after_update))] if self._watching else ()
 
     def _before_update(self, step: Call) -> None:
-        if not self._suspects:
+        if not (self._suspects and self.adapter.ranks_are_together):
             return
         rates = self.adapter.learning_rates()
         self._before = [
@@ -92,7 +94,7 @@ class DeadParameters(ProbingWatcher):
             self._rates[piece.param] = rate
 
     def _after_step(self, step: Step) -> None:
-        if self._watching:
+        if self._watching and step.shared_number:
             self._steps += 1
             self._applied += not step.skipped
             self._watching = bool(self.meet(self._take_stock))
@@ -126,6 +128,7 @@ class DeadParameters(ProbingWatcher):
         rows = [[sign in self._signs[param] for sign in _Sign] + [not param.requires_grad] for param in self._suspects]
         for param, (*signs, frozen) in zip(list(self._suspects), self.exchange(parallel.max_over_replicas, rows)):
             self._signs[param] = {sign for sign in _Sign if signs[sign]}
+            self._some_have_moved |= _Sign.MOVED in self._signs[param]
             if frozen or {_Sign.GRADIENT, _Sign.MOVED} <= self._signs[param]:
                 del self._suspects[param], self._signs[param]
 
@@ -190,7 +193,15 @@ class DeadParameters(ProbingWatcher):
             "Either its kernel does nothing, or the update is lost in rounding."
         )
         names = [self._suspects.pop(param) for param in stuck]
+        # A schedule may hold one group back while the others learn, and a script's own optimizer may step seldom.
+        is_held_back = self._some_have_moved and (rate == 0 or self._is_scheduled())
+        if is_held_back if rate < _TELLING_RATE else not has_librarys_step(self.adapter.inner):
+            return
         self.warn_for_stage(f"Trainable, but no movement in {self._steps} steps: {grouped(names)}. {why}")
+
+    def _is_scheduled(self) -> bool:
+        has_torch_scheduler = any("initial_lr" in group for group in self.adapter.inner.param_groups)
+        return has_torch_scheduler or self.adapter.engine.scheduler is not None
 
     def _in_merged_adapter(self, name: str) -> bool:
         module = self.adapter.engine.model

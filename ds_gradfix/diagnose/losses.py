@@ -19,7 +19,7 @@ ByRank = Mapping[int, Sequence[float]]
 
 
 class Losses:
-    """References only: a healthy step never reads them."""
+    """They stay on the device, and a healthy step never reads them."""
 
     def __init__(self) -> None:
         self._kept: deque[Any] = deque(maxlen=_KEPT)
@@ -27,7 +27,7 @@ class Losses:
     def keep(self, backward: Backward) -> None:
         loss = backward.loss
         if hasattr(loss, "detach") and loss.numel() == 1:
-            self._kept.append(loss.detach())
+            self._kept.append(loss.detach().clone())  # A replayed CUDA graph writes each loss to the same place.
 
     def read(self) -> list[float]:
         return as_floats(list(self._kept))

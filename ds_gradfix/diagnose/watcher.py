@@ -12,6 +12,7 @@ from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.seams import Hooks
 from ..facts import Run
+from ..interrupts import reraise_if_scripts
 from ..settings import Settings
 from ..step import Listener, Phase
 
@@ -27,7 +28,8 @@ class Watcher:
     """One per engine, made once the engine is built.
 
     Whatever reads the model or a tensor runs through `attempt`, and whatever communicates through `meet`. The code
-    outside those two only counts steps, and decides from what all ranks know alike whether a meeting is due.
+    outside those two only counts steps, and decides from what all ranks know alike whether a meeting is due. That
+    excludes any step or load that a rank has taken apart from the others, and so the engine's own count of steps.
     """
 
     subject: ClassVar[str]  # for the message about its failure
@@ -67,6 +69,7 @@ class Watcher:
         except _FailedElsewhere:
             pass
         except Exception as error:
+            reraise_if_scripts(error)
             cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
             self.warn_from_here(
                 f"{self.subject} failed on rank {parallel.own_rank()}, and is off ({cause}). Training goes on."
@@ -92,15 +95,21 @@ class Watcher:
         """Work on all ranks, whose collectives go through `exchange`. None on every rank if it fails on one.
 
         A rank that fails, or failed earlier, goes straight to the closing vote. That meets the others' next one.
+        Nothing is done where the other ranks are not known to be in the same call.
         """
+        if not self.adapter.ranks_are_together:
+            return None
         result = self.attempt(confer)
         return None if self._vote_to_stop() else result
 
     def exchange(self, collective: Callable[..., Result], *args: Any) -> Result:
         """collective(engine, *args), if every rank has come this far. Its arguments are plain, finished data."""
+        with parallel.after_vote(self._leave_if_any_has_failed):
+            return collective(self.adapter.engine, *args)
+
+    def _leave_if_any_has_failed(self) -> None:
         if self._vote_to_stop():
             raise _FailedElsewhere
-        return collective(self.adapter.engine, *args)
 
     def _vote_to_stop(self) -> bool:
         engine = self.adapter.engine

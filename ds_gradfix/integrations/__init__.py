@@ -1,6 +1,6 @@
 """Hooks into other libraries. None of them imports its library."""
 
-from . import accelerate, accelerate_norm, driving, fairscale, lightning, openrlhf, plain_journal, transformers, yaml
+from . import accelerate, driving, fairscale, lightning, openrlhf, plain_journal, transformers
 from .integration import Integration
 
 __all__ = ["INTEGRATIONS", "INTEGRATION_NAMES", "Integration"]
@@ -10,13 +10,11 @@ INTEGRATIONS = (
     transformers.CLIP_LIMIT,
     accelerate.CLIP_WARNING,
     fairscale.FSDP,
-    yaml.NORM,
     driving.TRAINER,
     driving.ACCELERATOR,
     lightning.LOGS,
     lightning.STANDALONE_LOGS,
     openrlhf.LOGS,
     plain_journal.JOURNAL,
-    accelerate_norm.NORM,
 )
 INTEGRATION_NAMES = tuple(each.name for each in INTEGRATIONS)

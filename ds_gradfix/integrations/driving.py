@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat import seams
-from ..compat.driver import Counts, Driver, preparing
+from ..compat.driver import LABEL_COUNT, TRAINER_MODULE, Counts, Driver, preparing
 from ..compat.lazy import torch
 from ..compat.shadow import shadowed
 from .integration import Function, Host, Integration
@@ -119,16 +120,37 @@ def integrate_accelerator(module: Any, host: Host) -> None:
 
 
 def integrate_trainer(module: Any, host: Host) -> None:
+    def driver_of(trainer: Any) -> Driver | None:
+        adapter = host.adapter_of(engine_of(getattr(trainer, "accelerator", None))) if host.on else None
+        return adapter.driver if adapter and adapter.driver and adapter.driver.trainer is trainer else None
+
     def announcing(trainer: Any, original: Function) -> Function:
         @functools.wraps(original)
         def training_step(*args: Any, **kwargs: Any) -> Any:
-            adapter = host.adapter_of(engine := engine_of(trainer.accelerator))
-            if host.on and adapter and adapter.driver and adapter.driver.trainer is trainer:
-                adapter.driver.items_in_window = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
-                host.reach(seams.MICRO_BATCH, engine)
+            if driver := driver_of(trainer):
+                driver.label_count = args[2] if len(args) > 2 else kwargs.get(LABEL_COUNT)
+                driver.label_count_tensor = None
+                host.reach(seams.MICRO_BATCH, engine_of(trainer.accelerator))
             return original(*args, **kwargs)
 
         return training_step
+
+    def noting_loss(original: Function) -> Function:
+        @functools.wraps(original)
+        def compute_loss(*args: Any, **kwargs: Any) -> Any:
+            loss = original(*args, **kwargs)
+            Driver.note_computed_loss(loss, sys._getframe(1).f_globals.get("__name__") == TRAINER_MODULE)
+            return loss
+
+        return compute_loss
+
+    def hand_on_label_count(original: Function) -> Function:
+        @functools.wraps(original)
+        def compute_loss(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            driver = driver_of(trainer)
+            return original(trainer, *args, **(driver.with_label_count_tensor(kwargs) if driver else kwargs))
+
+        return compute_loss
 
     def follow_training(original: Function) -> Function:
         @functools.wraps(original)
@@ -138,7 +160,8 @@ def integrate_trainer(module: Any, host: Host) -> None:
                 if not (host.on and getattr(trainer, "is_deepspeed_enabled", False)):
                     return original(trainer, *args, **kwargs)
                 # On the instance, since a subclass's training_step need not call Trainer's.
-                with shadowed(trainer, training_step=announcing(trainer, trainer.training_step)):
+                step, loss = announcing(trainer, trainer.training_step), noting_loss(trainer.compute_loss)
+                with shadowed(trainer, training_step=step, compute_loss=loss):
                     result = original(trainer, *args, **kwargs)
             finally:
                 _training.reset(token)
@@ -148,6 +171,7 @@ def integrate_trainer(module: Any, host: Host) -> None:
         return train
 
     host.wrap(module, "Trainer.train", follow_training)
+    host.wrap(module, "Trainer.compute_loss", hand_on_label_count)
 
 
 ACCELERATOR = Integration(

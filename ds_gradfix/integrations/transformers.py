@@ -35,6 +35,8 @@ def integrate_trainer(module: Any, host: Host) -> None:
             if not (host.on and adapter and any(str(key).partition("/")[0] == "loss" for key in logs)):
                 return original(trainer, logs, *args, **kwargs)
             logs.update(adapter.history.close_logging_window())
+            if hasattr(logs.get("grad_norm"), "item"):  # Trainer 4.38 logs the tensor, which is no JSON.
+                logs["grad_norm"] = float(logs["grad_norm"])
             unmeasured = [key for key in adapter.history.logged_values() if key not in logs]
             if unmeasured and logs.get("grad_norm") == math.inf:  # Trainer also leaves it out where there is none
                 unmeasured.append("grad_norm")

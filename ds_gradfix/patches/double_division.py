@@ -1,27 +1,85 @@
-"""The framework has averaged the loss over the accumulation window, and DeepSpeed divides it again."""
+"""Trainer has averaged the loss over the accumulation window, and DeepSpeed divides it again.
+
+No constant in a graph shows that, since the script's own may be equal to it. Only two things do: a division by the very
+tensor in which Trainer has counted the labels, and a division that Trainer's own code has made.
+"""
 
 from __future__ import annotations
 
-from ..compat import seams
+import math
+from typing import TYPE_CHECKING
+
+from ..compat import loss_graph, seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import Backward
+from ..compat.call import Call
+from ..compat.calls import Backward, Forward
+from ..compat.driver import Driver
+from ..compat.lazy import torch
 from ..facts import Job, Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.autograd.graph import Node
+
+
+def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> object:
+    """Some versions of Trainer count in an int, which has no identity in the graph."""
+    if (driver := adapter.driver) is not None and driver.label_count is not None:
+        count = driver.label_count
+        driver.label_count_tensor = count if torch.is_tensor(count) else torch.tensor(count, device="cpu")
+    return micro_batch.proceed()
+
+
+def give_model_that_tensor(forward: Forward, adapter: OptimizerAdapter) -> object:
+    if adapter.driver is not None:
+        forward.keywords = adapter.driver.with_label_count_tensor(forward.keywords)
+    return forward.proceed()
+
 
 def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object:
-    if backward.divides and adapter.driver is not None and adapter.driver.has_averaged(backward.loss, adapter.engine):
-        backward.divides = False
-        backward.acted()
+    driver, loss = adapter.driver, backward.loss
+    if backward.divides and driver is not None and driver.averages_loss and getattr(loss, "grad_fn", None) is not None:
+        is_averaged = _is_divided_by_labels(loss, driver) or _is_divided_by_trainer(loss, driver)
+        backward.divides = not is_averaged
+        backward.acted(is_averaged)
     return backward.proceed()
 
 
-def _accumulates(run: Run, is_trainer: bool, own_step: bool = False) -> bool:
+def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
+    """Any factor but Trainer's own may be the script's way to make up for DeepSpeed's division."""
+    count = driver.label_count_tensor
+    return count is not None and any(
+        factor in (1, driver.ranks_in_label_count) and _divides_by(node, count)
+        for node, factor in loss_graph.terms(loss)
+    )
+
+
+def _divides_by(node: Node, count: Tensor) -> bool:
+    is_division = loss_graph.kind_of(node) == "Div"
+    operands = [loss_graph.constant_of(node)] if is_division else loss_graph.saved_by_compiler(node)
+    return any(each is not None and each.data_ptr() == count.data_ptr() for each in operands)
+
+
+def _is_divided_by_trainer(loss: Tensor, driver: Driver) -> bool:
+    """It divides a micro-batch's mean. A compute_loss that ends in a multiplication may be undoing just that."""
+    if loss_graph.kind_of(loss.grad_fn) != "Div" or not driver.is_made_by_trainer(loss.grad_fn):
+        return False
+    return not any(math.isclose(factor, 1) for _, factor in list(loss_graph.terms(loss))[2:3])
+
+
+def _accumulates(run: Run, own_step: bool = False) -> bool:
     framework = run.framework
     if framework is None or run.accumulation_steps == 1:
         return False
-    return framework.is_trainer == is_trainer and (framework.own_step or not own_step)
+    return framework.is_trainer and (framework.own_step or not own_step)
 
+
+_HOOKS = [
+    seams.MICRO_BATCH.on(keep_count_in_a_tensor),
+    seams.FORWARD.on(give_model_that_tensor),
+    seams.BACKWARD.on(leave_averaged_loss),
+]
 
 PATCH = Patch(
     name="double-division",
@@ -30,29 +88,21 @@ PATCH = Patch(
         Affected(
             EVERY_RELEASE,
             "Trainer",
-            lambda run: _accumulates(run, is_trainer=True),
-            [seams.BACKWARD.on(leave_averaged_loss)],
+            _accumulates,
+            _HOOKS,
             name="trainer",
             libraries=("transformers>=4.46.2,<4.49",),
         ),
         Affected(
             EVERY_RELEASE,
             "a subclass's own training_step",
-            lambda run: _accumulates(run, is_trainer=True, own_step=True),
-            [seams.BACKWARD.on(leave_averaged_loss)],
+            lambda run: _accumulates(run, own_step=True),
+            _HOOKS,
             name="own",
             libraries=("transformers>=4.46.2",),
         ),
-        Affected(
-            EVERY_RELEASE,
-            "an accelerate loop",
-            lambda run: _accumulates(run, is_trainer=False),
-            [seams.BACKWARD.on(leave_averaged_loss)],
-            name="loop",
-            libraries=("accelerate",),
-        ),
     ),
-    occasion="the loss is already averaged over several micro-batches",
+    occasion="Trainer has averaged the loss over the window",
     outside=(Job.DIVIDE_LOSS,),
     symptoms=(Symptom.ACCUMULATION_COUNT,),
     strikes=(Affected(EVERY_RELEASE, "Trainer", lambda run: run.under_trainer),),

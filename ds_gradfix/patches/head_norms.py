@@ -13,6 +13,8 @@ from ..compat.lazy import dist, torch
 from ..facts import Symptom, Trait
 from .patch import Affected, Patch
 
+_SAME = 0.02  # This allows for rounding in bf16.
+
 
 @dataclass
 class _Switch:
@@ -26,7 +28,9 @@ def _summed(switch: _Switch, ranks: Any, gradient: Any) -> Any:
         return None
     total = gradient.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=ranks)
-    return total
+    # The norm is chosen by its name. If all ranks have the same gradient, it has seen all heads after all.
+    mean = total / dist.get_world_size(ranks)
+    return gradient.where((mean - gradient).norm() <= _SAME * mean.norm(), total)
 
 
 def hook_norms(built: Call, adapter: OptimizerAdapter) -> object:

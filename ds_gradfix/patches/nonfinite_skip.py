@@ -8,8 +8,9 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.bf16 import Bf16Adapter
+from ..compat.buffers import BufferCopies
 from ..compat.call import Call
-from ..compat.calls import Scan
+from ..compat.calls import Load, Scan
 from ..compat.zero import ZeroAdapter
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Harm, Job, Symptom
@@ -19,10 +20,25 @@ from .patch import EVERY_RELEASE, Affected, Patch
 _NEARLY_ZERO = 1e-30
 
 
-def count_skips(step: Call, adapter: OptimizerAdapter) -> object:
-    result = step.proceed()
+def copy_buffers(built: Call, adapter: OptimizerAdapter) -> object:
+    built.memory(BufferCopies).take(adapter.engine.model)
+    return built.proceed()
+
+
+def copy_loaded_buffers(load: Load, adapter: OptimizerAdapter) -> object:
+    result = load.proceed()
+    if load.found_checkpoint(result):
+        load.memory(BufferCopies).take(adapter.engine.model)
+    return result
+
+
+def leave_nothing_behind(step: Call, adapter: OptimizerAdapter) -> object:
+    """The forward has already updated statistics such as a batch norm's. Finite ones stay, as they do on stock."""
+    result, buffers = step.proceed(), step.memory(BufferCopies)
     if adapter.step.skipped:
+        buffers.put_back(only_if_spoiled=adapter.step.norm_is_bad)
         step.acted()
+    buffers.renew()
     return result
 
 
@@ -63,7 +79,9 @@ PATCH = Patch(
             "every run",
             lambda run: True,
             [
-                seams.MODEL_STEP.on(count_skips),
+                seams.BUILT.on(copy_buffers),
+                seams.LOAD_CHECKPOINT.on(copy_loaded_buffers),
+                seams.MODEL_STEP.on(leave_nothing_behind),
                 seams.OPTIMIZER_STEP.on(let_go_of_bad_gradient, only=Zero12Adapter),
                 seams.OVERFLOW_SCAN.on(scan_only_if_needed),
                 seams.ZERO_GROUP_NORM.on(mark_bad_norm_with_a_float),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
-from ..compat.reported_norm import ReportedNorm
+from ..compat.lazy import torch
 from ..facts import Harm
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -14,7 +14,9 @@ def report_true_norm(step: Call, adapter: OptimizerAdapter) -> object:
     result = step.proceed()
     before, after = adapter.step.norms()
     norm = after if step.settings.grad_norm == "post_clip" else before
-    adapter.engine.publish_norm(None if norm is None else ReportedNorm(norm))
+    stocks = adapter.stocks_norm_tensor()
+    # A fill waits for nothing, as a copy from the host would.
+    adapter.engine.reported_norm = norm if norm is None or stocks is None else torch.full_like(stocks, norm)
     return result
 
 

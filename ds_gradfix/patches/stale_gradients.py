@@ -9,7 +9,7 @@ from typing import Any
 
 from ..compat import seams
 from ..compat.call import Call
-from ..compat.calls import Partition, SetGradient
+from ..compat.calls import Partition, SetGradient, ZeroGrad
 from ..compat.zero3 import Zero3Adapter
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Family, Job, Symptom
@@ -74,7 +74,8 @@ def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
         for param in unwritten:
             adapter.gradient_buffer(param).zero_()
     _count(step, unwritten)
-    return start_afresh(step, adapter)
+    fresh.clear()
+    return step.proceed()
 
 
 def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
@@ -87,9 +88,10 @@ def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
     return edit.proceed()
 
 
-def start_afresh(call: Call, adapter: Zero3Adapter) -> object:
-    call.memory(_Fresh).clear()
-    return call.proceed()
+def start_afresh(zero_grad: ZeroGrad, adapter: Zero3Adapter) -> object:
+    if not zero_grad.is_engines:
+        zero_grad.memory(_Fresh).clear()
+    return zero_grad.proceed()
 
 
 PATCH = Patch(

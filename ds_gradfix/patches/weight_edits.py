@@ -8,6 +8,7 @@ from typing import Any
 from ..compat import masters, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
+from ..compat.calls import Load
 from ..facts import Family, Job, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -20,7 +21,7 @@ class _Writes:
 
 
 def start_afresh(call: Call, adapter: OptimizerAdapter) -> object:
-    """What a build, a load or a step writes is no edit."""
+    """What a build or a step writes is no edit."""
     result = call.proceed()
     call.memory(_Writes).marks = adapter.write_marks()
     return result
@@ -41,12 +42,15 @@ def _follow_edits(call: Call, adapter: OptimizerAdapter, marks: list[int]) -> No
             call.acted()
 
 
-def keep_edits_in_checkpoint(save: Call, adapter: OptimizerAdapter) -> object:
-    _follow_edits(save, adapter, adapter.write_marks())
-    return start_afresh(save, adapter)
+def forget_edits_if_loaded(load: Load, adapter: OptimizerAdapter) -> object:
+    result = load.proceed()
+    if load.found_checkpoint(result):
+        load.memory(_Writes).marks = adapter.write_marks()
+    return result
 
 
 def keep_edits(step: Call, adapter: OptimizerAdapter) -> object:
+    """Only a step shows that an edit is meant to last. At a save, it may be an average that is swapped in."""
     writes, marks = step.memory(_Writes), adapter.write_marks()
     if writes.steps_leave_no_mark and marks == writes.marks:
         return step.proceed()  # this spares a second pass over the parameters
@@ -66,8 +70,7 @@ PATCH = Patch(
             lambda run: run.family is not Family.PLAIN and not run.quantizes_weights,
             [
                 seams.BUILT.on(note_renormalised),
-                seams.LOAD_CHECKPOINT.on(start_afresh),
-                seams.SAVE_CHECKPOINT.on(keep_edits_in_checkpoint),
+                seams.LOAD_CHECKPOINT.on(forget_edits_if_loaded),
                 seams.OPTIMIZER_STEP.on(keep_edits),
             ],
         ),

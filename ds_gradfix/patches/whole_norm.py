@@ -8,6 +8,7 @@ from ..compat.calls import (
     CombineNorms,
 )
 from ..compat.half import HalfAdapter
+from ..compat.lazy import accelerator, torch
 from ..compat.plain import PlainAdapter
 from ..compat.seams import Hooks
 
@@ -18,7 +19,7 @@ RELEASES_THAT_CLIP = (">=0.12.3,!=0.13.2",)
 def clip_by_whole_norm(clip: Clip, adapter: PlainAdapter) -> object:
     norm = adapter.clip_by_whole_norm()
     clip.acted(adapter.step.clip_factor(norm) < 1)
-    return norm
+    return torch.full((), norm, device=accelerator().current_device_name())  # Newer releases report this tensor.
 
 
 def supply_whole_norm(combine: CombineNorms, adapter: HalfAdapter) -> object:

@@ -12,10 +12,13 @@ from types import MethodType
 from typing import Any
 
 from .. import messages
-from ..compat import engines, seams, traits
+from ..compat import engines, parallel, rendezvous, seams, traits
+from ..compat.adapter import OptimizerAdapter
+from ..compat.call import Call
 from ..compat.calls import EngineBuild
 from ..compat.engine import Engine
 from ..compat.lazy import compile_check
+from ..compat.plain import PlainAdapter
 from ..plan import State, uniform_plan
 from ..settings import Settings
 from ..version import __version__
@@ -40,6 +43,7 @@ class Builder:
             replacements,
             {
                 seams.ENGINE_INIT: self._around_engine_init,
+                seams.MAKE_OPTIMIZER: self._around_late_optimizer,
                 seams.MAKE_SCHEDULER: self._before_scheduler,
                 seams.OPTIMIZER_INIT: self._around_optimizer_init,
                 seams.FORWARD: self._around_forward,
@@ -63,16 +67,58 @@ class Builder:
             state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements)
             engine, build = Engine(raw), EngineBuild((), None, MethodType(original, raw), args, kwargs)
             engine.traits.update(traits.of_arguments(build))
+            rendezvous.abandon_round_of_earlier_job()
             with ExitStack() as stack:
                 stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
                 for around in filter(None, (patch.around_build for patch in linking.patches_for_any_run(state))):
                     stack.enter_context(around(build))
                 original(raw, *args, **kwargs)
-            if engine.user_optimizer is not None:
-                traits.note_built(engine)
-                self._finish(engine, state)
+            self._finish(engine, state)
 
         return __init__
+
+    def _around_late_optimizer(self, original: Function, dispatch: Function) -> Function:
+        """Some scripts build the engine without an optimizer, and have DeepSpeed configure one afterwards."""
+
+        @functools.wraps(original)
+        def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+            state = state_of(raw)
+            if state is None or _engine_being_built.get() is raw:
+                return original(raw, *args, **kwargs)
+            (engine := Engine(raw)).note_assigned_optimizer(None)
+            if isinstance(state.adapter, PlainAdapter):
+                return original(raw, *args, **kwargs)  # The next call finds the new one.
+            state, token = self._start_anew(engine, state), _engine_being_built.set(raw)
+            try:
+                result = original(raw, *args, **kwargs)
+            finally:
+                _engine_being_built.reset(token)
+            self._finish(engine, state)
+            return result
+
+        return method
+
+    def _start_anew(self, engine: Engine, state: EngineState) -> EngineState:
+        for watcher in state.watchers:
+            watcher.detach()
+        fresh = vars(engine.raw)[KEY] = EngineState(state.settings, self._replacements)
+        return fresh
+
+    def _follow_assignment(self, engine: Engine, state: EngineState) -> None:
+        """The script has put another optimizer into the engine."""
+        state.optimizer = optimizer = engine.optimizer
+        is_wrapper, adapter = engines.is_deepspeeds_wrapper(optimizer), state.adapter
+        if not hasattr(optimizer, "param_groups") or (adapter is not None and optimizer is adapter.wrapper):
+            return
+        if not (is_wrapper or adapter is None or isinstance(adapter, PlainAdapter)):
+            return  # It may only pass each call on to DeepSpeed's wrapper. The next step shows that.
+        engine.note_assigned_optimizer(engines.user_optimizer_in(optimizer))
+        if isinstance(adapter, PlainAdapter) and not is_wrapper:
+            # One rank may do this alone, so the watchers go on with their counts.
+            adapter.take_over(optimizer)
+            self._plan_again(state)
+        else:
+            self._finish(engine, self._start_anew(engine, state))
 
     def _before_scheduler(self, original: Function, dispatch: Function) -> Function:
         @functools.wraps(original)
@@ -100,15 +146,23 @@ class Builder:
         return __init__
 
     def _finish(self, engine: Engine, state: EngineState) -> None:
+        state.optimizer = engine.optimizer
+        if engine.user_optimizer is None:
+            return
+        traits.note_built(engine)
         identity = {"ds_gradfix": __version__, "deepspeed": engines.running_release()}
         journal = {"journal": bool(state.settings.journal)}  # a script may name the folder after each rank's clock
         roll_call = RollCall(engine, {**identity, **dataclasses.asdict(state.settings), **journal})
         if not roll_call.at_build():
             state.roll_call_hooks = [seams.MODEL_STEP.on(roll_call.before_step)]
+        if engine.is_pipeline:
+            state.roll_call_hooks = [*state.roll_call_hooks, seams.MODEL_STEP.on(self._share_facts_of_stages)]
         self._states.add(state)
         self.latest = weakref.ref(engine.raw)
-        adapter = state.adapter or (None if engines.has_wrapper(engine) else engines.adapter_for(engine))
+        adapter = state.adapter or engines.adapter_for(engine)
         if adapter is not None:
+            if engines.has_wrapper(engine):
+                vars(engine.optimizer)[KEY] = state
             linking.make_plan(state, adapter)  # a wrapper's is made again, as the traits are known only now
         if state.adapter is None:
             what = engines.name_of_wrapper(engine)
@@ -121,17 +175,39 @@ class Builder:
         linking.start_training(state)
         self.installer.wrap(state.chains)
 
+    def _share_facts_of_stages(self, step: Call, adapter: OptimizerAdapter) -> object:
+        """Each stage sees only its own layers, and all must plan alike. The first step is behind the roll call."""
+        engine, state = adapter.engine, state_of(adapter.engine.raw)
+        assert state is not None
+        for facts in parallel.gather_over_model(engine, (engine.has_experts, engine.traits)):
+            engine.learn_of_other_stages(*facts)
+        state.roll_call_hooks = ()
+        self._plan_again(state)
+        return step.proceed()
+
+    def _follow(self, raw: Any) -> EngineState | None:
+        state = state_of(raw)
+        if state is not None and vars(raw).get("optimizer") is not state.optimizer:
+            self._follow_assignment(Engine(raw), state)
+            state = state_of(raw)
+        self.follow_facts(state)
+        return state
+
     def follow_facts(self, state: EngineState | None) -> None:
         if state and state.run and state.adapter and not state.adapter.engine.still_fits(state.run):
-            earlier = state.decisions
-            linking.make_plan(state, state.adapter)
-            self.installer.wrap(state.chains)
-            announcing.warn_of_unrepaired(state, earlier)
+            self._plan_again(state)
+
+    def _plan_again(self, state: EngineState) -> None:
+        assert state.adapter is not None
+        earlier = state.decisions
+        linking.make_plan(state, state.adapter)
+        self.installer.wrap(state.chains)
+        announcing.warn_of_unrepaired(state, earlier)
 
     def _around_backward(self, original: Function, dispatch: Function) -> Function:
         @functools.wraps(original)
         def backward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self.follow_facts(state_of(raw))
+            self._follow(raw)
             return dispatch(raw, *args, **kwargs)
 
         return backward
@@ -144,7 +220,7 @@ class Builder:
         def forward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(raw, *args, **kwargs)
-            self.follow_facts(state_of(raw))
+            self._follow(raw)
             return dispatch(raw, *args, **kwargs)
 
         return forward
@@ -152,14 +228,18 @@ class Builder:
     def _around_model_step(self, original: Function, dispatch: Function) -> Function:
         @functools.wraps(original)
         def step(raw: Any, *args: Any, **kwargs: Any) -> Any:
-            state = state_of(raw)
+            state = self._follow(raw)
             if state is None and self._replacements.live and not self._warned_of_stock_engine:
                 self._warned_of_stock_engine = True
                 messages.warn(
                     "This engine was built before ds_gradfix.apply(), so it stays stock. "
                     "Move apply() ahead of deepspeed.initialize(), or set DS_GRADFIX=1."
                 )
-            self.follow_facts(state)
-            return dispatch(raw, *args, **kwargs)
+            if state is None or state.adapter is None or state.optimizer is state.adapter.wrapper:
+                return dispatch(raw, *args, **kwargs)
+            last, result = state.adapter.history.last, dispatch(raw, *args, **kwargs)
+            if state.adapter.history.last is last:
+                announcing.warn_of_bypass(state)
+            return result
 
         return step

@@ -12,13 +12,13 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.engine import Engine
-from ..compat.lazy import accelerator, dist, torch
+from ..compat.lazy import accelerator, dist
+from ..compat.rendezvous import default_store
 from ..errors import GradfixError
 from ..messages import name_ranks, say
 
@@ -43,10 +43,10 @@ class RollCall:
 
     def at_build(self) -> bool:
         """Returns whether all are present. Raises only for a rank that has signed in with something else."""
-        if not self._missing or torch.distributed.get_backend() == "mpi":  # which has no store
+        if not self._missing or default_store() is None:
             return True
-        _store().set(f"ds_gradfix/{self._rank}/{self._text}", "present")
-        _store().set(f"ds_gradfix/{self._rank}", self._text)
+        default_store().set(f"ds_gradfix/{self._rank}/{self._text}", "present")
+        default_store().set(f"ds_gradfix/{self._rank}", self._text)
         _signed_before.add(self._text)
         self._wait(PATIENCE_SECONDS)
         # A signature that this rank has used too is that of an earlier engine.
@@ -80,13 +80,9 @@ class RollCall:
         return _explain({rank: _read(rank) for rank in sorted({rank for ranks in self._groups for rank in ranks})})
 
 
-def _store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
 def _read(key: object) -> str:
     """Unlike get, compare_set does not wait. An absent key comes back empty."""
-    return str(_store().compare_set(f"ds_gradfix/{key}", "", "").decode())
+    return str(default_store().compare_set(f"ds_gradfix/{key}", "", "").decode())
 
 
 def _explain(answers: dict[int, str]) -> str:

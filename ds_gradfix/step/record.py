@@ -42,7 +42,8 @@ class History:
         self._skipped_steps = skipped_steps
         if before is not None and not step.norm_is_bad:
             self._peak_norm = max(before, self._peak_norm or 0.0)
-            self.recent.add(before, step.clip_limit, step.skipped)
+            if step.shared_number:  # The ranks must agree on what is a spike.
+                self.recent.add(before, step.clip_limit, step.skipped)
 
     def add_layer_norms(self, norms: dict[str, LayerNorms]) -> dict[str, float]:
         """Returns them as they are logged."""

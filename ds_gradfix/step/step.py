@@ -59,6 +59,9 @@ class Step:
         self.number, self.clip_limit = 0, 0.0  # counts from 1; 0 for no clipping
         self.loss_scale, self.scales_loss = 1.0, False  # the scale that this step's gradients carry
         self.typical_norm: float | None = None  # of recent steps; None while too few are known
+        # It counts only the steps that all ranks take together, so they agree on it. 0 for any other.
+        self.shared_number = 0
+        self.was_cleaned = False  # It had a NaN or inf that the script has kept from the update.
         self.norm_is_shared = True  # it is sure to be the same on every rank
 
     @property

@@ -120,15 +120,13 @@ class Judge:
         if snapshot.record is not None:
             reported.append(("pre-clip norm", snapshot.record.grad_norm_pre_clip, expected.norm_pre_clip))
         for label, value, wanted in reported:
-            number = math.nan if value is None else float(value)  # type: ignore[arg-type]
+            number = math.nan if value is None else value
             if expected.skipped:
                 right = value is not None and not math.isfinite(number)
             else:
                 right = math.isclose(number, wanted, rel_tol=self.case.tolerance)
             if not right:
                 self._problem(label, f"rank {rank} reports {label} {value and round(number, 5)} for {wanted:.4g}")
-            elif not isinstance(value, float):
-                self._problem("norm", f"rank {rank} reports the {label} as a {type(value).__name__}")
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:

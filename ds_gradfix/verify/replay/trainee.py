@@ -27,7 +27,7 @@ Pieces = dict[str, tuple[int, Any]]  # by parameter: where this rank's part star
 class Snapshot:
     weights: Pieces
     masters: Pieces
-    norm: object
+    norm: float | None
     record: Any  # last_step(), in a patched run
     applied: bool
     skipped_steps: int
@@ -148,7 +148,7 @@ class Trainee:
         return Snapshot(
             weights,
             masters,
-            engine.get_global_grad_norm(),
+            None if (norm := engine.get_global_grad_norm()) is None else float(norm),
             adapter and adapter.history.last,
             engine.was_step_applied(),
             engine.skipped_steps,

@@ -26,5 +26,4 @@ SCENARIOS = [
     under_framework("double-division", "full-zero2", FrameworkJob(), "trainer"),
     under_framework("double-division", "lora-zero3", FrameworkJob(stage=3, lora=True), "trainer"),
     under_framework("double-division", "own-step", FrameworkJob(subclass=with_own_step), "own"),
-    under_framework("double-division", "accelerate", FrameworkJob("by_hand"), "loop"),
 ]
