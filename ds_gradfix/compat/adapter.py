@@ -77,7 +77,7 @@ class OptimizerAdapter(ABC):
         self.jobs_disabled: Collection[Job] = ()
         self.muon_in_step = False  # the gradient stays a gradient until the inner step
         self.step = Step(self._final_gradients)
-        # Whether all ranks are known to be in the latest step, save or load. Only then may we add a collective.
+        # Whether all ranks are known to be in this step, save or load. Only then may we add a collective.
         self.ranks_are_together = False
         self.shared_steps = 0
         self.has_stepped_apart = False  # The replicas may then differ on purpose.
@@ -230,6 +230,10 @@ class OptimizerAdapter(ABC):
 
     # The step's way through its phases. A family adds how it comes by the norm, and how it skips.
 
+    def outermost_hooks(self) -> Hooks:
+        """These stand outside the watchers too."""
+        return [seam.on(_part_afterwards) for seam in (seams.SAVE_CHECKPOINT, seams.LOAD_CHECKPOINT)]
+
     def outer_hooks(self) -> Hooks:
         """These stand outside every patch."""
         return [
@@ -329,7 +333,10 @@ def _record(model_step: Call, adapter: OptimizerAdapter) -> object:
         adapter.history.add(step, adapter.engine.steps_skipped)
         if adapter.engine.has_monitors:
             adapter.engine.write_to_monitors(adapter.history.logged_values())
-        step.advance(Phase.RECORDED)
+        try:
+            step.advance(Phase.RECORDED)
+        finally:
+            adapter.ranks_are_together = False
         adapter._renew_step()
     return result
 
@@ -337,6 +344,13 @@ def _record(model_step: Call, adapter: OptimizerAdapter) -> object:
 def _note_reduction(allreduce: Call, adapter: OptimizerAdapter) -> object:
     adapter._has_reduced = True
     return allreduce.proceed()
+
+
+def _part_afterwards(call: Call, adapter: OptimizerAdapter) -> object:
+    try:
+        return call.proceed()
+    finally:
+        adapter.ranks_are_together = False
 
 
 def _save_together(save: Call, adapter: OptimizerAdapter) -> object:

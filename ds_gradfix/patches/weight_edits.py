@@ -49,8 +49,17 @@ def forget_edits_if_loaded(load: Load, adapter: OptimizerAdapter) -> object:
     return result
 
 
+def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> object:
+    """Before the first step the masters hold nothing but the weights, so nothing is lost if the edit is undone.
+
+    Later, only a step shows that an edit is meant to last. At a save, it may be an average that is swapped in.
+    """
+    if not adapter.engine.steps_taken:
+        _follow_edits(save, adapter, adapter.write_marks())
+    return save.proceed()
+
+
 def keep_edits(step: Call, adapter: OptimizerAdapter) -> object:
-    """Only a step shows that an edit is meant to last. At a save, it may be an average that is swapped in."""
     writes, marks = step.memory(_Writes), adapter.write_marks()
     if writes.steps_leave_no_mark and marks == writes.marks:
         return step.proceed()  # this spares a second pass over the parameters
@@ -71,6 +80,7 @@ PATCH = Patch(
             [
                 seams.BUILT.on(note_renormalised),
                 seams.LOAD_CHECKPOINT.on(forget_edits_if_loaded),
+                seams.SAVE_CHECKPOINT.on(keep_edits_in_first_checkpoint),
                 seams.OPTIMIZER_STEP.on(keep_edits),
             ],
         ),

@@ -1,0 +1,139 @@
+"""Which losses count as already averaged over their window: only those that Trainer is known to have divided."""
+
+from types import SimpleNamespace
+
+import pytest
+from helpers import on_ranks
+
+from ds_gradfix.compat.lazy import torch
+from ds_gradfix.patches import double_division
+from ds_gradfix.runtime.status import installed_stack
+from ds_gradfix.verify.frameworks import trial
+from ds_gradfix.verify.frameworks.job import FrameworkJob
+from ds_gradfix.verify.harness.plugin import AUDITED, OBSERVED
+
+STEPS = LABELS = 4  # They are equal, as with one label in each micro-batch.
+
+
+def offloaded(terms, count):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], list.pop):
+        return terms.sum() / count
+
+
+LOSSES = {
+    "by Trainer's count": (True, lambda terms, count: (terms.sum() / count).float()),
+    "in place": (True, lambda terms, count: terms.sum().div_(count)),
+    "each term by it": (True, lambda terms, count: (terms / count).sum()),
+    "with a penalty": (True, lambda terms, count: 0.1 * terms.square().mean() + terms.sum() / count),
+    "times the ranks that it spans": (True, lambda terms, count: terms.sum() / count * 2),
+    "made up for": (False, lambda terms, count: terms.sum() / count * STEPS),
+    "by an equal number": (False, lambda terms, count: terms.sum() / LABELS),
+    "by an equal tensor": (False, lambda terms, count: terms.sum() / count.clone()),
+    "with a weighted term": (False, lambda terms, count: terms.mean() + 0.25 * terms.square().mean()),
+    "a temperature": (False, lambda terms, count: (terms / count).softmax(0)[0]),
+    "a quotient": (False, lambda terms, count: count / terms.mean()),
+    "with offloaded activations": (False, offloaded),
+}
+
+
+def is_averaged(loss, count):
+    driver = SimpleNamespace(label_count_tensor=count, ranks_in_label_count=2)
+    return double_division._is_divided_by_labels(loss, driver)
+
+
+def hide_hooks():
+    """As on older torch, in a rank of its own."""
+    if hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        del torch._C._autograd.SavedTensor.unpack_hook
+
+
+@pytest.mark.parametrize("prepare", [lambda: None, hide_hooks], ids=["installed torch", "hooks hidden"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_each_loss_is_read_and_keeps_the_bits_of_its_gradient(prepare, dtype):
+    def differentiate(make, readings):
+        inputs, count = torch.linspace(0.1, 0.9, 5).to(getattr(torch, dtype)).requires_grad_(), torch.tensor(LABELS)
+        loss = make(inputs.exp(), count)
+        verdicts = [is_averaged(loss, count) for _ in range(readings)]
+        loss.backward()
+        return verdicts, inputs.grad.tolist()
+
+    def work():
+        prepare()
+        return {name: (differentiate(make, 2), differentiate(make, 0)[1]) for name, (_, make) in LOSSES.items()}
+
+    for name, ((verdicts, gradient), unread) in on_ranks(work, ranks=1).items():
+        assert verdicts == [LOSSES[name][0]] * 2 and gradient == unread, name
+
+
+def test_a_divisor_that_is_changed_in_place_still_stops_the_backward():
+    def work():
+        hide_hooks()
+        count = torch.tensor(LABELS)
+        loss = torch.ones(STEPS, requires_grad=True).sum() / count
+        assert is_averaged(loss, count)
+        count += 1
+        with pytest.raises(RuntimeError, match="changed in place"):
+            loss.backward()
+
+    on_ranks(work, ranks=1)
+
+
+def test_a_compiled_model_counts_only_if_it_uses_the_count():
+    def work():
+        count, models = torch.tensor(7), (lambda terms, count: terms.sum() / count, lambda terms, count: terms.mean())
+        losses = (torch.compile(each, backend="aot_eager")(torch.ones(3, requires_grad=True), count) for each in models)
+        return [is_averaged(loss, count) for loss in losses]
+
+    assert on_ranks(work, ranks=1) == [True, False]
+
+
+def with_weighted_term(base):
+    class Own(base):
+        def training_step(self, model, inputs, *count):
+            output = model(**self._prepare_inputs(inputs))
+            self.accelerator.backward(loss := output.loss + output.logits.square().mean() / 3)
+            return loss.detach()
+
+    return Own
+
+
+def with_a_mean_of_its_own(base):
+    class Own(base):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            self.model_accepts_loss_kwargs = False
+
+    return Own
+
+
+UNKNOWN = {
+    "a weighted term in a Trainer's own step": FrameworkJob(subclass=with_weighted_term),
+    "a loop that divides by hand": FrameworkJob("by_hand"),
+}
+
+
+def ending(job, plugin):
+    return trial._on_ranks(job, True, plugin, False)[0].outcome
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("job", UNKNOWN.values(), ids=UNKNOWN)
+def test_a_constant_that_equals_the_count_is_left_alone_and_not_accused(job):
+    without, patched = ending(job, {"disable": ["double-division"]}), ending(job, AUDITED)
+    assert (patched.digest, patched.warnings) == (without.digest, [])
+    assert not any("double-division" in text for text in ending(job, OBSERVED).warnings)
+
+
+@pytest.mark.any_stack
+@pytest.mark.skipif(installed_stack().meets("transformers<4.48.1"), reason="Trainer does not divide such a loss yet")
+def test_a_division_by_trainers_own_code_is_not_repeated():
+    outcome = trial.run_job(FrameworkJob(subclass=with_a_mean_of_its_own), AUDITED)
+    assert (outcome.problems, outcome.warnings) == ([], [])
+
+
+@pytest.mark.any_stack
+@pytest.mark.skipif(installed_stack().meets("transformers<4.46.2"), reason="the patch does not act")
+def test_the_audit_catches_a_repair_that_guesses(monkeypatch):
+    monkeypatch.setattr(double_division, "_is_divided_by_labels", lambda loss, driver: True)
+    (warning,) = ending(FrameworkJob(subclass=with_weighted_term), {}).warnings
+    assert "Audit of step 1: the gradient is off" in warning and "the accumulation count" in warning

@@ -1,0 +1,222 @@
+"""Rules 1 and 2: a collective stands only where all ranks must be anyway, and those ranks have planned alike."""
+
+import ast
+import math
+import os
+from dataclasses import replace
+
+import pytest
+from helpers import ROOT, build, on_ranks, train
+from rules import add_watcher, bits, counting_collectives, evaluate, everything_on
+
+import ds_gradfix
+from ds_gradfix.compat import parallel, rendezvous, seams
+from ds_gradfix.compat.lazy import torch
+from ds_gradfix.runtime.state import state_of
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.replay.case import Case, Fault
+from ds_gradfix.verify.scenarios import CLIP, FAMILIES
+
+pytestmark = pytest.mark.any_release
+
+
+def meet_everywhere(watcher, name, call):
+    """As careless as a later watcher could be."""
+    watcher.meet(lambda: watcher.exchange(parallel.on_any_rank, False))
+    result = call.proceed()
+    watcher.meet(lambda: watcher.exchange(parallel.on_any_rank, False))
+    return result
+
+
+def turn_on(patched):
+    rendezvous.PATIENCE_SECONDS = 0.2
+    if patched:
+        add_watcher(meet_everywhere)
+        ds_gradfix.apply(**everything_on())
+
+
+def act_alone(case, patched):
+    """Rank 0 does what stock lets it do alone. Then the ranks train on together."""
+    turn_on(patched)
+    with captured_messages() as warnings:
+        trainee, folder = train(case), str(scratch_folder())
+        engine = trainee.engine
+        engine.save_checkpoint(folder, "last")
+        with counting_collectives() as counts:
+            if engine.global_rank == 0:
+                evaluate(trainee), engine.zero_grad(), engine.get_global_grad_norm()
+                engine.load_checkpoint(f"{folder}/nothing")
+                engine.load_checkpoint(folder, "last", load_optimizer_states=False)
+                engine.load_checkpoint(folder, "last")
+        trainee.step(3), trainee.step(4)
+    return counts, warnings
+
+
+@pytest.mark.parametrize("name", ["plain", "unfused", "zero1", "zero2"])
+def test_one_rank_evaluates_and_loads_alone(name):
+    (counts, warnings), _ = run_ranks(act_alone, replace(FAMILIES[name], clip=CLIP), True)
+    assert (counts, warnings) == ({}, [])
+
+
+def step_apart(case, way, patched):
+    """The replicas take different numbers of steps of their own, of which one is bad. Then they meet again."""
+    turn_on(patched)
+    with captured_messages() as warnings:
+        trainee = train(replace(case, steps=1))
+        engine = trainee.engine
+        with counting_collectives() as counts:
+            for step in range(5 * engine.global_rank):
+                trainee.case = replace(case, fault=Fault(math.nan, step=3) if patched else None)
+                engine.enable_backward_allreduce = way != "switch"
+                if way == "switch":
+                    trainee.step(step)
+                    continue
+                with engine.no_sync():
+                    engine.backward(engine(*trainee.batch(step, 0)))
+                engine.step()
+        engine.enable_backward_allreduce = True
+        for step in range(4, 8):
+            trainee.step(step)
+    finite = all(param.isfinite().all() for param in trainee.model.parameters())
+    return counts, warnings, finite
+
+
+@pytest.mark.parametrize("way", ["switch", "no_sync"])
+def test_replicas_that_are_not_reduced_take_steps_of_their_own(way, release):
+    if way == "no_sync" and not ds_gradfix.facts.within(release, ">=0.16"):
+        pytest.skip("there is no no_sync yet")
+    first, (counts, warnings, finite) = run_ranks(step_apart, Case(), way, True)
+    assert first == ({}, [], True) and counts == {} and finite
+    assert [text.partition("\n")[0] for text in warnings] == ["Step 5 was skipped on rank 1."] * (way == "switch")
+
+
+def load_in_ways(way):
+    turn_on(True)
+    rendezvous.PATIENCE_SECONDS = 20 if way == "together" else 0.2
+    with captured_messages() as warnings:
+        trainee, folder = train(Case(stage=2, steps=2)), str(scratch_folder())
+        engine, rank = trainee.engine, trainee.engine.global_rank
+        engine.save_checkpoint(folder, "0"), trainee.step(2), engine.save_checkpoint(folder, "1")
+        if way == "in turns":
+            for turn in range(2):
+                if turn == rank:
+                    engine.load_checkpoint(folder, "1")
+                torch.distributed.barrier()
+        elif way == "one fails" and rank:
+            with pytest.raises(ZeroDivisionError):
+                engine.load_checkpoint(folder, "1", custom_load_fn=lambda **models: 1 / 0)
+        else:
+            engine.load_checkpoint(folder, str(rank) if way == "own tags" else "1")
+        record = ds_gradfix.last_audit(engine)
+        engine.load_checkpoint(folder, "1")
+        trainee.step(3)
+    return "resume" in record.passed, warnings
+
+
+@pytest.mark.parametrize("way", ["together", "in turns", "one fails", "own tags"])
+def test_a_load_is_audited_only_if_all_ranks_make_it(way):
+    assert run_ranks(load_in_ways, way) == [(way == "together", [])] * 2
+
+
+def test_a_round_in_which_an_earlier_job_died_is_not_taken_for_this_ones():
+    def work():
+        if os.environ["RANK"] == "1":
+            rendezvous._Round()._count(rendezvous.hashlib.sha256(ascii("it").encode()).hexdigest())
+        torch.distributed.barrier()
+        rendezvous.PATIENCE_SECONDS = 0.1
+        ds_gradfix.apply()
+        build(Case())
+        if os.environ["RANK"] == "0":
+            with rendezvous.among(2) as all_have:
+                return all_have("it")
+
+    assert on_ranks(work) is False
+
+
+def test_a_rank_that_runs_out_of_memory_for_its_table_is_not_waited_for():
+    def work():
+        def fail(table):
+            raise MemoryError("planted")
+
+        if os.environ["RANK"] == "1":
+            parallel._to_send = fail
+        ds_gradfix.apply()
+        with captured_messages() as warnings:
+            return bits(train(Case(stage=2))), warnings
+
+    (weights, quiet), (_, (said,)) = run_ranks(work)
+    assert weights == on_ranks(lambda: bits(train(Case(stage=2)))) and quiet == [] and "MemoryError" in said
+
+
+COLLECTIVES = {"all_reduce", "all_gather", "all_gather_object", "broadcast", "broadcast_object_list", "barrier"}
+COLLECTIVES |= {"all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "gather_object", "send", "recv"}
+
+
+def functions_of(path):
+    return [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef)]
+
+
+def called_in(node):
+    calls = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
+    return {getattr(each, "attr", getattr(each, "id", None)) for each in calls}
+
+
+def test_watchers_communicate_only_through_exchange():
+    """That is where a meeting is known to be safe."""
+    communicating, functions = set(COLLECTIVES), functions_of(ROOT / "ds_gradfix" / "compat" / "parallel.py")
+    for _ in functions:
+        communicating |= {each.name for each in functions if called_in(each) & communicating}
+    assert {"global_norm", "on_any_rank", "from_first_rank"} < communicating
+    folders = ("audit", "diagnose", "layers", "journal", "integrations")
+    paths = [path for folder in folders for path in (ROOT / "ds_gradfix" / folder).rglob("*.py")]
+    direct = {
+        (path.stem, each.name) for path in paths for each in functions_of(path) if called_in(each) & communicating
+    }
+    # The journal of a run without DeepSpeed has no engine. DDP has just reduced wherever it communicates.
+    assert {module for module, _ in direct} <= {"plain"}, direct
+
+
+def unlike_stages(precision, fused, stage):
+    """Only the first stage has an MoE layer, a frozen weight and a buffer."""
+    import deepspeed
+    from deepspeed.moe.layer import MoE
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
+
+    from ds_gradfix.verify.replay.trainee import make_optimizer
+
+    class First(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.norm = torch.nn.Linear(4, 4), torch.nn.LayerNorm(4).requires_grad_(False)
+            self.moe = MoE(4, torch.nn.Linear(4, 4), num_experts=2, min_capacity=1, use_rts=False)
+            self.register_buffer("offset", torch.zeros(4))
+
+        def forward(self, inputs):
+            return self.moe(self.norm(self.dense(inputs) + self.offset))[0]
+
+    ds_gradfix.apply(**everything_on())
+    case = Case(stage, precision, fused, clip=CLIP, pipeline=2)
+    model = deepspeed.PipelineModule(
+        [First(), torch.nn.Linear(4, 4)],
+        num_stages=2,
+        loss_fn=lambda got, wanted: (got - wanted).float().square().mean(),
+        partition_method="uniform",
+    )
+    groups = [each for each in split({"params": list(model.parameters()), "name": "all"}) if each["params"]]
+    groups = [{"params": list(model.parameters())}] if not fused else groups
+    engine, *_ = deepspeed.initialize(
+        model=model, optimizer=make_optimizer(case, groups), config=case.deepspeed_config()
+    )
+    rows = torch.randn(4, 4).to(model.parameters().__next__().dtype)
+    for _ in range(2):
+        engine.train_batch(iter([(rows, rows)]))
+    state = state_of(engine)
+    owners = {name: [context.owner for _, context in state.chains.get(seam, ())] for name, seam in seams.SEAMS.items()}
+    return state.run, [(each.patch.name, each.state) for each in state.decisions], owners
+
+
+@pytest.mark.parametrize(("precision", "fused", "stage"), [("fp16", False, 0)])
+def test_pipeline_stages_with_other_layers_plan_alike(precision, fused, stage):
+    first, second = run_ranks(unlike_stages, precision, fused, stage)
+    assert first == second and first[0].moe
