@@ -1,8 +1,13 @@
 """What the plugin raises."""
 
+from .terminal import inert_message
+
 
 class GradfixError(RuntimeError):
-    """Base of every error that the plugin raises."""
+    """Base of every error that the plugin raises. Its text cannot steer the terminal."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(inert_message(str(message)))
 
 
 class SettingsError(GradfixError, ValueError):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from .errors import GradfixError
+from .terminal import inert_message
 
 
 class _StderrUnlessConfigured(logging.Handler):
@@ -44,9 +45,9 @@ def is_first_rank() -> bool:
 
 
 def say(level: int, text: str) -> None:
-    """From this rank, whichever it is."""
+    """From this rank, whichever it is. Every message passes through here."""
     logger.disabled = False  # logging.config turns off every logger that it does not list
-    logger.log(level, text)
+    logger.log(level, inert_message(text))
 
 
 def info(text: str) -> None:

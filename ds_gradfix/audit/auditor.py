@@ -265,8 +265,8 @@ class Audit(Watcher):
         for subscriber in self.subscribers:
             subscriber(record)
         if record.findings and self.settings.strict:
-            texts = "\n".join(finding.text for finding in record.findings)
-            raise GradfixError(f"{texts}\n(This is an error because strict is on.)")
+            texts = "\n  ".join(finding.text for finding in record.findings)
+            raise GradfixError(f"{texts}\n  (This is an error because strict is on.)")
         known = set(self._reported)
         for finding, symptom in zip(record.findings, symptoms):
             if (finding.kind, symptom) not in known:

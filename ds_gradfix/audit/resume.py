@@ -15,6 +15,7 @@ from ..compat.lazy import torch
 from ..diagnose.naming import grouped
 from ..facts import Symptom
 from ..interrupts import reraise_if_scripts
+from ..terminal import inert
 from ..version import __version__
 from . import state_file
 from .fingerprints import WIDTH
@@ -66,7 +67,7 @@ class ResumeLink:
             if not self._told_of_failed_write:
                 self._told_of_failed_write = True
                 self.adapter.engine.warn(
-                    f"Could not write {folder / state_file.NAME} ({error.strerror}). "
+                    f"Could not write {inert(str(folder / state_file.NAME))} ({error.strerror}). "
                     "The checkpoint does not need it, but a resume from it will not be audited."
                 )
 
@@ -101,7 +102,7 @@ class ResumeLink:
 
     def _add_provenance(self, report: Report, saved: state_file.Saved, folder: Path) -> None:
         origin = (
-            f" {state_file.path_for(folder)} was written at step {saved.step}, with DeepSpeed "
+            f" {inert(str(state_file.path_for(folder)))} was written at step {saved.step}, with DeepSpeed "
             f"{saved.releases.get('deepspeed')}. If the checkpoint was rewritten since, on purpose, delete that file."
         )
         report.faults[-1] = report.faults[-1]._replace(explanation=report.faults[-1].explanation + origin)

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..compat import checkpoints
 from ..interrupts import reraise_if_scripts
+from ..terminal import inert
 from .state import Print, State
 
 NAME = "ds_gradfix.json"
@@ -20,6 +21,9 @@ VERSION = 1
 
 class Unusable(Exception):
     """Its text says why."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(inert(text))
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from ..errors import GradfixError
+from ..terminal import inert
 from ..version import __version__
 from . import check, diff, report, status, verify
 from .output import UNUSABLE_INPUT, print_error
@@ -16,8 +18,13 @@ COMMANDS = {"status": status, "check": check, "verify": verify, "report": report
 INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(inert(message))  # it may quote an argument
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ds-gradfix", description="Makes DeepSpeed's gradient path right.")
+    parser = _Parser(prog="ds-gradfix", description="Makes DeepSpeed's gradient path right.")
     parser.add_argument("--version", action="version", version=f"ds_gradfix {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
@@ -37,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return code
     except GradfixError as error:
         print_error(error)
+        return UNUSABLE_INPUT
+    except MemoryError:
+        print_error("The input needs more memory than this process may use.")
         return UNUSABLE_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

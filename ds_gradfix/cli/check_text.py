@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from ..configs.defects import Defect
 from ..configs.drivers import KINDS
-from ..configs.limits import inert
 from ..configs.report import Report
-from ..terminal import fill
+from ..terminal import fill, inert
 
 _Row = tuple[str, str]
 _WIDEST_NAME, _NAMES_IN_FOLD = 24, 4
@@ -69,7 +68,7 @@ def _tables(blocks: dict[str, list[_Row]]) -> Iterator[str]:
         yield from ["", f"{title}:"] * bool(rows)
         for name, text in rows:
             if len(name) > _WIDEST_NAME:
-                yield from [f"  {name}", fill(text, indent, indent)]
+                yield from [f"  {inert(name)}", fill(text, indent, indent)]
             else:
                 yield fill(text, f"  {name}".ljust(len(indent)), indent)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
+from .output import print_lines
+
 SUMMARY = "Show which patches the installed DeepSpeed release needs."
 EPILOG = """examples:
   ds-gradfix status
@@ -20,5 +22,8 @@ def run(options: argparse.Namespace) -> int:
     from ..runtime.status import status
 
     report = status()
-    print(json.dumps(report.to_dict(), indent=2) if options.json else report.table() if options.verbose else report)
+    if options.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        print_lines((report.table() if options.verbose else str(report)).split("\n"))
     return 0

@@ -10,11 +10,12 @@ import shutil
 import signal
 import sys
 import tempfile
-import textwrap
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from ..errors import GradfixError
+from ..terminal import fill
+from .output import print_lines
 
 if TYPE_CHECKING:
     from ..settings import Settings
@@ -59,9 +60,10 @@ def run(options: argparse.Namespace) -> int:
     notes = [*probe_notes, *notes]
     if not results:
         raise GradfixError(f"No scenario for DeepSpeed {release} has {options.only!r} in its name.")
-    print(
-        json.dumps(_as_data(release, results, notes), indent=2) if options.json else _as_table(release, results, notes)
-    )
+    if options.json:
+        print(json.dumps(_as_data(release, results, notes), indent=2))
+    else:
+        print_lines(_as_table(release, results, notes))
     if all(result.could_not_run for result in results):
         raise GradfixError(f"Nothing was proved: stock DeepSpeed stops in every scenario ({results[0].stock}).")
     return int(any(result.failed for result in results))
@@ -158,10 +160,7 @@ def _as_data(release: str, results: list[Proof], notes: list[str]) -> dict[str, 
     return {"deepspeed": release, "scenarios": scenarios, "notes": notes}
 
 
-def _as_table(release: str, results: list[Proof], notes: list[str]) -> str:
-    def printable(text: object) -> str:
-        return ascii(str(text))[1:-1].replace("\\'", "'")
-
+def _as_table(release: str, results: list[Proof], notes: list[str]) -> list[str]:
     width = max(len(result.scenario.id) for result in results) + 2
     on_devices = sum(result.on_device for result in results)
     on_cpu = len(results) - on_devices
@@ -174,21 +173,17 @@ def _as_table(release: str, results: list[Proof], notes: list[str]) -> str:
         verdict = (
             each.patched.verdict.upper() if each.failed else "could not run" if each.could_not_run else each.patched
         )
-        lines.append(f"{each.scenario.id:{width}}{verdict!s:22}{printable(each.stock)}")
+        lines.append(f"{each.scenario.id:{width}}{verdict!s:22}{each.stock}")
     failures = [result for result in results if result.failed]
     for scenario, _, _, patched in failures:
-        lines += ["", f"{scenario.id}, patched: {printable(patched)}", *map(printable, patched.warnings[:1])]
-        lines += ["    " + printable(line) for line in patched.traceback.splitlines()[-12:]]
+        lines += ["", f"{scenario.id}, patched: {patched}", *patched.warnings[:1]]
+        lines += ["    " + line for line in patched.traceback.splitlines()[-12:]]
     if notes:
-        lines += [
-            "",
-            "Notes:",
-            *(textwrap.fill(note, 120, initial_indent="  - ", subsequent_indent="    ") for note in notes),
-        ]
+        lines += ["", "Notes:", *(line for note in notes for line in fill(note, "  - ", "    ").split("\n"))]
     lines.append("")
     ran = [result for result in results if not result.could_not_run]
     if len(ran) < len(results):
         lines.append(f"{len(results) - len(ran)} could not run, with or without the plugin, and prove nothing.")
     wrong = sum(bool(result.stock.problems) for result in ran)
     lines.append(f"Of {len(ran)} scenarios, stock fails {wrong} and patched fails {len(failures)}.")
-    return "\n".join(lines)
+    return lines

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from ..errors import GradfixError
+from ..terminal import inert
 
 # Real configs stay under a tenth of each.
 MAX_BYTES = 64 * 1024
@@ -21,11 +22,6 @@ class ConfigError(GradfixError, ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(inert(message))
-
-
-def inert(text: str) -> str:
-    """Spells out control characters, so that a file cannot steer the terminal or fake a line of output."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def clipped(text: str) -> str:

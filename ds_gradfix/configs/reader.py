@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..compat.config_keys import known_keys
+from ..terminal import inert
 from . import accelerate, pasted, recipe
 from .checkpoint import PastRun, is_checkpoint, read_checkpoint
 from .drivers import TRAINER
 from .json_text import parse_json
-from .limits import ConfigError, inert, quoted
+from .limits import ConfigError, quoted
 from .sources import Source, find_named_file, is_base64, open_file, open_source, text_of
 from .values import Config, normalise, validate
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..compat.driver import Driver
 from ..compat.engine import Engine
+from ..terminal import inert
 
 # DeepSpeed's schedules, and the values of Trainer's lr_scheduler_type that mean the same.
 _SAME_SHAPE = {
@@ -43,7 +44,7 @@ def _lost_in_optimizer(driver: Driver, engine: Engine) -> Iterator[str]:
         decaying = set(trainer.get_decay_parameter_names(engine.model))
         trainable = (name for name, param in engine.model.named_parameters() if param.requires_grad)
         if spared := [name for name in trainable if name not in decaying]:
-            yield f"the exemption from weight decay of {len(spared)} biases and norms, such as {spared[0]}"
+            yield f"the exemption from weight decay of {len(spared)} biases and norms, such as {inert(spared[0])}"
     if driver.overrides("create_optimizer"):
         yield f"any rates and groups that {type(trainer).__name__}.create_optimizer would set"
 

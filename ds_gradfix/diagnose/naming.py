@@ -7,19 +7,26 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from ..terminal import inert
+
 
 def grouped(names: Iterable[str], most: int = 6) -> str:
-    """Folds names that differ only in their numbers: "layers.*.lora_A.weight (32)"."""
+    return ", ".join(groups_of(names, most))
+
+
+def groups_of(names: Iterable[str], most: int) -> list[str]:
+    """Folds names that differ only in their numbers: "layers.*.lora_A.weight (32)". The last one counts the rest."""
     examples: dict[str, str] = {}
     counts: Counter[str] = Counter()
-    for name in names:
+    for name in map(inert, names):
         pattern = re.sub(r"(?<![^.])\d+(?![^. ])", "*", name)
         examples.setdefault(pattern, name)
         counts[pattern] += 1
     parts = [examples[pattern] if count == 1 else f"{pattern} ({count})" for pattern, count in counts.items()]
-    hidden = sum(list(counts.values())[most:])
-    return ", ".join(parts[:most]) + (f" and {hidden} more" if hidden else "")
+    if hidden := sum(list(counts.values())[most:]):
+        parts[most - 1] += f" and {hidden} more"
+    return parts[:most]
 
 
 def describe_module(name: str, module: Any) -> str:
-    return f"{name or 'the model'} ({type(module).__name__})"
+    return inert(f"{name or 'the model'} ({type(module).__name__})")

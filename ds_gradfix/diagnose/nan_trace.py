@@ -8,6 +8,7 @@ from typing import Any
 from ..compat.lazy import torch
 from ..compat.parallel import LARGEST_NORM
 from ..compat.tensors import as_floats
+from ..terminal import inert
 from .naming import describe_module
 from .probe import Attempt, ModelProbe, tensors_in
 
@@ -26,7 +27,7 @@ class NanTrace(ModelProbe):
         for name, module in self.modules.items():
             self.after_forward(name, self._see_forward)
             for own_name, param in module.named_parameters(recurse=False):
-                place = [f"the backward of {describe_module(name, module)}, in the gradient of its {own_name}"]
+                place = [f"the backward of {describe_module(name, module)}, in the gradient of its {inert(own_name)}"]
                 self.on_gradient(param, self._see_gradient, place)
 
     def enter(self, inputs: object) -> None:

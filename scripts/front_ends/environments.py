@@ -50,6 +50,6 @@ def python_for(name: str) -> Path:
     for arguments in (with_dependencies.split(), ["--no-deps", *alone.split()]):
         command = [python, "-m", "pip", "install", "--no-compile", *arguments]
         if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise GradfixError(f"Could not install {name}:\n{result.stderr[-1500:]}")
+            raise GradfixError("\n  ".join([f"Could not install {name}:", *result.stderr[-1500:].splitlines()]))
     done.write_text(wanted)
     return python

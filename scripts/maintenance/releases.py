@@ -41,7 +41,8 @@ def install_aside(folder: Path, *requirements: str, with_dependencies: bool = Fa
         command += [] if with_dependencies else ["--no-deps"]
         done = subprocess.run([*command, *requirements], env=environment, capture_output=True, text=True)
         if done.returncode:
-            raise GradfixError(f"Could not install {' '.join(requirements)}:\n{done.stderr[-1500:]}")
+            lines = [f"Could not install {' '.join(requirements)}:", *done.stderr[-1500:].splitlines()]
+            raise GradfixError("\n  ".join(lines))
         if not folder.is_dir():
             target.rename(folder)  # in one move, so that an interrupted install is never taken for a whole one
     return folder

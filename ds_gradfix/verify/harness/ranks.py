@@ -47,7 +47,8 @@ _pool: dict[tuple[int, bool], _Group] | None = None
 
 class RanksFailed(GradfixError):
     def __init__(self, errors: dict[int, str]) -> None:
-        super().__init__("\n".join(f"--- rank {rank} ---\n{text}" for rank, text in errors.items()))
+        lines = (line for rank, text in errors.items() for line in (f"--- rank {rank} ---", *text.split("\n")))
+        super().__init__("\n  ".join(lines))
         self.errors = errors  # the first to fail comes first
 
 
