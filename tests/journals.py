@@ -2,12 +2,14 @@
 
 import json
 
-from helpers import build
+from helpers import ROOT, build
 
 import ds_gradfix
 from ds_gradfix.cli import main
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay import probe
+
+VERSION_1 = ROOT / "tests" / "journal-version-1"
 
 
 def record(folder, case, adjust=None, **settings):
@@ -42,6 +44,17 @@ def record_regression(folder, case, seed=0, data_seed=0, rate=0.01, meddle=None,
 
     run_ranks(work, ranks=case.ranks)
     return folder
+
+
+def summaries_of(capsys, place):
+    code, result = command(capsys, "report", place, "--json")
+    assert code == 0, result
+    return result["engines"]
+
+
+def write_journal(path, records):
+    path.write_text("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in records))
+    return path
 
 
 def lines_of(folder, engine=1):

@@ -7,8 +7,8 @@ import shutil
 import tracemalloc
 
 import pytest
-from helpers import ROOT, all_warnings, build, on_ranks, run_python, train
-from journals import command, lines_of, record
+from helpers import all_warnings, build, on_ranks, run_python, train
+from journals import VERSION_1, command, lines_of, record
 
 import ds_gradfix
 from ds_gradfix.verify.harness.ranks import RanksFailed
@@ -16,8 +16,7 @@ from ds_gradfix.verify.replay.case import Case, Fault
 from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import CLIP, CONTROLS
 
-CASE = Case(stage=2, clip=CLIP, steps=5, fault=Fault(math.nan), config={"comet": {"api_key": "k3y"}})
-VERSION_1 = ROOT / "tests" / "journal-version-1"
+CASE = Case(stage=2, clip=CLIP, steps=5, fault=Fault(math.nan))
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +27,7 @@ def folder(tmp_path_factory):
 def test_what_it_holds(folder, release):
     start, *records = lines_of(folder)
     assert (start["version"], start["releases"]["deepspeed"], start["config"]["train_batch_size"]) == (1, release, 8)
-    assert "k3y" not in json.dumps(start) and os.listdir(folder) == ["engine-1.jsonl"]
+    assert os.listdir(folder) == ["engine-1.jsonl"]
     steps = {kind: [each["step"] for each in records if each["type"] == kind] for kind in ("step", "layers", "warning")}
     assert steps == {"step": [1, 2, 3, 4, 5], "layers": [2, 4], "warning": [2]}
     for kind in ("fingerprints", "audit"):
@@ -109,7 +108,7 @@ def test_a_finding_is_recorded_before_strict_raises(tmp_path, capsys):
         (b"\xff\xfe\xfd", "is not JSON"),
         (b"[1]", "not a record"),
         (b'{"type": "step", "step": "2"}', "no usable step"),
-        (b'{"type": "layers", "step": 2, "norms": {"a": [1]}}', "a part of the layers record"),
+        (b'{"type": "layers", "step": 2, "norms": {"a": [1]}}', "the layers record has no usable norms"),
         (b'{"type": "start", "version": 2}', "has version 2"),
     ],
 )

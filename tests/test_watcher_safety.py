@@ -22,8 +22,10 @@ from ds_gradfix.diagnose import WATCHERS, BadSteps, ClipLimit, DeadParameters, H
 from ds_gradfix.diagnose.graph_trace import GraphTrace
 from ds_gradfix.diagnose.losses import Losses
 from ds_gradfix.diagnose.nan_trace import NanTrace
+from ds_gradfix.journal.fingerprinter import Fingerprinter
 from ds_gradfix.journal.keeper import Keeper
 from ds_gradfix.layers.norms import LayerWatcher
+from ds_gradfix.layers.spikes import Spikes
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import captured_messages
@@ -52,8 +54,10 @@ FAULTS = {
     Outsiders: ["start", "_look"],
     ClipLimit: ["_repeat_after_resume"],
     ScriptTraits: ["_see_loss"],
-    LayerWatcher: ["_before_update", "_after_update", "_join"],
-    Keeper: ["start", "_see_inputs", "_before_update", "_write_fingerprints"],
+    LayerWatcher: ["_before_update", "_after_update", "_join", "_publish"],
+    Keeper: ["start", "_note_rate", "_write_step", "_write_warning", "_write_audit", "_write_origin", "_write_resume"],
+    Fingerprinter: ["_see_inputs", "_before_update", "_write_fingerprints"],
+    Spikes: ["_load_norms"],
 }
 
 
@@ -72,9 +76,8 @@ def train_eventfully(case, broken=None, rank=1):
 
     if broken and os.environ["RANK"] == str(rank):
         setattr(*broken, fail)
-    records = (
-        {"journal": scratch_folder(), "layer_norms_every": 5} if broken and broken[0] in (LayerWatcher, Keeper) else {}
-    )
+    is_recorder = broken and broken[0] in (LayerWatcher, Keeper, Fingerprinter)
+    records = {"journal": scratch_folder(), "layer_norms_every": 5} if is_recorder else {}
     ds_gradfix.apply(audit_every=10, **records)
     with captured_messages() as warnings:
         trainee = build(case)

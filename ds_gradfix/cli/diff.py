@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,7 @@ from .output import print_lines
 
 if TYPE_CHECKING:
     from ..journal.diff import Diff
+    from ..journal.reader import JobJournal
 
 SUMMARY = "Say whether two runs made the same updates, and if not, where and how they first part."
 EPILOG = """examples:
@@ -38,35 +41,54 @@ _HEADLINES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in "ab":
-        parser.add_argument(name, metavar=name.upper(), help="a journal's folder, or one engine's file")
+        parser.add_argument(name, metavar=name.upper(), help="a journal's folder, or a job as `report` names it")
 
 
 def run(options: argparse.Namespace) -> int:
     from ..journal.diff import compare
-    from ..journal.reader import Journal, journals_in
 
-    journals = []
-    for place in (options.a, options.b):
-        first, *others = journals_in(place).values()
-        if others:
-            raise GradfixError(f"{place} has {len(others) + 1} engines. Name the file of one, such as {first}.")
-        journals.append(Journal(first))
-    result = compare(*journals)
+    choices: list[str] = []
+    result = compare(_job_in(options.a, choices), _job_in(options.b, choices))
+    result.notes += choices
     if options.json:
         print(json.dumps(asdict(result), indent=2))
     else:
-        print_lines([*_verdict(result), *(f"  {note}" for note in result.notes), f"A: {result.a}", f"B: {result.b}"])
+        keys = result.config_differences
+        notes = [*result.notes, f"The configs differ in {', '.join(keys)}."] if keys else result.notes
+        print_lines([*_verdict(result), *(f"  {note}" for note in notes), f"A: {result.a}", f"B: {result.b}"])
     return int(not result.agree)
 
 
+def _job_in(place: str, notes: list[str]) -> JobJournal:
+    """The one that is named, as in FILE#2, or else the latest that has taken a step."""
+    from ..journal.reader import JobJournal, journals_in
+
+    numbered = None if os.path.exists(place) else re.fullmatch(r"(.+)#([0-9]{1,9})", place, re.DOTALL)
+    journals = journals_in(numbered[1] if numbered else place)
+    jobs = [JobJournal(journal, job) for journal in journals for job in journal.jobs]
+    if numbered:
+        if len(journals) > 1 or not 0 < int(numbered[2]) <= len(jobs):
+            raise GradfixError(f"{place} names no job. `ds-gradfix report {numbered[1]}` lists them.")
+        return jobs[int(numbered[2]) - 1]
+    jobs = [each for each in jobs if each.job.has_steps] or jobs
+    if (engines := len({each.journal.engine for each in jobs})) > 1:
+        raise GradfixError(f"{place} has {engines} engines. Name the file of one, such as {jobs[0].journal.path}.")
+    latest = max(reversed(jobs), key=lambda each: (each.start() or {}).get("time") or "")
+    if len(jobs) > 1:
+        notes.append(f"{place} holds {len(jobs):,} jobs. The latest was compared, which is {latest.path}.")
+    return latest
+
+
 def _verdict(result: Diff) -> list[str]:
-    from ..diagnose.naming import grouped
+    from ..diagnose.naming import groups_of
 
     if (parting := result.parting) is not None:
-        sentences = parting.text.replace(". ", ".\n").split("\n")
-        tensors = f"The worst first: {grouped(parting.parameters, most=3)}.".replace(", ", ",\n  ").split("\n")
+        # The text about a skip quotes the journal, which must not be able to begin a line.
+        lines = [parting.text] if parting.cause == "skip" else re.split(r"(?<=\.) ", parting.text)
+        if names := groups_of(parting.parameters, most=3):
+            lines += ("The worst first: " + ",\n  ".join(names) + ".").split("\n")
         headline = f"The runs part at step {parting.step:,}: {_HEADLINES[parting.cause]}."
-        return [headline, *(f"  {line}" for line in (*sentences, *(tensors if parting.parameters else ())))]
+        return [headline, *(f"  {line}" for line in lines)]
     lines = [
         f"The runs agree within rounding, from step {result.first_step:,} to {result.norms_compared_until:,}.",
         f"  Every tensor was compared in {result.fingerprinted_steps:,} of these steps, and its gradient is within "

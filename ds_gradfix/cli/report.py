@@ -25,17 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..configs.limits import inert
     from ..journal import plot
-    from ..journal.reader import Journal, journals_in, name_run
+    from ..journal.reader import JobJournal, journals_in, name_run
     from ..journal.report import rows_of, summarise
 
-    paths = journals_in(options.journal)
-    figure = plot.new_figure(len(paths)) if options.plot else None
+    journals = journals_in(options.journal)
+    figure = plot.new_figure(sum(len(each.jobs) for each in journals)) if options.plot else None
     summaries, pictures = [], []
-    for journal in map(Journal, paths.values()):
-        pictures.append(plot.Picture(inert(name_run(journal.start))))
-        summaries.append(summarise(journal, pictures[-1].passing(journal) if figure else None))
+    for journal in journals:
+        own = [plot.Picture(name_run(JobJournal(journal, job).start())) for job in journal.jobs] if figure else []
+        summaries += summarise(journal, plot.passing(journal, own) if figure else journal)
+        pictures += own
     if options.json:
         print(json.dumps({"engines": list(map(asdict, summaries))}, indent=2))
     else:

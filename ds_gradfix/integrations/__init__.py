@@ -16,5 +16,6 @@ INTEGRATIONS = (
     lightning.STANDALONE_LOGS,
     openrlhf.LOGS,
     plain_journal.JOURNAL,
+    plain_journal.TRAINER_RESUME,
 )
 INTEGRATION_NAMES = tuple(each.name for each in INTEGRATIONS)

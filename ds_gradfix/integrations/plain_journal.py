@@ -3,88 +3,159 @@
 from __future__ import annotations
 
 import functools
-import json
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .. import messages
-from ..journal.plain import PlainKeeper
+from ..journal.describing import describe_run
+from ..journal.format import MAX_COUNT
+from ..journal.origin import Origin, read_origins, write_origins
+from ..journal.plain import Clipping, PlainKeeper
+from ..layers.side_files import read_beside, write_beside
+from ..terminal import inert
 from .driving import trainer_of
 from .integration import Function, Host, Integration
 
 _COUNT_FILE = "ds_gradfix_steps.json"  # accelerate keeps no count of a loop's steps
+_OWN_COUNT = "so the journal goes on with its own count of steps"
 _PRECISIONS = {"torch.float16": "fp16", "torch.bfloat16": "bf16"}
 
 
 class _Kept:
-    """The models of one Accelerator."""
+    """The models of one Accelerator, in the order in which it has prepared them."""
 
-    def __init__(self, accelerator: Any) -> None:
-        self.accelerator = weakref.ref(accelerator)
+    def __init__(self) -> None:
         self.keepers: weakref.WeakKeyDictionary[Any, PlainKeeper] = weakref.WeakKeyDictionary()
-        self.model_of: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by optimizer: a weak one
-        self.loaded_steps: list[int] = []
-        accelerator.register_save_state_pre_hook(self._save_counts)
-        accelerator.register_load_state_pre_hook(self._load_counts)
+        self._model_of: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by optimizer: a weak one
+        self._loaded_steps: dict[int, int] = {}  # by the model's place, until its next step
+        self._loaded_origins: dict[int, Origin | None] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """An Accelerator is pickled with its hooks."""
+        return _Kept, ()
+
+    def attempt(self, work: Callable[..., object], *args: Any) -> None:
+        """Work for all models. The first one's keeper answers for it."""
+        if (keeper := next(iter(self.keepers.values()), None)) is not None:
+            keeper.attempt(work, *args)
 
     def model_with(self, param: Any) -> Any:
         return next((model for model in self.keepers if any(param is each for each in model.parameters())), None)
 
+    def knows(self, optimizer: Any) -> bool:
+        return optimizer in self._model_of
+
     def model_stepped_by(self, optimizer: Any) -> Any:
-        if optimizer not in self.model_of:
+        if optimizer not in self._model_of:
             model = self.model_with(next((each for group in optimizer.param_groups for each in group["params"]), None))
-            is_first = model is not None and all(each() is not model for each in self.model_of.values())
-            self.model_of[optimizer] = weakref.ref(model) if is_first else type(None)
-        return self.model_of[optimizer]()
+            is_first = model is not None and all(each() is not model for each in self._model_of.values())
+            self._model_of[optimizer] = weakref.ref(model) if is_first else type(None)
+        return self._model_of[optimizer]()
 
-    def _save_counts(self, models: Any, weights: Any, folder: str) -> None:
-        try:
-            if messages.is_first_rank():
-                counts = {"version": 1, "steps": [keeper.steps_taken for keeper in self.keepers.values()]}
-                Path(folder, _COUNT_FILE).write_text(json.dumps(counts), encoding="utf-8")
-        except OSError as error:
-            messages.warn(f"Could not write {_COUNT_FILE} ({error.strerror}). The checkpoint does not need it.")
+    def note_clipping(self, clipping: Clipping) -> None:
+        if clipping.params and (model := self.model_with(clipping.params[0])) is not None:
+            self.keepers[model].note_clipping(clipping)
 
-    def _load_counts(self, models: Any, folder: str) -> None:
-        try:
-            self.loaded_steps = list(map(int, json.loads(Path(folder, _COUNT_FILE).read_bytes())["steps"]))
-        except (OSError, ValueError, LookupError, TypeError):
-            messages.warn(
-                f"{folder} has no readable {_COUNT_FILE}, so the journal goes on with its own count of steps."
-            )
+    def before_save_state(self, models: Any, weights: Any, folder: str) -> None:
+        self.attempt(self._save_counts, folder)
+        self.attempt(self.save_origins, folder)
+
+    def before_load_state(self, models: Any, folder: str) -> None:
+        self.attempt(self._load_counts, folder)
+        self.attempt(self.load_origins, folder)
+
+    def _counts(self) -> list[int]:
+        return [self._loaded_steps.get(place, each.steps_taken) for place, each in enumerate(self.keepers.values())]
+
+    def _save_counts(self, folder: str) -> None:
+        if messages.is_first_rank():
+            write_beside(Path(folder, _COUNT_FILE), {"steps": self._counts()})
+
+    def _load_counts(self, folder: str) -> None:
+        if not (path := Path(folder, _COUNT_FILE)).exists():
+            messages.warn(inert(f"{folder} has no {_COUNT_FILE}, {_OWN_COUNT}."))
+        self._loaded_steps = dict(enumerate(read_beside(path, _checked_counts, _OWN_COUNT) or ()))
+
+    def save_origins(self, folder: str) -> None:
+        pairs = enumerate(zip(self.keepers.values(), self._counts()))
+        origins = [self._loaded_origins.get(place) or keeper.writer.origin(steps) for place, (keeper, steps) in pairs]
+        write_origins(Path(folder), origins)
+
+    def load_origins(self, folder: str) -> None:
+        if messages.is_first_rank():
+            self._loaded_origins = dict(enumerate(read_origins(Path(folder))))
+
+    def bring_up_to_date(self, accelerator: Any, model: Any, optimizer: Any) -> None:
+        """Ahead of each step."""
+        keeper, place, trainer = self.keepers[model], list(self.keepers).index(model), trainer_of(accelerator)
+        loaded = self._loaded_steps.pop(place, keeper.steps_taken)
+        steps_taken = loaded if trainer is None else trainer.state.global_step
+        # A Trainer that counts from 0 again has begun another training.
+        if not keeper.is_started or (trainer is not None and steps_taken == 0 < keeper.steps_taken):
+            keeper.start(_describe(accelerator, trainer, model), optimizer)
+        keeper.go_on_from(steps_taken, self._loaded_origins.pop(place, None))
 
 
-def integrate(module: Any, host: Host) -> None:
-    kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()  # by Accelerator
+_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()  # by Accelerator
 
+
+def _checked_counts(content: dict[str, Any]) -> list[int]:
+    if not all(type(each) is int and 0 <= each < MAX_COUNT for each in content["steps"]):
+        raise ValueError("its steps are no counts")
+    return list(content["steps"])
+
+
+def _describe(accelerator: Any, trainer: Any, model: Any) -> dict[str, Any]:
+    weights = _PRECISIONS.get(str(next(model.parameters()).dtype), "fp32")
+    precision = accelerator.mixed_precision if accelerator.mixed_precision in _PRECISIONS.values() else weights
+    steps = (trainer.args if trainer else accelerator).gradient_accumulation_steps
+    return describe_run(model, precision, accelerator.num_processes, steps)
+
+
+def _find(wrapper: Any) -> tuple[Any, Any]:
+    """The Accelerator that has prepared this optimizer, and the model that it steps; or None twice."""
+    for accelerator, kept in list(_kept.items()) if hasattr(wrapper.optimizer, "_optimizer_step_pre_hooks") else ():
+        # Trainer clears the Accelerator's list before each training, and may not prepare its optimizer again.
+        if kept.knows(wrapper.optimizer) or any(wrapper is each for each in accelerator._optimizers):
+            return accelerator, kept.model_stepped_by(wrapper.optimizer)
+    return None, None
+
+
+def integrate_accelerator(module: Any, host: Host) -> None:
     def watch_model(original: Function) -> Function:
         @functools.wraps(original)
         def prepare_model(accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
             kind = str(getattr(accelerator.distributed_type, "value", ""))
             if not (host.on and host.settings().journal) or kind == "DEEPSPEED" or kwargs.get("evaluation_mode"):
-                pass
-            elif kind != "NO" and not kind.startswith("MULTI_"):
+                return original(accelerator, model, *args, **kwargs)
+            if kind != "NO" and not kind.startswith("MULTI_"):
                 messages.warn(f"There is no journal under {kind}. It takes DeepSpeed, DDP or a single process.")
-            else:
-                if accelerator not in kept:
-                    kept[accelerator] = _Kept(accelerator)
-                if model not in kept[accelerator].keepers:
-                    kept[accelerator].keepers[model] = PlainKeeper(model, host.settings())
-            return original(accelerator, model, *args, **kwargs)
+                return original(accelerator, model, *args, **kwargs)
+            if accelerator not in _kept:
+                _kept[accelerator] = _Kept()
+                accelerator.register_save_state_pre_hook(_kept[accelerator].before_save_state)
+                accelerator.register_load_state_pre_hook(_kept[accelerator].before_load_state)
+            keeper = _kept[accelerator].keepers.setdefault(model, PlainKeeper(host.settings()))
+            keeper.attempt(keeper.before_prepare, accelerator.num_processes)
+            prepared = original(accelerator, model, *args, **kwargs)
+            keeper.attempt(keeper.after_prepare, prepared)
+            return prepared
 
         return prepare_model
 
     def note_clipping(original: Function) -> Function:
         @functools.wraps(original)
         def clip_grad_norm_(accelerator: Any, parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (host.on and accelerator in kept):
+            if not (host.on and accelerator in _kept):
                 return original(accelerator, parameters, max_norm, *args, **kwargs)
             params = [parameters] if hasattr(parameters, "grad") else list(parameters)
             norm = original(accelerator, params, max_norm, *args, **kwargs)
-            model = kept[accelerator].model_with(params[0]) if params else None
-            if model is not None and norm is not None and accelerator.sync_gradients:
-                kept[accelerator].keepers[model].note_clipping(norm, max_norm)
+            if accelerator.sync_gradients:
+                is_2_norm = (args[0] if args else kwargs.get("norm_type", 2)) == 2
+                kept = _kept[accelerator]
+                kept.attempt(kept.note_clipping, Clipping(params, norm if is_2_norm else None, max_norm))
             return norm
 
         return clip_grad_norm_
@@ -92,15 +163,17 @@ def integrate(module: Any, host: Host) -> None:
     def record_step(original: Function) -> Function:
         @functools.wraps(original)
         def step(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-            optimizer, owners = wrapper.optimizer, list(kept.values()) if host.on else []
-            found = ((each, each.model_stepped_by(optimizer)) for each in owners if _holds(each.accelerator(), wrapper))
-            owner, model = next(found, (None, None))
-            if owner is None or model is None or not wrapper.gradient_state.sync_gradients:
+            accelerator, model = _find(wrapper) if host.on else (None, None)
+            if accelerator is None or model is None or not wrapper.gradient_state.sync_gradients:
                 return original(wrapper, *args, **kwargs)
-            accelerator, keeper = owner.accelerator(), owner.keepers[model]
-            _bring_up_to_date(keeper, owner, model, optimizer)
-            with keeper.around_step(model, optimizer, functools.partial(_sum_over_ranks, accelerator)):
-                return original(wrapper, *args, **kwargs)
+            kept, optimizer = _kept[accelerator], wrapper.optimizer
+            keeper, has_closure = kept.keepers[model], any(each is not None for each in (*args, *kwargs.values()))
+            keeper.attempt(kept.bring_up_to_date, accelerator, model, optimizer)
+            look = functools.partial(keeper.attempt, keeper.before_update, optimizer, has_closure)
+            with optimizer.register_step_pre_hook(lambda *_: look()):
+                result = original(wrapper, *args, **kwargs)
+            keeper.after_step(model, wrapper.step_was_skipped, accelerator.device)
+            return result
 
         return step
 
@@ -109,33 +182,34 @@ def integrate(module: Any, host: Host) -> None:
     host.wrap("accelerate.optimizer", "AcceleratedOptimizer.step", record_step)
 
 
-def _holds(accelerator: Any, wrapper: Any) -> bool:
-    is_prepared = any(wrapper is each for each in getattr(accelerator, "_optimizers", ()))
-    return is_prepared and hasattr(wrapper.optimizer, "_optimizer_step_pre_hooks")
+def integrate_trainer(module: Any, host: Host) -> None:
+    def followed_by(work: Callable[[_Kept, str], None]) -> Callable[[Function], Function]:
+        def wrap(original: Function) -> Function:
+            @functools.wraps(original)
+            def with_folder(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+                result = original(trainer, *args, **kwargs)
+                folder = next(iter((*args, *kwargs.values())), None)
+                if host.on and folder is not None and (kept := _kept.get(trainer.accelerator)) is not None:
+                    kept.attempt(work, kept, folder)
+                return result
 
+            return with_folder
 
-def _sum_over_ranks(accelerator: Any, table: Any) -> Any:
-    return accelerator.reduce(table.float().to(accelerator.device), "sum").cpu()
+        return wrap
 
-
-def _bring_up_to_date(keeper: PlainKeeper, owner: _Kept, model: Any, optimizer: Any) -> None:
-    accelerator: Any = owner.accelerator()
-    trainer = trainer_of(accelerator)
-    weights = _PRECISIONS.get(str(next(model.parameters()).dtype), "fp32")
-    precision = accelerator.mixed_precision if accelerator.mixed_precision in _PRECISIONS.values() else weights
-    steps = (trainer.args if trainer else accelerator).gradient_accumulation_steps
-    keeper.start(model, optimizer, precision, accelerator.num_processes, steps)
-    place = list(owner.keepers).index(model)
-    if trainer is not None:
-        keeper.go_on_from(trainer.state.global_step)
-    elif place < len(owner.loaded_steps) and owner.loaded_steps[place] >= 0:
-        keeper.go_on_from(owner.loaded_steps[place])
-        owner.loaded_steps[place] = -1
+    host.wrap(module, "Trainer._save_optimizer_and_scheduler", followed_by(_Kept.save_origins))
+    host.wrap(module, "Trainer._load_optimizer_and_scheduler", followed_by(_Kept.load_origins))
 
 
 JOURNAL = Integration(
     name="plain-journal",
     summary="With journal set, writes it for Trainer and accelerate runs without DeepSpeed too.",
     module="accelerate.accelerator",
-    install=integrate,
+    install=integrate_accelerator,
+)
+TRAINER_RESUME = Integration(
+    name="plain-journal-resume",
+    summary="Lets a Trainer without DeepSpeed continue the journal of the checkpoint that it resumes.",
+    module="transformers.trainer",
+    install=integrate_trainer,
 )

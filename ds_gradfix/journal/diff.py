@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from . import data
 from .format import Record
-from .reader import Journal, JournalError, name_run
+from .reader import JobJournal, JournalError, name_run
+from .redaction import differing_keys, redacted_config
 from .tensors import Pair, beyond, factor_between, floor_of, pairs_of
 
 # By precision: how far rounding takes a first step's gradient, and a weight.
@@ -45,16 +46,17 @@ class Diff:
     largest_error: float = 0.0  # of a gradient, in the steps that agree
     parting: Parting | None = None
     notes: list[str] = field(default_factory=list)
+    config_differences: list[str] = field(default_factory=list)  # the keys
 
 
-def _steps_of(journal: Journal) -> Iterator[tuple[int, Step]]:
+def _steps_of(journal: JobJournal) -> Iterator[tuple[int, Step]]:
     records = (record for record in journal if record["type"] in ("step", "fingerprints"))
     for number, own in itertools.groupby(records, lambda record: record["step"]):
         if "step" in (step := {record["type"]: record for record in own}):
             yield number, step
 
 
-def _common_steps(a: Journal, b: Journal, unshared: list[int]) -> Iterator[tuple[int, Step, Step]]:
+def _common_steps(a: JobJournal, b: JobJournal, unshared: list[int]) -> Iterator[tuple[int, Step, Step]]:
     """Counts in `unshared` those that only one has."""
     streams = [_steps_of(a), _steps_of(b)]
     heads = [next(each, None) for each in streams]
@@ -67,9 +69,27 @@ def _common_steps(a: Journal, b: Journal, unshared: list[int]) -> Iterator[tuple
             heads[index] = next(streams[index], None)
 
 
-def compare(a: Journal, b: Journal) -> Diff:
-    result, unshared = Diff(name_run(a.start), name_run(b.start)), [0, 0]
-    comparison = _Comparison(a.start["run"], b.start["run"], result)
+def _start_of(journal: JobJournal) -> Record:
+    if journal.job.is_mixed:
+        raise JournalError(f"{journal.path} holds the records of jobs that ran at the same time. Run one again.")
+    if (start := journal.start()) is None:
+        raise JournalError(f"{journal.path} has no start record, and so no precision. Join its earlier part to it.")
+    return start
+
+
+def _config_differences(*starts: Record) -> list[str]:
+    """The first journals of version 1 hold a config as it was given, so it is redacted again."""
+    kinds = {bool(each["releases"].get("deepspeed")) for each in starts}
+    if len(kinds) > 1:
+        return []
+    one, other = (redacted_config(each.get("config") or {}, with_deepspeed=True in kinds) for each in starts)
+    return list(differing_keys(one, other))
+
+
+def compare(a: JobJournal, b: JobJournal) -> Diff:
+    starts, unshared = (_start_of(a), _start_of(b)), [0, 0]
+    result = Diff(name_run(starts[0]), name_run(starts[1]), config_differences=_config_differences(*starts))
+    comparison = _Comparison(starts[0]["run"], starts[1]["run"], result)
     for number, one, other in _common_steps(a, b, unshared):
         result.first_step, result.last_step = result.first_step or number, number
         result.parting = comparison.see(number, one, other)
@@ -100,7 +120,7 @@ class _Comparison:
         tolerance = max(self._of_gradient * math.sqrt(max(number, 1)), _DRIFT * number)
         ours, theirs = one["step"], other["step"]
         if (ours["skip_reason"] is None) != (theirs["skip_reason"] is None):
-            name, record = ("A", ours) if ours["skip_reason"] else ("B", theirs)
+            name, record = ("A", ours) if ours["skip_reason"] is not None else ("B", theirs)
             return Parting(number, "skip", f"{name} skipped it ({record['skip_reason']}), and the other applied it.")
         if ours["skip_reason"] is not None:
             self._next_fingerprinted = number + 1 if number == self._next_fingerprinted else None
@@ -188,7 +208,7 @@ class _Comparison:
     def _times(self, factor: float) -> str:
         counts = {run[key]: name for key, name in _TELLING.items() for run in self._runs if run[key] > 1}
         fits = (
-            f"{factor:.3g} times ({'1 / ' * (factor < 1)}{name})"
+            f"{factor:.3g} times ({'1 / ' if factor < 1 else ''}{name})"
             for count, name in counts.items()
             if factor > 0 and math.isclose(max(factor, 1 / factor), count, rel_tol=0.03)
         )

@@ -1,35 +1,28 @@
-"""The records of a journal. docs/journal.md describes them."""
+"""The records of a journal, the names of its files, and its limits. docs/journal.md describes them."""
 
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 VERSION = 1
 Record = dict[str, Any]
 
-_NUMBER, _NONE = (int, float), type(None)
-# What a reader relies on. Other keys, and other types of record, are passed over.
-FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
-    "start": {"version": (int,), "releases": (dict,), "run": (dict,), "patches": (dict,)},
-    "resume": {"step": (int,)},
-    "step": {
-        "step": (int,),
-        **dict.fromkeys(("grad_norm_pre_clip", "grad_norm_post_clip", "rate"), (*_NUMBER, _NONE)),
-        "clip_limit": _NUMBER,
-        "skip_reason": (str, _NONE),
-    },
-    "layers": {"step": (int,), "norms": (dict,)},
-    "fingerprints": {"step": (int,), "data": (list, _NONE), "tensors": (dict,)},
-    "audit": {"step": (int,), "findings": (list,), "not_judged": (dict,)},
-    "warning": {"step": (int,), "text": (str,)},
-}
+MAX_LINE_BYTES = 2**27  # the fingerprints of about 150,000 tensors
+MAX_DEPTH = 64
+MAX_DIGITS = 100
+MAX_NAME_LENGTH = 4000
+MAX_COUNT = 2**53  # of steps or ranks
+MAX_NUMBER = 1e100  # far beyond the square of fp32's largest
+
+FILE_NAME = re.compile(r"engine-([0-9]+)(?:-job-([0-9]+))?\.jsonl")
 
 
-def file_name(engine: int) -> str:
-    return f"engine-{engine}.jsonl"
+def file_name(engine: int, job: int = 1) -> str:
+    return f"engine-{engine}.jsonl" if job == 1 else f"engine-{engine}-job-{job}.jsonl"
 
 
 def compact(value: float | None) -> float | None:
-    """The digits that fp32 has; None for what JSON cannot hold."""
-    return float(f"{value:.7g}") if value is not None and math.isfinite(value) else None
+    """The digits that fp32 has; None for what is not finite, or too large for a reader."""
+    return float(f"{value:.7g}") if value is not None and math.fabs(value) < MAX_NUMBER else None

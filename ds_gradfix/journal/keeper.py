@@ -1,33 +1,33 @@
-"""Keeps the journal of a DeepSpeed engine."""
+"""Keeps the journal of a DeepSpeed engine. It makes no collective, so any rank may save, load or step alone."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from ..audit import AuditRecord
-from ..audit.schedule import Schedule
-from ..compat import parallel, seams
+from ..compat import checkpoints, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import HookContext
-from ..compat.calls import Forward, InnerStep, Load
-from ..compat.lazy import dist, torch
+from ..compat.calls import Load, Save
+from ..compat.lazy import dist
 from ..compat.seams import Hooks
 from ..diagnose.watcher import Watcher
 from ..facts import Run
 from ..layers.spikes import is_spike
-from ..layers.survey import FINGERPRINTS, Survey, join, stepped_slices
 from ..plan import Decision, State
 from ..settings import Settings
 from ..step import Listener, Phase, Step
-from . import data
-from .describing import describe_run
+from .describing import describe_run, largest_rate
 from .format import compact
+from .origin import read_origins, write_origins
 from .writer import Writer
 
 
 class Keeper(Watcher):
-    subject = "The journal's fingerprinting"
+    subject = "The journal"
 
     def __init__(
         self,
@@ -38,15 +38,14 @@ class Keeper(Watcher):
         contexts: Mapping[str, HookContext],
     ) -> None:
         super().__init__(adapter, run, settings)
+        self.writer = Writer(settings)
         self._decisions, self._contexts = decisions, contexts
-        self._writer, self._schedule = Writer(settings.journal or ""), Schedule(settings.audit_every)
-        self._survey, self._data = Survey(FINGERPRINTS), data.DataPrint()
         self._times_acted: dict[str, int] = {}
         self._rate: float | None = None
         self._logged_layers: object = None
 
     def start(self) -> None:
-        run, engine, writer = self.run, self.adapter.engine, self._writer
+        run, engine = self.run, self.adapter.engine
         active = [each.patch for each in self._decisions if each.state is State.ACTIVE]
         patches = {
             "active": [each.name for each in active],
@@ -55,68 +54,60 @@ class Keeper(Watcher):
         }
         facts = describe_run(engine.model, run.autocast or run.precision, dist.get_world_size(), run.accumulation_steps)
         facts.update(stage=run.stage, optimizer=type(self.adapter.inner).__name__)
-        writer.start(self.settings, run.release, run=facts, patches=patches, config=engine.resolved_config())
-        # Not a method: the watcher holds the model, which would then outlive its engine.
-        engine.warning_listeners.append(lambda text: writer.write("warning", step=engine.steps_taken, text=text))
+        self.writer.start(run.release, facts, patches, engine.resolved_config())
+        # A weak reference, since the watcher holds the model, which would then outlive its engine.
+        own = weakref.ref(self)
+        engine.warning_listeners.append(lambda text: (keeper := own()) and keeper.attempt(keeper._write_warning, text))
 
     def listeners(self) -> Mapping[Phase, Listener]:
-        return {Phase.GRADIENTS_FINAL: self._before_step, Phase.RECORDED: self._after_step}
+        return {
+            Phase.GRADIENTS_FINAL: lambda step: self.attempt(self._note_rate),
+            Phase.RECORDED: lambda step: self.attempt(self._write_step, step),
+        }
 
     def outer_hooks(self) -> Hooks:
-        return [seams.FORWARD.on(self.observing(self._see_inputs)), seams.LOAD_CHECKPOINT.on(self._around_load)]
-
-    def inner_hooks(self) -> Hooks:
-        return [seams.INNER_STEP.on(self.observing(self._before_update, self._after_update))]
-
-    def detach(self) -> None:
-        self._survey, self._data = Survey(FINGERPRINTS), data.DataPrint()
+        return [seams.SAVE_CHECKPOINT.on(self._around_save), seams.LOAD_CHECKPOINT.on(self._around_load)]
 
     def note_audit(self, record: AuditRecord) -> None:
-        self._writer.write("audit", **{**asdict(record), "error": compact(record.error)})
+        self.attempt(self._write_audit, record)
 
-    def _see_inputs(self, forward: Forward) -> None:
-        if self._schedule.is_due and self.adapter.engine.model.training and torch.is_grad_enabled():
-            self._data.see(forward.inputs)
+    def _write_audit(self, record: AuditRecord) -> None:
+        self.writer.write_texts("audit", **{**asdict(record), "error": compact(record.error)})
 
-    def _before_step(self, step: Step) -> None:
-        self._survey = Survey(FINGERPRINTS)
-        self._rate = max((float(group.get("lr") or 0) for group in self.adapter.inner.param_groups), default=None)
+    def _write_warning(self, text: str) -> None:
+        self.writer.write_texts("warning", step=self.adapter.engine.steps_taken, text=text)
 
-    def _before_update(self, call: InnerStep) -> None:
-        if self._schedule.is_due:
-            pieces = stepped_slices(self.adapter)
-            if call.gradient_factor is not None:
-                self._survey.take("gradient", self.adapter.received_gradients(), call.gradient_factor)
-            self._survey.take_weights(pieces)
-            self._survey.before_update(pieces)
+    def _note_rate(self) -> None:
+        self._rate = largest_rate(self.adapter.inner.param_groups)
 
-    def _after_update(self, call: InnerStep) -> None:
-        self._survey.after_update()
-
-    def _after_step(self, step: Step) -> None:
+    def _write_step(self, step: Step) -> None:
         history = self.adapter.history
         assert history.last is not None
         counts = {name: context.times_acted for name, context in self._contexts.items()}
         changed_by = [name for name, count in counts.items() if count > self._times_acted.get(name, 0)]
         self._times_acted = counts
-        self._writer.write_step(history.last, self._rate, step.times_typical * is_spike(step), changed_by)
+        self.writer.write_step(history.last, self._rate, step.times_typical if is_spike(step) else 0.0, changed_by)
         if history.layer_norms is not None and history.layer_norms is not self._logged_layers:
             self._logged_layers = history.layer_norms
-            norms = {name: list(map(compact, each)) for name, each in history.layer_norms.items()}
-            self._writer.write("layers", step=step.number, norms=norms)
-        if self._schedule.is_due and not step.skipped:
-            self.meet(lambda: self._write_fingerprints(step))
-        self._schedule.note_step(step.number, step.skipped)
-        self.detach()
+            self.writer.write_layers(step.number, history.layer_norms)
 
-    def _write_fingerprints(self, step: Step) -> None:
-        rows = join(self.exchange, self.adapter, self.names(), self._survey, self.adapter.partitioned)
-        inputs = self.exchange(parallel.reduce_over_replicas, self._data.table(), "SUM")
-        self._writer.write_fingerprints(step.number, data.finished(inputs), rows)
+    def _around_save(self, save: Save, adapter: OptimizerAdapter) -> object:
+        result = save.proceed()
+        self.attempt(self._write_origin, save)
+        return result
+
+    def _write_origin(self, save: Save) -> None:
+        engine = self.adapter.engine
+        write_origins(checkpoints.folder_of_save(save, engine), [self.writer.origin(engine.steps_taken)])
 
     def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
         result = load.proceed()
-        self._schedule.note_load()
-        if load.found_checkpoint(result):
-            self._writer.write("resume", step=adapter.engine.steps_taken, path=str(result[0]))
+        self.attempt(self._write_resume, load, result)
         return result
+
+    def _write_resume(self, load: Load, result: Any) -> None:
+        folder = checkpoints.folder_of_load(load, result)
+        if folder is not None and self.writer.is_on:
+            # A job that takes only the weights, as a fine-tuning does, is a new one.
+            origins = read_origins(folder) if load.with_optimizer and not load.module_only else []
+            self.writer.write_resume(self.adapter.engine.steps_taken, next(iter(origins), None), str(result[0]))

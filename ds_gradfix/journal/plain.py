@@ -2,131 +2,146 @@
 
 from __future__ import annotations
 
+import logging
 import math
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .. import messages
+from ..audit.fingerprints import can_read
 from ..audit.schedule import Schedule
 from ..compat.adapter import MasterSlice
-from ..compat.lazy import compile_check, torch
+from ..compat.tensors import as_floats
+from ..interrupts import reraise_if_scripts
 from ..layers.survey import FINGERPRINTS, KINDS, SQUARES, Survey, plain_name
 from ..settings import Settings
 from ..step import Gradient, StepRecord
 from ..step.recent import RecentNorms, is_extreme
 from ..step.step import CLIP_EPSILON
-from . import data
-from .describing import describe_run
+from ..terminal import inert
+from .ddp_inputs import Inputs
+from .describing import largest_rate
+from .origin import Origin
 from .writer import Writer
 
-_inputs_of: weakref.WeakKeyDictionary[Any, data.DataPrint] = weakref.WeakKeyDictionary()  # by model
-_compile_checks: list[Callable[[], bool]] = []  # looked up beforehand, since a compiler cannot trace that
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+Result = TypeVar("Result")
 
 
-def _see_inputs(model: Any, args: Any, kwargs: Any) -> None:
-    """A function of the module, so that the model still pickles."""
-    if (
-        _compile_checks
-        and not _compile_checks[0]()
-        and model.training
-        and torch.is_grad_enabled()
-        and model in _inputs_of
-    ):
-        _inputs_of[model].see((args, kwargs))
+class Clipping(NamedTuple):
+    params: Sequence[Tensor]
+    norm: Tensor | None  # before clipping; None unless it is the 2-norm
+    limit: float
+
+
+@dataclass
+class _Seen:
+    """Of the step under way. What the optimizer's own step has not shown stays unknown."""
+
+    clipping: Clipping | None = None
+    norms: tuple[float | None, float | None] = (None, None)  # before and after clipping
+    rate: float | None = None
+    found_inf: bool = False
+    survey: Survey | None = None
+    inputs: list[float] | None = None
 
 
 class PlainKeeper:
     """Of one model. It holds no reference to that, which is the key under which it is kept."""
 
-    def __init__(self, model: Any, settings: Settings) -> None:
-        self.steps_taken = 0
+    def __init__(self, settings: Settings) -> None:
+        self.steps_taken, self.writer = 0, Writer(settings)
+        self.is_started = False
         self._settings, self._schedule, self._recent = settings, Schedule(settings.audit_every), RecentNorms()
-        self._writer: Writer | None = None
-        self._clipped: tuple[Any, float] | None = None  # the norm before clipping, and the limit
-        self._handle: Any = None
-        self._has_failed = False
-        _compile_checks[:] = [compile_check()]
-        self._watch_inputs(model)
+        self._inputs: Inputs | None = None
+        self._seen, self._has_failed = _Seen(), False
 
-    def note_clipping(self, norm: Any, limit: float) -> None:
-        self._clipped = self._clipped or (norm, limit)
+    def attempt(self, work: Callable[..., Result], *args: Any) -> Result | None:
+        """All work runs through here. None if it fails, or if something has failed before."""
+        return None if self._has_failed else self._guarded(work, *args)
 
-    def start(self, model: Any, optimizer: Any, precision: str, ranks: int, accumulation_steps: int) -> None:
-        """At the first step, since a model that is only evaluated gets no journal."""
-        if self._writer is None:
-            facts = {**describe_run(model, precision, ranks, accumulation_steps), "optimizer": type(optimizer).__name__}
-            self._writer = Writer(self._settings.journal or "")
-            self._writer.start(self._settings, None, run=facts, patches={}, config=optimizer.defaults)
-
-    def go_on_from(self, steps_taken: int) -> None:
-        if steps_taken != self.steps_taken and self._writer is not None:
-            self.steps_taken, self._recent = steps_taken, RecentNorms()
-            self._writer.write("resume", step=steps_taken)
-
-    @contextmanager
-    def around_step(self, model: Any, optimizer: Any, sum_over_ranks: Callable[[Any], Any]) -> Iterator[None]:
-        """A GradScaler unscales inside it, and may leave the optimizer's step out."""
-        seen: dict[str, Any] = {}
-        with optimizer.register_step_pre_hook(lambda *_: self._attempt(self._before_update, optimizer, seen)):
-            yield
-        self.steps_taken += 1
-        skipped = not seen or bool(seen.get("found_inf"))
-        self._attempt(self._write_step, seen, skipped)
-        if self._schedule.is_due:  # whatever has happened on this rank, as the others come here too
-            inputs = data.finished(sum_over_ranks(_inputs_of.pop(model, data.DataPrint()).table()))
-            if not skipped:
-                self._attempt(self._write_fingerprints, model, seen, inputs)
-        self._clipped = None
-        self._schedule.note_step(self.steps_taken, False)
-        self._watch_inputs(model)
-
-    def _watch_inputs(self, model: Any) -> None:
-        if self._handle is not None:
-            self._handle.remove()
-        if self._schedule.is_due:
-            _inputs_of[model] = data.DataPrint()
-            self._handle = model.register_forward_pre_hook(_see_inputs, with_kwargs=True)
-
-    def _attempt(self, work: Callable[..., None], *args: Any) -> None:
+    def _guarded(self, work: Callable[..., Result], *args: Any) -> Result | None:
         try:
-            if not self._has_failed and self._writer is not None and self._writer.is_on:
-                work(*args)
+            return work(*args)
         except Exception as error:
-            self._has_failed = True
-            messages.warn(f"The journal failed, and is off ({type(error).__name__}: {error}). Training goes on.")
+            reraise_if_scripts(error)
+            if not self._has_failed:
+                cause = inert(f"{type(error).__name__}: {error}"[:200])
+                messages.say(logging.WARNING, f"The journal failed, and is off ({cause}). Training goes on.")
+            self._has_failed, self._seen = True, _Seen()
+        return None
 
-    def _before_update(self, optimizer: Any, seen: dict[str, Any]) -> None:
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+    def before_prepare(self, ranks: int) -> None:
+        if self._inputs is not None:  # the model has been prepared again
+            self._inputs.remove_hook()
+        self._inputs = Inputs(ranks, self._settings.audit_every, self.attempt)
+
+    def after_prepare(self, prepared: Module) -> None:
+        assert self._inputs is not None
+        self._inputs.watch(getattr(prepared, "_orig_mod", prepared))  # torch.compile wraps it under that name
+
+    def note_clipping(self, clipping: Clipping) -> None:
+        """What a second call in a step returns is no longer the norm before clipping."""
+        self._seen.clipping = clipping if self._seen.clipping is None else clipping._replace(norm=None)
+
+    def start(self, run: dict[str, Any], optimizer: Optimizer) -> None:
+        """At a training's first step, since a model that is only evaluated gets no journal."""
+        self.is_started, self.steps_taken, self.writer = True, 0, Writer(self._settings)
+        self._schedule, self._recent = Schedule(self._settings.audit_every), RecentNorms()
+        self.writer.start(None, {**run, "optimizer": type(optimizer).__name__}, {}, optimizer.defaults)
+
+    def go_on_from(self, steps_taken: int, origin: Origin | None) -> None:
+        if steps_taken != self.steps_taken:
+            self.steps_taken, self._recent = steps_taken, RecentNorms()
+            self.writer.write_resume(steps_taken, origin)
+
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """Inside the optimizer's step, and so after a GradScaler has unscaled."""
+        if not self.writer.is_on:
+            return
+        seen, params = self._seen, [param for group in optimizer.param_groups for param in group["params"]]
+        seen.rate, seen.found_inf = largest_rate(optimizer.param_groups), bool(getattr(optimizer, "found_inf", False))
+        if has_closure:  # the gradient is yet to be made
+            return
         gradients = [Gradient(param, param.grad) for param in params if param.grad is not None]
         scale = float(getattr(optimizer, "grad_scale", None) or 1)  # a fused kernel unscales by itself
-        squares = (SQUARES.of(each.values, 0).cpu() for each in gradients if each.values.numel())
-        norm, limit = self._clipped or (sum(squares) ** 0.5 / scale, 0)
-        rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
-        seen.update(norm=norm, limit=limit, rate=rate, found_inf=getattr(optimizer, "found_inf", None))
+        seen.norms = _norms(gradients, scale, seen.clipping)
         if self._schedule.is_due:
             pieces = [MasterSlice(param, 0, param, 0, param.numel(), 0) for param in params if param.requires_grad]
-            survey = seen["survey"] = Survey(FINGERPRINTS)
-            survey.take("gradient", gradients, 1 / scale)
-            survey.take_weights(pieces)
-            survey.before_update(pieces)
+            seen.survey = Survey(FINGERPRINTS)
+            seen.survey.take("gradient", gradients, 1 / scale)
+            seen.survey.take_weights(pieces)
+            seen.survey.before_update(pieces)
 
-    def _write_step(self, seen: dict[str, Any], skipped: bool) -> None:
-        assert self._writer is not None
-        norm, limit = math.inf if skipped else float(seen["norm"]), float(seen.get("limit", 0))
+    def after_step(self, model: Module, was_skipped: bool, device: Any) -> None:
+        self.steps_taken += 1
+        if self._inputs is not None:  # also after a failure, as the other ranks may come to its collective
+            self._seen.inputs = self._guarded(self._inputs.end_step, self.steps_taken, device)
+        if self.writer.is_on:
+            self.attempt(self._write, model, self._seen, was_skipped or self._seen.found_inf)
+        self._seen = _Seen()
+        self._schedule.note_step(self.steps_taken, False)
+
+    def _write(self, model: Module, seen: _Seen, skipped: bool) -> None:
+        before, after = (math.inf, math.inf) if skipped else seen.norms
+        limit = float(seen.clipping.limit) if seen.clipping else 0.0
         limit = limit if math.isfinite(limit) else 0.0  # Trainer passes inf just to read the norm
-        clipped = norm * min(1.0, limit / (norm + CLIP_EPSILON)) if limit else norm
-        typical = self._recent.typical
-        spike = norm / typical if typical and is_extreme(norm, typical, limit) else 0.0
-        if math.isfinite(norm):
-            self._recent.add(norm, limit, False)
-        record = StepRecord(self.steps_taken, norm, clipped, limit, skipped, 1.0, "overflow" if skipped else None)
-        self._writer.write_step(record, seen.get("rate"), spike, [])
+        spike = 0.0
+        if before is not None and math.isfinite(before):
+            if (typical := self._recent.typical) and is_extreme(before, typical, limit):
+                spike = before / typical
+            self._recent.add(before, limit, False)
+        record = StepRecord(self.steps_taken, before, after, limit, skipped, 1.0, "overflow" if skipped else None)
+        self.writer.write_step(record, seen.rate, spike, [])
+        if seen.survey is not None and not skipped:
+            self._write_fingerprints(model, seen.survey, seen.inputs)
 
-    def _write_fingerprints(self, model: Any, seen: dict[str, Any], inputs: list[float] | None) -> None:
-        assert self._writer is not None
-        survey, names = seen["survey"], {param: plain_name(name) for name, param in model.named_parameters()}
+    def _write_fingerprints(self, model: Module, survey: Survey, inputs: list[float] | None) -> None:
         survey.after_update()
         taken = {
             kind: {param: row for params, rows in survey.readings(kind) for param, row in zip(params, rows.tolist())}
@@ -134,8 +149,27 @@ class PlainKeeper:
         }
         zeros = [0.0] * FINGERPRINTS.width
         rows = {
-            name: {kind: taken[kind].get(param, zeros) for kind in KINDS}
-            for param, name in names.items()
+            plain_name(name): {kind: taken[kind].get(param, zeros) for kind in KINDS}
+            for name, param in model.named_parameters()
             if param in taken["weight"]
         }
-        self._writer.write_fingerprints(self.steps_taken, inputs, rows)
+        self.writer.write_fingerprints(self.steps_taken, inputs, rows)
+
+
+def _norms(gradients: list[Gradient], scale: float, clipping: Clipping | None) -> tuple[float | None, float | None]:
+    """The norm that a clipping has returned counts only if it is that of the whole gradient."""
+    if clipping is None:
+        norm = _measured((each.values for each in gradients), scale)
+        return norm, norm
+    clipped = {param for param in clipping.params if param.grad is not None}
+    if clipping.norm is None or clipped != {each.param for each in gradients}:
+        return None, _measured((each.values for each in gradients), scale)
+    norm = float(clipping.norm)
+    return norm, norm * min(1.0, float(clipping.limit) / (norm + CLIP_EPSILON))
+
+
+def _measured(gradients: Iterable[Tensor], scale: float) -> float | None:
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    if not all(map(can_read, dense)):
+        return None
+    return math.sqrt(sum(as_floats([SQUARES.of(each, 0)[0] for each in dense if each.numel()]))) / scale

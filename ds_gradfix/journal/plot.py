@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import GradfixError
 from ..step.layers import blocks_of
+from ..terminal import inert
 from .format import Record
 
 _MOST_POINTS, _MOST_COLUMNS, _MOST_MARKS = 2000, 400, 500
+MAX_JOBS, MAX_BLOCKS = 16, 256
+_LABEL_LENGTH = 100
+_SMALLEST = 1e-100  # a logarithmic axis overflows near the ends of a float's range
 _DECADES = 1.5  # on either side of a layer's median, at which the colours end
 
 
@@ -46,22 +50,26 @@ class Picture:
         self._title, self._norms, self._layers = title, _Series(_MOST_POINTS), _Series(_MOST_COLUMNS)
         self._skips: list[int] = []
         self._blocks: dict[str, str] = {}
+        self._all_blocks: set[str] = set()
 
-    def passing(self, records: Iterable[Record]) -> Iterator[Record]:
-        for record in records:
-            if record["type"] == "step":
-                norms = {"before clipping": record["grad_norm_pre_clip"], "applied": record["grad_norm_post_clip"]}
-                if record["skip_reason"] is not None:
-                    self._skips += [record["step"]] * (len(self._skips) < _MOST_MARKS)
-                    del norms["applied"]
-                self._norms.add(record["step"], {key: norm for key, norm in norms.items() if norm})
-            elif record["type"] == "layers":
-                self._add_layers(record)
-            yield record
+    def add(self, record: Record) -> None:
+        if record["type"] == "step":
+            norms = {"before clipping": record["grad_norm_pre_clip"], "applied": record["grad_norm_post_clip"]}
+            if record["skip_reason"] is not None:
+                del norms["applied"]
+                if len(self._skips) < _MOST_MARKS:
+                    self._skips.append(record["step"])
+            shown = {key: max(float(norm), _SMALLEST) for key, norm in norms.items() if norm and norm > 0}
+            self._norms.add(record["step"], shown)
+        elif record["type"] == "layers":
+            self._add_layers(record)
 
     def _add_layers(self, record: Record) -> None:
         if record["norms"].keys() != self._blocks.keys():
             self._blocks = blocks_of(record["norms"])
+            self._all_blocks.update(self._blocks.values())
+            if len(self._all_blocks) > MAX_BLOCKS:
+                raise GradfixError(f"The journal has more than {MAX_BLOCKS} blocks of layers, the limit of --plot.")
         norms: dict[str, float] = {}
         for name, (gradient, _, _) in record["norms"].items():
             block = self._blocks[name]
@@ -70,7 +78,7 @@ class Picture:
 
     def draw(self, figure: Any) -> None:
         top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, 3 if self._layers.bins else 0.3))
-        top.set_title(self._title, parse_math=False, loc="left")
+        top.set_title(_label(self._title), parse_math=False, loc="left")
         for key, colour in (("before clipping", "tab:blue"), ("applied", "tab:orange")):
             points = [(each.step, each.values[key]) for each in self._norms.bins if key in each.values]
             top.plot([x for x, _ in points], [y for _, y in points], label=key, color=colour, linewidth=1)
@@ -102,26 +110,39 @@ class Picture:
         edges = [steps[0] - half, *((one + other) / 2 for one, other in zip(steps, steps[1:])), steps[-1] + half]
         mesh = axes.pcolormesh(edges, range(len(blocks) + 1), rows, cmap="RdBu_r", vmin=-_DECADES, vmax=_DECADES)
         axes.set_facecolor("0.6")  # where a gradient is 0 or not finite
-        axes.set_yticks([index + 0.5 for index in range(len(blocks))], blocks, fontsize=8, parse_math=False)
+        labels = list(map(_label, blocks))
+        axes.set_yticks([index + 0.5 for index in range(len(blocks))], labels, fontsize=8, parse_math=False)
         axes.invert_yaxis()
         bar = figure.colorbar(mesh, ax=axes, label="gradient norm, over that layer's median", ticks=[-1, 0, 1])
         bar.set_ticklabels(["0.1", "1", "10"])
 
 
+def passing(records: Iterable[tuple[int, Record]], pictures: Sequence[Picture]) -> Iterator[tuple[int, Record]]:
+    """Shows each record to the picture of its job."""
+    for job, record in records:
+        pictures[job - 1].add(record)
+        yield job, record
+
+
+def _label(text: str) -> str:
+    return inert(text)[:_LABEL_LENGTH]
+
+
 def _decades_from_median(norms: list[float]) -> list[float]:
     usual = statistics.median([norm for norm in norms if 0 < norm < math.inf] or [1.0])
-    return [math.log10(norm / usual) if 0 < norm < math.inf else math.nan for norm in norms]
+    return [math.log10(norm) - math.log10(usual) if 0 < norm < math.inf else math.nan for norm in norms]
 
 
-def new_figure(engines: int) -> Any:
-    """Before any journal is read, so that a missing library costs no time."""
+def new_figure(jobs: int) -> Any:
+    if jobs > MAX_JOBS:
+        raise GradfixError(f"There are {jobs:,} jobs, and the limit of --plot is {MAX_JOBS}. Name the file of one.")
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise GradfixError(
             "--plot needs matplotlib. Install it, or the plugin with its extra: ds_gradfix[plot]."
         ) from None
-    return Figure(figsize=(11, 7 * engines), layout="constrained")
+    return Figure(figsize=(11, 7 * jobs), layout="constrained")
 
 
 def save(figure: Any, pictures: list[Picture], path: str) -> None:
@@ -129,5 +150,5 @@ def save(figure: Any, pictures: list[Picture], path: str) -> None:
         picture.draw(part)
     try:
         figure.savefig(path, dpi=110)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:  # the last is for a format that needs LaTeX
         raise GradfixError(f"Could not write {path} ({getattr(error, 'strerror', None) or error}).") from None

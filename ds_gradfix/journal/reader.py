@@ -1,140 +1,161 @@
-"""Streams a journal's records. Where a run went back to an earlier step, only what it did last counts."""
+"""Finds a journal's files, and streams their records. Where a job went back to a step, only what it did last counts."""
 
 from __future__ import annotations
 
-import json
-import math
+import functools
+import itertools
 import re
+import stat
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..errors import GradfixError
-from .format import FIELDS, VERSION, Record, file_name
+from ..terminal import inert
+from .format import FILE_NAME, MAX_LINE_BYTES, Record, file_name
+from .jobs import Job, JobFinder
+from .records import FIELDS, BadLine, NotJson, parse
 
-_BEGINNING = re.compile(rb'"type":\s*"(start|resume)"')
-_STEP = re.compile(rb'"type":\s*"step"')
-_ROW_WIDTHS = {"layers": 3, "fingerprints": 17}
+# The first pass needs no more of most lines than this, which is how the writer begins them.
+_TYPE_AND_STEP = re.compile(rb'\{"type":"(step|resume|layers|fingerprints|audit|warning)","step":([0-9]{1,15})[,}]')
+_SHOWN_OF_PATH = 300
 
 
 class JournalError(GradfixError):
     """It names the file, and the line if there is one."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(inert(message))
 
-def journals_in(place: str) -> dict[int, Path]:
-    """By engine. `place` is a journal's folder, or one of its files."""
+
+def _unreadable(place: object, error: OSError | ValueError) -> JournalError:
+    name = str(place) if len(str(place)) <= _SHOWN_OF_PATH else f"{str(place)[:_SHOWN_OF_PATH]}..."
+    if isinstance(error, FileNotFoundError):
+        return JournalError(f"{name} does not exist. Give the folder that the run had as its journal setting.")
+    return JournalError(f"{name} cannot be read ({getattr(error, 'strerror', None) or error}).")
+
+
+def journals_in(place: str) -> list[Journal]:
+    """By engine, and then by job. `place` is a journal's folder, or one of its files."""
     path = Path(place)
-    if path.is_file():
-        return {1: path}
-    if not path.is_dir():
-        raise JournalError(f"{place} does not exist. Give the folder that the run had as its journal setting.")
-    names = (re.fullmatch(r"engine-(\d+)\.jsonl", each.name) for each in path.glob("engine-*"))
-    if not (numbers := sorted(int(name[1]) for name in names if name)):
+    try:
+        is_folder = stat.S_ISDIR(path.stat().st_mode)
+        names = [FILE_NAME.fullmatch(each.name) for each in path.iterdir()] if is_folder else []
+    except (OSError, ValueError) as error:
+        raise _unreadable(place, error) from None
+    files = sorted((int(name[1]), int(name[2] or 1), path / name[0]) for name in names if name)
+    if is_folder and not files:
         raise JournalError(f"{place} has no {file_name(1)}. Run with DS_GRADFIX=1 and DS_GRADFIX_JOURNAL={place}.")
-    return {number: path / file_name(number) for number in numbers}
+    journals = [Journal(file, engine) for engine, _, file in files] or [Journal(path)]
+    if not any(journal.jobs for journal in journals):
+        raise JournalError(f"{journals[0].path} is empty.")
+    return [journal for journal in journals if journal.jobs]
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """One file. A first pass finds its jobs, and each iteration is another pass."""
+
+    def __init__(self, path: Path, engine: int = 1) -> None:
+        self.path, self.engine = path, engine
         self.is_torn = False  # a kill has cut its last line short
-        self.repeated_steps = 0  # those that a later start or resume has replaced, once all has been read
-        self.start: Record = {}  # the latest
-        self._first_steps: list[float] = []  # after each start or resume
+        self.repeated_steps: Counter[int] = Counter()  # by job, once all has been read: those that a resume replaced
+        self._line_count = 0  # a running job may write more between the passes
+        finder, first_kind = JobFinder(), None
         for number, line in self._lines():
-            if _BEGINNING.search(line, 0, 40) or not self.start:
-                record = self._parse(number, line)
-                if not self.start and record["type"] != "start":
-                    raise self._damaged(number, "a journal begins with a start record")
-                self.start = record if record["type"] == "start" else self.start
-                self._first_steps.append(math.inf)
-            elif self._first_steps[-1] == math.inf and _STEP.search(line, 0, 40):
-                self._first_steps[-1] = self._parse(number, line)["step"]
-        if not self.start:
-            raise JournalError(f"{path} is empty.")
-
-    def __iter__(self) -> Iterator[Record]:
-        part, end, self.repeated_steps = 0, math.inf, 0
-        for number, line in self._lines():
-            record = self._parse(number, line)
-            if record["type"] in ("start", "resume"):
-                part += 1
-                end = min(self._first_steps[part:], default=math.inf)
-                yield record
-            elif record["type"] in FIELDS and record["step"] < end:
-                yield record
+            if head := _TYPE_AND_STEP.match(line):
+                record: Record = {"type": head[1].decode(), "step": int(head[2])}
             else:
-                self.repeated_steps += record["type"] == "step"
+                record = self._parse(number, line)
+            if record["type"] == "step":
+                finder.see_step(number, record["step"])
+            elif record["type"] == "resume":
+                finder.see_resume(number, record["step"])
+            elif record["type"] == "start":
+                finder.see_start(number, line, record)
+            if first_kind is None and record["type"] in FIELDS:
+                first_kind = record["type"]
+            self._line_count = number
+        if self._line_count and first_kind is None:
+            raise JournalError(f"{path} has no record of a journal.")
+        self.jobs = finder.jobs(first_kind == "start") if first_kind else []
+        self._stretches = finder.stretches
 
-    def _lines(self) -> Iterator[tuple[int, bytes]]:
+    def __iter__(self) -> Iterator[tuple[int, Record]]:
+        """Each record that counts, after the number of its job."""
+        self.repeated_steps.clear()
+        stretches, index = self._stretches, 0
+        for number, line in self._lines(self._line_count):
+            while index + 1 < len(stretches) and stretches[index + 1][0] <= number:
+                index += 1
+            part, record = stretches[index][1], self._parse(number, line)
+            if record["type"] not in FIELDS or record["type"] == "start" or not part.job:
+                continue
+            if record["type"] == "resume" or record["step"] < part.end:
+                yield part.job, record
+            elif record["type"] == "step":
+                self.repeated_steps[part.job] += 1
+
+    def _lines(self, most: int | None = None) -> Iterator[tuple[int, bytes]]:
         try:
+            if not stat.S_ISREG(self.path.stat().st_mode):  # opening a pipe would wait for a writer
+                raise JournalError(f"{self.path} is not a regular file. A journal is read twice, so save it first.")
             with self.path.open("rb") as file:
-                for number, line in enumerate(file, 1):
-                    if line.endswith(b"\n") or _is_whole(line):
-                        yield from [(number, line)] * bool(line.strip())
-                    else:
+                lines = iter(functools.partial(file.readline, MAX_LINE_BYTES + 1), b"")
+                for number, line in enumerate(itertools.islice(lines, most), 1):
+                    if len(line) > MAX_LINE_BYTES:
+                        limit = f"{MAX_LINE_BYTES // 2**20} MiB"
+                        raise JournalError(f"{self.path}, line {number}, is longer than the limit of {limit}.")
+                    if line.isspace():
+                        continue
+                    if not line.endswith(b"\n") and _is_cut_short(line, number):
                         self.is_torn = True
+                        return
+                    yield number, line
         except OSError as error:
-            raise JournalError(f"{self.path} cannot be read ({error.strerror}).") from None
-
-    def _damaged(self, number: int, why: str) -> JournalError:
-        return JournalError(f"{self.path}, line {number}, is damaged: {why}.")
+            raise _unreadable(self.path, error) from None
 
     def _parse(self, number: int, line: bytes) -> Record:
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise self._damaged(number, f"it is not JSON ({getattr(error, 'msg', type(error).__name__)})") from None
-        if not isinstance(record, dict) or not isinstance(kind := record.get("type"), str):
-            raise self._damaged(number, "it is not a record with a type")
-        if kind == "start" and record.get("version") != VERSION:
-            found = ascii(record.get("version"))[:20]
-            raise JournalError(f"{self.path}, line {number}, has version {found}, and this release reads {VERSION}.")
-        for key, types in FIELDS.get(kind, {}).items():
-            if not isinstance(record.get(key, ...), types):
-                raise self._damaged(number, f"the {kind} record has no usable {key}")
-        if not _has_usable_parts(kind, record):
-            raise self._damaged(number, f"a part of the {kind} record is missing, or of another type")
-        return record
+            return parse(line)
+        except BadLine as fault:
+            raise JournalError(f"{self.path}, line {number}, {fault}.") from None
 
 
-def _is_whole(line: bytes) -> bool:
-    """An editor may have dropped the last newline."""
+def _is_cut_short(last_line: bytes, number: int) -> bool:
+    """An editor may have dropped no more than the newline."""
     try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
+        parse(last_line)
+    except BadLine as fault:
+        return isinstance(fault, NotJson) and (number > 1 or (last_line.startswith(b"{") and b"\r" not in last_line))
+    return False
 
 
-def _is_list_of(values: Any, kinds: type | tuple[type, ...], length: int | None = None) -> bool:
-    return isinstance(values, list) and length in (None, len(values)) and all(isinstance(it, kinds) for it in values)
+@dataclass
+class JobJournal:
+    """One job's share of a file."""
+
+    journal: Journal
+    job: Job
+
+    @property
+    def path(self) -> str:
+        """As `diff` takes it."""
+        return f"{self.journal.path}#{self.job.number}" if len(self.journal.jobs) > 1 else str(self.journal.path)
+
+    def start(self) -> Record | None:
+        return parse(self.job.start_line) if self.job.start_line else None
+
+    def __iter__(self) -> Iterator[Record]:
+        return (record for number, record in self.journal if number == self.job.number)
 
 
-def _has_usable_parts(kind: str, record: Record) -> bool:
-    numbers = (int, float, type(None))
-    if kind == "step":
-        return isinstance(record.get("spike"), numbers) and _is_list_of(record.get("changed_by") or [], str)
-    if kind == "start":
-        facts = {"precision": str, "ranks": int, "accumulation_steps": int}
-        has_facts = all(isinstance(record["run"].get(key), wanted) for key, wanted in facts.items())
-        return has_facts and all(_is_list_of(names, str) for names in record["patches"].values())
-    if kind == "audit":
-        findings = record["findings"]
-        return _is_list_of(findings, dict) and all(isinstance(each.get("text"), str) for each in findings)
-    if kind == "layers":
-        return all(_is_list_of(row, numbers, _ROW_WIDTHS[kind]) for row in record["norms"].values())
-    if kind == "fingerprints":
-        tensors = list(record["tensors"].values())
-        rows = (each.get(key) for each in tensors for key in ("gradient", "weight", "update"))
-        has_rows = _is_list_of(tensors, dict) and all(_is_list_of(row, numbers, _ROW_WIDTHS[kind]) for row in rows)
-        return has_rows and (record["data"] is None or _is_list_of(record["data"], numbers, 4))
-    return True
-
-
-def name_run(start: Record) -> str:
+def name_run(start: Record | None) -> str:
+    if start is None:
+        return "a run whose start record is not in this file"
     run, release = start["run"], start["releases"].get("deepspeed")
     backend = f"DeepSpeed {release}, stage {run.get('stage')}" if release else "plain PyTorch"
-    observes = isinstance(start.get("settings"), dict) and start["settings"].get("observe") and release
-    ranks = f"{run['ranks']} rank{'s' * (run['ranks'] != 1)}"
-    return f"{run.get('model')}, {backend}{' (stock, observed)' if observes else ''}, {run['precision']}, {ranks}"
+    if release and (start.get("settings") or {}).get("observe"):
+        backend += " (stock, observed)"
+    ranks = "1 rank" if run["ranks"] == 1 else f"{run['ranks']} ranks"
+    return f"{run.get('model')}, {backend}, {run['precision']}, {ranks}"

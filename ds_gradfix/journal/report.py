@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ..terminal import NEXT_LINE
 from .format import Record
-from .reader import Journal, name_run
+from .reader import JobJournal, Journal, name_run
 
 _SHOWN = 3
 
@@ -25,6 +26,7 @@ class Summary:
     resumed_at: list[int] = field(default_factory=list)
     repeated_steps: int = 0  # replaced by those of a later start or resume, and counted nowhere else
     is_torn: bool = False
+    is_mixed: bool = False  # another job wrote to the file at the same time, and single records may be its
     skipped: dict[str, int] = field(default_factory=Counter)  # by reason
     first_skipped: list[int] = field(default_factory=list)
     clipped: int = 0
@@ -42,11 +44,12 @@ class Summary:
 
     def add_step(self, record: Record) -> None:
         number, reason, norm = record["step"], record["skip_reason"], record["grad_norm_pre_clip"]
-        self.steps, self.last_step, self.clip_limit = self.steps + 1, number, record["clip_limit"]
+        self.steps, self.last_step, self.clip_limit = self.steps + 1, number, record["clip_limit"] or 0.0
         self.first_step = number if self.first_step is None else self.first_step
         if reason is not None:
             self.skipped[reason] += 1
-            self.first_skipped += [number] * (len(self.first_skipped) < _SHOWN)
+            if len(self.first_skipped) < _SHOWN:
+                self.first_skipped.append(number)
         elif 0 < self.clip_limit < (norm or 0):
             self.clipped += 1
         if size := record.get("spike"):
@@ -56,10 +59,20 @@ class Summary:
             self.repairs[patch] += 1
 
 
-def summarise(journal: Journal, records: Iterable[Record] | None = None) -> Summary:
-    """`records` are the journal's, where somebody else looks at them on the way."""
-    summary, kinds = Summary(str(journal.path), name_run(journal.start)), set()
-    for record in journal if records is None else records:
+class _Tally:
+    """Of one job."""
+
+    def __init__(self, own: JobJournal) -> None:
+        start = own.start()
+        patches = start["patches"] if start else {}
+        self.summary = Summary(own.path, name_run(start), is_mixed=own.job.is_mixed)
+        self.summary.precautions = patches.get("precautions", [])
+        self.summary.unrepaired = patches.get("unrepaired", [])
+        self._findings: dict[str, str] = {}  # by kind
+        self._not_judged: dict[str, object] = {}
+
+    def add(self, record: Record) -> None:
+        summary = self.summary
         if record["type"] == "step":
             summary.add_step(record)
         elif record["type"] == "resume":
@@ -69,24 +82,34 @@ def summarise(journal: Journal, records: Iterable[Record] | None = None) -> Summ
         elif record["type"] == "audit":
             summary.audits += 1
             summary.audits_with_findings += bool(record["findings"])
-            summary.not_judged += [link for link in record["not_judged"] if link not in summary.not_judged]
-            for finding in (each for each in record["findings"] if str(each.get("kind")) not in kinds):
-                kinds.add(str(finding.get("kind")))
-                summary.findings.append(finding["text"])
-    summary.precautions, summary.unrepaired = (
-        journal.start["patches"].get(key, []) for key in ("precautions", "unrepaired")
-    )
-    summary.repeated_steps, summary.is_torn = journal.repeated_steps, journal.is_torn
-    summary.skipped, summary.repairs = dict(summary.skipped), dict(summary.repairs)
-    return summary
+            self._not_judged.update(record["not_judged"])
+            for finding in record["findings"]:
+                self._findings.setdefault(str(finding.get("kind")), finding["text"])
+
+    def finish(self, repeated_steps: int) -> Summary:
+        summary = self.summary
+        summary.findings, summary.not_judged = list(self._findings.values()), list(self._not_judged)
+        summary.skipped, summary.repairs = dict(summary.skipped), dict(summary.repairs)
+        summary.repeated_steps = repeated_steps
+        return summary
+
+
+def summarise(journal: Journal, records: Iterable[tuple[int, Record]]) -> list[Summary]:
+    """One for each job. `records` are the journal's, at which somebody else may look on the way."""
+    tallies = {job.number: _Tally(JobJournal(journal, job)) for job in journal.jobs}
+    for job, record in records:
+        tallies[job].add(record)
+    summaries = [tally.finish(journal.repeated_steps[job]) for job, tally in tallies.items()]
+    summaries[-1].is_torn = journal.is_torn
+    return summaries
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _listed(numbers: Iterable[int], total: int) -> str:
-    return ", ".join(f"{number:,}" for number in numbers) + ", ..." * (total > _SHOWN)
+    return ", ".join(f"{number:,}" for number in numbers) + (", ..." if total > _SHOWN else "")
 
 
 def _steps(summary: Summary) -> str:
@@ -99,6 +122,7 @@ def _steps(summary: Summary) -> str:
         f"{summary.repeated_steps:,} earlier ones were done again": summary.repeated_steps,
         f"{missing:,} more are missing from the journal": missing > 0,
         "the last line is cut short, as by a kill": summary.is_torn,
+        "another job wrote to this file at the same time, so single records may be swapped": summary.is_mixed,
     }
     return "; ".join([f"{summary.steps:,}", *(text for text, applies in remarks.items() if applies)])
 
@@ -110,20 +134,20 @@ def rows_of(summary: Summary) -> list[tuple[str, str]]:
     clipped = f"{summary.clipped / max(summary.steps - skips, 1):.0%} of the applied steps, to {summary.clip_limit:g}"
     largest = ", ".join(f"step {step:,} ({size:,.0f} times the recent norm)" for size, step in summary.largest_spikes)
     verdict = f"{summary.audits_with_findings:,} with a finding" if summary.findings else "no fault found"
-    unjudged = f"; not always judged: {', '.join(summary.not_judged)}" * bool(summary.not_judged)
+    unjudged = f"; not always judged: {', '.join(summary.not_judged)}" if summary.not_judged else ""
     repairs = ", ".join(f"{name} ({_count(count, 'step')})" for name, count in summary.repairs.items())
+    no_repair = "none is known to have" if summary.precautions or summary.run == name_run(None) else "none has"
     rows = [
         ("Steps", _steps(summary)),
         ("Skipped", f"{reasons}, in step {_listed(summary.first_skipped, skips)}" if skips else "none"),
         ("Clipped", clipped if summary.clip_limit or summary.clipped else "no limit"),
         ("Spikes", f"{summary.spikes:,}: {largest}" if summary.spikes else "none"),
         ("Audits", f"{summary.audits:,}, {verdict}{unjudged}" if summary.audits else "none"),
-        *(("", line) for text in summary.findings for line in text.split("\n")[:2]),
-        (
-            "Repairs",
-            repairs or ("none is known to have" if summary.precautions else "none has") + " changed the training",
-        ),
+        *(("", line) for text in summary.findings for line in text.split(NEXT_LINE)[:2]),
+        ("Repairs", repairs or f"{no_repair} changed the training"),
     ]
     if summary.precautions:
         rows.append(("", f"on as a precaution, and unable to tell: {', '.join(summary.precautions)}"))
-    return rows + [("Unrepaired", ", ".join(summary.unrepaired))] * bool(summary.unrepaired)
+    if summary.unrepaired:
+        rows.append(("Unrepaired", ", ".join(summary.unrepaired)))
+    return rows

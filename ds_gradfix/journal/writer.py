@@ -1,106 +1,118 @@
-"""Appends records to one engine's file. Each is one write, so a kill can tear only the last."""
+"""Turns what a run shows into records. All that reaches a journal passes through here."""
 
 from __future__ import annotations
 
-import json
-import math
 import os
-import re
 import sys
 import time
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from .. import messages
+from ..interrupts import reraise_if_scripts
 from ..layers.survey import Rows
 from ..settings import Settings
 from ..step import StepRecord
+from ..terminal import inert
 from ..version import __version__
-from .format import VERSION, compact, file_name
+from .format import MAX_LINE_BYTES, VERSION, Record, compact
+from .job_file import JobFile, as_line
+from .origin import Origin
+from .redaction import redacted_config, redacted_path, redacted_texts
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
-_SECRET = re.compile("api_?key|password|secret", re.IGNORECASE)
-_BLOCK = 2**16
 _engines: Counter[str] = Counter()  # by folder
+_jobs_of_this_process: set[str] = set()  # each engine keeps a file of its own
 
 
 class Writer:
-    """Every rank makes one, and only the first rank's writes."""
+    """Every rank makes one, and only the first rank's writes, once it has been started."""
 
-    def __init__(self, folder: str) -> None:
-        folder = os.path.abspath(os.path.expanduser(folder))
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._file: JobFile | None = None
+        self._resumed: Origin | None = None  # until the first step: a job that only evaluates continues nothing
+        self._has_steps = self._has_warned = False
+
+    @property
+    def is_on(self) -> bool:
+        return self._file is not None
+
+    def start(self, deepspeed: str | None, run: Record, patches: Record, config: Mapping[Any, Any]) -> None:
+        if not messages.is_first_rank():
+            return
+        folder = os.path.abspath(os.path.expanduser(self._settings.journal or ""))
         _engines[folder] += 1
-        self.path, self.is_on = Path(folder, file_name(_engines[folder])), messages.is_first_rank()
-        self._start: bytes = b""  # until it has been written
-        self._may_be_torn, self._has_failed = True, False
-
-    def start(self, settings: Settings, deepspeed: str | None, **content: Any) -> None:
-        releases = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-        releases = {"ds_gradfix": __version__, "deepspeed": deepspeed, **releases}
-        now = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-        record = {"version": VERSION, "time": now, "releases": releases, "settings": asdict(settings), **content}
-        self._start = _line("start", _as_json(record))
+        versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+        start = {
+            "version": VERSION,
+            "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "releases": {"ds_gradfix": __version__, "deepspeed": deepspeed, **versions},
+            "settings": {**asdict(self._settings), "journal": redacted_path(self._settings.journal or "")},
+            "run": run,
+            "patches": patches,
+            "config": redacted_config(config, with_deepspeed=deepspeed is not None),
+        }
+        self._file = JobFile(Path(folder), _engines[folder], start)
+        _jobs_of_this_process.add(self._file.job)
         self._append(b"")
 
-    def write(self, kind: str, **content: Any) -> None:
-        if self.is_on:
-            self._append(_line(kind, content))
+    def origin(self, step: int) -> Origin | None:
+        """For a checkpoint that is saved now."""
+        if self._resumed is not None:
+            return self._resumed._replace(step=step)
+        return None if self._file is None else Origin(self._file.job, self._file.path.name, step)
+
+    def write_resume(self, step: int, origin: Origin | None, path: str | None = None) -> None:
+        """`origin` is that of the checkpoint, if the whole of its training state has been loaded."""
+        fits = origin is not None and origin.step == step and origin.job not in _jobs_of_this_process
+        self._resumed = origin if fits and not self._has_steps else None
+        self._write("resume", step=step, **({} if path is None else {"path": redacted_path(path)}))
 
     def write_step(self, record: StepRecord, rate: float | None, spike: float, changed_by: list[str]) -> None:
         content = {key: compact(value) if isinstance(value, float) else value for key, value in asdict(record).items()}
         rare = {"spike": compact(spike), "changed_by": changed_by}
-        self.write("step", **content, rate=compact(rate), **{key: value for key, value in rare.items() if value})
+        self._has_steps = True
+        self._write("step", **content, rate=compact(rate), **{key: value for key, value in rare.items() if value})
 
     def write_fingerprints(self, step: int, data: list[float] | None, rows: Rows) -> None:
         tensors = {name: {kind: list(map(compact, row[kind])) for kind in row} for name, row in rows.items()}
-        self.write("fingerprints", step=step, data=data and list(map(compact, data)), tensors=tensors)
+        self._write("fingerprints", step=step, data=data and list(map(compact, data)), tensors=tensors)
 
-    def _append(self, line: bytes) -> None:
-        """The file is opened anew each time, so that a folder which is moved or freed up is found again."""
+    def write_layers(self, step: int, norms: Mapping[str, tuple[float, ...]]) -> None:
+        self._write("layers", step=step, norms={name: list(map(compact, each)) for name, each in norms.items()})
+
+    def write_texts(self, kind: str, **content: Any) -> None:
+        """A record whose sentences may quote a path."""
+        self._write(kind, **redacted_texts(content))
+
+    def _write(self, kind: str, **content: Any) -> None:
         if not self.is_on:
             return
+        line = as_line(kind, content)
+        if len(line) > MAX_LINE_BYTES:
+            self._warn_once(f"a {kind} record is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
+        else:
+            self._append(line)
+
+    def _append(self, line: bytes) -> None:
+        assert self._file is not None
         try:
-            if self._may_be_torn:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a+b") as file:
-                if self._may_be_torn:
-                    _drop_torn_line(file)
-                file.write(self._start + line)
-            self._start, self._may_be_torn = b"", False
-        except (OSError, ValueError) as error:
-            if not self._has_failed:
-                cause = getattr(error, "strerror", None) or error
-                messages.warn(
-                    f"Could not write the journal {self.path} ({cause}). Training goes on without it for now."
-                )
-            self._may_be_torn = self._has_failed = True
+            if self._resumed is not None and self._has_steps:
+                resumed, self._resumed = self._resumed, None
+                self._file.move_into(resumed.job, resumed.file)
+                _jobs_of_this_process.add(self._file.job)
+            self._file.append(line)
+        except OSError as error:
+            reraise_if_scripts(error)
+            self._warn_once(error.strerror or str(error))
 
-
-def _line(kind: str, content: Mapping[str, Any]) -> bytes:
-    return json.dumps({"type": kind, **content}, separators=(",", ":")).encode() + b"\n"
-
-
-def _drop_torn_line(file: IO[bytes]) -> None:
-    end = size = file.seek(0, os.SEEK_END)
-    while end:
-        start = file.seek(max(0, end - _BLOCK))
-        with suppress(ValueError):
-            end = start + file.read(end - start).rindex(b"\n") + 1
-            break
-        end = start
-    if end < size:
-        file.truncate(end)
-
-
-def _as_json(value: Any) -> Any:
-    """A config may hold anything, a logger's key too."""
-    if isinstance(value, Mapping):
-        return {str(key): "hidden" if _SECRET.search(str(key)) else _as_json(each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_as_json, value))
-    is_plain = value is None or isinstance(value, (str, int)) or (isinstance(value, float) and math.isfinite(value))
-    return value if is_plain else str(value)
+    def _warn_once(self, cause: str) -> None:
+        assert self._file is not None
+        if not self._has_warned:
+            self._has_warned = True
+            text = f"Could not write the journal {self._file.path} ({cause}). Training goes on without it for now."
+            messages.warn(inert(text))

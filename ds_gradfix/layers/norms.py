@@ -26,7 +26,7 @@ class LayerWatcher(Watcher):
         self._survey = None
 
     def _is_due(self, step: Step) -> bool:
-        return step.number % self.settings.layer_norms_every == 0
+        return step.shared_number > 0 and step.shared_number % self.settings.layer_norms_every == 0
 
     def _see_gradients(self, step: Step) -> None:
         survey = self._survey = Survey(SQUARES) if self._is_due(step) else None
@@ -44,8 +44,11 @@ class LayerWatcher(Watcher):
 
     def _after_step(self, step: Step) -> None:
         if self._is_due(step) and (norms := self.meet(lambda: self._join(step))):
-            self.adapter.engine.write_to_monitors(self.adapter.history.add_layer_norms(norms))
+            self.attempt(self._publish, norms)
         self._survey = None
+
+    def _publish(self, norms: dict[str, LayerNorms]) -> None:
+        self.adapter.engine.write_to_monitors(self.adapter.history.add_layer_norms(norms))
 
     def _join(self, step: Step) -> dict[str, LayerNorms]:
         adapter, survey = self.adapter, self._survey

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
+from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from .. import messages
@@ -19,9 +18,11 @@ from ..facts import Run
 from ..settings import Settings
 from ..step import Listener, Phase, Step
 from ..step.recent import FEWEST, RecentNorms, is_extreme
+from ..terminal import NEXT_LINE, inert
+from .side_files import read_beside, write_beside
 from .survey import SQUARES, Survey, join, norms_by_name
 
-FILE, VERSION = "ds_gradfix_norms.json", 1
+FILE = "ds_gradfix_norms.json"
 _CARRIERS, _CARRIED = 3, 0.9  # at most so many parameters are named, until they hold this share of the squared norm
 
 
@@ -33,23 +34,41 @@ def is_spike(step: Step) -> bool:
 
 
 class Spikes(Watcher):
+    """The ranks meet at a spike, so they must hold the same recent norms. A load on some of them leaves those alone."""
+
     subject = "The explanation of spikes"
 
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
         self._losses, self._survey = Losses(), Survey(SQUARES)
-        self._count, self._to_explain, self._told_of_no_skips = 0, False, False
+        self._counts: Counter[bool] = Counter()  # of spikes, by whether the ranks share the norm
+        self._saved: RecentNorms | None = None  # what the first rank has read beside a checkpoint
+        self._awaits_saved = self._to_explain = self._told_of_no_skips = False
 
     def listeners(self) -> Mapping[Phase, Listener]:
-        return {Phase.VERDICT: self._after_verdict, Phase.RECORDED: self._after_step}
+        return {
+            Phase.NORM_KNOWN: self._before_verdict,
+            Phase.VERDICT: self._after_verdict,
+            Phase.RECORDED: self._after_step,
+        }
 
     def outer_hooks(self) -> Hooks:
         hooks = [seams.BACKWARD.on(self.observing(self._losses.keep)), seams.LOAD_CHECKPOINT.on(self._around_load)]
         return [*hooks, seams.SAVE_CHECKPOINT.on(self._around_save)] if self.settings.skip_spikes else hooks
 
+    def _before_verdict(self, step: Step) -> None:
+        """The first step after a load hands round the saved norms, since only the first rank may see that file."""
+        if self._awaits_saved and step.shared_number:
+            self._awaits_saved, own = False, self._saved and self._saved.to_dict()
+            if (saved := self.meet(lambda: self.exchange(parallel.from_first_rank, own))) is not None:
+                self.adapter.history.recent = RecentNorms(**saved)
+                step.typical_norm = self.adapter.history.recent.typical
+            self._saved = None
+
     def _after_verdict(self, step: Step) -> None:
-        self._count += (found := is_spike(step))
-        self._to_explain = found and self._count & (self._count - 1) == 0  # the 1st, 2nd, 4th, 8th, ...
+        self._counts[step.norm_is_shared] += (found := is_spike(step))
+        count = self._counts[step.norm_is_shared]
+        self._to_explain = found and count & (count - 1) == 0  # the 1st, 2nd, 4th, 8th, ...
         if self._to_explain and step.norm_is_shared:
             self._survey = Survey(SQUARES)
             self.attempt(lambda: self._survey.take("gradient", step.gradients(), 1 / step.loss_scale))
@@ -58,7 +77,7 @@ class Spikes(Watcher):
         if self._to_explain:
             # Ranks whose norms may differ cannot count on meeting here.
             details = self.meet(self._explain) if step.norm_is_shared else None
-            self.warn("\n  ".join(filter(None, [self._headline(step), *(details or ()), self._outcome(step)])))
+            self.warn(NEXT_LINE.join(filter(None, [self._headline(step), *(details or ()), self._outcome(step)])))
         self._losses.clear()
         can_skip = step.norm_is_shared and self.adapter.has_rules and step.scaled_norm is not None
         if self.settings.skip_spikes and not (can_skip or self.settings.observe or self._told_of_no_skips):
@@ -66,7 +85,8 @@ class Spikes(Watcher):
             self.warn("skip_spikes is off: it needs nonfinite-skip, and a norm that is the same on all ranks.")
 
     def _headline(self, step: Step) -> str:
-        count = f" ({self._count} so far)" if self._count > 1 else ""
+        total = sum(self._counts.values())
+        count = f" ({total} so far)" if total > 1 else ""
         return (
             f"Spike in step {step.number}{count}: the gradient norm is {step.norms()[0]:.4g}, "
             f"{step.times_typical:,.0f} times the recent {step.typical_norm:.3g}."
@@ -85,37 +105,36 @@ class Spikes(Watcher):
         return [name_outstanding_loss(losses), _name_carriers(norms_by_name(rows, "gradient"))]
 
     def _around_save(self, save: Save, adapter: OptimizerAdapter) -> object:
-        path = checkpoints.folder_of_save(save, adapter.engine) / FILE
         result = save.proceed()
-        try:
-            if messages.is_first_rank():
-                path.write_text(json.dumps({"version": VERSION, **adapter.history.recent.to_dict()}), encoding="utf-8")
-        except OSError as error:
-            self.warn(f"Could not write {path} ({error.strerror}). The checkpoint does not need it.")
+        self.attempt(self._save_norms, save)
         return result
+
+    def _save_norms(self, save: Save) -> None:
+        if messages.is_first_rank():
+            recent = self._saved or self.adapter.history.recent
+            write_beside(checkpoints.folder_of_save(save, self.adapter.engine) / FILE, recent.to_dict())
 
     def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
         """The norms from before a load say nothing of the steps after it."""
         result = load.proceed()
-        folder, saved = checkpoints.folder_of_load(load, result), None
-        if self.settings.skip_spikes:
-            own = self._read(folder / FILE) if folder and not load.module_only and messages.is_first_rank() else None
-            saved = parallel.from_first_rank(adapter.engine, own)
-        adapter.history.recent = RecentNorms(**saved or {})
+        if adapter.ranks_are_together:
+            adapter.history.recent, self._awaits_saved = RecentNorms(), bool(self.settings.skip_spikes)
+            self._saved = self.attempt(self._load_norms, load, result)
         return result
 
-    def _read(self, path: Path) -> dict[str, Any] | None:
-        try:
-            content = json.loads(path.read_bytes())
-            saved = RecentNorms(content["norms"], content["spikes"]).to_dict()
-            if content["version"] != VERSION or not all(0 < norm < math.inf for norm in saved["norms"]):
-                raise ValueError(f"it is not version {VERSION} of the format")
-        except FileNotFoundError:
+    def _load_norms(self, load: Load, result: object) -> RecentNorms | None:
+        folder = checkpoints.folder_of_load(load, result)
+        if folder is None or load.module_only or not (self.settings.skip_spikes and messages.is_first_rank()):
             return None
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            self.warn(f"Could not read {path} ({error}), so no spike is skipped in the next {FEWEST} steps.")
-            return None
-        return saved
+        return read_beside(folder / FILE, _checked_norms, f"so no spike is skipped in the next {FEWEST} steps")
+
+
+def _checked_norms(content: dict[str, Any]) -> RecentNorms:
+    recent = RecentNorms(content["norms"], content["spikes"])
+    norms, spikes = (recent.to_dict()[key] for key in ("norms", "spikes"))
+    if not all(0 < each < math.inf for each in (*norms, *filter(None, spikes))):
+        raise ValueError("its norms are not positive numbers")
+    return recent
 
 
 def _name_carriers(norms: Mapping[str, float]) -> str:
@@ -123,5 +142,5 @@ def _name_carriers(norms: Mapping[str, float]) -> str:
     for name in sorted(norms, key=norms.__getitem__, reverse=True)[: _CARRIERS * (0 < total < math.inf)]:
         if carried < _CARRIED:
             carried += (share := norms[name] ** 2 / total)
-            named.append(f"{name} ({share:.0%})")
+            named.append(f"{inert(name)} ({share:.0%})")
     return f"Its largest parts are in {', '.join(named)}." if named else ""

@@ -15,6 +15,7 @@ from ..compat.seams import Hooks, Seam
 from ..diagnose import WATCHERS
 from ..diagnose.watcher import Watcher
 from ..facts import Job, Run
+from ..journal.fingerprinter import Fingerprinter
 from ..journal.keeper import Keeper
 from ..layers.norms import LayerWatcher
 from ..layers.spikes import Spikes
@@ -74,6 +75,7 @@ def _recorders(state: EngineState) -> Iterator[Watcher]:
     if settings.journal:
         yield (keeper := Keeper(adapter, run, settings, state.decisions, state.contexts))
         state.audit.subscribers.append(keeper.note_audit)
+        yield Fingerprinter(adapter, run, settings, keeper.writer)
 
 
 def link(state: EngineState) -> None:

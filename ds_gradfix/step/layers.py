@@ -25,7 +25,7 @@ def blocks_of(names: Iterable[str]) -> dict[str, str]:
     found = {name: _NUMBERED.match(name) for name in names}
     layers = {(match[1], int(match[2])) for match in found.values() if match}
     size = -(-len(layers) // MOST_BLOCKS)
-    last = {stem: max(number for other, number in layers if other == stem) for stem, _ in layers}
+    last = dict(sorted(layers))  # by stem, its highest number
     modules = {name.rpartition(".")[0] or name for name, match in found.items() if not match}
 
     def block(name: str) -> str:

@@ -1,0 +1,41 @@
+"""The file beside a checkpoint that says which journal it belongs to. It is what tells a resume from another job."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..compat import checkpoints
+from ..layers.side_files import read_beside, write_beside
+from .format import FILE_NAME
+
+NAME = "ds_gradfix_journal.json"
+
+
+class Origin(NamedTuple):
+    job: str
+    file: str  # its name in the journal's folder
+    step: int  # a run without a journal may have saved over the checkpoint since
+
+
+def write_origins(folder: Path, origins: Sequence[Origin | None]) -> None:
+    """One for each model, and None for a model without a journal."""
+    if any(origins):
+        write_beside(folder / NAME, {"journals": [each and each._asdict() for each in origins]})
+
+
+def read_origins(folder: Path) -> list[Origin | None]:
+    if not (folder / NAME).exists():  # a universal checkpoint has none, but the one that it was made from may
+        beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
+        folder = checkpoints.source_of_universal(folder, beside) or folder
+    return read_beside(folder / NAME, _checked, "so the journal goes on in a file of its own") or []
+
+
+def _checked(content: dict[str, Any]) -> list[Origin | None]:
+    origins = [
+        None if each is None else Origin(str(each["job"]), each["file"], each["step"]) for each in content["journals"]
+    ]
+    if not all(FILE_NAME.fullmatch(each.file) for each in origins if each):
+        raise ValueError("it names no journal")
+    return origins
