@@ -11,6 +11,7 @@ import ds_gradfix
 from ds_gradfix.compat.lazy import torch
 from ds_gradfix.verify.harness.cpu import prepare_cpu
 from ds_gradfix.verify.harness.plugin import OBSERVED
+from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
 from ds_gradfix.verify.scenarios.races import HEAD_FITS, overlapping
@@ -213,17 +214,17 @@ def test_a_group_that_is_stepped_with_anothers_rate():
     assert "stem.weight" not in finding.parameters
 
 
-def test_an_unknown_optimizer_that_does_nothing():
+def test_a_kernel_that_does_nothing_under_an_optimizer_that_cannot_be_predicted():
     def work():
         ds_gradfix.apply(audit_every=11)
-        trainee = build(Case(stage=2))
-        trainee.adapter.inner.step = lambda: None
-        for step in range(11):
-            trainee.step(step)
-        return ds_gradfix.last_audit(trainee.engine).findings
+        model = probe.make_model((4,), (4,))
+        engine = probe.build(Case(stage=2), model, torch.optim.RMSprop(model.parameters()))
+        sys.modules["torch.optim.rmsprop"].rmsprop = lambda *args, **kwargs: None
+        probe.train(engine, *[[1.0, 2.0]] * 11)
+        return ds_gradfix.last_audit(engine).findings
 
     (finding,) = on_ranks(work)
-    assert "no weight moved" in finding.text and len(finding.parameters) == 10
+    assert "no weight moved" in finding.text and len(finding.parameters) == 2
 
 
 def test_a_lost_copy_back():

@@ -54,17 +54,17 @@ def test_a_buffer_that_only_one_rank_has(tmp_path):
     assert on_ranks(work) == (("resume",), [])
 
 
-def test_a_parameter_that_only_one_rank_has_costs_a_warning(tmp_path):
+def test_a_parameter_that_only_one_rank_has_lost_costs_a_warning(tmp_path):
     def work():
         engine = start()
         if is_first():
-            engine.module.probe = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+            del next(engine.module.children()).bias
         with captured_messages() as warnings:
             engine.save_checkpoint(str(tmp_path))
         return warnings
 
     (warning,) = on_ranks(work)
-    assert "some replicas have 5 parameters, and others 4" in warning and (tmp_path / "latest").exists()
+    assert "some replicas have 4 parameters, and others 3" in warning and (tmp_path / "latest").exists()
 
 
 def test_an_optimizer_whose_order_differs_between_ranks():

@@ -130,7 +130,8 @@ def lose_moments(trainee):
 
 
 def lose_buffer(trainee):
-    trainee.model.head._register_load_state_dict_pre_hook(lambda state, *_: state.update({"head.seen": torch.zeros(3)}))
+    load = trainee.engine.load_module_state_dict
+    trainee.engine.load_module_state_dict = lambda **arguments: load(**arguments) or trainee.model.head.seen.zero_()
 
 
 def keep_old_masters(trainee):

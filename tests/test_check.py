@@ -136,8 +136,8 @@ def test_exit_code_tells_repaired_from_not(run, use_patches):
     ("transformers", "accelerate", "expected"),
     [
         ("4.47.1", "1.2.1", {"double-division": "Trainer", "short-window": "Trainer", "resume-schedule": "Trainer"}),
-        ("4.52.4", "1.8.0", {"double-division": "an accelerate loop", "resume-schedule": "Trainer"}),
-        ("5.1.0", "1.12.0", {"double-division": "an accelerate loop", "resume-schedule": "an accelerate loop"}),
+        ("4.52.4", "1.8.0", {"resume-schedule": "Trainer"}),
+        ("5.1.0", "1.12.0", {"resume-schedule": "an accelerate loop"}),
     ],
 )
 def test_the_defects_of_a_stack_are_listed(transformers, accelerate, expected, capsys):

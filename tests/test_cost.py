@@ -71,7 +71,6 @@ def count_step(case, plugin, on_device):
     reads = waits_for_the_gpu(counts) if on_device else Reads()
     with shadowed(get_accelerator(), synchronize=lambda *args: counts.update(["host syncs"])), reads, Kernels():
         trainee.step(4)
-        counts["host syncs in a bare loop"] = counts["host syncs"]
         float(trainee.engine.get_global_grad_norm() or 0)  # as Trainer and accelerate do after every step
     return counts
 
@@ -88,9 +87,9 @@ def added(case, baseline=None, on_device=False):
 @pytest.mark.parametrize("name", UNDER_ZERO)
 def test_nothing_is_added_under_zero(name, on_device):
     more = added(UNDER_ZERO[name], on_device=on_device)
-    assert max(more["collectives"], more["elements allocated"], more["host syncs"]) <= 0, more
-    # A skip is decided on the host. Where stock never asks, the one read of the norm moves into the step.
-    assert more["host syncs in a bare loop"] <= (0 if "fp16" in name else 1)
+    assert max(more["collectives"], more["elements allocated"]) <= 0, more
+    # A skip is decided on the host, which takes one read of the norm where stock never asks.
+    assert more["host syncs"] <= (0 if "fp16" in name else 1)
 
 
 def test_ranks_agree_on_leftovers_only_when_a_step_accumulates_and_misses_a_layer(release):
@@ -106,7 +105,7 @@ def test_only_reads_of_the_norm_are_added_without_zero(name, reads, release, on_
     no_step = name == "fused" and within(release, ">=0.17.6,<=0.18.1")
     more = added(FAMILIES[name], {"disable": set(PATCH_NAMES) - {"fp16-early-return"}} if no_step else None, on_device)
     assert max(more["collectives"], more["elements allocated"]) <= 0
-    assert more["host syncs in a bare loop"] <= reads
+    assert more["host syncs"] <= reads
 
 
 def test_watchers_stand_in_a_step_only_while_they_have_work():

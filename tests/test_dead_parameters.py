@@ -1,5 +1,6 @@
 """Each cause of a parameter that never learns is named, and each look-alike stays quiet."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -133,18 +134,20 @@ def test_every_fp16_step_overflows():
     assert "each of the first 20 steps overflowed. Lower fp16's loss_scale" in warnings_of(case)[-1]
 
 
-def train_with_rates(rate_at, steps=20, idle=False):
+def train_with_rates(rate_at, steps=20, idle=False, groups=1):
     trainee = build(long("zero2", groups=2))
     if idle:
-        trainee.adapter.inner.step = lambda: None
+        sys.modules["torch.optim.sgd"].sgd = lambda *args, **kwargs: None
     for step in range(steps):
-        trainee.adapter.inner.param_groups[0]["lr"] = rate_at(step)
+        for group in trainee.adapter.inner.param_groups[:groups]:
+            group["lr"] = rate_at(step)
         trainee.step(step)
 
 
-def test_a_group_with_a_learning_rate_of_zero():
-    (text,) = all_warnings(train_with_rates, lambda step: 0.0)
-    assert "no movement in 20 steps: stem.weight, early.weight" in text and "learning rate is 0" in text
+def test_a_learning_rate_of_zero_is_named_only_if_nothing_learns():
+    assert all_warnings(train_with_rates, lambda step: 0.0) == []
+    (text,) = all_warnings(train_with_rates, lambda step: 0.0, 20, False, 2)
+    assert "no movement in 20 steps: stem.weight, stem.bias" in text and "learning rate is 0" in text
 
 
 def test_an_optimizer_that_does_nothing_is_named_once_the_warm_up_is_over():

@@ -111,6 +111,12 @@ def test_each_named_argument_is_deepspeeds():
             known = {argument for function in functions for argument in positional_names(function)}
             wanted = (each for each in vars(seam.call).values() if isinstance(each, Named) and not each.optional)
             missing += [(name, each.name) for each in wanted if each.name not in known]
+            placed = [each for each in vars(seam.call).values() if getattr(each, "position", None) is not None]
+            for names in map(positional_names, functions):
+                names = [each for each in names if each != "self"]
+                missing += [
+                    (name, each) for each in placed if each.name in names and names.index(each.name) != each.position
+                ]
         return missing
 
     assert on_ranks(work, ranks=1) == []

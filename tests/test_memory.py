@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import ds_gradfix
 from ds_gradfix.compat import tensors
+from ds_gradfix.runtime.state import state_of
 from ds_gradfix.verify.harness.cpu import prepare_cpu
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.replay.case import Fault
@@ -111,9 +112,10 @@ def test_backwards_without_a_step_are_not_kept_for_ever(monkeypatch):
             loss = trainee.engine(*trainee.batch(step, 0))
             trainee.engine.backward(loss)
             storages.append(StorageWeakRef(loss.untyped_storage()))
-        return sum(not each.expired() for each in storages)
+        kept = [len(each._losses.read()) for each in state_of(trainee.engine).watchers if hasattr(each, "_losses")]
+        return sum(not each.expired() for each in storages[:-1]), kept
 
-    assert on_ranks(work) == 3
+    assert on_ranks(work) == (0, [3, 3])
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=3), st.booleans(), st.integers(1, 20))

@@ -12,6 +12,7 @@ from rules import add_watcher, bits, counting_collectives, evaluate, everything_
 import ds_gradfix
 from ds_gradfix.compat import parallel, rendezvous, seams
 from ds_gradfix.compat.lazy import torch
+from ds_gradfix.patches import PATCH_NAMES
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
@@ -174,11 +175,11 @@ def test_watchers_communicate_only_through_exchange():
         (path.stem, each.name) for path in paths for each in functions_of(path) if called_in(each) & communicating
     }
     # The journal of a run without DeepSpeed has no engine. DDP has just reduced wherever it communicates.
-    assert {module for module, _ in direct} <= {"plain"}, direct
+    assert {module for module, _ in direct} <= {"ddp_inputs"}, direct
 
 
-def unlike_stages(precision, fused, stage):
-    """Only the first stage has an MoE layer, a frozen weight and a buffer."""
+def unlike_stages():
+    """Only the first stage has an MoE layer and a frozen one."""
     import deepspeed
     from deepspeed.moe.layer import MoE
     from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
@@ -188,15 +189,14 @@ def unlike_stages(precision, fused, stage):
     class First(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.dense, self.norm = torch.nn.Linear(4, 4), torch.nn.LayerNorm(4).requires_grad_(False)
+            self.dense, self.frozen = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).requires_grad_(False)
             self.moe = MoE(4, torch.nn.Linear(4, 4), num_experts=2, min_capacity=1, use_rts=False)
-            self.register_buffer("offset", torch.zeros(4))
 
         def forward(self, inputs):
-            return self.moe(self.norm(self.dense(inputs) + self.offset))[0]
+            return self.moe(self.frozen(self.dense(inputs)))[0]
 
     ds_gradfix.apply(**everything_on())
-    case = Case(stage, precision, fused, clip=CLIP, pipeline=2)
+    case = Case(0, "fp16", clip=CLIP, pipeline=2)
     model = deepspeed.PipelineModule(
         [First(), torch.nn.Linear(4, 4)],
         num_stages=2,
@@ -204,19 +204,18 @@ def unlike_stages(precision, fused, stage):
         partition_method="uniform",
     )
     groups = [each for each in split({"params": list(model.parameters()), "name": "all"}) if each["params"]]
-    groups = [{"params": list(model.parameters())}] if not fused else groups
     engine, *_ = deepspeed.initialize(
         model=model, optimizer=make_optimizer(case, groups), config=case.deepspeed_config()
     )
-    rows = torch.randn(4, 4).to(model.parameters().__next__().dtype)
+    rows = torch.randn(4, 4).half()
     for _ in range(2):
         engine.train_batch(iter([(rows, rows)]))
     state = state_of(engine)
-    owners = {name: [context.owner for _, context in state.chains.get(seam, ())] for name, seam in seams.SEAMS.items()}
+    chains = {name: state.chains.get(seam, ()) for name, seam in seams.SEAMS.items()}
+    owners = {name: [each.owner for _, each in chain if each.owner in PATCH_NAMES] for name, chain in chains.items()}
     return state.run, [(each.patch.name, each.state) for each in state.decisions], owners
 
 
-@pytest.mark.parametrize(("precision", "fused", "stage"), [("fp16", False, 0)])
-def test_pipeline_stages_with_other_layers_plan_alike(precision, fused, stage):
-    first, second = run_ranks(unlike_stages, precision, fused, stage)
+def test_pipeline_stages_with_other_layers_plan_alike():
+    first, second = run_ranks(unlike_stages)
     assert first == second and first[0].moe

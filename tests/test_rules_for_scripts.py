@@ -3,7 +3,9 @@
 import ast
 import functools
 import importlib
+import operator
 import signal
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -75,17 +77,19 @@ def test_weights_that_are_swapped_in_for_a_save_leave_the_masters_their_low_bits
 
 
 def with_a_wrong_patch(case, name):
-    """On this hook point, the patch doubles whatever gradients exist. Returns the bits, and the last audit."""
+    """On this hook point, the patch scales whatever gradients exist. Returns the bits, and the last audit."""
 
-    def double(call, adapter):
+    def scale(call, adapter):
+        if not adapter.engine.raw.__dict__.get("lr_scheduler"):
+            return call.proceed()
         masters = (each.grad for each in adapter.masters())
         own = (each.values for each in adapter.editable_gradients(False))
         for gradient in [each for each in masters if each is not None][:1] or list(own)[:1]:
-            gradient.detach().mul_(2)
+            gradient.detach().mul_(1.1)
         return call.proceed()
 
     hooks_of = linking.hooks_of
-    wrong = [seams.SEAMS[name].on(double)] if name else []
+    wrong = [seams.SEAMS[name].on(scale)] if name else []
     linking.hooks_of = lambda affects, run: [*hooks_of(affects, run), *wrong * (affects[0].condition == "every run")]
     try:
         switch_plugin(AUDITED)
@@ -177,7 +181,7 @@ def rate_as_a_function(trainee):
             for param in self.param_groups[0]["params"]:
                 param.data -= self.param_groups[0]["lr"](0) * param.grad
 
-    trainee.engine.optimizer = Scheduled(trainee.model.parameters(), {"lr": lambda step: 0.1})
+    trainee.engine.optimizer = Scheduled(trainee.model.parameters(), {"lr": functools.partial(operator.add, 0.1)})
     trainee.engine.lr_scheduler = None
 
 
@@ -189,14 +193,9 @@ def kernel_that_writes_the_gradient(trainee):
     trainee.model.head.bias.register_hook(write)
 
 
-def swapped_contents(trainee):
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    trainee.model.double().float()
-
-
 def copy_on_one_rank(trainee):
     if trainee.engine.global_rank == 0:
-        trainee.model.average = torch.nn.Linear(2, 2).requires_grad_(False)
+        trainee.model.head.average = torch.nn.Linear(2, 2).requires_grad_(False)
 
 
 def group_that_starts_late(trainee):
@@ -212,7 +211,6 @@ REPLACEMENTS = {
     seldom_step: (0, "update"),
     rate_as_a_function: (0, "update"),
     kernel_that_writes_the_gradient: (2, "gradient"),
-    swapped_contents: (0, "gradient"),
     copy_on_one_rank: (0, None),
     group_that_starts_late: (2, None),
 }
@@ -234,6 +232,22 @@ def test_what_the_script_has_replaced_is_not_judged(change):
         return [param.tolist() for param in trainee.params.values()], warnings, not_judged - {"rate"}
 
     assert on_ranks(work, AUDITED) == (on_ranks(work, None)[0], [], {unjudged} - {None})
+
+
+@pytest.mark.any_release
+def test_torch_can_swap_the_contents_of_parameters_wherever_stock_lets_it():
+    def work(plugin):
+        switch_plugin(plugin)
+        trainee = build(Case())
+        obstacles = [weakref.getweakrefcount(param) for param in trainee.model.parameters()]
+        if not any(obstacles):  # Newer releases have weak references of their own.
+            torch.__future__.set_swap_module_params_on_conversion(True)
+            trainee.model.double().float()
+        with captured_messages() as warnings:
+            trainee.step(0), trainee.step(1)
+        return obstacles, bits(trainee), warnings
+
+    assert on_ranks(work, AUDITED) == on_ranks(work, None)
 
 
 def leave_a_buffer_out(model):
@@ -320,7 +334,7 @@ OUTSIDE_A_RUN = (
     "configs/",
     "verify/",
     "runtime/lifecycle",
-    *(f"journal/{name}" for name in ("reader", "plot")),
+    *(f"journal/{name}" for name in ("reader", "records", "plot")),
 )
 
 

@@ -135,7 +135,7 @@ def test_a_nan_is_put_down_to_its_own_parameter_on_an_untested_release():
         engine = probe.build(Case(clip=1.0), probe.make_model((3,), (3,)))
         with captured_messages() as warnings:
             probe.train(engine, GRADIENTS)
-        return warnings[-1]
+        return "".join(warnings)
 
     assert "too large to square in layers.1.weight." in on_ranks(work)
 

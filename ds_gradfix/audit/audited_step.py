@@ -47,7 +47,6 @@ class AuditedStep:
         window.end()
         met = {
             Doubt.UNREDUCED: not engine.reduces_gradients,
-            Doubt.OWN_CLIPPING: self.adapter.has_own_clipping,
             Doubt.OWN_SCALE: gradient_path.scale_is_left_to_script(self.adapter),
             Doubt.OTHER_REDUCTION: gradient_path.has_other_reductions(engine),
         }
@@ -65,6 +64,8 @@ class AuditedStep:
 
     def judge(self, exchange: Exchange, step: Step, replicas: Replicas) -> Report:
         report = Report()
+        if self.adapter.has_own_clipping:
+            self.window.doubts.add(Doubt.OWN_CLIPPING)
         if step.was_cleaned:
             self.window.doubts.add(Doubt.EDITED)
         self.layout.check_alike(exchange)

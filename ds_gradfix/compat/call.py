@@ -99,7 +99,7 @@ class Named:
     name: str
     default: object = None
     optional: bool = False  # some supported releases lack it
-    leads: bool = False  # it is the first one in every release, so a wrapper may hide the signature
+    position: int | None = None  # where every release has it, so that a script's wrapper may hide the signature
 
     def __get__(self, call: Call, owner: object = None) -> Any:
         position = self._position(call)
@@ -115,8 +115,8 @@ class Named:
     def _position(self, call: Call) -> int | None:
         if self.name in call._kwargs or not call._args:
             return None
-        if self.leads:
-            return 0
+        if self.position is not None:
+            return self.position if self.position < len(call._args) else None
         bound = isinstance(call._original, MethodType)
         names = positional_names(getattr(call._original, "__func__", call._original))[bound:]
         return names.index(self.name) if self.name in names[: len(call._args)] else None
@@ -132,7 +132,8 @@ def positional_names(function: Any) -> tuple[str, ...]:
         parameters = inspect.signature(function).parameters.values()
         names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
         if any(each.kind is each.VAR_POSITIONAL for each in parameters):
-            enclosed = inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(function) else ()
+            inner = inspect.unwrap(function)
+            enclosed = inspect.getclosurevars(inner).nonlocals.values() if inspect.isfunction(inner) else ()
             names = max(
                 (positional_names(each) for each in enclosed if inspect.isfunction(each)), key=len, default=names
             )

@@ -23,18 +23,18 @@ class Build(Call):
 
 class Save(Call):
     __slots__ = ()
-    folder = Named("save_dir", leads=True)
-    tag = Named("tag")
-    leaves_out_frozen = Named("exclude_frozen_parameters")
+    folder = Named("save_dir", position=0)
+    tag = Named("tag", position=1)
+    leaves_out_frozen = Named("exclude_frozen_parameters", position=4)
 
 
 class Load(Call):
     __slots__ = ()
-    folder = Named("load_dir", leads=True)
-    tag = Named("tag")
-    with_optimizer = Named("load_optimizer_states", default=True)
-    module_only = Named("load_module_only")
-    own_loader = Named("custom_load_fn")
+    folder = Named("load_dir", position=0)
+    tag = Named("tag", position=1)
+    with_optimizer = Named("load_optimizer_states", default=True, position=3)
+    module_only = Named("load_module_only", position=5)
+    own_loader = Named("custom_load_fn", position=6)
 
     @staticmethod
     def found_checkpoint(result: Any) -> bool:
@@ -67,7 +67,7 @@ class Route(Call):
 
 class Backward(Call):
     __slots__ = ()
-    loss = Named("loss", leads=True)
+    loss = Named("loss", position=0)
     divides = Named("scale_wrt_gas", default=True)  # by the accumulation steps
 
 
@@ -83,7 +83,7 @@ class OfParameter(Call):
 
 class SetGradient(Call):
     __slots__ = ()
-    param = Named("param")
+    param = Named("param", position=1)
 
     @property
     def is_local(self) -> bool:
@@ -92,7 +92,7 @@ class SetGradient(Call):
 
 class Allreduce(Call):
     __slots__ = ()
-    gradients = Named("grads")
+    gradients = Named("grads", position=0)
 
 
 class AllreduceExperts(Call):
@@ -102,7 +102,7 @@ class AllreduceExperts(Call):
 
 class ReduceBucket(Call):
     __slots__ = ()
-    dtype = Named("comm_dtype", optional=True)
+    dtype = Named("comm_dtype", optional=True, position=0)
 
 
 class ReduceSlices(Call):
@@ -117,8 +117,8 @@ class CutPartition(Call):
 
 class Partition(Call):
     __slots__ = ()
-    params = Named("params_to_release")
-    gradients = Named("grad_partitions")
+    params = Named("params_to_release", position=0)
+    gradients = Named("grad_partitions", position=1)
 
 
 class Scan(Call):
@@ -138,7 +138,7 @@ class CombineNorms(Call):
 
 class Clip(Call):
     __slots__ = ()
-    params = Named("parameters")
+    params = Named("parameters", position=0)
 
 
 class ZeroGrad(Call):

@@ -37,7 +37,5 @@ def _library_of(function: Any) -> str:
 
 
 def is_scripts_own(function: Any) -> bool:
-    """For a function or method of DeepSpeed's, as it is now. Wrappers of the plugin do not count."""
-    while _library_of(function) == "ds_gradfix" and hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-    return _library_of(function) not in ("deepspeed", "torch")
+    """For a function or method of DeepSpeed's or torch's, as it is now. A wrapper counts as what it says it wraps."""
+    return _library_of(inspect.unwrap(function)) not in ("deepspeed", "torch")

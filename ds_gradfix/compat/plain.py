@@ -27,7 +27,7 @@ class PlainAdapter(OptimizerAdapter):
     def __init__(self, engine: Engine, wrapper: Any) -> None:
         super().__init__(engine, wrapper)
         self._ids_at_build = set(map(id, engine.model.parameters()))
-        self._looks_again = False
+        self._looks_again = self._clipping_was_bypassed = False
 
     def take_over(self, optimizer: Any) -> None:
         """For an optimizer that the script has put in the place of the first."""
@@ -68,7 +68,7 @@ class PlainAdapter(OptimizerAdapter):
     @property
     def has_own_clipping(self) -> bool:
         functions = (self.engine.raw.clip_fp32_gradients, sys.modules[ENGINE.module].clip_grad_norm_)
-        return any(map(is_scripts_own, functions))
+        return self._clipping_was_bypassed or any(map(is_scripts_own, functions))
 
     @property
     def _engine_clips(self) -> bool:
@@ -154,6 +154,9 @@ def _measure_unless_clipping_will(step: Call, adapter: PlainAdapter) -> object:
 
 def _look_again(inner_step: InnerStep, adapter: PlainAdapter) -> object:
     """After the script's own hooks and wrappers, and only at the gradients that are about to be applied."""
+    if adapter.step.phase is Phase.GRADIENTS_FINAL and not adapter._looks_again:  # The engine's clipping has not run.
+        adapter._clipping_was_bypassed = True
+        adapter.reach_verdict(adapter._norm_of(adapter.step.gradients()))
     if not adapter._looks_again:
         return inner_step.proceed()
 

@@ -25,6 +25,12 @@ def _layers_kept_off_console(trainer: Any, logs: dict[str, float]) -> ExitStack:
     return stack
 
 
+def _as_recorded(norm: float, logs: dict[str, float]) -> float:
+    """Without the rounding of its way through a tensor, so that the log has one number for one norm."""
+    recorded = (logs[key] for key in ("grad_norm_post_clip", "grad_norm_pre_clip") if key in logs)
+    return next((each for each in recorded if math.isclose(each, norm, rel_tol=1e-7)), norm)
+
+
 def integrate_trainer(module: Any, host: Host) -> None:
     # Keys added by a callback would come too late for the reporters.
     def add_keys(original: Function) -> Function:
@@ -35,8 +41,8 @@ def integrate_trainer(module: Any, host: Host) -> None:
             if not (host.on and adapter and any(str(key).partition("/")[0] == "loss" for key in logs)):
                 return original(trainer, logs, *args, **kwargs)
             logs.update(adapter.history.close_logging_window())
-            if hasattr(logs.get("grad_norm"), "item"):  # Trainer 4.38 logs the tensor, which is no JSON.
-                logs["grad_norm"] = float(logs["grad_norm"])
+            if logs.get("grad_norm") is not None:
+                logs["grad_norm"] = _as_recorded(float(logs["grad_norm"]), logs)  # Trainer 4.38 logs the tensor.
             unmeasured = [key for key in adapter.history.logged_values() if key not in logs]
             if unmeasured and logs.get("grad_norm") == math.inf:  # Trainer also leaves it out where there is none
                 unmeasured.append("grad_norm")

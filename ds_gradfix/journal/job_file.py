@@ -12,7 +12,6 @@ import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -88,7 +87,7 @@ class JobFile:
                 written = sum(map(file.write, pieces))
             self._size = (self._size or 0) + written
         except BaseException:
-            with suppress(OSError):
+            if self.path.is_file():
                 os.truncate(self.path, self._size or 0)
             raise
 
