@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import pytest
 from helpers import build, on_ranks
-from trainer_run import config, run_trainer, scale_gradient
+from trainer_run import scale_gradient
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import torch
+from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay.case import Case, Fault
@@ -53,11 +54,12 @@ def test_it_is_a_tensor_where_stocks_is_and_a_float_elsewhere(case, release):
 @pytest.mark.any_stack
 def test_trainers_logs_are_valid_json():
     def work():
-        from ds_gradfix.verify.frameworks.loops import start_afresh
+        from ds_gradfix.verify.frameworks import loops, workload
 
         ds_gradfix.apply()
-        start_afresh(settings := config(gradient_clipping=1.0))
-        return run_trainer(lambda model: scale_gradient(model, {2: math.nan}), deepspeed=settings, max_steps=3)
+        scale_gradient(model := workload.language_model(job), {2: math.nan})
+        return loops.train(job, job.deepspeed_config(), model).owner.state.log_history[:-1]
 
+    job = FrameworkJob(accumulation=1, micro_batches=3, clip=1.0)
     logs = json.loads(json.dumps(on_ranks(work, seconds=120), allow_nan=False))
     assert [type(entry["grad_norm"]) for entry in logs] == [float, type(None), float]
