@@ -1,11 +1,12 @@
 """Runs every scenario on DeepSpeed releases, and writes patches/README.md and the list of tested releases from that.
 
-It resumes: only results that are missing are measured.
+It resumes: only results that are missing are measured. A failure stays on record until --redo asks for it.
 
 examples:
   python scripts/matrix.py                      every release that has results or is listed as tested
   python scripts/matrix.py 0.21.0               add a release
   python scripts/matrix.py --redo gas-scaling   measure one patch again, everywhere
+  python scripts/matrix.py --redo failed        measure the failures again
   python scripts/matrix.py --stale              say which results are from other code; exits with 1 if any are
   python scripts/matrix.py --redo stale         measure those again
 """
@@ -22,7 +23,7 @@ from pathlib import Path
 from maintenance import matrix, upstream
 from maintenance.fingerprint import fingerprint
 from maintenance.matrix import Row
-from maintenance.releases import use_release
+from maintenance.releases import count_as_tested, use_release
 from packaging.version import Version
 
 from ds_gradfix.facts import tested_releases
@@ -63,6 +64,7 @@ def measure_scenario(scenario: Scenario, release: str, results: matrix.Results) 
 
 def measure_release(release: str) -> None:
     use_release(release)
+    count_as_tested(release)
     path, scenarios = RESULTS / f"{release}.csv", {each.id: each for each in SCENARIOS}
     results = matrix.read_results(path)
     with reusing_ranks():
@@ -74,17 +76,24 @@ def measure_release(release: str) -> None:
             matrix.write_results(path, results)
 
 
+def results_to_keep(release: str, stored: matrix.Results, redo: list[str]) -> matrix.Results:
+    wanted = matrix.wanted_ids(release)
+    again = {matrix.CONTROL, *(patch.name for patch in PATCHES)} if "all" in redo else set(redo)
+    if "stale" in redo:
+        again.update(matrix.stale_rows(stored))
+    if "failed" in redo:
+        again.update(matrix.failed_rows(stored))
+    return {name: row for name, row in stored.items() if name in wanted and not {name, name.partition("/")[0]} & again}
+
+
 def bring_up_to_date(release: str, redo: list[str]) -> None:
     """In a process of its own, which can import only one DeepSpeed."""
-    path, wanted = RESULTS / f"{release}.csv", matrix.wanted_ids(release)
-    stored = matrix.read_results(path).items()
-    again = [matrix.CONTROL, *(patch.name for patch in PATCHES)] if "all" in redo else redo
-    if "stale" in redo:
-        again = [*again, *matrix.stale_rows(dict(stored))]
-    kept = {name: row for name, row in stored if name in wanted and not {name, name.partition("/")[0]} & {*again}}
+    path = RESULTS / f"{release}.csv"
+    stored = matrix.read_results(path)
+    kept = results_to_keep(release, stored, redo)
     if stored:
-        matrix.write_results(path, {name: row for name, row in kept.items() if not matrix.is_failure(row)})
-    if len(matrix.read_results(path)) < len(wanted):
+        matrix.write_results(path, kept)
+    if len(kept) < len(matrix.wanted_ids(release)):
         start = time.monotonic()
         done = subprocess.run([sys.executable, __file__, "--worker", release], capture_output=True, text=True)
         findings = [line for line in done.stdout.splitlines() if line.startswith(release)]
@@ -106,7 +115,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("releases", nargs="*")
     parser.add_argument(
-        "--redo", nargs="+", default=[], metavar="NAME", help="patches, scenarios, 'control', 'stale', 'all'"
+        "--redo", nargs="+", default=[], metavar="NAME", help="patches, scenarios, 'control', 'failed', 'stale', 'all'"
     )
     parser.add_argument("--stale", action="store_true", help="measure nothing, and say what is out of date")
     parser.add_argument("--jobs", type=int, default=2, help="releases at a time")
@@ -127,6 +136,9 @@ def main() -> int:
     good = matrix.passed(results)
     if bad := [release for release in releases if release not in good]:
         print(f"Failed or unfinished, so the list of tested releases is left as it is: {', '.join(bad)}")
+        for release in bad:
+            for name in matrix.failed_rows(results.get(release, {})):
+                print(f"{release} {name}: {results[release][name].patched}")
         return 1
     TESTED.write_text("".join(f"{release}\n" for release in sorted({*good, *tested_releases()}, key=Version)))
     corrections = [text for patch in matrix.OF_DEEPSPEED for text in matrix.disagreements(patch, results)]

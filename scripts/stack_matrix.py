@@ -1,10 +1,11 @@
 """Runs the framework scenarios on each stack of patches/stacks.csv, and writes the table in docs/frameworks.md.
 
-It resumes: only results that are missing or have failed are measured.
+It resumes: only results that are missing are measured. A failure stays on record until it is asked for again.
 
 examples:
   python scripts/stack_matrix.py                   every stack
   python scripts/stack_matrix.py 4.47.1 --redo     one stack again, by its transformers or its whole name
+  python scripts/stack_matrix.py --redo-failed     the failures again
   python scripts/stack_matrix.py --redo-stale      the results that were measured with other code
 """
 
@@ -32,11 +33,14 @@ def measure_stack(stack: Stack) -> None:
             print(f"{stack} {scenario.id}: {results[scenario.id].patched} ({patched})", *patched.warnings[:1])
 
 
-def results_to_keep(stack: Stack, redo: bool, redo_stale: bool) -> matrix.Results:
+def results_to_keep(stack: Stack, redo: bool, redo_stale: bool, redo_failed: bool) -> matrix.Results:
     wanted = {each.id for each in STACK_SCENARIOS}
     stored = {} if redo else matrix.read_results(stack_matrix.path_of(stack))
-    usable = wanted - {*matrix.stale_rows(stored)} if redo_stale else wanted
-    return {name: row for name, row in stored.items() if name in usable and not matrix.is_failure(row)}
+    if redo_stale:
+        wanted -= {*matrix.stale_rows(stored)}
+    if redo_failed:
+        wanted -= {*matrix.failed_rows(stored)}
+    return {name: row for name, row in stored.items() if name in wanted}
 
 
 def bring_up_to_date(stack: Stack, kept: matrix.Results) -> None:
@@ -55,6 +59,7 @@ def main() -> int:
     parser.add_argument("stacks", nargs="*", type=find_stack)
     parser.add_argument("--redo", action="store_true", help="measure stored results again")
     parser.add_argument("--redo-stale", action="store_true", help="measure again those that are from other code")
+    parser.add_argument("--redo-failed", action="store_true", help="measure again those that have failed")
     parser.add_argument("--jobs", type=int, default=2, help="stacks at a time")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -63,7 +68,7 @@ def main() -> int:
         return 0
     stack_matrix.RESULTS.mkdir(exist_ok=True)
     stacks = options.stacks or listed_stacks()
-    kept = {stack: results_to_keep(stack, options.redo, options.redo_stale) for stack in stacks}
+    kept = {stack: results_to_keep(stack, options.redo, options.redo_stale, options.redo_failed) for stack in stacks}
     for stack in stacks:  # one after another, as they share libraries
         if len(kept[stack]) < len(STACK_SCENARIOS):
             install_stack(stack)

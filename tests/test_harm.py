@@ -14,8 +14,8 @@ from ds_gradfix.verify.harness.ranks import run_ranks
 STOCK_FAILS = {
     "bare-backward": [("<0.18.3", "no attribute 'scale'")],
     "badam": [("==0.13.5", "get_param_coordinator")],
-    "channels_last": [("==0.20.3", "stride")],
-    "transposed": [("==0.20.3", "stride")],
+    "channels_last": [(">=0.20.3", "stride")],
+    "transposed": [(">=0.20.3", "stride")],
 }
 # Where the NaN step ruins stock alone. Here the frozen weight's part of the swapped gradient keeps that NaN.
 STOCK_IS_RUINED = {"nvme-frozen-nan": "<=0.18.9"}

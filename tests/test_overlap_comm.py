@@ -128,7 +128,7 @@ def test_symptom_finite_wrong_result():
 
 def test_overlap_is_no_lower_than_stock_0_20_3():
     script = Path(__file__).parents[1] / "benchmarks" / "overlap.py"
-    command = [sys.executable, str(script), "--deepspeed", "0.20.3", "--json", "--stock-only"]
+    command = [sys.executable, str(script), "--deepspeed", "0.20.4", "--json", "--stock-only"]
     output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
     yardsticks = json.loads(output.splitlines()[-1])
     assert len(yardsticks) >= 4

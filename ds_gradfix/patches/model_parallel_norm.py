@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..facts import Family, Job, Symptom
 from . import whole_norm
-from .patch import EVERY_RELEASE, Affected, Patch
+from .patch import Affected, Patch
 
 PATCH = Patch(
     name="model-parallel-norm",
@@ -18,7 +18,7 @@ PATCH = Patch(
             name="plain",
         ),
         Affected(
-            EVERY_RELEASE,
+            (">=0.12.3,<=0.20.3",),
             "a pipeline or tensor parallelism under FP16_UnfusedOptimizer",
             lambda run: run.family is Family.UNFUSED and (run.pipeline or run.tensor_parallel),
             whole_norm.HOOKS,

@@ -56,7 +56,7 @@ PATCH = Patch(
             name="buffers",
         ),
         Affected(
-            (">=0.18.0",),
+            (">=0.18.0,<=0.20.3",),
             "a universal checkpoint under ZeRO-3",
             lambda run: _is_universal(run) and run.family is Family.ZERO3,
             [seams.LOAD_CHECKPOINT.on(load_groups)],

@@ -78,6 +78,10 @@ def stale_rows(results: Mapping[str, Row]) -> list[str]:
     return [name for name, row in results.items() if row.code != fingerprint()]
 
 
+def failed_rows(results: Mapping[str, Row]) -> list[str]:
+    return [name for name, row in results.items() if is_failure(row)]
+
+
 def cell(rows: Iterable[Row]) -> str:
     rows = list(rows)
     if any(map(is_failure, rows)):

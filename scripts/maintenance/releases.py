@@ -10,9 +10,10 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from ds_gradfix import facts
 from ds_gradfix.errors import GradfixError
 
-PINNED = ("0.13.5", "0.15.4", "0.17.6", "0.18.9", "0.20.3")
+PINNED = ("0.13.5", "0.15.4", "0.17.6", "0.18.9", "0.20.4")
 
 
 def cache_folder() -> Path:
@@ -53,6 +54,13 @@ def use_release(release: str) -> None:
     if "deepspeed" in sys.modules:
         raise GradfixError("A release must be chosen before deepspeed is imported.")
     put_first_on_path(install_release(release))
+
+
+def count_as_tested(release: str) -> None:
+    """Makes the plugin treat this release as it will once it is listed, in this process and in its forked ranks."""
+    listed = tuple(sorted({*facts.tested_releases(), release}, key=Version))
+    facts.tested_releases = lambda: listed
+    facts.may_be_within.cache_clear()
 
 
 def put_first_on_path(folder: Path) -> None:
