@@ -7,6 +7,7 @@ from maintenance.matrix import OF_DEEPSPEED
 
 from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES
+from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import PATCHED
 from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import CONTROLS, FAMILIES, SCENARIOS
@@ -29,6 +30,25 @@ def test_a_patch_forced_on_leaves_its_scenario_right(name, release):
     scenario = next((each for each in SCENARIOS if each.patch == name and each.can_run(release)), None)
     outcome = scenario.run(FORCED) if scenario else run_trial(CONTROLS["zero2"], FORCED)
     assert outcome.problems == [] or outcome.verdict == scenario.run(None).verdict == "crash", outcome.traceback
+
+
+def is_fixed_here(scenario, release):
+    """Its patch is not declared for it on this release, and promises to leave such a release right."""
+    patch = next(each for each in PATCHES if each.name == scenario.patch)
+    affected = next(each for each in patch.affects if each.name == scenario.proves)
+    can_be_forced = patch.repairs and patch.harmless and not affected.exact
+    return can_be_forced and scenario.can_run(release) and not affected.covers(release)
+
+
+@pytest.mark.parametrize(
+    "scenario", [each for each in SCENARIOS if is_fixed_here(each, installed_release())], ids=lambda each: each.id
+)
+def test_a_patch_leaves_a_release_right_that_has_the_fix(scenario):
+    """An untested release gets the patches of its neighbours, whether it still has their defects or not."""
+    outcome = scenario.run({"enable": [scenario.patch]})
+    assert outcome.problems == [] or outcome.problems == scenario.run({}).problems == scenario.run(None).problems, (
+        outcome.traceback
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -41,3 +41,12 @@ def test_a_patch_that_could_harm_stays_off_on_an_untested_build():
     assert states("0.13.5+fork", **facts)["moe-scale"] is State.UNSUPPORTED
     assert states("0.13.5+fork", Settings(enable=("moe-scale",)), **facts)["moe-scale"] is State.ACTIVE
     assert states("0.21.0", **facts)["moe-scale"] is State.NOT_ON_RELEASE
+
+
+def test_a_repair_that_a_fix_could_double_waits_for_a_newer_release_to_be_tested():
+    facts = {"family": Family.ZERO12, "stage": 2, "optimizer": "muon", "clipping": True}
+    facts |= {"config": {"tensor_parallel": {"autotp_size": 2}}, "traits": None}
+    for name in ("muon-clipping", "head-norms"):
+        assert states("0.20.4", **facts)[name] is State.ACTIVE
+        assert states("0.99.0", **facts)[name] is State.UNSUPPORTED
+        assert states("0.99.0", Settings(enable=(name,)), **facts)[name] is State.ACTIVE

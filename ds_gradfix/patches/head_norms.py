@@ -68,6 +68,7 @@ PATCH = Patch(
             trait=Trait.HEAD_NORMS,
         ),
     ),
+    harmless=False,  # a release that sums them without a hook on the weight would get the sum twice
     symptoms=(Symptom.COPIES,),
     alters_resume="The ranks' q_norm and k_norm have drifted apart. They get the same gradient from here on.",
 )

@@ -86,6 +86,7 @@ def muon_patch(name: str, summary: str, *affects: Affected, occasion: str = "", 
         summary,
         affects,
         occasion,
+        harmless=False,  # a release that orthogonalises in a new place would do so a second time
         does=(Job.ORTHOGONALISE,),
         needs=(Job.ORTHOGONALISE,),  # it is one repair, so disabling one of them disables all
         outside=(Job.HOLD_FROZEN,),  # whose holding then stands around the orthogonalising
