@@ -116,6 +116,7 @@ KNOWN_MISSES = (
     *("muon-reduction/zero2", "muon-momentum/zero3", "universal-resume/groups", "warmup-groups/plain"),
     *("gas-scaling/second-engine", "fp32-buffers/rope", "hpz-stale-copy/zero-init", "hpz-stale-copy/resume"),
     "reload-states/groups",
+    *(f"universal-resume/{name}" for name in ("pipeline-rates", "zero2-order", "zero3-order", "zero3-counts")),
 )
 
 

@@ -239,6 +239,8 @@ class Audit(Watcher):
         result = load.proceed()
         if (folder := checkpoints.folder_of_load(load, result)) is None:
             return result
+        if not checkpoints.config_changes_clipping(adapter.engine, result):
+            limit = adapter.clip_limit  # the script may have set it in mid-run
         self._framework.forget()
         verdict = self.meet(lambda: self._judge_load(load, folder, limit))
         if verdict is not None:

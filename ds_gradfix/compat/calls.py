@@ -25,6 +25,7 @@ class Save(Call):
     __slots__ = ()
     folder = Named("save_dir", position=0)
     tag = Named("tag", position=1)
+    entries = Named("client_state", position=2)  # for the model's file; a load hands them back
     leaves_out_frozen = Named("exclude_frozen_parameters", position=4)
 
 
@@ -33,6 +34,7 @@ class Load(Call):
     folder = Named("load_dir", position=0)
     tag = Named("tag", position=1)
     with_optimizer = Named("load_optimizer_states", default=True, position=3)
+    with_scheduler = Named("load_lr_scheduler_states", default=True, position=4)
     module_only = Named("load_module_only", position=5)
     own_loader = Named("custom_load_fn", position=6)
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import filecmp
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from .calls import Load, Save
 from .engine import Engine
 from .lazy import torch
+from .saved_files import UNREADABLE, read_untrusted
 from .seams import ENGINE
 from .shadow import shadowed
 
+CONFIG_NOTE = "ds_gradfix_config"
 _CONSOLIDATE = "get_fp32_state_dict_from_zero_checkpoint"
+_COMPARED_ELEMENTS = 2**20
 
 
 def folder_of_save(save: Save, engine: Engine) -> Path:
@@ -41,45 +44,63 @@ def is_universal(engine: Engine) -> bool:
 
 
 def source_of_universal(folder: Path, candidates: Iterable[Path]) -> Path | None:
-    """The checkpoint that this one was converted from. The converter copies the model's files unchanged."""
+    """The checkpoint that this one was converted from."""
     copy = min(folder.glob("*model_states.pt"), default=None) if (folder / "zero").is_dir() else None
     if copy is None:
         return None
-    originals = (each / copy.name for each in candidates)
-    return next((each.parent for each in originals if each.is_file() and filecmp.cmp(each, copy)), None)
+    for candidate in candidates:
+        with suppress(*UNREADABLE):
+            if (candidate / copy.name).is_file() and _is_source(candidate, copy):
+                return candidate
+    return None
 
 
-def consolidates_zero3() -> bool:
-    """Whether a ZeRO-3 load without the optimizer's state puts the weights together from all ranks' files."""
-    return _CONSOLIDATE in vars(sys.modules[ENGINE.module])
+def is_of_pipeline(folder: Path) -> bool:
+    return any(folder.glob("layer_*model_states.pt"))
 
 
-def is_split_by_model(engine: Engine) -> bool:
-    """Its checkpoint then has files for each model-parallel rank, which cannot be put together."""
-    return bool(engine.raw.mp_world_size > 1)
-
-
-def zero_files_without_state(engine: Engine) -> AbstractContextManager[None]:
-    """Before 0.13, a load of the module alone takes the optimizer's state from them too."""
-    load = engine.raw._load_zero_checkpoint
-    return shadowed(engine.raw, _load_zero_checkpoint=lambda *args, **_: load(*args, load_optimizer_states=False))
-
-
-def load_own_partitions(engine: Engine, folder: Path, result: Any) -> bool:
-    """Of ZeRO-3's weights alone, after the load that gave `result`. False where they were saved in another layout."""
-    raw, wrapper = engine.raw, engine.raw.optimizer
-    saved, own = (
-        [list(group.items()) for group in groups or ()]
-        for groups in (result[1].get("param_shapes"), raw._get_zero_param_shapes())
-    )
-    if saved != own or raw.loaded_checkpoint_dp_world_size != raw.seq_dp_world_size or wrapper.swap_optimizer:
+def _is_source(candidate: Path, copy: Path) -> bool:
+    """The converter copies the model's file. That of a pipeline holds no weights, though, and may be rewritten."""
+    if not is_of_pipeline(candidate):
+        return filecmp.cmp(candidate / copy.name, copy)
+    original, copied = read_untrusted(candidate / copy.name), read_untrusted(copy)
+    if any(original[key] != copied[key] for key in ("global_steps", "param_shapes")):
         return False
-    kept = {name: getattr(wrapper, name) for name in ("loss_scaler", "dynamic_loss_scale", "overflow")}
-    wrapper.checkpoint_event_prologue()
-    with shadowed(wrapper, **kept):
-        loaded = raw._load_zero_checkpoint(str(folder.parent), folder.name, load_optimizer_states=False)
-    wrapper.checkpoint_event_epilogue()
-    return bool(loaded)
+    # The first rank's masters begin with the first weight. Its tensor-parallel slice is a corner of the whole.
+    group = [bool(shapes) for shapes in original["param_shapes"]].index(True)
+    name, shape = next(iter(original["param_shapes"][group].items()))
+    saved = first_shard(candidate, copy.name)["single_partition_of_fp32_groups"][group]
+    whole = read_untrusted(copy.parent / "zero" / name / "fp32.pt")["param"]
+    converted = whole[tuple(map(slice, shape))].flatten()
+    count = min(saved.numel(), converted.numel(), _COMPARED_ELEMENTS)
+    return count > 0 and bool(torch.equal(saved[:count], converted[:count]))
+
+
+def first_shard(folder: Path, model_file: str) -> dict[str, Any]:
+    """The optimizer's state on the first data-parallel rank of those that share this model file."""
+    (path,) = folder.glob(f"*zero_pp_rank_0_{model_file.replace('model_states', 'optim_states')}")
+    return read_untrusted(path)["optimizer_state_dict"]
+
+
+def note_configured_clipping(save: Save, engine: Engine) -> None:
+    """Older releases save the config as it was given, which may be only a path."""
+    if not isinstance(engine.raw.config, Mapping):
+        note = {"gradient_clipping": engine.config.get("gradient_clipping")}
+        save.entries = {**(save.entries or {}), CONFIG_NOTE: note}
+
+
+def config_changes_clipping(engine: Engine, result: Any) -> bool:
+    """Whether gradient_clipping is known to differ from that of the run which saved what a load has found."""
+    entries = result[1] if Load.found_checkpoint(result) else {}
+    saved = entries.get("ds_config")
+    if not isinstance(saved, Mapping):
+        saved = entries.get(CONFIG_NOTE)
+    return saved is not None and saved.get("gradient_clipping") != engine.config.get("gradient_clipping")
+
+
+def consolidates_zero3(engine: Engine) -> bool:
+    """Whether a ZeRO-3 load without the optimizer's state puts the weights together from all ranks' files."""
+    return _CONSOLIDATE in vars(sys.modules[ENGINE.module]) and not engine.raw.has_moe_layers
 
 
 def consolidating(tag: object) -> AbstractContextManager[None]:
@@ -89,24 +110,6 @@ def consolidating(tag: object) -> AbstractContextManager[None]:
         return nullcontext()
     consolidate = vars(module)[_CONSOLIDATE]
     return shadowed(module, **{_CONSOLIDATE: lambda folder, *args, **kwargs: consolidate(folder, str(tag))})
-
-
-def saved_buffers(path: str) -> dict[str, Any]:
-    """From the model's file, whose path a load returns."""
-    saved = _read_lazily(Path(path))
-    module = saved.get("module") or {}
-    return {name: module[name] for name in saved.get("buffer_names") or () if name in module}
-
-
-def saved_groups(universal_folder: Path) -> list[dict[str, Any]]:
-    """The settings of each parameter group of a ZeRO-3 run."""
-    groups = _read_lazily(universal_folder / "zero" / "optimizer_state.pt")["optimizer_state_dict"]["param_groups"]
-    return [{key: value for key, value in group.items() if key != "params"} for group in groups]
-
-
-def _read_lazily(path: Path) -> Any:
-    """Only for a file that DeepSpeed has just unpickled itself."""
-    return torch.load(str(path), map_location="cpu", weights_only=False, mmap=True)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..audit import state_file
 from ..compat import config_rules as rules
+from ..compat.saved_files import Anything
 from .limits import MAX_BYTES, TOO_LARGE, ConfigError
 
 _LARGEST_PICKLE = 2**28  # the tensors lie beside it
@@ -28,23 +29,11 @@ class PastRun:
     transformers: str | None
 
 
-class _Anything:
-    """Stands for every class and function that the pickle names, and for whatever they would return."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
-    def _ignore(self, *args: object, **kwargs: object) -> _Anything:
-        return self
-
-    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
-
-
 # The one in Python, since the one in C sizes a table by an index that the file gives.
 class _InertUnpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_mapping = (module, name) == ("collections", "OrderedDict")
-        return type("Inert", (OrderedDict if is_mapping else _Anything,), {})  # a new one, as a pickle can change it
+        return type("Inert", (OrderedDict if is_mapping else Anything,), {})  # a new one, as a pickle can change it
 
     def persistent_load(self, identifier: object) -> None:
         return None

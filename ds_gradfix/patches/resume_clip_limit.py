@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from ..compat import seams
+from ..compat import checkpoints, seams
 from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
+from ..compat.calls import Load, Save
 from ..facts import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
-def keep_configured_limit(load: Call, adapter: OptimizerAdapter) -> object:
+def note_configured_limit(save: Save, adapter: OptimizerAdapter) -> object:
+    checkpoints.note_configured_clipping(save, adapter.engine)
+    return save.proceed()
+
+
+def keep_configured_limit(load: Load, adapter: OptimizerAdapter) -> object:
+    """Under the same config, the saved limit is one that the script has set in mid-run, and it comes back."""
     limit = adapter.clip_limit
     result = load.proceed()
-    if adapter.clip_limit != limit:
+    if adapter.clip_limit != limit and checkpoints.config_changes_clipping(adapter.engine, result):
         adapter.set_clip_limit(limit)
         load.acted()
+    if load.found_checkpoint(result):
+        result[1].pop(checkpoints.CONFIG_NOTE, None)  # the script gets what stock would give it
     return result
 
 
@@ -26,7 +34,7 @@ PATCH = Patch(
             EVERY_RELEASE,
             "ZeRO-1/2, and fp16 or bf16 without ZeRO",
             lambda run: run.family not in (Family.PLAIN, Family.ZERO3),
-            [seams.LOAD_CHECKPOINT.on(keep_configured_limit)],
+            [seams.SAVE_CHECKPOINT.on(note_configured_limit), seams.LOAD_CHECKPOINT.on(keep_configured_limit)],
         ),
     ),
     occasion="the run resumes with another gradient_clipping",

@@ -1,68 +1,169 @@
-"""A universal checkpoint's buffers are not loaded, and under ZeRO-3 every group gets the first one's settings."""
+"""A universal load leaves the buffers out, and gives a parameter group the settings and the step count of another.
+
+After the load, we set each of these to what the checkpoint records under the same names. So a right load stays right.
+"""
 
 from __future__ import annotations
 
-from pathlib import Path
+import copy
+from typing import Any
 
-from ..compat import checkpoints, seams
+from .. import messages
+from ..compat import seams, universal
 from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import Load
 from ..compat.lazy import torch
+from ..compat.universal import SavedGroup, UniversalCheckpoint
 from ..facts import Family, Run, Symptom
 from .patch import Affected, Patch
+
+_NO_SOURCE = "Put the checkpoint that it was made from beside it, or convert and load with DeepSpeed 0.20.4 or later."
 
 
 def load_buffers(load: Load, adapter: OptimizerAdapter) -> object:
     result = load.proceed()
-    buffers = dict(adapter.engine.model.named_buffers())
-    if buffers and load.found_checkpoint(result):
-        for name, saved in checkpoints.saved_buffers(result[0]).items():
-            if name in buffers and buffers[name].shape == saved.shape:
+    if load.found_checkpoint(result):
+        checkpoint = UniversalCheckpoint(result[0])
+        for buffer, saved in checkpoint.buffers(adapter.engine):
+            if buffer.shape == saved.shape:
                 with torch.no_grad():
-                    buffers[name].copy_(saved)
+                    buffer.copy_(saved)
                 load.acted()
+        if lost := checkpoint.lost_buffers():
+            text = (
+                f"{checkpoint.folder} lacks the pipeline's {len(lost)} buffers, such as {lost[0]}, so none is loaded."
+            )
+            adapter.engine.warn(f"{text} {_NO_SOURCE}")
     return result
 
 
 def load_groups(load: Load, adapter: OptimizerAdapter) -> object:
+    before = [universal.settings_of(group) for group in adapter.inner.param_groups]
     result = load.proceed()
-    for state in adapter.inner.state.values():
-        if torch.is_tensor(state.get("step")):  # all sub-groups get the same tensor, and each would add to it
-            state["step"] = state["step"].clone()
-    groups = adapter.inner.param_groups
-    if len(groups) > 1 and load.found_checkpoint(result):
-        saved = checkpoints.saved_groups(Path(result[0]).parent)
-        # Only where the load has just given them all the first one's rate.
-        if len(saved) == len(groups) and all(group["lr"] == saved[0]["lr"] for group in groups):
-            for group, settings in zip(groups, saved):
-                group.update(settings)
-            load.acted()
+    if not load.found_checkpoint(result):
+        return result
+    checkpoint, groups = UniversalCheckpoint(result[0]), adapter.inner.param_groups
+    # Some releases load the optimizer's state even if they are told not to. What they have loaded is a new object.
+    has_state = any(group.get(key) is not value for group, old in zip(groups, before) for key, value in old.items())
+    has_schedule = adapter.engine.scheduler is not None and load.with_scheduler and not load.module_only
+    if not (has_state or has_schedule):
+        return result
+    saved = checkpoint.groups()
+    origins = _origins(adapter, saved)
+    if has_state:
+        for group, old, origin in zip(groups, before, origins):
+            if origin is not None and origin.settings is not None:
+                load.acted(_put_settings(group, {**old, **copy.deepcopy(origin.settings)}))
+        load.acted(_put_step_counts(adapter, checkpoint.step_counts()))
+        if any(each.settings is None for each in saved):
+            text = (
+                f"{checkpoint.folder} has only the first pipeline stage's optimizer settings, and all stages get them."
+            )
+            messages.info(f"{text} Do your stages differ? {_NO_SOURCE}")
+    if has_schedule and all(origins):
+        load.acted(_put_schedule(adapter.engine.scheduler, list(filter(None, origins))))
     return result
+
+
+def _origins(adapter: OptimizerAdapter, saved: list[SavedGroup]) -> list[SavedGroup | None]:
+    """For each of the optimizer's groups, the saved one that held its parameters. None where there is no one answer."""
+    empty = (each for each in saved if not each.names and each.is_of_loaded_file)
+    origins: list[SavedGroup | None] = []
+    for index, names in enumerate(universal.names_by_group(adapter)):
+        if not names:
+            origins.append(next(empty, None))
+            continue
+        # A tied weight is in a group of each stage that uses it, so a group with just these names comes first.
+        holders = [each for each in saved if each.names == names] or [each for each in saved if each.names & names]
+        known = [each.settings for each in holders if each.settings is not None]
+        if not all(_same(known[0], other) for other in known[1:]):
+            adapter.engine.warn(
+                f"Parameter group {index} holds parameters that were saved with different optimizer settings, and has "
+                "the ones that DeepSpeed's load gave it. Keep the saved groups, or set its settings after the load."
+            )
+            origins.append(None)
+        else:
+            origins.append(holders[0] if holders and len(holders) in (1, len(known)) else None)
+    return origins
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+    if torch.is_tensor(one) and torch.is_tensor(other):
+        return bool(torch.equal(one.cpu(), other.cpu()))
+    return bool(one == other)
+
+
+def _put_settings(group: dict[str, Any], settings: dict[str, Any]) -> bool:
+    """Returns whether it had others."""
+    loaded = universal.settings_of(group)
+    if _same(loaded, settings):
+        return False
+    for key in loaded.keys() - settings.keys():
+        del group[key]
+    group.update(settings)
+    return True
+
+
+def _put_step_counts(adapter: OptimizerAdapter, saved: dict[str, int]) -> bool:
+    """Each in a tensor of its own, since every sub-group adds to it. Returns whether any was another's."""
+    changed = False
+    seen: list[object] = []
+    for master, names in zip(adapter.masters(), universal.names_by_master(adapter)):
+        counts = {saved[name] for name in names if name in saved}
+        for state in (inner.state.get(master, {}) for inner in adapter.inner_optimizers):
+            if (loaded := state.get("step")) is not None:
+                count = min(counts) if len(counts) == 1 else int(loaded)
+                is_shared = torch.is_tensor(loaded) and any(loaded is each for each in seen)
+                seen.append(loaded)
+                if is_shared or count != int(loaded):
+                    state["step"], changed = torch.full_like(loaded, count) if torch.is_tensor(loaded) else count, True
+    return changed
+
+
+def _put_schedule(scheduler: Any, origins: list[SavedGroup]) -> bool:
+    """Returns whether its groups have moved."""
+    if all(each.is_of_loaded_file and each.place == (index, len(origins)) for index, each in enumerate(origins)):
+        return False
+    saved = [(each.schedule, each.place) for each in origins]
+    scheduler.load_state_dict(universal.regrouped_schedule(scheduler.state_dict(), saved))
+    return True
 
 
 def _is_universal(run: Run) -> bool:
     return run.setting("checkpoint.load_universal") is True and run.stage > 0
 
 
+_BUFFERS, _GROUPS = [seams.LOAD_CHECKPOINT.on(load_buffers)], [seams.LOAD_CHECKPOINT.on(load_groups)]
+
 PATCH = Patch(
     name="universal-resume",
-    summary="Buffers go back to their initial values, and under ZeRO-3 all groups get the first one's rate and decay.",
+    summary="Buffers go back to their initial values, and a parameter group gets the rate and decay of another.",
     affects=(
+        Affected((">=0.12.3,<=0.19.9",), "a universal checkpoint with buffers", _is_universal, _BUFFERS, "buffers"),
         Affected(
-            (">=0.12.3,<=0.19.9",),
-            "a universal checkpoint of a model with buffers",
-            _is_universal,
-            [seams.LOAD_CHECKPOINT.on(load_buffers)],
-            name="buffers",
+            (">=0.12.3,<=0.20.3",),
+            "a universal checkpoint of a pipeline with buffers",
+            lambda run: _is_universal(run) and run.pipeline,
+            _BUFFERS,
+            name="pipeline buffers",
+        ),
+        Affected(
+            (">=0.14.1,<=0.20.3",),
+            "a universal checkpoint under ZeRO-1/2",
+            lambda run: _is_universal(run) and run.family in (Family.ZERO12, Family.BF16),
+            _GROUPS,
+            name="order",
         ),
         Affected(
             (">=0.18.0,<=0.20.3",),
             "a universal checkpoint under ZeRO-3",
             lambda run: _is_universal(run) and run.family is Family.ZERO3,
-            [seams.LOAD_CHECKPOINT.on(load_groups)],
+            _GROUPS,
             name="groups",
         ),
     ),
-    occasion="the model has buffers, or the optimizer has several groups",
+    occasion="the model has buffers, or the groups or pipeline stages differ in their settings",
     symptoms=(Symptom.RESUME, Symptom.UPDATE),
 )

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from ..compat import checkpoints, seams
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import messages
+from ..compat import checkpoints, seams, zero3_shards
 from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import Load
 from ..facts import Family, Harm, Job, Symptom
@@ -10,25 +16,28 @@ from .patch import Affected, Patch
 
 
 def load_weights_asked_for(load: Load, adapter: OptimizerAdapter) -> object:
-    whole = load.with_optimizer and not load.module_only
-    if whole or checkpoints.is_universal(adapter.engine) or not checkpoints.consolidates_zero3():
+    if checkpoints.is_universal(adapter.engine) or not checkpoints.consolidates_zero3(adapter.engine):
         return load.proceed()
-    if checkpoints.is_split_by_model(adapter.engine):
-        return _load_own_part(load, adapter)
-    if load.own_loader is None:  # that one expects what it has always been given
-        load.with_optimizer = False
-    load.acted(load.module_only or load.tag is not None)
-    with checkpoints.consolidating(load.tag):
+    if not load.with_optimizer:
+        with checkpoints.consolidating(load.tag):
+            result = load.proceed()
+        load.acted(load.tag is not None and load.found_checkpoint(result))
+        return result
+    if not load.module_only or load.own_loader is not None:  # that one expects what it has always been given
         return load.proceed()
 
+    def load_own_parts(model_file: Path, record: Mapping[str, Any]) -> None:
+        missing = zero3_shards.load_own_parts(adapter, model_file, record)
+        load.acted(not missing)
+        if missing:  # each rank speaks for itself, as the others may see other files
+            text = (
+                f"No weight was loaded from {model_file.parent}: this rank cannot read its part of {missing[0]} there. "
+                "ZeRO-3 keeps them in the *_optim_states.pt files, which must be here, and not from NVMe offload."
+            )
+            messages.say(logging.WARNING, adapter.engine.signed(text))
 
-def _load_own_part(load: Load, adapter: OptimizerAdapter) -> object:
-    with checkpoints.zero_files_without_state(adapter.engine):
-        result = load.proceed()
-    folder = checkpoints.folder_of_load(load, result)
-    if folder is not None and load.own_loader is None:
-        load.acted(checkpoints.load_own_partitions(adapter.engine, folder, result))
-    return result
+    with zero3_shards.after_model_file(adapter.engine, load_own_parts):
+        return load.proceed()
 
 
 PATCH = Patch(

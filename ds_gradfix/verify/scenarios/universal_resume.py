@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...compat.lazy import torch
 from ..harness.ranks import scratch_folder
@@ -11,6 +12,27 @@ from ..replay import checkpoints, probe
 from ..replay.case import Case
 from ..replay.closed_form import Measured
 from .scenario import Scenario, measured
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SHAPES = ((9,), (12,))
+_FACTORS = (1.0, -0.2, 0.5, 0.8)  # of each step's gradient
+_SAVED_AT = 2
+
+
+def _gradients(step: int) -> list[Tensor]:
+    return [torch.linspace(-1, 2, size) * _FACTORS[step] for (size,) in _SHAPES]
+
+
+def _decay(step: int) -> float:
+    return 0.8**step
+
+
+def _resumed(first: Any, build: Callable[[int], Any]) -> Any:
+    checkpoints.save_universal(first, scratch_folder())
+    (engine := build(_SAVED_AT)).load_checkpoint(str(scratch_folder()), checkpoints.UNIVERSAL_TAG)
+    return engine
 
 
 def buffers(case: Case) -> Measured:
@@ -21,16 +43,107 @@ def buffers(case: Case) -> Measured:
             return probe.build(case, model, adam(model.parameters()), step, mpu=checkpoints.mpu_for(case))
 
     probe.train(first := built(0), [1.0, 1.0])
-    checkpoints.save_universal(first, scratch_folder())
-    (engine := built(1)).load_checkpoint(str(scratch_folder()), checkpoints.UNIVERSAL_TAG)
+    engine = _resumed(first, built)
     return engine, engine.module.statistic.cpu(), torch.full((3,), 2.0), case.tolerance
 
 
+def swapped_groups(case: Case) -> Measured:
+    """The first step after the resume shows the optimizer's rates, and the second the scheduler's."""
+
+    def built(step: int) -> Any:
+        groups = probe.one_group_each(model := probe.make_model(*_SHAPES))
+        optimizer = torch.optim.AdamW(groups[::-1] if step else groups, eps=1.0, weight_decay=0.0)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, _decay)
+        return probe.build(case, model, optimizer, step, lr_scheduler=schedule, mpu=checkpoints.mpu_for(case))
+
+    steps = [_gradients(step) for step in range(len(_FACTORS))]
+    probe.train(first := built(0), *steps[:_SAVED_AT])
+    probe.train(engine := _resumed(first, built), *steps[_SAVED_AT:])
+    return engine, probe.read(engine), probe.plain_adam(_SHAPES, steps, _decay, eps=1.0), case.tolerance
+
+
+def restarted_group(case: Case) -> Measured:
+    """The script starts Adam afresh for its last group, as ReLoRA does, so the groups' counts of steps differ."""
+
+    def adam_for(model: Any) -> Any:
+        return torch.optim.AdamW([{"params": [param]} for param in model.parameters()], lr=1, eps=1.0)
+
+    def restart(optimizer: Any) -> None:
+        for value in [*optimizer.state.values()][-1].values():
+            value.zero_()
+
+    def built(step: int) -> Any:
+        return probe.build(case, model := probe.make_model(*_SHAPES), adam_for(model), step)
+
+    adam, engine = adam_for(plain := probe.make_model(*_SHAPES)), built(0)
+    for step in range(len(_FACTORS)):
+        if step == 1:
+            restart(adam)
+            restart(engine.basic_optimizer)
+        if step == _SAVED_AT:
+            engine = _resumed(engine, built)
+        probe.train(engine, _gradients(step))
+        plain(_gradients(step)).backward()
+        adam.step()
+        adam.zero_grad()
+    return engine, probe.read(engine), plain().detach(), case.tolerance
+
+
+def build_pipeline(case: Case, step: int, rates: tuple[float, float] = (1.0, 1.0)) -> Any:
+    """Each of two stages adds its weight to the input, and counts its forwards in a buffer."""
+    from deepspeed.pipe import PipelineModule
+
+    class Shift(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(_SHAPES[0]))
+            self.register_buffer("forwards", torch.zeros(1))
+
+        def forward(self, inputs: Tensor) -> Tensor:
+            self.forwards += 1
+            return inputs + self.weight
+
+    model = PipelineModule(
+        [Shift(), Shift()], 2, loss_fn=lambda output, gradient: (output * gradient).sum(), partition_method="uniform"
+    )
+    with probe.cpu_adam() as adam:  # older releases cannot take the tensor in which torch's Adam counts its steps
+        return probe.build(case, model, adam(model.parameters(), lr=rates[model.stage_id], eps=1.0), step)
+
+
+def train_pipeline(engine: Any, steps: range) -> None:
+    for step in steps:
+        engine.train_batch(iter([(torch.zeros(_SHAPES[0]), _gradients(step)[0])]))
+
+
+def stage_rates(case: Case) -> Measured:
+    """The second stage has a rate of its own, as with a decay of the rate by layer."""
+    rates = (1.0, 0.25)
+    train_pipeline(first := build_pipeline(case, 0, rates), range(_SAVED_AT))
+    # The rates of the resumed run must come from the checkpoint, and not from the script.
+    engine = _resumed(first, lambda step: build_pipeline(case, step, (0.5, 0.5)))
+    train_pipeline(engine, range(_SAVED_AT, len(_FACTORS)))
+    steps = [_gradients(step)[:1] for step in range(len(_FACTORS))]
+    wanted = probe.plain_adam(_SHAPES[:1], steps, lambda step: rates[engine.stage_id], eps=1.0)
+    return engine, next(engine.module.parameters()).detach().cpu(), wanted, case.tolerance
+
+
+def stage_buffers(case: Case) -> Measured:
+    train_pipeline(first := build_pipeline(case, 0), range(_SAVED_AT))
+    engine = _resumed(first, lambda step: build_pipeline(case, step))
+    return engine, next(engine.module.buffers()).cpu(), torch.full((1,), float(_SAVED_AT)), case.tolerance
+
+
+_NAME = "universal-resume"
 _CASE = Case(stage=2, optimizer="adam", load="universal")
+_ZERO3 = replace(_CASE, stage=3)
+PIPELINE = replace(_CASE, stage=1, offload=True)
 
 SCENARIOS = [
-    measured("universal-resume", "buffers", buffers, replace(_CASE, offload=True), proves="buffers"),
-    Scenario(
-        "universal-resume", "groups", replace(_CASE, stage=3, groups=2, resume_at=2), (">=0.18.0",), proves="groups"
-    ),
+    measured(_NAME, "buffers", buffers, replace(_CASE, offload=True), proves="buffers"),
+    measured(_NAME, "pipeline-buffers", stage_buffers, PIPELINE, proves="pipeline buffers"),
+    measured(_NAME, "pipeline-rates", stage_rates, PIPELINE, ">=0.14.1", proves="order"),
+    measured(_NAME, "zero2-order", swapped_groups, _CASE, ">=0.14.1", proves="order"),
+    Scenario(_NAME, "groups", replace(_ZERO3, groups=2, resume_at=2), (">=0.18.0",), proves="groups"),
+    measured(_NAME, "zero3-order", swapped_groups, _ZERO3, ">=0.18.0", proves="groups"),
+    measured(_NAME, "zero3-counts", restarted_group, _ZERO3, ">=0.18.0", proves="groups"),
 ]

@@ -1,0 +1,69 @@
+"""Reads the files of a checkpoint. A tensor stays on disk until it is used."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from .lazy import torch
+
+# What reading a damaged file, or looking into one of another layout, can raise.
+UNREADABLE = (
+    OSError,
+    EOFError,
+    pickle.UnpicklingError,
+    RuntimeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+)
+
+
+class Anything:
+    """Stands for every class and function that a pickle names, and for whatever they would return."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def _ignore(self, *args: object, **kwargs: object) -> Anything:
+        return self
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        builders = {
+            "collections.OrderedDict": OrderedDict,
+            "torch.Size": torch.Size,
+            "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+            "torch._utils._rebuild_parameter": lambda data, *_: data,
+            "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, state: rebuild(*arguments),
+        }
+        # Each answer is a new object, since a pickle can change what it is given.
+        builder = builders.get(f"{module}.{name}")
+        return type("Inert", (Anything,), {}) if builder is None else functools.partial(builder)
+
+
+def read_trusted(path: Path) -> Any:
+    """For a file of the checkpoint that the script has asked DeepSpeed to unpickle."""
+    return _read(path, pickle)
+
+
+def read_untrusted(path: Path) -> Any:
+    """For a file that the script has not named. No code runs, and all but tensors and plain data become `Anything`."""
+    inert = SimpleNamespace(
+        __name__="inert", Unpickler=_TensorUnpickler, load=lambda file, **how: _TensorUnpickler(file, **how).load()
+    )
+    return _read(path, inert)
+
+
+def _read(path: Path, pickle_module: object) -> Any:
+    can_map = zipfile.is_zipfile(path)  # DeepSpeed's fast writer uses torch's older format
+    return torch.load(str(path), map_location="cpu", pickle_module=pickle_module, weights_only=False, mmap=can_map)
