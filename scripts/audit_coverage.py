@@ -1,14 +1,14 @@
 """Measures how many of stock's silently wrong scenarios the live audit flags, with observe, at every step.
 
 The replay in plain PyTorch says which are wrong. Exits with 1 if the audit accuses a run that is right, or if the
-weights are not those of a run without the plugin.
+weights or the error are not those of a run without the plugin.
 """
 
 import argparse
 import sys
 from collections import Counter
 
-from maintenance.coverage import FALSE, FLAGGED, MISSED, audit_scenario, audited_scenarios
+from maintenance.coverage import BROKEN, FALSE, FLAGGED, MISSED, audit_scenario, audited_scenarios
 from maintenance.releases import use_release
 
 from ds_gradfix.runtime.status import installed_release
@@ -35,10 +35,10 @@ def main() -> int:
         if outcome.digest != scenario.run(None).digest:
             counts[CHANGED] += 1
             print(f"{scenario.id}: {CHANGED}", flush=True)
-        if kind in (MISSED, FALSE) or (options.verbose and outcome.warnings):
+        if kind in (MISSED, FALSE, BROKEN) or (options.verbose and outcome.warnings):
             print(f"{scenario.id}: {kind}. The replay says {outcome}", *outcome.warnings, sep="\n    ", flush=True)
     print(f"DeepSpeed {release}:", ", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
-    return 1 if counts[FALSE] or counts[CHANGED] else 0
+    return 1 if counts[FALSE] or counts[BROKEN] or counts[CHANGED] else 0
 
 
 if __name__ == "__main__":

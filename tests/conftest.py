@@ -9,6 +9,7 @@ from maintenance.releases import use_release
 from maintenance.stacks import find_stack, use_stack
 
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.verify.harness.outcome import fails_as_stock
 from ds_gradfix.verify.harness.ranks import reusing_ranks
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -53,6 +54,30 @@ def pytest_report_header():
 @pytest.fixture(scope="session")
 def release():
     return installed_release()
+
+
+@pytest.fixture
+def known_miss(request):
+    """After `known_miss(True, reason)`, an assertion of the test must fail. One that fails earlier is a failure."""
+
+    def expect(condition, reason):
+        request.applymarker(pytest.mark.xfail(condition, reason=reason, raises=AssertionError, strict=True))
+
+    return expect
+
+
+@pytest.fixture
+def assert_right(known_miss):
+    """Excuses a crash only where it is listed, and where `run_stock()` meets the same error."""
+
+    def check(outcome, run_stock, is_listed):
+        if outcome.problems:
+            stock = run_stock()
+            assert fails_as_stock(outcome, stock), f"{outcome}, and stock is {stock}\n{outcome.traceback}"
+        known_miss(is_listed, f"stock stops too: {outcome}")
+        assert outcome.problems == [], outcome.traceback
+
+    return check
 
 
 @pytest.fixture(scope="session", autouse=True)

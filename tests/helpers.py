@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import socket
@@ -5,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from maintenance.matrix import read_results
+
 import ds_gradfix
+from ds_gradfix.runtime.status import installed_release, installed_stack
+from ds_gradfix.verify.harness.outcome import LOUD
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks
 
@@ -18,6 +23,16 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@functools.cache
+def recorded_crashes():
+    """The scenarios that the matrices list as stopping on the installed versions, with and without the plugin."""
+    release, stack = installed_release(), installed_stack()
+    files = (f"results/{release}.csv", f"stack-results/{stack.transformers}-{stack.accelerate}-{release}.csv")
+    return {
+        name for file in files for name, row in read_results(ROOT / "patches" / file).items() if row.patched in LOUD
+    }
 
 
 def on_ranks(work, *args, ranks=2, seconds=60):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import build, on_ranks, train, warnings_of
-from maintenance.coverage import FALSE, FLAGGED, MISSED, audit_scenario, audited_scenarios
+from maintenance.coverage import BROKEN, FALSE, FLAGGED, MISSED, audit_scenario, audited_scenarios
 
 import ds_gradfix
 from ds_gradfix.facts import within
@@ -120,10 +120,19 @@ KNOWN_MISSES = (
 )
 
 
-@pytest.mark.parametrize("scenario", audited_scenarios(installed_release()), ids=lambda each: each.id)
-def test_it_flags_stocks_defects_and_nothing_else(scenario):
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        # Most of the misses are of defects that only older releases have.
+        pytest.param(each, id=each.id, marks=any_release if each.id in KNOWN_MISSES else ())
+        for each in audited_scenarios(installed_release())
+    ],
+)
+def test_it_flags_stocks_defects_and_nothing_else(scenario, known_miss):
     kind, outcome = audit_scenario(scenario)
-    assert kind != FALSE and (kind != MISSED or scenario.id in KNOWN_MISSES), (outcome, outcome.warnings)
+    assert kind not in (FALSE, BROKEN), (outcome, outcome.warnings, outcome.traceback)
+    known_miss(scenario.id in KNOWN_MISSES and kind in (FLAGGED, MISSED), "the audit does not see this defect")
+    assert kind != MISSED, (outcome, outcome.warnings)
 
 
 BEYOND_THE_GRADIENT = {
@@ -144,7 +153,7 @@ BEYOND_THE_GRADIENT = {
 )
 def test_faults_of_the_other_links_are_worded_and_their_repairs_pass(scenario):
     kind, observed = audit_scenario(scenario)
-    assert kind not in (FALSE, MISSED)
+    assert kind not in (FALSE, MISSED, BROKEN)
     assert kind != FLAGGED or any(BEYOND_THE_GRADIENT[scenario.id] in each.text for each in observed.findings)
     assert scenario.run(AUDITED).findings == []
 

@@ -9,7 +9,9 @@ import ds_gradfix
 from ds_gradfix.compat.lazy import torch
 from ds_gradfix.facts import within
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.verify.harness.outcome import Outcome, failed_outcome
 from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
 
@@ -34,6 +36,27 @@ def not_judged(case, one_step):
         return left_out
 
     return on_ranks(work, ranks=case.ranks)
+
+
+def stock_loss_after(case, one_step):
+    def work():
+        trainee = build(case)
+
+        def loss():
+            return trainee.engine(*trainee.batch(0, 0))
+
+        one_step(trainee, loss)
+        return float(loss())
+
+    return on_ranks(work, ranks=case.ranks)
+
+
+def outcome_of(run, *args):
+    try:
+        run(*args)
+    except RanksFailed as failure:
+        return failed_outcome(failure)
+    return Outcome()
 
 
 def without_padding(case):
@@ -119,10 +142,11 @@ def test_safe_set_full_grad(family):
         bias = trainee.model.head.bias
         safe_set_full_grad(bias, -2 * safe_get_full_grad(bias))
 
+    case = without_padding(FAMILIES[family])
     # Under BF16_Optimizer and some offload, DeepSpeed may write to a copy that it does not use.
-    left_out = not_judged(without_padding(FAMILIES[family]), between(edit))
-    assert left_out in ({}, {"gradient": "the script changes gradients itself: head.bias"})
-    assert left_out or family in ("bf16-optimizer", "zero3-offload")
+    has_effect = stock_loss_after(case, between(edit)) != stock_loss_after(case, between(id))
+    expected = {"gradient": "the script changes gradients itself: head.bias"} if has_effect else {}
+    assert not_judged(case, between(edit)) == expected
 
 
 @pytest.mark.parametrize(
@@ -167,9 +191,8 @@ def test_a_backward_that_is_thrown_away(family):
 
 
 @pytest.mark.parametrize("family", ["bf16-optimizer", "zero2", "zero3"])
-def test_a_master_that_is_set_through_deepspeed(family, release):
-    if family == "bf16-optimizer" and within(release, ">=0.17.6,<0.18.5"):
-        pytest.skip("this release builds an fp16 wrapper instead, whose masters stock's accessors cannot reach")
+def test_a_master_that_is_set_through_deepspeed(family, release, assert_right):
+    case = without_padding(FAMILIES[family])
 
     def edit(trainee):
         from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
@@ -177,7 +200,12 @@ def test_a_master_that_is_set_through_deepspeed(family, release):
         bias = trainee.model.head.bias
         safe_set_full_fp32_param(bias, safe_get_full_fp32_param(bias) / 2)
 
-    assert not_judged(without_padding(FAMILIES[family]), between(edit)) == {}
+    # These releases build an fp16 wrapper instead, whose masters stock's accessors cannot reach.
+    if family == "bf16-optimizer" and within(release, ">=0.17.6,<0.18.5"):
+        audited, stock = (outcome_of(run, case, between(edit)) for run in (not_judged, stock_loss_after))
+        assert_right(audited, lambda: stock, is_listed=True)
+    else:
+        assert not_judged(case, between(edit)) == {}
 
 
 def test_an_ema_that_is_swapped_in_and_out():

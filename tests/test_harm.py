@@ -5,7 +5,7 @@ from harm import verdict
 from harm.script import Script
 from harm.search import draw_script
 from harm.suite import SUITE
-from harm.verdict import HARMED, NO_YARDSTICK, RESCUED, judge
+from harm.verdict import HARMED, NO_YARDSTICK, ONLY_STOCK_FAILS, RESCUED, judge
 
 from ds_gradfix.facts import within
 from ds_gradfix.verify.harness.ranks import run_ranks
@@ -34,16 +34,17 @@ NOT_JUDGED = {
 
 @pytest.mark.harm
 @pytest.mark.parametrize("name", SUITE)
-def test_script(name, release):
+def test_script(name, release, known_miss):
     kind, detail, not_judged = judge(SUITE[name])
     assert kind != HARMED, detail
     assert (kind == RESCUED) == (name in STOCK_IS_RUINED and within(release, STOCK_IS_RUINED[name]))
     rows = STOCK_FAILS.get(name.removesuffix("-nan"), ())
     errors = [error for releases, error in rows if within(release, releases)]
-    assert (kind == NO_YARDSTICK) == bool(errors) and all(error in detail for error in errors), detail
-    assert errors or not_judged == NOT_JUDGED.get(name.removesuffix("-nan"), ())
-    if errors:
-        pytest.xfail(f"stock cannot run it: {detail}")
+    assert all(error in detail for error in errors), detail
+    assert kind != ONLY_STOCK_FAILS, f"the patched run has no stock run to be held to: {detail}"
+    known_miss(bool(errors), f"stock stops too: {detail}")
+    assert kind != NO_YARDSTICK, detail
+    assert not_judged == NOT_JUDGED.get(name.removesuffix("-nan"), ())
 
 
 @pytest.mark.harm
@@ -108,3 +109,19 @@ def test_the_suite_sees_harm(plant, finding, monkeypatch):
         verdict, "run_ranks", lambda *args, reusable, run=verdict.run_ranks, **options: run(*args, **options)
     )
     assert judge(Script(ranks=1))[:2] == (HARMED, finding)
+
+
+@pytest.mark.parametrize(
+    ("error_with_plugin", "expected"), [("planted", NO_YARDSTICK), ("another", HARMED), (None, ONLY_STOCK_FAILS)]
+)
+def test_a_crash_is_stocks_only_if_it_is_the_same_error(error_with_plugin, expected, monkeypatch):
+    def run_with_planted_error(work, script, plugin, *, reusable, **options):
+        def planted():
+            if error := "planted" if plugin is None else error_with_plugin:
+                raise RuntimeError(error)
+            return work(script, plugin)
+
+        return run_ranks(planted, **options)
+
+    monkeypatch.setattr(verdict, "run_ranks", run_with_planted_error)
+    assert judge(Script(ranks=1)).kind == expected

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from helpers import recorded_crashes
 from maintenance.matrix import OF_DEEPSPEED
 
 from ds_gradfix.facts import within
@@ -10,7 +11,7 @@ from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import PATCHED
 from ds_gradfix.verify.replay.trial import run_trial
-from ds_gradfix.verify.scenarios import CONTROLS, FAMILIES, SCENARIOS
+from ds_gradfix.verify.scenarios import CONTROLS, FAMILIES, SCENARIOS, Scenario
 
 pytestmark = pytest.mark.any_release
 
@@ -26,10 +27,10 @@ def test_a_healthy_run_keeps_its_bits(name, on_device):
 
 
 @pytest.mark.parametrize("name", [patch.name for patch in OF_DEEPSPEED if patch.repairs and patch.harmless])
-def test_a_patch_forced_on_leaves_its_scenario_right(name, release):
-    scenario = next((each for each in SCENARIOS if each.patch == name and each.can_run(release)), None)
-    outcome = scenario.run(FORCED) if scenario else run_trial(CONTROLS["zero2"], FORCED)
-    assert outcome.problems == [] or outcome.verdict == scenario.run(None).verdict == "crash", outcome.traceback
+def test_a_patch_forced_on_leaves_its_scenario_right(name, release, assert_right):
+    own = (each for each in SCENARIOS if each.patch == name and each.can_run(release))
+    scenario = next(own, Scenario(name, "control", CONTROLS["zero2"]))
+    assert_right(scenario.run(FORCED), lambda: scenario.run(None), scenario.id in recorded_crashes())
 
 
 def is_fixed_here(scenario, release):
@@ -53,16 +54,15 @@ def test_a_patch_leaves_a_release_right_that_has_the_fix(scenario):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("saver", [None, PATCHED], ids=["stock-to-patched", "patched-to-stock"])
-def test_checkpoints_load_both_ways(family, saver, release):
+def test_checkpoints_load_both_ways(family, saver, release, assert_right):
     case = replace(FAMILIES[family], optimizer="adam", groups=2, resume_at=2)
     outcome = run_trial(case, saver, check_norm=False, switch_at_resume=True)
-    if outcome.problems and (own := run_trial(case, None)).verdict == "crash":
-        # See patches/bf16-stage0.md: stock saves no optimizer state here, and cannot load its own checkpoint.
-        assert within(release, ">=0.17.6,<=0.18.4") and family == "bf16-optimizer"
+    # See patches/bf16-stage0.md: stock saves no optimizer state here, and cannot load its own checkpoint.
+    if within(release, ">=0.17.6,<=0.18.4") and family == "bf16-optimizer":
         if saver is None:
             assert not outcome.traceback and "The optimizer starts afresh" in outcome.warnings[0]
         else:
-            assert outcome.problems == own.problems
+            assert_right(outcome, lambda: run_trial(case, None), is_listed=True)
         return
     # Stock's own steps may be wrong on this release. Then it is only held to loading the weights.
     moments = ("resume",) if run_trial(replace(case, resume_at=None), None).problems else ("resume", "step")

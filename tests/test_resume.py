@@ -40,7 +40,7 @@ STOCK_CRASHES = {
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", ["plain", "unfused", "bf16-optimizer", "zero2-offload", "zero3-offload"])
-def test_the_weights_and_the_next_step_are_right(family, way, release):
+def test_the_weights_and_the_next_step_are_right(family, way, release, known_miss):
     case = replace(
         FAMILIES[family], optimizer="adam", scheduler="WarmupDecayLR", resume_at=2, **{"groups": 2, **WAYS[way]}
     )
@@ -49,8 +49,9 @@ def test_the_weights_and_the_next_step_are_right(family, way, release):
     if not is_valid(case, release):
         pytest.skip("DeepSpeed has no such load")
     kind, outcome = classify(case)
-    is_loud = within(release, *STOCK_CRASHES.get((family, way), ()))
-    assert kind == ("stock fails too" if is_loud else "right"), (outcome, outcome.traceback, outcome.findings)
+    assert kind in ("right", "stock fails too"), (outcome, outcome.traceback, outcome.findings)
+    known_miss(within(release, *STOCK_CRASHES.get((family, way), ())), f"stock stops too: {outcome}")
+    assert kind == "right", outcome.traceback
 
 
 reads_own_shards = pytest.mark.skipif(

@@ -1,8 +1,7 @@
 """Red, then green: each patch against real DeepSpeed and plain PyTorch."""
 
 import pytest
-from helpers import ROOT
-from maintenance import matrix
+from helpers import recorded_crashes
 
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
@@ -12,17 +11,11 @@ pytestmark = pytest.mark.any_release
 
 RELEASE = installed_release()
 REPAIRS = {patch.name: patch for patch in PATCHES if patch.repairs}
-RECORDED = matrix.read_results(ROOT / "patches" / "results" / f"{RELEASE}.csv")
 RUNNABLE = [scenario for scenario in SCENARIOS if scenario.can_run(RELEASE)]
 
 
 def scenarios(keep):
     return pytest.mark.parametrize("scenario", [each for each in RUNNABLE if keep(each)], ids=lambda each: each.id)
-
-
-def stops_on_stock_too(scenario, outcome):
-    """Only where the matrix has recorded that, and limits.md lists it."""
-    return RECORDED[scenario.id].patched == outcome.verdict == scenario.run(None).verdict == "crash"
 
 
 def test_every_patch_has_a_scenario():
@@ -32,9 +25,9 @@ def test_every_patch_has_a_scenario():
 
 
 @scenarios(lambda scenario: scenario.patch in REPAIRS)
-def test_patched_run_is_right(scenario, on_device):
-    outcome = scenario.run({}, on_device)
-    assert outcome.problems == [] or stops_on_stock_too(scenario, outcome), outcome.traceback
+def test_patched_run_is_right(scenario, on_device, assert_right):
+    is_listed = scenario.id in recorded_crashes() and not on_device
+    assert_right(scenario.run({}, on_device), lambda: scenario.run(None, on_device), is_listed)
 
 
 AFFECTED = [
@@ -46,25 +39,26 @@ AFFECTED = [
 
 
 @pytest.mark.parametrize(("name", "affected"), AFFECTED)
-def test_stock_is_wrong_and_this_patch_is_the_cure(name, affected, on_device):
+def test_stock_is_wrong_and_this_patch_is_the_cure(name, affected, on_device, assert_right):
     own = [scenario for scenario in RUNNABLE if (scenario.patch, scenario.proves) == (name, affected)]
+    own.sort(key=lambda scenario: scenario.id in recorded_crashes())  # a crash that stays proves nothing
     proofs = (
         each for each in own if all(each.run(plugin, on_device).problems for plugin in (None, {"disable": [name]}))
     )
     proof = next(proofs, None)
     assert proof is not None
+    patched = proof.run({}, on_device)
+    assert_right(patched, lambda: proof.run(None, on_device), proof.id in recorded_crashes() and not on_device)
     if proof.runner is None and not (REPAIRS[name].precaution or proof.check_norm):
-        assert proof.run({}, on_device).acted[name] > 0
+        assert patched.acted[name] > 0
 
 
-@pytest.mark.parametrize("name", [patch.name for patch in PATCHES if patch.on_cpu and not patch.repairs])
-def test_a_defect_without_a_repair_is_announced_wherever_it_strikes(name):
-    for scenario in (each for each in RUNNABLE if each.patch == name):
-        outcome = scenario.run({})
-        if outcome.traceback:
-            assert stops_on_stock_too(scenario, outcome), outcome.traceback
-            continue
-        announced = any(f"trains wrongly on DeepSpeed {RELEASE} ({name})" in text for text in outcome.warnings)
-        assert announced == (name in outcome.reported) == bool(outcome.problems), (scenario.id, outcome)
-        if announced:
-            assert "because strict is on" in scenario.run({"strict": True}).traceback
+@scenarios(lambda scenario: scenario.patch not in REPAIRS)
+def test_a_defect_without_a_repair_is_announced_wherever_it_strikes(scenario, assert_right):
+    name, outcome = scenario.patch, scenario.run({})
+    if outcome.traceback or scenario.id in recorded_crashes():
+        assert_right(outcome, lambda: scenario.run(None), scenario.id in recorded_crashes())
+    announced = any(f"trains wrongly on DeepSpeed {RELEASE} ({name})" in text for text in outcome.warnings)
+    assert announced == (name in outcome.reported) == bool(outcome.problems), outcome
+    if announced:
+        assert "because strict is on" in scenario.run({"strict": True}).traceback

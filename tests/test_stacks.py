@@ -6,7 +6,7 @@
 from dataclasses import replace
 
 import pytest
-from helpers import on_ranks
+from helpers import on_ranks, recorded_crashes
 
 import ds_gradfix
 from ds_gradfix.patches import PATCHES
@@ -25,29 +25,22 @@ AFFECTED = [
 ]
 
 
-def is_refused_by_stock(outcome):
-    """Some versions of accelerate enter DeepSpeed's no_sync under ZeRO-2."""
-    return STACK.meets("accelerate<1.8") and "no_sync context manager is incompatible" in str(outcome)
-
-
 @pytest.mark.parametrize("scenario", STACK_SCENARIOS, ids=lambda each: each.id)
-def test_a_patched_run_makes_the_updates_of_ddp(scenario, on_device):
+def test_a_patched_run_makes_the_updates_of_ddp(scenario, on_device, assert_right):
     outcome = scenario.run({**AUDITED, **FORCED}, on_device)
-    if outcome.problems:
-        assert is_refused_by_stock(outcome) and is_refused_by_stock(scenario.run(None, on_device)), outcome
+    assert_right(outcome, lambda: scenario.run(None, on_device), scenario.id in recorded_crashes())
     assert outcome.warnings == []
 
 
 @pytest.mark.parametrize(("name", "affected"), AFFECTED)
-def test_stock_is_wrong_the_audit_names_the_patch_and_the_patch_is_the_cure(name, affected):
+def test_stock_is_wrong_the_audit_names_the_patch_and_the_patch_is_the_cure(name, affected, assert_right):
     own = [each for each in STACK_SCENARIOS if (each.patch, each.proves) == (name, affected)]
+    own.sort(key=lambda scenario: scenario.id in recorded_crashes())  # a crash that stays proves nothing
     scenario, stock = next((each, outcome) for each in own if (outcome := each.run(None)).problems)
-    if is_refused_by_stock(stock):
-        assert is_refused_by_stock(scenario.run(PATCHED))
-        return
     observed, patched = scenario.run({"observe": True}), scenario.run(PATCHED)
+    assert_right(patched, lambda: stock, scenario.id in recorded_crashes())
     assert stock.verdict == "wrong" and observed.digest == stock.digest
-    assert patched.verdict == "right" and patched.acted[name] > 0
+    assert patched.acted[name] > 0
     # A loop in which accelerate has given up the script's count no longer shows it.
     named = "asks accelerate to accumulate 3" if (name, affected) == ("missing-accumulation", "loop") else name
     assert any(named in text for text in observed.warnings), observed.warnings

@@ -157,7 +157,9 @@ def test_an_edit_keeps_all_its_bits_under_autocast(directly):
     assert on_ranks(work) == {torch.tensor(FINE).item()}
 
 
-@pytest.mark.skipif(within(installed_release(), "<0.17.5"), reason="stock cannot run it")
-def test_a_swap_before_two_forwards_under_autocast_gives_pytorchs_update():
-    outcome = run_trial(Case(stage=3, steps=2, autocast="bf16", loss="twice", edit_at=1, edit="swap"), AUDITED)
-    assert (outcome.verdict, outcome.warnings) == ("right", [])
+@needs_autocast
+def test_a_swap_before_two_forwards_under_autocast_gives_pytorchs_update(release, assert_right):
+    case = Case(stage=3, steps=2, autocast="bf16", loss="twice", edit_at=1, edit="swap")
+    outcome = run_trial(case, AUDITED)
+    assert_right(outcome, lambda: run_trial(case, None), within(release, "<0.17.5"))
+    assert outcome.warnings == []

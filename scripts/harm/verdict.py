@@ -7,7 +7,7 @@ import gc
 from typing import TYPE_CHECKING, NamedTuple
 
 from ds_gradfix.verify.harness.cpu import prepare_cpu
-from ds_gradfix.verify.harness.outcome import failed_outcome
+from ds_gradfix.verify.harness.outcome import Outcome, failed_outcome, fails_as_stock
 from ds_gradfix.verify.harness.plugin import Plugin
 from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 
@@ -23,6 +23,7 @@ SAME, REPAIRED, RESCUED, NO_YARDSTICK, HARMED = (
     "stock cannot run it",
     "HARMED",
 )
+ONLY_STOCK_FAILS = "only stock stops with an error"
 PLUGIN: Plugin = {"audit_every": 3}  # so that each habit meets both audited and ordinary steps
 _SECONDS = 240  # tracing a transformer for torch.compile can take a minute on a busy machine
 
@@ -62,12 +63,31 @@ def judge(script: Script) -> Verdict:
     try:
         stock = _run(script, None)
     except RanksFailed as failure:
-        return Verdict(NO_YARDSTICK, str(failed_outcome(failure)))
+        crash = failed_outcome(failure)
+    else:
+        return _judge_against(script, stock)
+    # Ranks that were forked inside the handler would chain their own errors to stock's.
+    return _judge_where_stock_fails(script, crash)
+
+
+def _judge_against(script: Script, stock: list[Result]) -> Verdict:
     try:
         patched = _run(script, PLUGIN)
         return _compare(script, stock, patched)._replace(not_judged=tuple(sorted(patched[0].not_judged - {"rate"})))
     except RanksFailed as failure:
         return Verdict(HARMED, f"{failed_outcome(failure)}\n{failure}")
+
+
+def _judge_where_stock_fails(script: Script, stock: Outcome) -> Verdict:
+    try:
+        patched = _run(script, PLUGIN)
+    except RanksFailed as failure:
+        if fails_as_stock(failed_outcome(failure), stock):
+            return Verdict(NO_YARDSTICK, str(stock))
+        return Verdict(HARMED, f"{failed_outcome(failure)}, where stock has {stock}\n{failure}")
+    if not all(each.finite for each in patched):
+        return Verdict(HARMED, f"the weights are not finite, where stock has {stock}")
+    return Verdict(ONLY_STOCK_FAILS, str(stock))
 
 
 def _compare(script: Script, stock: list[Result], patched: list[Result]) -> Verdict:

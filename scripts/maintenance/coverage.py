@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ds_gradfix.patches import NOTICES
-from ds_gradfix.verify.harness.outcome import LOUD, Outcome
+from ds_gradfix.verify.harness.outcome import LOUD, Outcome, fails_as_stock
 from ds_gradfix.verify.harness.plugin import OBSERVED
 from ds_gradfix.verify.scenarios import SCENARIOS, Scenario
 
@@ -14,6 +14,7 @@ FLAGGED, MISSED, QUIET, FALSE, STOCK_IS_LOUD = (
     "falsely accused",
     "crash or hang",
 )
+BROKEN = "stopped by an error that stock does not have"
 HIDDEN = "flagged where clipping hides a wrong gradient"
 # A race changes no update unless its schedule is bad. tests/test_audit_faults.py runs the audit under that.
 _NAMED = [each.name for each in NOTICES]  # these are warned of with `observe` too
@@ -35,4 +36,6 @@ def compare_judges(outcome: Outcome) -> str:
 
 def audit_scenario(scenario: Scenario) -> tuple[str, Outcome]:
     outcome = scenario.run(OBSERVED)
+    if outcome.verdict in LOUD and not fails_as_stock(outcome, scenario.run(None)):
+        return BROKEN, outcome
     return compare_judges(outcome), outcome

@@ -11,7 +11,7 @@ from typing import Any
 from ds_gradfix.compat.schedules import WARMUPS
 from ds_gradfix.facts import within
 from ds_gradfix.patches import NOTICES
-from ds_gradfix.verify.harness.outcome import LOUD, Outcome, Problem
+from ds_gradfix.verify.harness.outcome import LOUD, Outcome, Problem, fails_as_stock
 from ds_gradfix.verify.harness.plugin import AUDITED
 from ds_gradfix.verify.replay.case import Case, Fault
 from ds_gradfix.verify.replay.trial import run_trial
@@ -158,7 +158,7 @@ def _can_resume(case: Case, release: str) -> bool:
 
 
 def classify(case: Case) -> tuple[str, Outcome]:
-    """The patched run is: right, warned of, silent, broken by the plugin, or loud where "stock fails too".
+    """The patched run is: right, warned of, silent, broken by the plugin, or loud where "stock fails too", alike.
 
     The live audit is a second judge, at every step. Where only that objects, the run is "accused".
     """
@@ -171,7 +171,7 @@ def classify(case: Case) -> tuple[str, Outcome]:
         return "accused" if outcome.findings or outcome.audit_failed else "right", outcome
     if outcome.verdict in LOUD:
         stock = run_trial(case, None, seconds=_SECONDS)
-        return "stock fails too" if stock.verdict in LOUD else "broken by the plugin", outcome
+        return "stock fails too" if fails_as_stock(outcome, stock) else "broken by the plugin", outcome
     return "warned of" if patched_verdict(outcome) == "warned" else "silent", outcome
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ds_gradfix.patches import PATCHES, Patch
-from ds_gradfix.verify.harness.outcome import LOUD, Outcome
+from ds_gradfix.verify.harness.outcome import LOUD, Outcome, fails_as_stock
 from ds_gradfix.verify.harness.plugin import AUDITED
 from ds_gradfix.verify.scenarios import STACK_SCENARIOS, Scenario
 
@@ -30,6 +30,8 @@ def read_all() -> dict[Stack, Results]:
 
 
 def patched_verdict(stock: Outcome, patched: Outcome) -> str:
+    if patched.verdict in LOUD and not fails_as_stock(patched, stock):
+        return "new error"
     if patched.verdict != "right":
         return patched.verdict
     if patched.warnings:
