@@ -1,88 +1,55 @@
-"""Runs DeepSpeed's own half-precision and ZeRO tests on CPU ranks, without and with the plugin, and lists what differs.
+"""Runs another project's DeepSpeed tests on CPU ranks, without and with the plugin, and lists what differs.
 
-It takes one parametrization of each test, the same in both runs.
+Each result is kept in the cache. So a run goes on where it was stopped, and after a change to the plugin only the
+plugin's side runs again. Exits with 1 if a result differs.
 
-example:
-  python scripts/upstream_tests.py ../DeepSpeed/tests --deepspeed 0.19.5    # a checkout of the tag v0.19.5
+examples:
+  python scripts/upstream_tests.py deepspeed checkpoints moe --deepspeed 0.19.5
+  python scripts/upstream_tests.py transformers --sample 0 --only resume
+  python scripts/upstream_tests.py accelerate --tests ../accelerate/tests --side stock
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib
-import inspect
+import importlib.metadata
 import multiprocessing
 import os
-import random
-import re
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Callable
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import pytest
-from maintenance.releases import install_release, use_release
+from maintenance.releases import cache_folder, install_aside, put_first_on_path, use_release
+from maintenance.stacks import find_stack, use_stack
+from upstream_suites.on_cpu import DeepSpeedOnCpu, HuggingFaceOnCpu
+from upstream_suites.projects import PROJECTS, download_tests, paths_by_area
+from upstream_suites.report import differences, report_lines
+from upstream_suites.results import read_results, results_file
+from upstream_suites.session import Selection, Session
 
 import ds_gradfix
+from ds_gradfix.errors import GradfixError
 from ds_gradfix.verify.harness.cpu import prepare_cpu
-from ds_gradfix.verify.harness.ranks import run_ranks
 
-FOLDERS = ("unit/runtime/half_precision", "unit/runtime/zero", "unit/v1/half_precision", "unit/v1/zero")
-SECONDS = 60
-
-
-def reason_to_skip(test: Callable[[], object]) -> str | None:
-    """Runs the test on this rank."""
-    try:
-        test()
-    except pytest.skip.Exception as skipped:
-        return skipped.msg
-    return None
+TOOLS = ("pytest==8.3.5", "parameterized==0.9.0")
+SIDES = {"stock": [False], "plugin": [True], "both": [False, True]}
 
 
-def run_on_ranks(test: Callable[[], object], ranks: int) -> None:
-    for reason in filter(None, run_ranks(reason_to_skip, test, ranks=ranks, seconds=SECONDS)):
-        pytest.skip(reason)
+def use_versions(options: argparse.Namespace) -> None:
+    if options.stack:
+        use_stack(options.stack)
+        del sys.modules["datasets"]  # a stack hides it, but the tests of transformers import it
+    if options.deepspeed:
+        use_release(options.deepspeed)
 
 
-def launch_on_cpu_ranks(test: Any, ranks: int, *_: Any) -> None:
-    """Upstream's own launcher skips a test that has more ranks than the machine has CPU sockets."""
-    run_on_ranks(lambda: test.run(**test._fixture_kwargs), ranks)
-
-
-class Session:
-    """A pytest plugin."""
-
-    def __init__(self) -> None:
-        self.outcomes: dict[str, tuple[str, str]] = {}  # with the error, if any
-
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        importlib.import_module("unit.common").DistributedExec._launch_procs = launch_on_cpu_ranks
-        by_test = defaultdict(list)
-        for item in items:
-            by_test[item.nodeid.partition("[")[0]].append(item)
-        items[:] = [random.Random(name).choice(its) for name, its in by_test.items()]
-
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool:
-        """A plain test gets a rank too: a process group that it left here would break every later rank."""
-        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-        run_on_ranks(lambda: pyfuncitem.obj(**arguments), 1)
-        return True
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self.outcomes[report.nodeid] = "not importable", ""
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" or not report.passed:
-            errors = re.findall(r"^(?:[\w.]*(?:Error|Exception|Failed)\b.*|Hung after.*)", report.longreprtext, re.M)
-            self.outcomes[report.nodeid] = report.outcome, errors[-1][:120] if errors else ""
-
-
-def run_tests(options: argparse.Namespace, patched: bool) -> dict[str, tuple[str, str]]:
-    use_release(options.deepspeed)
+def run_side(options: argparse.Namespace, areas: dict[Path, str], patched: bool) -> Selection:
+    """In a fresh process, so that the plugin is there before the tests are imported, or not at all."""
+    use_versions(options)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
     prepare_cpu()
     from harm.kernels import build_kernel
 
@@ -90,37 +57,68 @@ def run_tests(options: argparse.Namespace, patched: bool) -> dict[str, tuple[str
         build_kernel(builder)
     if patched:
         ds_gradfix.apply()
-    os.chdir(options.tests)
-    folders = [folder for folder in FOLDERS if Path(folder).is_dir()]
-    session = Session()
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), sys.stdout.fileno())
-    arguments = ["--tb=native", "--continue-on-collection-errors", "-p", "no:cacheprovider", "-k", options.only]
-    pytest.main([*arguments, *folders], plugins=[session])
-    return session.outcomes
+    sys.path.append(str(options.tests.parent))  # the tests of transformers import each other from there
+    results = results_file(options.project, options.tests, patched)
+    session = Session(areas, results, options.sample, options.seconds, options.again)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        tempfile.tempdir = scratch  # a test that is killed leaves its files here
+        is_deepspeed = options.project == "deepspeed"
+        on_cpu = DeepSpeedOnCpu(session.run_on_ranks) if is_deepspeed else HuggingFaceOnCpu(Path(scratch))
+        arguments = [f"--rootdir={options.tests}", f"--confcutdir={options.tests}", f"--basetemp={scratch}/pytest"]
+        arguments += ["-s", "--tb=native", "--assert=plain", "-p", "no:cacheprovider", "-k", options.only]
+        pytest.main([*arguments, *map(str, areas)], plugins=[session, on_cpu])
+    return session.selection
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tests", type=Path, help="the folder `tests` of a checkout of DeepSpeed")
-    parser.add_argument("--deepspeed", metavar="X.Y.Z", required=True, help="the release that they belong to")
+    parser.add_argument("project", choices=PROJECTS)
+    parser.add_argument(
+        "areas", nargs="*", help=f"default: all. Of deepspeed: {', '.join(PROJECTS['deepspeed'].areas)}"
+    )
     parser.add_argument("--only", default="", metavar="EXPRESSION", help="as pytest's -k")
+    parser.add_argument("--sample", type=int, default=1, metavar="N", help="cases of each test function; 0 for all")
+    parser.add_argument("--side", choices=SIDES, default="both")
+    parser.add_argument("--again", action="store_true", help="also run the tests that have a result")
+    parser.add_argument("--seconds", type=float, default=120, help="after which ranks count as hung")
+    parser.add_argument("--deepspeed", metavar="X.Y.Z", help="default: the installed release, or the stack's")
+    parser.add_argument("--stack", metavar="NAME", type=find_stack, help="a stack of patches/stacks.csv")
+    parser.add_argument("--tests", type=Path, metavar="FOLDER", help="default: a clone of that version's tag")
     options = parser.parse_args()
-    if not (options.tests / "unit" / "common.py").is_file():
-        parser.error(f"{options.tests} is not DeepSpeed's folder of tests: it has no unit/common.py.")
-    install_release(options.deepspeed)
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        stock, patched = pool.map(run_tests, [options] * 2, [False, True])
-    for name, outcomes in (("Without the plugin", stock), ("With it", patched)):
-        counts = Counter(outcome for outcome, _ in outcomes.values())
-        print(f"{name}: {', '.join(f'{count} {outcome}' for outcome, count in counts.most_common())}")
-    for test in stock:
-        if stock[test][0] != patched[test][0]:
-            print(f"{test}\n  without: {' '.join(stock[test])}\n  with:    {' '.join(patched[test])}")
-    print("Why tests fail without the plugin:")
-    for error, count in Counter(error for outcome, error in stock.values() if outcome == "failed").most_common():
-        print(f"{count:5} {error}")
+    known = PROJECTS[options.project].areas
+    if unknown := [area for area in options.areas if area not in known]:
+        parser.error(f"{options.project} has no area {', '.join(unknown)}. It has {', '.join(known)}.")
+    if options.sample < 0 or options.seconds <= 0:
+        parser.error("--sample must be 0 or more, and --seconds more than 0.")
+    options.areas = options.areas or list(known)
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    use_versions(options)
+    # The sides' processes inherit this path. From 8.4 on, pytest does not find DeepSpeed's distributed fixtures.
+    put_first_on_path(install_aside(cache_folder() / "libraries" / "-".join(TOOLS), *TOOLS))
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    name, project = options.project, PROJECTS[options.project]
+    tests = options.tests or download_tests(name, project.repository, importlib.metadata.version(name))
+    options.tests = tests.resolve()
+    areas = paths_by_area(project, options.areas, options.tests)
+    for side in SIDES[options.side]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            selection = pool.submit(run_side, options, areas, side).result()
+    files = [results_file(name, options.tests, side) for side in SIDES["both"]]
+    stock, patched = map(read_results, files)
+    print(*report_lines(selection, stock, patched), f"\nThe tracebacks are in {files[0].parent}.", sep="\n")
+    if not selection.areas:
+        raise GradfixError("No test was selected.")
+    return 1 if differences(selection, stock, patched) else 0
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main())
+    except GradfixError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Runs the DeepSpeed tests of other projects on CPU ranks, without and with the plugin."""
