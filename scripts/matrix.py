@@ -59,7 +59,7 @@ def measure_scenario(scenario: Scenario, release: str, results: matrix.Results) 
     without = scenario.run({"disable": [patch.name]}).verdict if open_question else ""
     if patched.problems and matrix.patched_verdict(patched) != "warned":
         print(f"{release} {scenario.id}: {patched}", flush=True)
-    return Row(stock.verdict, without, matrix.patched_verdict(patched, patch.name), fingerprint())
+    return Row(stock.verdict, without, matrix.patched_verdict(patched, patch.name, stock), fingerprint())
 
 
 def measure_release(release: str) -> None:

@@ -73,6 +73,12 @@ def test_reported_only_is_told_from_the_plan_and_not_from_the_warnings_words():
     assert matrix.patched_verdict(replace(wrong, warnings=["Other words"], reported=["tiled-loss"])) == "warned"
 
 
+def test_a_crash_is_excused_only_by_the_same_error_on_stock():
+    patched, same, other = (Outcome([Problem("crash", text)]) for text in ("KeyError: 1", "KeyError: 2", "TypeError"))
+    verdicts = [matrix.patched_verdict(patched, stock=each) for each in (same, other)]
+    assert [matrix.is_failure(Row("crash", "", each)) for each in verdicts] == [False, True]
+
+
 def test_the_matrix_page_is_up_to_date():
     assert (PAGES / "README.md").read_text(encoding="utf-8") == matrix.render_page(RESULTS), "run scripts/matrix.py"
 

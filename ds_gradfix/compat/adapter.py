@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..facts import Family, Job, OptimizerKind
 from ..step import Gradient, History, Listener, Phase, Rule, Step
-from . import checkpoints, parallel, rendezvous, seams
+from . import parallel, seams, together
 from .call import Call
-from .calls import InnerStep, Load, ScaleUpdate
+from .calls import InnerStep, ScaleUpdate
 from .driver import preparing
 from .engine import Engine
 from .lazy import torch
@@ -81,7 +81,7 @@ class OptimizerAdapter(ABC):
         self.ranks_are_together = False
         self.shared_steps = 0
         self.has_stepped_apart = False  # The replicas may then differ on purpose.
-        self._has_reduced = False
+        self.has_reduced = False
         self._master_slices: list[MasterSlice] = []
         self._sliced_masters: list[Any] = []
         self._note_given_optimizer()
@@ -230,10 +230,6 @@ class OptimizerAdapter(ABC):
 
     # The step's way through its phases. A family adds how it comes by the norm, and how it skips.
 
-    def outermost_hooks(self) -> Hooks:
-        """These stand outside the watchers too."""
-        return [seam.on(_part_afterwards) for seam in (seams.SAVE_CHECKPOINT, seams.LOAD_CHECKPOINT)]
-
     def outer_hooks(self) -> Hooks:
         """These stand outside every patch."""
         return [
@@ -241,9 +237,7 @@ class OptimizerAdapter(ABC):
             self.step_seam.on(_begin_and_finish),
             seams.UPDATE_SCALE.on(_heed_overflow),
             seams.INNER_STEP.on(_update_unless_skipped),
-            seams.SAVE_CHECKPOINT.on(_save_together),
-            seams.LOAD_CHECKPOINT.on(_see_who_else_loads),
-            *([] if self.partitioned else [seams.ALLREDUCE.on(_note_reduction)]),
+            *together.hooks_outside_patches(self),
         ]
 
     def inner_hooks(self) -> Hooks:
@@ -253,7 +247,7 @@ class OptimizerAdapter(ABC):
     @property
     def coming_step_is_shared(self) -> bool:
         """With the reduction off, a replica may take any number of steps of its own, as in local SGD."""
-        return self.partitioned or self._has_reduced or self.kind.compresses or not self.has_replicas
+        return self.partitioned or self.has_reduced or self.kind.compresses or not self.has_replicas
 
     @property
     def has_rules(self) -> bool:
@@ -301,7 +295,7 @@ class OptimizerAdapter(ABC):
         if self.step.phase > Phase.BACKWARD:  # a script has stepped the wrapper itself, or a step has raised
             self._renew_step()
         self.step.begin(self.engine.steps_taken + 1, self.clip_limit, self.loss_scale, self.scales_loss)
-        self.ranks_are_together, self._has_reduced = self.coming_step_is_shared, False
+        self.ranks_are_together, self.has_reduced = self.coming_step_is_shared, False
         self.has_stepped_apart |= not self.ranks_are_together
         self.step.shared_number = self.shared_steps + 1 if self.ranks_are_together else 0
         self.step.typical_norm, self.step.norm_is_shared = self.history.recent.typical, self._norm_is_shared()
@@ -338,35 +332,6 @@ def _record(model_step: Call, adapter: OptimizerAdapter) -> object:
         finally:
             adapter.ranks_are_together = False
         adapter._renew_step()
-    return result
-
-
-def _note_reduction(allreduce: Call, adapter: OptimizerAdapter) -> object:
-    adapter._has_reduced = True
-    return allreduce.proceed()
-
-
-def _part_afterwards(call: Call, adapter: OptimizerAdapter) -> object:
-    try:
-        return call.proceed()
-    finally:
-        adapter.ranks_are_together = False
-
-
-def _save_together(save: Call, adapter: OptimizerAdapter) -> object:
-    adapter.ranks_are_together = True  # DeepSpeed has barriers in it.
-    return save.proceed()
-
-
-def _see_who_else_loads(load: Load, adapter: OptimizerAdapter) -> object:
-    """One rank may load alone, the ranks may take turns, and each may load another checkpoint or fail."""
-    engine, adapter.ranks_are_together = adapter.engine, False
-    with rendezvous.among(parallel.rank_count(engine)) as all_have:
-        result = load.proceed()
-        if (folder := checkpoints.folder_of_load(load, result)) is not None:
-            adapter.ranks_are_together = all_have(f"{folder} {engine.steps_taken} {checkpoints.is_whole(load, engine)}")
-    if adapter.ranks_are_together:
-        adapter.shared_steps = engine.steps_taken
     return result
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..audit import Audit
-from ..compat import engines, seams
+from ..compat import engines, seams, together
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Chain, HookContext
 from ..compat.seams import Hooks, Seam
@@ -101,7 +101,7 @@ def _chains_of(state: EngineState, hooks_by_owner: Iterable[tuple[str, Hooks]]) 
 
 def _outermost_first(state: EngineState, adapter: OptimizerAdapter, run: Run) -> Iterator[tuple[str, Hooks]]:
     yield "roll call", state.roll_call_hooks
-    yield "adapter", adapter.outermost_hooks()
+    yield "adapter", together.OUTSIDE_WATCHERS
     yield from ((type(watcher).__name__, watcher.outer_hooks()) for watcher in state.watchers)
     yield "runtime", [adapter.step_seam.on(open_inner_seams), seams.LOAD_CHECKPOINT.on(announcing.around_load)]
     yield "adapter", adapter.outer_hooks()

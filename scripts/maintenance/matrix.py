@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from ds_gradfix.facts import within
 from ds_gradfix.patches import NOTICES, PATCHES, Affected, Patch
-from ds_gradfix.verify.harness.outcome import LOUD, Outcome
+from ds_gradfix.verify.harness.outcome import LOUD, Outcome, fails_as_stock
 from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, STACK_SCENARIOS
 
 from .fingerprint import fingerprint
@@ -48,7 +48,9 @@ class Row(NamedTuple):
 Results = dict[str, Row]  # by scenario id
 
 
-def patched_verdict(outcome: Outcome, patch: str = "") -> str:
+def patched_verdict(outcome: Outcome, patch: str = "", stock: Outcome | None = None) -> str:
+    if stock is not None and outcome.verdict in LOUD and stock.verdict in LOUD and not fails_as_stock(outcome, stock):
+        return "other error"
     if outcome.verdict == "right" and patch in outcome.reported:
         return "false alarm"
     warned = outcome.verdict == "wrong" and outcome.reported and outcome.warnings

@@ -33,7 +33,7 @@ def patched_verdict(stock: Outcome, patched: Outcome) -> str:
     if patched.verdict in LOUD and not fails_as_stock(patched, stock):
         return "new error"
     if patched.verdict != "right":
-        return patched.verdict
+        return matrix.patched_verdict(patched, stock=stock) if patched.verdict in LOUD else patched.verdict
     if patched.warnings:
         return "false alarm"
     # Where every step is clipped, a gradient that is too small gives the same update but for its last bits.

@@ -1,0 +1,52 @@
+"""Finds out in which calls all ranks are together. Only there may the plugin add a collective."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from . import checkpoints, parallel, rendezvous, seams
+from .call import Call
+from .calls import Load
+from .seams import Hooks
+
+if TYPE_CHECKING:
+    from .adapter import OptimizerAdapter
+
+
+def _note_reduction(allreduce: Call, adapter: OptimizerAdapter) -> object:
+    adapter.has_reduced = True
+    return allreduce.proceed()
+
+
+def _save_together(save: Call, adapter: OptimizerAdapter) -> object:
+    adapter.ranks_are_together = True  # DeepSpeed has barriers in it.
+    return save.proceed()
+
+
+def _see_who_else_loads(load: Load, adapter: OptimizerAdapter) -> object:
+    """One rank may load alone, the ranks may take turns, and each may load another checkpoint or fail."""
+    engine, adapter.ranks_are_together = adapter.engine, False
+    with rendezvous.among(parallel.rank_count(engine)) as all_have:
+        result = load.proceed()
+        folder = checkpoints.folder_of_load(load, result)
+        # A load of nothing waits too, or a slower rank's would meet the next load of this one.
+        are_alike = all_have(f"{folder} {engine.steps_taken} {checkpoints.is_whole(load, engine)}")
+    if are_alike and folder is not None:
+        adapter.ranks_are_together, adapter.shared_steps = True, engine.steps_taken
+    return result
+
+
+def _part_afterwards(call: Call, adapter: OptimizerAdapter) -> object:
+    try:
+        return call.proceed()
+    finally:
+        adapter.ranks_are_together = False
+
+
+OUTSIDE_WATCHERS: Hooks = [seam.on(_part_afterwards) for seam in (seams.SAVE_CHECKPOINT, seams.LOAD_CHECKPOINT)]
+
+
+def hooks_outside_patches(adapter: OptimizerAdapter) -> Hooks:
+    """A partitioned family's step has collectives of its own, whatever the script has switched off."""
+    hooks = [seams.SAVE_CHECKPOINT.on(_save_together), seams.LOAD_CHECKPOINT.on(_see_who_else_loads)]
+    return hooks if adapter.partitioned else [*hooks, seams.ALLREDUCE.on(_note_reduction)]
