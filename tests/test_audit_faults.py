@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from helpers import build, on_ranks
+from helpers import as_a_fork, build, on_ranks
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import torch
@@ -38,7 +38,7 @@ def findings_after(case, plant, steps=1, **settings):
 
 def around(owner, name, wrapper):
     original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+    setattr(owner, name, as_a_fork(functools.partial(wrapper, original)))
 
 
 def after_clipping(trainee, spoil):

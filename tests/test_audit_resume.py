@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import build, on_ranks, train
+from helpers import as_a_fork, build, on_ranks, train
 
 import ds_gradfix
 from ds_gradfix.audit import state_file
@@ -126,12 +126,14 @@ def test_a_universal_checkpoint_at_another_world_size_and_stage(saved):
 
 
 def lose_moments(trainee):
-    trainee.adapter.inner.load_state_dict = lambda state: None
+    trainee.adapter.inner.load_state_dict = as_a_fork(lambda state: None)
 
 
 def lose_buffer(trainee):
     load = trainee.engine.load_module_state_dict
-    trainee.engine.load_module_state_dict = lambda **arguments: load(**arguments) or trainee.model.head.seen.zero_()
+    trainee.engine.load_module_state_dict = as_a_fork(
+        lambda **arguments: load(**arguments) or trainee.model.head.seen.zero_()
+    )
 
 
 def keep_old_masters(trainee):

@@ -1,5 +1,6 @@
 """Which losses count as already averaged over their window: only those that Trainer is known to have divided."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,8 @@ LOSSES = {
     "with a penalty": (True, lambda terms, count: 0.1 * terms.square().mean() + terms.sum() / count),
     "times the ranks that it spans": (True, lambda terms, count: terms.sum() / count * 2),
     "made up for": (False, lambda terms, count: terms.sum() / count * STEPS),
+    "made up for beforehand": (False, lambda terms, count: STEPS * terms.sum() / count),
+    "made up for, and weighted": (False, lambda terms, count: (0.25 * (terms.sum() / count) + terms.mean()) * STEPS),
     "by an equal number": (False, lambda terms, count: terms.sum() / LABELS),
     "by an equal tensor": (False, lambda terms, count: terms.sum() / count.clone()),
     "with a weighted term": (False, lambda terms, count: terms.mean() + 0.25 * terms.square().mean()),
@@ -37,8 +40,8 @@ LOSSES = {
 
 
 def is_averaged(loss, count):
-    driver = SimpleNamespace(label_count_tensor=count, ranks_in_label_count=2)
-    return double_division._is_divided_by_labels(loss, driver)
+    driver = SimpleNamespace(label_count_tensor=count, label_count_version=0, ranks_in_label_count=2)
+    return double_division._is_divided_by_labels(loss, driver) and not double_division._may_be_made_up_for(loss, driver)
 
 
 def hide_hooks():
@@ -137,3 +140,28 @@ def test_the_audit_catches_a_repair_that_guesses(monkeypatch):
     monkeypatch.setattr(double_division, "_is_divided_by_labels", lambda loss, driver: True)
     (warning,) = ending(FrameworkJob(subclass=with_weighted_term), {}).warnings
     assert "Audit of step 1: the gradient is off" in warning and "the accumulation count" in warning
+
+
+def with_patches_in_mid_run(base):
+    class Patching(base):
+        weight, seen = 1.0, ()
+
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * self.weight
+
+        def log(self, *args, **kwargs):
+            """After the first step, it patches its class. After the second, it asks a copy of itself."""
+            if self.state.global_step == 1:
+                Patching.compute_loss = lambda *args, old=Patching.compute_loss, **kwargs: old(*args, **kwargs) / 2
+            (other := copy.copy(self)).weight = 0.0
+            row = {key: value[None] for key, value in self.train_dataset[0].items()}
+            assert other.compute_loss(self.model, row) == 0
+            super().log(*args, **kwargs)
+
+    return Patching
+
+
+@pytest.mark.any_stack
+def test_a_trainer_can_be_patched_and_copied_while_it_trains():
+    job = FrameworkJob(subclass=with_patches_in_mid_run, accumulation=1, micro_batches=3)
+    assert ending(job, {}).digest == ending(job, None).digest

@@ -123,13 +123,13 @@ def test_a_load_is_audited_only_if_all_ranks_make_it(way):
 def test_a_round_in_which_an_earlier_job_died_is_not_taken_for_this_ones():
     def work():
         if os.environ["RANK"] == "1":
-            rendezvous._Round()._count(rendezvous.hashlib.sha256(ascii("it").encode()).hexdigest())
+            rendezvous._Round("it")._count(rendezvous._digest("it"))
         torch.distributed.barrier()
         rendezvous.PATIENCE_SECONDS = 0.1
         ds_gradfix.apply()
         build(Case())
         if os.environ["RANK"] == "0":
-            with rendezvous.among(2) as all_have:
+            with rendezvous.among(2, "it") as all_have:
                 return all_have("it")
 
     assert on_ranks(work) is False

@@ -133,10 +133,11 @@ def wrap_every_hook_point():
 @pytest.mark.parametrize("family", ["plain", "zero2", "zero3"])
 def test_a_scripts_wrapper_on_any_hook_point_changes_nothing(family, moment):
     def work(wraps):
-        for each in ("before apply", "after apply"):
-            if wraps and moment == each:
-                wrap_every_hook_point()
-            ds_gradfix.apply(**AUDITED)
+        if wraps and moment == "before apply":
+            wrap_every_hook_point()
+        ds_gradfix.apply(**AUDITED)
+        if wraps and moment == "after apply":
+            wrap_every_hook_point()
         with captured_messages() as warnings:
             return bits(train(CONTROLS[family])), warnings
 
@@ -394,3 +395,20 @@ def test_a_run_without_deepspeed_passes_through_every_wrapper_untouched(loop):
     assert patched == stock
     # A wrapper on a further library, and above all on torch, needs a run of its own here.
     assert {"deepspeed", "accelerate"} <= libraries <= {"deepspeed", "accelerate", "transformers"}
+
+
+def test_torchs_zero_grad_passes_through_for_any_other_model():
+    def work():
+        ds_gradfix.apply(enable=["zero2-accumulation"])
+        stock = torch.nn.Module.zero_grad
+        build(Case(2))
+        other = torch.nn.Linear(1, 1)
+        other.weight.grad, other.bias.grad = torch.ones(1, 1), torch.ones(1)
+        torch.optim.SGD([other.bias], 1).zero_grad(set_to_none=False)
+        cleared = other.bias.grad.tolist()
+        other.zero_grad()
+        is_wrapped = torch.nn.Module.zero_grad is not stock
+        ds_gradfix.unapply()
+        return is_wrapped, torch.nn.Module.zero_grad is stock, cleared, other.weight.grad
+
+    assert on_ranks(work) == (True, True, [0.0], None)

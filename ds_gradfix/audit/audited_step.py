@@ -47,6 +47,7 @@ class AuditedStep:
         window.end()
         met = {
             Doubt.UNREDUCED: not engine.reduces_gradients,
+            Doubt.WRAPPED: gradient_path.has_own_way_to_optimizer(self.adapter),
             Doubt.OWN_SCALE: gradient_path.scale_is_left_to_script(self.adapter),
             Doubt.OTHER_REDUCTION: gradient_path.has_other_reductions(engine),
         }

@@ -11,6 +11,7 @@ from ..compat import checkpoints, parallel, recipes, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.calls import Backward, InnerStep, Load, OutputGradient, Save, SetGradient
+from ..compat.lazy import torch
 from ..compat.seams import Hooks
 from ..diagnose.watcher import Watcher
 from ..errors import GradfixError
@@ -87,6 +88,7 @@ class Audit(Watcher):
             hooks += [
                 seams.OUTPUT_GRADIENT.on(self._around_output_gradient),
                 seams.ZERO_GRAD.on(self._around_zero_grad),
+                seams.TORCH_ZERO_GRAD.on(self._around_zero_grad),
             ]
         return hooks if self.settings.audit_every else ()
 
@@ -182,7 +184,8 @@ class Audit(Watcher):
     def _prepare(self, previous: Any = None, stale_after_load: Collection[Any] = ()) -> None:
         self.detach()
         if self._schedule.is_due and not self._paused:
-            self._audited = AuditedStep(self.adapter, self.names(), self.attempt, previous, stale=stale_after_load)
+            with torch.inference_mode(False):  # A script may load in that mode, and the tables are written to later.
+                self._audited = AuditedStep(self.adapter, self.names(), self.attempt, previous, stale=stale_after_load)
             if self._mid_step:
                 self._audited.window.doubts.add(Doubt.INTERRUPTED)
         self.renew_hooks()

@@ -12,6 +12,7 @@ from ..compat import checkpoints, engines
 from ..compat.adapter import OptimizerAdapter
 from ..compat.calls import Load, Save
 from ..compat.lazy import torch
+from ..compat.state_dicts import has_own_state_dict
 from ..diagnose.naming import grouped
 from ..facts import Symptom
 from ..interrupts import reraise_if_scripts
@@ -23,7 +24,7 @@ from .layout import Exchange
 from .patterns import percent
 from .prediction import MOMENTS
 from .record import Fault, Report
-from .state import BUFFERS, MASTERS, STATE_DICT, WEIGHTS, Print, State, has_own_state_dict, left_out, take_state
+from .state import BUFFERS, MASTERS, STATE_DICT, WEIGHTS, Print, State, left_out, take_state
 
 LINK = "resume"
 _SUMMATION = 1e-5  # other layouts add the same numbers in another order
@@ -55,7 +56,7 @@ class ResumeLink:
         saved_names = {
             param: name for param, name in names.items() if param.requires_grad or not save.leaves_out_frozen
         }
-        state = take_state(exchange, self.adapter, saved_names)
+        state = take_state(exchange, self.adapter, saved_names, as_saved=True)
         releases = {"ds_gradfix": __version__, "deepspeed": engines.running_release(), "torch": str(torch.__version__)}
         try:
             if messages.is_first_rank():
@@ -92,7 +93,7 @@ class ResumeLink:
             report.not_judged[LINK] = "the script loads the weights with a function of its own"
         else:
             whole = checkpoints.is_whole(load, adapter.engine)
-            is_custom = STATE_DICT in saved.left_out or has_own_state_dict(adapter.engine.model)
+            is_custom = STATE_DICT in saved.left_out or has_own_state_dict(adapter)
             _compare(saved.state, state, whole, is_custom, report)
             if unseen := [kind for kind in saved.left_out if (whole or kind == WEIGHTS) and kind != STATE_DICT]:
                 report.not_judged.setdefault(LINK, f"not all of this has a fingerprint: {', '.join(unseen)}")
@@ -144,7 +145,7 @@ def _compare(saved: State, loaded: State, whole: bool, is_custom: bool, report: 
     for what, by_name in errors.items():
         if off := {name: error for name, error in by_name.items() if error}:
             names = list(dict.fromkeys(name.partition("@")[0] for name in off))
-            if is_custom and what in ("weights", "buffers"):
+            if is_custom:
                 report.not_judged[LINK] = f"the script has its own way to save or load the {what}: {grouped(names)}"
                 continue
             worst = max(off.values())

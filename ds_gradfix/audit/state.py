@@ -10,7 +10,7 @@ from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter
 from ..compat.inner import is_per_element
 from ..compat.lazy import torch
-from ..compat.optimizers import is_scripts_own
+from ..compat.state_dicts import has_own_state_dict
 from ..facts import OptimizerKind
 from .fingerprints import WIDTH, Readings, can_read, fingerprint
 from .layout import Exchange, Layout, joined
@@ -19,13 +19,6 @@ from .prediction import MOMENTS
 WEIGHTS, MASTERS, BUFFERS = "weights", "masters", "buffers"
 STATE_DICT = "state_dict"
 KINDS = (WEIGHTS, MASTERS, *MOMENTS, BUFFERS)
-_STATE_HOOKS = (
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
-_STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
 _DTYPES = ("float32", "float16", "bfloat16")  # by their fineness; any other is as fine as the fingerprint
 
 
@@ -38,19 +31,22 @@ State = dict[str, dict[str, Print]]  # by kind, and by name with any "@" for its
 _Part = tuple[Any, Any, int, bool]  # the parameter, values, their start, and whether all replicas have them
 
 
-def take_state(exchange: Exchange, adapter: OptimizerAdapter, params: Mapping[Any, str]) -> State:
-    """Only the first rank's is whole."""
+def take_state(
+    exchange: Exchange, adapter: OptimizerAdapter, params: Mapping[Any, str], as_saved: bool = False
+) -> State:
+    """Only the first rank's is whole. Of replicas that differ, a save holds the first, and else their mean counts."""
     engine = adapter.engine
     layout = Layout(engine, params)
     layout.check_alike(exchange)
-    tables = []
+    is_first = layout.marks(param for param in layout.row_of if parallel.is_first_copy(engine, param))
+    tables, share = [], is_first if as_saved else 1 / layout.copies().unsqueeze(1)
     for parts in _parts_by_kind(adapter, params):
         readable = [part for part in parts if part[1] is not None and can_read(part[1]) and part[0] in layout.row_of]
         table = layout.table(WIDTH + 1, Readings((key, fingerprint(it, start)) for key, it, start, _ in readable))
         shared = layout.marks(key for key, _, _, is_shared in readable if is_shared)
         unread = layout.marks({part[0] for part in parts} - {part[0] for part in readable})
         dtypes = [layout.marks(key for key, it, _, _ in readable if _dtype_of(it) == name) for name in _DTYPES]
-        tables.append(torch.cat([table / layout.copies().unsqueeze(1).where(shared > 0, 1.0), unread, *dtypes], 1))
+        tables.append(torch.cat([table * share.where(shared > 0, 1.0), unread, *dtypes], 1))
 
     labels = [_label(adapter, name, slot) for name, slot in zip(layout.names, layout.slots)]
     own: State = {**{kind: {} for kind in KINDS}, BUFFERS: _buffers(adapter)}
@@ -68,7 +64,7 @@ def left_out(adapter: OptimizerAdapter) -> list[str]:
     weights = (adapter.own_weight(param)[0] for param in adapter.engine.model.parameters())
     kinds = {WEIGHTS for each in weights if each is None or not can_read(each)}
     kinds.update(MASTERS for piece in adapter.master_slices if adapter.is_on_disk(piece))
-    if has_own_state_dict(adapter.engine.model):
+    if has_own_state_dict(adapter):
         kinds.add(STATE_DICT)
     for master in adapter.masters():
         for inner in adapter.inner_optimizers:
@@ -77,15 +73,6 @@ def left_out(adapter: OptimizerAdapter) -> list[str]:
                 if not (is_count or (adapter.kind is OptimizerKind.ORDINARY and _is_moment(key, value, master))):
                     kinds.add(str(key))
     return sorted(kinds)
-
-
-def has_own_state_dict(model: Any) -> bool:
-    """The script may then save or load other values than the model's, or leave some out."""
-    return any(
-        any(vars(module).get(hooks) for hooks in _STATE_HOOKS)
-        or any(is_scripts_own(getattr(module, method)) for method in _STATE_METHODS)
-        for module in model.modules()
-    )
 
 
 def _is_moment(key: Any, value: Any, master: Any) -> bool:

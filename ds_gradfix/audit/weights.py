@@ -70,6 +70,9 @@ class WeightsLink:
         *found, unreadable = joined(exchange, *tables)
         if self.adapter.partitioned or any(piece.master is not piece.param for piece in self.adapter.master_slices):
             report.links.append(LINK)
+        if self.adapter.engine.quantizes_after_step:
+            report.not_judged[LINK] = "DeepSpeed quantises the weights after each step"
+            return
         if unreadable.any():
             report.not_judged[LINK] = "the masters or the weights are on disk, or of a type that cannot be read"
         for table, (symptom, moment, explanation) in zip(found, _MOMENTS):

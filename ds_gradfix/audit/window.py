@@ -32,6 +32,7 @@ class Doubt(Enum):
     INTERRUPTED = "the step was not seen whole"
     UNREDUCED = "the script has turned the reduction off"
     OWN_CLIPPING = "the script has replaced DeepSpeed's clipping"
+    WRAPPED = "the script has code of its own around DeepSpeed's reduction or step"
     OWN_SCALE = "the script sees to the scale of the gradients itself"
     OTHER_REDUCTION = "DeepSpeed also reduces gradients across tensor-parallel ranks, or stages them"
 
@@ -62,6 +63,7 @@ class Window:
         if self._edits and not first:
             self._edits.script_takes_over(reduced=False)
         readable = [param for param in layout.row_of if can_read(param) and param.is_floating_point()]
+        readable = [param for param in readable if not param.is_inference()]
         self._unseen.update(set(layout.row_of) - set(readable))
         self._taps = Taps([] if gradient_path.is_compiled(adapter.engine) else readable, self._on_gradient)
 

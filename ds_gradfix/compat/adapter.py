@@ -17,7 +17,7 @@ from .calls import InnerStep, ScaleUpdate
 from .driver import preparing
 from .engine import Engine
 from .lazy import torch
-from .optimizers import is_scripts_own, rate_of
+from .optimizers import has_own, rate_of
 from .seams import Hooks, Seam
 
 if TYPE_CHECKING:
@@ -261,8 +261,7 @@ class OptimizerAdapter(ABC):
     @property
     def has_own_clipping(self) -> bool:
         """Whether the script has replaced DeepSpeed's."""
-        clip = getattr(self.wrapper, "unscale_and_clip_grads", None)
-        return clip is not None and is_scripts_own(clip)
+        return has_own(self.wrapper, "unscale_and_clip_grads", "scaled_global_norm", "_get_norm_groups")
 
     @property
     def found_overflow(self) -> bool:
@@ -285,7 +284,7 @@ class OptimizerAdapter(ABC):
 
     def _show_verdict(self, skipped: bool) -> None:
         """DeepSpeed's own flag, by which the engine, accelerate and Trainer hold the scheduler."""
-        if self._rules:
+        if self._rules and not isinstance(getattr(type(self.wrapper), "overflow", None), property):
             self.wrapper.overflow = skipped
 
     def _renew_step(self) -> None:

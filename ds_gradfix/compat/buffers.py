@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .lazy import torch
 from .tensors import as_floats
@@ -22,13 +22,13 @@ class _Copied(NamedTuple):
     def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each buffer with its copy. A forward may assign a new tensor, so they are looked up each time."""
         for name, copy in self.copies.items():
-            buffer = self.module._buffers.get(name)
-            if buffer is not None and (buffer.shape, buffer.dtype, buffer.device) == (
-                copy.shape,
-                copy.dtype,
-                copy.device,
-            ):
+            buffer: Any = getattr(self.module, name, None)
+            if type(buffer) is torch.Tensor and _kind_of(buffer) == _kind_of(copy) and not buffer.is_inference():
                 yield buffer, copy
+
+
+def _kind_of(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _saved_buffers(module: Module) -> dict[str, Tensor]:
@@ -57,6 +57,7 @@ class BufferCopies:
 
     def __init__(self) -> None:
         self._modules: list[_Copied] = []
+        self.has_seen_forward = False  # of this step
 
     def take(self, model: Module) -> None:
         self._modules, room = [], MOST_BYTES
@@ -74,7 +75,7 @@ class BufferCopies:
             torch._foreach_copy_(*map(list, zip(*pairs)))
 
     def put_back(self, only_if_spoiled: bool) -> None:
-        """A module is spoiled if it has a NaN or inf where it had none."""
+        """A module is spoiled if it has a NaN where it had none. An inf may be a mask."""
         chosen = self._modules
         if only_if_spoiled:
             flags = as_floats([sum(_is_spoiled(*pair) for pair in each.pairs()) for each in chosen])
@@ -84,4 +85,4 @@ class BufferCopies:
 
 
 def _is_spoiled(buffer: Tensor, copy: Tensor) -> Tensor | bool:
-    return _can_be_nan(copy) and (copy.isfinite() & ~buffer.detach().isfinite()).any()
+    return _can_be_nan(copy) and (buffer.detach().isnan() & ~copy.isnan()).any()

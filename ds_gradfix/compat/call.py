@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from ..settings import Settings
+from .optimizers import is_scripts_own
 
 Memory = TypeVar("Memory")
 
@@ -62,6 +63,11 @@ class Call:
                 return self._original(*args, **kwargs)
 
         return run_chain(type(self), self._chain[1:], self._adapter, original, self._args, self._kwargs)
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether code of the script's stands between us and DeepSpeed's. It expects the arguments as given."""
+        return is_scripts_own(self._original)
 
     @property
     def settings(self) -> Settings:

@@ -42,6 +42,7 @@ class Driver:
         self.is_trainer = trainer is not None
         self.label_count: Tensor | int | None = None  # of the whole window, where Trainer has counted
         self.label_count_tensor: Tensor | None = None  # the model gets this in place of the count
+        self.label_count_version = 0
         # A loop that has replaced Trainer's may never tell accelerate where its windows end.
         self._marks_windows = trainer is None or _is_trainers_own(trainer._inner_training_loop)
         asked = self._count_without_deepspeed()

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from .. import messages
 from ..facts import Run, Trait
-from .optimizers import rate_of
+from .optimizers import has_own, rate_of
 from .shadow import shadowed
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_MODEL_STEP = "_take_model_step"
 _numbers = itertools.count(1)
 _training: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -238,6 +239,23 @@ class Engine:
     def reduces_gradients(self) -> bool:
         """Before the step. The 1-bit optimizers turn that off, and so can a script."""
         return bool(vars(self.raw).get("pipeline_enable_backward_allreduce", self.raw.enable_backward_allreduce))
+
+    @property
+    def reduces_this_backward(self) -> bool:
+        """A pipeline reduces apart from its backwards."""
+        return bool(self.raw.enable_backward_allreduce and not vars(self.raw).get("inside_no_sync_ctxt"))
+
+    @property
+    def steps_past_us(self) -> bool:
+        """Whether a step has been taken by a version of the script's. Ask only while none has been recorded."""
+        return (
+            self.steps_taken > 0 and self.raw.micro_steps >= self.accumulation_steps and has_own(self.raw, _MODEL_STEP)
+        )
+
+    @property
+    def quantizes_after_step(self) -> bool:
+        """As DeepSpeed's mixture of quantisation does with the model's weights."""
+        return vars(self.raw).get("quantizer") is not None
 
     @property
     def compiles_reduction(self) -> bool:

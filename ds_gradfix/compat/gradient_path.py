@@ -10,6 +10,7 @@ from . import parallel
 from .adapter import OptimizerAdapter
 from .engine import Engine
 from .lazy import torch
+from .optimizers import has_own
 
 _OWN_HOOKS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer", "deepspeed.utils.nvtx")
 
@@ -56,6 +57,12 @@ def telling_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, fl
         ("the predivide factor", engine.raw.gradient_predivide_factor(), Symptom.SCALE),
         ("the accumulation count, squared", engine.accumulation_steps**2, Symptom.ACCUMULATION_COUNT),
     ]
+
+
+def has_own_way_to_optimizer(adapter: OptimizerAdapter) -> bool:
+    """Code of the script's around the reduction or DeepSpeed's step may change the gradients."""
+    has_wrapper = adapter.wrapper is not adapter.inner
+    return has_own(adapter.engine.raw, "allreduce_gradients") or (has_wrapper and has_own(adapter.wrapper, "step"))
 
 
 def is_quantised(engine: Engine) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ def kind_of(node: Node) -> str:
 def terms(loss: Tensor, may_sync: bool = False) -> Iterator[tuple[Node, float]]:
     """Each node on which the loss depends linearly, with its factor in the loss.
 
-    A factor that lies on the device ends a path, unless `may_sync` allows waiting for it.
+    A factor that lies on the device counts as NaN, unless `may_sync` allows waiting for it.
     """
     waiting: deque[tuple[Node | None, float]] = deque([(getattr(loss, "grad_fn", None), 1.0)])
     for _ in range(_MOST_NODES):
@@ -35,15 +36,18 @@ def terms(loss: Tensor, may_sync: bool = False) -> Iterator[tuple[Node, float]]:
         node, factor = waiting.popleft()
         if node is not None:
             yield node, factor
-            if (own := _factor_of(node, may_sync)) is not None:
+            if (own := factor_of(node, may_sync)) is not None:
                 waiting += [(following, factor * own) for following, _ in node.next_functions if following is not None]
 
 
-def _factor_of(node: Node, may_sync: bool) -> float | None:
+def factor_of(node: Node, may_sync: bool = False) -> float | None:
+    """What the node multiplies its operands by. None if it is not linear in them."""
     kind = kind_of(node)
     if kind in ("Div", "Mul"):
         constant = constant_of(node)
-        if constant is None or not (may_sync or constant.is_cpu) or not (value := float(constant)):
+        if constant is not None and not (may_sync or constant.is_cpu):
+            return math.nan
+        if constant is None or not (value := float(constant)):
             return None
         return 1 / value if kind == "Div" else value
     if kind == "Mean":

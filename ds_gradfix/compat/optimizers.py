@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,22 @@ def _library_of(function: Any) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    everywhere = vars(sys.modules["torch.optim.optimizer"])
+    return any(
+        vars(optimizer).get(f"_optimizer_step_{when}_hooks") or everywhere.get(f"_global_optimizer_{when}_hooks")
+        for when in ("pre", "post")
+    )
+
+
 def is_scripts_own(function: Any) -> bool:
-    """For a function or method of DeepSpeed's or torch's, as it is now. A wrapper counts as what it says it wraps."""
-    return _library_of(inspect.unwrap(function)) not in ("deepspeed", "torch")
+    """Whether a function or method of DeepSpeed's or torch's has been replaced or wrapped, by other code than ours."""
+    while _library_of(function) in ("deepspeed", "torch", "ds_gradfix"):
+        if (function := getattr(function, "__wrapped__", None)) is None:
+            return False
+    return True
+
+
+def has_own(owner: Any, *methods: str) -> bool:
+    """Whether the script has its own version of any of these. The owner need not have them all."""
+    return any(is_scripts_own(getattr(owner, name)) for name in methods if hasattr(type(owner), name))

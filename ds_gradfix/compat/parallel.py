@@ -128,6 +128,10 @@ def replica_group(engine: Engine, param: Any) -> Any:
     return data_parallel_group(engine)
 
 
+def is_first_copy(engine: Engine, param: Any) -> bool:
+    return bool(dist.get_rank(replica_group(engine, param)) == 0)
+
+
 def is_partitioned_past_replicas(engine: Engine, param: Any) -> bool:
     """zero.Init knows nothing of AutoTP, and spreads a parameter over the tensor-parallel ranks too."""
     return hasattr(param, "ds_process_group") and dist.get_world_size(param.ds_process_group) > data_parallel_size(

@@ -81,13 +81,18 @@ class PlainAdapter(OptimizerAdapter):
 
     def _is_final_only_in_optimizer(self) -> bool:
         """Without the engine's clipping, a bad value stays where it is, and the script may yet take it out."""
-        step_is_hooked = getattr(type(self.inner).step, "hooked", False) and "_optimizer_step_pre_hooks" in vars(
-            self.inner
-        )
-        return self.has_rules and step_is_hooked and not (self._engine_clips or self.grad_scaler)
+        inner = self.inner
+        is_hooked = getattr(getattr(type(inner), "step", None), "hooked", False)
+        takes_hooks = is_hooked and "_optimizer_step_pre_hooks" in vars(inner)
+        return self.has_rules and takes_hooks and not (self._engine_clips or self.grad_scaler)
 
     def optimized_parameters(self) -> list[Any]:
         return self.masters()
+
+    def group_given_by_script(self, param: Any, group_count: int) -> int | None:
+        """Nothing rearranges these groups but the script itself."""
+        groups = self.inner.param_groups if len(self.inner.param_groups) == group_count else []
+        return next((index for index, group in enumerate(groups) if id(param) in map(id, group["params"])), None)
 
     def received_gradients(self) -> list[Gradient]:
         return self._final_gradients()

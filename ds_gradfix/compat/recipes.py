@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from typing import Any, Union
 
 from .adapter import OptimizerAdapter
 from .lazy import torch
-from .optimizers import stepping_class
+from .optimizers import has_step_hooks, stepping_class
 
 
 @dataclass(frozen=True)
@@ -52,12 +51,7 @@ def recipe_of(inner: Any, group: dict[str, Any]) -> Recipe | None:
 
 def is_predictable(inner: Any, master: Any) -> bool:
     """Not where a hook of the script's or a GradScaler has a hand in the step, or where it rounds coarsely."""
-    everywhere = vars(sys.modules["torch.optim.optimizer"])
-    hooked = any(
-        vars(inner).get(f"_optimizer_step_{when}_hooks") or everywhere.get(f"_global_optimizer_{when}_hooks")
-        for when in ("pre", "post")
-    )
-    return master.dtype == torch.float32 and not hooked and getattr(inner, "grad_scale", None) is None
+    return master.dtype == torch.float32 and not has_step_hooks(inner) and getattr(inner, "grad_scale", None) is None
 
 
 def steps_counted(inner: Any, group: dict[str, Any], master: Any) -> int:

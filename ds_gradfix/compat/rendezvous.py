@@ -31,12 +31,12 @@ def default_store() -> Any:
 
 
 @contextmanager
-def among(ranks: int) -> Iterator[Callable[[str], bool]]:
+def among(ranks: int, request: str) -> Iterator[Callable[[str], bool]]:
     """Around the call. At its end, the function that this yields says whether all have finished with that subject."""
     if ranks == 1 or ranks != torch.distributed.get_world_size() or default_store() is None:
         yield lambda subject: ranks == 1
         return
-    this_round = _Round()
+    this_round = _Round(request)
     try:
         yield this_round.finish
     finally:
@@ -44,20 +44,22 @@ def among(ranks: int) -> Iterator[Callable[[str], bool]]:
 
 
 class _Round:
-    def __init__(self) -> None:
+    def __init__(self, request: str) -> None:
         self._store, self._ranks = default_store(), torch.distributed.get_world_size()
         self._number = _first_undecided(self._store)
+        self._begun = f"begun {_digest(request)}"
         self._count("begun")
+        self._count(self._begun)
 
     def finish(self, subject: str) -> bool:
         """Every rank in the round gets the same answer."""
-        if self._count(hashlib.sha256(ascii(subject).encode()).hexdigest()) == self._ranks:
+        if self._count(_digest(subject)) == self._ranks:
             self._decide(_TOGETHER)
         if self._count("finished") == self._ranks:
             self._decide(_APART)
         is_usual = _decision(self._store, self._number - 1) != _APART
         self._wait(PATIENCE_SECONDS if is_usual else _BRIEF_SECONDS)
-        if self._count("begun", 0) == self._ranks:
+        if self._count(self._begun, 0) == self._ranks:
             self._wait(_LONGEST_SECONDS)
         return self._decide(_APART) == _TOGETHER
 
@@ -80,6 +82,10 @@ def abandon_round_of_earlier_job() -> None:
     """A restarted job may get the same store, with the counts of ranks that died in a round."""
     if (store := default_store()) is not None and store.add(_key(number := _first_undecided(store), "begun"), 0):
         _decision(store, number, _ABANDONED)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()
 
 
 def _key(number: int, name: str) -> str:

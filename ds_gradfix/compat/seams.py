@@ -195,5 +195,12 @@ PLAIN_CLIP: Seam[calls.Clip, PlainAdapter] = Seam(calls.Clip, ENGINE.function("c
 # The user's own optimizer. It is wrapped on the instance, during a step.
 INNER_STEP: Seam[calls.InnerStep, OptimizerAdapter] = Seam(calls.InnerStep)
 ZERO_GRAD: Seam[calls.ZeroGrad, OptimizerAdapter] = Seam(calls.ZeroGrad, *_each((ENGINE, ZERO12, ZERO3), "zero_grad"))
+# torch's own, for the engine's model and the user's optimizer. Every other object passes through.
+TORCH_ZERO_GRAD: Seam[Call, OptimizerAdapter] = Seam(
+    Call,
+    Target("torch.nn.modules.module", "Module.zero_grad"),
+    Target("torch.optim.optimizer", "Optimizer.zero_grad"),
+    on_demand=True,
+)
 
 SEAMS: dict[str, Seam[Any, Any]] = {name: seam for name, seam in globals().items() if isinstance(seam, Seam)}

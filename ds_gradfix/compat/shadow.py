@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 _ABSENT = object()
 
@@ -28,3 +31,51 @@ class _Shadow:
                 self._own.pop(name, None)
             else:
                 self._own[name] = value
+
+
+class InstanceWrapper:
+    """Stands in for an instance's method while it is on. A method that the script assigns meanwhile stays."""
+
+    def __init__(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
+        self._own, self._name, self._wrapper = vars(target), name, wrapper
+        self._before: object = _ABSENT
+
+    def put_on(self) -> None:
+        self._before, self._own[self._name] = self._own.get(self._name, _ABSENT), self._wrapper
+
+    def take_off(self) -> bool:
+        """Returns whether it was on."""
+        was_on = self._own.get(self._name) is self._wrapper
+        if was_on and self._before is _ABSENT:
+            del self._own[self._name]
+        elif was_on:
+            self._own[self._name] = self._before
+        return was_on
+
+
+@contextmanager
+def around_method(target: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Inside, target.name(...) runs around(method, ...), outside of any subclass's version.
+
+    It stands on the class unless the instance has its own, so that copies of the instance and later patches work.
+    """
+    owner: Any = target if name in vars(target) else type(target)
+    before = vars(owner).get(name, _ABSENT)
+
+    def on_instance(*args: Any, **kwargs: Any) -> Any:
+        return around(before, *args, **kwargs)
+
+    def on_class(self: Any, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(super(owner, self), name) if before is _ABSENT else before.__get__(self, type(self))
+        return around(method, *args, **kwargs) if self is alive[0] else method(*args, **kwargs)
+
+    wrapper, alive = functools.wraps(getattr(owner, name))(on_instance if owner is target else on_class), [target]
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        alive[0] = None
+        if vars(owner).get(name) is wrapper and before is _ABSENT:
+            delattr(owner, name)
+        elif vars(owner).get(name) is wrapper:
+            setattr(owner, name, before)

@@ -26,11 +26,12 @@ def _save_together(save: Call, adapter: OptimizerAdapter) -> object:
 def _see_who_else_loads(load: Load, adapter: OptimizerAdapter) -> object:
     """One rank may load alone, the ranks may take turns, and each may load another checkpoint or fail."""
     engine, adapter.ranks_are_together = adapter.engine, False
-    with rendezvous.among(parallel.rank_count(engine)) as all_have:
+    request = f"{load.folder} {load.tag} {load.with_optimizer} {load.module_only} {load.own_loader is None}"
+    with rendezvous.among(parallel.rank_count(engine), request) as all_have:
         result = load.proceed()
         folder = checkpoints.folder_of_load(load, result)
         # A load of nothing waits too, or a slower rank's would meet the next load of this one.
-        are_alike = all_have(f"{folder} {engine.steps_taken} {checkpoints.is_whole(load, engine)}")
+        are_alike = all_have(f"{folder} {engine.steps_taken} {request}")
     if are_alike and folder is not None:
         adapter.ranks_are_together, adapter.shared_steps = True, engine.steps_taken
     return result

@@ -17,6 +17,7 @@ from .call import Call
 from .calls import ScaleUpdate, Scan
 from .engine import Engine
 from .lazy import accelerator, torch
+from .optimizers import has_own
 from .seams import Hooks
 from .shadow import shadowed
 from .tensors import as_floats, sum_of_squares
@@ -111,6 +112,11 @@ class ZeroAdapter(OptimizerAdapter):
         """
         sizes = map(full_size, self.parameters())
         return not self.offloads and (self.engine.is_pipeline or max(sizes, default=0) > _LARGE_TENSOR)
+
+    @property
+    def has_own_scan(self) -> bool:
+        """The script may have reasons of its own to skip a step."""
+        return has_own(self.wrapper, "has_overflow_partitioned_grads_serial", "has_overflow_serial", "_has_inf_or_nan")
 
     def scan_in_chunks(self) -> bool:
         squares = sum_of_squares([gradient for _, gradient in self.reduced_gradients()])

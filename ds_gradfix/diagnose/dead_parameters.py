@@ -12,7 +12,7 @@ from ..compat import parallel, seams
 from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.call import Call
 from ..compat.lazy import torch
-from ..compat.optimizers import has_librarys_step
+from ..compat.optimizers import has_librarys_step, has_step_hooks
 from ..compat.seams import Hooks
 from ..compat.tensors import any_nonzero, as_floats, checksum
 from ..facts import Run
@@ -195,7 +195,8 @@ class DeadParameters(ProbingWatcher):
         names = [self._suspects.pop(param) for param in stuck]
         # A schedule may hold one group back while the others learn, and a script's own optimizer may step seldom.
         is_held_back = self._some_have_moved and (rate == 0 or self._is_scheduled())
-        if is_held_back if rate < _TELLING_RATE else not has_librarys_step(self.adapter.inner):
+        is_scripts = has_step_hooks(self.adapter.inner) or not has_librarys_step(self.adapter.inner)
+        if is_held_back if rate < _TELLING_RATE else is_scripts:
             return
         self.warn_for_stage(f"Trainable, but no movement in {self._steps} steps: {grouped(names)}. {why}")
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..compat import parallel
 from ..compat.adapter import OptimizerAdapter, full_size
 from ..compat.lazy import torch
-from ..compat.tensors import any_nonzero, as_floats
+from ..compat.tensors import any_nonzero, as_floats, checksum
 from ..step import Listener, Phase
 from .naming import grouped
 from .watcher import Watcher
@@ -26,12 +26,15 @@ class Outsiders(Watcher):
         self._names = {param: name for param, name in self.names().items() if speaks and param not in held}
         self._frozen_at_first = {param for param in self._names if not param.requires_grad}
         self._steps_left = {param: _STEPS_WATCHED for param in self._names if full_size(param)}
+        self._checksums: dict[Any, int | None] = {}  # of those that had a gradient in the previous step
 
     def listeners(self) -> Mapping[Phase, Listener]:
         return {Phase.GRADIENTS_FINAL: lambda step: self.attempt(self._look)}
 
     def _look(self) -> None:
         """At any step, since unfreezing is often part of a schedule."""
+        if self._checksums:
+            self._report_unmoved()
         trainable = [param for param in self._steps_left if param.requires_grad]
         if not trainable:
             return
@@ -40,9 +43,18 @@ class Outsiders(Watcher):
             self._steps_left[param] -= 1
             if has_gradient or not self._steps_left[param]:
                 del self._steps_left[param]
-        if any(flags):
+        self._checksums = {param: self._checksum(param) for param, flag in zip(trainable, flags) if flag}
+
+    def _checksum(self, param: Any) -> int | None:
+        weight = self.adapter.own_weight(param)[0]
+        return None if weight is None or not weight.numel() else int(checksum(weight))
+
+    def _report_unmoved(self) -> None:
+        """A script may update a parameter by hand."""
+        before, self._checksums = self._checksums, {}
+        if unmoved := [param for param in before if self._checksum(param) == before[param]]:
             stepped = _stepped_by_any_optimizer()
-            self._report([param for param, flag in zip(trainable, flags) if flag and id(param) not in stepped])
+            self._report([param for param in unmoved if id(param) not in stepped])
 
     def _report(self, params: list[Any]) -> None:
         if late := [self._names[param] for param in params if param in self._frozen_at_first]:

@@ -14,7 +14,7 @@ from typing import Any
 from ..compat import seams
 from ..compat.driver import LABEL_COUNT, TRAINER_MODULE, Counts, Driver, preparing
 from ..compat.lazy import torch
-from ..compat.shadow import shadowed
+from ..compat.shadow import around_method
 from .integration import Function, Host, Integration
 
 _KEY = "gradient_accumulation_steps"
@@ -124,25 +124,17 @@ def integrate_trainer(module: Any, host: Host) -> None:
         adapter = host.adapter_of(engine_of(getattr(trainer, "accelerator", None))) if host.on else None
         return adapter.driver if adapter and adapter.driver and adapter.driver.trainer is trainer else None
 
-    def announcing(trainer: Any, original: Function) -> Function:
-        @functools.wraps(original)
-        def training_step(*args: Any, **kwargs: Any) -> Any:
-            if driver := driver_of(trainer):
-                driver.label_count = args[2] if len(args) > 2 else kwargs.get(LABEL_COUNT)
-                driver.label_count_tensor = None
-                host.reach(seams.MICRO_BATCH, engine_of(trainer.accelerator))
-            return original(*args, **kwargs)
+    def announce(trainer: Any, training_step: Function, *args: Any, **kwargs: Any) -> Any:
+        if driver := driver_of(trainer):
+            driver.label_count = args[2] if len(args) > 2 else kwargs.get(LABEL_COUNT)
+            driver.label_count_tensor = None
+            host.reach(seams.MICRO_BATCH, engine_of(trainer.accelerator))
+        return training_step(*args, **kwargs)
 
-        return training_step
-
-    def noting_loss(original: Function) -> Function:
-        @functools.wraps(original)
-        def compute_loss(*args: Any, **kwargs: Any) -> Any:
-            loss = original(*args, **kwargs)
-            Driver.note_computed_loss(loss, sys._getframe(1).f_globals.get("__name__") == TRAINER_MODULE)
-            return loss
-
-        return compute_loss
+    def note_loss(compute_loss: Function, *args: Any, **kwargs: Any) -> Any:
+        loss = compute_loss(*args, **kwargs)
+        Driver.note_computed_loss(loss, sys._getframe(2).f_globals.get("__name__") == TRAINER_MODULE)
+        return loss
 
     def hand_on_label_count(original: Function) -> Function:
         @functools.wraps(original)
@@ -159,9 +151,11 @@ def integrate_trainer(module: Any, host: Host) -> None:
             try:
                 if not (host.on and getattr(trainer, "is_deepspeed_enabled", False)):
                     return original(trainer, *args, **kwargs)
-                # On the instance, since a subclass's training_step need not call Trainer's.
-                step, loss = announcing(trainer, trainer.training_step), noting_loss(trainer.compute_loss)
-                with shadowed(trainer, training_step=step, compute_loss=loss):
+                # A subclass's methods need not call Trainer's.
+                with (
+                    around_method(trainer, "training_step", functools.partial(announce, trainer)),
+                    around_method(trainer, "compute_loss", note_loss),
+                ):
                     result = original(trainer, *args, **kwargs)
             finally:
                 _training.reset(token)

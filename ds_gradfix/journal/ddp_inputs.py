@@ -31,7 +31,7 @@ def _see_inputs(module: Module, args: Any, kwargs: Any) -> None:
     """A function of this file, so that the model still pickles."""
     is_eager = _compile_checks and not _compile_checks[0]()
     if is_eager and module.training and torch.is_grad_enabled() and module in _watching:
-        _watching[module].see((args, kwargs))
+        _watching[module].see(module, (args, kwargs))
 
 
 class Inputs:
@@ -46,7 +46,7 @@ class Inputs:
         self._schedule, self._shared_count = Schedule(every), 0
         self._print, self._has_forward = data.DataPrint(), False
         self._module: Callable[[], Module | None] = lambda: None
-        self._is_ddp = self._all_take_part = False
+        self._is_ddp = self._all_take_part = self._reduces = False
         self._handle: Any = None
         self._key = f"ds_gradfix/journal/{next(_numbers)}/{every}"
         _sign_in(self._key, 1)
@@ -59,9 +59,12 @@ class Inputs:
         _watching[module] = self
         self._renew(module)
 
-    def see(self, inputs: object) -> None:
-        self._has_forward = True
-        self._attempt(self._print.see, inputs)
+    def see(self, module: Any, inputs: object) -> None:
+        """A training forward decides whether DDP reduces. Any other forward changes its flags on one rank alone."""
+        self._reduces = not self._is_ddp or module.require_backward_grad_sync
+        if self._schedule.is_due:
+            self._has_forward = True
+            self._attempt(self._print.see, inputs)
 
     def end_step(self, number: int, device: Any) -> list[float] | None:
         """The step's numbers, if they are known."""
@@ -81,8 +84,7 @@ class Inputs:
         """Under no_sync() or join(), the ranks may take different numbers of steps."""
         if not self._is_ddp:
             return self._ranks == 1
-        reduces = module.require_backward_grad_sync and module.require_forward_param_sync
-        return self._all_take_part and reduces and not module._join_config.enable
+        return self._all_take_part and self._reduces and not module._join_config.enable
 
     def _summed(self, ddp: Any, table: Tensor | None, number: int, device: Any) -> Tensor | None:
         """The message also counts the ranks that have failed, and brings the first rank's step."""
@@ -100,6 +102,9 @@ class Inputs:
 
     def _renew(self, module: Module) -> None:
         self._print, self._has_forward = data.DataPrint(), False
+        self._reduces = False
         self.remove_hook()
-        if self._schedule.is_due and not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+        if (self._schedule.is_due or self._is_ddp) and not isinstance(
+            module, torch.jit.ScriptModule
+        ):  # which takes no hooks
             self._handle = module.register_forward_pre_hook(_see_inputs, with_kwargs=True)

@@ -27,7 +27,8 @@ def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> obje
     """Some versions of Trainer count in an int, which has no identity in the graph."""
     if (driver := adapter.driver) is not None and driver.label_count is not None:
         count = driver.label_count
-        driver.label_count_tensor = count if torch.is_tensor(count) else torch.tensor(count, device="cpu")
+        tensor: Tensor = count if torch.is_tensor(count) else torch.tensor(count, dtype=torch.float32, device="cpu")
+        driver.label_count_tensor, driver.label_count_version = tensor, tensor._version
     return micro_batch.proceed()
 
 
@@ -41,15 +42,18 @@ def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object
     driver, loss = adapter.driver, backward.loss
     if backward.divides and driver is not None and driver.averages_loss and getattr(loss, "grad_fn", None) is not None:
         is_averaged = _is_divided_by_labels(loss, driver) or _is_divided_by_trainer(loss, driver)
-        backward.divides = not is_averaged
-        backward.acted(is_averaged)
+        if is_averaged and not _may_be_made_up_for(loss, driver):
+            backward.divides = False
+            backward.acted()
     return backward.proceed()
 
 
 def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
-    """Any factor but Trainer's own may be the script's way to make up for DeepSpeed's division."""
+    """And by nothing else, since a weight on that term may have a remedy of the script's folded into it."""
     count = driver.label_count_tensor
-    return count is not None and any(
+    if count is None or count._version != driver.label_count_version:
+        return False
+    return any(
         factor in (1, driver.ranks_in_label_count) and _divides_by(node, count)
         for node, factor in loss_graph.terms(loss)
     )
@@ -62,10 +66,14 @@ def _divides_by(node: Node, count: Tensor) -> bool:
 
 
 def _is_divided_by_trainer(loss: Tensor, driver: Driver) -> bool:
-    """It divides a micro-batch's mean. A compute_loss that ends in a multiplication may be undoing just that."""
-    if loss_graph.kind_of(loss.grad_fn) != "Div" or not driver.is_made_by_trainer(loss.grad_fn):
-        return False
-    return not any(math.isclose(factor, 1) for _, factor in list(loss_graph.terms(loss))[2:3])
+    return loss_graph.kind_of(loss.grad_fn) == "Div" and driver.is_made_by_trainer(loss.grad_fn)
+
+
+def _may_be_made_up_for(loss: Tensor, driver: Driver) -> bool:
+    """Any factor above 1 but Trainer's own may be the script's way to undo DeepSpeed's division."""
+    factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node, _ in loss_graph.terms(loss))
+    large = [each for kind, each in factors if each is not None and (each > 1 or (kind == "Mul" and math.isnan(each)))]
+    return large not in ([], [driver.ranks_in_label_count])
 
 
 def _accumulates(run: Run, own_step: bool = False) -> bool:

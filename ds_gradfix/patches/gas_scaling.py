@@ -23,6 +23,8 @@ def divide_once(backward: Backward, adapter: OptimizerAdapter) -> object:
     engine = adapter.engine
     if engine.compiles_reduction:
         return backward.proceed()
+    if backward.is_wrapped and backward.divides and engine.reduces_this_backward:
+        return backward.proceed()  # The wrapper may add to the loss, and every release divides such a call.
     steps, override = engine.accumulation_steps, engine.division_override
     if backward.divides if override is None else override:
         backward.loss = (backward.loss.float() if engine.widens_loss else backward.loss) / steps

@@ -11,6 +11,7 @@ from ..compat.bf16 import Bf16Adapter
 from ..compat.buffers import BufferCopies
 from ..compat.call import Call
 from ..compat.calls import Load, Scan
+from ..compat.lazy import torch
 from ..compat.zero import ZeroAdapter
 from ..compat.zero12 import Zero12Adapter
 from ..facts import Harm, Job, Symptom
@@ -28,8 +29,17 @@ def copy_buffers(built: Call, adapter: OptimizerAdapter) -> object:
 def copy_loaded_buffers(load: Load, adapter: OptimizerAdapter) -> object:
     result = load.proceed()
     if load.found_checkpoint(result):
-        load.memory(BufferCopies).take(adapter.engine.model)
+        load.memory(BufferCopies).renew()
     return result
+
+
+def copy_before_first_forward(forward: Call, adapter: OptimizerAdapter) -> object:
+    """What the script has written since the last step is no trace of this one."""
+    buffers = forward.memory(BufferCopies)
+    if not buffers.has_seen_forward and torch.is_grad_enabled():
+        buffers.has_seen_forward = True
+        buffers.renew()
+    return forward.proceed()
 
 
 def leave_nothing_behind(step: Call, adapter: OptimizerAdapter) -> object:
@@ -38,12 +48,14 @@ def leave_nothing_behind(step: Call, adapter: OptimizerAdapter) -> object:
     if adapter.step.skipped:
         buffers.put_back(only_if_spoiled=adapter.step.norm_is_bad)
         step.acted()
-    buffers.renew()
+    if not buffers.has_seen_forward:  # The script calls the model past the engine.
+        buffers.renew()
+    buffers.has_seen_forward = False
     return result
 
 
 def scan_only_if_needed(scan: Scan, adapter: ZeroAdapter) -> object:
-    if adapter.step.under_way and adapter.norm_sees_every_gradient:
+    if adapter.step.under_way and adapter.norm_sees_every_gradient and not (scan.is_wrapped or adapter.has_own_scan):
         adapter.pass_overflow_flag_to_norm()
         return adapter.norm_takes_much_memory and adapter.scan_in_chunks()
     # With False, stage 1 of some releases keeps each rank's answer to itself, and the job hangs.
@@ -81,6 +93,7 @@ PATCH = Patch(
             [
                 seams.BUILT.on(copy_buffers),
                 seams.LOAD_CHECKPOINT.on(copy_loaded_buffers),
+                seams.FORWARD.on(copy_before_first_forward),
                 seams.MODEL_STEP.on(leave_nothing_behind),
                 seams.OPTIMIZER_STEP.on(let_go_of_bad_gradient, only=Zero12Adapter),
                 seams.OVERFLOW_SCAN.on(scan_only_if_needed),

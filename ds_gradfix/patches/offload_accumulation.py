@@ -79,6 +79,7 @@ PATCH = Patch(
                 seams.OPTIMIZER_STEP.on(publish_the_rest, only=Zero12Adapter),
                 seams.REDUCE_EPILOGUE.on(survive_epilogue),
                 seams.ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
+                seams.TORCH_ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
             ],
         ),
     ),

@@ -17,6 +17,8 @@ RELEASES_THAT_CLIP = (">=0.12.3,!=0.13.2",)
 
 
 def clip_by_whole_norm(clip: Clip, adapter: PlainAdapter) -> object:
+    if adapter.has_own_clipping:
+        return clip.proceed()
     norm = adapter.clip_by_whole_norm()
     clip.acted(adapter.step.clip_factor(norm) < 1)
     return torch.full((), norm, device=accelerator().current_device_name())  # Newer releases report this tensor.

@@ -63,6 +63,7 @@ PATCH = Patch(
                 seams.CUT_PARTITION.on(note_sum),
                 seams.OPTIMIZER_STEP.on(forget_sums, only=Zero12Adapter),
                 seams.ZERO_GRAD.on(forget_sums, only=Zero12Adapter),
+                seams.TORCH_ZERO_GRAD.on(forget_sums, only=Zero12Adapter),
             ],
         ),
     ),

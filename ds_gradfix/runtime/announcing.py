@@ -47,14 +47,12 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
     return result
 
 
-def warn_of_bypass(state: EngineState) -> None:
+def warn_of_bypass(state: EngineState, cause: str, remedy: str) -> None:
     if not state.is_bypassed:
         state.is_bypassed = True
-        text = (
-            f"The script has replaced DeepSpeed's optimizer with a {type(state.optimizer).__name__}, so its steps "
-            "are neither repaired nor checked. Pass that optimizer to deepspeed.initialize() instead."
+        messages.warn_or_raise(
+            f"{cause}, so its steps are neither repaired nor checked. {remedy}", state.settings.strict
         )
-        messages.warn_or_raise(text, state.settings.strict)
 
 
 def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> None:

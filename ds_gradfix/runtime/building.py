@@ -47,7 +47,7 @@ class Builder:
                 seams.MAKE_SCHEDULER: self._before_scheduler,
                 seams.OPTIMIZER_INIT: self._around_optimizer_init,
                 seams.FORWARD: self._around_forward,
-                seams.BACKWARD: self._around_backward,
+                **dict.fromkeys((seams.BACKWARD, seams.SAVE_CHECKPOINT, seams.LOAD_CHECKPOINT), self._following_facts),
                 seams.MODEL_STEP: self._around_model_step,
             },
         )
@@ -190,6 +190,10 @@ class Builder:
         if state is not None and vars(raw).get("optimizer") is not state.optimizer:
             self._follow_assignment(Engine(raw), state)
             state = state_of(raw)
+        if state and state.adapter and state.adapter.history.last is None and state.adapter.engine.steps_past_us:
+            announcing.warn_of_bypass(
+                state, "The script has replaced the engine's _take_model_step", "Call the original from it."
+            )
         self.follow_facts(state)
         return state
 
@@ -204,13 +208,13 @@ class Builder:
         self.installer.wrap(state.chains)
         announcing.warn_of_unrepaired(state, earlier)
 
-    def _around_backward(self, original: Function, dispatch: Function) -> Function:
+    def _following_facts(self, original: Function, dispatch: Function) -> Function:
         @functools.wraps(original)
-        def backward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             self._follow(raw)
             return dispatch(raw, *args, **kwargs)
 
-        return backward
+        return method
 
     def _around_forward(self, original: Function, dispatch: Function) -> Function:
         """A script may compile the whole engine, and the compiler must then see stock's forward alone."""
@@ -239,7 +243,8 @@ class Builder:
                 return dispatch(raw, *args, **kwargs)
             last, result = state.adapter.history.last, dispatch(raw, *args, **kwargs)
             if state.adapter.history.last is last:
-                announcing.warn_of_bypass(state)
+                what = f"The script has replaced DeepSpeed's optimizer with a {type(state.optimizer).__name__}"
+                announcing.warn_of_bypass(state, what, "Pass that optimizer to deepspeed.initialize() instead.")
             return result
 
         return step

@@ -15,7 +15,7 @@ from ..compat import seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call, run_chain
 from ..compat.seams import Seam
-from ..compat.shadow import shadowed
+from ..compat.shadow import InstanceWrapper
 from .replacements import Replacements
 from .state import KEY, EngineState, state_of
 
@@ -67,15 +67,22 @@ def _proceed_with_inner_steps(step: Call, state: EngineState, optimizers: list[A
     if not optimizers:
         return step.proceed()
     inner, *others = optimizers
-    with shadowed(inner, step=_inner_step_dispatcher(state, inner.step)):
-        return _proceed_with_inner_steps(step, state, others)
-
-
-def _inner_step_dispatcher(state: EngineState, original: Function) -> Function:
     seam = seams.INNER_STEP
 
-    @functools.wraps(original)
+    @functools.wraps(inner.step)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        return run_chain(seam.call, state.chains.get(seam, ()), state.adapter, original, args, kwargs)
+        """The optimizer's own code finds itself as it is on stock: it may call or replace its step."""
+        was_on = wrapper.take_off()
+        try:
+            method = inner.step if was_on else dispatch.__wrapped__
+            return run_chain(seam.call, state.chains.get(seam, ()), state.adapter, method, args, kwargs)
+        finally:
+            if was_on:
+                wrapper.put_on()
 
-    return dispatch
+    wrapper = InstanceWrapper(inner, "step", dispatch)
+    wrapper.put_on()
+    try:
+        return _proceed_with_inner_steps(step, state, others)
+    finally:
+        wrapper.take_off()

@@ -19,6 +19,7 @@ from ..journal.fingerprinter import Fingerprinter
 from ..journal.keeper import Keeper
 from ..layers.norms import LayerWatcher
 from ..layers.spikes import Spikes
+from ..patches import PATCH_NAMES
 from ..patches.patch import Patch, hooks_of
 from ..plan import State, jobs_disabled, plan
 from ..step import Listener, Phase
@@ -84,9 +85,13 @@ def link(state: EngineState) -> None:
     if not adapter.engine.exists:  # its watchers may be detached after it has gone
         return
     state.chains = _chains_of(state, _outermost_first(state, adapter, run))
+    if not any(context.owner in PATCH_NAMES for _, context in state.chains.get(seams.TORCH_ZERO_GRAD, ())):
+        state.chains.pop(seams.TORCH_ZERO_GRAD, None)  # torch is wrapped only where a repair needs it.
     adapter.muon_in_step = seams.MUON_UPDATE in state.chains
-    for router in adapter.engine.routers:
-        vars(router)[KEY] = state
+    engine = adapter.engine
+    cleared = (engine.model, engine.user_optimizer) if seams.TORCH_ZERO_GRAD in state.chains else ()
+    for owner in (*engine.routers, *cleared):
+        vars(owner)[KEY] = state
 
 
 def _chains_of(state: EngineState, hooks_by_owner: Iterable[tuple[str, Hooks]]) -> dict[Seam[Any, Any], Chain]:

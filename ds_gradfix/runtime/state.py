@@ -25,7 +25,7 @@ class EngineState:
         self.replacements = replacements  # the dispatchers that serve this engine
         self.adapter: OptimizerAdapter | None = None
         self.optimizer: Any = None  # the engine's, when it was last looked at
-        self.is_bypassed = False  # A step has gone past the optimizer that the adapter knows.
+        self.is_bypassed = False  # A step has gone past our hooks.
         self.run: Run | None = None
         self.decisions: list[Decision] = uniform_plan(State.NOT_FOR_CONFIG, "this engine has no optimizer")
         self.watchers: list[Watcher] = []
