@@ -11,7 +11,7 @@ from ds_gradfix.patches import double_division
 from ds_gradfix.runtime.status import installed_stack
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
-from ds_gradfix.verify.harness.plugin import AUDITED, OBSERVED
+from ds_gradfix.verify.harness.plugin import AUDITED
 
 STEPS = LABELS = 4  # They are equal, as with one label in each micro-batch.
 
@@ -122,9 +122,8 @@ def ending(job, plugin):
 @pytest.mark.any_stack
 @pytest.mark.parametrize("job", UNKNOWN.values(), ids=UNKNOWN)
 def test_a_constant_that_equals_the_count_is_left_alone_and_not_accused(job):
-    without, patched = ending(job, {"disable": ["double-division"]}), ending(job, AUDITED)
-    assert (patched.digest, patched.warnings) == (without.digest, [])
-    assert not any("double-division" in text for text in ending(job, OBSERVED).warnings)
+    without, patched = ending(job, {**AUDITED, "disable": ["double-division"]}), ending(job, AUDITED)
+    assert (patched.digest, patched.warnings, without.warnings) == (without.digest, [], [])
 
 
 @pytest.mark.any_stack

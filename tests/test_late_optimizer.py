@@ -23,6 +23,8 @@ def configure(engine):
 
 
 def assign(engine):
+    if hasattr(engine, "_configure_compression_scheduler"):  # Older releases need these for a step.
+        engine.quantizer, engine.compression_scheduler = None, engine._configure_compression_scheduler()
     engine.optimizer = sgd(engine.module.parameters())
 
 

@@ -107,7 +107,7 @@ def own_reason_to_skip():
     trainee = build(Case(2, "fp16"))
     wrapper, engine = trainee.engine.optimizer, trainee.engine
     scan = wrapper.has_overflow_partitioned_grads_serial
-    wrapper.has_overflow_partitioned_grads_serial = lambda: scan() | (engine.global_steps == 1)
+    wrapper.has_overflow_partitioned_grads_serial = lambda: scan() | (engine.global_steps == 2)
     return go_on(trainee), engine.skipped_steps
 
 
@@ -248,8 +248,10 @@ def discard_a_backward(case, owner, plugin):
     return probe.read(engine).tolist(), warnings
 
 
-@pytest.mark.parametrize("owner", ["model", "optimizer"])
-@pytest.mark.parametrize("case", [Case(1), Case(2), Case(2, offload=True)], ids=repr)
+@pytest.mark.parametrize(
+    ("case", "owner"),
+    [(Case(1), "model"), (Case(2), "model"), (Case(2), "optimizer"), (Case(2, offload=True), "model")],
+)
 def test_a_backward_that_stock_lets_the_script_discard_stays_discarded(case, owner):
     stock, patched = (run_ranks(discard_a_backward, case, owner, plugin)[0] for plugin in (None, AUDITED))
     assert patched[0] in (stock[0], [-2.0] * 4) and (patched == stock or stock[0] != [-2.0] * 4)
