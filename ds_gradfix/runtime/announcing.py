@@ -61,5 +61,6 @@ def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> 
     known = {each.patch.name for each in earlier if each.state is State.UNSUPPORTED}
     for each in state.decisions:
         if each.state is State.UNSUPPORTED and each.patch.name not in known:
-            text = f"This config trains wrongly on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
+            trains = "trains" if is_tested(state.run.release) else "may train"
+            text = f"This config {trains} wrongly on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
             messages.warn_or_raise(state.adapter.engine.signed(text), state.settings.strict)
