@@ -10,9 +10,9 @@ from maintenance.matrix import read_results
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_release, installed_stack
-from ds_gradfix.verify.harness.outcome import LOUD
+from ds_gradfix.verify.harness.outcome import LOUD, Outcome, failed_outcome
 from ds_gradfix.verify.harness.plugin import captured_messages
-from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
@@ -38,6 +38,14 @@ def recorded_crashes():
 def on_ranks(work, *args, ranks=2, seconds=60):
     """Rank 0's result. The ranks are fresh processes, so whatever `work` patches is gone afterwards."""
     return run_ranks(work, *args, ranks=ranks, seconds=seconds)[0]
+
+
+def outcome_of(run, *args):
+    try:
+        run(*args)
+    except RanksFailed as failure:
+        return failed_outcome(failure)
+    return Outcome()
 
 
 def build(case, **options):

@@ -3,15 +3,13 @@
 from dataclasses import replace
 
 import pytest
-from helpers import build, on_ranks
+from helpers import build, on_ranks, outcome_of
 
 import ds_gradfix
 from ds_gradfix.compat.lazy import torch
 from ds_gradfix.facts import within
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.harness.outcome import Outcome, failed_outcome
 from ds_gradfix.verify.harness.plugin import captured_messages
-from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
 
@@ -49,14 +47,6 @@ def stock_loss_after(case, one_step):
         return float(loss())
 
     return on_ranks(work, ranks=case.ranks)
-
-
-def outcome_of(run, *args):
-    try:
-        run(*args)
-    except RanksFailed as failure:
-        return failed_outcome(failure)
-    return Outcome()
 
 
 def without_padding(case):

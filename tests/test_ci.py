@@ -87,7 +87,7 @@ def test_folders_and_addresses_make_no_other_error():
 
 
 def test_either_rank_may_fail_first():
-    reports = {rank: crash_of(raises, KeyError(key)).traceback.partition("\n")[2] for rank, key in enumerate("ab")}
+    reports = [f"Traceback (most recent call last):\nKeyError: {key}" for key in "ab"]
     one, other = (failed_outcome(RanksFailed({rank: reports[rank] for rank in order})) for order in ((0, 1), (1, 0)))
     assert str(one) != str(other) and fails_as_stock(one, other)
 

@@ -44,12 +44,10 @@ def is_fixed_here(scenario, release):
 @pytest.mark.parametrize(
     "scenario", [each for each in SCENARIOS if is_fixed_here(each, installed_release())], ids=lambda each: each.id
 )
-def test_a_patch_leaves_a_release_right_that_has_the_fix(scenario):
+def test_a_patch_leaves_a_release_right_that_has_the_fix(scenario, assert_right):
     """An untested release gets the patches of its neighbours, whether it still has their defects or not."""
     outcome = scenario.run({"enable": [scenario.patch]})
-    assert outcome.problems == [] or outcome.problems == scenario.run({}).problems == scenario.run(None).problems, (
-        outcome.traceback
-    )
+    assert_right(outcome, lambda: scenario.run(None), scenario.id in recorded_crashes())
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 import pytest
-from helpers import build, on_ranks
+from helpers import build, on_ranks, outcome_of
 from trainer_run import scale_gradient
 
 import ds_gradfix
@@ -42,12 +42,13 @@ def kinds_and_values(case, plugin):
 
 @pytest.mark.any_release
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_it_is_a_tensor_where_stocks_is_and_a_float_elsewhere(case, release):
-    if case.pipeline and not case.stage and release in ("0.18.3", "0.18.4"):
-        pytest.skip("stock cannot run such a pipeline")
-    stock, patched = (
-        run_ranks(kinds_and_values, case, plugin, ranks=case.ranks, reusable=True)[0] for plugin in (None, {})
-    )
+def test_it_is_a_tensor_where_stocks_is_and_a_float_elsewhere(case, release, assert_right):
+    def kinds(plugin):
+        return run_ranks(kinds_and_values, case, plugin, ranks=case.ranks, reusable=True)[0]
+
+    if case.pipeline and not case.stage and release in ("0.18.3", "0.18.4"):  # stock cannot run such a pipeline
+        assert_right(outcome_of(kinds, {}), lambda: outcome_of(kinds, None), is_listed=True)
+    stock, patched = kinds(None), kinds({})
     assert patched == stock
 
 
