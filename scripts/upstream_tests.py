@@ -60,7 +60,8 @@ def run_side(options: argparse.Namespace, areas: dict[Path, str], patched: bool)
     sys.path.append(str(options.tests.parent))  # the tests of transformers import each other from there
     results = results_file(options.project, options.tests, patched)
     session = Session(areas, results, options.sample, options.seconds, options.again)
-    with tempfile.TemporaryDirectory() as scratch:
+    # An error may name this folder. With this prefix, it still counts as the same error on both sides.
+    with tempfile.TemporaryDirectory(prefix="ds_gradfix_") as scratch:
         os.chdir(scratch)
         tempfile.tempdir = scratch  # a test that is killed leaves its files here
         is_deepspeed = options.project == "deepspeed"
