@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import io
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from .harness.cpu import prepare_cpu
-from .harness.outcome import LOUD, Outcome
+from .harness.outcome import Outcome, fails_as_stock
 from .harness.plugin import Plugin
 from .scenarios import Scenario
 
@@ -24,8 +23,7 @@ class Proof(NamedTuple):
     @property
     def could_not_run(self) -> bool:
         """Both stop in the same way, so the cause is DeepSpeed's or the machine's. That proves nothing."""
-        stock, patched = (re.sub(r"\d+", "", str(each)) for each in (self.stock, self.patched))
-        return self.patched.verdict in LOUD and stock == patched
+        return fails_as_stock(self.patched, self.stock)
 
     @property
     def failed(self) -> bool:
