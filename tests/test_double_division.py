@@ -30,6 +30,8 @@ LOSSES = {
     "made up for": (False, lambda terms, count: terms.sum() / count * STEPS),
     "made up for beforehand": (False, lambda terms, count: STEPS * terms.sum() / count),
     "made up for, and weighted": (False, lambda terms, count: (0.25 * (terms.sum() / count) + terms.mean()) * STEPS),
+    "masked": (True, lambda terms, count: (terms * (terms > 2)).sum() / count),
+    "made up for ahead of a mask": (False, lambda terms, count: (terms * STEPS * (terms > 2)).sum() / count),
     "by an equal number": (False, lambda terms, count: terms.sum() / LABELS),
     "by an equal tensor": (False, lambda terms, count: terms.sum() / count.clone()),
     "with a weighted term": (False, lambda terms, count: terms.mean() + 0.25 * terms.square().mean()),

@@ -173,6 +173,17 @@ def test_a_clip_limit_that_the_script_has_lowered_comes_back_unless_the_config_h
     assert all_warnings(work) == []
 
 
+def test_the_clip_limit_follows_the_config_although_the_script_saves_the_client_state_that_it_has_loaded():
+    def work():
+        for limit in (1.0, 0.01, 1.0):
+            engine = build(Case(stage=2, clip=limit)).engine
+            entries = engine.load_checkpoint(str(scratch_folder()))[1] or {}
+            assert engine.optimizer.clip_grad == limit
+            engine.save_checkpoint(str(scratch_folder()), client_state=entries)
+
+    assert all_warnings(work, ranks=1) == []
+
+
 @pytest.mark.parametrize(("saver", "configured"), [({}, 1.0), ({}, 0.5), (None, 0.5)])
 def test_the_clip_limit_of_a_config_that_is_given_by_its_path(saver, configured):
     def built(limit):

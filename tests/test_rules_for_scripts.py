@@ -328,7 +328,7 @@ def test_an_exception_from_a_signal_handler_reaches_the_script_from_every_hook_p
     assert on_ranks(work, ranks=1) >= 8
 
 
-BROAD = {"BaseException", "Exception", "OSError", "RuntimeError", "ValueError", "TimeoutError"}
+BROAD = {"BaseException", "Exception", "OSError", "RuntimeError", "ValueError", "TimeoutError", "UNREADABLE"}
 # The commands are no part of a script, and an import that is under way must not fail.
 OUTSIDE_A_RUN = (
     "cli/",

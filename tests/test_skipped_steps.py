@@ -56,6 +56,20 @@ def test_statistics_of_a_sound_batch_stay():
     assert on_ranks(train_statistics, 2, {}, range(4), None, 2)["1.num_batches_tracked"] == 4
 
 
+def test_a_spike_leaves_no_trace_in_the_buffers():
+    def work():
+        switch_plugin({"skip_spikes": 10})
+        (model := with_statistics()).register_buffer("grid", torch.zeros(3).expand(2, 3))
+        engine = probe.build(Case(2), model, torch.optim.SGD(model.parameters(), 1e-3))
+        with captured_messages():
+            for step in range(22):
+                engine.backward(engine(rows(step)).square().mean() * (1e4 if step == 21 else 1))
+                engine.step()
+        return engine.skipped_steps, int(model[1].num_batches_tracked)
+
+    assert on_ranks(work) == (1, 21)
+
+
 def test_the_copies_are_bounded():
     def work():
         model, copies = (

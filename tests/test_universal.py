@@ -135,3 +135,16 @@ def test_a_sequence_of_schedulers_follows_the_groups():
 
     saved = state_for([1.0, 0.5])
     assert regrouped_schedule(saved, [(saved, (1, 2)), (saved, (0, 2))]) == state_for([0.5, 1.0])
+
+
+def test_a_rate_that_numpy_has_computed_is_read_without_running_code(tmp_path):
+    def work():
+        import numpy
+
+        from ds_gradfix.compat.saved_files import Anything, read_untrusted
+
+        torch.save({"lr": numpy.float64(0.125), "eps": numpy.float32(0.5), "other": numpy.ones(2)}, tmp_path / "it.pt")
+        read = read_untrusted(tmp_path / "it.pt")
+        return read["lr"], read["eps"], isinstance(read["other"], Anything)
+
+    assert on_ranks(work, ranks=1) == (0.125, 0.5, True)

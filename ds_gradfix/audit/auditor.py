@@ -242,10 +242,9 @@ class Audit(Watcher):
         result = load.proceed()
         if (folder := checkpoints.folder_of_load(load, result)) is None:
             return result
-        if not checkpoints.config_changes_clipping(adapter.engine, result):
-            limit = adapter.clip_limit  # the script may have set it in mid-run
+        limits = resume.ClipLimits(limit, checkpoints.saved_config(result).get("gradient_clipping"))
         self._framework.forget()
-        verdict = self.meet(lambda: self._judge_load(load, folder, limit))
+        verdict = self.meet(lambda: self._judge_load(load, folder, limits))
         if verdict is not None:
             self._schedule.note_load()
         # A checkpoint may hold other weights than masters, such as an average. So only those that it has left count.
@@ -259,8 +258,8 @@ class Audit(Watcher):
             self._speak(AuditRecord(adapter.engine.steps_taken, None, [], (), not_judged), [])
         return result
 
-    def _judge_load(self, load: Load, folder: Path, limit: float) -> Verdict:
-        self._carried = [self._resume.judge(self.exchange, load, folder, limit, self._saved_names())]
+    def _judge_load(self, load: Load, folder: Path, limits: resume.ClipLimits) -> Verdict:
+        self._carried = [self._resume.judge(self.exchange, load, folder, limits, self._saved_names())]
         step = self.adapter.engine.steps_taken
         return self._agree(step, f"the resume at step {step}", self._carried)
 

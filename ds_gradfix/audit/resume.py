@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import messages
 from ..compat import checkpoints, engines
@@ -37,6 +37,11 @@ _CONSEQUENCES = {
 }
 
 
+class ClipLimits(NamedTuple):
+    before_load: float
+    in_saved_config: object  # None if the checkpoint does not say
+
+
 class ResumeLink:
     """Only the first rank touches the file, since the others may not see its disk."""
 
@@ -60,8 +65,8 @@ class ResumeLink:
         releases = {"ds_gradfix": __version__, "deepspeed": engines.running_release(), "torch": str(torch.__version__)}
         try:
             if messages.is_first_rank():
-                step = self.adapter.engine.steps_taken
-                saved = state_file.Saved(step, releases, state, left_out(self.adapter), save.settings.observe)
+                step, limit = self.adapter.engine.steps_taken, self.adapter.engine.configured_clip_limit
+                saved = state_file.Saved(step, releases, state, left_out(self.adapter), save.settings.observe, limit)
                 state_file.write(folder, saved)
         except OSError as error:
             reraise_if_scripts(error)
@@ -73,20 +78,18 @@ class ResumeLink:
                 )
 
     def judge(
-        self, exchange: Exchange, load: Load, folder: Path, limit_before: float, names: Mapping[Any, str]
+        self, exchange: Exchange, load: Load, folder: Path, limits: ClipLimits, names: Mapping[Any, str]
     ) -> Report:
         """The first rank's report is the one that counts."""
         report, adapter = Report([LINK]), self.adapter
         state = take_state(exchange, adapter, names)
-        if adapter.clip_limit not in (limit_before, adapter.engine.configured_clip_limit):
-            headline = f"the load has changed the clip limit from {limit_before:g} to {adapter.clip_limit:g}."
-            report.faults.append(Fault(LINK, Symptom.CLIP_LIMIT, [], headline, "The checkpoint overrules the config."))
         try:
             saved = state_file.read(folder) if messages.is_first_rank() else None
         except state_file.Unusable as problem:
             adapter.engine.warn(f"{problem}, so this resume is not audited. The checkpoint does not need that file.")
             report.not_judged[LINK] = str(problem)
             return report
+        self._judge_clip_limit(limits, saved, report)
         if saved is None:
             report.not_judged[LINK] = f"the checkpoint has no {state_file.NAME}"
         elif load.own_loader is not None:
@@ -100,6 +103,18 @@ class ResumeLink:
             if any(each.symptom is Symptom.RESUME for each in report.faults):
                 self._add_provenance(report, saved, folder)
         return report
+
+    def _judge_clip_limit(self, limits: ClipLimits, saved: state_file.Saved | None, report: Report) -> None:
+        """Under the same config, the saved limit is one that the script has set in mid-run."""
+        now, configured = self.adapter.clip_limit, self.adapter.engine.configured_clip_limit
+        earlier = (
+            limits.in_saved_config
+            if saved is None or saved.configured_clip_limit is None
+            else saved.configured_clip_limit
+        )
+        if now not in (limits.before_load, configured) and earlier not in (None, configured):
+            headline = f"the load has changed the clip limit from {limits.before_load:g} to {now:g}."
+            report.faults.append(Fault(LINK, Symptom.CLIP_LIMIT, [], headline, "The checkpoint overrules the config."))
 
     def _add_provenance(self, report: Report, saved: state_file.Saved, folder: Path) -> None:
         origin = (

@@ -33,6 +33,7 @@ class Saved:
     state: State
     left_out: list[str]
     observed: bool = False  # the run was stock's, and the plugin only looked on
+    configured_clip_limit: float | None = None
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -50,7 +51,7 @@ def write(folder: Path, saved: Saved) -> None:
         for kind, prints in saved.state.items()
     }
     content = {"version": VERSION, "step": saved.step, "releases": saved.releases, "fingerprints": fingerprints}
-    content.update(left_out=saved.left_out, observed=saved.observed)
+    content.update(left_out=saved.left_out, observed=saved.observed, configured_clip_limit=saved.configured_clip_limit)
     draft = folder / f"{NAME}.{os.getpid()}.tmp"
     try:
         draft.write_text(json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")), encoding="utf-8")
@@ -91,7 +92,8 @@ def read(folder: Path) -> Saved | None:
             kind: {name: Print(dtype, values) for name, (dtype, *values) in prints.items()}
             for kind, prints in content["fingerprints"].items()
         }
-        return Saved(content["step"], content["releases"], state, content["left_out"], content.get("observed", False))
+        later_keys = content.get("observed", False), content.get("configured_clip_limit")
+        return Saved(content["step"], content["releases"], state, content["left_out"], *later_keys)
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -40,6 +40,9 @@ def _saved_buffers(module: Module) -> dict[str, Tensor]:
         and type(buffer) is torch.Tensor
         and buffer.layout == torch.strided
         and not (buffer.is_meta or buffer.is_quantized)
+        and not any(
+            step == 0 and size > 1 for step, size in zip(buffer.stride(), buffer.shape)
+        )  # It can be written to.
     }
     return own if any(map(_can_be_nan, own.values())) else {}
 

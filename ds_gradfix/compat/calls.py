@@ -25,7 +25,6 @@ class Save(Call):
     __slots__ = ()
     folder = Named("save_dir", position=0)
     tag = Named("tag", position=1)
-    entries = Named("client_state", position=2)  # for the model's file; a load hands them back
     leaves_out_frozen = Named("exclude_frozen_parameters", position=4)
 
 

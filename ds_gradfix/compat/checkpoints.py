@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import filecmp
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from .calls import Load, Save
 from .engine import Engine
 from .lazy import torch
-from .saved_files import UNREADABLE, read_untrusted
+from .saved_files import read_untrusted, unless_unreadable
 from .seams import ENGINE
 from .shadow import shadowed
 
@@ -49,7 +49,7 @@ def source_of_universal(folder: Path, candidates: Iterable[Path]) -> Path | None
     if copy is None:
         return None
     for candidate in candidates:
-        with suppress(*UNREADABLE):
+        with unless_unreadable():
             if (candidate / copy.name).is_file() and _is_source(candidate, copy):
                 return candidate
     return None
@@ -82,20 +82,37 @@ def first_shard(folder: Path, model_file: str) -> dict[str, Any]:
     return read_untrusted(path)["optimizer_state_dict"]
 
 
-def note_configured_clipping(save: Save, engine: Engine) -> None:
-    """Older releases save the config as it was given, which may be only a path."""
-    if not isinstance(engine.raw.config, Mapping):
-        note = {"gradient_clipping": engine.config.get("gradient_clipping")}
-        save.entries = {**(save.entries or {}), CONFIG_NOTE: note}
+def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
+    """Inside, a save records it wherever its own record of the config will not do.
+
+    Older releases save the config as it was given, which may be only a path. And a script that saves the client state
+    which a load has returned writes the earlier run's config over this one's.
+    """
+    raw, note = engine.raw, {CONFIG_NOTE: {"gradient_clipping": engine.config.get("gradient_clipping")}}
+
+    def noting(write: Callable[..., Any]) -> Callable[..., Any]:
+        def write_with_note(*args: Any, **kwargs: Any) -> Any:
+            entries = kwargs.get("client_state")
+            if entries is not None and ("ds_config" in entries or not isinstance(raw.config, Mapping)):
+                kwargs["client_state"] = {**entries, **note}
+            return write(*args, **kwargs)
+
+        return write_with_note
+
+    return shadowed(raw, **{name: noting(getattr(raw, name)) for name in ("_save_checkpoint", "_save_moe_checkpoint")})
+
+
+def saved_config(result: Any) -> Mapping[str, Any]:
+    """Of what a load has found. Empty where only its path was saved."""
+    config = result[1].get("ds_config")
+    return config if isinstance(config, Mapping) else {}
 
 
 def config_changes_clipping(engine: Engine, result: Any) -> bool:
     """Whether gradient_clipping is known to differ from that of the run which saved what a load has found."""
     entries = result[1] if Load.found_checkpoint(result) else {}
-    saved = entries.get("ds_config")
-    if not isinstance(saved, Mapping):
-        saved = entries.get(CONFIG_NOTE)
-    return saved is not None and saved.get("gradient_clipping") != engine.config.get("gradient_clipping")
+    saved = entries.get(CONFIG_NOTE, entries.get("ds_config"))
+    return isinstance(saved, Mapping) and saved.get("gradient_clipping") != engine.config.get("gradient_clipping")
 
 
 def consolidates_zero3(engine: Engine) -> bool:

@@ -44,7 +44,9 @@ def factor_of(node: Node, may_sync: bool = False) -> float | None:
     """What the node multiplies its operands by. None if it is not linear in them."""
     kind = kind_of(node)
     if kind in ("Div", "Mul"):
-        constant = constant_of(node)
+        constant = _operand_of(node)
+        if constant is not None and constant.numel() != 1:
+            return 1.0 if kind == "Mul" else None  # A mask, or the labels' own weights.
         if constant is not None and not (may_sync or constant.is_cpu):
             return math.nan
         if constant is None or not (value := float(constant)):
@@ -58,6 +60,12 @@ def factor_of(node: Node, may_sync: bool = False) -> float | None:
 
 def constant_of(node: Node) -> Tensor | None:
     """The single number that a Div node divides by, or that a Mul node multiplies by."""
+    operand = _operand_of(node)
+    return operand if operand is not None and operand.numel() == 1 else None
+
+
+def _operand_of(node: Node) -> Tensor | None:
+    """The one that needs no gradient."""
     operands = [following for following, _ in node.next_functions]
     if len(operands) == 2 and None not in operands:
         return None
@@ -67,7 +75,7 @@ def constant_of(node: Node) -> Tensor | None:
     value = _saved(node, f"_saved_{side}")
     if isinstance(value, (int, float)):
         return torch.tensor(value, dtype=torch.float64, device="cpu")
-    return value if torch.is_tensor(value) and value.numel() == 1 else None
+    return value if torch.is_tensor(value) else None
 
 
 def saved_by_compiler(node: Node) -> tuple[Tensor, ...]:

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import functools
 import pickle
+import struct
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ..interrupts import reraise_if_scripts
 from .lazy import torch
 
 # What reading a damaged file, or looking into one of another layout, can raise.
 UNREADABLE = (
     OSError,
     EOFError,
+    struct.error,
     pickle.UnpicklingError,
     RuntimeError,
     LookupError,
@@ -23,6 +28,15 @@ UNREADABLE = (
     ValueError,
     AttributeError,
 )
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """Leaves the block if a file in it cannot be read."""
+    try:
+        yield
+    except UNREADABLE as error:
+        reraise_if_scripts(error)
 
 
 class Anything:
@@ -37,10 +51,26 @@ class Anything:
     __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
 
 
+class _NumpyType(Anything):
+    def __init__(self, code: object = "", *args: object) -> None:
+        self.format = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i"}.get(str(code))
+
+
+def _numpy_number(kind: object, content: object) -> object:
+    """A learning rate is one if it has been computed with numpy."""
+    if isinstance(kind, _NumpyType) and kind.format and isinstance(content, bytes):
+        return struct.unpack(kind.format, content)[0]
+    return Anything()
+
+
 class _TensorUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        builders = {
+        builders: dict[str, Any] = {
             "collections.OrderedDict": OrderedDict,
+            "_codecs.encode": lambda text, encoding: text.encode("latin1"),  # This is how pickle writes bytes.
+            "numpy.dtype": _NumpyType,
+            "numpy.core.multiarray.scalar": _numpy_number,
+            "numpy._core.multiarray.scalar": _numpy_number,
             "torch.Size": torch.Size,
             "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
             "torch._utils._rebuild_parameter": lambda data, *_: data,

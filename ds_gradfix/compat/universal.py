@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..facts import Family
 from . import checkpoints, parallel
 from .adapter import OptimizerAdapter
 from .engine import Engine
-from .saved_files import UNREADABLE, Anything, read_trusted, read_untrusted
+from .saved_files import Anything, read_trusted, read_untrusted, unless_unreadable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +32,7 @@ class SavedGroup:
     schedule: Any  # the state of the scheduler that it had
     place: tuple[int, int]  # its index among that scheduler's groups, and their number
     is_of_loaded_file: bool  # DeepSpeed has given the engine that very scheduler's state
+    unreadable: frozenset[str] = frozenset()  # the settings whose values only code could rebuild
 
 
 class UniversalCheckpoint:
@@ -83,12 +83,13 @@ class UniversalCheckpoint:
                 settings = settings_of(groups[index]) if len(groups) == len(names) else None
                 is_loaded = parts == self._names_in(self._loaded_file)
                 schedule = self._models[path].get("lr_scheduler")
-                found.append(SavedGroup(own, settings, schedule, (first + index, count), is_loaded))
+                unreadable = frozenset(() if settings is None else groups[index].keys() - {*settings, "params"})
+                found.append(SavedGroup(own, settings, schedule, (first + index, count), is_loaded, unreadable))
         return found
 
     def _source_groups(self, model_file: Path) -> list[dict[str, Any]]:
         if self.source is not None:
-            with suppress(*UNREADABLE):
+            with unless_unreadable():
                 return checkpoints.first_shard(self.source, model_file.name)["base_optimizer_state"]["param_groups"]
         return []
 

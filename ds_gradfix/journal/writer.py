@@ -69,7 +69,8 @@ class Writer:
     def write_resume(self, step: int, origin: Origin | None, path: str | None = None) -> None:
         """`origin` is that of the checkpoint, if the whole of its training state has been loaded."""
         fits = origin is not None and origin.step == step and origin.job not in _jobs_of_this_process
-        self._resumed = origin if fits and not self._has_steps else None
+        if origin is not None or self._resumed is None or self._resumed.step != step:  # Weights alone may follow it.
+            self._resumed = origin if fits and not self._has_steps else None
         self._write("resume", step=step, **({} if path is None else {"path": redacted_path(path)}))
 
     def write_step(self, record: StepRecord, rate: float | None, spike: float, changed_by: list[str]) -> None:

@@ -10,8 +10,8 @@ from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def note_configured_limit(save: Save, adapter: OptimizerAdapter) -> object:
-    checkpoints.note_configured_clipping(save, adapter.engine)
-    return save.proceed()
+    with checkpoints.noting_configured_clipping(adapter.engine):
+        return save.proceed()
 
 
 def keep_configured_limit(load: Load, adapter: OptimizerAdapter) -> object:

@@ -53,7 +53,8 @@ def load_groups(load: Load, adapter: OptimizerAdapter) -> object:
     if has_state:
         for group, old, origin in zip(groups, before, origins):
             if origin is not None and origin.settings is not None:
-                load.acted(_put_settings(group, {**old, **copy.deepcopy(origin.settings)}))
+                unread = {key: group[key] for key in origin.unreadable if key in group}
+                load.acted(_put_settings(group, {**old, **unread, **copy.deepcopy(origin.settings)}))
         load.acted(_put_step_counts(adapter, checkpoint.step_counts()))
         if any(each.settings is None for each in saved):
             text = (
@@ -76,6 +77,8 @@ def _origins(adapter: OptimizerAdapter, saved: list[SavedGroup]) -> list[SavedGr
         # A tied weight is in a group of each stage that uses it, so a group with just these names comes first.
         holders = [each for each in saved if each.names == names] or [each for each in saved if each.names & names]
         known = [each.settings for each in holders if each.settings is not None]
+        unread = {key for each in holders for key in each.unreadable}
+        known = [{key: each[key] for key in each.keys() - unread} for each in known]
         if not all(_same(known[0], other) for other in known[1:]):
             adapter.engine.warn(
                 f"Parameter group {index} holds parameters that were saved with different optimizer settings, and has "
