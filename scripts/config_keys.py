@@ -1,7 +1,8 @@
 """Regenerates ds_gradfix/compat/config_keys.txt from the sources of every tested release.
 
-    python scripts/config_keys.py
+    python scripts/config_keys.py [RELEASE ...]
 
+Given releases, it reads only those, and takes the others from the table as it stands.
 It reads the sources without importing them, and installs a release into the cache if it is missing.
 """
 
@@ -9,6 +10,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +18,7 @@ from pathlib import Path
 from maintenance.releases import install_release
 
 from ds_gradfix.compat.config_keys import SECTION_ALIASES, TABLE
-from ds_gradfix.facts import tested_releases
+from ds_gradfix.facts import tested_releases, within
 
 # Sections that a pydantic model describes.
 MODELS = {
@@ -149,8 +151,13 @@ def keys_of(package: Path) -> Iterator[str]:
 def main() -> None:
     releases = tested_releases()
     found = defaultdict(list)
+    stored = [line.partition(" ") for line in TABLE.read_text(encoding="ascii").splitlines()[1:]]
     for release in releases:
-        for key in set(keys_of(install_release(release) / "deepspeed")):
+        if release in (sys.argv[1:] or releases):
+            keys = set(keys_of(install_release(release) / "deepspeed"))
+        else:
+            keys = {key for key, _, bounds in stored if within(release, bounds)}
+        for key in keys:
             found[key].append(release)
     lines = ["# Written by scripts/config_keys.py: a key, and its releases unless all have it."]
     for key, (first, *later) in sorted(found.items()):

@@ -1,149 +1,148 @@
-"""Runs every scenario on DeepSpeed releases, and writes patches/README.md and the list of tested releases from that.
+"""Runs the scenarios on DeepSpeed releases and on stacks of libraries, and writes the pages under patches/.
 
-It resumes: only results that are missing are measured. A failure stays on record until --redo asks for it.
+Stock's results are stored, and are not measured again for an edit of the plugin.
 
 examples:
-  python scripts/matrix.py                      every release that has results or is listed as tested
-  python scripts/matrix.py 0.21.0               add a release
-  python scripts/matrix.py --redo gas-scaling   measure one patch again, everywhere
-  python scripts/matrix.py --redo failed        measure the failures again
-  python scripts/matrix.py --stale              say which results are from other code; exits with 1 if any are
-  python scripts/matrix.py --redo stale         measure those again
+  python scripts/matrix.py                        new or changed scenarios, on the pinned releases and stacks
+  python scripts/matrix.py --redo gas-scaling     one patch's rows, on every release or stack
+  python scripts/matrix.py 0.18.9 --redo failed   the failures on one release
+  python scripts/matrix.py 0.21.0                 add a release
+  python scripts/matrix.py --everything           all rows and the stamp, for a release of ds_gradfix
+
+exit codes: 0 if all is well, 1 for a failure or a range to correct, 2 for unusable input
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from maintenance import matrix, upstream
-from maintenance.fingerprint import fingerprint
-from maintenance.matrix import Row
-from maintenance.releases import count_as_tested, use_release
+from maintenance import matrix, matrix_pages, results, upstream
+from maintenance.measuring import measure_target
+from maintenance.releases import install_release
+from maintenance.results import BY_ID, ROOT, Target, read_results
+from maintenance.stacks import find_stack, install_stack
 from packaging.version import Version
 
+from ds_gradfix import __version__
+from ds_gradfix.errors import GradfixError
 from ds_gradfix.facts import tested_releases
-from ds_gradfix.patches import PATCHES
-from ds_gradfix.verify.harness.plugin import PATCHED
-from ds_gradfix.verify.harness.ranks import reusing_ranks
-from ds_gradfix.verify.replay.trial import run_trial
-from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, Scenario
 
-ROOT = Path(__file__).resolve().parent.parent
-RESULTS = ROOT / "patches" / "results"
-PAGE = ROOT / "patches" / "README.md"
 TESTED = ROOT / "ds_gradfix" / "tested_releases.txt"
 
 
-def measure_control(name: str) -> Row:
-    stock, patched = run_trial(CONTROLS[name], None), run_trial(CONTROLS[name], PATCHED)
-    changed = stock.verdict == patched.verdict == "right" and stock.digest != patched.digest
-    return Row(
-        stock.verdict,
-        "",
-        "changed" if changed else "false alarm" if patched.warnings else patched.verdict,
-        fingerprint(),
-    )
+def find_target(name: str) -> Target:
+    try:
+        stack = find_stack(name)
+    except ValueError:
+        return Target(str(Version(name)))
+    return Target(stack.deepspeed, stack)
 
 
-def measure_scenario(scenario: Scenario, release: str, results: matrix.Results) -> Row:
-    (patch,) = (each for each in PATCHES if each.name == scenario.patch)
-    stock, patched = scenario.run(None), scenario.run(PATCHED)
-    proven = any(map(matrix.proves_patch, matrix.rows_proving(patch.name, scenario.proves, results)))
-    declared = any(each.covers(release) for each in patch.affects if each.name == scenario.proves)
-    open_question = stock.problems and patch.repairs and declared and not proven
-    without = scenario.run({"disable": [patch.name]}).verdict if open_question else ""
-    if patched.problems and matrix.patched_verdict(patched) != "warned":
-        print(f"{release} {scenario.id}: {patched}", flush=True)
-    return Row(stock.verdict, without, matrix.patched_verdict(patched, patch.name, stock), fingerprint())
+def ids_to_measure(target: Target, redo: list[str]) -> list[str]:
+    stored = read_results(target)
+    if not redo:
+        return matrix.missing_ids(target, stored)
+    names = {*redo, *matrix.failed_ids(stored)} if "failed" in redo else set(redo)
+    return [each.id for each in target.scenarios if names & {"all", each.patch, each.id}]
 
 
-def measure_release(release: str) -> None:
-    use_release(release)
-    count_as_tested(release)
-    path, scenarios = RESULTS / f"{release}.csv", {each.id: each for each in SCENARIOS}
-    results = matrix.read_results(path)
-    with reusing_ranks():
-        for name in matrix.wanted_ids(release):
-            if name in scenarios and name not in results:
-                results[name] = measure_scenario(scenarios[name], release, results)
-            elif name not in results:
-                results[name] = measure_control(name.partition("/")[2])
-            matrix.write_results(path, results)
+def run_worker(target: Target, ids: list[str], stock_too: bool) -> bool:
+    """A process can import only one DeepSpeed. Returns whether it has finished."""
+    command = [sys.executable, __file__, "--worker", str(target), *(["--stock"] if stock_too else []), "--redo", *ids]
+    done = subprocess.run(command, capture_output=True, text=True)
+    details = [line for line in done.stdout.splitlines() if line.startswith(matrix.FAILED)]
+    ending = f"unfinished\n{done.stderr[-2000:]}" if done.returncode else f"measured {len(ids)}"
+    print(f"{target}: {ending}", *details, sep="\n  ", flush=True)
+    return not done.returncode
 
 
-def results_to_keep(release: str, stored: matrix.Results, redo: list[str]) -> matrix.Results:
-    wanted = matrix.wanted_ids(release)
-    again = {matrix.CONTROL, *(patch.name for patch in PATCHES)} if "all" in redo else set(redo)
-    if "stale" in redo:
-        again.update(matrix.stale_rows(stored))
-    if "failed" in redo:
-        again.update(matrix.failed_rows(stored))
-    return {name: row for name, row in stored.items() if name in wanted and not {name, name.partition("/")[0]} & again}
+def measure(targets: list[Target], redo: list[str], options: argparse.Namespace, commit: str = "") -> bool:
+    """Given a commit, it notes each target that passes on it, so that an interrupted run can go on."""
+    passed = ROOT / "build" / "matrix" / commit
+    work = {each: ids_to_measure(each, redo) for each in targets if not (commit and (passed / str(each)).exists())}
+    work = {target: ids for target, ids in work.items() if ids}
+    for target in work:  # Stacks share libraries, so they are installed one after another.
+        install_stack(target.stack) if target.stack else install_release(target.release)
+
+    def run(target: Target) -> bool:
+        finished = run_worker(target, work[target], options.stock)
+        if commit and finished and not matrix.failed_ids(read_results(target)):
+            passed.mkdir(parents=True, exist_ok=True)
+            (passed / str(target)).touch()
+        return finished
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        return all(list(pool.map(run, work)))
 
 
-def bring_up_to_date(release: str, redo: list[str]) -> None:
-    """In a process of its own, which can import only one DeepSpeed."""
-    path = RESULTS / f"{release}.csv"
-    stored = matrix.read_results(path)
-    kept = results_to_keep(release, stored, redo)
-    if stored:
-        matrix.write_results(path, kept)
-    if len(kept) < len(matrix.wanted_ids(release)):
-        start = time.monotonic()
-        done = subprocess.run([sys.executable, __file__, "--worker", release], capture_output=True, text=True)
-        findings = [line for line in done.stdout.splitlines() if line.startswith(release)]
-        ending = f"{release}: {time.monotonic() - start:.0f} s" if not done.returncode else done.stderr[-2000:]
-        print(*findings, ending, sep="\n", flush=True)
+def committed_code() -> str:
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    if changes := git("status", "--porcelain", "--", "ds_gradfix", "scripts"):
+        raise GradfixError(f"The stamp names a commit, so commit these changes first:\n  {changes.splitlines()[0]}")
+    return git("rev-parse", "--short", "HEAD").strip()
 
 
-def report_stale() -> int:
-    results = matrix.read_all(RESULTS)
-    stale = {release: count for release, rows in results.items() if (count := len(matrix.stale_rows(rows)))}
-    total = sum(map(len, results.values()))
-    print(f"The code is {fingerprint()}. Of {total} results, {sum(stale.values())} were measured with other code.")
-    if stale:
-        print(f"They are on {', '.join(stale)}. Measure them with --redo stale.")
-    return 1 if stale else 0
+def list_new_releases(stored: results.Matrix) -> None:
+    whole = (each for each, rows in stored.items() if not (matrix.missing_ids(each, rows) or matrix.failed_ids(rows)))
+    if new := [each.release for each in whole if not each.stack and each.release not in tested_releases()]:
+        TESTED.write_text("".join(f"{release}\n" for release in sorted({*new, *tested_releases()}, key=Version)))
+        tested_releases.cache_clear()
+        subprocess.run([sys.executable, ROOT / "scripts" / "config_keys.py", *new], check=True)
+        print(f"Now listed as tested: {', '.join(new)}")
+
+
+def update(options: argparse.Namespace) -> bool:
+    commit = committed_code() if options.everything else ""
+    redo = ["all"] if commit else options.redo
+    targets = options.targets or (results.all_targets() if redo else results.pinned_targets())
+    finished = measure(targets, redo, options, commit)
+    stored = results.read_matrix()
+    problems = [
+        f"{each} {name}: {rows[name].patched}" for each, rows in stored.items() for name in matrix.failed_ids(rows)
+    ]
+    if commit and finished and not problems:
+        results.STAMP.write_text(json.dumps({"version": __version__, "commit": commit}) + "\n")
+    list_new_releases(stored)
+    for page, text in matrix_pages.render(stored).items():
+        page.write_text(text, encoding="utf-8")
+    upstream.write_pages()
+    problems += [text for patch in matrix.MEASURED for text in matrix.disagreements(patch, stored)]
+    print(*problems or ["No stored result is a failure, and the declared ranges agree with the results."], sep="\n")
+    return finished and not problems
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("releases", nargs="*")
+    parser.add_argument("targets", nargs="*", type=find_target, help="releases, or stacks by their transformers")
     parser.add_argument(
-        "--redo", nargs="+", default=[], metavar="NAME", help="patches, scenarios, 'control', 'failed', 'stale', 'all'"
+        "--redo", nargs="+", default=[], metavar="NAME", help="patches, scenarios, 'control', 'failed' or 'all'"
     )
-    parser.add_argument("--stale", action="store_true", help="measure nothing, and say what is out of date")
-    parser.add_argument("--jobs", type=int, default=2, help="releases at a time")
+    parser.add_argument(
+        "--stock", action="store_true", help="with --redo: stock too, after an edit of a scenario's code"
+    )
+    parser.add_argument("--everything", action="store_true", help="measure every row, and write the stamp")
+    parser.add_argument("--jobs", type=int, default=2, help="releases or stacks at a time")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if unknown := set(options.redo) - {"all", "failed", *BY_ID, *(each.patch for each in BY_ID.values())}:
+        parser.error(f"no scenario or patch with scenarios is named {', '.join(sorted(unknown))}")
+    if options.everything and (options.targets or options.redo):
+        parser.error("--everything takes no targets and no --redo")
+    if options.stock and not (options.redo or options.everything):
+        parser.error("--stock needs --redo, to say which rows")
     if options.worker:
-        measure_release(*options.releases)
+        measure_target(options.targets[0], options.redo, options.stock)
         return 0
-    if options.stale:
-        return report_stale()
-    RESULTS.mkdir(exist_ok=True)
-    releases = options.releases or sorted({*tested_releases(), *matrix.read_all(RESULTS)}, key=Version, reverse=True)
-    with ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(lambda release: bring_up_to_date(release, options.redo), releases))
-    results = matrix.read_all(RESULTS)
-    PAGE.write_text(matrix.render_page(results), encoding="utf-8")
-    upstream.write_pages()
-    good = matrix.passed(results)
-    if bad := [release for release in releases if release not in good]:
-        print(f"Failed or unfinished, so the list of tested releases is left as it is: {', '.join(bad)}")
-        for release in bad:
-            for name in matrix.failed_rows(results.get(release, {})):
-                print(f"{release} {name}: {results[release][name].patched}")
-        return 1
-    TESTED.write_text("".join(f"{release}\n" for release in sorted({*good, *tested_releases()}, key=Version)))
-    corrections = [text for patch in matrix.OF_DEEPSPEED for text in matrix.disagreements(patch, results)]
-    print(*corrections or ["The declared ranges agree with the results."], sep="\n")
-    return 1 if corrections else 0
+    try:
+        return 0 if update(options) else 1
+    except GradfixError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

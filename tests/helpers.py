@@ -6,7 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from maintenance.matrix import read_results
+from maintenance.results import Target, read_results
+from maintenance.stacks import Stack
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_release, installed_stack
@@ -29,10 +30,8 @@ def free_port():
 def recorded_crashes():
     """The scenarios that the matrices list as stopping on the installed versions, with and without the plugin."""
     release, stack = installed_release(), installed_stack()
-    files = (f"results/{release}.csv", f"stack-results/{stack.transformers}-{stack.accelerate}-{release}.csv")
-    return {
-        name for file in files for name, row in read_results(ROOT / "patches" / file).items() if row.patched in LOUD
-    }
+    targets = Target(release), Target(release, Stack(stack.transformers, stack.accelerate, release, peft=""))
+    return {name for target in targets for name, row in read_results(target).items() if row.patched in LOUD}
 
 
 def on_ranks(work, *args, ranks=2, seconds=60):

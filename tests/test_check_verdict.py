@@ -3,9 +3,8 @@
 import json
 
 import pytest
-from helpers import ROOT
-from maintenance import matrix, stack_matrix
 from maintenance.releases import PINNED
+from maintenance.results import Target, read_matrix, read_results
 
 from ds_gradfix.cli import main
 from ds_gradfix.configs import LoadedConfig
@@ -30,13 +29,11 @@ def verdict_on(job, release, stack):
 
 def test_under_trainer_it_agrees_with_the_matrix_of_stacks():
     ordinary = [each for each in STACK_SCENARIOS if each.proves == "trainer" and each.patch != "resume-schedule"]
-    for stack, results in stack_matrix.read_all().items():
-        for each in (each for each in ordinary if results[each.id].stock in ("right", "wrong")):
-            verdict = verdict_on(each.job, stack.deepspeed, stack.frameworks)
-            assert (
-                verdict["without_plugin"]
-                in {"right": ("no known defect", "slightly off"), "wrong": ("wrong",)}[results[each.id].stock]
-            ), (stack, each.id)
+    allowed = {"right": ("no known defect", "slightly off"), "wrong": ("wrong",)}
+    for target, rows in read_matrix().items():
+        for each in (each for each in ordinary if each.id in rows and rows[each.id].stock.verdict in allowed):
+            verdict = verdict_on(each.job, target.release, target.stack.frameworks)
+            assert verdict["without_plugin"] in allowed[rows[each.id].stock.verdict], (target, each.id)
             assert verdict["with_plugin"] == "no known defect"
 
 
@@ -44,9 +41,7 @@ def test_under_trainer_it_agrees_with_the_matrix_of_stacks():
 def test_it_calls_no_run_wrong_that_the_matrix_found_right(release):
     cases = {f"control/{name}": case for name, case in CONTROLS.items()}
     cases.update({each.id: each.case for each in SCENARIOS if not (each.runner or each.case.experts)})
-    right = [
-        name for name, row in matrix.read_all(ROOT / "patches" / "results")[release].items() if row.stock == "right"
-    ]
+    right = [name for name, row in read_results(Target(release)).items() if row.stock.verdict == "right"]
     verdicts = {
         name: check_config(LoadedConfig(name, cases[name].deepspeed_config(), ()), release, Settings()).verdict
         for name in right

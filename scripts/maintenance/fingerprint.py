@@ -1,4 +1,4 @@
-"""Names the state of the code that a scenario's result depends on."""
+"""Names the state of the plugin's code, so that an interrupted run of the GPU or upstream tests resumes only on it."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class Stack(NamedTuple):
     peft: str
 
     def __str__(self) -> str:
-        return "-".join(self[:3])
+        return f"{self.transformers}-{self.accelerate}-{self.deepspeed}"
 
     @property
     def frameworks(self) -> facts.Stack:
@@ -47,6 +47,11 @@ def find_stack(name: str) -> Stack:
     if not found:
         raise ValueError(f"{name!r} is not a stack of {LIST.name}. Give one like {listed_stacks()[0]}.")
     return found[0]
+
+
+def pinned_stacks() -> list[Stack]:
+    """The old stacks that CI runs, and the newest."""
+    return [*map(find_stack, ("4.38.2", "4.47.1", "4.57.6")), listed_stacks()[-1]]
 
 
 def install_stack(stack: Stack) -> list[Path]:

@@ -1,0 +1,135 @@
+"""Renders patches/README.md and patches/stacks.md from the patches' declarations and the results."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from ds_gradfix.facts import within
+from ds_gradfix.patches import NOTICES, PATCHES, Affected, Patch
+from ds_gradfix.verify.harness.outcome import LOUD
+
+from .matrix import COULD_NOT_RUN, FAILED, NOT_AFFECTED, NOT_MEASURED, OF_DEEPSPEED, OF_FRAMEWORKS, REPAIRED, cell
+from .results import CONTROL, ROOT, STAMP, Matrix
+
+_MARK = "<!-- Written by scripts/matrix.py from the patches' declarations and results/. -->"
+_SIGNS = {REPAIRED: "●", NOT_AFFECTED: "·", COULD_NOT_RUN: "?", NOT_MEASURED: "-", FAILED: "✗"}
+
+
+def ranges_of(declared: Patch | Affected) -> str:
+    return " or ".join(f"`{each}`" for each in declared.libraries or declared.releases)
+
+
+def _where(patch: Patch) -> str:
+    return "<br>".join(f"{ranges_of(each)}: {each.condition}" for each in patch.affects)
+
+
+def _row(patch: Patch) -> str:
+    effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
+    return f"| [{patch.name}]({patch.name}.md) | {effect} | {_where(patch)} |"
+
+
+def _notice_row(patch: Patch) -> str:
+    unmeasured = "" if patch.on_cpu else " It needs GPUs, so its releases are inferred from upstream, not measured."
+    return f"| `{patch.name}` | {patch.summary}{unmeasured} | {_where(patch)} | {patch.workaround} |"
+
+
+def _totals(matrix: Matrix, kind: str) -> list[str]:
+    rows = [row for results in matrix.values() for row in results.values()]
+    stamp = json.loads(STAMP.read_bytes())
+    return [
+        f"There are {len(rows):,} results on {len(matrix)} {kind}. Stock is silently wrong in "
+        f"{sum(row.stock.verdict == 'wrong' for row in rows):,} of them, and the patched run in "
+        f"{sum(row.patched == 'wrong' for row in rows):,}. In {sum(row.patched in LOUD for row in rows):,}, the "
+        "patched run crashes or hangs.",
+        f"Every patched run was measured with ds_gradfix {stamp['version']} at commit {stamp['commit']}, or later.",
+    ]
+
+
+def _by_release(matrix: Matrix) -> list[str]:
+    lines = ["| Release | Also wrong here | No longer wrong here |", "|---|---|---|"]
+    above: list[str] = []
+    for target, rows in matrix.items():
+        cells = {name: cell(target, rows, name) for name in (*(each.name for each in OF_DEEPSPEED), CONTROL)}
+        declared = {each.name for each in OF_DEEPSPEED if within(target.release, *each.releases)}
+        wrong = [
+            f"{name} ({FAILED})" if found == FAILED else name
+            for name, found in cells.items()
+            if (name in declared if found in (COULD_NOT_RUN, NOT_MEASURED) else found != NOT_AFFECTED)
+        ]
+        new, gone = [each for each in wrong if each not in above], [each for each in above if each not in wrong]
+        lines.append(f"| {target} | {', '.join(new)} | {', '.join(gone)} |")
+        above = wrong
+    return lines
+
+
+def _patches_page(matrix: Matrix) -> str:
+    own = [patch for patch in PATCHES if not patch.libraries and patch not in NOTICES]
+    lines = [
+        "# Patches",
+        "",
+        _MARK,
+        "",
+        "`ds-gradfix check CONFIG` picks from these tables what concerns your release and your run.",
+        "",
+        "| Patch | Without it | Releases and runs |",
+        "|---|---|---|",
+        *map(_row, own),
+        "",
+        "## Between a framework and DeepSpeed",
+        "",
+        "These are measured on [stacks of versions](stacks.md).",
+        "",
+        "| Patch | Without it | Libraries and runs |",
+        "|---|---|---|",
+        *(_row(patch) for patch in PATCHES if patch.libraries),
+        "",
+        "## Named, and not repaired",
+        "",
+        "A run that meets one of these gets a warning, which `strict` makes an error and `disable=NAME` turns off.",
+        "",
+        "| Name | What happens | Releases and runs | What to do |",
+        "|---|---|---|---|",
+        *map(_notice_row, NOTICES),
+        "",
+        "## What is wrong on my release",
+        "",
+        "The first row lists all that is wrong on the newest release, and each further row says how its release",
+        "differs from the one above. Where stock cannot run a scenario, or a new one is not measured yet, the declared",
+        "range stands in. [The method](../docs/verification.md) has a page of its own.",
+        "",
+        *_totals(matrix, "releases"),
+        "",
+        *_by_release(matrix),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _stacks_page(matrix: Matrix) -> str:
+    columns = [(patch.name, each.name) for patch in OF_FRAMEWORKS for each in patch.affects]
+    titles = [f"{name} ({affected})" if affected else name for name, affected in columns]
+    lines = [
+        "# The matrix of stacks",
+        "",
+        _MARK,
+        "",
+        "Here are the [patches between a framework and DeepSpeed](README.md#between-a-framework-and-deepspeed)",
+        "that each set of versions needs. [Frameworks](../docs/frameworks.md#the-matrix-of-stacks) has the method.",
+        "",
+        *_totals(matrix, "stacks"),
+        "",
+        ", ".join(f"`{sign}` {text}" for text, sign in _SIGNS.items()) + ".",
+        "",
+        f"| transformers | accelerate | DeepSpeed | {' | '.join(titles)} |",
+        "|---" * (len(columns) + 3) + "|",
+    ]
+    for target, rows in matrix.items():
+        signs = (_SIGNS[cell(target, rows, *column)] for column in columns)
+        lines.append(f"| {' | '.join([*str(target).split('-'), *signs])} |")
+    return "\n".join(lines) + "\n"
+
+
+def render(matrix: Matrix) -> dict[Path, str]:
+    releases = {target: rows for target, rows in matrix.items() if not target.stack}
+    stacks = {target: rows for target, rows in matrix.items() if target.stack}
+    return {ROOT / "patches/README.md": _patches_page(releases), ROOT / "patches/stacks.md": _stacks_page(stacks)}
