@@ -7,7 +7,7 @@ examples:
   python scripts/matrix.py --redo gas-scaling     one patch's rows, on every release or stack
   python scripts/matrix.py 0.18.9 --redo failed   the failures on one release
   python scripts/matrix.py 0.21.0                 add a release
-  python scripts/matrix.py --everything           all rows and the stamp, for a release of ds_gradfix
+  python scripts/matrix.py --redo all             all rows and the stamp, for a release of ds_gradfix
 
 exit codes: 0 if all is well, 1 for a failure or a range to correct, 2 for unusable input
 """
@@ -20,10 +20,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from maintenance import matrix, matrix_pages, results, upstream
+from maintenance import matrix, matrix_pages, results
 from maintenance.measuring import measure_target
 from maintenance.releases import install_release
-from maintenance.results import BY_ID, ROOT, Target, read_results
+from maintenance.results import BY_ID, ROOT, Target, read_results, scenarios_on
 from maintenance.stacks import find_stack, install_stack
 from packaging.version import Version
 
@@ -47,7 +47,7 @@ def ids_to_measure(target: Target, redo: list[str]) -> list[str]:
     if not redo:
         return matrix.missing_ids(target, stored)
     names = {*redo, *matrix.failed_ids(stored)} if "failed" in redo else set(redo)
-    return [each.id for each in target.scenarios if names & {"all", each.patch, each.id}]
+    return [each.id for each in scenarios_on(target) if names & {"all", each.patch, each.id}]
 
 
 def run_worker(target: Target, ids: list[str], stock_too: bool) -> bool:
@@ -60,11 +60,11 @@ def run_worker(target: Target, ids: list[str], stock_too: bool) -> bool:
     return not done.returncode
 
 
-def measure(targets: list[Target], redo: list[str], options: argparse.Namespace, commit: str = "") -> bool:
+def measure(targets: list[Target], options: argparse.Namespace, commit: str) -> bool:
     """Given a commit, it notes each target that passes on it, so that an interrupted run can go on."""
     passed = ROOT / "build" / "matrix" / commit
-    work = {each: ids_to_measure(each, redo) for each in targets if not (commit and (passed / str(each)).exists())}
-    work = {target: ids for target, ids in work.items() if ids}
+    left = (each for each in targets if not (commit and (passed / str(each)).exists()))
+    work = {target: ids for target in left if (ids := ids_to_measure(target, options.redo))}
     for target in work:  # Stacks share libraries, so they are installed one after another.
         install_stack(target.stack) if target.stack else install_release(target.release)
 
@@ -80,12 +80,9 @@ def measure(targets: list[Target], redo: list[str], options: argparse.Namespace,
 
 
 def committed_code() -> str:
-    def git(*arguments: str) -> str:
-        return subprocess.run(["git", *arguments], cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-    if changes := git("status", "--porcelain", "--", "ds_gradfix", "scripts"):
+    if changes := subprocess.check_output(["git", "status", "--short", "ds_gradfix", "scripts"], cwd=ROOT, text=True):
         raise GradfixError(f"The stamp names a commit, so commit these changes first:\n  {changes.splitlines()[0]}")
-    return git("rev-parse", "--short", "HEAD").strip()
+    return subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True).strip()
 
 
 def list_new_releases(stored: results.Matrix) -> None:
@@ -98,10 +95,9 @@ def list_new_releases(stored: results.Matrix) -> None:
 
 
 def update(options: argparse.Namespace) -> bool:
-    commit = committed_code() if options.everything else ""
-    redo = ["all"] if commit else options.redo
-    targets = options.targets or (results.all_targets() if redo else results.pinned_targets())
-    finished = measure(targets, redo, options, commit)
+    commit = committed_code() if "all" in options.redo and not options.targets else ""
+    targets = options.targets or (results.all_targets() if options.redo else results.pinned_targets())
+    finished = measure(targets, options, commit)
     stored = results.read_matrix()
     problems = [
         f"{each} {name}: {rows[name].patched}" for each, rows in stored.items() for name in matrix.failed_ids(rows)
@@ -111,7 +107,6 @@ def update(options: argparse.Namespace) -> bool:
     list_new_releases(stored)
     for page, text in matrix_pages.render(stored).items():
         page.write_text(text, encoding="utf-8")
-    upstream.write_pages()
     problems += [text for patch in matrix.MEASURED for text in matrix.disagreements(patch, stored)]
     print(*problems or ["No stored result is a failure, and the declared ranges agree with the results."], sep="\n")
     return finished and not problems
@@ -120,21 +115,14 @@ def update(options: argparse.Namespace) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="*", type=find_target, help="releases, or stacks by their transformers")
-    parser.add_argument(
-        "--redo", nargs="+", default=[], metavar="NAME", help="patches, scenarios, 'control', 'failed' or 'all'"
-    )
-    parser.add_argument(
-        "--stock", action="store_true", help="with --redo: stock too, after an edit of a scenario's code"
-    )
-    parser.add_argument("--everything", action="store_true", help="measure every row, and write the stamp")
+    parser.add_argument("--redo", nargs="+", default=[], metavar="NAME", help="patch, scenario, control, failed, all")
+    parser.add_argument("--stock", action="store_true", help="redo stock too, after an edit of a scenario's code")
     parser.add_argument("--jobs", type=int, default=2, help="releases or stacks at a time")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.redo) - {"all", "failed", *BY_ID, *(each.patch for each in BY_ID.values())}:
         parser.error(f"no scenario or patch with scenarios is named {', '.join(sorted(unknown))}")
-    if options.everything and (options.targets or options.redo):
-        parser.error("--everything takes no targets and no --redo")
-    if options.stock and not (options.redo or options.everything):
+    if options.stock and not options.redo:
         parser.error("--stock needs --redo, to say which rows")
     if options.worker:
         measure_target(options.targets[0], options.redo, options.stock)

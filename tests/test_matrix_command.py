@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, run_command
 from maintenance import matrix, results
 from maintenance.measuring import judge, measure, stock_row
-from maintenance.results import BY_ID, Row, Stock, Target, definition_of, read_results, write_results
+from maintenance.results import BY_ID, Row, Stock, Target, definition_of, read_results, scenarios_on, write_results
 
 from ds_gradfix.verify.harness.outcome import Outcome, Problem, RankError
 from ds_gradfix.verify.scenarios import STACK_SCENARIOS, Scenario
@@ -61,7 +61,7 @@ def test_a_failure_stays_on_record_and_keeps_its_release_off_the_list(checkout, 
 
 @pytest.mark.parametrize("target", [NEWEST, results.pinned_targets()[-1]], ids=str)
 def test_a_failure_is_measured_again_only_on_request(checkout, target):
-    name = target.scenarios[0].id
+    name = scenarios_on(target)[0].id
     write_results(target, {**read_results(target), name: FAILURE})
     assert (command.ids_to_measure(target, []), command.ids_to_measure(target, ["failed"])) == ([], [name])
 
@@ -133,15 +133,15 @@ def test_only_a_whole_run_without_a_failure_is_stamped_and_it_goes_on_where_it_s
     for module in (command, command.matrix_pages):
         monkeypatch.setattr(module, "ROOT", checkout)
     monkeypatch.setattr(results, "STAMP", stamp)
-    monkeypatch.setattr(command.upstream, "write_pages", lambda: None)
+    monkeypatch.setattr(command.matrix_pages.upstream, "render", dict)
     monkeypatch.setattr(command, "install_stack", lambda stack: None)
     monkeypatch.setattr(command, "install_release", lambda release: None)
     monkeypatch.setattr(command, "committed_code", lambda: "abc1234")
-    monkeypatch.setattr(sys, "argv", ["matrix.py", "--everything"])
+    monkeypatch.setattr(sys, "argv", ["matrix.py", "--redo", "all"])
     monkeypatch.setattr(command, "run_worker", lambda target, ids, stock_too: target != NEWEST)
     assert (command.main(), stamp.read_text()) == (1, before)
     monkeypatch.setattr(command, "run_worker", lambda target, ids, stock_too: not ran.append((target, len(ids))))
-    assert (command.main(), ran) == (0, [(NEWEST, len(NEWEST.scenarios))])
+    assert (command.main(), ran) == (0, [(NEWEST, len(scenarios_on(NEWEST)))])
     assert json.loads(stamp.read_text())["commit"] == "abc1234"
 
 

@@ -6,7 +6,7 @@ from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES, Affected, Patch
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome
 
-from .results import BY_ID, Matrix, Results, Row, Target
+from .results import BY_ID, Matrix, Results, Row, Target, scenarios_on
 
 MEASURED = [patch for patch in PATCHES if patch.on_cpu]  # The others need a GPU.
 OF_DEEPSPEED = [patch for patch in MEASURED if not patch.libraries]
@@ -35,7 +35,7 @@ def failed_ids(results: Results) -> list[str]:
 
 
 def missing_ids(target: Target, results: Results) -> list[str]:
-    return [each.id for each in target.scenarios if each.id not in results]
+    return [each.id for each in scenarios_on(target) if each.id not in results]
 
 
 def _belongs(name: str, patch: str, affected: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""Renders patches/README.md and patches/stacks.md from the patches' declarations and the results."""
+"""Renders the generated pages from the patches' declarations and the results."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from ds_gradfix.facts import within
 from ds_gradfix.patches import NOTICES, PATCHES, Affected, Patch
 from ds_gradfix.verify.harness.outcome import LOUD
 
+from . import upstream
 from .matrix import COULD_NOT_RUN, FAILED, NOT_AFFECTED, NOT_MEASURED, OF_DEEPSPEED, OF_FRAMEWORKS, REPAIRED, cell
 from .results import CONTROL, ROOT, STAMP, Matrix
 
@@ -132,4 +133,5 @@ def _stacks_page(matrix: Matrix) -> str:
 def render(matrix: Matrix) -> dict[Path, str]:
     releases = {target: rows for target, rows in matrix.items() if not target.stack}
     stacks = {target: rows for target, rows in matrix.items() if target.stack}
-    return {ROOT / "patches/README.md": _patches_page(releases), ROOT / "patches/stacks.md": _stacks_page(stacks)}
+    pages = {ROOT / "patches/README.md": _patches_page(releases), ROOT / "patches/stacks.md": _stacks_page(stacks)}
+    return {**pages, **upstream.render()}

@@ -14,7 +14,7 @@ from ds_gradfix.verify.scenarios import Scenario
 
 from . import matrix
 from .releases import count_as_tested, use_release
-from .results import CONTROL, Results, Row, Stock, Target, read_results, write_results
+from .results import CONTROL, Results, Row, Stock, Target, read_results, scenarios_on, write_results
 from .stacks import use_stack
 
 _FOLDERS = re.compile(r"/(?:[\w.+=-]+/)+")
@@ -30,7 +30,7 @@ def measure_target(target: Target, ids: Collection[str], stock_too: bool) -> Non
     stored = read_results(target)
     current = {name: row for name, row in stored.items() if name not in ids}
     with reusing_ranks():
-        for scenario in (each for each in target.scenarios if each.id in ids):
+        for scenario in (each for each in scenarios_on(target) if each.id in ids):
             stock = stored[scenario.id].stock if scenario.id in stored and not stock_too else None
             current[scenario.id] = measure(scenario, stock, _lacks_proof(scenario, target, current))
             write_results(target, {**stored, **current})

@@ -35,13 +35,9 @@ class Target(NamedTuple):
     def __str__(self) -> str:
         return str(self.stack or self.release)
 
-    @property
-    def scenarios(self) -> list[Scenario]:
-        return _scenarios_on(self)
-
 
 @functools.cache
-def _scenarios_on(target: Target) -> list[Scenario]:
+def scenarios_on(target: Target) -> list[Scenario]:
     return [each for each in BY_ID.values() if bool(each.job) == bool(target.stack) and each.can_run(target.release)]
 
 
@@ -101,7 +97,7 @@ def read_results(target: Target) -> Results:
     stock, patched = (_read(FOLDER / side / f"{target}.csv") for side in ("stock", "patched"))
     return {
         each.id: Row(Stock(*stock[each.id][1:]), *patched[each.id][1:])
-        for each in target.scenarios
+        for each in scenarios_on(target)
         if all(each.id in side and side[each.id][0] == _DEFINITIONS[each.id] for side in (stock, patched))
     }
 

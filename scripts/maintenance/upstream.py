@@ -42,7 +42,7 @@ def _handling(fix: Fix) -> str:
 
 
 def render() -> dict[Path, str]:
-    """What follows the mark on each page."""
+    """Each page, with its table written anew below the mark."""
     fixes = read_fixes()
     counts = Counter(fix.outcome for fix in fixes)
     covered = [
@@ -59,9 +59,7 @@ def render() -> dict[Path, str]:
         "|---|---|---|---|",
         *(f"| {fix.source} | {fix.first_fixed} | {fix.defect} | {fix.by} |" for fix in fixes if fix.outcome == "limit"),
     ]
-    return {page: "\n".join(["", *lines, ""]) for page, lines in ((PAGE, covered), (LIMITS, left))}
-
-
-def write_pages() -> None:
-    for page, text in render().items():
-        page.write_text(page.read_text(encoding="utf-8").partition(MARK)[0] + MARK + text, encoding="utf-8")
+    return {
+        page: page.read_text(encoding="utf-8").partition(MARK)[0] + "\n".join([MARK, *lines, ""])
+        for page, lines in ((PAGE, covered), (LIMITS, left))
+    }
