@@ -145,7 +145,7 @@ def keep_old_masters(trainee):
         load_state_dict(*args, **kwargs)
         wrapper.single_partition_of_fp32_groups[0].data.copy_(old)
 
-    wrapper.load_state_dict = load_all_else
+    wrapper.load_state_dict = as_a_fork(load_all_else)
 
 
 @pytest.mark.parametrize(

@@ -122,8 +122,9 @@ def test_left_out_of_the_optimizer(family):
         model = torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 5))
         optimizer = torch.optim.SGD(model[1].parameters(), lr=0.1)
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=FAMILIES[family].deepspeed_config())
-        engine.backward(engine(torch.ones(1, 5, dtype=model[0].weight.dtype)).sum())
-        engine.step()
+        for _ in range(2):
+            engine.backward(engine(torch.ones(1, 5, dtype=model[0].weight.dtype)).sum())
+            engine.step()
 
     (text,) = all_warnings(work)
     assert "not in the optimizer, and so never updated: 0.weight, 0.bias." in text
@@ -175,6 +176,7 @@ def test_unfreezing_is_quiet_where_the_wrapper_holds_frozen_parameters(release):
         trainee.step(0)
         before = trainee.model.middle.requires_grad_(True).weight.clone()
         trainee.step(1)
+        trainee.step(2)
         assert before.equal(trainee.model.middle.weight) != held
 
     assert ["Unfrozen after" in text for text in all_warnings(work)] == ([] if held else [True])

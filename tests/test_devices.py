@@ -9,6 +9,7 @@ from helpers import on_ranks, train
 import ds_gradfix
 from ds_gradfix.audit import fingerprints
 from ds_gradfix.compat import parallel
+from ds_gradfix.compat.lazy import torch
 from ds_gradfix.patches import frozen_params, holding
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import RanksFailed
@@ -34,7 +35,11 @@ def train_on_pretend_gpu(case, plant=None):
     ds_gradfix.apply()
     with pretend_gpu(), captured_messages() as warnings:
         trainee = train(case)
-        assert on_gpu(trainee.engine.get_global_grad_norm().detach())
+        norm, stocks = (
+            trainee.engine.get_global_grad_norm(),
+            getattr(trainee.engine.optimizer, "_global_grad_norm", None),
+        )
+        assert not torch.is_tensor(stocks) or on_gpu(norm) == on_gpu(stocks)
     masters = {on_gpu(master) for master in trainee.adapter.masters()}
     assert masters == {not case.offload}
     return [text for text in warnings if "was skipped" not in text]

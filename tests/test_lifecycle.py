@@ -40,7 +40,7 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
         ds_gradfix.apply(enable="offload-accumulation")
         build(Case(stage=2, offload=True))
         patched = seam_functions()
-        assert sum(map(operator.is_, stock, patched)) == idle - 2  # the two seams that this patch needs
+        assert sum(map(operator.is_, stock, patched)) == idle - 4  # This patch needs two, and torch's two zero_grad.
         ds_gradfix.apply()
         assert seam_functions() == patched
         assert ds_gradfix.status().settings.strict

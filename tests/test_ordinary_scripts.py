@@ -104,7 +104,7 @@ def wrapper_around_the_clipping():
 
 @script()
 def own_reason_to_skip():
-    trainee = build(Case(2, "fp16"))
+    trainee = build(Case(2, "fp16", scale_window=100))
     wrapper, engine = trainee.engine.optimizer, trainee.engine
     scan = wrapper.has_overflow_partitioned_grads_serial
     wrapper.has_overflow_partitioned_grads_serial = lambda: scan() | (engine.global_steps == 2)

@@ -173,13 +173,25 @@ def test_a_clip_limit_that_the_script_has_lowered_comes_back_unless_the_config_h
     assert all_warnings(work) == []
 
 
+def test_the_clip_limit_of_a_mixture_of_experts_follows_the_config():
+    def work():
+        train(case := Case(stage=1, experts=2, clip=1.0, steps=1)).engine.save_checkpoint(str(scratch_folder()))
+        (engine := build(replace(case, clip=0.5)).engine).load_checkpoint(str(scratch_folder()))
+        assert engine.optimizer.clip_grad == 0.5
+
+    assert all_warnings(work) == []
+
+
 def test_the_clip_limit_follows_the_config_although_the_script_saves_the_client_state_that_it_has_loaded():
     def work():
         for limit in (1.0, 0.01, 1.0):
             engine = build(Case(stage=2, clip=limit)).engine
             entries = engine.load_checkpoint(str(scratch_folder()))[1] or {}
             assert engine.optimizer.clip_grad == limit
-            engine.save_checkpoint(str(scratch_folder()), client_state=entries)
+            handed_on = {
+                key: entries[key] for key in entries.keys() & {"ds_config"}
+            }  # Newer releases refuse some keys.
+            engine.save_checkpoint(str(scratch_folder()), client_state=handed_on)
 
     assert all_warnings(work, ranks=1) == []
 

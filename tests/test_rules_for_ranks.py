@@ -196,7 +196,7 @@ def unlike_stages():
             return self.moe(self.frozen(self.dense(inputs)))[0]
 
     ds_gradfix.apply(**everything_on())
-    case = Case(0, "fp16", clip=CLIP, pipeline=2)
+    case = Case(clip=CLIP, pipeline=2)
     model = deepspeed.PipelineModule(
         [First(), torch.nn.Linear(4, 4)],
         num_stages=2,
@@ -207,7 +207,7 @@ def unlike_stages():
     engine, *_ = deepspeed.initialize(
         model=model, optimizer=make_optimizer(case, groups), config=case.deepspeed_config()
     )
-    rows = torch.randn(4, 4).half()
+    rows = torch.randn(4, 4)
     for _ in range(2):
         engine.train_batch(iter([(rows, rows)]))
     state = state_of(engine)

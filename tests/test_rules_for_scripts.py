@@ -360,7 +360,8 @@ def test_no_handler_can_swallow_one():
     assert [f"{path.name}:{node.lineno}" for path, node in nodes if swallows(node)] == []
 
 
-# Rule 7.
+# Rule 7. The wrappers on the last three only log, or are for one class of their library.
+INTEGRATED = ("accelerate", "transformers", "lightning", "pytorch_lightning", "fairscale")
 
 
 def without_deepspeed(job, plugin):
@@ -394,7 +395,7 @@ def test_a_run_without_deepspeed_passes_through_every_wrapper_untouched(loop):
     (*stock, _), (*patched, libraries) = (on_ranks(without_deepspeed, job, plugin) for plugin in (None, {}))
     assert patched == stock
     # A wrapper on a further library, and above all on torch, needs a run of its own here.
-    assert {"deepspeed", "accelerate"} <= libraries <= {"deepspeed", "accelerate", "transformers"}
+    assert {"deepspeed", "accelerate"} <= libraries <= {"deepspeed", *INTEGRATED}
 
 
 def test_torchs_zero_grad_passes_through_for_any_other_model():

@@ -85,15 +85,16 @@ def first_shard(folder: Path, model_file: str) -> dict[str, Any]:
 def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
     """Inside, a save records it wherever its own record of the config will not do.
 
-    Older releases save the config as it was given, which may be only a path. And a script that saves the client state
-    which a load has returned writes the earlier run's config over this one's.
+    Older releases save the config as it was given, which may be only a path, and none for MoE layers. And a script that
+    saves the client state which a load has returned writes the earlier run's config over this one's.
     """
     raw, note = engine.raw, {CONFIG_NOTE: {"gradient_clipping": engine.config.get("gradient_clipping")}}
+    is_recorded = isinstance(raw.config, Mapping) and not raw.has_moe_layers
 
     def noting(write: Callable[..., Any]) -> Callable[..., Any]:
         def write_with_note(*args: Any, **kwargs: Any) -> Any:
             entries = kwargs.get("client_state")
-            if entries is not None and ("ds_config" in entries or not isinstance(raw.config, Mapping)):
+            if entries is not None and ("ds_config" in entries or not is_recorded):
                 kwargs["client_state"] = {**entries, **note}
             return write(*args, **kwargs)
 
