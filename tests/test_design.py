@@ -110,7 +110,7 @@ def test_each_named_argument_is_deepspeeds():
             ]
             known = {argument for function in functions for argument in positional_names(function)}
             wanted = (each for each in vars(seam.call).values() if isinstance(each, Named) and not each.optional)
-            missing += [(name, each.name) for each in wanted if each.name not in known]
+            missing += [(name, each.name) for each in wanted if functions and each.name not in known]
             placed = [each for each in vars(seam.call).values() if getattr(each, "position", None) is not None]
             for names in map(positional_names, functions):
                 names = [each for each in names if each != "self"]

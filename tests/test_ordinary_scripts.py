@@ -252,7 +252,10 @@ def discard_a_backward(case, owner, plugin):
     ("case", "owner"),
     [(Case(1), "model"), (Case(2), "model"), (Case(2), "optimizer"), (Case(2, offload=True), "model")],
 )
-def test_a_backward_that_stock_lets_the_script_discard_stays_discarded(case, owner):
+def test_a_backward_that_stock_lets_the_script_discard_stays_discarded(case, owner, release):
+    if within(release, ">=0.17.6,<=0.18.2") and not case.offload:  # There, stock crashes.
+        assert run_ranks(discard_a_backward, case, owner, AUDITED)[0] == ([-2.0] * 4, [])
+        return
     stock, patched = (run_ranks(discard_a_backward, case, owner, plugin)[0] for plugin in (None, AUDITED))
     assert patched[0] in (stock[0], [-2.0] * 4) and (patched == stock or stock[0] != [-2.0] * 4)
 

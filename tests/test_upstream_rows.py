@@ -53,7 +53,7 @@ FROM_CONFIG = {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
 def test_weights_that_autoep_has_replaced_are_named_as_outside_the_optimizer():
     def work():
         model = language_model("Mixtral", num_local_experts=4)
-        train_on_text(probe.build(Case(config=EXPERTS), model, model_parameters=None), 1)
+        train_on_text(probe.build(Case(config=EXPERTS), model, model_parameters=None), 2)
 
     said = said_during(work)[1]
     assert "Trainable but not in the optimizer" in said and "experts" in said, said

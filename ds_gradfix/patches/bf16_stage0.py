@@ -15,15 +15,15 @@ from .patch import Affected, Patch
 
 def clear_gradients(step: Call, adapter: HalfAdapter) -> object:
     result = step.proceed()
+    step.acted(any(param.grad is not None for param in adapter.parameters()))
     adapter.clear_gradients()
-    step.acted()
     return result
 
 
 def without_loss_scale(build_or_load: Call, adapter: HalfAdapter) -> object:
     result = build_or_load.proceed()
     if adapter.turn_off_loss_scale():
-        build_or_load.acted()
+        build_or_load.acted(not adapter.engine.widens_loss)  # Those releases also apply the scale, so it cancels.
     return result
 
 
