@@ -21,6 +21,10 @@ def offloaded(terms, count):
         return terms.sum() / count
 
 
+def mean_over_labels(terms):
+    return torch.nn.functional.nll_loss(terms[None].float(), torch.tensor([0]))
+
+
 LOSSES = {
     "by Trainer's count": (True, lambda terms, count: (terms.sum() / count).float()),
     "in place": (True, lambda terms, count: terms.sum().div_(count)),
@@ -32,6 +36,9 @@ LOSSES = {
     "made up for, and weighted": (False, lambda terms, count: (0.25 * (terms.sum() / count) + terms.mean()) * STEPS),
     "masked": (True, lambda terms, count: (terms * (terms > 2)).sum() / count),
     "made up for ahead of a mask": (False, lambda terms, count: (terms * STEPS * (terms > 2)).sum() / count),
+    "made up for ahead of an index": (False, lambda terms, count: (terms * STEPS)[terms > 2].sum() / count),
+    "with a weight in the numerator": (False, lambda terms, count: terms.mean() + 1e-4 * terms.sum() / count),
+    "beside a mean over the labels": (False, lambda terms, count: mean_over_labels(terms) + terms.sum() / count),
     "by an equal number": (False, lambda terms, count: terms.sum() / LABELS),
     "by an equal tensor": (False, lambda terms, count: terms.sum() / count.clone()),
     "with a weighted term": (False, lambda terms, count: terms.mean() + 0.25 * terms.square().mean()),

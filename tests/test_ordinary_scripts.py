@@ -63,6 +63,18 @@ def mask_that_is_set_before_an_overflow():
 
 
 @script()
+def buffers_that_are_freed_or_made_sparse():
+    def add(model):
+        model.register_buffer("cache", torch.zeros(1000))
+        model.register_buffer("adjacency", torch.eye(3))
+
+    trainee = build(Case(2), adjust=add)
+    trainee.model.cache.untyped_storage().resize_(0)
+    trainee.model.adjacency = torch.eye(3).to_sparse()
+    return go_on(trainee)
+
+
+@script()
 def load_in_inference_mode():
     trainee = train(Case(2, steps=1), adjust=lambda model: model.register_buffer("seen", torch.zeros(2)))
     trainee.engine.save_checkpoint(str(scratch_folder()))

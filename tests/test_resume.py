@@ -165,7 +165,7 @@ def test_a_clip_limit_that_the_script_has_lowered_comes_back_unless_the_config_h
 ):
     def work():
         first = train(case := replace(FAMILIES[family], clip=1.0, steps=1)).engine
-        first.optimizer.clip_grad = 0.01
+        first.optimizer.clip_grad = first._config.gradient_clipping = first.config["gradient_clipping"] = 0.01
         first.save_checkpoint(str(scratch_folder()))
         (engine := build(replace(case, clip=configured)).engine).load_checkpoint(str(scratch_folder()))
         assert engine.optimizer.clip_grad == expected

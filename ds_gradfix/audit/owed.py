@@ -46,7 +46,7 @@ def _is_share_of_window(loss: Tensor, driver: Driver) -> bool | None:
     count = float(0 if driver.label_count is None else driver.label_count)
     if not count:
         return None if driver.label_count is not None else False
-    terms = list(loss_graph.terms(loss, may_sync=True))
+    terms = list(loss_graph.terms(loss.grad_fn, may_sync=True))
     weights = (factor * count / driver.ranks_in_label_count for node, factor in terms if _sums_over_labels(node))
     if is_stock and driver.is_computed_loss(loss.grad_fn) and any(map(_is_one, weights)):
         return True

@@ -47,6 +47,7 @@ class ResumeLink:
 
     def __init__(self, adapter: OptimizerAdapter) -> None:
         self.adapter = adapter
+        self._launch_limit = adapter.engine.configured_clip_limit  # A script may write to the config in mid-run.
         self._told_of_failed_write = False
 
     def forget(self, folder: Path) -> None:
@@ -65,7 +66,7 @@ class ResumeLink:
         releases = {"ds_gradfix": __version__, "deepspeed": engines.running_release(), "torch": str(torch.__version__)}
         try:
             if messages.is_first_rank():
-                step, limit = self.adapter.engine.steps_taken, self.adapter.engine.configured_clip_limit
+                step, limit = self.adapter.engine.steps_taken, self._launch_limit
                 saved = state_file.Saved(step, releases, state, left_out(self.adapter), save.settings.observe, limit)
                 state_file.write(folder, saved)
         except OSError as error:
@@ -106,7 +107,7 @@ class ResumeLink:
 
     def _judge_clip_limit(self, limits: ClipLimits, saved: state_file.Saved | None, report: Report) -> None:
         """Under the same config, the saved limit is one that the script has set in mid-run."""
-        now, configured = self.adapter.clip_limit, self.adapter.engine.configured_clip_limit
+        now, configured = self.adapter.clip_limit, self._launch_limit
         earlier = (
             limits.in_saved_config
             if saved is None or saved.configured_clip_limit is None

@@ -23,8 +23,17 @@ class _Copied(NamedTuple):
         """Each buffer with its copy. A forward may assign a new tensor, so they are looked up each time."""
         for name, copy in self.copies.items():
             buffer: Any = getattr(self.module, name, None)
-            if type(buffer) is torch.Tensor and _kind_of(buffer) == _kind_of(copy) and not buffer.is_inference():
+            if is_writable(buffer) and _kind_of(buffer) == _kind_of(copy):
                 yield buffer, copy
+
+
+def is_writable(tensor: Any) -> bool:
+    """Whether each element has memory of its own. A script may also free a tensor's storage for a while."""
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+        return False
+    is_expanded = any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape))
+    is_held = tensor.untyped_storage().nbytes() >= tensor.numel() * tensor.element_size()
+    return is_held and not (is_expanded or tensor.is_inference())
 
 
 def _kind_of(tensor: Tensor) -> object:
@@ -36,13 +45,7 @@ def _saved_buffers(module: Module) -> dict[str, Tensor]:
     own = {
         name: buffer
         for name, buffer in module.named_buffers(recurse=False)
-        if name not in getattr(module, "_non_persistent_buffers_set", ())
-        and type(buffer) is torch.Tensor
-        and buffer.layout == torch.strided
-        and not (buffer.is_meta or buffer.is_quantized)
-        and not any(
-            step == 0 and size > 1 for step, size in zip(buffer.stride(), buffer.shape)
-        )  # It can be written to.
+        if name not in getattr(module, "_non_persistent_buffers_set", ()) and is_writable(buffer)
     }
     return own if any(map(_can_be_nan, own.values())) else {}
 

@@ -88,8 +88,9 @@ def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
     Older releases save the config as it was given, which may be only a path, and none for MoE layers. And a script that
     saves the client state which a load has returned writes the earlier run's config over this one's.
     """
-    raw, note = engine.raw, {CONFIG_NOTE: {"gradient_clipping": engine.config.get("gradient_clipping")}}
+    raw, note = engine.raw, {CONFIG_NOTE: {"gradient_clipping": engine.launch_clipping}}
     is_recorded = isinstance(raw.config, Mapping) and not raw.has_moe_layers
+    is_recorded &= engine.config.get("gradient_clipping") == engine.launch_clipping
 
     def noting(write: Callable[..., Any]) -> Callable[..., Any]:
         def write_with_note(*args: Any, **kwargs: Any) -> Any:
@@ -113,7 +114,7 @@ def config_changes_clipping(engine: Engine, result: Any) -> bool:
     """Whether gradient_clipping is known to differ from that of the run which saved what a load has found."""
     entries = result[1] if Load.found_checkpoint(result) else {}
     saved = entries.get(CONFIG_NOTE, entries.get("ds_config"))
-    return isinstance(saved, Mapping) and saved.get("gradient_clipping") != engine.config.get("gradient_clipping")
+    return isinstance(saved, Mapping) and saved.get("gradient_clipping") != engine.launch_clipping
 
 
 def consolidates_zero3(engine: Engine) -> bool:

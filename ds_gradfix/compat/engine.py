@@ -30,6 +30,7 @@ class _Seen:
     traits: set[Trait] = field(default_factory=set)
     first_rates: tuple[float, ...] | None = None
     experts_on_another_stage: bool = False
+    launch_clipping: object = None
     assigned_optimizer: Callable[[], Any] = field(default_factory=lambda: lambda: None)
     warning_listeners: list[Callable[[str], object]] = field(default_factory=list)
 
@@ -178,6 +179,14 @@ class Engine:
     @property
     def configured_clip_limit(self) -> float:
         return float(self.raw.gradient_clipping())
+
+    @property
+    def launch_clipping(self) -> object:
+        """gradient_clipping as the engine was given it, or None. A script may write to the config in mid-run."""
+        return self._seen.launch_clipping
+
+    def note_launch_config(self) -> None:
+        self._seen.launch_clipping = self.config.get("gradient_clipping")
 
     @property
     def config_sets_clipping(self) -> bool:

@@ -14,7 +14,18 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.graph import Node
 
-_PASSING = ("Add", "Sum", "ToCopy", "Clone", "View", "Alias", "Squeeze", "Select", "Stack")
+_PASSING: tuple[str, ...] = ("Add", "Sum", "ToCopy", "Clone", "View", "Alias", "Squeeze", "Select", "Stack", "Cat")
+_PASSING += (
+    "Index",
+    "MaskedSelect",
+    "MaskedFill",
+    "Where",
+    "NanToNum",
+    "Slice",
+    "Gather",
+    "ReshapeAlias",
+    "UnsafeView",
+)
 _MOST_NODES = 64
 _HOOKS_ARE_OURS = "ds_gradfix_hooks"
 
@@ -24,12 +35,12 @@ def kind_of(node: Node) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 
-def terms(loss: Tensor, may_sync: bool = False) -> Iterator[tuple[Node, float]]:
-    """Each node on which the loss depends linearly, with its factor in the loss.
+def terms(top: Node | None, may_sync: bool = False) -> Iterator[tuple[Node, float]]:
+    """Each node on which `top` depends linearly, with its factor in that.
 
     A factor that lies on the device counts as NaN, unless `may_sync` allows waiting for it.
     """
-    waiting: deque[tuple[Node | None, float]] = deque([(getattr(loss, "grad_fn", None), 1.0)])
+    waiting: deque[tuple[Node | None, float]] = deque([(top, 1.0)])
     for _ in range(_MOST_NODES):
         if not waiting:
             return

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.graph import Node
 
+_MEAN = 1  # This is torch's number for reduction="mean".
+
 
 def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> object:
     """Some versions of Trainer count in an int, which has no identity in the graph."""
@@ -49,14 +51,21 @@ def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object
 
 
 def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
-    """And by nothing else, since a weight on that term may have a remedy of the script's folded into it."""
-    count = driver.label_count_tensor
-    if count is None or count._version != driver.label_count_version:
+    """A weight on that term may have a remedy folded into it. And beside a mean over the labels, it is a side loss."""
+    count, terms = driver.label_count_tensor, list(loss_graph.terms(loss.grad_fn))
+    if count is None or count._version != driver.label_count_version or any(_is_mean(node) for node, _ in terms):
         return False
-    return any(
-        factor in (1, driver.ranks_in_label_count) and _divides_by(node, count)
-        for node, factor in loss_graph.terms(loss)
-    )
+    divisions = (node for node, factor in terms if factor in (1, driver.ranks_in_label_count))
+    return any(_divides_by(node, count) and _has_no_weight(node) for node in divisions)
+
+
+def _is_mean(node: Node) -> bool:
+    return loss_graph.kind_of(node).startswith("NllLoss") and node._saved_reduction == _MEAN
+
+
+def _has_no_weight(division: Node) -> bool:
+    numerator = division.next_functions[0][0] if loss_graph.kind_of(division) == "Div" else None
+    return all(factor == 1 for _, factor in loss_graph.terms(numerator))
 
 
 def _divides_by(node: Node, count: Tensor) -> bool:
@@ -71,7 +80,7 @@ def _is_divided_by_trainer(loss: Tensor, driver: Driver) -> bool:
 
 def _may_be_made_up_for(loss: Tensor, driver: Driver) -> bool:
     """Any factor above 1 but Trainer's own may be the script's way to undo DeepSpeed's division."""
-    factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node, _ in loss_graph.terms(loss))
+    factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node, _ in loss_graph.terms(loss.grad_fn))
     large = [each for kind, each in factors if each is not None and (each > 1 or (kind == "Mul" and math.isnan(each)))]
     return large not in ([], [driver.ranks_in_label_count])
 

@@ -11,6 +11,7 @@ from typing import Any
 from .. import messages
 from ..compat import seams, universal
 from ..compat.adapter import OptimizerAdapter
+from ..compat.buffers import is_writable
 from ..compat.calls import Load
 from ..compat.lazy import torch
 from ..compat.universal import SavedGroup, UniversalCheckpoint
@@ -25,7 +26,7 @@ def load_buffers(load: Load, adapter: OptimizerAdapter) -> object:
     if load.found_checkpoint(result):
         checkpoint = UniversalCheckpoint(result[0])
         for buffer, saved in checkpoint.buffers(adapter.engine):
-            if buffer.shape == saved.shape:
+            if buffer.shape == saved.shape and is_writable(buffer):
                 with torch.no_grad():
                     buffer.copy_(saved)
                 load.acted()
@@ -95,7 +96,8 @@ def _same(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if torch.is_tensor(one) and torch.is_tensor(other):
         return bool(torch.equal(one.cpu(), other.cpu()))
-    return bool(one == other)
+    equal: Any = one is other or one == other
+    return bool(equal.all() if hasattr(equal, "all") else equal)  # A group may hold an array.
 
 
 def _put_settings(group: dict[str, Any], settings: dict[str, Any]) -> bool:

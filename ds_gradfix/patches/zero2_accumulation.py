@@ -24,6 +24,8 @@ def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
     memory, sums, finished = epilogue.memory(_Sums), adapter.sums, adapter.finished_sums
     carried = {group: each for group, each in memory.at_boundary.items() if sums.get(group) is None}
     sums.update(carried)
+    # A sum that the script has discarded must not pass for one that is under way.
+    finished.update({group: None for group, each in sums.items() if each is None})
     # Some releases ask whether the finished sum exists, where they mean the running one.
     unfinished = [group for group, each in sums.items() if each is not None and finished.get(group) is None]
     finished.update(dict.fromkeys(unfinished, ()))

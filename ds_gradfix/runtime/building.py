@@ -73,6 +73,7 @@ class Builder:
                 for around in filter(None, (patch.around_build for patch in linking.patches_for_any_run(state))):
                     stack.enter_context(around(build))
                 original(raw, *args, **kwargs)
+            engine.note_launch_config()
             self._finish(engine, state)
 
         return __init__
