@@ -21,15 +21,17 @@ def offloaded(terms, count):
         return terms.sum() / count
 
 
-def mean_over_labels(terms):
-    return torch.nn.functional.nll_loss(terms[None].float(), torch.tensor([0]))
+def over_labels(terms, reduction="mean"):
+    return torch.nn.functional.nll_loss(terms[None].float(), torch.tensor([0]), reduction=reduction)
 
 
 LOSSES = {
     "by Trainer's count": (True, lambda terms, count: (terms.sum() / count).float()),
     "in place": (True, lambda terms, count: terms.sum().div_(count)),
     "each term by it": (True, lambda terms, count: (terms / count).sum()),
-    "with a penalty": (True, lambda terms, count: 0.1 * terms.square().mean() + terms.sum() / count),
+    "with a penalty": (True, lambda terms, count: 0.1 * terms.square().mean() + over_labels(terms, "sum") / count),
+    "beside a masked mean": (False, lambda terms, count: over_labels(terms, "none").sum() / 3 + terms.sum() / count),
+    "beside any other mean": (False, lambda terms, count: terms.square().mean() + terms.sum() / count),
     "times the ranks that it spans": (True, lambda terms, count: terms.sum() / count * 2),
     "made up for": (False, lambda terms, count: terms.sum() / count * STEPS),
     "made up for beforehand": (False, lambda terms, count: STEPS * terms.sum() / count),
@@ -38,7 +40,7 @@ LOSSES = {
     "made up for ahead of a mask": (False, lambda terms, count: (terms * STEPS * (terms > 2)).sum() / count),
     "made up for ahead of an index": (False, lambda terms, count: (terms * STEPS)[terms > 2].sum() / count),
     "with a weight in the numerator": (False, lambda terms, count: terms.mean() + 1e-4 * terms.sum() / count),
-    "beside a mean over the labels": (False, lambda terms, count: mean_over_labels(terms) + terms.sum() / count),
+    "beside a mean over the labels": (False, lambda terms, count: over_labels(terms) + terms.sum() / count),
     "by an equal number": (False, lambda terms, count: terms.sum() / LABELS),
     "by an equal tensor": (False, lambda terms, count: terms.sum() / count.clone()),
     "with a weighted term": (False, lambda terms, count: terms.mean() + 0.25 * terms.square().mean()),

@@ -173,6 +173,25 @@ def test_a_clip_limit_that_the_script_has_lowered_comes_back_unless_the_config_h
     assert all_warnings(work) == []
 
 
+def test_a_config_that_spells_out_the_default_clip_limit_is_the_same_config():
+    def built(**more):
+        import deepspeed
+
+        config, model = Case(stage=2).deepspeed_config(), torch.nn.Linear(2, 2)
+        del config["gradient_clipping"]
+        return deepspeed.initialize(
+            model=model, optimizer=torch.optim.SGD(model.parameters(), 1), config=config | more
+        )[0]
+
+    def work():
+        (first := built()).optimizer.clip_grad = 0.01
+        first.save_checkpoint(str(scratch_folder()))
+        (engine := built(gradient_clipping=first.gradient_clipping())).load_checkpoint(str(scratch_folder()))
+        assert engine.optimizer.clip_grad == 0.01
+
+    assert all_warnings(work, ranks=1) == []
+
+
 def test_the_clip_limit_of_a_mixture_of_experts_follows_the_config():
     def work():
         train(case := Case(stage=1, experts=2, clip=1.0, steps=1)).engine.save_checkpoint(str(scratch_folder()))

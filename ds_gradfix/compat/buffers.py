@@ -29,7 +29,9 @@ class _Copied(NamedTuple):
 
 def is_writable(tensor: Any) -> bool:
     """Whether each element has memory of its own. A script may also free a tensor's storage for a while."""
-    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+        return False
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return False
     is_expanded = any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape))
     is_held = tensor.untyped_storage().nbytes() >= tensor.numel() * tensor.element_size()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import filecmp
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -90,7 +91,7 @@ def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
     """
     raw, note = engine.raw, {CONFIG_NOTE: {"gradient_clipping": engine.launch_clipping}}
     is_recorded = isinstance(raw.config, Mapping) and not raw.has_moe_layers
-    is_recorded &= engine.config.get("gradient_clipping") == engine.launch_clipping
+    is_recorded &= _clipping_in(engine.config) == engine.launch_clipping
 
     def noting(write: Callable[..., Any]) -> Callable[..., Any]:
         def write_with_note(*args: Any, **kwargs: Any) -> Any:
@@ -104,6 +105,11 @@ def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
     return shadowed(raw, **{name: noting(getattr(raw, name)) for name in ("_save_checkpoint", "_save_moe_checkpoint")})
 
 
+def _clipping_in(config: Mapping[str, Any]) -> object:
+    """With this release's default for a missing key."""
+    return importlib.import_module("deepspeed.runtime.config").get_gradient_clipping(config)
+
+
 def saved_config(result: Any) -> Mapping[str, Any]:
     """Of what a load has found. Empty where only its path was saved."""
     config = result[1].get("ds_config")
@@ -114,7 +120,7 @@ def config_changes_clipping(engine: Engine, result: Any) -> bool:
     """Whether gradient_clipping is known to differ from that of the run which saved what a load has found."""
     entries = result[1] if Load.found_checkpoint(result) else {}
     saved = entries.get(CONFIG_NOTE, entries.get("ds_config"))
-    return isinstance(saved, Mapping) and saved.get("gradient_clipping") != engine.launch_clipping
+    return isinstance(saved, Mapping) and _clipping_in(saved) != engine.launch_clipping
 
 
 def consolidates_zero3(engine: Engine) -> bool:

@@ -30,7 +30,7 @@ class _Seen:
     traits: set[Trait] = field(default_factory=set)
     first_rates: tuple[float, ...] | None = None
     experts_on_another_stage: bool = False
-    launch_clipping: object = None
+    launch_clipping: float = 0.0
     assigned_optimizer: Callable[[], Any] = field(default_factory=lambda: lambda: None)
     warning_listeners: list[Callable[[str], object]] = field(default_factory=list)
 
@@ -181,12 +181,12 @@ class Engine:
         return float(self.raw.gradient_clipping())
 
     @property
-    def launch_clipping(self) -> object:
-        """gradient_clipping as the engine was given it, or None. A script may write to the config in mid-run."""
+    def launch_clipping(self) -> float:
+        """The configured limit as the engine was built. A script may write to the config in mid-run."""
         return self._seen.launch_clipping
 
     def note_launch_config(self) -> None:
-        self._seen.launch_clipping = self.config.get("gradient_clipping")
+        self._seen.launch_clipping = self.configured_clip_limit
 
     @property
     def config_sets_clipping(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..interrupts import reraise_if_scripts
@@ -35,10 +35,10 @@ def kind_of(node: Node) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 
-def terms(top: Node | None, may_sync: bool = False) -> Iterator[tuple[Node, float]]:
+def terms(top: Node | None, may_sync: bool = False, ends: Container[Node] = ()) -> Iterator[tuple[Node, float]]:
     """Each node on which `top` depends linearly, with its factor in that.
 
-    A factor that lies on the device counts as NaN, unless `may_sync` allows waiting for it.
+    A factor that lies on the device counts as NaN, unless `may_sync` allows waiting for it. Paths stop at `ends`.
     """
     waiting: deque[tuple[Node | None, float]] = deque([(top, 1.0)])
     for _ in range(_MOST_NODES):
@@ -47,7 +47,7 @@ def terms(top: Node | None, may_sync: bool = False) -> Iterator[tuple[Node, floa
         node, factor = waiting.popleft()
         if node is not None:
             yield node, factor
-            if (own := factor_of(node, may_sync)) is not None:
+            if node not in ends and (own := factor_of(node, may_sync)) is not None:
                 waiting += [(following, factor * own) for following, _ in node.next_functions if following is not None]
 
 

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.graph import Node
 
-_MEAN = 1  # This is torch's number for reduction="mean".
-
 
 def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> object:
     """Some versions of Trainer count in an int, which has no identity in the graph."""
@@ -51,21 +49,26 @@ def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object
 
 
 def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
-    """A weight on that term may have a remedy folded into it. And beside a mean over the labels, it is a side loss."""
-    count, terms = driver.label_count_tensor, list(loss_graph.terms(loss.grad_fn))
-    if count is None or count._version != driver.label_count_version or any(_is_mean(node) for node, _ in terms):
+    """Either all of it, or its loss over the labels. Any other term may be a side loss beside a micro-batch's mean."""
+    count = driver.label_count_tensor
+    if count is None or count._version != driver.label_count_version:
         return False
-    divisions = (node for node, factor in terms if factor in (1, driver.ranks_in_label_count))
-    return any(_divides_by(node, count) and _has_no_weight(node) for node in divisions)
+    unweighted = (node for node, factor in loss_graph.terms(loss.grad_fn) if factor in (1, driver.ranks_in_label_count))
+    divisions = [node for node in unweighted if _divides_by(node, count)]
+    numerators = [each.next_functions[0][0] for each in divisions if loss_graph.kind_of(each) == "Div"]
+    divided = [term for numerator in numerators for term in loss_graph.terms(numerator)]
+    # A weight on a divided term may have a remedy of the script's folded into it.
+    if not divisions or any(factor != 1 for _, factor in divided):
+        return False
+    outside = (node for node, _ in loss_graph.terms(loss.grad_fn, ends=divisions) if node not in divisions)
+    others = [node for node in outside if loss_graph.factor_of(node) is None]
+    return not others or (any(_is_over_labels(node) for node, _ in divided) and not any(map(_is_over_labels, others)))
 
 
-def _is_mean(node: Node) -> bool:
-    return loss_graph.kind_of(node).startswith("NllLoss") and node._saved_reduction == _MEAN
-
-
-def _has_no_weight(division: Node) -> bool:
-    numerator = division.next_functions[0][0] if loss_graph.kind_of(division) == "Div" else None
-    return all(factor == 1 for _, factor in loss_graph.terms(numerator))
+def _is_over_labels(node: Node) -> bool:
+    """A fused cross entropy is a function of its own."""
+    is_fused = hasattr(node, "_forward_cls") and loss_graph.factor_of(node) is None
+    return is_fused or loss_graph.kind_of(node).startswith("NllLoss")
 
 
 def _divides_by(node: Node, count: Tensor) -> bool:

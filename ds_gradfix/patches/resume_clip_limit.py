@@ -21,8 +21,6 @@ def keep_configured_limit(load: Load, adapter: OptimizerAdapter) -> object:
     if adapter.clip_limit != limit and checkpoints.config_changes_clipping(adapter.engine, result):
         adapter.set_clip_limit(limit)
         load.acted()
-    if load.found_checkpoint(result):
-        result[1].pop(checkpoints.CONFIG_NOTE, None)  # the script gets what stock would give it
     return result
 
 

@@ -35,6 +35,8 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
     """Says once what the repairs change for a run that stock DeepSpeed has begun."""
     result, state, told = load.proceed(), state_of(adapter.engine.raw), load.memory(set[str])
     folder = checkpoints.folder_of_load(load, result)
+    if folder is not None:
+        result[1].pop(checkpoints.CONFIG_NOTE, None)  # The script gets what stock would give it.
     if state is None or folder is None or load.module_only or not load.with_optimizer:
         return result
     active = (each for each in state.decisions if each.state is State.ACTIVE and each.patch.alters_resume)
