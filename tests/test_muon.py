@@ -21,7 +21,9 @@ pytestmark = [
     pytest.mark.skipif(not within(RELEASE, muon.HAS_MUON), reason="Muon came with 0.17.6"),
 ]
 FORCED = {"enable": ["muon-momentum"]}
-HEALTHY = {"zero2": Case(stage=2, ranks=3, zero=WHOLE_GRADIENTS, config=muon.CONFIG)}
+# On three ranks, one has no part of the vector, and the first releases with Muon crash on that.
+RANKS = 3 if within(RELEASE, muon.HAS_MUON_UNDER_ZERO3) else 2
+HEALTHY = {"zero2": Case(stage=2, ranks=RANKS, zero=WHOLE_GRADIENTS, config=muon.CONFIG)}
 if within(RELEASE, muon.HAS_MUON_UNDER_ZERO3):
     HEALTHY["zero3"] = replace(HEALTHY["zero2"], stage=3)
 
@@ -44,7 +46,7 @@ def test_a_right_run_keeps_its_bits_and_its_checkpoints_load_both_ways(name):
         runs = [([None],), ([FORCED],), ([None, FORCED], 2), ([FORCED, None], 2)]
         return [weights_after(HEALTHY[name], *run) for run in runs]
 
-    stock, *others = on_ranks(work, ranks=3)
+    stock, *others = on_ranks(work, ranks=RANKS)
     assert others == [stock] * 3
 
 
@@ -90,4 +92,5 @@ def test_a_frozen_matrix_stands_still():
         return (probe.read(engine) != before).split([144, 173])
 
     frozen, others = on_ranks(work)
-    assert not frozen.any() and others.all()
+    # Where Newton-Schulz runs in bf16, one element of an update rounds to exactly 0.
+    assert not frozen.any() and int((~others).sum()) <= within(RELEASE, "<0.20")

@@ -12,6 +12,7 @@ from rules import add_watcher, bits, counting_collectives, evaluate, everything_
 import ds_gradfix
 from ds_gradfix.compat import parallel, rendezvous, seams
 from ds_gradfix.compat.lazy import torch
+from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCH_NAMES
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.verify.harness.plugin import captured_messages
@@ -85,7 +86,7 @@ def step_apart(case, way, patched):
 
 @pytest.mark.parametrize("way", ["switch", "no_sync"])
 def test_replicas_that_are_not_reduced_take_steps_of_their_own(way, release):
-    if way == "no_sync" and not ds_gradfix.facts.within(release, ">=0.16"):
+    if way == "no_sync" and not within(release, ">=0.16"):
         pytest.skip("there is no no_sync yet")
     first, (counts, warnings, finite) = run_ranks(step_apart, Case(), way, True)
     assert first == ({}, [], True) and counts == {} and finite
@@ -216,6 +217,8 @@ def unlike_stages():
     return state.run, [(each.patch.name, each.state) for each in state.decisions], owners
 
 
-def test_pipeline_stages_with_other_layers_plan_alike():
+def test_pipeline_stages_with_other_layers_plan_alike(release):
+    if within(release, "<0.15"):
+        pytest.skip("stock hangs in initialize(), as only one stage makes the experts' groups")
     first, second = run_ranks(unlike_stages)
     assert first == second and first[0].moe
