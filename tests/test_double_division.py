@@ -12,6 +12,7 @@ from ds_gradfix.runtime.status import installed_stack
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import AUDITED
+from ds_gradfix.verify.scenarios.double_division import with_own_step
 
 STEPS = LABELS = 4  # They are equal, as with one label in each micro-batch.
 
@@ -29,7 +30,10 @@ LOSSES = {
     "by Trainer's count": (True, lambda terms, count: (terms.sum() / count).float()),
     "in place": (True, lambda terms, count: terms.sum().div_(count)),
     "each term by it": (True, lambda terms, count: (terms / count).sum()),
-    "with a penalty": (True, lambda terms, count: 0.1 * terms.square().mean() + over_labels(terms, "sum") / count),
+    "with a penalty": (
+        False,
+        lambda terms, count: 0.1 * terms.square().mean() + over_labels(terms, "sum") / count,
+    ),
     "beside a masked mean": (False, lambda terms, count: over_labels(terms, "none").sum() / 3 + terms.sum() / count),
     "beside any other mean": (False, lambda terms, count: terms.square().mean() + terms.sum() / count),
     "times the ranks that it spans": (True, lambda terms, count: terms.sum() / count * 2),
@@ -175,3 +179,18 @@ def with_patches_in_mid_run(base):
 def test_a_trainer_can_be_patched_and_copied_while_it_trains():
     job = FrameworkJob(subclass=with_patches_in_mid_run, accumulation=1, micro_batches=3)
     assert ending(job, {}).digest == ending(job, None).digest
+
+
+@pytest.mark.any_stack
+@pytest.mark.skipif(installed_stack().meets("transformers<4.51"), reason="there is no Qwen3-MoE yet")
+def test_a_routers_loss_beside_the_averaged_one_is_no_obstacle():
+    def with_router_loss(base):
+        class Own(with_own_step(base)):
+            def __init__(self, model, **arguments):
+                model.config.output_router_logits = True
+                super().__init__(model=model, **arguments)
+
+        return Own
+
+    outcome = trial.run_job(FrameworkJob(moe=True, subclass=with_router_loss, micro_batches=3), AUDITED)
+    assert (outcome.problems, outcome.warnings) == ([], []) and outcome.acted["double-division"] == 3

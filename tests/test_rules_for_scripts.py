@@ -56,6 +56,7 @@ def swap_an_average_in_for_each_save(case, plugin):
     trainee = build(case)
     for step in range(case.steps):
         trainee.step(step)
+        trainee.engine.global_steps = 0  # as at the start of a new phase
         own = {name: value.clone() for name, value in trainee.model.state_dict().items()}
         trainee.model.load_state_dict({name: value / 2 for name, value in own.items()})
         trainee.engine.save_checkpoint(str(scratch_folder()))

@@ -7,6 +7,7 @@ tensor in which Trainer has counted the labels, and a division that Trainer's ow
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..compat import loss_graph, seams
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.graph import Node
 
+_OF_ROUTER = "ds_gradfix_router_loss"
+
 
 def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> object:
     """Some versions of Trainer count in an int, which has no identity in the graph."""
@@ -32,10 +35,14 @@ def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> obje
     return micro_batch.proceed()
 
 
-def give_model_that_tensor(forward: Forward, adapter: OptimizerAdapter) -> object:
+def follow_model(forward: Forward, adapter: OptimizerAdapter) -> object:
     if adapter.driver is not None:
         forward.keywords = adapter.driver.with_label_count_tensor(forward.keywords)
-    return forward.proceed()
+    output = forward.proceed()
+    router_loss = output.get("aux_loss") if isinstance(output, Mapping) else None  # That is transformers' name for it.
+    for node, _ in loss_graph.terms(getattr(router_loss, "grad_fn", None)):
+        node.metadata[_OF_ROUTER] = True
+    return output
 
 
 def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object:
@@ -49,7 +56,7 @@ def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object
 
 
 def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
-    """Either all of it, or its loss over the labels. Any other term may be a side loss beside a micro-batch's mean."""
+    """All of it but a router's loss. Any other term may be the main one, and a micro-batch's mean."""
     count = driver.label_count_tensor
     if count is None or count._version != driver.label_count_version:
         return False
@@ -61,14 +68,7 @@ def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
     if not divisions or any(factor != 1 for _, factor in divided):
         return False
     outside = (node for node, _ in loss_graph.terms(loss.grad_fn, ends=divisions) if node not in divisions)
-    others = [node for node in outside if loss_graph.factor_of(node) is None]
-    return not others or (any(_is_over_labels(node) for node, _ in divided) and not any(map(_is_over_labels, others)))
-
-
-def _is_over_labels(node: Node) -> bool:
-    """A fused cross entropy is a function of its own."""
-    is_fused = hasattr(node, "_forward_cls") and loss_graph.factor_of(node) is None
-    return is_fused or loss_graph.kind_of(node).startswith("NllLoss")
+    return all(_OF_ROUTER in node.metadata for node in outside if loss_graph.factor_of(node) is None)
 
 
 def _divides_by(node: Node, count: Tensor) -> bool:
@@ -83,7 +83,8 @@ def _is_divided_by_trainer(loss: Tensor, driver: Driver) -> bool:
 
 def _may_be_made_up_for(loss: Tensor, driver: Driver) -> bool:
     """Any factor above 1 but Trainer's own may be the script's way to undo DeepSpeed's division."""
-    factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node, _ in loss_graph.terms(loss.grad_fn))
+    nodes = (node for node, _ in loss_graph.terms(loss.grad_fn) if _OF_ROUTER not in node.metadata)
+    factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node in nodes)
     large = [each for kind, each in factors if each is not None and (each > 1 or (kind == "Mul" and math.isnan(each)))]
     return large not in ([], [driver.ranks_in_label_count])
 
@@ -97,7 +98,7 @@ def _accumulates(run: Run, own_step: bool = False) -> bool:
 
 _HOOKS = [
     seams.MICRO_BATCH.on(keep_count_in_a_tensor),
-    seams.FORWARD.on(give_model_that_tensor),
+    seams.FORWARD.on(follow_model),
     seams.BACKWARD.on(leave_averaged_loss),
 ]
 

@@ -17,6 +17,7 @@ from .patch import EVERY_RELEASE, Affected, Patch
 class _Writes:
     marks: list[int] = field(default_factory=list)
     left_alone: set[Any] = field(default_factory=set)
+    has_loaded: bool = False
     steps_leave_no_mark: bool = False  # most wrappers write through .data
 
 
@@ -45,16 +46,17 @@ def _follow_edits(call: Call, adapter: OptimizerAdapter, marks: list[int]) -> No
 def forget_edits_if_loaded(load: Load, adapter: OptimizerAdapter) -> object:
     result = load.proceed()
     if load.found_checkpoint(result):
-        load.memory(_Writes).marks = adapter.write_marks()
+        writes = load.memory(_Writes)
+        writes.marks, writes.has_loaded = adapter.write_marks(), True
     return result
 
 
 def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> object:
-    """Before the first step the masters hold nothing but the weights, so nothing is lost if the edit is undone.
+    """Before the first step or load the masters hold nothing but the weights, so nothing is lost if the edit is undone.
 
     Later, only a step shows that an edit is meant to last. At a save, it may be an average that is swapped in.
     """
-    if not adapter.engine.steps_taken:
+    if adapter.history.last is None and not save.memory(_Writes).has_loaded:
         _follow_edits(save, adapter, adapter.write_marks())
     return save.proceed()
 
