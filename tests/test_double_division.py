@@ -17,41 +17,51 @@ from ds_gradfix.verify.scenarios.double_division import with_own_step
 STEPS = LABELS = 4  # They are equal, as with one label in each micro-batch.
 
 
+def over_labels(terms, reduction="sum"):
+    labels = torch.zeros(len(terms), dtype=torch.long)
+    return torch.nn.functional.nll_loss(terms[:, None].float(), labels, reduction=reduction)
+
+
+def by_label(terms):
+    return over_labels(terms, "none")
+
+
 def offloaded(terms, count):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], list.pop):
-        return terms.sum() / count
+        return over_labels(terms) / count
 
 
-def over_labels(terms, reduction="mean"):
-    return torch.nn.functional.nll_loss(terms[None].float(), torch.tensor([0]), reduction=reduction)
+def hooked(terms, count):
+    (loss := over_labels(terms) / count).register_hook(lambda gradient: gradient * STEPS)
+    return loss
 
 
-LOSSES = {
-    "by Trainer's count": (True, lambda terms, count: (terms.sum() / count).float()),
-    "in place": (True, lambda terms, count: terms.sum().div_(count)),
-    "each term by it": (True, lambda terms, count: (terms / count).sum()),
-    "with a penalty": (
-        False,
-        lambda terms, count: 0.1 * terms.square().mean() + over_labels(terms, "sum") / count,
-    ),
-    "beside a masked mean": (False, lambda terms, count: over_labels(terms, "none").sum() / 3 + terms.sum() / count),
-    "beside any other mean": (False, lambda terms, count: terms.square().mean() + terms.sum() / count),
-    "times the ranks that it spans": (True, lambda terms, count: terms.sum() / count * 2),
-    "made up for": (False, lambda terms, count: terms.sum() / count * STEPS),
-    "made up for beforehand": (False, lambda terms, count: STEPS * terms.sum() / count),
-    "made up for, and weighted": (False, lambda terms, count: (0.25 * (terms.sum() / count) + terms.mean()) * STEPS),
-    "masked": (True, lambda terms, count: (terms * (terms > 2)).sum() / count),
-    "made up for ahead of a mask": (False, lambda terms, count: (terms * STEPS * (terms > 2)).sum() / count),
-    "made up for ahead of an index": (False, lambda terms, count: (terms * STEPS)[terms > 2].sum() / count),
-    "with a weight in the numerator": (False, lambda terms, count: terms.mean() + 1e-4 * terms.sum() / count),
-    "beside a mean over the labels": (False, lambda terms, count: over_labels(terms) + terms.sum() / count),
-    "by an equal number": (False, lambda terms, count: terms.sum() / LABELS),
-    "by an equal tensor": (False, lambda terms, count: terms.sum() / count.clone()),
-    "with a weighted term": (False, lambda terms, count: terms.mean() + 0.25 * terms.square().mean()),
-    "a temperature": (False, lambda terms, count: (terms / count).softmax(0)[0]),
-    "a quotient": (False, lambda terms, count: count / terms.mean()),
-    "with offloaded activations": (False, offloaded),
+AVERAGED = {
+    "by Trainer's count": lambda terms, count: (over_labels(terms) / count).double(),
+    "in place": lambda terms, count: (over_labels(terms) + 0).div_(count),
+    "each label by it": lambda terms, count: (by_label(terms) / count).sum(),
+    "masked": lambda terms, count: (by_label(terms) * (terms > 2)).sum() / count,
+    "times the ranks that it spans": lambda terms, count: over_labels(terms) / count * 2,
 }
+LEFT_ALONE = {
+    "by an equal number": lambda terms, count: over_labels(terms) / LABELS,
+    "by an equal tensor": lambda terms, count: over_labels(terms) / count.clone(),
+    "with a weighted term": lambda terms, count: over_labels(terms, "mean") + 0.25 * terms.square().mean(),
+    "made up for": lambda terms, count: over_labels(terms) / count * STEPS,
+    "made up for beforehand": lambda terms, count: STEPS * over_labels(terms) / count,
+    "made up for, and weighted": lambda terms, count: (0.25 * (over_labels(terms) / count) + terms.mean()) * STEPS,
+    "made up for ahead of a mask": lambda terms, count: (by_label(terms) * STEPS * (terms > 2)).sum() / count,
+    "made up for ahead of an index": lambda terms, count: (by_label(terms) * STEPS)[terms > 2].sum() / count,
+    "made up for under a minus": lambda terms, count: -(terms.sum() * STEPS) / count,
+    "made up for by a hook": hooked,
+    "with a weight in the numerator": lambda terms, count: 1e-4 * over_labels(terms) / count,
+    "beside a mean over the labels": lambda terms, count: over_labels(terms, "mean") + terms.sum() / count,
+    "beside any other term": lambda terms, count: terms.square().mean() + over_labels(terms) / count,
+    "a temperature": lambda terms, count: (terms / count).softmax(0)[0],
+    "a quotient": lambda terms, count: count / terms.mean(),
+    "with offloaded activations": offloaded,
+}
+LOSSES = {name: (name in AVERAGED, make) for name, make in {**AVERAGED, **LEFT_ALONE}.items()}
 
 
 def is_averaged(loss, count):
@@ -87,7 +97,7 @@ def test_a_divisor_that_is_changed_in_place_still_stops_the_backward():
     def work():
         hide_hooks()
         count = torch.tensor(LABELS)
-        loss = torch.ones(STEPS, requires_grad=True).sum() / count
+        loss = over_labels(torch.ones(STEPS, requires_grad=True)) / count
         assert is_averaged(loss, count)
         count += 1
         with pytest.raises(RuntimeError, match="changed in place"):
@@ -124,7 +134,17 @@ def with_a_mean_of_its_own(base):
     return Own
 
 
+def with_a_count_for_each_micro_batch(base):
+    class Own(with_own_step(base)):
+        def get_batch_samples(self, *args, **kwargs):
+            batches, count = super().get_batch_samples(*args, **kwargs)
+            return batches, count and count / len(batches)
+
+    return Own
+
+
 UNKNOWN = {
+    "a count that the script has made": FrameworkJob(subclass=with_a_count_for_each_micro_batch),
     "a weighted term in a Trainer's own step": FrameworkJob(subclass=with_weighted_term),
     "a loop that divides by hand": FrameworkJob("by_hand"),
 }

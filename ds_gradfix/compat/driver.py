@@ -40,6 +40,7 @@ class Driver:
         self.optimizer = optimizer  # the script's own, which accelerate may replace
         self.first_rates = {rate_of(group) for group in getattr(optimizer, "param_groups", ())}
         self.is_trainer = trainer is not None
+        self.counted_by_trainer: Tensor | int | None = None
         self.label_count: Tensor | int | None = None  # of the whole window, where Trainer has counted
         self.label_count_tensor: Tensor | None = None  # the model gets this in place of the count
         self.label_count_version = 0
@@ -101,11 +102,11 @@ class Driver:
         arguments = self.trainer.args
         return int(arguments.world_size) if getattr(arguments, "average_tokens_across_devices", False) else 1
 
-    def with_label_count_tensor(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """For a call that is given Trainer's count."""
-        if self.label_count_tensor is None or arguments.get(LABEL_COUNT) is not self.label_count:
-            return arguments
-        return {**arguments, LABEL_COUNT: self.label_count_tensor}
+    def note_label_count(self, given: Tensor | int | None) -> None:
+        """What training_step is given. A subclass may have made a number of its own from Trainer's."""
+        counts_itself = hasattr(self.trainer, "_get_num_items_in_batch") and self.overrides("_get_num_items_in_batch")
+        self.label_count = given if given is self.counted_by_trainer and not counts_itself else None
+        self.label_count_tensor = None
 
     @staticmethod
     def note_computed_loss(loss: object, asked_by_trainer: bool) -> None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.graph import Node
 
-_PASSING: tuple[str, ...] = ("Add", "Sum", "ToCopy", "Clone", "View", "Alias", "Squeeze", "Select", "Stack", "Cat")
+_PASSING: tuple[str, ...] = ("Sum", "ToCopy", "Clone", "View", "Alias", "Squeeze", "Select", "Stack", "Cat")
 _PASSING += (
     "Index",
     "MaskedSelect",
@@ -63,6 +63,8 @@ def factor_of(node: Node, may_sync: bool = False) -> float | None:
         if constant is None or not (value := float(constant)):
             return None
         return 1 / value if kind == "Div" else value
+    if kind == "Add":
+        return abs(float(getattr(node, "_saved_alpha", 1)))
     if kind == "Mean":
         count = getattr(node, "_saved_self_sym_numel", None)
         return 1 / count if count else None

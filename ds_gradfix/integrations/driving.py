@@ -126,8 +126,7 @@ def integrate_trainer(module: Any, host: Host) -> None:
 
     def announce(trainer: Any, training_step: Function, *args: Any, **kwargs: Any) -> Any:
         if driver := driver_of(trainer):
-            driver.label_count = args[2] if len(args) > 2 else kwargs.get(LABEL_COUNT)
-            driver.label_count_tensor = None
+            driver.note_label_count(args[2] if len(args) > 2 else kwargs.get(LABEL_COUNT))
             host.reach(seams.MICRO_BATCH, engine_of(trainer.accelerator))
         return training_step(*args, **kwargs)
 
@@ -136,13 +135,15 @@ def integrate_trainer(module: Any, host: Host) -> None:
         Driver.note_computed_loss(loss, sys._getframe(2).f_globals.get("__name__") == TRAINER_MODULE)
         return loss
 
-    def hand_on_label_count(original: Function) -> Function:
+    def note_count(original: Function) -> Function:
         @functools.wraps(original)
-        def compute_loss(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            driver = driver_of(trainer)
-            return original(trainer, *args, **(driver.with_label_count_tensor(kwargs) if driver else kwargs))
+        def get_batch_samples(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            batches_and_count = original(trainer, *args, **kwargs)
+            if driver := driver_of(trainer):
+                driver.counted_by_trainer = batches_and_count[1]
+            return batches_and_count
 
-        return compute_loss
+        return get_batch_samples
 
     def follow_training(original: Function) -> Function:
         @functools.wraps(original)
@@ -165,7 +166,8 @@ def integrate_trainer(module: Any, host: Host) -> None:
         return train
 
     host.wrap(module, "Trainer.train", follow_training)
-    host.wrap(module, "Trainer.compute_loss", hand_on_label_count)
+    if hasattr(module.Trainer, "get_batch_samples"):  # from 4.46
+        host.wrap(module, "Trainer.get_batch_samples", note_count)
 
 
 ACCELERATOR = Integration(

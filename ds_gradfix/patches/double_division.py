@@ -14,8 +14,9 @@ from ..compat import loss_graph, seams
 from ..compat.adapter import OptimizerAdapter
 from ..compat.call import Call
 from ..compat.calls import Backward, Forward
-from ..compat.driver import Driver
+from ..compat.driver import LABEL_COUNT, Driver
 from ..compat.lazy import torch
+from ..compat.optimizers import is_scripts_own
 from ..facts import Job, Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.graph import Node
 
-_OF_ROUTER = "ds_gradfix_router_loss"
+_OF_MODEL, _OF_ROUTER = "ds_gradfix_model_loss", "ds_gradfix_router_loss"
 
 
 def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> object:
@@ -36,12 +37,14 @@ def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> obje
 
 
 def follow_model(forward: Forward, adapter: OptimizerAdapter) -> object:
-    if adapter.driver is not None:
-        forward.keywords = adapter.driver.with_label_count_tensor(forward.keywords)
+    driver = adapter.driver
+    if driver and driver.label_count_tensor is not None and forward.keywords.get(LABEL_COUNT) is driver.label_count:
+        forward.keywords = {**forward.keywords, LABEL_COUNT: driver.label_count_tensor}
     output = forward.proceed()
-    router_loss = output.get("aux_loss") if isinstance(output, Mapping) else None  # That is transformers' name for it.
-    for node, _ in loss_graph.terms(getattr(router_loss, "grad_fn", None)):
-        node.metadata[_OF_ROUTER] = True
+    # These are transformers' names for the model's loss, and for the part of it that balances the experts.
+    for key, mark in (("loss", _OF_MODEL), ("aux_loss", _OF_ROUTER)) if isinstance(output, Mapping) else ():
+        for node, _ in loss_graph.terms(getattr(output.get(key), "grad_fn", None)):
+            node.metadata[mark] = True
     return output
 
 
@@ -65,10 +68,16 @@ def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
     numerators = [each.next_functions[0][0] for each in divisions if loss_graph.kind_of(each) == "Div"]
     divided = [term for numerator in numerators for term in loss_graph.terms(numerator)]
     # A weight on a divided term may have a remedy of the script's folded into it.
-    if not divisions or any(factor != 1 for _, factor in divided):
+    if not divisions or not all(factor == 1 and _can_hide_no_factor(node) for node, factor in divided):
         return False
     outside = (node for node, _ in loss_graph.terms(loss.grad_fn, ends=divisions) if node not in divisions)
     return all(_OF_ROUTER in node.metadata for node in outside if loss_graph.factor_of(node) is None)
+
+
+def _can_hide_no_factor(node: Node) -> bool:
+    """The divided sum must end in a cross entropy: torch's, or whatever the model itself computes."""
+    is_cross_entropy = loss_graph.kind_of(node).startswith("NllLoss") or _OF_MODEL in node.metadata
+    return is_cross_entropy or loss_graph.factor_of(node) is not None
 
 
 def _divides_by(node: Node, count: Tensor) -> bool:
@@ -82,7 +91,9 @@ def _is_divided_by_trainer(loss: Tensor, driver: Driver) -> bool:
 
 
 def _may_be_made_up_for(loss: Tensor, driver: Driver) -> bool:
-    """Any factor above 1 but Trainer's own may be the script's way to undo DeepSpeed's division."""
+    """A hook, or any factor above 1 but Trainer's own, may be the script's way to undo DeepSpeed's division."""
+    if any(map(is_scripts_own, (loss._backward_hooks or {}).values())):
+        return True
     nodes = (node for node, _ in loss_graph.terms(loss.grad_fn) if _OF_ROUTER not in node.metadata)
     factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node in nodes)
     large = [each for kind, each in factors if each is not None and (each > 1 or (kind == "Mul" and math.isnan(each)))]
