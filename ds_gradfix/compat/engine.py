@@ -237,8 +237,8 @@ class Engine:
         return self.raw.scale_wrt_gas
 
     @property
-    def widens_loss(self) -> bool:
-        """Up to 0.18.2, backward() converts the loss to fp32 before it divides it, and returns that."""
+    def has_old_backward(self) -> bool:
+        """That of the releases up to 0.18.2. It converts the loss to fp32, divides it, and leaves the rest to ZeRO."""
         return not hasattr(type(self.raw), "_backward_prologue_per_tensor")
 
     def without_division_override(self) -> AbstractContextManager[None]:

@@ -23,7 +23,7 @@ def clear_gradients(step: Call, adapter: HalfAdapter) -> object:
 def without_loss_scale(build_or_load: Call, adapter: HalfAdapter) -> object:
     result = build_or_load.proceed()
     if adapter.turn_off_loss_scale():
-        build_or_load.acted(not adapter.engine.widens_loss)  # Those releases also apply the scale, so it cancels.
+        build_or_load.acted(not adapter.engine.has_old_backward)  # Those releases also apply the scale, so it cancels.
     return result
 
 

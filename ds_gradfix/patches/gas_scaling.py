@@ -27,7 +27,7 @@ def divide_once(backward: Backward, adapter: OptimizerAdapter) -> object:
         return backward.proceed()  # The wrapper may add to the loss, and every release divides such a call.
     steps, override = engine.accumulation_steps, engine.division_override
     if backward.divides if override is None else override:
-        backward.loss = (backward.loss.float() if engine.widens_loss else backward.loss) / steps
+        backward.loss = (backward.loss.float() if engine.has_old_backward else backward.loss) / steps
     backward.divides = False
     with engine.without_division_override():
         return mark_backward(backward, adapter)

@@ -29,7 +29,7 @@ def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
     # Some releases ask whether the finished sum exists, where they mean the running one.
     unfinished = [group for group, each in sums.items() if each is not None and finished.get(group) is None]
     finished.update(dict.fromkeys(unfinished, ()))
-    if carried or unfinished:
+    if carried or (unfinished and adapter.engine.has_old_backward):
         epilogue.acted()
     try:
         return epilogue.proceed()
