@@ -106,13 +106,18 @@ def test_a_divisor_that_is_changed_in_place_still_stops_the_backward():
     on_ranks(work, ranks=1)
 
 
-def test_a_compiled_model_counts_only_if_it_uses_the_count():
+def test_compiled_code_counts_only_if_it_is_a_librarys_model_and_uses_the_count():
     def work():
         count, models = torch.tensor(7), (lambda terms, count: terms.sum() / count, lambda terms, count: terms.mean())
         losses = (torch.compile(each, backend="aot_eager")(torch.ones(3, requires_grad=True), count) for each in models)
-        return [is_averaged(loss, count) for loss in losses]
+        verdicts = []
+        for loss in losses:
+            verdicts.append(is_averaged(loss, count))  # as a function of the script's
+            loss.grad_fn.metadata[double_division._OF_MODEL] = True
+            verdicts.append(is_averaged(loss, count))
+        return verdicts
 
-    assert on_ranks(work, ranks=1) == [True, False]
+    assert on_ranks(work, ranks=1) == [False, True, False, False]
 
 
 def with_weighted_term(base):

@@ -96,6 +96,27 @@ def wrapper_that_adds_to_the_loss():
     return go_on(build(Case(1, accumulation=2)))
 
 
+def turn_the_division_off():
+    engine_class().backward = functools.partialmethod(engine_class().backward, scale_wrt_gas=False)
+
+
+@script(turn_the_division_off)
+def wrapper_that_turns_the_division_off():
+    engine = probe.build(Case(1, accumulation=2), probe.make_model((4,)))
+    for gradient in (1.0, 3.0):
+        engine.backward(engine([gradient]) / 2)
+        engine.step()
+    return probe.read(engine).tolist()
+
+
+@script()
+def teacher_whose_config_still_says_auto():
+    import deepspeed
+
+    config = {**Case().deepspeed_config(), "gradient_clipping": "auto"}
+    return probe.read(deepspeed.initialize(model=probe.make_model((4,)), config=config)[0]).tolist()
+
+
 def clamp_before_clipping():
     module = importlib.import_module(seams.ENGINE.module)
 

@@ -149,7 +149,7 @@ class GradientLink:
             if unknown_factor:
                 report.not_judged[LINK] = (
                     "the factor on the loss is unknown: it does not go through engine.backward(), "
-                    "or the script may have averaged it for Trainer"
+                    "or the script's own code may have changed it"
                 )
         if not excused.all():
             report.error = float(errors[~excused].max())

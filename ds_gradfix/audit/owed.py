@@ -30,6 +30,8 @@ def owed_factors(backward: Backward, adapter: OptimizerAdapter) -> tuple[float, 
         return divided if engine.division_override else _UNDIVIDED
     if not backward.divides or engine.accumulation_steps == 1:
         return _UNDIVIDED
+    if backward.is_wrapped:  # The script's wrapper may tell DeepSpeed otherwise.
+        return (*divided, *_UNDIVIDED)
     if driver is None or not driver.averages_loss:
         return divided
     is_share = _is_share_of_window(backward.loss, driver)

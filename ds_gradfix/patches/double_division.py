@@ -23,6 +23,7 @@ from .patch import EVERY_RELEASE, Affected, Patch
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.graph import Node
+    from torch.nn import Module
 
 _OF_MODEL, _OF_ROUTER = "ds_gradfix_model_loss", "ds_gradfix_router_loss"
 
@@ -41,11 +42,19 @@ def follow_model(forward: Forward, adapter: OptimizerAdapter) -> object:
     if driver and driver.label_count_tensor is not None and forward.keywords.get(LABEL_COUNT) is driver.label_count:
         forward.keywords = {**forward.keywords, LABEL_COUNT: driver.label_count_tensor}
     output = forward.proceed()
+    is_known = isinstance(output, Mapping) and _has_librarys_forward(adapter.engine.model)
     # These are transformers' names for the model's loss, and for the part of it that balances the experts.
-    for key, mark in (("loss", _OF_MODEL), ("aux_loss", _OF_ROUTER)) if isinstance(output, Mapping) else ():
+    for key, mark in (("loss", _OF_MODEL), ("aux_loss", _OF_ROUTER)) if is_known else ():
         for node, _ in loss_graph.terms(getattr(output.get(key), "grad_fn", None)):
             node.metadata[mark] = True
     return output
+
+
+def _has_librarys_forward(model: Module) -> bool:
+    """Only those are known to do nothing about DeepSpeed. PEFT and torch.compile put wrappers around them."""
+    model = getattr(model, "_orig_mod", model)
+    model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    return str(type(model).forward.__module__).startswith(("transformers.", "liger_kernel."))
 
 
 def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object:
@@ -75,7 +84,7 @@ def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
 
 
 def _can_hide_no_factor(node: Node) -> bool:
-    """The divided sum must end in a cross entropy: torch's, or whatever the model itself computes."""
+    """The divided sum must end in a cross entropy: torch's, or whatever a library's model computes."""
     is_cross_entropy = loss_graph.kind_of(node).startswith("NllLoss") or _OF_MODEL in node.metadata
     return is_cross_entropy or loss_graph.factor_of(node) is not None
 
@@ -83,6 +92,8 @@ def _can_hide_no_factor(node: Node) -> bool:
 def _divides_by(node: Node, count: Tensor) -> bool:
     is_division = loss_graph.kind_of(node) == "Div"
     operands = [loss_graph.constant_of(node)] if is_division else loss_graph.saved_by_compiler(node)
+    if not (is_division or _OF_MODEL in node.metadata):
+        return False  # What a compiled function of the script's does with the count cannot be read.
     return any(each is not None and each.data_ptr() == count.data_ptr() for each in operands)
 
 

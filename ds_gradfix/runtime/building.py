@@ -73,7 +73,6 @@ class Builder:
                 for around in filter(None, (patch.around_build for patch in linking.patches_for_any_run(state))):
                     stack.enter_context(around(build))
                 original(raw, *args, **kwargs)
-            engine.note_launch_config()
             self._finish(engine, state)
 
         return __init__
@@ -150,6 +149,7 @@ class Builder:
         state.optimizer = engine.optimizer
         if engine.user_optimizer is None:
             return
+        engine.note_launch_config()
         traits.note_built(engine)
         identity = {"ds_gradfix": __version__, "deepspeed": engines.running_release()}
         journal = {"journal": bool(state.settings.journal)}  # a script may name the folder after each rank's clock
