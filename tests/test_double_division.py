@@ -1,6 +1,7 @@
 """Which losses count as already averaged over their window: only those that Trainer is known to have divided."""
 
 import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -148,7 +149,31 @@ def with_a_count_for_each_micro_batch(base):
     return Own
 
 
+def with_a_remedy_inside(place):
+    """The model is a library's, but the script has given it a loss that makes up for DeepSpeed's division."""
+
+    def loss_of(logits, labels, num_items_in_batch=None, **others):
+        picked = logits[:, :-1].float().log_softmax(-1).gather(-1, labels[:, 1:, None].clamp(min=0))
+        return -(picked.sum() * STEPS) / (labels.numel() if num_items_in_batch is None else num_items_in_batch)
+
+    def subclass(base):
+        class Own(with_own_step(base)):
+            def __init__(self, model, **arguments):
+                @functools.wraps(stock := model.forward)
+                def forward(input_ids, labels, **others):
+                    return {"loss": loss_of(stock(input_ids).logits, labels, **others)}
+
+                setattr(model, place, forward if place == "forward" else loss_of)
+                super().__init__(model=model, **arguments)
+
+        return Own
+
+    return subclass
+
+
 UNKNOWN = {
+    "a forward that the script has wrapped": FrameworkJob(subclass=with_a_remedy_inside("forward")),
+    "a loss function that the script has set": FrameworkJob(subclass=with_a_remedy_inside("loss_function")),
     "a count that the script has made": FrameworkJob(subclass=with_a_count_for_each_micro_batch),
     "a weighted term in a Trainer's own step": FrameworkJob(subclass=with_weighted_term),
     "a loop that divides by hand": FrameworkJob("by_hand"),
@@ -208,7 +233,8 @@ def test_a_trainer_can_be_patched_and_copied_while_it_trains():
 
 @pytest.mark.any_stack
 @pytest.mark.skipif(installed_stack().meets("transformers<4.51"), reason="there is no Qwen3-MoE yet")
-def test_a_routers_loss_beside_the_averaged_one_is_no_obstacle():
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_routers_loss_beside_the_averaged_one_is_no_obstacle(stage):
     def with_router_loss(base):
         class Own(with_own_step(base)):
             def __init__(self, model, **arguments):
@@ -217,5 +243,5 @@ def test_a_routers_loss_beside_the_averaged_one_is_no_obstacle():
 
         return Own
 
-    outcome = trial.run_job(FrameworkJob(moe=True, subclass=with_router_loss, micro_batches=3), AUDITED)
+    outcome = trial.run_job(FrameworkJob(stage=stage, moe=True, subclass=with_router_loss, micro_batches=3), AUDITED)
     assert (outcome.problems, outcome.warnings) == ([], []) and outcome.acted["double-division"] == 3

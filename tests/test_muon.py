@@ -43,6 +43,9 @@ def weights_after(case, plugins, resume_at=None):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_right_run_keeps_its_bits_and_its_checkpoints_load_both_ways(name):
     def work():
+        if name == "zero3" and within(RELEASE, "<0.20"):
+            # Stock gathers different matrices in one call there, which gloo can do only if their shapes agree.
+            muon.SHAPES = tuple(shape if len(shape) == 1 else muon.SHAPES[0] for shape in muon.SHAPES)
         runs = [([None],), ([FORCED],), ([None, FORCED], 2), ([FORCED, None], 2)]
         return [weights_after(HEALTHY[name], *run) for run in runs]
 

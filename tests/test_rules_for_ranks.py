@@ -111,6 +111,7 @@ def load_in_ways(way):
         else:
             engine.load_checkpoint(folder, str(rank) if way == "own tags" else "1")
         record = ds_gradfix.last_audit(engine)
+        torch.distributed.barrier()  # Or one rank's next load could be the partner of the other's first.
         engine.load_checkpoint(folder, "1")
         trainee.step(3)
     return "resume" in record.passed, warnings

@@ -52,6 +52,18 @@ def test_the_buffers_are_those_of_a_run_without_the_bad_batch(stage):
     assert patched == on_ranks(train_statistics, stage, {}, [0, 1, 3])
 
 
+def test_torch_func_can_call_the_engine_with_buffers_of_its_own():
+    def work(plugin):
+        switch_plugin(plugin)
+        (engine := probe.build(Case(0), with_statistics()[:2])).eval()
+        stacked = {name: torch.stack([each, each + 1]) for name, each in engine.named_buffers()}
+        return torch.func.vmap(lambda each: torch.func.functional_call(engine, each, (torch.ones(2, 3),)))(
+            stacked
+        ).tolist()
+
+    assert on_ranks(work, {}) == on_ranks(work, None)
+
+
 def test_statistics_of_a_sound_batch_stay():
     assert on_ranks(train_statistics, 2, {}, range(4), None, 2)["1.num_batches_tracked"] == 4
 

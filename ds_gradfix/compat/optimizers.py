@@ -45,9 +45,9 @@ def has_step_hooks(optimizer: Any) -> bool:
     )
 
 
-def is_scripts_own(function: Any) -> bool:
-    """Whether a function or method of DeepSpeed's or torch's has been replaced or wrapped, by other code than ours."""
-    while _library_of(function) in ("deepspeed", "torch", "ds_gradfix"):
+def is_scripts_own(function: Any, *libraries: str) -> bool:
+    """Whether it, or anything that it wraps, comes from elsewhere than DeepSpeed, torch, the plugin and `libraries`."""
+    while _library_of(function) in ("deepspeed", "torch", "ds_gradfix", *libraries):
         if (function := getattr(function, "__wrapped__", None)) is None:
             return False
     return True

@@ -54,7 +54,10 @@ def _has_librarys_forward(model: Module) -> bool:
     """Only those are known to do nothing about DeepSpeed. PEFT and torch.compile put wrappers around them."""
     model = getattr(model, "_orig_mod", model)
     model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
-    return str(type(model).forward.__module__).startswith(("transformers.", "liger_kernel."))
+    if not hasattr(type(model), "loss_function"):
+        return False
+    parts = (model.forward, model.loss_function, *model._forward_hooks.values())
+    return not any(is_scripts_own(each, "transformers", "liger_kernel", "accelerate") for each in parts)
 
 
 def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object:

@@ -36,7 +36,8 @@ def copy_loaded_buffers(load: Load, adapter: OptimizerAdapter) -> object:
 def copy_before_first_forward(forward: Call, adapter: OptimizerAdapter) -> object:
     """What the script has written since the last step is no trace of this one."""
     buffers = forward.memory(BufferCopies)
-    if not buffers.has_seen_forward and torch.is_grad_enabled():
+    # Under torch.func, the buffers are stand-ins with no memory of their own.
+    if not buffers.has_seen_forward and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
         buffers.has_seen_forward = True
         buffers.renew()
     return forward.proceed()
