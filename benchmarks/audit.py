@@ -22,8 +22,8 @@ from peak_memory import peak_mib, reset_peak, return_freed_memory
 from step_time import keep_freed_memory, summary, take_own_cores
 
 import ds_gradfix
-from ds_gradfix.compat.lazy import accelerator, torch
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.utils.lazy import accelerator, torch
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 
 sys.path.append(str(Path(__file__).parent.parent / "scripts"))

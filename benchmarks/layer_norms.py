@@ -18,9 +18,9 @@ from audit import half_matmul_in_fp32, make_step
 from step_time import keep_freed_memory, summary, take_own_cores
 
 import ds_gradfix
-from ds_gradfix.compat.lazy import accelerator, torch
-from ds_gradfix.layers.norms import LayerWatcher
+from ds_gradfix.callbacks.layer_norms import LayerNormsCallback
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.utils.lazy import accelerator, torch
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 
 GRADIENTS = ("_see_gradients", "_after_step")  # the second holds the all-reduce, of all three kinds
@@ -52,7 +52,7 @@ def measure(options: argparse.Namespace) -> tuple[dict[str, list[float]], float]
         return {name: read(param).norm().item() for name, param in engine.module.named_parameters()}
 
     for name in (*GRADIENTS, *WEIGHTS_AND_UPDATES):
-        setattr(LayerWatcher, name, timed(name, getattr(LayerWatcher, name)))
+        setattr(LayerNormsCallback, name, timed(name, getattr(LayerNormsCallback, name)))
     ds_gradfix.apply(layer_norms_every=1, audit_every=0)
     engine, _ = make_step(options)
     difference = 0.0

@@ -16,8 +16,8 @@ from typing import Any
 from unittest import mock
 
 import ds_gradfix
-from ds_gradfix.compat.lazy import torch
 from ds_gradfix.runtime import dispatch
+from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.ranks import run_ranks
 
 sys.path.append(str(Path(__file__).parent.parent / "scripts"))

@@ -12,8 +12,8 @@ import re
 import sys
 from pathlib import Path
 
-from ds_gradfix.compat.lazy import accelerator, torch
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.utils.lazy import accelerator, torch
 from ds_gradfix.verify.harness.plugin import Plugin, switch_plugin
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 

@@ -15,8 +15,8 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import ds_gradfix
-from ds_gradfix.compat.lazy import torch
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.ranks import run_ranks
 
 ROWS, LENGTH, WARM_UP = 4, 64, 30

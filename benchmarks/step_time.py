@@ -26,10 +26,10 @@ from pathlib import Path
 from typing import Any
 
 import ds_gradfix
-from ds_gradfix.compat.lazy import accelerator, torch
-from ds_gradfix.compat.seams import SEAMS
+from ds_gradfix.compat.hooks.points import HOOK_POINTS
 from ds_gradfix.runtime import lifecycle
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.utils.lazy import accelerator, torch
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 
 sys.path.append(str(Path(__file__).parent.parent / "scripts"))
@@ -92,9 +92,9 @@ def make_iteration(options: argparse.Namespace, guard: bool) -> Callable[[], Non
     return iteration
 
 
-def seam_functions() -> list[tuple[Any, str, Any]]:
+def point_functions() -> list[tuple[Any, str, Any]]:
     found = []
-    for target in (target for seam in SEAMS.values() for target in seam.targets if target.exists()):
+    for target in (target for point in HOOK_POINTS.values() for target in point.targets if target.exists()):
         *owners, name = target.path.split(".")
         module = importlib.import_module(target.module)
         owner = getattr(module, owners[0]) if owners else module
@@ -133,9 +133,9 @@ def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
         keep_freed_memory()
         take_own_cores()
         gather_as_stock_does()
-    stock_functions = seam_functions()
+    stock_functions = point_functions()
     ds_gradfix.apply()
-    patched_functions = seam_functions()
+    patched_functions = point_functions()
 
     def switch_to(variant: str) -> None:
         """So that the stock engines do not pay even for the plugin's idle wrappers."""
@@ -148,7 +148,7 @@ def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
         switch_to(variant)
         iterations[variant] = make_iteration(options, guard=variant == "guard")
         if variant == "patched":
-            patched_functions = seam_functions()  # some are wrapped only now
+            patched_functions = point_functions()  # some are wrapped only now
     seconds: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
     gc.freeze()  # a full collection would charge one engine for the objects of all four
     with half_matmul_in_fp32() if options.model and on_cpu else contextlib.nullcontext():

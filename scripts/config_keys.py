@@ -18,7 +18,7 @@ from pathlib import Path
 from maintenance.releases import install_release
 
 from ds_gradfix.compat.config_keys import SECTION_ALIASES, TABLE
-from ds_gradfix.facts import tested_releases, within
+from ds_gradfix.versions import tested_releases, within
 
 # Sections that a pydantic model describes.
 MODELS = {

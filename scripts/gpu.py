@@ -59,19 +59,25 @@ class Job(NamedTuple):
 _SHORT = "--builds 1 --rounds 2"
 _ALONE = "test_forced_race or test_a_partition"
 JOBS = (
-    Job("The live audit with FusedAdam and CPU Adam", "tests/test_gpu.py -k test_the_audit", shares_gpu=True),
-    Job("Forced stream races, and a huge partition", f"tests/test_gpu.py -k '{_ALONE}'"),
-    Job("Healthy runs keep their bits, and their counts", "tests/test_harmless.py tests/test_cost.py", shares_gpu=True),
+    Job(
+        "The live audit with FusedAdam and CPU Adam", "tests/end_to_end/test_gpu.py -k test_the_audit", shares_gpu=True
+    ),
+    Job("Forced stream races, and a huge partition", f"tests/end_to_end/test_gpu.py -k '{_ALONE}'"),
+    Job(
+        "Healthy runs keep their bits, and their counts",
+        "tests/end_to_end/test_harmless.py tests/end_to_end/test_cost.py",
+        shares_gpu=True,
+    ),
     Job("Iteration time, ZeRO-2", "benchmarks/step_time.py --builds 2 --rounds 50", _SHORT),
-    Job("Every repair, red and green", "tests/test_scenarios.py", shares_gpu=True),
+    Job("Every repair, red and green", "tests/patches/test_scenarios.py", shares_gpu=True),
     Job("Peak memory", "benchmarks/peak_memory.py", "--stages 2"),
     Job("Iteration time, ZeRO-3", "benchmarks/step_time.py --stage 3 --builds 2 --rounds 50", _SHORT),
     Job(
         "DeepSpeed's own Adam, Trainer, Lightning",
-        f"tests/test_gpu.py -k 'not (test_the_audit or {_ALONE})'",
+        f"tests/end_to_end/test_gpu.py -k 'not (test_the_audit or {_ALONE})'",
         shares_gpu=True,
     ),
-    Job("The frameworks against DDP", "tests/test_stacks.py", shares_gpu=True),
+    Job("The frameworks against DDP", "tests/patches/test_stacks.py", shares_gpu=True),
 )
 
 

@@ -29,7 +29,7 @@ from packaging.version import Version
 
 from ds_gradfix import __version__
 from ds_gradfix.errors import GradfixError
-from ds_gradfix.facts import tested_releases
+from ds_gradfix.versions import tested_releases
 
 TESTED = ROOT / "ds_gradfix" / "tested_releases.txt"
 

@@ -10,10 +10,10 @@ from helpers import ROOT, on_ranks, run_command
 from maintenance.chains import MARK, render_chains
 
 from ds_gradfix import plan
-from ds_gradfix.compat import seams
-from ds_gradfix.compat.call import Call, Named, positional_names
-from ds_gradfix.facts import Job
+from ds_gradfix.compat.hooks import points
+from ds_gradfix.compat.hooks.call import Call, Named, positional_names
 from ds_gradfix.patches import PATCH_NAMES, PATCHES, WITH_PAGES
+from ds_gradfix.run_info import Role
 from ds_gradfix.verify.replay import trial
 from ds_gradfix.verify.scenarios import SCENARIOS
 
@@ -21,7 +21,7 @@ PACKAGE = ROOT / "ds_gradfix"
 
 
 def must_stand_outside(one, other):
-    return bool(set(one.outside) & set(other.does))
+    return bool(set(one.wraps) & set(other.provides))
 
 
 def test_the_written_order_is_the_declared_one():
@@ -32,7 +32,7 @@ def test_the_written_order_is_the_declared_one():
 
 
 def test_every_job_is_done_by_some_patch():
-    assert {job for patch in PATCHES for job in patch.does} == set(Job)
+    assert {role for patch in PATCHES for role in patch.provides} == set(Role)
 
 
 def most_reversed_order():
@@ -85,33 +85,38 @@ def test_no_patch_reads_the_release_or_what_is_disabled():
 def test_deepspeeds_objects_stay_in_compat():
     """Without these two, only the adapter's and the engine's own typed names are within reach."""
     assert [
-        each for each in attributes_in("patches", "diagnose", "integrations", "step") if each[1] in ("raw", "wrapper")
+        each for each in attributes_in("patches", "callbacks", "integrations", "step") if each[1] in ("raw", "wrapper")
     ] == []
-    on_parameters = [each for each in attributes_in("patches", "diagnose") if each[1].startswith(("ds_", "grad_accum"))]
+    on_parameters = [
+        each for each in attributes_in("patches", "callbacks") if each[1].startswith(("ds_", "grad_accum"))
+    ]
     assert on_parameters == []
 
 
 def test_only_adapters_move_a_step_on():
     moves = ("begin", "take_norm", "take_verdict", "advance", "decide", "reach_verdict", "leave_if_skipped")
-    assert [each for each in attributes_in("patches", "diagnose", "integrations", "runtime") if each[1] in moves] == []
+    assert [each for each in attributes_in("patches", "callbacks", "integrations", "runtime") if each[1] in moves] == []
 
 
 def test_two_seams_without_a_target_are_two():
-    assert len({*seams.SEAMS.values(), seams.Seam(Call), seams.Seam(Call)}) == len(seams.SEAMS) + 2
+    assert (
+        len({*points.HOOK_POINTS.values(), points.HookPoint(Call), points.HookPoint(Call)})
+        == len(points.HOOK_POINTS) + 2
+    )
 
 
 @pytest.mark.any_release
 def test_each_named_argument_is_deepspeeds():
     def work():
         missing = []
-        for name, seam in seams.SEAMS.items():
+        for name, point in points.HOOK_POINTS.items():
             functions = [
-                operator.attrgetter(each.path)(import_module(each.module)) for each in seam.targets if each.exists()
+                operator.attrgetter(each.path)(import_module(each.module)) for each in point.targets if each.exists()
             ]
             known = {argument for function in functions for argument in positional_names(function)}
-            wanted = (each for each in vars(seam.call).values() if isinstance(each, Named) and not each.optional)
+            wanted = (each for each in vars(point.call).values() if isinstance(each, Named) and not each.optional)
             missing += [(name, each.name) for each in wanted if functions and each.name not in known]
-            placed = [each for each in vars(seam.call).values() if getattr(each, "position", None) is not None]
+            placed = [each for each in vars(point.call).values() if getattr(each, "position", None) is not None]
             for names in map(positional_names, functions):
                 names = [each for each in names if each != "self"]
                 missing += [
@@ -123,14 +128,20 @@ def test_each_named_argument_is_deepspeeds():
 
 
 MISTAKES = """
-from ds_gradfix.compat import seams
-from ds_gradfix.compat.calls import ReduceSlices
-from ds_gradfix.facts import Run
-from ds_gradfix.patches import bf16_clearing, bf16_norm_ranks, moe_gate
+from torch import Tensor
 
-seams.ROUTE.on(moe_gate.widen_a_copy)
-seams.ROUTE.on(bf16_norm_ranks.count_every_gradient)  # wrong: for one family
-seams.ROUTE.on(bf16_clearing.clear_after_adding)  # wrong: for another call
+from ds_gradfix.callbacks.base import Callback
+from ds_gradfix.compat import parallel
+from ds_gradfix.compat.hooks import points
+from ds_gradfix.compat.hooks.calls import ReduceSlices
+from ds_gradfix.patches import bf16_clearing, bf16_norm_ranks, moe_gate
+from ds_gradfix.run_info import Run
+from ds_gradfix.step import Gradient
+from ds_gradfix.utils.lazy import dist, torch
+
+points.ROUTE.on(moe_gate.widen_a_copy)
+points.ROUTE.on(bf16_norm_ranks.count_every_gradient)  # wrong: for one family
+points.ROUTE.on(bf16_clearing.clear_after_adding)  # wrong: for another call
 
 
 def look(reduce: ReduceSlices, run: Run) -> None:
@@ -138,6 +149,21 @@ def look(reduce: ReduceSlices, run: Run) -> None:
     print(reduce.devides)  # wrong
     reduce.devides = False  # wrong
     print(run.precision != "float32")  # wrong
+
+
+def count(tensor: Tensor, gradient: Gradient, callback: Callback) -> None:
+    print(tensor.numel(), gradient.values.numel(), gradient.param.numel())
+    print(tensor.nmuel())  # wrong
+    print(gradient.values.nmuel())  # wrong
+    print(torch.zeros(2).nmuel())  # wrong
+    dist.all_reduce(tensor, group=parallel.data_parallel_group(callback.adapter.engine))
+    dist.all_reduce(tensor.tolist())  # wrong
+    dist.all_reduce(tensor, group=0)  # wrong
+    callback.run_local(count, tensor, gradient, callback)
+    callback.run_local(count, tensor, gradient)  # wrong
+    callback.exchange(parallel.reduce_over_replicas, tensor, "MAX")
+    callback.exchange(parallel.reduce_over_replicas, tensor)  # wrong
+    callback.exchange(parallel.reduce_over_replicas, tensor, "MXA")  # wrong
 """
 
 

@@ -1,6 +1,5 @@
 """The live audit: it measures, in the user's own run, that an update is the one that plain PyTorch would make."""
 
-from .auditor import Audit
 from .record import AuditRecord, Finding
 
-__all__ = ["Audit", "AuditRecord", "Finding"]
+__all__ = ["AuditRecord", "Finding"]

@@ -6,17 +6,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..compat import gradient_path
-from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import InnerStep
+from ..compat.hooks.calls import InnerStep
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..fingerprint.layout import Exchange, Layout
 from ..step import Step
-from .gradient import GradientLink
-from .layout import Exchange, Layout
-from .rate import judge_rate
-from .record import Report
-from .replicas import Replicas
-from .update import UpdateLink
-from .weights import WeightsLink
-from .window import Doubt, Window
+from .capture.window import Doubt, Window
+from .checks.gradient import GradientLink
+from .checks.learning_rate import judge_rate
+from .checks.replicas import Replicas
+from .checks.update import UpdateLink
+from .checks.weights import WeightsLink
+from .record import AuditReport
 
 
 class AuditedStep:
@@ -24,7 +24,7 @@ class AuditedStep:
         self,
         adapter: OptimizerAdapter,
         names: Mapping[Any, str],
-        attempt: Callable[..., Any],
+        run_local: Callable[..., Any],
         previous: Any = None,
         first: bool = False,
         stale: Collection[Any] = (),
@@ -34,11 +34,11 @@ class AuditedStep:
         self.layout = Layout(adapter.engine, self._names)
         self.weights = WeightsLink(adapter, self.layout, stale)
         self.update = UpdateLink(adapter, self.layout)
-        self.window = Window(adapter, self.layout, attempt, first)
+        self.window = Window(adapter, self.layout, run_local, first)
         self.gradient = GradientLink(self.window, previous)
         self.has_begun = False
         self._frozen: set[Any] = set()
-        self._report = Report()
+        self._report = AuditReport()
 
     def begin(self) -> None:
         """The backwards are over, and DeepSpeed has not yet touched anything."""
@@ -63,8 +63,8 @@ class AuditedStep:
         self.gradient.see_inner_step(call, self._frozen)
         self.update.before_inner_step(call)
 
-    def judge(self, exchange: Exchange, step: Step, replicas: Replicas) -> Report:
-        report = Report()
+    def judge(self, exchange: Exchange, step: Step, replicas: Replicas) -> AuditReport:
+        report = AuditReport()
         if self.adapter.has_own_clipping:
             self.window.doubts.add(Doubt.OWN_CLIPPING)
         if step.was_cleaned:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..facts import Symptom
+from ..run_info import Symptom
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class AuditRecord:
     not_judged: dict[str, str] = field(default_factory=dict)  # by link: what was left out, and why
 
 
-class Fault(NamedTuple):
+class Discrepancy(NamedTuple):
     """A finding as its link words it."""
 
     kind: str
@@ -45,11 +45,11 @@ class Copy(NamedTuple):
 
 
 @dataclass
-class Report:
+class AuditReport:
     """One pipeline stage's or tensor-parallel rank's part of an audit."""
 
     links: list[str] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[Discrepancy] = field(default_factory=list)
     not_judged: dict[str, str] = field(default_factory=dict)
     error: float | None = None
     received_squares: float | None = None  # its share of the squared norm that the optimizer received

@@ -7,18 +7,18 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 from ..compat import parallel
-from ..compat.adapter import OptimizerAdapter
-from ..compat.inner import is_per_element
-from ..compat.lazy import torch
-from ..compat.state_dicts import has_own_state_dict
-from ..facts import OptimizerKind
-from .fingerprints import WIDTH, Readings, can_read, fingerprint
-from .layout import Exchange, Layout, joined
-from .prediction import MOMENTS
+from ..compat.checkpoints.state_dicts import has_own_state_dict
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..fingerprint.layout import Exchange, Layout, joined
+from ..fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
+from ..run_info import OptimizerKind
+from ..utils.elementwise import is_per_element
+from ..utils.lazy import torch
+from .checks.prediction import STATE_KEYS
 
 WEIGHTS, MASTERS, BUFFERS = "weights", "masters", "buffers"
 STATE_DICT = "state_dict"
-KINDS = (WEIGHTS, MASTERS, *MOMENTS, BUFFERS)
+KINDS = (WEIGHTS, MASTERS, *STATE_KEYS, BUFFERS)
 _DTYPES = ("float32", "float16", "bfloat16")  # by their fineness; any other is as fine as the fingerprint
 
 
@@ -76,7 +76,7 @@ def left_out(adapter: OptimizerAdapter) -> list[str]:
 
 
 def _is_moment(key: Any, value: Any, master: Any) -> bool:
-    usable = key in MOMENTS and is_per_element(value, master) and can_read(value)
+    usable = key in STATE_KEYS and is_per_element(value, master) and can_read(value)
     return usable and not value.is_sparse and value.is_floating_point()
 
 
@@ -86,7 +86,7 @@ def _parts_by_kind(adapter: OptimizerAdapter, params: Mapping[Any, str]) -> list
     drifts, ordinary = adapter.kind is OptimizerKind.ZERO_ONE, adapter.kind is OptimizerKind.ORDINARY
     weights = [] if drifts else [(param, *adapter.own_weight(param)) for param in params]
     masters: list[_Part] = []
-    moments: dict[str, list[_Part]] = {key: [] for key in MOMENTS}
+    moments: dict[str, list[_Part]] = {key: [] for key in STATE_KEYS}
     for piece in () if drifts else adapter.master_slices:
         on_disk = adapter.is_on_disk(piece)
         if piece.master is not piece.param:

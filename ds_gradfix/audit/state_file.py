@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..compat import checkpoints
+from ..compat.checkpoints import save_load
 from ..interrupts import reraise_if_scripts
 from ..terminal import inert
 from .state import Print, State
@@ -73,7 +73,7 @@ def path_for(folder: Path) -> Path:
     try:
         if not (folder / NAME).exists():
             beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
-            folder = checkpoints.source_of_universal(folder, beside) or folder
+            folder = save_load.source_of_universal(folder, beside) or folder
     except OSError as error:
         reraise_if_scripts(error)
     return folder / NAME

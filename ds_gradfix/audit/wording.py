@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..compat import engines, parallel
-from ..compat.adapter import OptimizerAdapter
-from ..compat.lazy import accelerator, torch
-from ..facts import Run, Symptom
-from ..plan import State, plan
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..plan import PatchState, plan
+from ..run_info import Run, Symptom
 from ..settings import Settings
-from . import gradient
-from .patterns import percent
-from .record import AuditRecord, Fault, Finding, Report
+from ..utils.lazy import accelerator, torch
+from .checks import gradient
+from .checks.patterns import percent
+from .record import AuditRecord, AuditReport, Discrepancy, Finding
 
 # The script brings these about, and their explanations say what to do.
 _NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.RATE, Symptom.STEPS)
 
 
-def distinct_faults(reports: Sequence[Report]) -> list[Fault]:
+def distinct_faults(reports: Sequence[AuditReport]) -> list[Discrepancy]:
     """Tensor-parallel ranks find the same in the parameters that they share."""
     faults = {(each.kind, each.symptom, each.headline): each for report in reports for each in report.faults}
     # Only the last pipeline stage sees the loss's factor. To the others, a tied weight is then wrong without a pattern.
@@ -27,7 +27,7 @@ def distinct_faults(reports: Sequence[Report]) -> list[Fault]:
     return [each for each in faults.values() if each.symptom is not Symptom.OTHER or set(each.parameters) - explained]
 
 
-def make_record(step: int, reports: Sequence[Report], findings: list[Finding]) -> AuditRecord:
+def make_record(step: int, reports: Sequence[AuditReport], findings: list[Finding]) -> AuditRecord:
     not_judged = {link: why for report in reversed(reports) for link, why in report.not_judged.items()}
     failed = {*not_judged, *(finding.kind for finding in findings)}
     links = dict.fromkeys(link for report in reports for link in report.links)
@@ -35,7 +35,9 @@ def make_record(step: int, reports: Sequence[Report], findings: list[Finding]) -
     return AuditRecord(step, error, findings, tuple(link for link in links if link not in failed), not_judged)
 
 
-def make_findings(faults: Sequence[Fault], moment: str, adapter: OptimizerAdapter, settings: Settings) -> list[Finding]:
+def make_findings(
+    faults: Sequence[Discrepancy], moment: str, adapter: OptimizerAdapter, settings: Settings
+) -> list[Finding]:
     disorder = any(fault.symptom is Symptom.ORDER for fault in faults)  # it brings the others about
     return [
         _make_finding(each, moment, adapter, settings, not disorder and each.symptom not in _NOT_FOR_UPSTREAM)
@@ -43,12 +45,14 @@ def make_findings(faults: Sequence[Fault], moment: str, adapter: OptimizerAdapte
     ]
 
 
-def _make_finding(fault: Fault, moment: str, adapter: OptimizerAdapter, settings: Settings, to_report: bool) -> Finding:
+def _make_finding(
+    fault: Discrepancy, moment: str, adapter: OptimizerAdapter, settings: Settings, to_report: bool
+) -> Finding:
     run = engines.describe(adapter)
     known = [
         each
         for each in plan(run.release, run, settings)
-        if each.state is not State.ACTIVE and fault.symptom in each.patch.symptoms and each.patch.needed(run)
+        if each.state is not PatchState.ACTIVE and fault.symptom in each.patch.symptoms and each.patch.needed(run)
     ]
     lines = [f"Audit of {moment}: {fault.headline}", fault.explanation]
     for each in known:

@@ -13,8 +13,8 @@ from .output import UNUSABLE_INPUT, print_error, print_lines
 
 if TYPE_CHECKING:
     from ..configs.checkpoint import PastRun
-    from ..configs.report import Report
-    from ..facts import Stack
+    from ..configs.report import ConfigReport
+    from ..versions import LibraryVersions
 
 SUMMARY = "Say whether a config, a recipe or a past run trains wrongly, without the plugin and with it."
 EPILOG = """examples:
@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     return code
 
 
-def _check(source: str, options: argparse.Namespace, asked: dict[str, str]) -> Report:
+def _check(source: str, options: argparse.Namespace, asked: dict[str, str]) -> ConfigReport:
     from ..configs import read_config
     from ..configs.report import check_config
     from ..integrations import INTEGRATION_NAMES
@@ -88,30 +88,30 @@ def _check(source: str, options: argparse.Namespace, asked: dict[str, str]) -> R
 
 
 def _asked_versions(options: argparse.Namespace) -> dict[str, str]:
-    from ..facts import Stack, within
+    from ..versions import LibraryVersions, within
 
-    asked = {name: version for name in Stack._fields if (version := getattr(options, name)) is not None}
+    asked = {name: version for name in LibraryVersions._fields if (version := getattr(options, name)) is not None}
     for name, version in asked.items():
         if not within(version, ">=0"):
             raise GradfixError(f"{version!a} is not a version of {name}. Give one like 1.2.3.")
     return asked
 
 
-def _stack(past: PastRun | None) -> Stack:
+def _stack(past: PastRun | None) -> LibraryVersions:
     """What is installed today says nothing of a past run."""
-    from ..facts import Stack, within
-    from ..runtime.status import installed_stack
+    from ..runtime.status import installed_libraries
+    from ..versions import LibraryVersions, within
 
     if past is None:
-        return installed_stack()
-    return Stack(past.transformers if past.transformers and within(past.transformers, ">=0") else None)
+        return installed_libraries()
+    return LibraryVersions(past.transformers if past.transformers and within(past.transformers, ">=0") else None)
 
 
 def _release(asked: str | None) -> str:
     from packaging.version import InvalidVersion, Version
 
-    from ..facts import OLDEST_RELEASE, is_too_old, tested_releases
     from ..runtime.status import installed_release
+    from ..versions import OLDEST_RELEASE, is_too_old, tested_releases
 
     example = f"--deepspeed {tested_releases()[-1]}"
     if asked is None:

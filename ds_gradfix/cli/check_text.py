@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..configs.defects import Defect
-from ..configs.drivers import KINDS
-from ..configs.report import Report
+from ..configs.report import ConfigReport
+from ..configs.training_loops import KINDS
 from ..terminal import fill, inert
 
 _Row = tuple[str, str]
@@ -25,7 +25,7 @@ _VERDICTS = {
 }
 
 
-def render(report: Report, verbose: bool = False) -> str:
+def render(report: ConfigReport, verbose: bool = False) -> str:
     sure = [each for each in report.defects if each.outlook == "will"]
     open_ones = [each for each in report.defects if each.outlook == "depends" or (each.fails and each not in sure)]
     rest = [each for each in report.defects if each not in (*sure, *open_ones)]
@@ -44,19 +44,19 @@ def render(report: Report, verbose: bool = False) -> str:
     return "\n".join([*lines, "", *folded, fill(_NOT_CHECKED)])
 
 
-def _subject(report: Report) -> str:
+def _subject(report: ConfigReport) -> str:
     drivers = f", under {' or '.join(KINDS[kind] for kind in report.drivers)}" * (len(report.drivers) < len(KINDS))
     versions = ", ".join(f"{name} {version}" for name, version in report.stack.items() if version)
     return inert(f"{report.config} on DeepSpeed {report.deepspeed}{drivers}" + f" ({versions})" * bool(versions))
 
 
-def _verdict(report: Report) -> Iterator[str]:
+def _verdict(report: ConfigReport) -> Iterator[str]:
     without, with_plugin = (_VERDICTS[report.verdict[key]] for key in ("without_plugin", "with_plugin"))
     if past := report.past_run:
         steps = "" if past.steps is None else f" at step {past.steps:,}"
         yield f"It was saved{steps} {'with' if past.had_plugin else 'with no sign of'} the plugin."
     count = report.failures
-    change = f" {count} {'finding needs' if count == 1 else 'findings need'} a change from you." * bool(count)
+    change = f" {count} {'finding requires' if count == 1 else 'findings need'} a change from you." * bool(count)
     yield f"Without the plugin: {without}."
     yield f"With the plugin (DS_GRADFIX=1): {with_plugin}.{change}"
 

@@ -80,14 +80,14 @@ def _job_in(place: str, notes: list[str]) -> JobJournal:
 
 
 def _verdict(result: Diff) -> list[str]:
-    from ..diagnose.naming import groups_of
+    from ..utils.naming import groups_of
 
-    if (parting := result.parting) is not None:
+    if (divergence := result.parting) is not None:
         # The text about a skip quotes the journal, which must not be able to begin a line.
-        lines = [parting.text] if parting.cause == "skip" else re.split(r"(?<=\.) ", parting.text)
-        if names := groups_of(parting.parameters, most=3):
+        lines = [divergence.text] if divergence.cause == "skip" else re.split(r"(?<=\.) ", divergence.text)
+        if names := groups_of(divergence.parameters, most=3):
             lines += ("The worst first: " + ",\n  ".join(names) + ".").split("\n")
-        headline = f"The runs part at step {parting.step:,}: {_HEADLINES[parting.cause]}."
+        headline = f"The runs part at step {divergence.step:,}: {_HEADLINES[divergence.cause]}."
         return [headline, *(f"  {line}" for line in lines)]
     lines = [
         f"The runs agree within rounding, from step {result.first_step:,} to {result.norms_compared_until:,}.",

@@ -42,10 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..facts import OLDEST_RELEASE, is_too_old
     from ..runtime.lifecycle import read_settings, unapply
     from ..runtime.status import installed_release
     from ..verify.harness.ranks import reusing_ranks
+    from ..versions import OLDEST_RELEASE, is_too_old
 
     release, settings = installed_release(), read_settings({})
     if release is None or is_too_old(release):
@@ -90,19 +90,21 @@ def _verify_patches(
     options: argparse.Namespace, release: str, settings: Settings, devices: int
 ) -> tuple[list[Proof], list[str]]:
     from ..patches.patch import in_words
-    from ..plan import State, plan
-    from ..runtime.status import installed_stack
+    from ..plan import PatchState, plan
+    from ..runtime.status import installed_libraries
     from ..verify.frameworks.trial import is_installed
     from ..verify.scenarios import SCENARIOS, STACK_SCENARIOS
 
-    decisions = plan(release, None, settings, installed_stack())
-    names = {each.patch.name for each in decisions if each.patch.repairs and each.state is not State.NOT_ON_RELEASE}
+    decisions = plan(release, None, settings, installed_libraries())
+    names = {
+        each.patch.name for each in decisions if each.patch.repairs and each.state is not PatchState.NOT_ON_RELEASE
+    }
     scenarios = [
         each for each in SCENARIOS if each.patch in names and each.can_run(release) and options.only in each.id
     ]
     # All of these: they show that the installed frameworks train as under DDP, whatever the catalogue expects.
     driven = [each for each in STACK_SCENARIOS if each.job and is_installed(each.job) and options.only in each.id]
-    unrepaired = [each for each in decisions if each.state is State.UNSUPPORTED]
+    unrepaired = [each for each in decisions if each.state is PatchState.UNSUPPORTED]
     notes = [f"Not repaired on this release, with {in_words(each.affects)}: {each.reason}" for each in unrepaired]
     results, moves = _run_all([*scenarios, *driven], devices, settings)
     return results, [*moves, *notes]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from ..facts import within
+from ..versions import within
 
 TABLE = Path(__file__).with_name("config_keys.txt")
 SECTION_ALIASES = {"bfloat16": "bf16"}

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..facts import Family, OptimizerKind, Precision, within
+from ..run_info import Family, OptimizerKind, Precision
+from ..versions import within
 
 DTYPES: dict[str, Precision] = {
     **dict.fromkeys(("fp32", "float32", "torch.float32", "float"), "fp32"),

@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .. import messages
-from ..facts import Run, Trait
-from .optimizers import has_own, rate_of
-from .shadow import shadowed
+from ..run_info import Feature, Run
+from ..utils.introspection import has_own, learning_rate_of
+from ..utils.shadow import shadowed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,8 +27,8 @@ _training: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 class _Seen:
     """What cannot be read from the engine later."""
 
-    traits: set[Trait] = field(default_factory=set)
-    first_rates: tuple[float, ...] | None = None
+    features: set[Feature] = field(default_factory=set)
+    initial_lrs: tuple[float, ...] | None = None
     experts_on_another_stage: bool = False
     launch_clipping: float = 0.0
     assigned_optimizer: Callable[[], Any] = field(default_factory=lambda: lambda: None)
@@ -59,9 +59,9 @@ class Engine:
         return _seen_of.setdefault(self.raw, _Seen())
 
     @property
-    def traits(self) -> set[Trait]:
+    def features(self) -> set[Feature]:
         """Those seen so far. One that is added takes effect at the next forward, backward or step."""
-        return self._seen.traits
+        return self._seen.features
 
     def still_fits(self, run: Run) -> bool:
         """Looks at the facts that a script can change while it trains. It is asked three times a step."""
@@ -69,16 +69,16 @@ class Engine:
         return (
             raw.gradient_accumulation_steps() == run.accumulation_steps
             and (raw.gradient_clipping() > 0) == run.clipping
-            and len(self._seen.traits) == len(run.traits or ())  # they only grow
+            and len(self._seen.features) == len(run.features or ())  # they only grow
         )
 
-    def first_rates(self) -> tuple[float, ...]:
+    def initial_lrs(self) -> tuple[float, ...]:
         """Of the optimizer's groups, as they were when this was first called."""
         seen = self._seen
-        if seen.first_rates is None:
+        if seen.initial_lrs is None:
             groups = getattr(self.user_optimizer, "param_groups", ())
-            seen.first_rates = tuple(map(rate_of, groups))
-        return seen.first_rates
+            seen.initial_lrs = tuple(map(learning_rate_of, groups))
+        return seen.initial_lrs
 
     def others(self) -> list[Engine]:
         """The other engines of this process that train with the plugin on."""
@@ -139,7 +139,7 @@ class Engine:
     def note_assigned_optimizer(self, optimizer: Any) -> None:
         """The user's own, which DeepSpeed knows nothing of. None once DeepSpeed configures one again."""
         self._seen.assigned_optimizer = weakref.ref(optimizer) if optimizer is not None else lambda: None
-        self._seen.first_rates = None
+        self._seen.initial_lrs = None
 
     @property
     def steps_taken(self) -> int:
@@ -168,9 +168,9 @@ class Engine:
         """DeepSpeed's MoE layers, on any pipeline stage."""
         return bool(self.raw.has_moe_layers) or self._seen.experts_on_another_stage
 
-    def learn_of_other_stages(self, has_experts: bool, traits: Iterable[Trait]) -> None:
+    def learn_of_other_stages(self, has_experts: bool, features: Iterable[Feature]) -> None:
         self._seen.experts_on_another_stage |= has_experts
-        self.traits.update(traits)
+        self.features.update(features)
 
     @property
     def routers(self) -> list[Any]:

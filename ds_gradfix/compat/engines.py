@@ -5,23 +5,26 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..facts import MUON, Precision, Run
-from . import muon, parallel, routing, seams
-from .adapter import OptimizerAdapter
-from .bf16 import Bf16Adapter
+from ..run_info import MUON, Precision, Run
+from ..utils import routing
+from ..utils.lazy import torch
+from . import parallel
 from .engine import Engine
-from .half import FusedAdapter, UnfusedAdapter
-from .lazy import torch
-from .plain import PlainAdapter
-from .zero3 import Zero3Adapter
-from .zero12 import Zero12Adapter
+from .hooks import points
+from .optimizers import muon
+from .optimizers.adapter import OptimizerAdapter
+from .optimizers.bf16 import Bf16Adapter
+from .optimizers.half import FusedAdapter, UnfusedAdapter
+from .optimizers.plain import PlainAdapter
+from .optimizers.zero3 import Zero3Adapter
+from .optimizers.zero12 import Zero12Adapter
 
 _ADAPTERS: dict[tuple[str, str], type[OptimizerAdapter]] = {
-    seams.FUSED: FusedAdapter,
-    seams.UNFUSED: UnfusedAdapter,
-    seams.BF16: Bf16Adapter,
-    seams.ZERO12: Zero12Adapter,
-    seams.ZERO3: Zero3Adapter,
+    points.FUSED: FusedAdapter,
+    points.UNFUSED: UnfusedAdapter,
+    points.BF16: Bf16Adapter,
+    points.ZERO12: Zero12Adapter,
+    points.ZERO3: Zero3Adapter,
 }
 _PRECISIONS: dict[str, Precision] = {"torch.float16": "fp16", "torch.bfloat16": "bf16"}
 
@@ -89,10 +92,10 @@ def describe(adapter: OptimizerAdapter) -> Run:
         tensor_parallel=parallel.tensor_parallel_size(adapter.engine) > 1,
         sequence_parallel=vars(engine).get("sequence_parallel_size", 1) > 1,
         routed_experts=not engine.has_moe_layers and engine.world_size > 1 and any(routing.expert_lists(engine.module)),
-        framework=adapter.driver.facts if adapter.driver else None,
+        framework=adapter.training_loop.facts if adapter.training_loop else None,
         config=adapter.engine.config,
-        traits=frozenset(adapter.engine.traits),
-        first_rates=adapter.engine.first_rates(),
+        features=frozenset(adapter.engine.features),
+        initial_lrs=adapter.engine.initial_lrs(),
     )
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ..utils.lazy import dist, groups, torch
+from ..utils.shadow import shadowed
 from . import parallel
 from .engine import Engine
-from .lazy import dist, groups, torch
-from .shadow import shadowed
 
 
 def expert_parallel_size(engine: Engine, expert_group: str) -> float:

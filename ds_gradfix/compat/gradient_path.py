@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..facts import Job, Symptom
+from ..run_info import Role, Symptom
 from ..step import Step
+from ..utils.introspection import has_own
+from ..utils.lazy import torch
 from . import parallel
-from .adapter import OptimizerAdapter
 from .engine import Engine
-from .lazy import torch
-from .optimizers import has_own
+from .optimizers.adapter import OptimizerAdapter
 
 _OWN_HOOKS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer", "deepspeed.utils.nvtx")
 
@@ -25,7 +25,7 @@ def share_of_a_rank(engine: Engine) -> float:
 
 
 def scale_is_left_to_script(adapter: OptimizerAdapter) -> bool:
-    allowed_for = _sequence_parallel_size(adapter.engine) > 1 and Job.SUM_OVER_SEQUENCE in adapter.jobs_disabled
+    allowed_for = _sequence_parallel_size(adapter.engine) > 1 and Role.SUM_OVER_SEQUENCE in adapter.roles_disabled
     return allowed_for or not adapter.engine.raw.gradient_average
 
 

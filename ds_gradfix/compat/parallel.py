@@ -10,10 +10,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..step import Gradient
+from ..utils.lazy import accelerator, dist, groups, torch
+from ..utils.shadow import shadowed
+from ..utils.tensors import sum_of_squares
 from .engine import Engine
-from .lazy import accelerator, dist, groups, torch
-from .shadow import shadowed
-from .tensors import sum_of_squares
 
 # Above this, the sum of squares no longer fits in fp32.
 LARGEST_NORM = math.sqrt(3.4028234663852886e38)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..audit import state_file
 from ..compat import config_rules as rules
-from ..compat.saved_files import Anything
+from ..utils.saved_files import Anything
 from .limits import MAX_BYTES, TOO_LARGE, ConfigError
 
 _LARGEST_PICKLE = 2**28  # the tensors lie beside it

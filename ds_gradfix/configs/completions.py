@@ -8,7 +8,7 @@ from typing import Any
 
 from ..compat import config_rules as rules
 from ..compat.config_keys import release_reads
-from ..facts import Precision, Run
+from ..run_info import Precision, Run
 from . import meaning
 from .meaning import EITHER, setting
 from .values import AUTO, Config, is_number, lookup
@@ -111,7 +111,7 @@ def _run(config: Config, release: str, chosen: dict[str, Any]) -> Run:
         predivide=setting(config, "gradient_predivide_factor", 1) != 1,
         optimizer=optimizer,
         config=config,
-        traits=None,
-        first_rates=(rate,) if is_number(rate := lookup(config, "optimizer.params.lr")) else (),
+        features=None,
+        initial_lrs=(rate,) if is_number(rate := lookup(config, "optimizer.params.lr")) else (),
         **{fact: chosen[fact] for fact in MODEL_FACTS},
     )

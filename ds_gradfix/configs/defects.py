@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ..facts import Harm, Run
 from ..patches.patch import Patch
 from ..patches.patch import in_words as conditions_of
-from ..plan import Decision, State, plan
+from ..plan import Decision, PatchState, plan
+from ..run_info import Harm, Run
 from ..settings import Settings
 from .completions import Completion
 from .conditions import Conditions, in_words
-from .drivers import Driver, name_drivers
+from .training_loops import PossibleLoop, name_training_loops
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Defect:
 
 class _Meeting(NamedTuple):
     position: int  # of the completion
-    driver: Driver
+    driver: PossibleLoop
     run: Run
 
 
 def find_defects(
-    completions: Sequence[Completion], release: str, settings: Settings, drivers: Sequence[Driver]
+    completions: Sequence[Completion], release: str, settings: Settings, drivers: Sequence[PossibleLoop]
 ) -> list[Defect]:
     """The surest come first, and among equals the worst."""
     runs = [_Meeting(index, it, it.drive(each.run)) for index, each in enumerate(completions) for it in drivers]
@@ -61,7 +61,7 @@ def find_defects(
 
 
 def _meets(patch: Patch, run: Run) -> bool:
-    return patch.strikes_in(run) if patch.spares_trainer and run.under_trainer else patch.needed(run)
+    return patch.always_affects_run(run) if patch.spares_trainer and run.under_trainer else patch.needed(run)
 
 
 def _describe(
@@ -71,11 +71,11 @@ def _describe(
     first = [each.run for each in met if each.position == positions[0]]
     (decision,) = (each for each in plan(first[0].release, first[0], settings) if each.patch is patch)
     affects = [each for each in patch.affects if any(map(each.holds_for, first))]
-    needs_trait = all(each.trait for each in affects)
-    occasions = [
-        ", or ".join(dict.fromkeys(each.trait.value for each in affects if each.trait)) * needs_trait,
+    needs_trait = all(each.feature for each in affects)
+    preconditions = [
+        ", or ".join(dict.fromkeys(each.feature.value for each in affects if each.feature)) * needs_trait,
         f"the run uses {conditions_of(affects)}" * bool(patch.libraries),
-        patch.occasion,
+        patch.precondition,
     ]
     cases = conditions.cases(positions)
     return Defect(
@@ -84,24 +84,24 @@ def _describe(
         certain=not cases,
         condition=in_words(cases),
         depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
-        occasion=", and ".join(filter(None, occasions)),
+        occasion=", and ".join(filter(None, preconditions)),
         needs_trait=needs_trait,
         needs_parallelism=bool(cases) and not any(completions[index].plain_model for index in positions),
-        repaired=decision.state is State.ACTIVE,
+        repaired=decision.state is PatchState.ACTIVE,
         remedy=_remedy(decision),
         harm=patch.harm.name.lower(),
     )
 
 
 def _outlook(
-    patch: Patch, ordinary: Sequence[_Meeting], conditions: Conditions, drivers: Sequence[Driver]
+    patch: Patch, ordinary: Sequence[_Meeting], conditions: Conditions, drivers: Sequence[PossibleLoop]
 ) -> dict[str, Any]:
-    struck = [each for each in ordinary if patch.strikes_in(each.run)]
+    struck = [each for each in ordinary if patch.always_affects_run(each.run)]
     if len(struck) in (0, len(ordinary)):
         return {"outlook": "will" if struck else "could"}
     positions, among = (list(dict.fromkeys(each.position for each in some)) for some in (struck, ordinary))
     condition = in_words(conditions.cases(positions, among))
-    limits = [name_drivers([each.driver for each in struck], drivers), condition and f"with {condition}"]
+    limits = [name_training_loops([each.driver for each in struck], drivers), condition and f"with {condition}"]
     return {"outlook": "depends", "strikes_when": ", and only ".join(filter(None, limits)) or "in some of its runs"}
 
 
@@ -112,10 +112,10 @@ def _rank(each: Defect) -> tuple[int, ...]:
 
 
 def _remedy(decision: Decision) -> str:
-    if decision.state is State.ACTIVE:
+    if decision.state is PatchState.ACTIVE:
         return ""
     if not decision.patch.repairs:
         return decision.patch.workaround
-    if decision.state is State.DISABLED:
+    if decision.state is PatchState.DISABLED:
         return f"DS_GRADFIX_DISABLE turns the patch off ({decision.reason})."
     return decision.reason.removeprefix(decision.patch.summary).strip()

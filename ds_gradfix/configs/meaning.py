@@ -6,7 +6,7 @@ import itertools
 from typing import Any
 
 from ..compat import config_rules as rules
-from ..facts import Precision
+from ..run_info import Precision
 from .values import AUTO, Config, lookup
 
 MANY_STEPS = 3  # stands for any longer accumulation: it has a first, a middle and a last micro-batch

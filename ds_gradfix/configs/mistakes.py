@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..compat import config_rules as rules
-from ..facts import Family
-from ..plan import State, plan
+from ..plan import PatchState, plan
+from ..run_info import Family
 from ..settings import Settings
 from .completions import Completion
 from .finding import Mistake
@@ -65,7 +65,9 @@ def check_workarounds(
     if not keys or run is None:
         return
     without = dataclasses.replace(run, overlap_comm=True, contiguous_gradients=True)
-    if any(each.patch.name == _RACE_PATCH and each.state is State.ACTIVE for each in plan(release, without, settings)):
+    if any(
+        each.patch.name == _RACE_PATCH and each.state is PatchState.ACTIVE for each in plan(release, without, settings)
+    ):
         yield (
             f"{', '.join(f'{key}=false' for key in keys)}: if that is there against NaN, the {_RACE_PATCH} "
             "patch closes the races that a model of a GPU shows. No real GPU has confirmed that, so run "

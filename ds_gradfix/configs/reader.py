@@ -13,10 +13,10 @@ from ..compat.config_keys import known_keys
 from ..terminal import inert
 from . import accelerate, pasted, recipe
 from .checkpoint import PastRun, is_checkpoint, read_checkpoint
-from .drivers import TRAINER
 from .json_text import parse_json
 from .limits import ConfigError, quoted
 from .sources import Source, find_named_file, is_base64, open_file, open_source, text_of
+from .training_loops import TRAINER
 from .values import Config, normalise, validate
 
 _STARTS_AS_JSON = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\n)*\s?[ \t]*(?:[{\[]|//|/\*)")
@@ -111,7 +111,7 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
         if is_json:
             tree = parse_json(text, notes)
         else:
-            from .yaml_text import parse_yaml  # importing PyYAML costs more than the rest of a check
+            from .yaml_text import parse_yaml
 
             tree = parse_yaml(text)
     except ConfigError:

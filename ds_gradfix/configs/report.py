@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.config_rules import Refused
-from ..facts import Stack, is_tested
 from ..settings import Settings
+from ..versions import LibraryVersions, is_tested
 from .checkpoint import PastRun
 from .completions import complete, uncovered_optimizer
 from .defects import Defect, find_defects
-from .drivers import ACCELERATE, SCRIPT, TRAINER, drivers_of, possible_kinds
 from .finding import Mistake
 from .mistakes import check_clipping, check_freeze_step, check_workarounds
 from .reader import LoadedConfig
 from .spelling import check_keys, check_optimizer_type
+from .training_loops import ACCELERATE, SCRIPT, TRAINER, possible_kinds, training_loops_of
 
-_NO_FRAMEWORK = Stack()
+_NO_FRAMEWORK = LibraryVersions()
 
 
 @dataclass(frozen=True)
-class Report:
+class ConfigReport:
     config: str
     deepspeed: str
     mistakes: list[Mistake]
@@ -69,9 +69,9 @@ def check_config(
     release: str,
     settings: Settings,
     steps: int | None = None,
-    stack: Stack = _NO_FRAMEWORK,
+    stack: LibraryVersions = _NO_FRAMEWORK,
     driver: str | None = None,
-) -> Report:
+) -> ConfigReport:
     """`steps` is the length of the run, where the config's scheduler does not give it."""
     config, notes, driver = loaded.config, list(loaded.notes), driver or loaded.driver
     untold = (ACCELERATE, SCRIPT) if loaded.past_run else possible_kinds(config, stack, bool(loaded.accelerate_keys))
@@ -97,10 +97,10 @@ def check_config(
             mistakes.insert(0, Mistake("not-covered", key, message))
         else:
             defects = find_defects(
-                completions, release, settings, list(drivers_of(kinds, config, stack, loaded.asked_steps))
+                completions, release, settings, list(training_loops_of(kinds, config, stack, loaded.asked_steps))
             )
             notes += check_workarounds(config, completions, release, settings)
     mistakes.sort(key=lambda each: not each.fails)
     used = {"transformers": TRAINER in kinds, "accelerate": kinds != (SCRIPT,)}
     versions = {name: version for name, version in stack._asdict().items() if used[name]}
-    return Report(loaded.name, release, mistakes, defects, notes, versions, kinds, loaded.past_run)
+    return ConfigReport(loaded.name, release, mistakes, defects, notes, versions, kinds, loaded.past_run)

@@ -1,6 +1,6 @@
 """Hooks into other libraries. None of them imports its library."""
 
-from . import accelerate, driving, fairscale, lightning, openrlhf, plain_journal, transformers
+from . import accelerate, fairscale, lightning, openrlhf, plain_journal, training_loop, transformers
 from .integration import Integration
 
 __all__ = ["INTEGRATIONS", "INTEGRATION_NAMES", "Integration"]
@@ -10,8 +10,8 @@ INTEGRATIONS = (
     transformers.CLIP_LIMIT,
     accelerate.CLIP_WARNING,
     fairscale.FSDP,
-    driving.TRAINER,
-    driving.ACCELERATOR,
+    training_loop.TRAINER,
+    training_loop.ACCELERATOR,
     lightning.LOGS,
     lightning.STANDALONE_LOGS,
     openrlhf.LOGS,

@@ -6,8 +6,8 @@ import functools
 import math
 from typing import Any
 
-from .driving import engine_of
 from .integration import Function, Host, Integration
+from .training_loop import engine_of
 
 
 def integrate(module: Any, host: Host) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..facts import Job
 from ..gradients import params_with_grad
+from ..run_info import Role
 from .integration import Host, Integration
 
 
@@ -26,5 +26,5 @@ FSDP = Integration(
     summary="Leaves frozen parameters out of FSDP's params_with_grad.",
     module="fairscale.nn.data_parallel.fully_sharded_data_parallel",
     install=integrate,
-    needs=(Job.HOLD_FROZEN,),
+    requires=(Role.HOLD_FROZEN,),
 )

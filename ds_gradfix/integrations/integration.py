@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..compat.adapter import OptimizerAdapter
-from ..compat.seams import Seam
-from ..facts import Job
+from ..compat.hooks.points import HookPoint
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Role
 from ..settings import Settings
 
 Function = Callable[..., Any]
@@ -28,7 +28,7 @@ class Host(Protocol):
 
     def adapter_of(self, engine: Any) -> OptimizerAdapter | None: ...
 
-    def reach(self, seam: Seam[Any, Any], engine: Any) -> None:
+    def reach(self, point: HookPoint[Any, Any], engine: Any) -> None:
         """Runs the engine's hooks on a seam of the framework's loop. It may be given anything else, and skips that."""
 
 
@@ -39,4 +39,4 @@ class Integration:
     module: str  # whose import sets it off
     install: Callable[[Any, Host], None]
     repairs: bool = False  # it changes training, so it is off when every patch is
-    needs: tuple[Job, ...] = ()
+    requires: tuple[Role, ...] = ()

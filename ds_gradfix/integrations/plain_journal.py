@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from .. import messages
+from ..callbacks.plain_recorder import Clipping, PlainRecorder
 from ..journal.describing import describe_run
 from ..journal.format import MAX_COUNT
 from ..journal.origin import Origin, read_origins, write_origins
-from ..journal.plain import Clipping, PlainKeeper
-from ..layers.side_files import read_beside, write_beside
 from ..terminal import inert
-from .driving import trainer_of
+from ..utils.side_files import read_beside, write_beside
 from .integration import Function, Host, Integration
+from .training_loop import trainer_of
 
 _COUNT_FILE = "ds_gradfix_steps.json"  # accelerate keeps no count of a loop's steps
 _OWN_COUNT = "so the journal goes on with its own count of steps"
@@ -27,7 +27,7 @@ class _Kept:
     """The models of one Accelerator, in the order in which it has prepared them."""
 
     def __init__(self) -> None:
-        self.keepers: weakref.WeakKeyDictionary[Any, PlainKeeper] = weakref.WeakKeyDictionary()
+        self.recorders: weakref.WeakKeyDictionary[Any, PlainRecorder] = weakref.WeakKeyDictionary()
         self._model_of: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by optimizer: a weak one
         self._loaded_steps: dict[int, int] = {}  # by the model's place, until its next step
         self._loaded_origins: dict[int, Origin | None] = {}
@@ -36,13 +36,13 @@ class _Kept:
         """An Accelerator is pickled with its hooks."""
         return _Kept, ()
 
-    def attempt(self, work: Callable[..., object], *args: Any) -> None:
+    def run_local(self, work: Callable[..., object], *args: Any) -> None:
         """Work for all models. The first one's keeper answers for it."""
-        if (keeper := next(iter(self.keepers.values()), None)) is not None:
-            keeper.attempt(work, *args)
+        if (recorder := next(iter(self.recorders.values()), None)) is not None:
+            recorder.run_local(work, *args)
 
     def model_with(self, param: Any) -> Any:
-        return next((model for model in self.keepers if any(param is each for each in model.parameters())), None)
+        return next((model for model in self.recorders if any(param is each for each in model.parameters())), None)
 
     def knows(self, optimizer: Any) -> bool:
         return optimizer in self._model_of
@@ -56,18 +56,18 @@ class _Kept:
 
     def note_clipping(self, clipping: Clipping) -> None:
         if clipping.params and (model := self.model_with(clipping.params[0])) is not None:
-            self.keepers[model].note_clipping(clipping)
+            self.recorders[model].note_clipping(clipping)
 
     def before_save_state(self, models: Any, weights: Any, folder: str) -> None:
-        self.attempt(self._save_counts, folder)
-        self.attempt(self.save_origins, folder)
+        self.run_local(self._save_counts, folder)
+        self.run_local(self.save_origins, folder)
 
     def before_load_state(self, models: Any, folder: str) -> None:
-        self.attempt(self._load_counts, folder)
-        self.attempt(self.load_origins, folder)
+        self.run_local(self._load_counts, folder)
+        self.run_local(self.load_origins, folder)
 
     def _counts(self) -> list[int]:
-        return [self._loaded_steps.get(place, each.steps_taken) for place, each in enumerate(self.keepers.values())]
+        return [self._loaded_steps.get(place, each.steps_taken) for place, each in enumerate(self.recorders.values())]
 
     def _save_counts(self, folder: str) -> None:
         if messages.is_first_rank():
@@ -79,8 +79,10 @@ class _Kept:
         self._loaded_steps = dict(enumerate(read_beside(path, _checked_counts, _OWN_COUNT) or ()))
 
     def save_origins(self, folder: str) -> None:
-        pairs = enumerate(zip(self.keepers.values(), self._counts()))
-        origins = [self._loaded_origins.get(place) or keeper.writer.origin(steps) for place, (keeper, steps) in pairs]
+        pairs = enumerate(zip(self.recorders.values(), self._counts()))
+        origins = [
+            self._loaded_origins.get(place) or recorder.writer.origin(steps) for place, (recorder, steps) in pairs
+        ]
         write_origins(Path(folder), origins)
 
     def load_origins(self, folder: str) -> None:
@@ -89,13 +91,13 @@ class _Kept:
 
     def bring_up_to_date(self, accelerator: Any, model: Any, optimizer: Any) -> None:
         """Ahead of each step."""
-        keeper, place, trainer = self.keepers[model], list(self.keepers).index(model), trainer_of(accelerator)
-        loaded = self._loaded_steps.pop(place, keeper.steps_taken)
+        recorder, place, trainer = self.recorders[model], list(self.recorders).index(model), trainer_of(accelerator)
+        loaded = self._loaded_steps.pop(place, recorder.steps_taken)
         steps_taken = loaded if trainer is None else trainer.state.global_step
         # A Trainer that counts from 0 again has begun another training.
-        if not keeper.is_started or (trainer is not None and steps_taken == 0 < keeper.steps_taken):
-            keeper.start(_describe(accelerator, trainer, model), optimizer)
-        keeper.go_on_from(steps_taken, self._loaded_origins.pop(place, None))
+        if not recorder.is_started or (trainer is not None and steps_taken == 0 < recorder.steps_taken):
+            recorder.start(_describe(accelerator, trainer, model), optimizer)
+        recorder.go_on_from(steps_taken, self._loaded_origins.pop(place, None))
 
 
 _kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()  # by Accelerator
@@ -137,10 +139,10 @@ def integrate_accelerator(module: Any, host: Host) -> None:
                 _kept[accelerator] = _Kept()
                 accelerator.register_save_state_pre_hook(_kept[accelerator].before_save_state)
                 accelerator.register_load_state_pre_hook(_kept[accelerator].before_load_state)
-            keeper = _kept[accelerator].keepers.setdefault(model, PlainKeeper(host.settings()))
-            keeper.attempt(keeper.before_prepare, accelerator.num_processes)
+            recorder = _kept[accelerator].recorders.setdefault(model, PlainRecorder(host.settings()))
+            recorder.run_local(recorder.before_prepare, accelerator.num_processes)
             prepared = original(accelerator, model, *args, **kwargs)
-            keeper.attempt(keeper.after_prepare, prepared)
+            recorder.run_local(recorder.after_prepare, prepared)
             return prepared
 
         return prepare_model
@@ -155,7 +157,7 @@ def integrate_accelerator(module: Any, host: Host) -> None:
             if accelerator.sync_gradients:
                 is_2_norm = (args[0] if args else kwargs.get("norm_type", 2)) == 2
                 kept = _kept[accelerator]
-                kept.attempt(kept.note_clipping, Clipping(params, norm if is_2_norm else None, max_norm))
+                kept.run_local(kept.note_clipping, Clipping(params, norm if is_2_norm else None, max_norm))
             return norm
 
         return clip_grad_norm_
@@ -167,12 +169,12 @@ def integrate_accelerator(module: Any, host: Host) -> None:
             if accelerator is None or model is None or not wrapper.gradient_state.sync_gradients:
                 return original(wrapper, *args, **kwargs)
             kept, optimizer = _kept[accelerator], wrapper.optimizer
-            keeper, has_closure = kept.keepers[model], any(each is not None for each in (*args, *kwargs.values()))
-            keeper.attempt(kept.bring_up_to_date, accelerator, model, optimizer)
-            look = functools.partial(keeper.attempt, keeper.before_update, optimizer, has_closure)
+            recorder, has_closure = kept.recorders[model], any(each is not None for each in (*args, *kwargs.values()))
+            recorder.run_local(kept.bring_up_to_date, accelerator, model, optimizer)
+            look = functools.partial(recorder.run_local, recorder.before_update, optimizer, has_closure)
             with optimizer.register_step_pre_hook(lambda *_: look()):
                 result = original(wrapper, *args, **kwargs)
-            keeper.after_step(model, wrapper.step_was_skipped, accelerator.device)
+            recorder.after_step(model, wrapper.step_was_skipped, accelerator.device)
             return result
 
         return step
@@ -190,7 +192,7 @@ def integrate_trainer(module: Any, host: Host) -> None:
                 result = original(trainer, *args, **kwargs)
                 folder = next(iter((*args, *kwargs.values())), None)
                 if host.on and folder is not None and (kept := _kept.get(trainer.accelerator)) is not None:
-                    kept.attempt(work, kept, folder)
+                    kept.run_local(work, kept, folder)
                 return result
 
             return with_folder

@@ -7,11 +7,11 @@ import math
 from contextlib import ExitStack
 from typing import Any
 
-from ..compat.shadow import shadowed
-from ..diagnose.clip_limit import note_origin
+from ..callbacks.clip_limit import note_origin
 from ..step.layers import LOGGED_PREFIXES
-from .driving import engine_of
+from ..utils.shadow import shadowed
 from .integration import Function, Host, Integration
+from .training_loop import engine_of
 
 
 def _layers_kept_off_console(trainer: Any, logs: dict[str, float]) -> ExitStack:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..compat.lazy import torch
+from ..utils.lazy import torch
 
 # Two hashes of the integers, small enough for fp32 to add them up exactly over 8,192 ranks. Then, of the floats, a
 # weighted sum and the sum of squares. Then whether there was any input.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..compat.lazy import torch
-from ..compat.optimizers import rate_of
+from ..utils.introspection import learning_rate_of
+from ..utils.lazy import torch
 
 
 def describe_run(model: Any, precision: str, ranks: int, accumulation_steps: int) -> dict[str, Any]:
@@ -32,4 +32,6 @@ def _multiplies_in_tf32() -> bool:
 
 def largest_rate(groups: Sequence[Mapping[str, Any]]) -> float | None:
     """None if a group has a function in its place."""
-    return None if any(callable(group.get("lr")) for group in groups) else max(map(rate_of, groups), default=None)
+    return (
+        None if any(callable(group.get("lr")) for group in groups) else max(map(learning_rate_of, groups), default=None)
+    )

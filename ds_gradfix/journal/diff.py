@@ -24,7 +24,7 @@ Step = dict[str, Record]  # by type
 
 
 @dataclass
-class Parting:
+class Divergence:
     step: int
     cause: str  # parameters, initial weights, weights, data, skip, rate, gradient or update
     text: str
@@ -44,7 +44,7 @@ class Diff:
     norms_compared_until: int | None = None
     fingerprinted_steps: int = 0
     largest_error: float = 0.0  # of a gradient, in the steps that agree
-    parting: Parting | None = None
+    parting: Divergence | None = None  # The fields are the keys of `diff --json`.
     notes: list[str] = field(default_factory=list)
     config_differences: list[str] = field(default_factory=list)  # the keys
 
@@ -116,26 +116,26 @@ class _Comparison:
         self._next_fingerprinted: int | None = 1  # while none has been missed
         self._noted_norm = False
 
-    def see(self, number: int, one: Step, other: Step) -> Parting | None:
+    def see(self, number: int, one: Step, other: Step) -> Divergence | None:
         tolerance = max(self._of_gradient * math.sqrt(max(number, 1)), _DRIFT * number)
         ours, theirs = one["step"], other["step"]
         if (ours["skip_reason"] is None) != (theirs["skip_reason"] is None):
             name, record = ("A", ours) if ours["skip_reason"] is not None else ("B", theirs)
-            return Parting(number, "skip", f"{name} skipped it ({record['skip_reason']}), and the other applied it.")
+            return Divergence(number, "skip", f"{name} skipped it ({record['skip_reason']}), and the other applied it.")
         if ours["skip_reason"] is not None:
             self._next_fingerprinted = number + 1 if number == self._next_fingerprinted else None
             return None
         prints = [step["fingerprints"] for step in (one, other) if "fingerprints" in step]
         if tolerance <= _HORIZON and len(prints) == 2:
-            parting = self._see_tensors(number, tolerance, prints, _rate_parting(number, ours, theirs))
+            divergence = self._see_tensors(number, tolerance, prints, _learning_rate_divergence(number, ours, theirs))
         else:
-            parting = _rate_parting(number, ours, theirs)
-        if tolerance > _HORIZON or parting is not None:
-            return parting
+            divergence = _learning_rate_divergence(number, ours, theirs)
+        if tolerance > _HORIZON or divergence is not None:
+            return divergence
         self._result.norms_compared_until = number
         return self._see_norms(number, tolerance, ours, theirs)
 
-    def _see_norms(self, number: int, tolerance: float, ours: Record, theirs: Record) -> Parting | None:
+    def _see_norms(self, number: int, tolerance: float, ours: Record, theirs: Record) -> Divergence | None:
         before, after = (
             _ratio(ours[key], theirs[key], tolerance) for key in ("grad_norm_pre_clip", "grad_norm_post_clip")
         )
@@ -143,14 +143,16 @@ class _Comparison:
             text = (
                 f"B's gradient has {self._times(after)} the norm of A's. For the tensors, run both with audit_every=1."
             )
-            return Parting(number, "gradient", text)
+            return Divergence(number, "gradient", text)
         if before is not None and not self._noted_norm:
             self._noted_norm = True
             text = f"In step {number}, B's norm before clipping is {self._times(before)} A's. Clipping hides that."
             self._result.notes.append(text)
         return None
 
-    def _see_tensors(self, number: int, tolerance: float, prints: list[Record], rate: Parting | None) -> Parting | None:
+    def _see_tensors(
+        self, number: int, tolerance: float, prints: list[Record], rate: Divergence | None
+    ) -> Divergence | None:
         one, other = (each["tensors"] for each in prints)
         weights, gradients, updates = (pairs_of(one, other, kind) for kind in ("weight", "gradient", "update"))
         if not weights:
@@ -158,16 +160,16 @@ class _Comparison:
             raise JournalError(f"The runs have no parameter's name in common. Their first ones are {names}.")
         own = {**one, **other}
         if lone := [name for name in own if name not in weights and any(own[name]["update"])]:
-            return Parting(number, "parameters", "Only one of the runs updates these.", lone)
+            return Divergence(number, "parameters", "Only one of the runs updates these.", lone)
         if off := beyond(weights, {name: self._drift(name, pair, number, tolerance) for name, pair in weights.items()}):
             if number == 1:
-                return Parting(number, "initial weights", "The runs start from other weights.", list(off))
-            return Parting(number, "weights", "They differ before the step, as after a load or an edit.", list(off))
+                return Divergence(number, "initial weights", "The runs start from other weights.", list(off))
+            return Divergence(number, "weights", "They differ before the step, as after a load or an edit.", list(off))
         floor = floor_of(gradients)
         if off := beyond(gradients, {name: tolerance * max(pair.size, floor) for name, pair in gradients.items()}):
             if all(each["data"] for each in prints) and data.differ(prints[0]["data"], prints[1]["data"]):
                 text = "The weights are the same, but not the inputs. Check the sampler and the batch size."
-                return Parting(number, "data", text, list(off))
+                return Divergence(number, "data", text, list(off))
             return self._arithmetic(number, "gradient", off, len(gradients), all(each["data"] for each in prints))
         for name, pair in gradients.items():
             self._errors[name] = max(self._errors[name], pair.error if pair.size > floor else math.inf)
@@ -193,7 +195,7 @@ class _Comparison:
         flips = 4 * math.sqrt(self._errors[name])
         return (tolerance + flips) * update.size + 2**-22 * weight.size if flips < math.inf else math.inf
 
-    def _arithmetic(self, number: int, kind: str, off: Mapping[str, Pair], total: int, same_data: bool) -> Parting:
+    def _arithmetic(self, number: int, kind: str, off: Mapping[str, Pair], total: int, same_data: bool) -> Divergence:
         factor = factor_between(off)
         same = {
             "gradient": "The weights and the inputs are" if same_data else "The weights are",
@@ -203,7 +205,7 @@ class _Comparison:
         pattern = f"B's is {self._times(factor)} A's." if factor else _pattern(off.values())
         if not factor and kind == "gradient" and any(run.get("dropout") for run in self._runs):
             pattern += " The model has dropout, which can do that alone. Turn it off for a comparison."
-        return Parting(number, kind, text + pattern, list(off), factor)
+        return Divergence(number, kind, text + pattern, list(off), factor)
 
     def _times(self, factor: float) -> str:
         counts = {run[key]: name for key, name in _TELLING.items() for run in self._runs if run[key] > 1}
@@ -225,10 +227,10 @@ def _ratio(ours: float | None, theirs: float | None, tolerance: float) -> float 
     return theirs / ours if ours else math.inf
 
 
-def _rate_parting(number: int, ours: Record, theirs: Record) -> Parting | None:
+def _learning_rate_divergence(number: int, ours: Record, theirs: Record) -> Divergence | None:
     if _ratio(ours["rate"], theirs["rate"], _RATES) is None:
         return None
-    return Parting(number, "rate", f"The learning rate is {ours['rate']:.4g} in A, and {theirs['rate']:.4g} in B.")
+    return Divergence(number, "rate", f"The learning rate is {ours['rate']:.4g} in A, and {theirs['rate']:.4g} in B.")
 
 
 def _pattern(pairs: Iterable[Pair]) -> str:

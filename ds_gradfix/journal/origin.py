@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..compat import checkpoints
-from ..layers.side_files import read_beside, write_beside
+from ..compat.checkpoints import save_load
+from ..utils.side_files import read_beside, write_beside
 from .format import FILE_NAME
 
 NAME = "ds_gradfix_journal.json"
@@ -28,7 +28,7 @@ def write_origins(folder: Path, origins: Sequence[Origin | None]) -> None:
 def read_origins(folder: Path) -> list[Origin | None]:
     if not (folder / NAME).exists():  # a universal checkpoint has none, but the one that it was made from may
         beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
-        folder = checkpoints.source_of_universal(folder, beside) or folder
+        folder = save_load.source_of_universal(folder, beside) or folder
     return read_beside(folder / NAME, _checked, "so the journal goes on in a file of its own") or []
 
 

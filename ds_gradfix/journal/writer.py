@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import messages
+from ..fingerprint.parameter_stats import Rows
 from ..interrupts import reraise_if_scripts
-from ..layers.survey import Rows
 from ..settings import Settings
 from ..step import StepRecord
 from ..terminal import inert

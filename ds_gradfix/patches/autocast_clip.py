@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compat import seams
-from ..compat.call import Call
-from ..compat.lazy import accelerator, torch
-from ..compat.zero import ZeroAdapter
-from ..facts import ZERO_FAMILIES, Harm, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.zero import ZeroAdapter
+from ..run_info import ZERO_FAMILIES, Harm, Role, Symptom
+from ..utils.lazy import accelerator, torch
 from .patch import Affected, Patch
 
 
@@ -45,23 +45,25 @@ PATCH = Patch(
             (">=0.17.2",),
             "ZeRO with torch_autocast in fp16",
             lambda run: run.family in ZERO_FAMILIES and run.autocast == "fp16",
-            [seams.OPTIMIZER_STEP.on(unscale_before_clipping, only=ZeroAdapter)],
+            [points.OPTIMIZER_STEP.on(unscale_before_clipping, only=ZeroAdapter)],
             name="own scaler",
         ),
         Affected(
             (">=0.17.2,<=0.20.2",),
             "a ZeRO engine that is built after such a one",
             lambda run: run.family in ZERO_FAMILIES and run.autocast != "fp16",
-            [seams.OPTIMIZER_INIT.on(drop_leaked_scaler, only=ZeroAdapter)],
+            [points.OPTIMIZER_INIT.on(drop_leaked_scaler, only=ZeroAdapter)],
             name="leaked scaler",
             only_guards=True,
         ),
     ),
-    occasion="this engine, or an earlier one in the process, uses torch_autocast in fp16",
-    outside=(Job.DEFER_GROWTH,),
-    needs=(Job.SKIP,),  # it takes over GradScaler's check
+    precondition="this engine, or an earlier one in the process, uses torch_autocast in fp16",
+    wraps=(Role.DEFER_GROWTH,),
+    requires=(Role.SKIP,),  # it takes over GradScaler's check
     alters_resume="Adam's stored moments are far too small, so the next steps are too large. Use a short warm-up.",
     symptoms=(Symptom.LOSS_SCALE, Symptom.SCALE, Symptom.NORM),
     harm=Harm.RUIN,
-    strikes=(Affected((">=0.17.2",), "fp16 with clipping", lambda run: run.autocast == "fp16" and run.clipping),),
+    always_affects=(
+        Affected((">=0.17.2",), "fp16 with clipping", lambda run: run.autocast == "fp16" and run.clipping),
+    ),
 )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.bf16 import Bf16Adapter
-from ..compat.call import Call
-from ..compat.calls import OfParameter
-from ..facts import Family, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import OfParameter
+from ..compat.optimizers.bf16 import Bf16Adapter
+from ..run_info import Family, Symptom
 from .patch import Affected, Patch
 
 
@@ -32,9 +32,9 @@ PATCH = Patch(
             (">=0.13.3,<=0.14.0", ">=0.15.2,<=0.17.5", ">=0.18.5"),
             "BF16_Optimizer",
             lambda run: run.family is Family.BF16,
-            [seams.BACKWARD.on(clear_once, only=Bf16Adapter), seams.ADD_TO_FP32_SUM.on(clear_after_adding)],
+            [points.BACKWARD.on(clear_once, only=Bf16Adapter), points.ADD_TO_FP32_SUM.on(clear_after_adding)],
         ),
     ),
-    occasion="several forwards feed one loss, or checkpointed blocks share a weight",
+    precondition="several forwards feed one loss, or checkpointed blocks share a weight",
     symptoms=(Symptom.MICRO_BATCHES, Symptom.OTHER, Symptom.MISSING),
 )

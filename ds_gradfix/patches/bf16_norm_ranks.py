@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.bf16 import Bf16Adapter
-from ..compat.call import Call
-from ..facts import Family, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.bf16 import Bf16Adapter
+from ..run_info import Family, Role, Symptom
 from .patch import Affected, Patch
 
 
@@ -23,10 +23,10 @@ PATCH = Patch(
             (">=0.12.3,<=0.17.5", ">=0.18.5"),
             "BF16_Optimizer",
             lambda run: run.family is Family.BF16,
-            [seams.OPTIMIZER_STEP.on(count_every_gradient, only=Bf16Adapter)],
+            [points.OPTIMIZER_STEP.on(count_every_gradient, only=Bf16Adapter)],
         ),
     ),
-    occasion="a layer is used on some ranks only",
-    does=(Job.EQUAL_NORMS,),
+    precondition="a layer is used on some ranks only",
+    provides=(Role.EQUAL_NORMS,),
     symptoms=(Symptom.NORM, Symptom.UNCLIPPED, Symptom.SCALE, Symptom.OTHER),
 )

@@ -5,11 +5,12 @@ They keep a loss scale, are never asked to clear the gradients, and are left out
 
 from __future__ import annotations
 
-from ..compat import masters, seams
-from ..compat.call import Call
-from ..compat.calls import Load
-from ..compat.half import HalfAdapter
-from ..facts import HALF_FAMILIES, Family, Harm, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Load
+from ..compat.optimizers import master_weights
+from ..compat.optimizers.half import HalfAdapter
+from ..run_info import HALF_FAMILIES, Family, Harm, Symptom
 from .patch import Affected, Patch
 
 
@@ -41,7 +42,7 @@ def load_state(load: Load, adapter: HalfAdapter) -> object:
             "This checkpoint has no optimizer state, as stock leaves it out. The optimizer starts afresh."
         )
     if load.found_checkpoint(result) and not any(found):
-        masters.follow_weights(adapter)
+        master_weights.follow_weights(adapter)
     return result
 
 
@@ -54,14 +55,14 @@ PATCH = Patch(
             "bf16 that ends up in an fp16 wrapper",
             lambda run: run.family in HALF_FAMILIES and run.precision == "bf16",
             [
-                seams.MODEL_STEP.on(clear_gradients, only=HalfAdapter),
-                seams.OPTIMIZER_INIT.on(without_loss_scale, only=HalfAdapter),
-                seams.SAVE_CHECKPOINT.on(save_state, only=HalfAdapter),
-                seams.LOAD_CHECKPOINT.on(load_state, only=HalfAdapter),
+                points.MODEL_STEP.on(clear_gradients, only=HalfAdapter),
+                points.OPTIMIZER_INIT.on(without_loss_scale, only=HalfAdapter),
+                points.SAVE_CHECKPOINT.on(save_state, only=HalfAdapter),
+                points.LOAD_CHECKPOINT.on(load_state, only=HalfAdapter),
             ],
         ),
     ),
     symptoms=(Symptom.LOSS_SCALE, Symptom.STALE, Symptom.RESUME),
     harm=Harm.RUIN,
-    strikes=(Affected((">=0.18.0",), "the unfused wrapper", lambda run: run.family is Family.UNFUSED),),
+    always_affects=(Affected((">=0.18.0",), "the unfused wrapper", lambda run: run.family is Family.UNFUSED),),
 )

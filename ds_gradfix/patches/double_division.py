@@ -10,14 +10,15 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ..compat import loss_graph, seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.calls import Backward, Forward
-from ..compat.driver import LABEL_COUNT, Driver
-from ..compat.lazy import torch
-from ..compat.optimizers import is_scripts_own
-from ..facts import Job, Run, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Backward, Forward
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.training_loop import LABEL_COUNT, TrainingLoop
+from ..run_info import Role, Run, Symptom
+from ..utils import loss_graph
+from ..utils.introspection import is_scripts_own
+from ..utils.lazy import torch
 from .patch import EVERY_RELEASE, Affected, Patch
 
 if TYPE_CHECKING:
@@ -30,17 +31,21 @@ _OF_MODEL, _OF_ROUTER = "ds_gradfix_model_loss", "ds_gradfix_router_loss"
 
 def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> object:
     """Some versions of Trainer count in an int, which has no identity in the graph."""
-    if (driver := adapter.driver) is not None and driver.label_count is not None:
-        count = driver.label_count
+    if (training_loop := adapter.training_loop) is not None and training_loop.label_count is not None:
+        count = training_loop.label_count
         tensor: Tensor = count if torch.is_tensor(count) else torch.tensor(count, dtype=torch.float32, device="cpu")
-        driver.label_count_tensor, driver.label_count_version = tensor, tensor._version
+        training_loop.label_count_tensor, training_loop.label_count_version = tensor, tensor._version
     return micro_batch.proceed()
 
 
 def follow_model(forward: Forward, adapter: OptimizerAdapter) -> object:
-    driver = adapter.driver
-    if driver and driver.label_count_tensor is not None and forward.keywords.get(LABEL_COUNT) is driver.label_count:
-        forward.keywords = {**forward.keywords, LABEL_COUNT: driver.label_count_tensor}
+    training_loop = adapter.training_loop
+    if (
+        training_loop
+        and training_loop.label_count_tensor is not None
+        and forward.keywords.get(LABEL_COUNT) is training_loop.label_count
+    ):
+        forward.keywords = {**forward.keywords, LABEL_COUNT: training_loop.label_count_tensor}
     output = forward.proceed()
     is_known = isinstance(output, Mapping) and _has_librarys_forward(adapter.engine.model)
     # These are transformers' names for the model's loss, and for the part of it that balances the experts.
@@ -61,21 +66,28 @@ def _has_librarys_forward(model: Module) -> bool:
 
 
 def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object:
-    driver, loss = adapter.driver, backward.loss
-    if backward.divides and driver is not None and driver.averages_loss and getattr(loss, "grad_fn", None) is not None:
-        is_averaged = _is_divided_by_labels(loss, driver) or _is_divided_by_trainer(loss, driver)
-        if is_averaged and not _may_be_made_up_for(loss, driver):
+    training_loop, loss = adapter.training_loop, backward.loss
+    if (
+        backward.divides
+        and training_loop is not None
+        and training_loop.averages_loss
+        and getattr(loss, "grad_fn", None) is not None
+    ):
+        is_averaged = _is_divided_by_labels(loss, training_loop) or _is_divided_by_trainer(loss, training_loop)
+        if is_averaged and not _may_be_made_up_for(loss, training_loop):
             backward.divides = False
             backward.acted()
     return backward.proceed()
 
 
-def _is_divided_by_labels(loss: Tensor, driver: Driver) -> bool:
+def _is_divided_by_labels(loss: Tensor, training_loop: TrainingLoop) -> bool:
     """All of it but a router's loss. Any other term may be the main one, and a micro-batch's mean."""
-    count = driver.label_count_tensor
-    if count is None or count._version != driver.label_count_version:
+    count = training_loop.label_count_tensor
+    if count is None or count._version != training_loop.label_count_version:
         return False
-    unweighted = (node for node, factor in loss_graph.terms(loss.grad_fn) if factor in (1, driver.ranks_in_label_count))
+    unweighted = (
+        node for node, factor in loss_graph.terms(loss.grad_fn) if factor in (1, training_loop.ranks_in_label_count)
+    )
     divisions = [node for node in unweighted if _divides_by(node, count)]
     numerators = [each.next_functions[0][0] for each in divisions if loss_graph.kind_of(each) == "Div"]
     divided = [term for numerator in numerators for term in loss_graph.terms(numerator)]
@@ -100,18 +112,18 @@ def _divides_by(node: Node, count: Tensor) -> bool:
     return any(each is not None and each.data_ptr() == count.data_ptr() for each in operands)
 
 
-def _is_divided_by_trainer(loss: Tensor, driver: Driver) -> bool:
-    return loss_graph.kind_of(loss.grad_fn) == "Div" and driver.is_made_by_trainer(loss.grad_fn)
+def _is_divided_by_trainer(loss: Tensor, training_loop: TrainingLoop) -> bool:
+    return loss_graph.kind_of(loss.grad_fn) == "Div" and training_loop.is_made_by_trainer(loss.grad_fn)
 
 
-def _may_be_made_up_for(loss: Tensor, driver: Driver) -> bool:
+def _may_be_made_up_for(loss: Tensor, training_loop: TrainingLoop) -> bool:
     """A hook, or any factor above 1 but Trainer's own, may be the script's way to undo DeepSpeed's division."""
     if any(map(is_scripts_own, (loss._backward_hooks or {}).values())):
         return True
     nodes = (node for node, _ in loss_graph.terms(loss.grad_fn) if _OF_ROUTER not in node.metadata)
     factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node in nodes)
     large = [each for kind, each in factors if each is not None and (each > 1 or (kind == "Mul" and math.isnan(each)))]
-    return large not in ([], [driver.ranks_in_label_count])
+    return large not in ([], [training_loop.ranks_in_label_count])
 
 
 def _accumulates(run: Run, own_step: bool = False) -> bool:
@@ -122,9 +134,9 @@ def _accumulates(run: Run, own_step: bool = False) -> bool:
 
 
 _HOOKS = [
-    seams.MICRO_BATCH.on(keep_count_in_a_tensor),
-    seams.FORWARD.on(follow_model),
-    seams.BACKWARD.on(leave_averaged_loss),
+    points.MICRO_BATCH.on(keep_count_in_a_tensor),
+    points.FORWARD.on(follow_model),
+    points.BACKWARD.on(leave_averaged_loss),
 ]
 
 PATCH = Patch(
@@ -148,8 +160,8 @@ PATCH = Patch(
             libraries=("transformers>=4.46.2",),
         ),
     ),
-    occasion="Trainer has averaged the loss over the window",
-    outside=(Job.DIVIDE_LOSS,),
+    precondition="Trainer has averaged the loss over the window",
+    wraps=(Role.DIVIDE_LOSS,),
     symptoms=(Symptom.ACCUMULATION_COUNT,),
-    strikes=(Affected(EVERY_RELEASE, "Trainer", lambda run: run.under_trainer),),
+    always_affects=(Affected(EVERY_RELEASE, "Trainer", lambda run: run.under_trainer),),
 )

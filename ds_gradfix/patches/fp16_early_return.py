@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.call import Call
-from ..compat.half import FusedAdapter
-from ..facts import Family, Harm, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.half import FusedAdapter
+from ..run_info import Family, Harm, Role, Symptom
 from .patch import Affected, Patch
 
 
@@ -24,7 +24,7 @@ def update_on_good_step(step: Call, adapter: FusedAdapter) -> object:
     return result
 
 
-_HOOKS = [seams.OPTIMIZER_STEP.on(update_on_good_step, only=FusedAdapter)]
+_HOOKS = [points.OPTIMIZER_STEP.on(update_on_good_step, only=FusedAdapter)]
 
 PATCH = Patch(
     name="fp16-early-return",
@@ -45,7 +45,7 @@ PATCH = Patch(
             name="no timers",
         ),
     ),
-    does=(Job.UPDATE_SCALE,),
+    provides=(Role.UPDATE_SCALE,),
     symptoms=(Symptom.MISSING,),
     harm=Harm.RUIN,
 )

@@ -5,11 +5,11 @@ DeepSpeed sees a scale of 1 while we apply the real one, so a release that does 
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.call import Call
-from ..compat.calls import Backward
-from ..compat.half import HalfAdapter
-from ..facts import HALF_FAMILIES, Harm, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Backward
+from ..compat.optimizers.half import HalfAdapter
+from ..run_info import HALF_FAMILIES, Harm, Symptom
 from .patch import Affected, Patch
 
 
@@ -40,7 +40,10 @@ PATCH = Patch(
             (">=0.18.3",),
             "fp16 without ZeRO",
             lambda run: run.family in HALF_FAMILIES and run.precision == "fp16",
-            [seams.BACKWARD.on(scale_gradients, only=HalfAdapter), seams.SCALE_LOSS.on(scale_value, only=HalfAdapter)],
+            [
+                points.BACKWARD.on(scale_gradients, only=HalfAdapter),
+                points.SCALE_LOSS.on(scale_value, only=HalfAdapter),
+            ],
         ),
     ),
     alters_resume="Adam's stored moments are far too small, so the next steps are too large. Use a short warm-up.",

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..compat.calls import EngineBuild
-from ..compat.lazy import torch
-from ..facts import Harm
+from ..compat.hooks.calls import EngineBuild
+from ..run_info import Harm
+from ..utils.lazy import torch
 from .patch import Affected, Patch
 
 
@@ -28,7 +28,7 @@ PATCH = Patch(
     summary="fp32 buffers, such as RoPE's frequencies, are rounded, so training and serving use different ones.",
     precaution=True,
     affects=(Affected((">=0.12.3,<=0.19.1",), "fp16 or bf16", lambda run: run.precision != "fp32"),),
-    occasion="the model has such a buffer",
+    precondition="the model has such a buffer",
     opt_in=True,
     harmless=False,  # a model may rely on the cast, and a newer config can ask for it
     around_build=buffers_kept,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..facts import Family, Symptom
-from . import whole_norm
+from ..run_info import Family, Symptom
+from . import _whole_norm
 from .patch import Affected, Patch
 
 PATCH = Patch(
@@ -14,7 +14,7 @@ PATCH = Patch(
             ("==0.13.2",),
             "fp32 without ZeRO, with clipping",
             lambda run: run.family is Family.PLAIN and run.clipping,
-            whole_norm.HOOKS,
+            _whole_norm.HOOKS,
         ),
     ),
     symptoms=(Symptom.UNCLIPPED, Symptom.SCALE, Symptom.NORM),

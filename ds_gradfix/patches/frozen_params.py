@@ -11,16 +11,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..compat import parallel, seams
-from ..compat.adapter import MasterSlice, OptimizerAdapter, full_size
-from ..compat.call import Call
-from ..compat.calls import InnerStep
-from ..compat.inner import make_first_state, moves_without_gradient, stepping_only, steps_elementwise
-from ..compat.lazy import torch
-from ..compat.seams import Hooks
-from ..compat.zero3 import Zero3Adapter
-from ..facts import HALF_FAMILIES, Family, Job, Run, Symptom
-from . import holding
+from ..compat import parallel
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import InnerStep
+from ..compat.hooks.points import Hooks
+from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter, full_size
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..run_info import HALF_FAMILIES, Family, Role, Run, Symptom
+from ..utils.elementwise import make_first_state, moves_without_gradient, stepping_only, steps_elementwise
+from ..utils.lazy import torch
+from . import _frozen_slices
 from .patch import EVERY_RELEASE, Affected, Patch
 
 # Up to this many frozen elements are simply copied and put back: 24 MiB, with two moments.
@@ -140,7 +141,7 @@ def hold_frozen_slices(step: InnerStep, adapter: OptimizerAdapter) -> object:
     if not (memory.slices or memory.large):
         return step.proceed()
     # A 1-bit optimizer moves a tensor without a gradient too.
-    if adapter.family is Family.UNFUSED and not step.hands_over_scale and not adapter.kind.compresses:
+    if adapter.family is Family.UNFUSED and not step.kernel_unscales and not adapter.kind.compresses:
         for master in memory.slices:
             master.grad = None  # a tensor of its own, which the optimizer then passes over
         return step.proceed()
@@ -160,33 +161,33 @@ def hold_frozen_slices(step: InnerStep, adapter: OptimizerAdapter) -> object:
 def _held_still(adapter: OptimizerAdapter, memory: _Frozen, elementwise: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for inner, group, master in [each for each in adapter.stepped_masters() if each[2] in memory.slices]:
-            spans = holding.spans_of(memory.slices[master])
+            spans = _frozen_slices.spans_of(memory.slices[master])
             if elementwise and master.grad is not None:
                 make_first_state(inner, group, master)  # or weight decay would leave its trace in it
             if elementwise and master.grad is not None and memory.large:
-                stepped, edges = holding.around(spans, master.numel())
-                stack.enter_context(holding.put_back_afterwards(master, edges, inner))
+                stepped, edges = _frozen_slices.around(spans, master.numel())
+                stack.enter_context(_frozen_slices.put_back_afterwards(master, edges, inner))
                 stack.enter_context(stepping_only(inner, group, master, stepped))
             else:
-                stack.enter_context(holding.put_back_afterwards(master, spans, inner, on_host=memory.large))
+                stack.enter_context(_frozen_slices.put_back_afterwards(master, spans, inner, on_host=memory.large))
         yield
 
 
 def hooks_for(run: Run) -> Hooks:
     # A bare loss.backward() comes only to the epilogue.
-    hooks = [seams.BACKWARD.on(note_frozen), seams.BACKWARD_EPILOGUE.on(note_frozen)]
+    hooks = [points.BACKWARD.on(note_frozen), points.BACKWARD_EPILOGUE.on(note_frozen)]
     if run.family is Family.PLAIN or run.family in HALF_FAMILIES:
-        hooks.append(seams.ALLREDUCE.on(reduce_newly_frozen))
+        hooks.append(points.ALLREDUCE.on(reduce_newly_frozen))
     else:
         asks_requires_grad = run.family is Family.ZERO3 or (run.stage == 1 and run.overlap_comm)
-        hooks.append(seams.REDUCE.on(reduce_newly_frozen if asks_requires_grad else note_frozen))
+        hooks.append(points.REDUCE.on(reduce_newly_frozen if asks_requires_grad else note_frozen))
     if run.family is Family.PLAIN:
-        return [*hooks, seams.MODEL_STEP.on(start_afresh)]
+        return [*hooks, points.MODEL_STEP.on(start_afresh)]
     return [
         *hooks,
-        seams.OPTIMIZER_INIT.on(note_source_groups if run.family is Family.ZERO3 else keep_frozen_groups),
-        seams.OPTIMIZER_STEP.on(leave_out_frozen),
-        seams.INNER_STEP.on(hold_frozen_slices),
+        points.OPTIMIZER_INIT.on(note_source_groups if run.family is Family.ZERO3 else keep_frozen_groups),
+        points.OPTIMIZER_STEP.on(leave_out_frozen),
+        points.INNER_STEP.on(hold_frozen_slices),
     ]
 
 
@@ -194,7 +195,7 @@ PATCH = Patch(
     name="frozen-params",
     summary="Frozen parameters keep moving, and an all-frozen group crashes or shifts the learning rates.",
     affects=(Affected(EVERY_RELEASE, "every run", lambda run: True, hooks_for),),
-    occasion="the optimizer holds a frozen parameter",
-    does=(Job.HOLD_FROZEN,),
+    precondition="the optimizer holds a frozen parameter",
+    provides=(Role.HOLD_FROZEN,),
     symptoms=(Symptom.FROZEN, Symptom.UPDATE, Symptom.REDUCTION, Symptom.MISSING),
 )

@@ -5,14 +5,11 @@ We divide it once, at the loss, and switch off each of DeepSpeed's own ways of d
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.calls import (
-    Backward,
-    OutputGradient,
-)
-from ..facts import Job, Symptom, Trait
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Backward, OutputGradient
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Feature, Role, Symptom
 from .patch import Affected, Patch
 
 # Shared by all engines, since one engine's loss can pass through another's output. Autograd has its own threads.
@@ -56,21 +53,21 @@ PATCH = Patch(
             (">=0.16.0",),
             "gradient accumulation",
             lambda run: run.accumulation_steps > 1,
-            [seams.BACKWARD.on(divide_once), seams.OUTPUT_GRADIENT.on(leave_divided_gradient)],
+            [points.BACKWARD.on(divide_once), points.OUTPUT_GRADIENT.on(leave_divided_gradient)],
         ),
         Affected(
             (">=0.18.3,<=0.19.5",),
             "a loss that passes through a second engine that accumulates",
             lambda run: run.accumulation_steps == 1,
-            [seams.BACKWARD.on(mark_backward)],
+            [points.BACKWARD.on(mark_backward)],
             name="second engine",
-            trait=Trait.OTHER_ENGINE,
+            feature=Feature.OTHER_ENGINE,
         ),
     ),
-    occasion="the script passes scale_wrt_gas=False, or has no_sync, a pipeline or a loss term outside the forward",
-    does=(Job.DIVIDE_LOSS,),
+    precondition="the script passes scale_wrt_gas=False, or has no_sync, a pipeline or a loss term outside the forward",
+    provides=(Role.DIVIDE_LOSS,),
     symptoms=(Symptom.ACCUMULATION_COUNT, Symptom.MICRO_BATCHES),
-    strikes=(
+    always_affects=(
         Affected((">=0.16.0,<=0.19.2",), "a pipeline", lambda run: run.pipeline and run.accumulation_steps > 1),
         Affected(
             ("==0.18.3",),

@@ -6,11 +6,12 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from ..compat import seams, traits
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.lazy import dist, torch
-from ..facts import Symptom, Trait
+from ..compat import features
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Feature, Symptom
+from ..utils.lazy import dist, torch
 from .patch import Affected, Patch
 
 _SAME = 0.02  # This allows for rounding in bf16.
@@ -34,7 +35,7 @@ def _summed(switch: _Switch, ranks: Any, gradient: Any) -> Any:
 
 
 def hook_norms(built: Call, adapter: OptimizerAdapter) -> object:
-    for param, ranks in list(traits.head_norm_weights(adapter.engine)):
+    for param, ranks in list(features.head_norm_weights(adapter.engine)):
         if param.requires_grad:
             param.register_hook(functools.partial(_summed, built.memory(_Switch), ranks))
             built.acted()
@@ -60,12 +61,12 @@ PATCH = Patch(
             "AutoTP with q_norm or k_norm",
             lambda run: run.exceeds("tensor_parallel.autotp_size", 1),
             [
-                seams.BUILT.on(hook_norms),
-                seams.FORWARD.on(switch_on),
-                seams.BACKWARD.on(switch_on),
-                seams.MODEL_STEP.on(switch_off),
+                points.BUILT.on(hook_norms),
+                points.FORWARD.on(switch_on),
+                points.BACKWARD.on(switch_on),
+                points.MODEL_STEP.on(switch_off),
             ],
-            trait=Trait.HEAD_NORMS,
+            feature=Feature.HEAD_NORMS,
         ),
     ),
     harmless=False,  # a release that sums them without a hook on the weight would get the sum twice

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.call import Call
-from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Harm, Job
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..run_info import Family, Harm, Role
 from .patch import Affected, Patch
 
 
@@ -24,10 +24,10 @@ PATCH = Patch(
             (">=0.13.2,<=0.18.2",),
             "ZeRO-3 with zero_hpz_partition_size",
             lambda run: run.family is Family.ZERO3 and run.exceeds("zero_optimization.zero_hpz_partition_size", 1),
-            [seam.on(drop_copies, only=Zero3Adapter) for seam in (seams.BUILT, seams.LOAD_CHECKPOINT)],
+            [point.on(drop_copies, only=Zero3Adapter) for point in (points.BUILT, points.LOAD_CHECKPOINT)],
         ),
     ),
-    occasion="weights are loaded after zero.Init, or from a checkpoint",
-    outside=(Job.LOAD_WEIGHTS,),
+    precondition="weights are loaded after zero.Init, or from a checkpoint",
+    wraps=(Role.LOAD_WEIGHTS,),
     harm=Harm.SLIGHT,
 )

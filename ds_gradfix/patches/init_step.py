@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.inner import moves_without_gradient
-from ..compat.shadow import shadowed
-from ..facts import HALF_FAMILIES, ZERO_FAMILIES, Family, Harm, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import HALF_FAMILIES, ZERO_FAMILIES, Family, Harm, Symptom
+from ..utils.elementwise import moves_without_gradient
+from ..utils.shadow import shadowed
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -43,7 +43,7 @@ def neutralise_dummy_step(initialize: Call, adapter: OptimizerAdapter) -> object
 
 
 # The first step of a 1-bit optimizer only sets up its communication, and it needs that.
-_HOOKS = [seams.INIT_STATES.on(neutralise_dummy_step)]
+_HOOKS = [points.INIT_STATES.on(neutralise_dummy_step)]
 
 PATCH = Patch(
     name="init-step",
@@ -64,7 +64,7 @@ PATCH = Patch(
             name="partitioned",
         ),
     ),
-    occasion="the optimizer has weight decay or counts its steps, as Adam does",
+    precondition="the optimizer has weight decay or counts its steps, as Adam does",
     symptoms=(Symptom.EARLY_STEP,),
     harm=Harm.SLIGHT,
 )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import InnerStep
-from ..compat.inner import make_first_state, stepping_only, steps_elementwise
+from ..compat.hooks import points
+from ..compat.hooks.calls import InnerStep
+from ..compat.optimizers.adapter import OptimizerAdapter
 from ..errors import GradfixError
-from ..facts import Harm, Job, Symptom
+from ..run_info import Harm, Role, Symptom
+from ..utils.elementwise import make_first_state, stepping_only, steps_elementwise
 from .patch import Affected, Patch
 
 TOO_LARGE = 2**31  # elements
@@ -50,11 +50,11 @@ PATCH = Patch(
             (">=0.12.3,<=0.18.0",),
             "DeepSpeed's FusedAdam or FusedLion",
             lambda run: run.optimizer in ("fusedadam", "fusedlion"),
-            [seams.INNER_STEP.on(step_in_pieces)],
+            [points.INNER_STEP.on(step_in_pieces)],
         ),
     ),
-    occasion="a rank's partition has 2^31 elements or more, as with a 7B model on two GPUs",
-    outside=(Job.HOLD_FROZEN,),  # so that the parts which that leaves are cut up in turn
+    precondition="a rank's partition has 2^31 elements or more, as with a 7B model on two GPUs",
+    wraps=(Role.HOLD_FROZEN,),  # so that the parts which that leaves are cut up in turn
     symptoms=(Symptom.UPDATE,),
     on_cpu=False,
     harm=Harm.RUIN,

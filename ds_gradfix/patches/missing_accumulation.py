@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..facts import Run, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def hand_over_count(prepared: Call, adapter: OptimizerAdapter) -> object:
-    assert adapter.driver is not None
-    adapter.engine.set_accumulation_steps(adapter.driver.facts.accumulation_steps)
-    adapter.driver.restore_accumulation_steps()
-    if not adapter.driver.is_trainer:  # accumulate() now has micro-batches, for which old versions enter no_sync
+    assert adapter.training_loop is not None
+    adapter.engine.set_accumulation_steps(adapter.training_loop.facts.accumulation_steps)
+    adapter.training_loop.restore_accumulation_steps()
+    if not adapter.training_loop.is_trainer:  # accumulate() now has micro-batches, for which old versions enter no_sync
         adapter.engine.permit_no_sync()
     prepared.acted()
     return prepared.proceed()
@@ -31,7 +31,7 @@ PATCH = Patch(
             EVERY_RELEASE,
             "Trainer and a config without gradient_accumulation_steps",
             lambda run: _lacks_count(run, is_trainer=True),
-            [seams.PREPARED.on(hand_over_count)],
+            [points.PREPARED.on(hand_over_count)],
             name="trainer",
             libraries=("accelerate<1.8",),
         ),
@@ -39,12 +39,12 @@ PATCH = Patch(
             EVERY_RELEASE,
             "an accelerate loop and a config without gradient_accumulation_steps",
             lambda run: _lacks_count(run, is_trainer=False),
-            [seams.PREPARED.on(hand_over_count)],
+            [points.PREPARED.on(hand_over_count)],
             name="loop",
             libraries=("accelerate",),
         ),
     ),
-    occasion="the script asks for accumulation",
+    precondition="the script asks for accumulation",
     symptoms=(Symptom.STEPS,),
-    strikes=(Affected(EVERY_RELEASE, "a lost count", lambda run: True),),
+    always_affects=(Affected(EVERY_RELEASE, "a lost count", lambda run: True),),
 )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..facts import Family, Job, Symptom
-from . import whole_norm
+from ..run_info import Family, Role, Symptom
+from . import _whole_norm
 from .patch import Affected, Patch
 
 PATCH = Patch(
@@ -11,27 +11,27 @@ PATCH = Patch(
     summary="The norm misses later pipeline stages or counts copies of a parameter twice, and so does clipping.",
     affects=(
         Affected(
-            whole_norm.RELEASES_THAT_CLIP,
+            _whole_norm.RELEASES_THAT_CLIP,
             "a pipeline in fp32 without ZeRO",
             lambda run: run.family is Family.PLAIN and run.pipeline,
-            whole_norm.HOOKS,
+            _whole_norm.HOOKS,
             name="plain",
         ),
         Affected(
             (">=0.12.3,<=0.20.3",),
             "a pipeline or tensor parallelism under FP16_UnfusedOptimizer",
             lambda run: run.family is Family.UNFUSED and (run.pipeline or run.tensor_parallel),
-            whole_norm.HOOKS,
+            _whole_norm.HOOKS,
             name="unfused",
         ),
         Affected(
             (">=0.12.3,<=0.14.1",),
             "a pipeline or tensor parallelism under FP16_Optimizer",
             lambda run: run.family is Family.FUSED and (run.pipeline or run.tensor_parallel),
-            whole_norm.HOOKS,
+            _whole_norm.HOOKS,
             name="fused",
         ),
     ),
-    does=(Job.WHOLE_NORM,),
+    provides=(Role.WHOLE_NORM,),
     symptoms=(Symptom.NORM, Symptom.SCALE),
 )

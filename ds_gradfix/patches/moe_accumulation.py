@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.calls import AllreduceExperts
-from ..facts import ZERO_FAMILIES, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import AllreduceExperts
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import ZERO_FAMILIES, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -56,13 +56,13 @@ PATCH = Patch(
             "a mixture of experts without ZeRO",
             lambda run: run.moe and run.family not in ZERO_FAMILIES,
             [
-                seams.BACKWARD.on(set_reduced_part_aside),
-                seams.ALLREDUCE_EXPERTS.on(note_reduced),
-                seams.MODEL_STEP.on(start_afresh),
-                seams.ZERO_GRAD.on(start_afresh),
+                points.BACKWARD.on(set_reduced_part_aside),
+                points.ALLREDUCE_EXPERTS.on(note_reduced),
+                points.MODEL_STEP.on(start_afresh),
+                points.ZERO_GRAD.on(start_afresh),
             ],
         ),
     ),
-    occasion="a step has several backwards that all count as the boundary",
+    precondition="a step has several backwards that all count as the boundary",
     symptoms=(Symptom.MICRO_BATCHES,),
 )

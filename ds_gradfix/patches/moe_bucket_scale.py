@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.calls import ReduceSlices
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.calls import ReduceSlices
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Symptom
 from .patch import Affected, Patch
 
 
@@ -25,7 +25,7 @@ PATCH = Patch(
             (">=0.12.4,<=0.13.0",),
             "a mixture of experts under ZeRO-1/2",
             lambda run: run.moe and run.family is Family.ZERO12,
-            [seams.REDUCE_SLICES.on(divide_once)],
+            [points.REDUCE_SLICES.on(divide_once)],
         ),
     ),
     symptoms=(Symptom.SCALE, Symptom.OTHER),

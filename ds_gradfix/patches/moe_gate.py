@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import Route
 from ..compat.experts import router_widening_a_copy
-from ..facts import Symptom
+from ..compat.hooks import points
+from ..compat.hooks.calls import Route
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Symptom
 from .patch import Affected, Patch
 
 
@@ -24,7 +24,7 @@ PATCH = Patch(
             (">=0.12.3,<=0.13.5",),
             "a mixture of experts in fp16 or bf16",
             lambda run: run.moe and run.precision != "fp32",
-            [seams.ROUTE.on(widen_a_copy)],
+            [points.ROUTE.on(widen_a_copy)],
         ),
     ),
     symptoms=(Symptom.REDUCTION, Symptom.OTHER),

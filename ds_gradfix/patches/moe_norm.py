@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..facts import Family, Job, Symptom
-from . import whole_norm
+from ..run_info import Family, Role, Symptom
+from . import _whole_norm
 from .patch import EVERY_RELEASE, Affected, Patch
 
 PATCH = Patch(
@@ -14,17 +14,17 @@ PATCH = Patch(
             EVERY_RELEASE,
             "a mixture of experts under FP16_UnfusedOptimizer",
             lambda run: run.moe and run.family is Family.UNFUSED,
-            whole_norm.HOOKS,
+            _whole_norm.HOOKS,
             name="unfused",
         ),
         Affected(
             (">=0.12.3,<0.20",),
             "a mixture of experts in fp32 without ZeRO, or under FP16_Optimizer",
             lambda run: run.moe and run.family in (Family.PLAIN, Family.FUSED),
-            whole_norm.HOOKS,
+            _whole_norm.HOOKS,
             name="plain or fused",
         ),
     ),
-    does=(Job.WHOLE_NORM,),
+    provides=(Role.WHOLE_NORM,),
     symptoms=(Symptom.NORM, Symptom.SCALE),
 )

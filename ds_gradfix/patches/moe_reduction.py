@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.calls import Build
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.calls import Build
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -29,7 +29,7 @@ PATCH = Patch(
                 and run.stage == 1
                 and not (run.contiguous_gradients or run.offload)
             ),
-            [seams.OPTIMIZER_INIT.on(use_buckets, only=Zero12Adapter)],
+            [points.OPTIMIZER_INIT.on(use_buckets, only=Zero12Adapter)],
         ),
     ),
     symptoms=(Symptom.REDUCTION, Symptom.STALE, Symptom.OTHER),

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compat import parallel, seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import (
-    AllreduceExperts,
-    OfParameter,
-)
+from ..compat import parallel
 from ..compat.experts import expert_parallel_size
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.calls import AllreduceExperts, OfParameter
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Role, Symptom
 from .patch import Affected, Patch
 
 
@@ -44,18 +42,18 @@ PATCH = Patch(
             (">=0.12.3,<=0.15.3",),
             "a mixture of experts under ZeRO-1/2",
             lambda run: run.moe and run.family is Family.ZERO12,
-            [seams.ADD_TO_BUCKET.on(shrink_in_bucket)],
+            [points.ADD_TO_BUCKET.on(shrink_in_bucket)],
             name="zero",
         ),
         Affected(
             (">=0.12.3,<=0.14.0",),
             "a mixture of experts without ZeRO-1/2",
             lambda run: run.moe and run.family is not Family.ZERO12,
-            [seams.ALLREDUCE_EXPERTS.on(shrink_before_allreduce)],
+            [points.ALLREDUCE_EXPERTS.on(shrink_before_allreduce)],
             name="without zero",
         ),
     ),
     harmless=False,
-    does=(Job.RESCALE_REDUCTION,),
+    provides=(Role.RESCALE_REDUCTION,),
     symptoms=(Symptom.SCALE,),
 )

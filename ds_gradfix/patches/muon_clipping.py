@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..facts import ZERO_FAMILIES
-from .muon_in_step import affecting, muon_patch
+from ..run_info import ZERO_FAMILIES
+from ._muon_in_step import affecting, muon_patch
 
 PATCH = muon_patch(
     "muon-clipping",

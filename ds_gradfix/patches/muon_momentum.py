@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..facts import Family
-from .muon_in_step import affecting, muon_patch
+from ..run_info import Family
+from ._muon_in_step import affecting, muon_patch
 
 PATCH = muon_patch(
     "muon-momentum",
@@ -16,5 +16,5 @@ PATCH = muon_patch(
         only_skips=True,
     ),
     affecting(">=0.18.9", "Muon under ZeRO-3", lambda run: run.family is Family.ZERO3, name="zero3", only_skips=True),
-    occasion="a step is skipped",
+    precondition="a step is skipped",
 )

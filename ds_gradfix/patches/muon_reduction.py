@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..facts import Family
-from .muon_in_step import affecting, muon_patch
+from ..run_info import Family
+from ._muon_in_step import affecting, muon_patch
 
 PATCH = muon_patch(
     "muon-reduction",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..facts import ZERO_FAMILIES, Family, Run
-from .muon_in_step import affecting, muon_patch
+from ..run_info import ZERO_FAMILIES, Family, Run
+from ._muon_in_step import affecting, muon_patch
 
 
 def _is_scaled(run: Run) -> bool:

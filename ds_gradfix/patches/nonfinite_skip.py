@@ -5,16 +5,16 @@ This patch turns the step's rules on. They judge by the norm that the step compu
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.bf16 import Bf16Adapter
-from ..compat.buffers import BufferCopies
-from ..compat.call import Call
-from ..compat.calls import Load, Scan
-from ..compat.lazy import torch
-from ..compat.zero import ZeroAdapter
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Harm, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Load, Scan
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.bf16 import Bf16Adapter
+from ..compat.optimizers.zero import ZeroAdapter
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Harm, Role, Symptom
+from ..utils.buffers import BufferCopies
+from ..utils.lazy import torch
 from .patch import EVERY_RELEASE, Affected, Patch
 
 # BF16_Optimizer asserts that the norm is above 0. This passes, and clips nothing.
@@ -92,20 +92,20 @@ PATCH = Patch(
             "every run",
             lambda run: True,
             [
-                seams.BUILT.on(copy_buffers),
-                seams.LOAD_CHECKPOINT.on(copy_loaded_buffers),
-                seams.FORWARD.on(copy_before_first_forward),
-                seams.MODEL_STEP.on(leave_nothing_behind),
-                seams.OPTIMIZER_STEP.on(let_go_of_bad_gradient, only=Zero12Adapter),
-                seams.OVERFLOW_SCAN.on(scan_only_if_needed),
-                seams.ZERO_GROUP_NORM.on(mark_bad_norm_with_a_float),
-                seams.BF16_DENSE_NORM.on(let_zero_norm_pass),
-                seams.BF16_MOE_NORM.on(let_zero_norm_pass),
+                points.BUILT.on(copy_buffers),
+                points.LOAD_CHECKPOINT.on(copy_loaded_buffers),
+                points.FORWARD.on(copy_before_first_forward),
+                points.MODEL_STEP.on(leave_nothing_behind),
+                points.OPTIMIZER_STEP.on(let_go_of_bad_gradient, only=Zero12Adapter),
+                points.OVERFLOW_SCAN.on(scan_only_if_needed),
+                points.ZERO_GROUP_NORM.on(mark_bad_norm_with_a_float),
+                points.BF16_DENSE_NORM.on(let_zero_norm_pass),
+                points.BF16_MOE_NORM.on(let_zero_norm_pass),
             ],
         ),
     ),
-    occasion="a gradient is not finite",
-    does=(Job.SKIP,),
+    precondition="a gradient is not finite",
+    provides=(Role.SKIP,),
     symptoms=(Symptom.NONFINITE,),
     harm=Harm.RUIN,
 )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ..compat.config_rules import CPU_ADAM
 from ..compat.schedules import DEFAULT_MAX_RATE
-from ..facts import MUON, Family, Harm, Run, Symptom, Trait
+from ..run_info import MUON, Family, Feature, Harm, Run, Symptom
 from .patch import Affected, Patch
 
 _BY_TENSOR = re.compile("adafactor|lamb|lars|came|novograd|shampoo|soap|galore|adamp|sgdp|stableadamw")
@@ -24,24 +24,24 @@ def _notice(
     symptoms: tuple[Symptom, ...] = (),
     on_cpu: bool = True,
     harm: Harm = Harm.WRONG,
-    occasion: str = "",
+    precondition: str = "",
 ) -> Patch:
-    return Patch(name, summary, affects, occasion, workaround, symptoms=symptoms, on_cpu=on_cpu, harm=harm)
+    return Patch(name, summary, affects, precondition, workaround, symptoms=symptoms, on_cpu=on_cpu, harm=harm)
 
 
 def _on(
     releases: str,
     condition: str,
     when: Callable[[Run], object] = lambda run: True,
-    trait: Trait | None = None,
+    feature: Feature | None = None,
     name: str = "",
 ) -> Affected:
-    return Affected((releases,), condition, lambda run: bool(when(run)), name=name, trait=trait)
+    return Affected((releases,), condition, lambda run: bool(when(run)), name=name, feature=feature)
 
 
 def _has_default_peak(run: Run, kind: str) -> bool:
     is_default = run.setting("scheduler.type") == kind and run.setting("scheduler.params.warmup_max_lr") is None
-    return is_default and set(run.first_rates) != {DEFAULT_MAX_RATE}
+    return is_default and set(run.initial_lrs) != {DEFAULT_MAX_RATE}
 
 
 def _zero(run: Run, key: str) -> bool:
@@ -77,7 +77,7 @@ _RATES = (
             ">=0.12.3,<=0.14.4",
             "a scheduler in the config and another from the script",
             lambda run: run.setting("scheduler.type"),
-            Trait.OWN_SCHEDULER,
+            Feature.OWN_SCHEDULER,
         ),
     ),
     _notice(
@@ -115,7 +115,7 @@ _OPTIMIZERS = (
             "CPU Adam with amsgrad",
             lambda run: (
                 run.optimizer == CPU_ADAM
-                and (run.setting("optimizer.params.amsgrad") is True or Trait.AMSGRAD in (run.traits or ()))
+                and (run.setting("optimizer.params.amsgrad") is True or Feature.AMSGRAD in (run.features or ()))
             ),
         ),
     ),
@@ -144,7 +144,7 @@ _OPTIMIZERS = (
             ">=0.18.9,<=0.19.6",
             "Muon under zero.Init",
             lambda run: run.optimizer == MUON and run.family is Family.ZERO3,
-            Trait.ZERO_INIT,
+            Feature.ZERO_INIT,
         ),
     ),
     _notice(
@@ -155,7 +155,7 @@ _OPTIMIZERS = (
             ">=0.19.2,<=0.19.6",
             "Muon from the config, with parameter groups",
             lambda run: run.optimizer == MUON,
-            Trait.GROUP_SETTINGS,
+            Feature.GROUP_SETTINGS,
         ),
     ),
 )
@@ -209,7 +209,7 @@ _PRECISION = (
             ">=0.12.3,<=0.19.7",
             "fp16 or bf16, and a model with a keep-in-fp32 list",
             lambda run: run.precision != "fp32",
-            Trait.ROUNDED_BUFFER,
+            Feature.ROUNDED_BUFFER,
         ),
         harm=Harm.SLIGHT,
     ),
@@ -218,7 +218,10 @@ _PRECISION = (
         "Weights that are stored in fp8 are cast to half precision, which a kernel that reads their bytes cannot use.",
         "Use DeepSpeed 0.19.8 or later.",
         _on(
-            ">=0.12.3,<=0.19.7", "fp16 or bf16 with fp8 weights", lambda run: run.precision != "fp32", Trait.FP8_WEIGHTS
+            ">=0.12.3,<=0.19.7",
+            "fp16 or bf16 with fp8 weights",
+            lambda run: run.precision != "fp32",
+            Feature.FP8_WEIGHTS,
         ),
     ),
     _notice(
@@ -229,7 +232,7 @@ _PRECISION = (
             ">=0.12.3,<=0.19.9",
             "ZeRO-3 with zero_quantized_gradients, on several nodes",
             lambda run: run.family is Family.ZERO3 and _zero(run, "zero_quantized_gradients"),
-            Trait.SEVERAL_NODES,
+            Feature.SEVERAL_NODES,
         ),
         on_cpu=False,
     ),
@@ -237,7 +240,7 @@ _PRECISION = (
         "quantized-edits",
         "The next step undoes an edit of the weights, which the plugin cannot tell from a quantized gather's error.",
         "Change the weights before initialize(), or turn zero_quantized_weights off.",
-        _on(">=0.12.3", "ZeRO-3 with zero_quantized_weights", lambda run: run.quantizes_weights, Trait.WEIGHT_EDIT),
+        _on(">=0.12.3", "ZeRO-3 with zero_quantized_weights", lambda run: run.quantizes_weights, Feature.WEIGHT_EDIT),
         symptoms=(Symptom.EDIT,),
         on_cpu=False,
     ),
@@ -262,7 +265,7 @@ _ZERO = (
             ">=0.19.4,<=0.19.7",
             "ZeRO-3 with AutoTP under zero.Init",
             lambda run: run.family is Family.ZERO3 and run.exceeds("tensor_parallel.autotp_size", 1),
-            Trait.ZERO_INIT,
+            Feature.ZERO_INIT,
         ),
     ),
     _notice(
@@ -275,7 +278,7 @@ _ZERO = (
             lambda run: run.family is Family.ZERO12 and _zero(run, "elastic_checkpoint"),
         ),
         symptoms=(Symptom.RESUME,),
-        occasion="the run resumes",
+        precondition="the run resumes",
     ),
     _notice(
         "universal-step",
@@ -292,7 +295,7 @@ _ZERO = (
             ">=0.15.3,<=0.16.9",
             "ZeRO-3 with offload and clipping, and safe_set_local_grad",
             lambda run: _offloads_zero3(run) and run.clipping,
-            Trait.LOCAL_GRADIENT_EDIT,
+            Feature.LOCAL_GRADIENT_EDIT,
         ),
         symptoms=(Symptom.NORM,),
     ),
@@ -304,7 +307,7 @@ _ZERO = (
             ">=0.15.3",
             "ZeRO-3 with offload and accumulation, and safe_set_full_grad or safe_set_local_grad",
             lambda run: _offloads_zero3(run) and run.accumulation_steps > 1,
-            Trait.EARLY_GRADIENT_EDIT,
+            Feature.EARLY_GRADIENT_EDIT,
         ),
     ),
 )
@@ -318,7 +321,7 @@ _LAYERS = (
             ">=0.17.4",
             "TiledFusedLogitsLoss with accumulation or in fp16",
             lambda run: run.accumulation_steps > 1 or "fp16" in (run.precision, run.autocast),
-            Trait.TILED_LOSS,
+            Feature.TILED_LOSS,
         ),
         symptoms=(Symptom.ACCUMULATION_COUNT, Symptom.LOSS_SCALE),
     ),
@@ -326,13 +329,13 @@ _LAYERS = (
         "tiled-batch",
         "The tiles' gradients land on the wrong tokens.",
         "Use a micro-batch of 1, or DeepSpeed 0.17.3 or later.",
-        _on(">=0.17.0,<=0.17.2", "tiled layers with a micro-batch over 1", _has_batches, Trait.TILED_COMPUTE),
+        _on(">=0.17.0,<=0.17.2", "tiled layers with a micro-batch over 1", _has_batches, Feature.TILED_COMPUTE),
     ),
     _notice(
         "tiled-zero2",
         "Unfinished gradients of tiled layers take room in the bucket, and shift the others.",
         "Use ZeRO-3, or DeepSpeed 0.18.6 or later.",
-        _on(">=0.17.0,<=0.18.5", "tiled layers under ZeRO-2", lambda run: run.stage == 2, Trait.TILED_COMPUTE),
+        _on(">=0.17.0,<=0.18.5", "tiled layers under ZeRO-2", lambda run: run.stage == 2, Feature.TILED_COMPUTE),
         symptoms=(Symptom.OTHER,),
     ),
     _notice(
@@ -340,12 +343,15 @@ _LAYERS = (
         "DistributedAttention mixes up samples, tokens or heads.",
         "Use DeepSpeed 0.14.5 or later.",
         _on(
-            ">=0.12.4,<=0.14.4", "DistributedAttention with a micro-batch over 1", _has_batches, Trait.SEQUENCE_EXCHANGE
+            ">=0.12.4,<=0.14.4",
+            "DistributedAttention with a micro-batch over 1",
+            _has_batches,
+            Feature.SEQUENCE_EXCHANGE,
         ),
         _on(
             "==0.14.4",
             "DistributedAttention with the batch first",
-            trait=Trait.SEQUENCE_EXCHANGE_BATCH_FIRST,
+            feature=Feature.SEQUENCE_EXCHANGE_BATCH_FIRST,
             name="batch first",
         ),
     ),
@@ -353,7 +359,7 @@ _LAYERS = (
         "top-k-capacity",
         "An expert's capacity is ranked by logits, so most tokens reach no expert.",
         "Set drop_tokens=False, or use DeepSpeed 0.19.0 or later.",
-        _on(">=0.15.0,<=0.18.9", "DeepSpeed's MoE layers with k over 2", lambda run: run.moe, Trait.TOP_K_GATE),
+        _on(">=0.15.0,<=0.18.9", "DeepSpeed's MoE layers with k over 2", lambda run: run.moe, Feature.TOP_K_GATE),
     ),
 )
 

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compat import seams
-from ..compat.call import Call
-from ..compat.calls import OfParameter
-from ..compat.offload import DROPS_MIDDLE, SUMS_BY_OWN_COUNT, OffloadedSums
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import OfParameter
+from ..compat.optimizers.offload import DROPS_MIDDLE, SUMS_BY_OWN_COUNT, OffloadedSums
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Role, Symptom
 from .patch import Affected, Patch
 
 
@@ -75,19 +75,19 @@ PATCH = Patch(
             "ZeRO-1/2 with offload",
             lambda run: run.family is Family.ZERO12 and run.offload,
             [
-                seams.KEEP_PARTITION.on(accumulate),
-                seams.OPTIMIZER_STEP.on(publish_the_rest, only=Zero12Adapter),
-                seams.REDUCE_EPILOGUE.on(survive_epilogue),
-                seams.ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
-                seams.TORCH_ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
+                points.KEEP_PARTITION.on(accumulate),
+                points.OPTIMIZER_STEP.on(publish_the_rest, only=Zero12Adapter),
+                points.REDUCE_EPILOGUE.on(survive_epilogue),
+                points.ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
+                points.TORCH_ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
             ],
         ),
     ),
-    occasion="a step has several backwards, and the script sets its boundary or leaves a parameter out of one",
-    does=(Job.ACCUMULATE,),
-    outside=(Job.CLEAR_STALE,),
+    precondition="a step has several backwards, and the script sets its boundary or leaves a parameter out of one",
+    provides=(Role.ACCUMULATE,),
+    wraps=(Role.CLEAR_STALE,),
     symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING),
-    strikes=(
+    always_affects=(
         Affected((DROPS_MIDDLE,), "three or more micro-batches", lambda run: run.accumulation_steps > 2),
         Affected(
             (SUMS_BY_OWN_COUNT,),

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.onebit import OnebitOptimizer, Variance
-from ..facts import HALF_FAMILIES, Family, Harm, Job, Run, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.onebit import OnebitOptimizer, Variance
+from ..run_info import HALF_FAMILIES, Family, Harm, Role, Run, Symptom
 from .patch import Affected, Patch
 
 FLOOR = 0.01  # of the mean variance
@@ -142,19 +142,19 @@ PATCH = Patch(
             (">=0.18.3,<=0.19.6",),
             "a 1-bit optimizer in fp16 that resumes from stock's checkpoint",
             lambda run: _compresses(run) and run.precision == "fp16",
-            [seams.INNER_STEP.on(rescale_loaded_variance)],
+            [points.INNER_STEP.on(rescale_loaded_variance)],
             name="unscaled checkpoint",
         ),
         Affected(
             (">=0.12.3,<=0.19.6",),
             "1-bit Adam, 0/1 Adam or 1-bit LAMB",
             _compresses,
-            [seams.INIT_STATES.on(prepare_freeze), seams.INNER_STEP.on(step_on_floored_variance)],
+            [points.INIT_STATES.on(prepare_freeze), points.INNER_STEP.on(step_on_floored_variance)],
             name="floor",
         ),
     ),
-    occasion="compression starts while some weights have had little or no gradient",
-    outside=(Job.HOLD_FROZEN,),  # which would take the floor off a frozen parameter again
+    precondition="compression starts while some weights have had little or no gradient",
+    wraps=(Role.HOLD_FROZEN,),  # which would take the floor off a frozen parameter again
     symptoms=(Symptom.LEAP,),
     harm=Harm.RUIN,
 )

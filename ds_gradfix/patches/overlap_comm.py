@@ -9,15 +9,13 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from ..compat import seams, streams
-from ..compat.call import Call
-from ..compat.calls import (
-    OfParameter,
-    ReduceBucket,
-)
-from ..compat.lazy import accelerator
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Run, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import OfParameter, ReduceBucket
+from ..compat.optimizers import streams
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Role, Run, Symptom
+from ..utils.lazy import accelerator
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -91,7 +89,7 @@ PATCH = Patch(
             (">=0.17.2,<=0.18.4",),
             "ZeRO-1/2 with overlap_comm and a full bucket",
             _overlaps,
-            streams.where_needed(seams.REDUCE_BUCKET.on(alternate_buffers)),
+            streams.where_needed(points.REDUCE_BUCKET.on(alternate_buffers)),
             name="rewind",
             exact=True,
         ),
@@ -99,11 +97,11 @@ PATCH = Patch(
             EVERY_RELEASE,
             "ZeRO-1/2 with overlap_comm and contiguous gradients",
             _overlaps,
-            streams.where_needed(seams.ADD_TO_BUCKET.on(note_producer), seams.REDUCE_BUCKET.on(hand_over)),
+            streams.where_needed(points.ADD_TO_BUCKET.on(note_producer), points.REDUCE_BUCKET.on(hand_over)),
             name="order",
         ),
     ),
-    occasion="one stream falls behind another",
-    outside=(Job.RESCALE_REDUCTION,),  # the streams are ordered behind whatever is written
+    precondition="one stream falls behind another",
+    wraps=(Role.RESCALE_REDUCTION,),  # the streams are ordered behind whatever is written
     symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
 )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from ..compat import checkpoints, seams
-from ..compat.call import Call
-from ..compat.calls import Load
-from ..compat.lazy import torch
-from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Run, Symptom
+from ..compat.checkpoints import save_load
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Load
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..run_info import Family, Run, Symptom
+from ..utils.lazy import torch
 from .patch import Affected, Patch
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay")
@@ -22,7 +23,7 @@ def copy_settings(step: Call, adapter: Zero3Adapter) -> object:
 
 
 def save_state(save: Call, adapter: Zero3Adapter) -> object:
-    with checkpoints.state_lent(adapter.backup, adapter.inner, adapter.masters_of_backup()):
+    with save_load.state_lent(adapter.backup, adapter.inner, adapter.masters_of_backup()):
         return save.proceed()
 
 
@@ -51,9 +52,9 @@ PATCH = Patch(
             "ZeRO-3 with an offload ratio under 1",
             _offloads_a_part,
             [
-                seams.OPTIMIZER_STEP.on(copy_settings, only=Zero3Adapter),
-                seams.SAVE_CHECKPOINT.on(save_state, only=Zero3Adapter),
-                seams.LOAD_CHECKPOINT.on(load_state, only=Zero3Adapter),
+                points.OPTIMIZER_STEP.on(copy_settings, only=Zero3Adapter),
+                points.SAVE_CHECKPOINT.on(save_state, only=Zero3Adapter),
+                points.LOAD_CHECKPOINT.on(load_state, only=Zero3Adapter),
             ],
         ),
     ),

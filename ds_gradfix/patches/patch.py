@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..compat.calls import EngineBuild
-from ..compat.seams import Hooks
-from ..facts import OLDEST_RELEASE, Harm, Job, Run, Stack, Symptom, Trait, may_be_within, tested_releases, within
+from ..compat.hooks.calls import EngineBuild
+from ..compat.hooks.points import Hooks
+from ..run_info import Feature, Harm, Role, Run, Symptom
+from ..versions import OLDEST_RELEASE, LibraryVersions, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
 
@@ -25,19 +26,19 @@ class Affected:
     name: str = ""  # where a patch has several; its scenarios say which one they prove
     exact: bool = False  # the hooks fit only these releases' code, so no neighbour gets them, and `enable` does not
     libraries: tuple[str, ...] = ()  # for a defect between DeepSpeed and a framework, such as "accelerate<1.8"
-    trait: Trait | None = None  # what the model or the script must show as well
+    feature: Feature | None = None  # what the model or the script must show as well
     only_guards: bool = False  # most runs that meet it were right on stock too, so `alters_resume` is not for them
 
     def is_met_by(self, run: Run) -> bool:
         """A config alone does not rule out a trait."""
-        return self.when(run) and (self.trait is None or run.traits is None or self.trait in run.traits)
+        return self.when(run) and (self.feature is None or run.features is None or self.feature in run.features)
 
     def holds_for(self, run: Run) -> bool:
-        return self.covers(run.release) and self.fits(run.stack) and self.is_met_by(run)
+        return self.covers(run.release) and self.fits(run.library_versions) and self.is_met_by(run)
 
-    def fits(self, stack: Stack | None) -> bool:
+    def fits(self, library_versions: LibraryVersions | None) -> bool:
         """None is for a run whose stack is not known."""
-        return stack is None or all(map(stack.meets, self.libraries))
+        return library_versions is None or all(map(library_versions.meets, self.libraries))
 
     def covers(self, release: str, forced: bool = False) -> bool:
         return within(release, *self.releases) if self.exact else forced or may_be_within(release, *self.releases)
@@ -48,12 +49,12 @@ class Patch:
     name: str
     summary: str  # the effect on training, in one sentence
     affects: tuple[Affected, ...]  # the hooks of an earlier one stand outside those of a later one
-    occasion: str = ""  # what must also happen in the run, if the config alone does not bring the defect about
+    precondition: str = ""  # what must also happen in the run, if the config alone does not bring the defect about
     workaround: str = ""  # given only for a defect that is reported, and not repaired
     harmless: bool = True  # it leaves a release right that already has the fix
-    does: tuple[Job, ...] = ()
-    outside: tuple[Job, ...] = ()  # on a shared seam, its hooks must run around those that do these
-    needs: tuple[Job, ...] = ()  # it is unsafe if a patch that does one of these is disabled
+    provides: tuple[Role, ...] = ()
+    wraps: tuple[Role, ...] = ()  # on a shared seam, its hooks must run around those that do these
+    requires: tuple[Role, ...] = ()  # it is unsafe if a patch that does one of these is disabled
     symptoms: tuple[Symptom, ...] = ()  # how the audit sees the defect
     opt_in: bool = False  # it is off, and silent, unless `enable` lists it
     alters_resume: str = ""  # what changes for a run that goes on from stock's checkpoint, in one sentence
@@ -61,7 +62,7 @@ class Patch:
     on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases
     harm: Harm = Harm.WRONG
     # For `check`: the ordinary runs that it surely strikes, and whether it spares all others of Trainer's.
-    strikes: tuple[Affected, ...] = ()
+    always_affects: tuple[Affected, ...] = ()
     spares_trainer: bool = False
     # It stands around the engine's __init__, so only the release and the settings decide on it.
     around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None
@@ -89,10 +90,10 @@ class Patch:
     def needed(self, run: Run) -> bool:
         return any(each.holds_for(run) for each in self.affects)
 
-    def strikes_in(self, run: Run) -> bool:
+    def always_affects_run(self, run: Run) -> bool:
         """Whether the defect comes about in this run with nothing special in its model, script or data."""
-        sure = self.strikes if self.strikes or self.occasion else self.affects
-        return any(each.trait is None and each.holds_for(run) for each in sure) and self.needed(run)
+        sure = self.always_affects if self.always_affects or self.precondition else self.affects
+        return any(each.feature is None and each.holds_for(run) for each in sure) and self.needed(run)
 
 
 def in_words(affects: Iterable[Affected]) -> str:

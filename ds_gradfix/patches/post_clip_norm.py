@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.lazy import torch
-from ..facts import Harm
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Harm
+from ..utils.lazy import torch
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -23,6 +23,6 @@ def report_true_norm(step: Call, adapter: OptimizerAdapter) -> object:
 PATCH = Patch(
     name="post-clip-norm",
     summary="The reported gradient norm is not that of the gradient that was applied.",
-    affects=(Affected(EVERY_RELEASE, "every run", lambda run: True, [seams.MODEL_STEP.on(report_true_norm)]),),
+    affects=(Affected(EVERY_RELEASE, "every run", lambda run: True, [points.MODEL_STEP.on(report_true_norm)]),),
     harm=Harm.REPORT,
 )

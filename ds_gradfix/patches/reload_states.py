@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.call import Call
-from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Harm, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..run_info import Family, Harm, Symptom
 from .patch import Affected, Patch
 
 
@@ -23,11 +23,11 @@ PATCH = Patch(
             (">=0.15.2,<=0.16.4",),
             "ZeRO-3 without offload",
             lambda run: run.family is Family.ZERO3 and not run.offload,
-            [seams.RELOAD_STATES.on(cut_in_order_of_groups)],
+            [points.RELOAD_STATES.on(cut_in_order_of_groups)],
             exact=True,
         ),
     ),
-    occasion="the script calls offload_states(), with several groups or with frozen parameters",
+    precondition="the script calls offload_states(), with several groups or with frozen parameters",
     symptoms=(Symptom.UPDATE,),
     harm=Harm.RUIN,
 )

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from ..compat import checkpoints, seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import Load, Save
-from ..facts import Family, Symptom
+from ..compat.checkpoints import save_load
+from ..compat.hooks import points
+from ..compat.hooks.calls import Load, Save
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def note_configured_limit(save: Save, adapter: OptimizerAdapter) -> object:
-    with checkpoints.noting_configured_clipping(adapter.engine):
+    with save_load.noting_configured_clipping(adapter.engine):
         return save.proceed()
 
 
@@ -18,7 +19,7 @@ def keep_configured_limit(load: Load, adapter: OptimizerAdapter) -> object:
     """Under the same config, the saved limit is one that the script has set in mid-run, and it comes back."""
     limit = adapter.clip_limit
     result = load.proceed()
-    if adapter.clip_limit != limit and checkpoints.config_changes_clipping(adapter.engine, result):
+    if adapter.clip_limit != limit and save_load.config_changes_clipping(adapter.engine, result):
         adapter.set_clip_limit(limit)
         load.acted()
     return result
@@ -32,9 +33,9 @@ PATCH = Patch(
             EVERY_RELEASE,
             "ZeRO-1/2, and fp16 or bf16 without ZeRO",
             lambda run: run.family not in (Family.PLAIN, Family.ZERO3),
-            [seams.SAVE_CHECKPOINT.on(note_configured_limit), seams.LOAD_CHECKPOINT.on(keep_configured_limit)],
+            [points.SAVE_CHECKPOINT.on(note_configured_limit), points.LOAD_CHECKPOINT.on(keep_configured_limit)],
         ),
     ),
-    occasion="the run resumes with another gradient_clipping",
+    precondition="the run resumes with another gradient_clipping",
     symptoms=(Symptom.CLIP_LIMIT,),
 )

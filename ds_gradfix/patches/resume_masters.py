@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from ..compat import checkpoints, masters, seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import Load
-from ..facts import HALF_FAMILIES, Family, Harm, Job, Symptom
+from ..compat.checkpoints import save_load
+from ..compat.hooks import points
+from ..compat.hooks.calls import Load
+from ..compat.optimizers import master_weights
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import HALF_FAMILIES, Family, Harm, Role, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def refresh_masters(load: Load, adapter: OptimizerAdapter) -> object:
     """In a universal checkpoint the masters come first, and the weights from them."""
-    partial = (load.module_only or not load.with_optimizer) and not checkpoints.is_universal(adapter.engine)
+    partial = (load.module_only or not load.with_optimizer) and not save_load.is_universal(adapter.engine)
     result = load.proceed()
-    if partial and load.found_checkpoint(result) and masters.follow_weights(adapter):
+    if partial and load.found_checkpoint(result) and master_weights.follow_weights(adapter):
         load.acted()
     return result
 
 
-_HOOKS = [seams.LOAD_CHECKPOINT.on(refresh_masters)]
+_HOOKS = [points.LOAD_CHECKPOINT.on(refresh_masters)]
 
 PATCH = Patch(
     name="resume-masters",
@@ -36,8 +38,8 @@ PATCH = Patch(
             (">=0.12.3,<0.13.0",), "ZeRO", lambda run: run.family in (Family.ZERO12, Family.ZERO3), _HOOKS, "zero"
         ),
     ),
-    occasion="the run loads with load_optimizer_states=False",
-    does=(Job.LOAD_WEIGHTS,),
+    precondition="the run loads with load_optimizer_states=False",
+    provides=(Role.LOAD_WEIGHTS,),
     symptoms=(Symptom.RESUME,),
     harm=Harm.RUIN,
 )

@@ -5,10 +5,10 @@ Loading a checkpoint replaces those groups. We keep the old ones, and give them 
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..facts import Run, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -37,7 +37,7 @@ PATCH = Patch(
             EVERY_RELEASE,
             "Trainer with optimizer offload",
             lambda run: _offloads(run, is_trainer=True),
-            [seams.LOAD_CHECKPOINT.on(keep_groups)],
+            [points.LOAD_CHECKPOINT.on(keep_groups)],
             name="trainer",
             libraries=("transformers<5.1",),
         ),
@@ -45,11 +45,11 @@ PATCH = Patch(
             EVERY_RELEASE,
             "an accelerate loop with optimizer offload",
             lambda run: _offloads(run, is_trainer=False),
-            [seams.LOAD_CHECKPOINT.on(keep_groups)],
+            [points.LOAD_CHECKPOINT.on(keep_groups)],
             name="loop",
             libraries=("accelerate",),
         ),
     ),
-    occasion="it resumes",
+    precondition="it resumes",
     symptoms=(Symptom.RATE,),
 )

@@ -8,13 +8,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..compat import routing, seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.calls import OfParameter
-from ..compat.lazy import torch
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import OfParameter
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Role, Symptom
+from ..utils import routing
+from ..utils.lazy import torch
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -123,13 +124,13 @@ PATCH = Patch(
             "ZeRO-1/2 and a list of experts, as in transformers' MoE models",
             lambda run: run.family is Family.ZERO12 and run.routed_experts,
             [
-                seams.FORWARD.on(count_forward),
-                seams.ADD_TO_BUCKET.on(wait_for_turn),
-                seams.REDUCE_EPILOGUE.on(finish_layers),
+                points.FORWARD.on(count_forward),
+                points.ADD_TO_BUCKET.on(wait_for_turn),
+                points.REDUCE_EPILOGUE.on(finish_layers),
             ],
         ),
     ),
-    occasion="a rank's tokens leave an expert out",
-    outside=(Job.ACCUMULATE, Job.RESCALE_REDUCTION),
+    precondition="a rank's tokens leave an expert out",
+    wraps=(Role.ACCUMULATE, Role.RESCALE_REDUCTION),
     symptoms=(Symptom.ORDER, Symptom.OTHER, Symptom.REDUCTION, Symptom.MISSING),
 )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.calls import ScaleUpdate
-from ..facts import Harm, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import ScaleUpdate
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Harm, Role, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -41,11 +41,11 @@ PATCH = Patch(
             EVERY_RELEASE,
             "fp16 with a dynamic loss scale",
             lambda run: run.dynamic_loss_scale,
-            [seams.OPTIMIZER_STEP.on(grow_after_step), seams.UPDATE_SCALE.on(defer_growth)],
+            [points.OPTIMIZER_STEP.on(grow_after_step), points.UPDATE_SCALE.on(defer_growth)],
         ),
     ),
-    does=(Job.DEFER_GROWTH,),
-    outside=(Job.UPDATE_SCALE,),
+    provides=(Role.DEFER_GROWTH,),
+    wraps=(Role.UPDATE_SCALE,),
     symptoms=(Symptom.SCALE,),
     harm=Harm.SLIGHT,
 )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import parallel, seams
-from ..compat.call import Call
-from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Symptom
+from ..compat import parallel
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..run_info import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -26,9 +27,9 @@ PATCH = Patch(
             EVERY_RELEASE,
             "sequence parallelism with ZeRO-3",
             lambda run: run.family is Family.ZERO3 and run.sequence_parallel,
-            [seams.OPTIMIZER_INIT.on(partition_over_both, only=Zero3Adapter)],
+            [points.OPTIMIZER_INIT.on(partition_over_both, only=Zero3Adapter)],
         ),
     ),
-    occasion="the script passes a Megatron-style mpu, and builds the model outside zero.Init",
+    precondition="the script passes a Megatron-style mpu, and builds the model outside zero.Init",
     symptoms=(Symptom.REDUCTION, Symptom.SCALE, Symptom.OTHER),
 )

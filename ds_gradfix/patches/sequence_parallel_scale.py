@@ -5,7 +5,7 @@ A script may already allow for that in its loss, which cannot be seen from here.
 
 from __future__ import annotations
 
-from ..facts import ZERO_FAMILIES, Family, Job, Symptom
+from ..run_info import ZERO_FAMILIES, Family, Role, Symptom
 from .patch import Affected, Patch
 
 PATCH = Patch(
@@ -26,6 +26,6 @@ PATCH = Patch(
         ),
     ),
     workaround="Use ZeRO-2 or DeepSpeed 0.20.3. If your loss allows for it, set disable=sequence-parallel-scale.",
-    does=(Job.SUM_OVER_SEQUENCE,),
+    provides=(Role.SUM_OVER_SEQUENCE,),
     symptoms=(Symptom.SCALE,),
 )

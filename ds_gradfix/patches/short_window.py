@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..facts import Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def follow_frameworks_window(micro_batch: Call, adapter: OptimizerAdapter) -> object:
-    ends = adapter.driver.window_ends(adapter.engine) if adapter.driver else None
+    ends = adapter.training_loop.window_ends(adapter.engine) if adapter.training_loop else None
     if ends is not None and adapter.engine.align_count(ends):
         micro_batch.acted()
     return micro_batch.proceed()
@@ -24,10 +24,10 @@ PATCH = Patch(
             EVERY_RELEASE,
             "Trainer or an accelerate loop",
             lambda run: run.framework is not None and run.accumulation_steps > 1,
-            [seams.MICRO_BATCH.on(follow_frameworks_window)],
+            [points.MICRO_BATCH.on(follow_frameworks_window)],
             libraries=("accelerate<1.8",),
         ),
     ),
-    occasion="an epoch does not divide into whole windows",
+    precondition="an epoch does not divide into whole windows",
     symptoms=(Symptom.STEPS,),
 )

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.calls import (
-    Clip,
-    CombineNorms,
-)
-from ..compat.half import HalfAdapter, UnfusedAdapter
-from ..compat.plain import PlainAdapter
-from ..facts import Family, Symptom
-from . import whole_norm
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Clip, CombineNorms
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.half import HalfAdapter, UnfusedAdapter
+from ..compat.optimizers.plain import PlainAdapter
+from ..run_info import Family, Symptom
+from . import _whole_norm
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -22,11 +19,11 @@ def _any_is_sparse(adapter: OptimizerAdapter) -> bool:
 
 
 def clip_if_sparse(clip: Clip, adapter: PlainAdapter) -> object:
-    return whole_norm.clip_by_whole_norm(clip, adapter) if _any_is_sparse(adapter) else clip.proceed()
+    return _whole_norm.clip_by_whole_norm(clip, adapter) if _any_is_sparse(adapter) else clip.proceed()
 
 
 def measure_if_sparse(combine: CombineNorms, adapter: HalfAdapter) -> object:
-    return whole_norm.supply_whole_norm(combine, adapter) if _any_is_sparse(adapter) else combine.proceed()
+    return _whole_norm.supply_whole_norm(combine, adapter) if _any_is_sparse(adapter) else combine.proceed()
 
 
 def unscale_and_clip(step: Call, adapter: UnfusedAdapter) -> object:
@@ -44,20 +41,20 @@ PATCH = Patch(
     summary="A sparse gradient is not clipped, and in fp16 keeps its loss scale.",
     affects=(
         Affected(
-            whole_norm.RELEASES_THAT_CLIP,
+            _whole_norm.RELEASES_THAT_CLIP,
             "fp32 without ZeRO, with clipping",
             lambda run: run.family is Family.PLAIN and run.clipping,
-            [seams.PLAIN_CLIP.on(clip_if_sparse)],
+            [points.PLAIN_CLIP.on(clip_if_sparse)],
             name="plain",
         ),
         Affected(
             EVERY_RELEASE,
             "FP16_UnfusedOptimizer",
             lambda run: run.family is Family.UNFUSED,
-            [seams.HALF_NORM.on(measure_if_sparse), seams.INNER_STEP.on(unscale_and_clip, only=UnfusedAdapter)],
+            [points.HALF_NORM.on(measure_if_sparse), points.INNER_STEP.on(unscale_and_clip, only=UnfusedAdapter)],
             name="unfused",
         ),
     ),
-    occasion="an embedding has sparse=True",
+    precondition="an embedding has sparse=True",
     symptoms=(Symptom.UNCLIPPED, Symptom.NORM),
 )

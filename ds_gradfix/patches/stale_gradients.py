@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compat import seams
-from ..compat.call import Call
-from ..compat.calls import Partition, SetGradient, ZeroGrad
-from ..compat.zero3 import Zero3Adapter
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Partition, SetGradient, ZeroGrad
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Role, Symptom
 from .patch import Affected, Patch
 
 
@@ -103,15 +103,15 @@ PATCH = Patch(
             "ZeRO-3, or offload",
             lambda run: run.family is Family.ZERO3 or run.offload,
             [
-                seams.OPTIMIZER_STEP.on(clear_unwritten_slices, only=Zero12Adapter),
-                seams.PARTITION_GRADS.on(overwrite_only_first),
-                seams.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
-                seams.SET_GRADIENT.on(keep_scripts_gradient),
-                seams.ZERO_GRAD.on(start_afresh, only=Zero3Adapter),
+                points.OPTIMIZER_STEP.on(clear_unwritten_slices, only=Zero12Adapter),
+                points.PARTITION_GRADS.on(overwrite_only_first),
+                points.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
+                points.SET_GRADIENT.on(keep_scripts_gradient),
+                points.ZERO_GRAD.on(start_afresh, only=Zero3Adapter),
             ],
         ),
     ),
-    occasion="a parameter is left out of a step or a micro-batch",
-    does=(Job.CLEAR_STALE,),
+    precondition="a parameter is left out of a step or a micro-batch",
+    provides=(Role.CLEAR_STALE,),
     symptoms=(Symptom.STALE, Symptom.MISSING),
 )

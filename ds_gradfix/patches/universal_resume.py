@@ -9,13 +9,14 @@ import copy
 from typing import Any
 
 from .. import messages
-from ..compat import seams, universal
-from ..compat.adapter import OptimizerAdapter
-from ..compat.buffers import is_writable
-from ..compat.calls import Load
-from ..compat.lazy import torch
-from ..compat.universal import SavedGroup, UniversalCheckpoint
-from ..facts import Family, Run, Symptom
+from ..compat.checkpoints import universal
+from ..compat.checkpoints.universal import SavedGroup, UniversalCheckpoint
+from ..compat.hooks import points
+from ..compat.hooks.calls import Load
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Family, Run, Symptom
+from ..utils.buffers import is_writable
+from ..utils.lazy import torch
 from .patch import Affected, Patch
 
 _NO_SOURCE = "Put the checkpoint that it was made from beside it, or convert and load with DeepSpeed 0.20.4 or later."
@@ -140,7 +141,7 @@ def _is_universal(run: Run) -> bool:
     return run.setting("checkpoint.load_universal") is True and run.stage > 0
 
 
-_BUFFERS, _GROUPS = [seams.LOAD_CHECKPOINT.on(load_buffers)], [seams.LOAD_CHECKPOINT.on(load_groups)]
+_BUFFERS, _GROUPS = [points.LOAD_CHECKPOINT.on(load_buffers)], [points.LOAD_CHECKPOINT.on(load_groups)]
 
 PATCH = Patch(
     name="universal-resume",
@@ -169,6 +170,6 @@ PATCH = Patch(
             name="groups",
         ),
     ),
-    occasion="the model has buffers, or the groups or pipeline stages differ in their settings",
+    precondition="the model has buffers, or the groups or pipeline stages differ in their settings",
     symptoms=(Symptom.RESUME, Symptom.UPDATE),
 )

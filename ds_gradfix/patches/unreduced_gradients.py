@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from ..compat import seams
-from ..compat.bf16 import Bf16Adapter
-from ..compat.call import Call
-from ..compat.calls import (
-    Allreduce,
-    OfParameter,
-)
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Allreduce, OfParameter
+from ..compat.optimizers.bf16 import Bf16Adapter
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Role, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -43,7 +40,7 @@ PATCH = Patch(
             (">=0.12.3,<=0.19.7",),
             "ZeRO-1 with a grad_accum_dtype of its own",
             lambda run: run.family is Family.ZERO12 and run.stage == 1 and run.accumulation_precision != run.precision,
-            [seams.GRADIENT_TO_REDUCE.on(hand_over_the_sum)],
+            [points.GRADIENT_TO_REDUCE.on(hand_over_the_sum)],
             name="zero1",
         ),
         Affected(
@@ -51,15 +48,15 @@ PATCH = Patch(
             "BF16_Optimizer",
             lambda run: run.family is Family.BF16,
             [
-                seams.BACKWARD_EPILOGUE.on(fold_before_reducing, only=Bf16Adapter),
-                seams.ALLREDUCE.on(reduce_the_sums, only=Bf16Adapter),
+                points.BACKWARD_EPILOGUE.on(fold_before_reducing, only=Bf16Adapter),
+                points.ALLREDUCE.on(reduce_the_sums, only=Bf16Adapter),
             ],
             name="bf16",
         ),
     ),
-    strikes=(
+    always_affects=(
         Affected(EVERY_RELEASE, "sums that are folded late", lambda run: not run.setting("bf16.immediate_grad_update")),
     ),
-    does=(Job.EQUAL_NORMS,),
+    provides=(Role.EQUAL_NORMS,),
     symptoms=(Symptom.REDUCTION, Symptom.MICRO_BATCHES, Symptom.OTHER),
 )

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from ..compat import schedules, seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..facts import Run
+from ..compat import schedules
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Run
 from .patch import Affected, Patch
 
 
 def rise_to_own_rates(built: Call, adapter: OptimizerAdapter) -> object:
-    scheduler, rates = adapter.engine.scheduler, adapter.engine.first_rates()
+    scheduler, rates = adapter.engine.scheduler, adapter.engine.initial_lrs()
     took_first = schedules.is_unstarted_warmup(scheduler) and schedules.peak_rates(scheduler) == {rates[0]}
     if took_first and schedules.set_peak_rates(scheduler, rates):
         built.acted()
@@ -19,7 +20,7 @@ def rise_to_own_rates(built: Call, adapter: OptimizerAdapter) -> object:
 
 def _inherits_rates(run: Run) -> bool:
     has_no_peak = run.setting("scheduler.type") == "WarmupLR" and run.setting("scheduler.params.warmup_max_lr") is None
-    return has_no_peak and len(set(run.first_rates)) != 1
+    return has_no_peak and len(set(run.initial_lrs)) != 1
 
 
 PATCH = Patch(
@@ -30,9 +31,9 @@ PATCH = Patch(
             (">=0.17.2,<=0.19.3",),
             "WarmupLR without warmup_max_lr, and groups with rates of their own",
             _inherits_rates,
-            [seams.BUILT.on(rise_to_own_rates)],
+            [points.BUILT.on(rise_to_own_rates)],
         ),
     ),
-    occasion="the groups have different rates",
+    precondition="the groups have different rates",
     alters_resume="Each group now runs at its own learning rate, and no longer at the first group's.",
 )

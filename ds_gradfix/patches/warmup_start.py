@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import schedules, seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..facts import Harm, Run, Symptom, Trait
+from ..compat import schedules
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Feature, Harm, Run, Symptom
 from .patch import Affected, Patch
 
 
@@ -17,10 +18,10 @@ def start_low(built: Call, adapter: OptimizerAdapter) -> object:
 
 
 def _has(run: Run, *kinds: str) -> bool:
-    return run.setting("scheduler.type") in kinds or Trait.OWN_SCHEDULER in (run.traits or ())
+    return run.setting("scheduler.type") in kinds or Feature.OWN_SCHEDULER in (run.features or ())
 
 
-_HOOKS = [seams.BUILT.on(start_low)]
+_HOOKS = [points.BUILT.on(start_low)]
 
 PATCH = Patch(
     name="warmup-start",
@@ -36,7 +37,7 @@ PATCH = Patch(
         Affected(
             (">=0.12.3,<=0.18.9",),
             "WarmupCosineLR with several groups",
-            lambda run: _has(run, "WarmupCosineLR") and len(run.first_rates) != 1,
+            lambda run: _has(run, "WarmupCosineLR") and len(run.initial_lrs) != 1,
             _HOOKS,
             name="later groups",
         ),

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..compat import masters, seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call
-from ..compat.calls import Load
-from ..facts import Family, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Load
+from ..compat.optimizers import master_weights
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Family, Role, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -39,7 +40,7 @@ def _follow_edits(call: Call, adapter: OptimizerAdapter, marks: list[int]) -> No
     writes = call.memory(_Writes)
     if marks != writes.marks and len(marks) == len(writes.marks):  # BAdam replaces the parameters
         edited = {param for param, now, before in zip(adapter.parameters(), marks, writes.marks) if now != before}
-        if masters.follow_weights(adapter, edited - writes.left_alone):
+        if master_weights.follow_weights(adapter, edited - writes.left_alone):
             call.acted()
 
 
@@ -80,14 +81,14 @@ PATCH = Patch(
             "ZeRO, fp16 or bf16, without quantized gathers",  # their error would pass for an edit
             lambda run: run.family is not Family.PLAIN and not run.quantizes_weights,
             [
-                seams.BUILT.on(note_renormalised),
-                seams.LOAD_CHECKPOINT.on(forget_edits_if_loaded),
-                seams.SAVE_CHECKPOINT.on(keep_edits_in_first_checkpoint),
-                seams.OPTIMIZER_STEP.on(keep_edits),
+                points.BUILT.on(note_renormalised),
+                points.LOAD_CHECKPOINT.on(forget_edits_if_loaded),
+                points.SAVE_CHECKPOINT.on(keep_edits_in_first_checkpoint),
+                points.OPTIMIZER_STEP.on(keep_edits),
             ],
         ),
     ),
-    occasion="the script writes to the weights",
-    outside=(Job.HOLD_FROZEN, Job.LOAD_WEIGHTS),
+    precondition="the script writes to the weights",
+    wraps=(Role.HOLD_FROZEN, Role.LOAD_WEIGHTS),
     symptoms=(Symptom.EDIT,),
 )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import parallel, seams
-from ..compat.call import Call
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Symptom
+from ..compat import parallel
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Role, Symptom
 from .patch import Affected, Patch
 
 
@@ -32,10 +33,10 @@ PATCH = Patch(
             (">=0.13.0",),
             "ZeRO-1 with overlap_comm",
             lambda run: run.family is Family.ZERO12 and run.stage == 1 and run.overlap_comm,
-            [seams.REDUCE_EPILOGUE.on(reduce_leftovers)],
+            [points.REDUCE_EPILOGUE.on(reduce_leftovers)],
         ),
     ),
-    occasion="a parameter is used in a step, but not in its last micro-batch",
-    outside=(Job.ACCUMULATE,),
+    precondition="a parameter is used in a step, but not in its last micro-batch",
+    wraps=(Role.ACCUMULATE,),
     symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING, Symptom.OTHER, Symptom.REDUCTION),
 )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..compat import seams
-from ..compat.call import Call
-from ..compat.calls import CutPartition
-from ..compat.zero12 import Zero12Adapter
-from ..facts import Family, Job, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import CutPartition
+from ..compat.optimizers.zero12 import Zero12Adapter
+from ..run_info import Family, Role, Symptom
 from .patch import Affected, Patch
 
 
@@ -61,18 +61,18 @@ PATCH = Patch(
             "ZeRO-1/2 without offload",
             lambda run: run.family is Family.ZERO12 and not run.offload,
             [
-                seams.REDUCE_EPILOGUE.on(continue_running_sums),
-                seams.CUT_PARTITION.on(note_sum),
-                seams.OPTIMIZER_STEP.on(forget_sums, only=Zero12Adapter),
-                seams.ZERO_GRAD.on(forget_sums, only=Zero12Adapter),
-                seams.TORCH_ZERO_GRAD.on(forget_sums, only=Zero12Adapter),
+                points.REDUCE_EPILOGUE.on(continue_running_sums),
+                points.CUT_PARTITION.on(note_sum),
+                points.OPTIMIZER_STEP.on(forget_sums, only=Zero12Adapter),
+                points.ZERO_GRAD.on(forget_sums, only=Zero12Adapter),
+                points.TORCH_ZERO_GRAD.on(forget_sums, only=Zero12Adapter),
             ],
         ),
     ),
-    occasion="a step has several backwards, which from 0.18.3 on must all count as its boundary",
-    does=(Job.ACCUMULATE,),
+    precondition="a step has several backwards, which from 0.18.3 on must all count as its boundary",
+    provides=(Role.ACCUMULATE,),
     symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING),
-    strikes=(
+    always_affects=(
         Affected(
             (">=0.17.6,<=0.18.2",),
             "ZeRO-2 with accumulation",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import parallel, seams
-from ..compat.calls import Build
-from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Symptom
+from ..compat import parallel
+from ..compat.hooks import points
+from ..compat.hooks.calls import Build
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..run_info import Family, Symptom
 from .patch import Affected, Patch
 
 
@@ -25,9 +26,9 @@ PATCH = Patch(
             (">=0.12.3,<0.20",),
             "ZeRO-3 with gradient_predivide_factor",
             lambda run: run.family is Family.ZERO3 and run.predivide,
-            [seams.OPTIMIZER_INIT.on(drop_needless_factor, only=Zero3Adapter)],
+            [points.OPTIMIZER_INIT.on(drop_needless_factor, only=Zero3Adapter)],
         ),
     ),
-    occasion="the factor equals the number of data-parallel ranks",
+    precondition="the factor equals the number of data-parallel ranks",
     symptoms=(Symptom.SCALE,),
 )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from ..compat import seams, streams
-from ..compat.call import Call
-from ..compat.calls import Partition
-from ..compat.lazy import accelerator
-from ..compat.seams import Hooks
-from ..compat.zero3 import Zero3Adapter
-from ..facts import Family, Job, Run, Symptom
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import Partition
+from ..compat.hooks.points import Hooks
+from ..compat.optimizers import streams
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..run_info import Family, Role, Run, Symptom
+from ..utils.lazy import accelerator
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -48,11 +49,11 @@ def keep_until_reduced(partition: Partition, adapter: Zero3Adapter) -> object:
 
 def hooks_for(run: Run) -> Hooks:
     hooks = [
-        seams.OPTIMIZER_STEP.on(gather_after_update, only=Zero3Adapter),
-        seams.OVERFLOW_SCAN.on(scan_on_callers_stream, only=Zero3Adapter),
+        points.OPTIMIZER_STEP.on(gather_after_update, only=Zero3Adapter),
+        points.OVERFLOW_SCAN.on(scan_on_callers_stream, only=Zero3Adapter),
     ]
     if not run.contiguous_gradients:  # otherwise a small gradient lies in the bucket, which is never released
-        hooks.append(seams.PARTITION_GRADS.on(keep_until_reduced))
+        hooks.append(points.PARTITION_GRADS.on(keep_until_reduced))
     return hooks if streams.streams_need_ordering() else ()
 
 
@@ -66,11 +67,11 @@ PATCH = Patch(
             (">=0.12.3,<=0.18.7",),
             "ZeRO-3 with a backward on several streams",
             lambda run: run.family is Family.ZERO3,
-            streams.where_needed(seams.ZERO3_ADD_TO_BUCKET.on(wait_for_producer)),
+            streams.where_needed(points.ZERO3_ADD_TO_BUCKET.on(wait_for_producer)),
             name="producer",
         ),
     ),
-    occasion="one stream falls behind another",
-    outside=(Job.CLEAR_STALE, Job.SKIP),
+    precondition="one stream falls behind another",
+    wraps=(Role.CLEAR_STALE, Role.SKIP),
     symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
 )

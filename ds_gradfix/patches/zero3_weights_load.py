@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from .. import messages
-from ..compat import checkpoints, seams, zero3_shards
-from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import Load
-from ..facts import Family, Harm, Job, Symptom
+from ..compat.checkpoints import save_load, zero3_shards
+from ..compat.hooks import points
+from ..compat.hooks.calls import Load
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Family, Harm, Role, Symptom
 from .patch import Affected, Patch
 
 
 def load_weights_asked_for(load: Load, adapter: OptimizerAdapter) -> object:
-    if checkpoints.is_universal(adapter.engine) or not checkpoints.consolidates_zero3(adapter.engine):
+    if save_load.is_universal(adapter.engine) or not save_load.consolidates_zero3(adapter.engine):
         return load.proceed()
     if not load.with_optimizer:
-        with checkpoints.consolidating(load.tag):
+        with save_load.consolidating(load.tag):
             result = load.proceed()
         load.acted(load.tag is not None and load.found_checkpoint(result))
         return result
@@ -48,11 +49,11 @@ PATCH = Patch(
             (">=0.12.3,<=0.19.8",),
             "ZeRO-3",
             lambda run: run.family is Family.ZERO3,
-            [seams.LOAD_CHECKPOINT.on(load_weights_asked_for)],
+            [points.LOAD_CHECKPOINT.on(load_weights_asked_for)],
         ),
     ),
-    occasion="the run loads with load_module_only=True, or an earlier tag with load_optimizer_states=False",
-    does=(Job.LOAD_WEIGHTS,),
+    precondition="the run loads with load_module_only=True, or an earlier tag with load_optimizer_states=False",
+    provides=(Role.LOAD_WEIGHTS,),
     symptoms=(Symptom.RESUME,),
     harm=Harm.RUIN,
 )

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 
 from .. import messages
 from ..audit import state_file
-from ..compat import checkpoints
-from ..compat.adapter import OptimizerAdapter
-from ..compat.calls import Load
-from ..diagnose.clip_limit import describe_limit
-from ..facts import is_tested
-from ..plan import Decision, State
+from ..callbacks.clip_limit import describe_limit
+from ..compat.checkpoints import save_load
+from ..compat.hooks.calls import Load
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..plan import Decision, PatchState
 from ..version import __version__
+from ..versions import is_tested
 from .state import EngineState, state_of
 
 
 def announce(state: EngineState) -> None:
     adapter, run = state.adapter, state.run
     assert adapter is not None and run is not None
-    active = [decision.patch.name for decision in state.decisions if decision.state is State.ACTIVE]
+    active = [decision.patch.name for decision in state.decisions if decision.state is PatchState.ACTIVE]
     patches = ", ".join(active) or "none"
     if state.settings.observe:
-        held_back = [each.patch.name for each in state.decisions if each.state is State.DISABLED and each.affects]
+        held_back = [each.patch.name for each in state.decisions if each.state is PatchState.DISABLED and each.affects]
         patches = f"none, as observe is on. Without it: {', '.join(held_back) or 'none'}"
     headline = f"{__version__} on DeepSpeed {run.release}: stage {run.stage}, {run.precision}, {run.family.value}"
     messages.info(f"{adapter.engine.signed(headline)}\n  patches: {patches}\n  {describe_limit(adapter)}")
@@ -34,12 +34,12 @@ def announce(state: EngineState) -> None:
 def around_load(load: Load, adapter: OptimizerAdapter) -> object:
     """Says once what the repairs change for a run that stock DeepSpeed has begun."""
     result, state, told = load.proceed(), state_of(adapter.engine.raw), load.memory(set[str])
-    folder = checkpoints.folder_of_load(load, result)
+    folder = save_load.folder_of_load(load, result)
     if folder is not None:
-        result[1].pop(checkpoints.CONFIG_NOTE, None)  # The script gets what stock would give it.
+        result[1].pop(save_load.CONFIG_NOTE, None)  # The script gets what stock would give it.
     if state is None or folder is None or load.module_only or not load.with_optimizer:
         return result
-    active = (each for each in state.decisions if each.state is State.ACTIVE and each.patch.alters_resume)
+    active = (each for each in state.decisions if each.state is PatchState.ACTIVE and each.patch.alters_resume)
     altering = (each.patch for each in active if not all(affected.only_guards for affected in each.affects))
     changes = [f"{patch.alters_resume} ({patch.name})" for patch in altering]
     if (news := [each for each in changes if each not in told]) and state_file.may_be_stocks(folder):
@@ -60,9 +60,9 @@ def warn_of_bypass(state: EngineState, cause: str, remedy: str) -> None:
 def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> None:
     """Leaves out those of an earlier plan."""
     assert state.run is not None and state.adapter is not None
-    known = {each.patch.name for each in earlier if each.state is State.UNSUPPORTED}
+    known = {each.patch.name for each in earlier if each.state is PatchState.UNSUPPORTED}
     for each in state.decisions:
-        if each.state is State.UNSUPPORTED and each.patch.name not in known:
+        if each.state is PatchState.UNSUPPORTED and each.patch.name not in known:
             trains = "trains" if is_tested(state.run.release) else "may train"
             text = f"This config {trains} wrongly on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
             messages.warn_or_raise(state.adapter.engine.signed(text), state.settings.strict)

@@ -11,11 +11,11 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
-from ..compat import seams
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Call, run_chain
-from ..compat.seams import Seam
-from ..compat.shadow import InstanceWrapper
+from ..compat.hooks import points
+from ..compat.hooks.call import Call, run_chain
+from ..compat.hooks.points import HookPoint
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..utils.shadow import InstanceWrapper
 from .replacements import Replacements
 from .state import KEY, EngineState, state_of
 
@@ -25,34 +25,39 @@ Function = Callable[..., Any]
 _stepping: ContextVar[EngineState | None] = ContextVar("ds_gradfix_stepping", default=None)
 
 
-def method_dispatcher(seam: Seam[Any, Any], replacements: Replacements, original: Function) -> Function:
+def method_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, original: Function) -> Function:
     @functools.wraps(original)
     def dispatch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = self.__dict__.get(KEY)
-        if state is None or seam not in state.chains or state.replacements is not replacements or not replacements.live:
+        if (
+            state is None
+            or point not in state.chains
+            or state.replacements is not replacements
+            or not replacements.live
+        ):
             return original(self, *args, **kwargs)
-        return run_chain(seam.call, state.chains[seam], state.adapter, MethodType(original, self), args, kwargs)
+        return run_chain(point.call, state.chains[point], state.adapter, MethodType(original, self), args, kwargs)
 
     return dispatch
 
 
-def function_dispatcher(seam: Seam[Any, Any], replacements: Replacements, original: Function) -> Function:
+def function_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, original: Function) -> Function:
     @functools.wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         state = _stepping.get()
         if state is None or state.replacements is not replacements:
             return original(*args, **kwargs)
-        return run_chain(seam.call, state.chains.get(seam, ()), state.adapter, original, args, kwargs)
+        return run_chain(point.call, state.chains.get(point, ()), state.adapter, original, args, kwargs)
 
     return dispatch
 
 
-def reach(seam: Seam[Any, Any], state: EngineState) -> None:
+def reach(point: HookPoint[Any, Any], state: EngineState) -> None:
     """Opens a seam that holds no code of DeepSpeed's."""
-    run_chain(seam.call, state.chains.get(seam, ()), state.adapter, lambda: None, (), {})
+    run_chain(point.call, state.chains.get(point, ()), state.adapter, lambda: None, (), {})
 
 
-def open_inner_seams(step: Call, adapter: OptimizerAdapter) -> object:
+def open_inner_points(step: Call, adapter: OptimizerAdapter) -> object:
     """Switches on the seams that exist only inside an optimizer step."""
     state = state_of(adapter.engine.raw)
     assert state is not None
@@ -67,7 +72,7 @@ def _proceed_with_inner_steps(step: Call, state: EngineState, optimizers: list[A
     if not optimizers:
         return step.proceed()
     inner, *others = optimizers
-    seam = seams.INNER_STEP
+    point = points.INNER_STEP
 
     @functools.wraps(inner.step)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
@@ -75,7 +80,7 @@ def _proceed_with_inner_steps(step: Call, state: EngineState, optimizers: list[A
         was_on = wrapper.take_off()
         try:
             method = inner.step if was_on else dispatch.__wrapped__
-            return run_chain(seam.call, state.chains.get(seam, ()), state.adapter, method, args, kwargs)
+            return run_chain(point.call, state.chains.get(point, ()), state.adapter, method, args, kwargs)
         finally:
             if was_on:
                 wrapper.put_on()

@@ -12,16 +12,16 @@ import wrapt
 
 from .. import messages, startup
 from ..compat import engines
-from ..compat.seams import ENGINE
+from ..compat.hooks.points import ENGINE
 from ..errors import GradfixError, SettingsError
-from ..facts import OLDEST_RELEASE, is_too_old
 from ..integrations import INTEGRATION_NAMES, INTEGRATIONS, Integration
 from ..patches import PATCH_NAMES
 from ..settings import Settings, load_settings
 from ..variable import VARIABLE
-from .building import Builder
+from ..versions import OLDEST_RELEASE, is_too_old
+from .builder import Builder
 from .dispatch import Function
-from .integrating import IntegrationHost, why_disabled
+from .integration_host import IntegrationHost, why_disabled
 from .replacements import Replacements
 from .state import EngineState
 
@@ -79,12 +79,12 @@ class Activation:
     def _try_patching(self, release: str) -> str | None:
         if is_too_old(release):
             return f"DeepSpeed {release} is too old to patch, and runs stock. Upgrade to {OLDEST_RELEASE} or later."
-        error = self._all_or_nothing(self._wrap_seams)
+        error = self._all_or_nothing(self._wrap_points)
         if error is None:
             return None
         return f"DeepSpeed {release} could not be patched, and runs stock ({error!r}). Use a tested release."
 
-    def _wrap_seams(self, replacements: Replacements) -> None:
+    def _wrap_points(self, replacements: Replacements) -> None:
         builder = Builder(replacements, self._settings_for_engine)
         builder.installer.install()
         self.builder = builder

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..audit import Audit, AuditRecord, Finding
+from ..audit import AuditRecord, Finding
+from ..callbacks.auditor import Audit
 from ..errors import GradfixError
 from ..step import LayerNorms, StepRecord
 from .state import state_of

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..audit import Audit
-from ..compat.adapter import OptimizerAdapter
-from ..compat.call import Chain, HookContext
-from ..compat.seams import Hooks, Seam
-from ..diagnose.watcher import Watcher
-from ..facts import Run
-from ..plan import Decision, State, uniform_plan
+from ..callbacks.auditor import Audit
+from ..callbacks.base import Callback
+from ..compat.hooks.call import Chain, HookContext
+from ..compat.hooks.points import HookPoint, Hooks
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..plan import Decision, PatchState, uniform_plan
+from ..run_info import Run
 from ..settings import Settings
 from .replacements import Replacements
 
@@ -27,11 +27,11 @@ class EngineState:
         self.optimizer: Any = None  # the engine's, when it was last looked at
         self.is_bypassed = False  # A step has gone past our hooks.
         self.run: Run | None = None
-        self.decisions: list[Decision] = uniform_plan(State.NOT_FOR_CONFIG, "this engine has no optimizer")
-        self.watchers: list[Watcher] = []
+        self.decisions: list[Decision] = uniform_plan(PatchState.NOT_FOR_CONFIG, "this engine has no optimizer")
+        self.callbacks: list[Callback] = []
         self.audit: Audit | None = None
-        self.roll_call_hooks: Hooks = ()
-        self.chains: dict[Seam[Any, Any], Chain] = {}
+        self.handshake_hooks: Hooks = ()
+        self.chains: dict[HookPoint[Any, Any], Chain] = {}
         self.contexts: dict[str, HookContext] = {}  # by owner; they outlast a new plan
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:

@@ -11,14 +11,14 @@ from typing import Any
 
 from .. import startup
 from ..compat import engines
-from ..facts import OLDEST_RELEASE, Stack, is_too_old
 from ..integrations import INTEGRATIONS, Integration
-from ..plan import Decision, State, plan, uniform_plan
+from ..plan import Decision, PatchState, plan, uniform_plan
 from ..settings import Settings
 from ..terminal import fill
 from ..version import __version__
+from ..versions import OLDEST_RELEASE, LibraryVersions, is_too_old
 from . import lifecycle
-from .integrating import why_disabled
+from .integration_host import why_disabled
 from .state import state_of
 
 
@@ -60,27 +60,28 @@ class Status:
         return f"ds_gradfix {self.version}, DeepSpeed {self.deepspeed or 'not installed'}: {switch}"
 
     def _summary(self) -> Iterator[str]:
-        def having(state: State, entries: Mapping[str, Any] = self.patches) -> dict[str, Any]:
+        def having(state: PatchState, entries: Mapping[str, Any] = self.patches) -> dict[str, Any]:
             return {name: each for name, each in entries.items() if each.state == state.value}
 
-        active, pending = having(State.ACTIVE), having(State.PENDING)
-        unhooked = having(State.UNSUPPORTED, self.integrations)
+        active, pending = having(PatchState.ACTIVE), having(PatchState.PENDING)
+        unhooked = having(PatchState.UNSUPPORTED, self.integrations)
         reasons = {each.reason for each in self.patches.values()}
         if len(reasons) == 1:
             yield f"No patch is on: {reasons.pop()}"
         elif pending:
             yield (
                 f"No engine has been built. Depending on the run, this release needs up to {len(pending)} repairs. "
-                f"{len(having(State.UNSUPPORTED))} more defects are only named. `ds-gradfix check CONFIG` says which."
+                f"{len(having(PatchState.UNSUPPORTED))} more defects are only named. "
+                "`ds-gradfix check CONFIG` says which."
             )
         else:
-            yield from (f"NOT repaired: {name}. {each.reason}" for name, each in having(State.UNSUPPORTED).items())
+            yield from (f"NOT repaired: {name}. {each.reason}" for name, each in having(PatchState.UNSUPPORTED).items())
         yield from (f"NOT hooked: {name}. {each.reason}" for name, each in unhooked.items())
         listed = {
             "Made a difference": [f"{name} ({it.times_acted:,}x)" for name, it in active.items() if it.times_acted],
             "Also on": [name for name, each in active.items() if not each.times_acted],
             "Disabled": list(self.settings.disable),
-            "Integrations": list(having(State.ACTIVE, self.integrations)),
+            "Integrations": list(having(PatchState.ACTIVE, self.integrations)),
         }
         yield from (f"{title}: {', '.join(names)}." for title, names in listed.items() if names)
         yield from ["observe is on, so nothing is repaired."] * self.settings.observe
@@ -106,8 +107,8 @@ def installed_release() -> str | None:
     return _installed_version("deepspeed")
 
 
-def installed_stack() -> Stack:
-    return Stack(*map(_installed_version, Stack._fields))
+def installed_libraries() -> LibraryVersions:
+    return LibraryVersions(*map(_installed_version, LibraryVersions._fields))
 
 
 def _installed_version(name: str) -> str | None:
@@ -131,15 +132,15 @@ def status(engine: Any = None) -> Status:
     if state is not None:
         decisions = state.decisions
     elif activation is not None and activation.problem is not None:
-        decisions = uniform_plan(State.UNSUPPORTED, activation.problem)
+        decisions = uniform_plan(PatchState.UNSUPPORTED, activation.problem)
     elif engine is not None:
-        decisions = uniform_plan(State.DISABLED, "this is not an engine that was built with the plugin on")
+        decisions = uniform_plan(PatchState.DISABLED, "this is not an engine that was built with the plugin on")
     elif release is None:
-        decisions = uniform_plan(State.PENDING, "DeepSpeed is not installed")
+        decisions = uniform_plan(PatchState.PENDING, "DeepSpeed is not installed")
     elif is_too_old(release):
-        decisions = uniform_plan(State.UNSUPPORTED, f"needs DeepSpeed {OLDEST_RELEASE} or later")
+        decisions = uniform_plan(PatchState.UNSUPPORTED, f"needs DeepSpeed {OLDEST_RELEASE} or later")
     else:
-        decisions = plan(release, None, settings, installed_stack())
+        decisions = plan(release, None, settings, installed_libraries())
 
     acted = {name: context.times_acted for name, context in state.contexts.items()} if state else {}
     patches = {
@@ -153,9 +154,11 @@ def _integration_status(
     integration: Integration, activation: lifecycle.Activation | None, settings: Settings
 ) -> IntegrationStatus:
     if reason := why_disabled(integration, activation.settings if activation else settings):
-        return IntegrationStatus(State.DISABLED.value, reason)
+        return IntegrationStatus(PatchState.DISABLED.value, reason)
     if activation is None or integration.name not in activation.integrated:
         library = integration.module.partition(".")[0]
-        return IntegrationStatus(State.PENDING.value, f"waits for {library} to be used. {integration.summary}")
+        return IntegrationStatus(PatchState.PENDING.value, f"waits for {library} to be used. {integration.summary}")
     problem = activation.integrated[integration.name]
-    return IntegrationStatus((State.UNSUPPORTED if problem else State.ACTIVE).value, problem or integration.summary)
+    return IntegrationStatus(
+        (PatchState.UNSUPPORTED if problem else PatchState.ACTIVE).value, problem or integration.summary
+    )

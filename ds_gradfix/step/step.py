@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CLIP_EPSILON = 1e-6  # both PyTorch and DeepSpeed add this to the norm
 
@@ -30,8 +33,8 @@ _PHASES = tuple(Phase)
 class Gradient(NamedTuple):
     """This rank's part of a parameter's gradient. It still carries the loss scale."""
 
-    param: Any
-    values: Any
+    param: Tensor
+    values: Tensor
     start: int = 0  # of that part, in the flattened parameter
 
 

@@ -10,11 +10,11 @@ from ..compat import config_rules
 from ..configs import ConfigError, meaning
 from ..configs.meaning import MANY_STEPS
 from ..configs.values import AUTO, Config, is_number, lookup
-from ..facts import Run
 from ..patches import PATCHES
+from ..run_info import Run
 from .frameworks.job import FrameworkJob
 from .frameworks.trial import is_installed
-from .replay.case import BUCKET, LOSS_SCALE, Case, Fault
+from .replay.case import BUCKET, LOSS_SCALE, Case, InjectedFault
 from .scenarios import CLIP, SCENARIOS, Scenario
 
 OWN = "your config"  # in place of a patch's name
@@ -51,9 +51,9 @@ class ScaledConfig:
         case = self.case
         variants = {
             "healthy": case,
-            "nan-on-one-rank": replace(case, fault=Fault(nan)),
-            "inf-in-first-micro-batch": replace(case, fault=Fault(inf, rank=0, param="stem.bias", micro=0)),
-            "norm-overflows": replace(case, fault=Fault(1e25)),
+            "nan-on-one-rank": replace(case, fault=InjectedFault(nan)),
+            "inf-in-first-micro-batch": replace(case, fault=InjectedFault(inf, rank=0, param="stem.bias", micro=0)),
+            "norm-overflows": replace(case, fault=InjectedFault(1e25)),
             "driven-as-by-trainer": replace(case, boundaries="trainer"),
             "layer-unused-in-a-step": replace(case, unused="step"),
             "layer-frozen-later": replace(case, frozen_later=("middle",), steps=2),

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from ds_gradfix.facts import within
 from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.versions import within
 
 from .script import Script
 

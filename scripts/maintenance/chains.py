@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ds_gradfix.compat.seams import SEAMS
+from ds_gradfix.compat.hooks.points import HOOK_POINTS
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.verify.harness.plugin import switch_plugin
@@ -23,16 +23,21 @@ _NORM_SEAMS = {
 }
 
 
-def _table(case: Case, seams: list[str]) -> str:
+def _table(case: Case, points: list[str]) -> str:
     from ds_gradfix.verify.replay.trainee import Trainee
 
     switch_plugin({"enable": [patch.name for patch in PATCHES if patch.repairs]})
     state = state_of(Trainee(case).engine)
-    lines = [f"### {state.run.family.value}, {case.precision}", "", "| Seam | Hooks, outermost first |", "|---|---|"]
-    for name in ("BACKWARD", "MODEL_STEP", *seams, "INNER_STEP"):
+    lines = [
+        f"### {state.run.family.value}, {case.precision}",
+        "",
+        "| HookPoint | Hooks, outermost first |",
+        "|---|---|",
+    ]
+    for name in ("BACKWARD", "MODEL_STEP", *points, "INNER_STEP"):
         hooks = (
             f"`{function.__name__.lstrip('_')}`" if context.owner in ("adapter", "runtime") else context.owner
-            for function, context in state.chains[SEAMS[name]]
+            for function, context in state.chains[HOOK_POINTS[name]]
         )
         lines.append(f"| `{name}` | {', '.join(hooks)} |")
     return "\n".join(lines) + "\n"
@@ -40,4 +45,6 @@ def _table(case: Case, seams: list[str]) -> str:
 
 def render_chains() -> str:
     cases = {family: replace(FAMILIES[family], ranks=1, clip=CLIP, accumulation=2) for family in _NORM_SEAMS}
-    return "".join("\n" + run_ranks(_table, cases[family], seams, ranks=1)[0] for family, seams in _NORM_SEAMS.items())
+    return "".join(
+        "\n" + run_ranks(_table, cases[family], points, ranks=1)[0] for family, points in _NORM_SEAMS.items()
+    )

@@ -23,10 +23,10 @@ JOBS = (
     *(Job(f"-m any_release --deepspeed {release}", 8) for release in ("0.15.4", "0.18.9", "0.17.6", "0.13.5")),
     Job("-m harm", 2),
     *(Job(f"-m any_stack --stack {stack}", 3) for stack in ("4.47.1", "4.38.2", "4.57.6")),
-    Job("tests/test_stacks.py -k own-step --stack 4.46.1"),
-    Job("tests/test_upstream_rows.py --stack 5.15.1"),
-    Job("tests/test_upstream_rows.py --deepspeed 0.20.2"),
-    Job("tests/test_weight_edits_gathered.py --deepspeed 0.17.2"),
+    Job("tests/patches/test_stacks.py -k own-step --stack 4.46.1"),
+    Job("tests/audit/test_upstream_rows.py --stack 5.15.1"),
+    Job("tests/audit/test_upstream_rows.py --deepspeed 0.20.2"),
+    Job("tests/patches/test_weight_edits_gathered.py --deepspeed 0.17.2"),
 )
 TURNS = math.lcm(*(job.shares for job in JOBS))
 

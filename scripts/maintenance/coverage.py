@@ -16,7 +16,7 @@ FLAGGED, MISSED, QUIET, FALSE, STOCK_IS_LOUD = (
 )
 BROKEN = "stopped by an error that stock does not have"
 HIDDEN = "flagged where clipping hides a wrong gradient"
-# A race changes no update unless its schedule is bad. tests/test_audit_faults.py runs the audit under that.
+# A race changes no update unless its schedule is bad. tests/audit/test_audit_faults.py runs the audit under that.
 _NAMED = [each.name for each in NOTICES]  # these are warned of with `observe` too
 _RACES = ("overlap-comm", "zero3-streams")
 

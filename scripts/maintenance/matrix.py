@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ds_gradfix.facts import within
 from ds_gradfix.patches import PATCHES, Affected, Patch
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome
+from ds_gradfix.versions import within
 
 from .results import BY_ID, Matrix, Results, Row, Target, scenarios_on
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from ds_gradfix.facts import within
 from ds_gradfix.patches import NOTICES, PATCHES, Affected, Patch
 from ds_gradfix.verify.harness.outcome import LOUD
+from ds_gradfix.versions import within
 
 from . import upstream
 from .matrix import COULD_NOT_RUN, FAILED, NOT_AFFECTED, NOT_MEASURED, OF_DEEPSPEED, OF_FRAMEWORKS, REPAIRED, cell

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from ds_gradfix import facts
+from ds_gradfix import run_info
 from ds_gradfix.errors import GradfixError
 
 PINNED = ("0.13.5", "0.15.4", "0.17.6", "0.18.9", "0.20.4")
@@ -58,9 +58,9 @@ def use_release(release: str) -> None:
 
 def count_as_tested(release: str) -> None:
     """Makes the plugin treat this release as it will once it is listed, in this process and in its forked ranks."""
-    listed = tuple(sorted({*facts.tested_releases(), release}, key=Version))
-    facts.tested_releases = lambda: listed
-    facts.may_be_within.cache_clear()
+    listed = tuple(sorted({*run_info.tested_releases(), release}, key=Version))
+    run_info.tested_releases = lambda: listed
+    run_info.may_be_within.cache_clear()
 
 
 def put_first_on_path(folder: Path) -> None:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from ds_gradfix.facts import tested_releases
 from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, STACK_SCENARIOS, Scenario
+from ds_gradfix.versions import tested_releases
 
 from .releases import PINNED
 from .stacks import Stack, listed_stacks, pinned_stacks

@@ -9,13 +9,13 @@ from math import inf, nan
 from typing import Any
 
 from ds_gradfix.compat.schedules import WARMUPS
-from ds_gradfix.facts import within
 from ds_gradfix.patches import NOTICES
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome, Problem, fails_as_stock
 from ds_gradfix.verify.harness.plugin import AUDITED
-from ds_gradfix.verify.replay.case import Case, Fault
+from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import CLIP
+from ds_gradfix.versions import within
 
 from .matrix import patched_verdict
 
@@ -47,7 +47,7 @@ def _draw(chance: random.Random, seed: int) -> Case:
     split = sometimes(0.45, "pipeline", "pipeline", "experts", "experts", "tensor_parallel")
     accumulation = chance.choice((1, 1, 2, 3, 4))
     faulty = (*_FAULTY, "mixture.experts.3.weight", "mixture.experts.0.bias") if split == "experts" else _FAULTY
-    fault = Fault(
+    fault = InjectedFault(
         chance.choice((nan, inf, -inf, 1e25)),
         step=chance.choice((0, 1)),
         rank=chance.choice((0, -1)),

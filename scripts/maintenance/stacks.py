@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from ds_gradfix import facts
+from ds_gradfix import run_info
 
 from .releases import cache_folder, install_aside, install_release, put_first_on_path
 
@@ -32,8 +32,8 @@ class Stack(NamedTuple):
         return f"{self.transformers}-{self.accelerate}-{self.deepspeed}"
 
     @property
-    def frameworks(self) -> facts.Stack:
-        return facts.Stack(self.transformers, self.accelerate)
+    def frameworks(self) -> run_info.Stack:
+        return run_info.Stack(self.transformers, self.accelerate)
 
 
 def listed_stacks() -> list[Stack]:

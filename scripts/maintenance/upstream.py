@@ -21,7 +21,7 @@ class Fix(NamedTuple):
     first_fixed: str
     defect: str
     outcome: str  # repaired, named, caught or limit
-    by: str  # a patch, a test of tests/test_upstream_rows.py, or for a limit the reason
+    by: str  # a patch, a test of tests/audit/test_upstream_rows.py, or for a limit the reason
 
     @property
     def source(self) -> str:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 
-from ...compat.lazy import accelerator as device_interface
-from ...facts import within
+from ...utils.lazy import accelerator as device_interface
+from ...versions import within
 from ..harness.ranks import scratch_folder
 from . import workload
 from .job import MICRO_BATCH, FrameworkJob

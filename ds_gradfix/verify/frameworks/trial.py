@@ -12,9 +12,9 @@ import sys
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...compat.lazy import accelerator, torch
 from ...runtime.state import state_of
 from ...runtime.status import status
+from ...utils.lazy import accelerator, torch
 from ..harness.cpu import prepare_cpu
 from ..harness.outcome import Outcome, Problem, failed_outcome
 from ..harness.plugin import Plugin, captured_messages, switch_plugin

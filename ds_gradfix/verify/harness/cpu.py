@@ -14,8 +14,8 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ...facts import within
 from ...runtime.status import installed_release
+from ...versions import within
 
 _INTEL_MODULES = ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...audit import AuditRecord, Finding
-from ...facts import Run
+from ...run_info import Run
 from .ranks import RanksFailed, RanksHung
 
 LOUD = ("crash", "hang")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...audit import AuditRecord
 from ...messages import logger
-from ...plan import State
+from ...plan import PatchState
 from ...runtime import lifecycle
 from ...runtime.state import state_of
 from ...runtime.status import status
@@ -50,4 +50,4 @@ def latest_audit(engine: Any) -> AuditRecord | None:
 
 def reported_defects(engine: Any) -> list[str]:
     """Those that this engine meets, and that the plugin only names."""
-    return [name for name, patch in status(engine).patches.items() if patch.state == State.UNSUPPORTED]
+    return [name for name, patch in status(engine).patches.items() if patch.state == PatchState.UNSUPPORTED]

@@ -24,8 +24,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...compat.lazy import accelerator, torch
 from ...errors import GradfixError
+from ...utils.lazy import accelerator, torch
 from .cpu import prepare_cpu, prepare_torch
 from .reuse import ProcessWideState
 

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from ...compat.lazy import torch
+from ...utils.lazy import torch
 
 # What pipelines, experts and autocast leave their state in.
 _MODULES = ("utils.groups", "runtime.torch_autocast", "runtime.pipe.p2p", "runtime.utils")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
-from ...compat.lazy import torch
+from ...utils.lazy import torch
 
 _WIDTH, _HEAD = 8, 2
 

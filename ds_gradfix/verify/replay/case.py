@@ -15,7 +15,7 @@ TOLERANCES = {"fp32": 2e-4, "fp16": 2.5e-3, "bf16": 2e-2}
 
 
 @dataclass(frozen=True)
-class Fault:
+class InjectedFault:
     """Overwrites one element of one gradient, on one data-parallel rank."""
 
     value: float
@@ -71,7 +71,7 @@ class Case:
     tensor_parallel: int = 0
     routed: bool = False  # experts as ordinary modules, of which a forward calls only the chosen ones
 
-    fault: Fault | None = None
+    fault: InjectedFault | None = None
     zero_loss_at: int | None = None
     resume_at: int | None = None  # save, build a new engine and load before this step
     resume_clip: float | None = None

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...compat.call import positional_names
-from ...compat.lazy import torch
-from ...compat.shadow import shadowed
+from ...compat.hooks.call import positional_names
+from ...utils.lazy import torch
+from ...utils.shadow import shadowed
 from .case import Case
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...compat.lazy import accelerator, torch
+from ...utils.lazy import accelerator, torch
 from ..harness.outcome import Outcome, Problem, failed_outcome
 from ..harness.plugin import Plugin, captured_messages, latest_audit, reported_defects, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks

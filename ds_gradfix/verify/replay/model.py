@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ...compat.shadow import shadowed
+from ...utils.shadow import shadowed
 from .case import MICRO_BATCH, Case
 
 INPUTS, WIDTH, OUTPUTS = 5, 7, 11

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ...compat.lazy import torch
+from ...utils.lazy import torch
 from . import probe
 from .case import Case
 from .closed_form import Measured

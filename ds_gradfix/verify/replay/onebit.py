@@ -13,8 +13,8 @@ from torch import nn
 from ...audit import AuditRecord
 from ...compat import engines
 from ...compat.engine import Engine
-from ...compat.lazy import accelerator
-from ...compat.onebit import OnebitOptimizer
+from ...compat.optimizers.onebit import OnebitOptimizer
+from ...utils.lazy import accelerator
 from ..harness import cupy_stand_in
 from ..harness.plugin import latest_audit
 from .case import Case

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from ...compat.lazy import accelerator, torch
-from ...compat.shadow import shadowed
+from ...utils.lazy import accelerator, torch
+from ...utils.shadow import shadowed
 from .case import Case
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from ...compat import engines
-from ...compat.adapter import OptimizerAdapter
 from ...compat.engine import Engine
-from ...compat.lazy import accelerator
+from ...compat.optimizers.adapter import OptimizerAdapter
 from ...errors import GradfixError
 from ...runtime.state import adapter_of
+from ...utils.lazy import accelerator
 from . import model, schedules
 from .case import Case
 from .splitting import share_of

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ...compat import engines
-from ...compat.lazy import torch
 from ...runtime.status import status
+from ...utils.lazy import torch
 from ..harness.cpu import prepare_cpu
 from ..harness.outcome import Outcome, failed_outcome
 from ..harness.plugin import PATCHED, Plugin, captured_messages, latest_audit, reported_defects, switch_plugin
@@ -32,7 +32,6 @@ def run_trial(
     """`plugin` is None for stock. Stock's norm is judged only on request, or every case would fail for it."""
     if not on_device:
         prepare_cpu()
-    from . import judge  # noqa: F401  (imported once here, and not again in each forked rank)
 
     check_norm = plugin is not None if check_norm is None else check_norm
     seconds += _COMPILE_SECONDS * (on_device and case.fused)

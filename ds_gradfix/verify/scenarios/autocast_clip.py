@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import inf
 
-from ..replay.case import Case, Fault
+from ..replay.case import Case, InjectedFault
 from .scenario import CLIP, Scenario
 
 _AUTOCAST = (">=0.17.2",)
@@ -16,7 +16,7 @@ SCENARIOS = [
     Scenario(
         "autocast-clip",
         "zero3-overflow",
-        Case(stage=3, autocast="fp16", clip=CLIP, fault=Fault(inf)),
+        Case(stage=3, autocast="fp16", clip=CLIP, fault=InjectedFault(inf)),
         _AUTOCAST,
         proves="own scaler",
     ),

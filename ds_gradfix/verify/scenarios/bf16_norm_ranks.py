@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from math import nan
 
-from ..replay.case import Fault
+from ..replay.case import InjectedFault
 from .scenario import CLIP, FAMILIES, Scenario, on_family
 
 SCENARIOS = [
@@ -13,7 +13,7 @@ SCENARIOS = [
     Scenario(
         "bf16-norm-ranks",
         "bf16-optimizer-nan",
-        replace(FAMILIES["bf16-optimizer"], unused="rank", fault=Fault(nan, param="optional.weight")),
+        replace(FAMILIES["bf16-optimizer"], unused="rank", fault=InjectedFault(nan, param="optional.weight")),
         hangs_stock=True,
     ),
 ]

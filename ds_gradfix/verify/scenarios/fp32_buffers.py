@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...compat.lazy import torch
+from ...utils.lazy import torch
 from ..replay import probe
 from ..replay.case import Case
 from ..replay.closed_form import Measured

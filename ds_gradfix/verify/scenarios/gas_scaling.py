@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...compat.lazy import torch
+from ...utils.lazy import torch
 from ..replay import probe
 from ..replay.case import Case
 from ..replay.closed_form import Measured

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...compat.lazy import accelerator, torch
+from ...utils.lazy import accelerator, torch
 from ..replay import attention, probe
 from ..replay.case import Case
 from ..replay.closed_form import Measured

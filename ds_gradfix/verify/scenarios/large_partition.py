@@ -1,4 +1,4 @@
-"""Scenarios for large-partition. It has none, as the kernel needs a GPU: see tests/test_gpu.py."""
+"""Scenarios for large-partition. It has none, as the kernel needs a GPU: see tests/end_to_end/test_gpu.py."""
 
 from __future__ import annotations
 

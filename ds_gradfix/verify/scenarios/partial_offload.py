@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...compat.lazy import accelerator, torch
-from ...compat.shadow import shadowed
+from ...utils.lazy import accelerator, torch
+from ...utils.shadow import shadowed
 from ..harness.ranks import scratch_folder
 from ..replay import probe
 from ..replay.case import Case

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ...facts import within
 from ...runtime.status import installed_release
+from ...versions import within
 from ..replay.case import Case
 from ..streams.check import run_stream_trial
 from ..streams.usage import PLAIN_USAGE, Usage

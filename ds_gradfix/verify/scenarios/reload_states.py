@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...compat.lazy import torch
-from ...compat.shadow import shadowed
+from ...utils.lazy import torch
+from ...utils.shadow import shadowed
 from ..replay import probe
 from ..replay.case import Case
 from ..replay.closed_form import Measured

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...facts import within
 from ...patches import PATCHES
 from ...patches.patch import EVERY_RELEASE
+from ...versions import within
 from ..frameworks.job import FrameworkJob
 from ..frameworks.trial import run_job
 from ..harness.outcome import Outcome

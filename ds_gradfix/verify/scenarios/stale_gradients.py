@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from math import nan
 
-from ...compat.lazy import torch
+from ...utils.lazy import torch
 from ..replay import probe
-from ..replay.case import Case, Fault
+from ..replay.case import Case, InjectedFault
 from ..replay.closed_form import Measured
 from .scenario import measured, on_family
 
@@ -31,7 +31,7 @@ SCENARIOS = [
         Case(stage=3, offload=True, accumulation=2),
         ">=0.15.3",
     ),
-    on_family("stale-gradients", "zero2-offload", unused="step", fault=Fault(nan, param="optional.weight")),
+    on_family("stale-gradients", "zero2-offload", unused="step", fault=InjectedFault(nan, param="optional.weight")),
     on_family("stale-gradients", "zero3", unused="step"),
     on_family("stale-gradients", "zero3", "first-unused", accumulation=2, unused="first_micro"),
     on_family("stale-gradients", "zero3-offload", "last-unused", accumulation=2, unused="last_micro"),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ...compat.lazy import torch
+from ...utils.lazy import torch
 from ..harness.ranks import scratch_folder
 from ..replay import checkpoints, probe
 from ..replay.case import Case

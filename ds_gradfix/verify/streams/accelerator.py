@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ...compat.lazy import accelerator
+from ...utils.lazy import accelerator
 from .clocks import Event
 from .collectives import Collectives
 from .device import Device

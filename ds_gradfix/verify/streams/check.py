@@ -7,7 +7,7 @@ from ..harness.outcome import Outcome, failed_outcome
 from ..harness.plugin import Plugin, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks
 from ..replay.case import Case
-from .report import Report
+from .report import StreamReport
 from .usage import PLAIN_USAGE, Usage
 
 _SCHEDULES_IN_A_TRIAL = 2  # every side stream late, and the default one late
@@ -21,14 +21,13 @@ def check_streams(
     usage: Usage = PLAIN_USAGE,
     schedules: int | None = None,
     on_device: bool = False,
-) -> list[Report]:
+) -> list[StreamReport]:
     """One report per rank. `schedules` is the most bad schedules to execute, the most telling ones first.
 
     On a device, the races are forced, and only their damage shows.
     """
     if not on_device:
         prepare_cpu()
-    from . import runs  # noqa: F401  (imported once here, and not again in each forked rank)
 
     seconds = _SECONDS_ON_A_DEVICE if on_device else _SECONDS_IN_THE_MODEL
     arguments = case, plugin, usage, schedules, on_device
@@ -46,7 +45,7 @@ def run_stream_trial(case: Case, plugin: Plugin | None, usage: Usage = PLAIN_USA
     return Outcome(list(problems), acted=reports[0].acted)
 
 
-def _check(case: Case, plugin: Plugin | None, usage: Usage, schedules: int | None, on_device: bool) -> Report:
+def _check(case: Case, plugin: Plugin | None, usage: Usage, schedules: int | None, on_device: bool) -> StreamReport:
     from . import runs
 
     switch_plugin(plugin)

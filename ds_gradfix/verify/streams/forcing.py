@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 
-from ...compat.lazy import accelerator
-from ...compat.shadow import shadowed
+from ...utils.lazy import accelerator
+from ...utils.shadow import shadowed
 from .workload import Workload
 
 STALL_SIZE = 4096  # a few products of this size take a GPU tens of milliseconds, far longer than the host needs

@@ -31,7 +31,7 @@ class Training(NamedTuple):
 
 
 @dataclass
-class Report:
+class StreamReport:
     """Of one rank."""
 
     in_order: Training

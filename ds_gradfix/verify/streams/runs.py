@@ -5,17 +5,17 @@ from __future__ import annotations
 import statistics
 from typing import Any
 
-from ...compat.shadow import shadowed
 from ...runtime.status import status
+from ...utils.shadow import shadowed
 from ..replay.case import Case
 from .accelerator import modelled, watched
 from .forcing import PRESSURES, STALL_SIZE, Pressure, held_in_order
-from .report import Report
+from .report import StreamReport
 from .usage import Usage
 from .workload import Workload
 
 
-def in_the_model(case: Case, usage: Usage, schedules: int | None) -> Report:
+def in_the_model(case: Case, usage: Usage, schedules: int | None) -> StreamReport:
     with modelled() as device:
         workload, overlaps = Workload(case, usage), list[float]()
         engine, syncs_before = workload.trainee.engine, len(device.clocks.host_syncs)
@@ -47,7 +47,7 @@ def in_the_model(case: Case, usage: Usage, schedules: int | None) -> Report:
     return report
 
 
-def on_hardware(case: Case, usage: Usage, stall_size: int = STALL_SIZE) -> Report:
+def on_hardware(case: Case, usage: Usage, stall_size: int = STALL_SIZE) -> StreamReport:
     workload = Workload(case, usage)
     with held_in_order():
         workload.train()
@@ -60,6 +60,6 @@ def on_hardware(case: Case, usage: Usage, stall_size: int = STALL_SIZE) -> Repor
     return report
 
 
-def _report(workload: Workload) -> Report:
+def _report(workload: Workload) -> StreamReport:
     patches = status(workload.trainee.engine).patches
-    return Report(workload.result(), acted={name: patch.times_acted for name, patch in patches.items()})
+    return StreamReport(workload.result(), acted={name: patch.times_acted for name, patch in patches.items()})

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ...compat.lazy import accelerator
-from ...compat.shadow import shadowed
+from ...utils.lazy import accelerator
+from ...utils.shadow import shadowed
 from ..harness.plugin import latest_audit
 from ..replay.case import Case
 from ..replay.trainee import Trainee

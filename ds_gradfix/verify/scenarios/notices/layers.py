@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ....compat.call import positional_names
-from ....compat.lazy import torch
+from ....compat.hooks.call import positional_names
+from ....utils.lazy import torch
 from ...replay import probe
 from ...replay.case import Case
 from ...replay.closed_form import Measured

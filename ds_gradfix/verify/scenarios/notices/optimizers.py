@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ....compat.lazy import torch
+from ....utils.lazy import torch
 from ...harness.ranks import scratch_folder
 from ...replay import muon, probe
 from ...replay.case import Case

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ....compat.lazy import torch
-from ....compat.shadow import shadowed
+from ....utils.lazy import torch
+from ....utils.shadow import shadowed
 from ...replay import probe
 from ...replay.case import Case
 from ...replay.closed_form import Measured

@@ -1,0 +1,1 @@
+"""Records what happens during an audited step, for the checks to judge."""

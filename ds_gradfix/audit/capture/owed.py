@@ -1,0 +1,72 @@
+"""The factor that a loss is owed for its accumulation window.
+
+The call into DeepSpeed says that. Only Trainer may have a say as well, and the audit then goes by the weight that each
+label has in the loss. It does not ask where a divisor came from, as the repair does, so it can catch a wrong repair.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from ...compat.hooks.calls import Backward
+from ...compat.optimizers.adapter import OptimizerAdapter
+from ...compat.training_loop import TrainingLoop
+from ...utils import loss_graph
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.autograd.graph import Node
+
+_SUMMED = 2  # This is torch's number for reduction="sum".
+_UNDIVIDED = (1.0,)
+
+
+def owed_factors(backward: Backward, adapter: OptimizerAdapter) -> tuple[float, ...]:
+    """Two of them if it cannot be told."""
+    engine, training_loop = adapter.engine, adapter.training_loop
+    divided = (1 / engine.accumulation_steps,)
+    if engine.division_override is not None:
+        return divided if engine.division_override else _UNDIVIDED
+    if not backward.divides or engine.accumulation_steps == 1:
+        return _UNDIVIDED
+    if backward.is_wrapped:  # The script's wrapper may tell DeepSpeed otherwise.
+        return (*divided, *_UNDIVIDED)
+    if training_loop is None or not training_loop.averages_loss:
+        return divided
+    is_share = _is_share_of_window(backward.loss, training_loop)
+    if is_share is None:
+        return (*divided, *_UNDIVIDED)
+    return _UNDIVIDED if is_share else divided
+
+
+def _is_share_of_window(loss: Tensor, training_loop: TrainingLoop) -> bool | None:
+    """The answer is a sure yes only where none of the script's own code has touched the loss."""
+    is_stock = (
+        not training_loop.overrides("compute_loss")
+        and getattr(training_loop.trainer, "compute_loss_func", None) is None
+    )
+    if training_loop.is_made_by_trainer(loss.grad_fn):
+        return is_stock or None
+    count = float(0 if training_loop.label_count is None else training_loop.label_count)
+    if not count:
+        return None if training_loop.label_count is not None else False
+    terms = list(loss_graph.terms(loss.grad_fn, may_sync=True))
+    weights = (factor * count / training_loop.ranks_in_label_count for node, factor in terms if _sums_over_labels(node))
+    if is_stock and training_loop.is_computed_loss(loss.grad_fn) and any(map(_is_one, weights)):
+        return True
+    return None if any(_may_divide_by(node, count) for node, _ in terms) else False
+
+
+def _sums_over_labels(node: Node) -> bool:
+    return loss_graph.kind_of(node) == "NllLoss" and node._saved_reduction == _SUMMED
+
+
+def _may_divide_by(node: Node, count: float) -> bool:
+    if loss_graph.kind_of(node) != "Div":
+        return loss_graph.kind_of(node) == "CompiledFunction"
+    return (divisor := loss_graph.constant_of(node)) is not None and _is_one(float(divisor) / count)
+
+
+def _is_one(ratio: float) -> bool:
+    return math.isclose(ratio, 1, rel_tol=1e-5)

@@ -1,0 +1,233 @@
+"""Explains skipped steps, and stops a run that does nothing else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .. import messages
+from ..compat import parallel
+from ..compat.hooks import points
+from ..compat.hooks.calls import ScaleUpdate
+from ..compat.hooks.points import Hooks
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..errors import GradfixError
+from ..run_info import Run
+from ..settings import Settings
+from ..step import Listener, Phase, Step
+from ..utils.naming import grouped
+from ..utils.tensors import as_floats, sum_of_squares
+from .losses import Losses, name_bad_micro_batches
+from .nan_trace import NanTrace
+from .probe import ProbingCallback
+
+TRACED_STEPS = 200  # after the latest bad step; tracing slows a step down
+_FIRST_STEPS = 3
+_UNKNOWN_CAUSE = "The cause could not be looked for."
+
+
+class _Evidence(NamedTuple):
+    rank: int
+    losses: list[float]  # of those that went through engine.backward
+    parameters: list[str]
+    place: str | None
+    traced: bool
+
+
+def _is_power_of_two(count: int) -> bool:
+    return count & (count - 1) == 0
+
+
+def _lone_bad_loss(step: Step, losses: Mapping[int, list[float]]) -> str:
+    gradient = "is 0" if step.scaled_norm == 0 else "is finite"
+    return (
+        f"In step {step.number} the loss is NaN or inf on {name_bad_micro_batches(losses)}, "
+        f"while the gradient {gradient}.\n"
+        "  Most likely every label of a batch is masked, as when the length limit cuts off the whole answer.\n"
+        "  Such a batch teaches nothing, and Trainer hides its loss or logs 0."
+    )
+
+
+class BadSteps(ProbingCallback):
+    subject = "The diagnosis of skipped steps"
+    probe: NanTrace | None
+
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
+        super().__init__(adapter, run, settings)
+        self._losses = Losses()
+        self._culprits: list[Any] = []  # on a bad step, the parameters whose gradient is bad on this rank
+        self._steps_to_trace = -1
+        self._trace_reported = self._lone_loss_reported = False
+        self._lone_loss_reported_everywhere = False
+        self._incidents = self._in_a_row = 0
+        self._lone_incidents = self._lone_in_a_row = 0  # in steps that this replica takes apart from the others
+        self._deepspeed_gives_up = False
+
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {Phase.VERDICT: self._after_verdict, Phase.RECORDED: self._after_step}
+
+    def outer_hooks(self) -> Hooks:
+        return [*super().outer_hooks(), points.BACKWARD.on(self.observing(self._losses.keep))]
+
+    def inner_hooks(self) -> Hooks:
+        return [points.UPDATE_SCALE.on(self._around_scale_update)]
+
+    def _after_verdict(self, step: Step) -> None:
+        self._deepspeed_gives_up, self._culprits = False, []
+        if step.skipped and step.norm_is_bad:
+            self.run_local(self._note_culprits, step)
+
+    def _note_culprits(self, step: Step) -> None:
+        gradients = step.gradients()
+        squares = as_floats([sum_of_squares([each.values.detach()]) for each in gradients])
+        self._culprits = [each.param for each, square in zip(gradients, squares) if not math.isfinite(square)]
+
+    def _around_scale_update(self, update_scale: ScaleUpdate, adapter: OptimizerAdapter) -> object:
+        if not (update_scale.overflow and adapter.step.under_way and adapter.has_rules):
+            return update_scale.proceed()
+        # DeepSpeed's own error at the lowest scale names the wrong cause.
+        with adapter.without_error_at_lowest_scale() as self._deepspeed_gives_up:
+            return update_scale.proceed()
+
+    def _after_step(self, step: Step) -> None:
+        if not step.shared_number:
+            return self._after_lone_step(step)
+        try:
+            if step.skipped and step.norm_is_bad:
+                self._count_skip(step)
+            else:
+                self._in_a_row = 0
+                self._look_for_lone_bad_loss(step)
+        finally:
+            self._losses.clear()
+            if self._steps_to_trace >= 0:
+                self._steps_to_trace -= 1
+                self.run_local(self._renew_trace)
+
+    def _after_lone_step(self, step: Step) -> None:
+        """It touches no count by which the ranks decide to meet."""
+        adapter, rank = self.adapter, parallel.own_rank()
+        lowest = adapter.lowest_loss_scale
+        is_bad = step.skipped and step.norm_is_bad
+        is_incident = is_bad and (lowest is None or step.loss_scale <= lowest)
+        self._lone_in_a_row = self._lone_in_a_row + is_incident if is_bad else 0
+        self._lone_incidents += is_incident
+        stop = is_incident and self._has_to_stop(self._lone_in_a_row)
+        due = stop or (is_incident and _is_power_of_two(self._lone_incidents))
+        diagnosis = self.run_local(lambda: self._explain([self._own_evidence()])) if due else None
+        self._losses.clear()
+        if stop:
+            raise self._error(self._lone_in_a_row, diagnosis or _UNKNOWN_CAUSE)
+        if due:
+            self.warn_from_here(f"Step {step.number} was skipped on rank {rank}.\n  {diagnosis or _UNKNOWN_CAUSE}")
+
+    def _has_to_stop(self, in_a_row: int) -> bool:
+        """With skipping disabled, the run goes on or stops as stock's does."""
+        limit = self.settings.max_skipped_steps
+        return self.adapter.has_rules and limit > 0 and (in_a_row >= limit or self._deepspeed_gives_up)
+
+    def _error(self, in_a_row: int, diagnosis: str) -> GradfixError:
+        count = f"{in_a_row} steps in a row were" if in_a_row > 1 else "it was"
+        return GradfixError(
+            f"Training stops at step {self.adapter.engine.steps_taken}: {count} skipped.\n  {diagnosis}\n"
+            "  The weights are intact. To carry on regardless, set max_skipped_steps=0."
+        )
+
+    def _renew_trace(self) -> None:
+        if self._steps_to_trace < 0:
+            self.detach()
+        elif self.probe is None:
+            self.probe = NanTrace(self.adapter.engine.model, self.run_local, in_turn=not self.run.pipeline)
+            self.probe.attach()
+            self.renew_hooks()
+        else:
+            self.probe.clear()
+
+    def _loss_was_bad(self) -> bool:
+        return not all(map(math.isfinite, self._losses.read()))
+
+    def _any_loss_was_bad(self) -> bool:
+        return self.exchange(parallel.on_any_rank, self._loss_was_bad())
+
+    def _look_for_lone_bad_loss(self, step: Step) -> None:
+        """Reading the losses waits for the device, so it is done on suspicion, or where Trainer has just waited."""
+        training_loop = self.adapter.training_loop
+        if self._lone_loss_reported_everywhere:
+            return
+        if step.scaled_norm == 0:
+            if losses := self.run_collective(self._losses_if_any_is_bad):
+                self._lone_loss_reported_everywhere = True
+                self.warn(_lone_bad_loss(step, losses))
+        elif (
+            step.number <= _FIRST_STEPS or (training_loop and training_loop.is_trainer)
+        ) and not self._lone_loss_reported:
+            self._lone_loss_reported = bool(self.run_local(self._loss_was_bad))
+            if self._lone_loss_reported:
+                self.warn_from_here(_lone_bad_loss(step, {parallel.own_rank(): self._losses.read()}))
+
+    def _losses_if_any_is_bad(self) -> dict[int, list[float]]:
+        own = (parallel.own_rank(), self._losses.read())
+        return dict(self.exchange(parallel.gather_everywhere, own)) if self._any_loss_was_bad() else {}
+
+    def _count_skip(self, step: Step) -> None:
+        """A dead run stops whether or not it can be explained."""
+        adapter, engine = self.adapter, self.adapter.engine
+        lowest = adapter.lowest_loss_scale
+        falling = lowest is not None and step.loss_scale > lowest
+        if falling and not self.run_collective(self._any_loss_was_bad):
+            if adapter.loss_scale == lowest:
+                self._steps_to_trace = TRACED_STEPS  # the next overflow cannot be put down to the scale
+            return
+
+        self._incidents += 1
+        self._in_a_row += 1
+        stop = self._has_to_stop(self._in_a_row)
+        tracing = self._steps_to_trace >= 0
+        # Reports thin out: the 1st, 2nd, 4th, 8th, ...
+        if stop or (tracing and not self._trace_reported) or _is_power_of_two(self._incidents):
+            self._trace_reported = tracing
+            diagnosis = self.run_collective(self._diagnose) or _UNKNOWN_CAUSE
+            if lowest is not None and not falling:
+                diagnosis += f"\n  The loss scale is at its minimum of {lowest:g}, so it is not the cause."
+            if stop:
+                raise self._error(self._in_a_row, diagnosis)
+            self.warn(
+                f"Step {engine.steps_taken} was skipped on all ranks ({engine.steps_skipped} so far).\n  {diagnosis}"
+            )
+        self._steps_to_trace = TRACED_STEPS
+
+    def _diagnose(self) -> str:
+        """The same text on every rank."""
+        return self._explain(sorted(self.exchange(parallel.gather_everywhere, self._own_evidence())))
+
+    def _own_evidence(self) -> _Evidence:
+        names, trace = self.names(), self.probe
+        culprits = [names[param] for param in self._culprits if param in names]
+        traced = trace is not None and trace.forwards > 0
+        place = trace.first_bad_place() if trace is not None and traced else None
+        return _Evidence(parallel.own_rank(), self._losses.read(), culprits, place, traced)
+
+    def _explain(self, evidence: list[_Evidence]) -> str:
+        losses = {each.rank: each.losses for each in evidence}
+        facts, parameters = [], dict.fromkeys(name for each in evidence for name in each.parameters)
+        if where := name_bad_micro_batches(losses):
+            facts.append(f"The loss was already non-finite on {where}: check the batch and the forward.")
+        elif any(losses.values()):
+            facts.append("The loss was finite on every rank, so it arose in the backward.")
+        if parameters:
+            facts.append(f"The gradient is NaN, inf or too large to square in {grouped(parameters)}.")
+        # A forward explains a later pipeline stage's bad input, and any bad backward.
+        places = sorted((each for each in evidence if each.place), key=lambda each: "backward" in (each.place or ""))
+        if places:
+            # Gradients flow from the last stage to the first.
+            first = places[-1] if self.run.pipeline and "backward" in (places[0].place or "") else places[0]
+            ranks = messages.name_ranks([each.rank for each in places if each.place == first.place])
+            facts.insert(0, f"It first appeared on {ranks}, in {first.place}.")
+        elif all(each.traced for each in evidence):
+            facts.append("No module produced it: look at the loss function, gradient hooks and the reduction's dtype.")
+        elif self.probe is not None:
+            facts.append("To have the module named, run the model uncompiled, and call it through the engine.")
+        elif self.adapter.ranks_are_together:
+            facts.append(f"If it recurs within {TRACED_STEPS} steps, the module that produces it will be named.")
+        return "\n  ".join(facts)

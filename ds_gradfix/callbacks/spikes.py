@@ -1,0 +1,148 @@
+"""Explains a spike of the gradient norm, which clipping would hide, and carries the recent norms across a resume."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from .. import messages
+from ..compat import parallel
+from ..compat.checkpoints import save_load
+from ..compat.hooks import points
+from ..compat.hooks.calls import Load, Save
+from ..compat.hooks.points import Hooks
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..fingerprint.parameter_stats import SQUARES, ParameterStats, join, norms_by_name
+from ..run_info import Run
+from ..settings import Settings
+from ..step import Listener, Phase, Step
+from ..step.recent import FEWEST, RecentNorms, is_extreme
+from ..terminal import NEXT_LINE, inert
+from ..utils.side_files import read_beside, write_beside
+from .base import Callback
+from .losses import Losses, name_outstanding_loss
+
+FILE = "ds_gradfix_norms.json"
+_CARRIERS, _CARRIED = 3, 0.9  # at most so many parameters are named, until they hold this share of the squared norm
+
+
+def is_spike(step: Step) -> bool:
+    norm = step.norms()[0] or 0.0
+    return step.skip_reason == "spike" or (
+        not step.norm_is_bad and is_extreme(norm, step.typical_norm, step.clip_limit)
+    )
+
+
+class Spikes(Callback):
+    """The ranks meet at a spike, so they must hold the same recent norms. A load on some of them leaves those alone."""
+
+    subject = "The explanation of spikes"
+
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
+        super().__init__(adapter, run, settings)
+        self._losses, self._stats = Losses(), ParameterStats(SQUARES)
+        self._counts: Counter[bool] = Counter()  # of spikes, by whether the ranks share the norm
+        self._saved: RecentNorms | None = None  # what the first rank has read beside a checkpoint
+        self._awaits_saved = self._to_explain = self._told_of_no_skips = False
+
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {
+            Phase.NORM_KNOWN: self._before_verdict,
+            Phase.VERDICT: self._after_verdict,
+            Phase.RECORDED: self._after_step,
+        }
+
+    def outer_hooks(self) -> Hooks:
+        hooks = [points.BACKWARD.on(self.observing(self._losses.keep)), points.LOAD_CHECKPOINT.on(self._around_load)]
+        return [*hooks, points.SAVE_CHECKPOINT.on(self._around_save)] if self.settings.skip_spikes else hooks
+
+    def _before_verdict(self, step: Step) -> None:
+        """The first step after a load hands round the saved norms, since only the first rank may see that file."""
+        if self._awaits_saved and step.shared_number:
+            self._awaits_saved, own = False, self._saved and self._saved.to_dict()
+            if (saved := self.run_collective(lambda: self.exchange(parallel.from_first_rank, own))) is not None:
+                self.adapter.history.recent = RecentNorms(**saved)
+                step.typical_norm = self.adapter.history.recent.typical
+            self._saved = None
+
+    def _after_verdict(self, step: Step) -> None:
+        self._counts[step.norm_is_shared] += (found := is_spike(step))
+        count = self._counts[step.norm_is_shared]
+        self._to_explain = found and count & (count - 1) == 0  # the 1st, 2nd, 4th, 8th, ...
+        if self._to_explain and step.norm_is_shared:
+            self._stats = ParameterStats(SQUARES)
+            self.run_local(lambda: self._stats.take("gradient", step.gradients(), 1 / step.loss_scale))
+
+    def _after_step(self, step: Step) -> None:
+        if self._to_explain:
+            # Ranks whose norms may differ cannot count on meeting here.
+            details = self.run_collective(self._explain) if step.norm_is_shared else None
+            self.warn(NEXT_LINE.join(filter(None, [self._headline(step), *(details or ()), self._outcome(step)])))
+        self._losses.clear()
+        can_skip = step.norm_is_shared and self.adapter.has_rules and step.scaled_norm is not None
+        if self.settings.skip_spikes and not (can_skip or self.settings.observe or self._told_of_no_skips):
+            self._told_of_no_skips = True
+            self.warn("skip_spikes is off: it needs nonfinite-skip, and a norm that is the same on all ranks.")
+
+    def _headline(self, step: Step) -> str:
+        total = sum(self._counts.values())
+        count = f" ({total} so far)" if total > 1 else ""
+        return (
+            f"Spike in step {step.number}{count}: the gradient norm is {step.norms()[0]:.4g}, "
+            f"{step.times_typical:,.0f} times the recent {step.typical_norm:.3g}."
+        )
+
+    def _outcome(self, step: Step) -> str:
+        if step.skipped:
+            return "The step was skipped on all ranks."
+        applied = f"clipped to {step.clip_limit:g} and applied" if step.clip_limit else "applied in full"
+        return f"It was {applied}." + ("" if self.settings.skip_spikes else " To skip such steps, set skip_spikes.")
+
+    def _explain(self) -> list[str]:
+        adapter = self.adapter
+        rows = join(self.exchange, adapter, self.names(), self._stats, adapter.shards_gradients)
+        losses = dict(self.exchange(parallel.gather_everywhere, (parallel.own_rank(), self._losses.read())))
+        return [name_outstanding_loss(losses), _name_carriers(norms_by_name(rows, "gradient"))]
+
+    def _around_save(self, save: Save, adapter: OptimizerAdapter) -> object:
+        result = save.proceed()
+        self.run_local(self._save_norms, save)
+        return result
+
+    def _save_norms(self, save: Save) -> None:
+        if messages.is_first_rank():
+            recent = self._saved or self.adapter.history.recent
+            write_beside(save_load.folder_of_save(save, self.adapter.engine) / FILE, recent.to_dict())
+
+    def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
+        """The norms from before a load say nothing of the steps after it."""
+        result = load.proceed()
+        if adapter.ranks_are_together:
+            adapter.history.recent, self._awaits_saved = RecentNorms(), bool(self.settings.skip_spikes)
+            self._saved = self.run_local(self._load_norms, load, result)
+        return result
+
+    def _load_norms(self, load: Load, result: object) -> RecentNorms | None:
+        folder = save_load.folder_of_load(load, result)
+        if folder is None or load.module_only or not (self.settings.skip_spikes and messages.is_first_rank()):
+            return None
+        return read_beside(folder / FILE, _checked_norms, f"so no spike is skipped in the next {FEWEST} steps")
+
+
+def _checked_norms(content: dict[str, Any]) -> RecentNorms:
+    recent = RecentNorms(content["norms"], content["spikes"])
+    norms, spikes = (recent.to_dict()[key] for key in ("norms", "spikes"))
+    if not all(0 < each < math.inf for each in (*norms, *filter(None, spikes))):
+        raise ValueError("its norms are not positive numbers")
+    return recent
+
+
+def _name_carriers(norms: Mapping[str, float]) -> str:
+    total, named, carried = sum(norm**2 for norm in norms.values()), [], 0.0
+    for name in sorted(norms, key=norms.__getitem__, reverse=True)[: _CARRIERS * (0 < total < math.inf)]:
+        if carried < _CARRIED:
+            carried += (share := norms[name] ** 2 / total)
+            named.append(f"{inert(name)} ({share:.0%})")
+    return f"Its largest parts are in {', '.join(named)}." if named else ""

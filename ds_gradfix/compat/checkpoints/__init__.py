@@ -1,0 +1,1 @@
+"""How DeepSpeed lays out, saves and loads its checkpoints."""

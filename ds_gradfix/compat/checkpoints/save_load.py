@@ -1,0 +1,149 @@
+"""Where DeepSpeed keeps a checkpoint, and how much of it a load asks for."""
+
+from __future__ import annotations
+
+import filecmp
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from ...utils.lazy import torch
+from ...utils.saved_files import read_untrusted, unless_unreadable
+from ...utils.shadow import shadowed
+from ..engine import Engine
+from ..hooks.calls import Load, Save
+from ..hooks.points import ENGINE
+
+CONFIG_NOTE = "ds_gradfix_config"
+_CONSOLIDATE = "get_fp32_state_dict_from_zero_checkpoint"
+_COMPARED_ELEMENTS = 2**20
+
+
+def folder_of_save(save: Save, engine: Engine) -> Path:
+    return Path(str(save.folder), f"global_step{engine.steps_taken}" if save.tag is None else str(save.tag))
+
+
+def folder_of_load(load: Load, result: Any) -> Path | None:
+    """The one that the script asked for, which need not be the one that was read. None if there was none."""
+    if not Load.found_checkpoint(result):
+        return None
+    return Path(result[0]).parent if load.tag is None else Path(str(load.folder), str(load.tag))
+
+
+def is_whole(load: Load, engine: Engine) -> bool:
+    """Whether it is to bring the masters and the optimizer's state as they were."""
+    raw = engine.raw
+    from_rounded = raw.zero_optimization() and not raw.zero_load_from_fp32_weights()
+    return bool(load.with_optimizer and not load.module_only and not from_rounded)
+
+
+def is_universal(engine: Engine) -> bool:
+    return bool(engine.raw.load_universal_checkpoint())
+
+
+def source_of_universal(folder: Path, candidates: Iterable[Path]) -> Path | None:
+    """The checkpoint that this one was converted from."""
+    copy = min(folder.glob("*model_states.pt"), default=None) if (folder / "zero").is_dir() else None
+    if copy is None:
+        return None
+    for candidate in candidates:
+        with unless_unreadable():
+            if (candidate / copy.name).is_file() and _is_source(candidate, copy):
+                return candidate
+    return None
+
+
+def is_of_pipeline(folder: Path) -> bool:
+    return any(folder.glob("layer_*model_states.pt"))
+
+
+def _is_source(candidate: Path, copy: Path) -> bool:
+    """The converter copies the model's file. That of a pipeline holds no weights, though, and may be rewritten."""
+    if not is_of_pipeline(candidate):
+        return filecmp.cmp(candidate / copy.name, copy)
+    original, copied = read_untrusted(candidate / copy.name), read_untrusted(copy)
+    if any(original[key] != copied[key] for key in ("global_steps", "param_shapes")):
+        return False
+    # The first rank's masters begin with the first weight. Its tensor-parallel slice is a corner of the whole.
+    group = [bool(shapes) for shapes in original["param_shapes"]].index(True)
+    name, shape = next(iter(original["param_shapes"][group].items()))
+    saved = first_shard(candidate, copy.name)["single_partition_of_fp32_groups"][group]
+    whole = read_untrusted(copy.parent / "zero" / name / "fp32.pt")["param"]
+    converted = whole[tuple(map(slice, shape))].flatten()
+    count = min(saved.numel(), converted.numel(), _COMPARED_ELEMENTS)
+    return count > 0 and bool(torch.equal(saved[:count], converted[:count]))
+
+
+def first_shard(folder: Path, model_file: str) -> dict[str, Any]:
+    """The optimizer's state on the first data-parallel rank of those that share this model file."""
+    (path,) = folder.glob(f"*zero_pp_rank_0_{model_file.replace('model_states', 'optim_states')}")
+    return read_untrusted(path)["optimizer_state_dict"]
+
+
+def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
+    """Inside, a save records it wherever its own record of the config will not do.
+
+    Older releases save the config as it was given, which may be only a path, and none for MoE layers. And a script that
+    saves the client state which a load has returned writes the earlier run's config over this one's.
+    """
+    raw, note = engine.raw, {CONFIG_NOTE: {"gradient_clipping": engine.launch_clipping}}
+    is_recorded = isinstance(raw.config, Mapping) and not raw.has_moe_layers
+    is_recorded &= _clipping_in(engine.config) == engine.launch_clipping
+
+    def noting(write: Callable[..., Any]) -> Callable[..., Any]:
+        def write_with_note(*args: Any, **kwargs: Any) -> Any:
+            entries = kwargs.get("client_state")
+            if entries is not None and ("ds_config" in entries or not is_recorded):
+                kwargs["client_state"] = {**entries, **note}
+            return write(*args, **kwargs)
+
+        return write_with_note
+
+    return shadowed(raw, **{name: noting(getattr(raw, name)) for name in ("_save_checkpoint", "_save_moe_checkpoint")})
+
+
+def _clipping_in(config: Mapping[str, Any]) -> object:
+    """With this release's default for a missing key."""
+    return importlib.import_module("deepspeed.runtime.config").get_gradient_clipping(config)
+
+
+def saved_config(result: Any) -> Mapping[str, Any]:
+    """Of what a load has found. Empty where only its path was saved."""
+    config = result[1].get("ds_config")
+    return config if isinstance(config, Mapping) else {}
+
+
+def config_changes_clipping(engine: Engine, result: Any) -> bool:
+    """Whether gradient_clipping is known to differ from that of the run which saved what a load has found."""
+    entries = result[1] if Load.found_checkpoint(result) else {}
+    saved = entries.get(CONFIG_NOTE, entries.get("ds_config"))
+    return isinstance(saved, Mapping) and _clipping_in(saved) != engine.launch_clipping
+
+
+def consolidates_zero3(engine: Engine) -> bool:
+    """Whether a ZeRO-3 load without the optimizer's state puts the weights together from all ranks' files."""
+    return _CONSOLIDATE in vars(sys.modules[ENGINE.module]) and not engine.raw.has_moe_layers
+
+
+def consolidating(tag: object) -> AbstractContextManager[None]:
+    """Inside, that takes this tag, and not the latest."""
+    module = sys.modules[ENGINE.module]
+    if tag is None:
+        return nullcontext()
+    consolidate = vars(module)[_CONSOLIDATE]
+    return shadowed(module, **{_CONSOLIDATE: lambda folder, *args, **kwargs: consolidate(folder, str(tag))})
+
+
+@contextmanager
+def state_lent(lender: Any, borrower: Any, masters: list[Any]) -> Iterator[None]:
+    """Inside, CPU Adam holds the state that a torch optimizer keeps for these masters."""
+    lent = {master: state for master in masters if (state := lender.state.get(master))}
+    borrower.state.update({master: {**state, "step": int(state["step"])} for master, state in lent.items()})
+    try:
+        yield
+    finally:
+        for master in lent:
+            del borrower.state[master]

@@ -1,0 +1,147 @@
+"""What a hook is handed: the call that it stands around."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, TypeVar
+
+from ...settings import Settings
+from ...utils.introspection import is_scripts_own
+
+Memory = TypeVar("Memory")
+
+
+@dataclass
+class HookContext:
+    """What one patch or watcher keeps for one engine."""
+
+    owner: str
+    settings: Settings
+    times_acted: int = 0
+    memories: dict[object, Any] = field(default_factory=dict)
+
+
+Chain = tuple[tuple[Callable[[Any, Any], object], HookContext], ...]  # outermost first
+
+
+def run_chain(
+    kind: type[Call], chain: Chain, adapter: Any, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+) -> Any:
+    if not chain:
+        return original(*args, **kwargs)
+    return chain[0][0](kind(chain, adapter, original, args, kwargs), adapter)
+
+
+class Call:
+    """One call into DeepSpeed. Its subclasses in calls.py give access to the arguments."""
+
+    __slots__ = ("_adapter", "_args", "_chain", "_kwargs", "_original")
+
+    def __init__(
+        self, chain: Chain, adapter: Any, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+    ) -> None:
+        self._chain, self._adapter, self._original, self._args, self._kwargs = chain, adapter, original, args, kwargs
+
+    def proceed(self) -> Any:
+        """Runs the hooks further in, and then DeepSpeed's own code."""
+        rest, adapter = self._chain[1:], self._adapter  # run_chain inlined, to spare a frame for each hook
+        if not rest:
+            return self._original(*self._args, **self._kwargs)
+        return rest[0][0](type(self)(rest, adapter, self._original, self._args, self._kwargs), adapter)
+
+    def proceed_within(self, context: AbstractContextManager[object]) -> Any:
+        """Like proceed(), with `context` around the wrapped code alone. The hooks further in do not see it."""
+
+        @functools.wraps(self._original)
+        def original(*args: Any, **kwargs: Any) -> Any:
+            with context:
+                return self._original(*args, **kwargs)
+
+        return run_chain(type(self), self._chain[1:], self._adapter, original, self._args, self._kwargs)
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether code of the script's stands between us and DeepSpeed's. It expects the arguments as given."""
+        return is_scripts_own(self._original)
+
+    @property
+    def settings(self) -> Settings:
+        return self._chain[0][1].settings
+
+    def acted(self, changed_training: object = True) -> None:
+        """Counts one intervention, for `status()` and the journal. One that changes nothing must not count."""
+        self._chain[0][1].times_acted += bool(changed_training)
+
+    def memory(self, kind: Callable[[], Memory]) -> Memory:
+        """This patch's own `kind()` for this engine, made on first use."""
+        memories = self._chain[0][1].memories
+        if kind not in memories:
+            memories[kind] = kind()
+        return memories[kind]
+
+
+class Leading:
+    """The first argument, for seams whose owners give it different names."""
+
+    def __get__(self, call: Call, owner: object = None) -> Any:
+        return call._args[0] if call._args else next(iter(call._kwargs.values()))
+
+    def __set__(self, call: Call, value: object) -> None:
+        if call._args:
+            call._args = (value, *call._args[1:])
+        else:
+            call._kwargs = {**call._kwargs, next(iter(call._kwargs)): value}
+
+
+@dataclass(frozen=True)
+class Named:
+    """An argument by its name in DeepSpeed, wherever a release has it in the signature."""
+
+    name: str
+    default: object = None
+    optional: bool = False  # some supported releases lack it
+    position: int | None = None  # where every release has it, so that a script's wrapper may hide the signature
+
+    def __get__(self, call: Call, owner: object = None) -> Any:
+        position = self._position(call)
+        return call._kwargs.get(self.name, self.default) if position is None else call._args[position]
+
+    def __set__(self, call: Call, value: object) -> None:
+        position = self._position(call)
+        if position is None:
+            call._kwargs = {**call._kwargs, self.name: value}
+        else:
+            call._args = (*call._args[:position], value, *call._args[position + 1 :])
+
+    def _position(self, call: Call) -> int | None:
+        if self.name in call._kwargs or not call._args:
+            return None
+        if self.position is not None:
+            return self.position if self.position < len(call._args) else None
+        bound = isinstance(call._original, MethodType)
+        names = positional_names(getattr(call._original, "__func__", call._original))[bound:]
+        return names.index(self.name) if self.name in names[: len(call._args)] else None
+
+
+_SIGNATURES: dict[Any, tuple[str, ...]] = {}
+
+
+def positional_names(function: Any) -> tuple[str, ...]:
+    """Also sees through decorators that forward *args without functools.wraps, as older releases have."""
+    if function not in _SIGNATURES:
+        _SIGNATURES[function] = ()  # a closure may hold itself
+        parameters = inspect.signature(function).parameters.values()
+        names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+        if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+            inner = inspect.unwrap(function)
+            enclosed = inspect.getclosurevars(inner).nonlocals.values() if inspect.isfunction(inner) else ()
+            names = max(
+                (positional_names(each) for each in enclosed if inspect.isfunction(each)), key=len, default=names
+            )
+        _SIGNATURES[function] = names
+    return _SIGNATURES[function]

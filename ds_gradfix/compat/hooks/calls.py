@@ -1,0 +1,166 @@
+"""The calls behind the seams, with the arguments that a hook may read or replace. Only these name DeepSpeed's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .call import Call, Leading, Named
+
+
+class EngineBuild(Call):
+    __slots__ = ()
+    model = Named("model")
+    params = Named("model_parameters")
+    scheduler = Named("lr_scheduler")
+    config = Named("config_class")
+
+
+class Build(Call):
+    __slots__ = ()
+    contiguous_gradients = Named("contiguous_gradients")
+    predivide_factor = Named("gradient_predivide_factor")
+
+
+class Save(Call):
+    __slots__ = ()
+    folder = Named("save_dir", position=0)
+    tag = Named("tag", position=1)
+    leaves_out_frozen = Named("exclude_frozen_parameters", position=4)
+
+
+class Load(Call):
+    __slots__ = ()
+    folder = Named("load_dir", position=0)
+    tag = Named("tag", position=1)
+    with_optimizer = Named("load_optimizer_states", default=True, position=3)
+    with_scheduler = Named("load_lr_scheduler_states", default=True, position=4)
+    module_only = Named("load_module_only", position=5)
+    own_loader = Named("custom_load_fn", position=6)
+
+    @staticmethod
+    def found_checkpoint(result: Any) -> bool:
+        return bool(result) and result[0] is not None  # the path
+
+
+class Forward(Call):
+    __slots__ = ()
+
+    @property
+    def inputs(self) -> object:
+        return self._args, self._kwargs
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return self._kwargs
+
+    @keywords.setter
+    def keywords(self, keywords: dict[str, Any]) -> None:
+        self._kwargs = keywords
+
+
+class Route(Call):
+    __slots__ = ()
+
+    @property
+    def router(self) -> Any:
+        return self._original.__self__  # type: ignore[attr-defined]
+
+
+class Backward(Call):
+    __slots__ = ()
+    loss = Named("loss", position=0)
+    divides = Named("scale_wrt_gas", default=True)  # by the accumulation steps
+
+
+class OutputGradient(Call):
+    __slots__ = ()
+    gradient = Leading()
+
+
+class OfParameter(Call):
+    __slots__ = ()
+    param = Leading()
+
+
+class SetGradient(Call):
+    __slots__ = ()
+    param = Named("param", position=1)
+
+    @property
+    def is_local(self) -> bool:
+        return "local" in self._original.__name__
+
+
+class Allreduce(Call):
+    __slots__ = ()
+    gradients = Named("grads", position=0)
+
+
+class AllreduceExperts(Call):
+    __slots__ = ()
+    by_expert_group = Leading()
+
+
+class ReduceBucket(Call):
+    __slots__ = ()
+    dtype = Named("comm_dtype", optional=True, position=0)
+
+
+class ReduceSlices(Call):
+    __slots__ = ()
+    divides = Named("divide", optional=True)  # by the number of ranks
+
+
+class CutPartition(Call):
+    __slots__ = ()
+    group = Named("param_group_idx", optional=True)
+
+
+class Partition(Call):
+    __slots__ = ()
+    params = Named("params_to_release", position=0)
+    gradients = Named("grad_partitions", position=1)
+
+
+class Scan(Call):
+    __slots__ = ()
+    across_ranks = Named("partition_gradients")
+
+
+class ScaleUpdate(Call):
+    __slots__ = ()
+    overflow = Leading()
+
+
+class CombineNorms(Call):
+    __slots__ = ()
+    norms = Leading()
+
+
+class Clip(Call):
+    __slots__ = ()
+    params = Named("parameters", position=0)
+
+
+class ZeroGrad(Call):
+    __slots__ = ()
+
+    @property
+    def is_engines(self) -> bool:
+        """The engine's only sets each `.grad` to None. The optimizer's also resets ZeRO's own sums."""
+        return self._original.__self__ is self._adapter.engine.raw  # type: ignore[attr-defined]
+
+
+class InnerStep(Call):
+    __slots__ = ()
+
+    @property
+    def kernel_unscales(self) -> bool:
+        """Some kernels are given the scale or the gradients, and unscale and clip by themselves."""
+        return bool(self._kwargs)
+
+    @property
+    def gradient_factor(self) -> float | None:
+        """What the kernel multiplies the masters' gradients by; None if it is given gradients or a scale of its own."""
+        known = set(self._kwargs) <= {"grad_scale", "bf16_copy", "fp16_param_groups"}  # CPU Adam's
+        return float(self._kwargs.get("grad_scale", 1)) if known else None

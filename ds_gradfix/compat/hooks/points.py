@@ -1,0 +1,222 @@
+"""The places in DeepSpeed at which a hook can stand."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
+
+from . import calls
+from .call import Call
+
+if TYPE_CHECKING:
+    from ..optimizers.adapter import OptimizerAdapter
+    from ..optimizers.bf16 import Bf16Adapter
+    from ..optimizers.half import HalfAdapter
+    from ..optimizers.plain import PlainAdapter
+    from ..optimizers.zero import ZeroAdapter
+    from ..optimizers.zero3 import Zero3Adapter
+    from ..optimizers.zero12 import Zero12Adapter
+
+CallType = TypeVar("CallType", bound=Call)
+Adapter = TypeVar("Adapter", bound="OptimizerAdapter")
+Narrower = TypeVar("Narrower", bound="OptimizerAdapter")
+
+
+class Target(NamedTuple):
+    module: str
+    path: str  # "Class.method", or the name under which the module calls a function
+    optional: bool = False  # some supported releases lack it
+
+    @property
+    def is_method(self) -> bool:
+        return "." in self.path
+
+    def exists(self) -> bool:
+        found: object = importlib.import_module(self.module)
+        for name in self.path.split("."):
+            found = getattr(found, name, None)
+        return found is not None
+
+
+class Owner(NamedTuple):
+    module: str
+    name: str
+
+    def method(self, name: str, optional: bool = False) -> Target:
+        return Target(self.module, f"{self.name}.{name}", optional)
+
+    def function(self, name: str, optional: bool = False) -> Target:
+        return Target(self.module, name, optional)
+
+
+ENGINE = Owner("deepspeed.runtime.engine", "DeepSpeedEngine")
+PIPELINE = Owner("deepspeed.runtime.pipe.engine", "PipelineEngine")
+FUSED = Owner("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer")
+UNFUSED = Owner("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer")
+BF16 = Owner("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer")
+ZERO12 = Owner("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
+ZERO3 = Owner("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
+GATE = Owner("deepspeed.moe.sharded_moe", "TopKGate")
+
+_SCALING = (FUSED, UNFUSED, ZERO12, ZERO3)
+_WRAPPERS = (*_SCALING, BF16)
+
+
+def _each(owners: tuple[Owner, ...], method: str, optional: bool = False) -> tuple[Target, ...]:
+    return tuple(owner.method(method, optional) for owner in owners)
+
+
+class Hook(NamedTuple):
+    point: HookPoint[Any, Any]
+    function: Callable[[Any, Any], object]
+    only: type[Any]  # the adapters that it is for
+
+
+Hooks = Sequence[Hook]
+
+
+class HookPoint(Generic[CallType, Adapter]):
+    """The methods at which hooks can stand, the call that they get, and the adapter that is sure to come with it.
+
+    A seam on a function, and not on a method, is open only during an optimizer step.
+    """
+
+    def __init__(self, call: type[CallType], *targets: Target, on_demand: bool = False) -> None:
+        self.call, self.targets = call, targets
+        # Even an idle wrapper shows in the iteration time. So such a seam is wrapped once a patch has a hook on it.
+        self.on_demand = on_demand
+
+    @overload
+    def on(self, function: Callable[[CallType, Adapter], object]) -> Hook: ...
+
+    @overload
+    def on(self, function: Callable[[CallType, Narrower], object], only: type[Narrower]) -> Hook: ...
+
+    def on(self, function: Callable[[CallType, Any], object], only: type[Any] = object) -> Hook:
+        """With `only`, engines of other families do not get the hook."""
+        return Hook(self, function, only)
+
+
+# Building. The runtime looks at the first four, and of these only the optimizer's __init__ can take hooks.
+ENGINE_INIT: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, *_each((ENGINE, PIPELINE), "__init__"))
+MAKE_OPTIMIZER: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("_configure_optimizer"))
+MAKE_SCHEDULER: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("_configure_lr_scheduler"))
+OPTIMIZER_INIT: HookPoint[calls.Build, OptimizerAdapter] = HookPoint(calls.Build, *_each(_WRAPPERS, "__init__"))
+INIT_STATES: HookPoint[Call, OptimizerAdapter] = HookPoint(
+    Call, *_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True)
+)
+BUILT: HookPoint[Call, OptimizerAdapter] = HookPoint(
+    Call
+)  # the runtime opens it once the engine's __init__ has returned
+RELOAD_STATES: HookPoint[Call, Zero3Adapter] = HookPoint(Call, ZERO3.method("reload_states", optional=True))
+SAVE_CHECKPOINT: HookPoint[calls.Save, OptimizerAdapter] = HookPoint(calls.Save, ENGINE.method("save_checkpoint"))
+LOAD_CHECKPOINT: HookPoint[calls.Load, OptimizerAdapter] = HookPoint(calls.Load, ENGINE.method("load_checkpoint"))
+
+# A framework's loop. The integrations open these, and no code of DeepSpeed's stands inside them.
+PREPARED: HookPoint[Call, OptimizerAdapter] = HookPoint(Call)
+MICRO_BATCH: HookPoint[Call, OptimizerAdapter] = HookPoint(Call)
+LOOP_END: HookPoint[Call, OptimizerAdapter] = HookPoint(Call)
+
+# Forward and backward.
+FORWARD: HookPoint[calls.Forward, OptimizerAdapter] = HookPoint(calls.Forward, ENGINE.method("forward"))
+ROUTE: HookPoint[calls.Route, OptimizerAdapter] = HookPoint(calls.Route, GATE.method("forward"))
+SCALE_LOSS: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("scale", optional=True))
+BACKWARD: HookPoint[calls.Backward, OptimizerAdapter] = HookPoint(calls.Backward, ENGINE.method("backward"))
+OUTPUT_GRADIENT: HookPoint[calls.OutputGradient, OptimizerAdapter] = HookPoint(
+    calls.OutputGradient, ENGINE.method("_backward_prologue_per_tensor", optional=True)
+)
+ADD_TO_FP32_SUM: HookPoint[calls.OfParameter, Bf16Adapter] = HookPoint(
+    calls.OfParameter, BF16.method("accumulate_hp_grads_and_remove_lp", optional=True), on_demand=True
+)
+BACKWARD_EPILOGUE: HookPoint[Call, OptimizerAdapter] = HookPoint(
+    Call, ENGINE.method("_backward_epilogue", optional=True)
+)
+
+# Reduction.
+REDUCE: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("allreduce_gradients"))
+ALLREDUCE: HookPoint[calls.Allreduce, OptimizerAdapter] = HookPoint(
+    calls.Allreduce, ENGINE.method("buffered_allreduce_fallback")
+)
+ALLREDUCE_EXPERTS: HookPoint[calls.AllreduceExperts, OptimizerAdapter] = HookPoint(
+    calls.AllreduceExperts, ENGINE.method("_reduce_expert_gradients")
+)
+GRADIENT_TO_REDUCE: HookPoint[calls.OfParameter, Zero12Adapter] = HookPoint(
+    calls.OfParameter, ZERO12.method("get_gradient_for_reduction"), on_demand=True
+)
+ADD_TO_BUCKET: HookPoint[calls.OfParameter, Zero12Adapter] = HookPoint(
+    calls.OfParameter, ZERO12.method("reduce_independent_p_g_buckets_and_remove_grads"), on_demand=True
+)
+REDUCE_BUCKET: HookPoint[calls.ReduceBucket, Zero12Adapter] = HookPoint(
+    calls.ReduceBucket, ZERO12.method("reduce_ipg_grads")
+)
+REDUCE_SLICES: HookPoint[calls.ReduceSlices, Zero12Adapter] = HookPoint(
+    calls.ReduceSlices,
+    ZERO12.method("allreduce_and_scatter", optional=True),
+    ZERO12.method("allreduce_no_retain"),
+    on_demand=True,
+)
+KEEP_PARTITION: HookPoint[calls.OfParameter, Zero12Adapter] = HookPoint(
+    calls.OfParameter, ZERO12.method("copy_grads_in_partition"), on_demand=True
+)
+REDUCE_EPILOGUE: HookPoint[Call, Zero12Adapter] = HookPoint(
+    Call, ZERO12.method("independent_gradient_partition_epilogue"), on_demand=True
+)
+CUT_PARTITION: HookPoint[calls.CutPartition, Zero12Adapter] = HookPoint(
+    calls.CutPartition, ZERO12.method("get_flat_partition"), on_demand=True
+)
+ZERO3_ADD_TO_BUCKET: HookPoint[calls.OfParameter, Zero3Adapter] = HookPoint(
+    calls.OfParameter, ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"), on_demand=True
+)
+PARTITION_GRADS: HookPoint[calls.Partition, Zero3Adapter] = HookPoint(calls.Partition, ZERO3.method("partition_grads"))
+SET_GRADIENT: HookPoint[calls.SetGradient, Zero3Adapter] = HookPoint(
+    calls.SetGradient, ZERO3.method("set_local_grad_for_param", True), ZERO3.method("set_fp32_grad_for_param", True)
+)
+# Where a release orthogonalises for Muon, apart from CUT_PARTITION.
+MUON_UPDATE: HookPoint[Call, OptimizerAdapter] = HookPoint(
+    Call,
+    ZERO3.method("_apply_distributed_muon_update", optional=True),
+    ZERO3.method("_apply_muon_to_accumulated_grads", optional=True),
+    *_each((ZERO12, ZERO3), "_apply_muon_updates_cpu_offload", optional=True),
+)
+
+# The step, outermost first.
+MODEL_STEP: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("_take_model_step"))
+OPTIMIZER_STEP: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, *_each(_WRAPPERS, "step"))
+OVERFLOW_SCAN: HookPoint[calls.Scan, ZeroAdapter] = HookPoint(calls.Scan, *_each((ZERO12, ZERO3), "has_overflow"))
+UPDATE_SCALE: HookPoint[calls.ScaleUpdate, OptimizerAdapter] = HookPoint(
+    calls.ScaleUpdate, *_each(_SCALING, "_update_scale")
+)
+ZERO_NORM: HookPoint[Call, ZeroAdapter] = HookPoint(
+    Call, ZERO12.method("scaled_global_norm"), ZERO3.method("_get_norm_groups")
+)
+ZERO_GROUP_NORM: HookPoint[Call, ZeroAdapter] = HookPoint(
+    Call,
+    *_each((ZERO12, ZERO3), "get_grad_norm_direct"),
+    *_each((ZERO12, ZERO3), "complete_grad_norm_calculation_for_cpu_offload"),
+)
+ZERO3_TOTAL_NORM: HookPoint[calls.CombineNorms, Zero3Adapter] = HookPoint(
+    calls.CombineNorms, ZERO3.function("get_global_norm", optional=True)
+)
+HALF_NORM: HookPoint[calls.CombineNorms, HalfAdapter] = HookPoint(
+    calls.CombineNorms, FUSED.function("get_global_norm"), UNFUSED.function("get_global_norm")
+)
+BF16_DENSE_NORM: HookPoint[Call, Bf16Adapter] = HookPoint(Call, BF16.function("get_global_norm_of_tensors"))
+BF16_MOE_NORM: HookPoint[Call, Bf16Adapter] = HookPoint(Call, BF16.function("get_norm_with_moe_layers", optional=True))
+PLAIN_CLIP: HookPoint[calls.Clip, PlainAdapter] = HookPoint(calls.Clip, ENGINE.function("clip_grad_norm_"))
+# The user's own optimizer. It is wrapped on the instance, during a step.
+INNER_STEP: HookPoint[calls.InnerStep, OptimizerAdapter] = HookPoint(calls.InnerStep)
+ZERO_GRAD: HookPoint[calls.ZeroGrad, OptimizerAdapter] = HookPoint(
+    calls.ZeroGrad, *_each((ENGINE, ZERO12, ZERO3), "zero_grad")
+)
+# torch's own, for the engine's model and the user's optimizer. Every other object passes through.
+TORCH_ZERO_GRAD: HookPoint[Call, OptimizerAdapter] = HookPoint(
+    Call,
+    Target("torch.nn.modules.module", "Module.zero_grad"),
+    Target("torch.optim.optimizer", "Optimizer.zero_grad"),
+    on_demand=True,
+)
+
+HOOK_POINTS: dict[str, HookPoint[Any, Any]] = {
+    name: point for name, point in globals().items() if isinstance(point, HookPoint)
+}

@@ -1,0 +1,69 @@
+"""The settings of the optimizers whose step can be predicted: torch's SGD and Adam, FusedAdam and CPU Adam."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Union
+
+from ...utils.introspection import has_step_hooks, stepping_class
+from ...utils.lazy import torch
+from .adapter import OptimizerAdapter
+
+
+@dataclass(frozen=True)
+class Sgd:
+    rate: float
+    weight_decay: float
+    maximize: bool
+    momentum: float
+    dampening: float
+    nesterov: bool
+
+
+@dataclass(frozen=True)
+class Adam:
+    rate: float
+    weight_decay: float
+    maximize: bool
+    betas: tuple[float, ...]
+    eps: float
+    decoupled: bool
+    amsgrad: bool = False
+    corrects_bias: bool = True
+
+
+Hyperparameters = Union[Sgd, Adam]
+
+
+def hyperparameters_of(inner: Any, group: dict[str, Any]) -> Hyperparameters | None:
+    name = stepping_class(inner)
+    if name not in ("torch.SGD", "torch.Adam", "torch.AdamW", "deepspeed.FusedAdam", "deepspeed.DeepSpeedCPUAdam"):
+        return None
+    rate, decay, maximize = float(group["lr"]), float(group["weight_decay"]), bool(group.get("maximize"))
+    if name == "torch.SGD":
+        return Sgd(rate, decay, maximize, group["momentum"], group["dampening"], group["nesterov"])
+    betas, eps = tuple(map(float, group["betas"])), float(group["eps"])
+    if name.startswith("deepspeed"):
+        return Adam(rate, decay, False, betas, eps, bool(inner.adam_w_mode), corrects_bias=group["bias_correction"])
+    decoupled = group.get("decoupled_weight_decay", False) or name == "torch.AdamW"
+    return Adam(rate, decay, maximize, betas, eps, decoupled, group["amsgrad"])
+
+
+def is_predictable(inner: Any, master: Any) -> bool:
+    """Not where a hook of the script's or a GradScaler has a hand in the step, or where it rounds coarsely."""
+    return master.dtype == torch.float32 and not has_step_hooks(inner) and getattr(inner, "grad_scale", None) is None
+
+
+def steps_counted(inner: Any, group: dict[str, Any], master: Any) -> int:
+    if stepping_class(inner) != "deepspeed.FusedAdam":
+        return int((inner.state.get(master) or {}).get("step", 0))
+    last = next(each for each in reversed(group["params"]) if each.grad is not None)  # it counts on that alone
+    return int((inner.state.get(last) or group).get("step", 0))
+
+
+def was_stepped_by_build(adapter: OptimizerAdapter) -> bool:
+    """As far as the count of steps shows it."""
+    inner = adapter.inner
+    if adapter.had_state_before_build or all(hyperparameters_of(inner, group) is None for group in inner.param_groups):
+        return False
+    return any(int(state.get("step", 0)) for state in inner.state.values())

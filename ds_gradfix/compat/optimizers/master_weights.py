@@ -1,0 +1,46 @@
+"""Carries the model's weights over to the master weights, where something other than a step has changed them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from ...utils.rounding import is_close, side_by_side, slack_of, unrounded
+from .adapter import MasterSlice, OptimizerAdapter
+
+
+def follow_weights(adapter: OptimizerAdapter, edited: Collection[Any] | None = None) -> bool:
+    """Only elements that differ from their rounded master, which keeps the others' low bits. Returns whether any did.
+
+    With `edited`, only in these parameters, and not where the difference is what adding something and taking it off
+    again leaves, as in SAM. No collective is needed, since each rank updates from its own copy of the weights.
+    """
+    changed = False
+    for piece in adapter.master_slices:
+        if piece.master is piece.param or not piece.length or adapter.is_on_disk(piece):
+            continue
+        if edited is None or piece.param in edited:
+            changed |= _follow(adapter, piece, is_edit=edited is not None)
+    return changed
+
+
+def _follow(adapter: OptimizerAdapter, piece: MasterSlice, is_edit: bool) -> bool:
+    own = adapter.weight_of(piece)
+    weight = adapter.edited_weight(piece) if is_edit else own
+    if weight is None:
+        return False
+    dtype, slack = (adapter.gathered_dtype(piece.param), slack_of(weight)) if is_edit else (weight.dtype, 0.0)
+    # A gather rounds the rank's own part, and GatheredParameters can write that rounding back to it.
+    sources = [] if own is None or dtype == weight.dtype else [own]
+
+    def pairs() -> Iterator[tuple[Any, Any]]:
+        for ours, theirs, *parts in side_by_side(piece.of(piece.master), weight, *sources):
+            for source in (*parts, ours):
+                theirs = unrounded(theirs, source, dtype)
+            yield ours, theirs
+
+    if all(is_close(theirs, ours, slack).all() for ours, theirs in pairs()):
+        return False
+    for ours, theirs in pairs():
+        ours.copy_(ours.where(ours.to(theirs.dtype) == theirs, theirs.to(ours.dtype)))
+    return True

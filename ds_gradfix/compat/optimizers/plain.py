@@ -1,0 +1,220 @@
+"""fp32 without ZeRO: the engine clips, and steps the user's optimizer itself."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from ...run_info import Family
+from ...step import Gradient, Phase
+from ...utils.introspection import is_scripts_own
+from ...utils.lazy import torch
+from ...versions import is_tested
+from .. import parallel
+from ..engine import Engine
+from ..hooks import points
+from ..hooks.call import Call
+from ..hooks.calls import Clip, InnerStep
+from ..hooks.points import ENGINE, Hooks
+from .adapter import MasterSlice, OptimizerAdapter
+
+
+class PlainAdapter(OptimizerAdapter):
+    family = Family.PLAIN
+    step_point = points.MODEL_STEP
+
+    def __init__(self, engine: Engine, wrapper: Any) -> None:
+        super().__init__(engine, wrapper)
+        self._ids_at_build = set(map(id, engine.model.parameters()))
+        self._looks_again = self._clipping_was_bypassed = False
+
+    def take_over(self, optimizer: Any) -> None:
+        """For an optimizer that the script has put in the place of the first."""
+        self.clear_verdict()
+        self.wrapper = optimizer
+        vars(self).pop("kind", None)
+        self._note_given_optimizer()
+
+    @property
+    def inner(self) -> Any:
+        return self.wrapper
+
+    @property
+    def clip_limit(self) -> float:
+        return self.engine.configured_clip_limit
+
+    def set_clip_limit(self, limit: float) -> None:
+        self.engine.raw._config.gradient_clipping = limit
+
+    @property
+    def grad_scaler(self) -> Any:
+        return vars(self.engine.raw).get("torch_autocast_z0_gradscaler")
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self.grad_scaler.get_scale()) if self.grad_scaler else 1.0
+
+    @property
+    def lowest_loss_scale(self) -> float | None:
+        return 1.0 if self.grad_scaler else None
+
+    @property
+    def clipping_gives_norm(self) -> bool:
+        """Whether the engine's clipping will run, and find a norm that can be trusted."""
+        raw = self.engine.raw
+        return self._engine_clips and raw.mpu is None and not raw.has_moe_layers and _is_tested()
+
+    @property
+    def has_own_clipping(self) -> bool:
+        functions = (self.engine.raw.clip_fp32_gradients, sys.modules[ENGINE.module].clip_grad_norm_)
+        return self._clipping_was_bypassed or any(map(is_scripts_own, functions))
+
+    @property
+    def _engine_clips(self) -> bool:
+        """All ranks then meet in its collective, even with the reduction off."""
+        return self.clip_limit > 0 and not self.has_own_clipping
+
+    def _norm_of(self, gradients: list[Gradient]) -> float:
+        norm_of = parallel.global_norm if self.ranks_are_together or self._engine_clips else parallel.norm_of_replica
+        return norm_of(self.engine, gradients)
+
+    def _is_final_only_in_optimizer(self) -> bool:
+        """Without the engine's clipping, a bad value stays where it is, and the script may yet take it out."""
+        inner = self.inner
+        is_hooked = getattr(getattr(type(inner), "step", None), "hooked", False)
+        takes_hooks = is_hooked and "_optimizer_step_pre_hooks" in vars(inner)
+        return self.has_rules and takes_hooks and not (self._engine_clips or self.grad_scaler)
+
+    def optimized_parameters(self) -> list[Any]:
+        return self.masters()
+
+    def group_given_by_script(self, param: Any, group_count: int) -> int | None:
+        """Nothing rearranges these groups but the script itself."""
+        groups = self.inner.param_groups if len(self.inner.param_groups) == group_count else []
+        return next((index for index, group in enumerate(groups) if id(param) in map(id, group["params"])), None)
+
+    def received_gradients(self) -> list[Gradient]:
+        return self._final_gradients()
+
+    def clip_by_whole_norm(self) -> float:
+        """Stands in for the engine's clipping, which runs after any loss scale has been taken off."""
+        step = self.step
+        if step.scaled_norm is None:
+            self.reach_verdict(parallel.global_norm(self.engine, step.gradients()) * step.loss_scale)
+        norm = step.norms()[0] or 0.0
+        if (factor := step.clip_factor(norm)) < 1:
+            with torch.no_grad():  # not detach(), through which a sparse gradient does not change
+                for gradient in step.gradients():
+                    gradient.values.mul_(factor)
+        return norm
+
+    def reach_verdict(self, scaled_norm: float) -> None:
+        self.step.take_norm(scaled_norm)
+        self.decide()
+
+    def inner_hooks(self) -> Hooks:
+        measure = points.MODEL_STEP.on(_measure_unless_clipping_will, only=PlainAdapter)
+        return [*super().inner_hooks(), measure, points.PLAIN_CLIP.on(_take_norm_from_clipping)]
+
+    def outer_hooks(self) -> Hooks:
+        return [points.INNER_STEP.on(_look_again, only=PlainAdapter), *super().outer_hooks()]
+
+    @property
+    def verdict_is_pending(self) -> bool:
+        return self._looks_again
+
+    def _final_gradients(self) -> list[Gradient]:
+        return [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
+
+    def parameter_groups(self) -> list[list[Any]]:
+        """The engine clips all of the model, whatever the optimizer holds. One rank alone may add a frozen copy."""
+        known = self._ids_at_build
+        return [[param for param in self.engine.model.parameters() if param.requires_grad or id(param) in known]]
+
+    def _slice_masters(self) -> Iterator[MasterSlice]:
+        for index, group in enumerate(self.inner.param_groups):
+            for param in group["params"]:
+                yield MasterSlice(param, index, param, 0, param.numel(), 0)
+
+
+class _Skipped(Exception):
+    """Leaves the optimizer's step before it has changed anything."""
+
+
+def _is_tested() -> bool:
+    """Only there is the engine's clipping known to take the stand-in of _with_alarm."""
+    return is_tested(sys.modules["deepspeed"].__version__)
+
+
+def _measure_unless_clipping_will(step: Call, adapter: PlainAdapter) -> object:
+    adapter._looks_again = False
+    if not adapter.clipping_gives_norm:
+        norm = adapter._norm_of(adapter.step.gradients())
+        adapter._looks_again = math.isinf(norm) and adapter._is_final_only_in_optimizer()
+        if not adapter._looks_again:
+            adapter.reach_verdict(norm)
+    return step.proceed()
+
+
+def _look_again(inner_step: InnerStep, adapter: PlainAdapter) -> object:
+    """After the script's own hooks and wrappers, and only at the gradients that are about to be applied."""
+    if adapter.step.phase is Phase.GRADIENTS_FINAL and not adapter._looks_again:  # The engine's clipping has not run.
+        adapter._clipping_was_bypassed = True
+        adapter.reach_verdict(adapter._norm_of(adapter.step.gradients()))
+    if not adapter._looks_again:
+        return inner_step.proceed()
+
+    def judge(*call: object) -> None:
+        if adapter._looks_again:
+            adapter._looks_again = False
+            norm = adapter._norm_of([Gradient(each, each.grad) for each in adapter.masters() if each.grad is not None])
+            adapter.step.was_cleaned = math.isfinite(norm)
+            adapter.reach_verdict(norm)
+        if adapter.step.skipped:
+            raise _Skipped
+
+    try:
+        with adapter.inner.register_step_pre_hook(judge):
+            result = inner_step.proceed()
+    except _Skipped:
+        return None
+    if adapter._looks_again:  # A wrapper of the script's has made an update of its own, or none.
+        adapter._looks_again = False
+        adapter.step.advance(Phase.VERDICT)
+    return result
+
+
+def _take_norm_from_clipping(clip: Clip, adapter: PlainAdapter) -> object:
+    step = adapter.step
+    if step.scaled_norm is None and adapter.has_own_clipping:
+        return clip.proceed()
+    if step.scaled_norm is None:
+        clip.params = _with_alarm(list(clip.params), lambda: adapter.reach_verdict(math.inf))
+    norm = clip.proceed()
+    if step.scaled_norm is None:
+        adapter.reach_verdict(parallel.combine_norms([float(norm)]) * step.loss_scale)
+    return norm
+
+
+def _with_alarm(params: list[Any], alarm: Callable[[], object]) -> list[Any]:
+    """Clipping multiplies every gradient by a NaN factor, after which none can be told from the one at fault.
+
+    The first parameter's stand-in sees the factor before any gradient does. That spares a pass of our own.
+    """
+    first = next((index for index, param in enumerate(params) if param.grad is not None), None)
+    if first is None or params[first].grad.is_sparse:
+        return params
+    # Each .data is a tensor object of our own. With only one, a cycle would keep the gradient alive.
+    gradient, target = params[first].grad.data, params[first].grad.data
+
+    def multiply(factor: Any) -> Any:
+        if not factor > 0:
+            alarm()
+        return target.mul_(factor)
+
+    gradient.mul_ = multiply
+    stand_in = SimpleNamespace(grad=SimpleNamespace(data=gradient), device=params[first].device)
+    return [*params[:first], stand_in, *params[first + 1 :]]

@@ -1,0 +1,128 @@
+"""Takes a few numbers of each parameter's gradient, weight and update from this rank's parts, and joins the ranks'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..compat import parallel
+from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter
+from ..step import Gradient
+from ..utils.lazy import torch
+from ..utils.tensors import chunks
+from .layout import Exchange, Layout, joined
+from .sketch import WIDTH, Readings, can_read, fingerprint
+
+KINDS = ("gradient", "weight", "update")
+_KEPT_ON_DEVICE = 2**27  # elements; the copy of a larger master waits in host memory
+_CACHED = 2**18
+
+Rows = dict[str, dict[str, list[float]]]  # by name and kind
+
+
+class Measure(NamedTuple):
+    """Its last number is the sum of squares, and any others are linear."""
+
+    width: int
+    of: Callable[[Any, int], Any]  # a tensor, and its start in the parameter
+
+
+def _squares(tensor: Any, start: int) -> Any:
+    flat = (part.reshape(-1) for part in chunks(tensor.detach()))
+    parts = (piece.float() for part in flat for piece in (part.split(_CACHED) if part.is_cpu else [part]))
+    return torch.stack([part.dot(part) for part in parts]).sum().view(1)
+
+
+SQUARES, FINGERPRINTS = Measure(1, _squares), Measure(WIDTH + 1, fingerprint)
+
+
+class ParameterStats:
+    """Of one step. Nothing is read from the device before `tables`."""
+
+    def __init__(self, measure: Measure) -> None:
+        self.measure = measure
+        self._taken: dict[str, list[tuple[Readings, float]]] = {kind: [] for kind in KINDS}
+        self._before: list[tuple[MasterSlice, Any]] = []
+
+    def take(self, kind: str, parts: Iterable[Gradient], factor: float = 1.0) -> None:
+        readable = (part for part in parts if can_read(part.values) and part.values.numel())
+        self._taken[kind].append((Readings((key, self.measure.of(it, start)) for key, it, start in readable), factor))
+
+    def take_weights(self, pieces: Iterable[MasterSlice]) -> None:
+        self.take("weight", (Gradient(piece.param, piece.of(piece.master), piece.param_start) for piece in pieces))
+
+    def before_update(self, pieces: Iterable[MasterSlice]) -> None:
+        for piece in (each for each in pieces if can_read(each.master) and each.master.grad is not None):
+            part = piece.of(piece.master)
+            device = part.device if piece.master.numel() <= _KEPT_ON_DEVICE else "cpu"
+            self._before.append((piece, part.to(device, copy=True)))
+
+    def after_update(self) -> None:
+        def changes() -> Iterator[Gradient]:
+            while self._before:
+                piece, before = self._before.pop()
+                after = piece.of(piece.master)
+                yield Gradient(piece.param, before.to(after.device).sub_(after), piece.param_start)
+
+        self.take("update", changes(), factor=-1.0)
+
+    def readings(self, kind: str) -> Iterator[tuple[list[Any], Any]]:
+        """Parameters and their rows, on the host."""
+        for readings, factor in self._taken[kind]:
+            factors = torch.tensor([*[factor] * (self.measure.width - 1), factor**2], dtype=torch.float64, device="cpu")
+            yield from ((params, rows * factors) for params, rows in readings.read())
+
+
+def stepped_slices(adapter: OptimizerAdapter) -> list[MasterSlice]:
+    """At the inner step."""
+    stepping = adapter.learning_rates()
+    return [piece for piece in adapter.master_slices if piece.master in stepping and piece.length]
+
+
+def join(
+    exchange: Exchange,
+    adapter: OptimizerAdapter,
+    names: Mapping[Any, str],
+    stats: ParameterStats,
+    sharded_gradients: bool,
+) -> Rows:
+    """The same on every rank. A part of a tensor-parallel weight, or an expert, has its place after an "@"."""
+    engine, optimized = adapter.engine, set(adapter.optimized_parameters())
+    layout = Layout(engine, {param: name for param, name in names.items() if param in optimized})
+    layout.check_alike(exchange)
+    tables = []
+    for kind in KINDS:
+        table = layout.zeros(stats.measure.width)
+        for params, rows in stats.readings(kind):
+            layout.add(table, params, rows)
+        is_sharded = sharded_gradients if kind == "gradient" else adapter.partitioned
+        tables.append(table if is_sharded else table / layout.copies().unsqueeze(1))
+    by_kind = [table.tolist() for table in joined(exchange, *tables)]
+    own = {
+        _label(adapter, param, name, slot): dict(zip(KINDS, rows))
+        for param, name, slot, *rows in zip(layout.params, layout.names, layout.slots, *by_kind)
+        if parallel.counts_here(engine, param)
+    }
+    is_split = len(parallel.spanning_groups(engine)) > adapter.has_replicas
+    stages = exchange(parallel.gather_over_model, own) if is_split else [own]
+    return {label: row for stage in stages for label, row in stage.items()}
+
+
+def plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # torch.compile wraps a module under that name
+
+
+def _label(adapter: OptimizerAdapter, param: Any, name: str, slot: tuple[int, int]) -> str:
+    engine = adapter.engine
+    size = parallel.tensor_parallel_size(engine) if parallel.counts_in_norm(param, tensor_rank=1) else 1
+    places = {"tensor": (parallel.tensor_parallel_rank(engine), size), "expert": slot}
+    return plain_name(name) + "".join(f"@{kind}{rank}/{size}" for kind, (rank, size) in places.items() if size > 1)
+
+
+def norms_by_name(rows: Rows, kind: str) -> dict[str, float]:
+    """The parts that share a name are added up."""
+    squares: dict[str, float] = {}
+    for label, row in rows.items():
+        name = label.partition("@")[0]
+        squares[name] = squares.get(name, 0.0) + row[kind][-1]
+    return {name: square**0.5 for name, square in squares.items()}

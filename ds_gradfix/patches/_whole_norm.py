@@ -1,0 +1,30 @@
+"""The repair that several patches share: without ZeRO, clip by a norm that is taken over the whole model."""
+
+from __future__ import annotations
+
+from ..compat.hooks import points
+from ..compat.hooks.calls import Clip, CombineNorms
+from ..compat.hooks.points import Hooks
+from ..compat.optimizers.half import HalfAdapter
+from ..compat.optimizers.plain import PlainAdapter
+from ..utils.lazy import accelerator, torch
+
+# In fp32, the one release left out cannot clip at all, so all of its runs get this repair anyway.
+RELEASES_THAT_CLIP = (">=0.12.3,!=0.13.2",)
+
+
+def clip_by_whole_norm(clip: Clip, adapter: PlainAdapter) -> object:
+    if adapter.has_own_clipping:
+        return clip.proceed()
+    norm = adapter.clip_by_whole_norm()
+    clip.acted(adapter.step.clip_factor(norm) < 1)
+    return torch.full((), norm, device=accelerator().current_device_name())  # Newer releases report this tensor.
+
+
+def supply_whole_norm(combine: CombineNorms, adapter: HalfAdapter) -> object:
+    combine.norms = [norm := adapter.whole_norm()]
+    combine.acted(adapter.step.clip_factor(abs(norm) / adapter.step.loss_scale) < 1)
+    return combine.proceed()
+
+
+HOOKS: Hooks = [points.PLAIN_CLIP.on(clip_by_whole_norm), points.HALF_NORM.on(supply_whole_norm)]

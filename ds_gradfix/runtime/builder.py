@@ -1,0 +1,255 @@
+"""Follows an engine through its life: when it is built, when its facts change, and when the plugin is taken off."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from types import MethodType
+from typing import Any
+
+from .. import messages
+from ..compat import engines, features, parallel
+from ..compat.engine import Engine
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.calls import EngineBuild
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.plain import PlainAdapter
+from ..plan import PatchState, uniform_plan
+from ..settings import Settings
+from ..utils import rendezvous
+from ..utils.lazy import compile_check
+from ..version import __version__
+from . import announcing, chains
+from .dispatch import Function, reach
+from .handshake import Handshake
+from .installer import Installer
+from .replacements import Replacements
+from .state import KEY, EngineState, state_of
+
+_engine_being_built: ContextVar[Any] = ContextVar("ds_gradfix_building", default=None)
+
+
+class Builder:
+    def __init__(self, replacements: Replacements, settings: Callable[[], Settings]) -> None:
+        """`settings` gives those for the next engine, or raises if none may be built."""
+        self._replacements, self._settings = replacements, settings
+        self._warned_of_stock_engine = False
+        self._states: weakref.WeakSet[EngineState] = weakref.WeakSet()
+        self.latest: Callable[[], Any] = lambda: None
+        self.installer = Installer(
+            replacements,
+            {
+                points.ENGINE_INIT: self._around_engine_init,
+                points.MAKE_OPTIMIZER: self._around_late_optimizer,
+                points.MAKE_SCHEDULER: self._before_scheduler,
+                points.OPTIMIZER_INIT: self._around_optimizer_init,
+                points.FORWARD: self._around_forward,
+                **dict.fromkeys(
+                    (points.BACKWARD, points.SAVE_CHECKPOINT, points.LOAD_CHECKPOINT), self._following_facts
+                ),
+                points.MODEL_STEP: self._around_model_step,
+            },
+        )
+
+    def release_engines(self) -> None:
+        for state in self._states:
+            for callback in state.callbacks:
+                callback.detach()
+            if state.adapter is not None:
+                state.adapter.clear_verdict()
+
+    def _around_engine_init(self, original: Function, dispatch: Function) -> Function:
+        @functools.wraps(original)
+        def __init__(raw: Any, *args: Any, **kwargs: Any) -> None:
+            if not self._replacements.live or _engine_being_built.get() is raw:  # a subclass calls its base
+                return original(raw, *args, **kwargs)
+            state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements)
+            engine, build = Engine(raw), EngineBuild((), None, MethodType(original, raw), args, kwargs)
+            engine.features.update(features.of_arguments(build))
+            rendezvous.abandon_round_of_earlier_job()
+            with ExitStack() as stack:
+                stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
+                for around in filter(None, (patch.around_build for patch in chains.patches_for_any_run(state))):
+                    stack.enter_context(around(build))
+                original(raw, *args, **kwargs)
+            self._finish(engine, state)
+
+        return __init__
+
+    def _around_late_optimizer(self, original: Function, dispatch: Function) -> Function:
+        """Some scripts build the engine without an optimizer, and have DeepSpeed configure one afterwards."""
+
+        @functools.wraps(original)
+        def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+            state = state_of(raw)
+            if state is None or _engine_being_built.get() is raw:
+                return original(raw, *args, **kwargs)
+            (engine := Engine(raw)).note_assigned_optimizer(None)
+            if isinstance(state.adapter, PlainAdapter):
+                return original(raw, *args, **kwargs)  # The next call finds the new one.
+            state, token = self._start_anew(engine, state), _engine_being_built.set(raw)
+            try:
+                result = original(raw, *args, **kwargs)
+            finally:
+                _engine_being_built.reset(token)
+            self._finish(engine, state)
+            return result
+
+        return method
+
+    def _start_anew(self, engine: Engine, state: EngineState) -> EngineState:
+        for callback in state.callbacks:
+            callback.detach()
+        fresh = vars(engine.raw)[KEY] = EngineState(state.settings, self._replacements)
+        return fresh
+
+    def _follow_assignment(self, engine: Engine, state: EngineState) -> None:
+        """The script has put another optimizer into the engine."""
+        state.optimizer = optimizer = engine.optimizer
+        is_wrapper, adapter = engines.is_deepspeeds_wrapper(optimizer), state.adapter
+        if not hasattr(optimizer, "param_groups") or (adapter is not None and optimizer is adapter.wrapper):
+            return
+        if not (is_wrapper or adapter is None or isinstance(adapter, PlainAdapter)):
+            return  # It may only pass each call on to DeepSpeed's wrapper. The next step shows that.
+        engine.note_assigned_optimizer(engines.user_optimizer_in(optimizer))
+        if isinstance(adapter, PlainAdapter) and not is_wrapper:
+            # One rank may do this alone, so the watchers go on with their counts.
+            adapter.take_over(optimizer)
+            self._plan_again(state)
+        else:
+            self._finish(engine, self._start_anew(engine, state))
+
+    def _before_scheduler(self, original: Function, dispatch: Function) -> Function:
+        @functools.wraps(original)
+        def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if state_of(raw) is not None:
+                Engine(raw).initial_lrs()
+            return original(raw, *args, **kwargs)
+
+        return method
+
+    def _around_optimizer_init(self, original: Function, dispatch: Function) -> Function:
+        """Plans as soon as the family is known, because some patches act while the wrapper is built."""
+
+        @functools.wraps(original)
+        def __init__(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+            raw = _engine_being_built.get()
+            state = state_of(raw)
+            if state is not None and state.adapter is None and (engine := Engine(raw)).user_optimizer is not None:
+                adapter = engines.adapter_for(engine, wrapper)
+                if adapter is not None:
+                    vars(wrapper)[KEY] = state
+                    chains.make_plan(state, adapter)
+            dispatch(wrapper, *args, **kwargs)
+
+        return __init__
+
+    def _finish(self, engine: Engine, state: EngineState) -> None:
+        state.optimizer = engine.optimizer
+        if engine.user_optimizer is None:
+            return
+        engine.note_launch_config()
+        features.note_built(engine)
+        identity = {"ds_gradfix": __version__, "deepspeed": engines.running_release()}
+        journal = {"journal": bool(state.settings.journal)}  # a script may name the folder after each rank's clock
+        handshake = Handshake(engine, {**identity, **dataclasses.asdict(state.settings), **journal})
+        if not handshake.at_build():
+            state.handshake_hooks = [points.MODEL_STEP.on(handshake.before_step)]
+        if engine.is_pipeline:
+            state.handshake_hooks = [*state.handshake_hooks, points.MODEL_STEP.on(self._share_facts_of_stages)]
+        self._states.add(state)
+        self.latest = weakref.ref(engine.raw)
+        adapter = state.adapter or engines.adapter_for(engine)
+        if adapter is not None:
+            if engines.has_wrapper(engine):
+                vars(engine.optimizer)[KEY] = state
+            chains.make_plan(state, adapter)  # a wrapper's is made again, as the traits are known only now
+        if state.adapter is None:
+            what = engines.name_of_wrapper(engine)
+            state.decisions = uniform_plan(PatchState.UNSUPPORTED, f"{what} is not covered")
+            text = f"{what} is not covered, so this engine runs stock DeepSpeed. Use plain ZeRO to get the repairs."
+            return messages.warn_or_raise(text, state.settings.strict)
+        state.adapter.engine.count_as_training()
+        announcing.announce(state)
+        reach(points.BUILT, state)
+        chains.start_training(state)
+        self.installer.wrap(state.chains)
+
+    def _share_facts_of_stages(self, step: Call, adapter: OptimizerAdapter) -> object:
+        """Each stage sees only its own layers, and all must plan alike. The first step is behind the roll call."""
+        engine, state = adapter.engine, state_of(adapter.engine.raw)
+        assert state is not None
+        for facts in parallel.gather_over_model(engine, (engine.has_experts, engine.features)):
+            engine.learn_of_other_stages(*facts)
+        state.handshake_hooks = ()
+        self._plan_again(state)
+        return step.proceed()
+
+    def _follow(self, raw: Any) -> EngineState | None:
+        state = state_of(raw)
+        if state is not None and vars(raw).get("optimizer") is not state.optimizer:
+            self._follow_assignment(Engine(raw), state)
+            state = state_of(raw)
+        if state and state.adapter and state.adapter.history.last is None and state.adapter.engine.steps_past_us:
+            announcing.warn_of_bypass(
+                state, "The script has replaced the engine's _take_model_step", "Call the original from it."
+            )
+        self.follow_facts(state)
+        return state
+
+    def follow_facts(self, state: EngineState | None) -> None:
+        if state and state.run and state.adapter and not state.adapter.engine.still_fits(state.run):
+            self._plan_again(state)
+
+    def _plan_again(self, state: EngineState) -> None:
+        assert state.adapter is not None
+        earlier = state.decisions
+        chains.make_plan(state, state.adapter)
+        self.installer.wrap(state.chains)
+        announcing.warn_of_unrepaired(state, earlier)
+
+    def _following_facts(self, original: Function, dispatch: Function) -> Function:
+        @functools.wraps(original)
+        def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._follow(raw)
+            return dispatch(raw, *args, **kwargs)
+
+        return method
+
+    def _around_forward(self, original: Function, dispatch: Function) -> Function:
+        """A script may compile the whole engine, and the compiler must then see stock's forward alone."""
+        is_compiling = compile_check()
+
+        @functools.wraps(original)
+        def forward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(raw, *args, **kwargs)
+            self._follow(raw)
+            return dispatch(raw, *args, **kwargs)
+
+        return forward
+
+    def _around_model_step(self, original: Function, dispatch: Function) -> Function:
+        @functools.wraps(original)
+        def step(raw: Any, *args: Any, **kwargs: Any) -> Any:
+            state = self._follow(raw)
+            if state is None and self._replacements.live and not self._warned_of_stock_engine:
+                self._warned_of_stock_engine = True
+                messages.warn(
+                    "This engine was built before ds_gradfix.apply(), so it stays stock. "
+                    "Move apply() ahead of deepspeed.initialize(), or set DS_GRADFIX=1."
+                )
+            if state is None or state.adapter is None or state.optimizer is state.adapter.wrapper:
+                return dispatch(raw, *args, **kwargs)
+            last, result = state.adapter.history.last, dispatch(raw, *args, **kwargs)
+            if state.adapter.history.last is last:
+                what = f"The script has replaced DeepSpeed's optimizer with a {type(state.optimizer).__name__}"
+                announcing.warn_of_bypass(state, what, "Pass that optimizer to deepspeed.initialize() instead.")
+            return result
+
+        return step

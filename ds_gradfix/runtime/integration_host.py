@@ -1,0 +1,54 @@
+"""Serves the integrations: whether each is on, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..compat.hooks.points import HookPoint
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..integrations import Integration
+from ..plan import repairs_nothing, roles_disabled
+from ..settings import Settings
+from .dispatch import reach
+from .replacements import Replacements
+from .state import EngineState, adapter_of, state_of
+
+
+def why_disabled(integration: Integration, settings: Settings) -> str | None:
+    if integration.name in settings.disable:
+        return "listed in disable"
+    if integration.repairs and repairs_nothing(settings):
+        return f"it changes training, and {'observe is on' if settings.observe else 'every patch is disabled'}"
+    disabled = roles_disabled(settings)
+    return next(
+        (f"needs {disabled[role]}, which is disabled" for role in integration.requires if role in disabled), None
+    )
+
+
+@dataclass
+class IntegrationHost:
+    integration: Integration
+    replacements: Replacements
+    latest_settings: Callable[[], Settings]  # a later apply() may change them
+    follow_facts: Callable[[EngineState], None]
+
+    @property
+    def on(self) -> bool:
+        return self.replacements.live and why_disabled(self.integration, self.settings()) is None
+
+    def settings(self) -> Settings:
+        return self.latest_settings()
+
+    def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
+        self.replacements.wrap(module, path, make)
+
+    def adapter_of(self, engine: Any) -> OptimizerAdapter | None:
+        return adapter_of(engine)
+
+    def reach(self, point: HookPoint[Any, Any], engine: Any) -> None:
+        state = state_of(engine)
+        if state is not None and state.adapter is not None and state.adapter.engine.raw is engine:
+            reach(point, state)
+            self.follow_facts(state)

@@ -1,0 +1,15 @@
+"""torch's types for annotations. At run time they are all `Any`, so this module does not import torch."""
+
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Dtype", "Module", "Node", "Optimizer", "ProcessGroup", "Tensor"]
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch import dtype as Dtype
+    from torch.autograd.graph import Node
+    from torch.distributed import ProcessGroup
+    from torch.nn import Module
+    from torch.optim import Optimizer
+else:
+    Dtype = Module = Node = Optimizer = ProcessGroup = Tensor = Any

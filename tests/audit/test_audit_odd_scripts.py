@@ -1,0 +1,141 @@
+"""Scripts on which the audit must neither harm nor claim too much."""
+
+import gc
+import os
+import weakref
+
+import pytest
+from helpers import on_ranks
+
+import ds_gradfix
+from ds_gradfix.audit.capture import window
+from ds_gradfix.utils.lazy import torch
+from ds_gradfix.verify.harness.plugin import captured_messages
+
+pytestmark = pytest.mark.any_release
+
+
+def start(model=None, optimizer=None, stage=0, **config):
+    import deepspeed
+
+    ds_gradfix.apply()
+    torch.manual_seed(0)
+    model = model or torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8))
+    zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+    config |= {"train_micro_batch_size_per_gpu": 2, "zero_optimization": zero, "zero_allow_untested_optimizer": True}
+    optimizer = (optimizer or torch.optim.AdamW)(list(model.parameters()), 1e-3)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def backward(engine, inputs=None):
+    engine.backward(engine(torch.randn(2, 8) if inputs is None else inputs).square().mean())
+
+
+def step(engine, inputs=None):
+    backward(engine, inputs)
+    engine.step()
+
+
+def is_first():
+    return os.environ["RANK"] == "0"
+
+
+def test_a_buffer_that_only_one_rank_has(tmp_path):
+    def work():
+        engine = start(stage=2)
+        step(engine)
+        if is_first():  # as a profiler leaves it
+            engine.module.register_buffer("total_ops", torch.ones(1))
+        with captured_messages() as warnings:
+            engine.save_checkpoint(str(tmp_path))
+            engine.load_checkpoint(str(tmp_path), load_module_strict=False)
+        return ds_gradfix.last_audit(engine).passed, warnings
+
+    assert on_ranks(work) == (("resume",), [])
+
+
+def test_a_parameter_that_only_one_rank_has_lost_costs_a_warning(tmp_path):
+    def work():
+        engine = start()
+        if is_first():
+            del next(engine.module.children()).bias
+        with captured_messages() as warnings:
+            engine.save_checkpoint(str(tmp_path))
+        return warnings
+
+    (warning,) = on_ranks(work)
+    assert "some replicas have 4 parameters, and others 3" in warning and (tmp_path / "latest").exists()
+
+
+def test_an_optimizer_whose_order_differs_between_ranks():
+    def work():
+        engine = start(optimizer=lambda params, rate: torch.optim.AdamW(params[:: 1 if is_first() else -1], rate))
+        step(engine)
+        return ds_gradfix.last_audit(engine)
+
+    record = on_ranks(work)
+    assert record.findings == [] and {"gradient", "update", "replicas"} <= set(record.passed)
+
+
+def test_inputs_that_need_a_gradient_are_let_go():
+    def work():
+        engine, inputs = start(gradient_accumulation_steps=8), []
+        for _ in range(7):
+            inputs.append(weakref.ref(leaf := torch.randn(2, 8, requires_grad=True)))
+            step(engine, leaf)
+        gc.collect()
+        return [each() is not None for each in inputs[:-1]]
+
+    assert on_ranks(work) == [False] * 6
+
+
+def test_an_engine_that_is_left_behind_takes_its_hooks_off():
+    def work():
+        model = start().module
+        for _ in range(window._MOST_BARE_BACKWARDS + 1):
+            model(torch.randn(2, 8)).sum().backward()
+        return [len(param._backward_hooks or ()) for param in model.parameters()]
+
+    assert on_ranks(work) == [0] * 4
+
+
+def test_a_script_that_steps_the_wrapper_itself_is_left_alone():
+    def work():
+        from ds_gradfix.audit.capture import edits
+
+        engine = start(stage=2)
+        backward(engine)
+        engine.optimizer.step()
+        with pytest.MonkeyPatch.context() as patch, captured_messages() as warnings:
+            patch.setattr(edits, "checksum", warnings.append)
+            backward(engine)
+            engine.optimizer.step()
+        return warnings
+
+    assert on_ranks(work) == []
+
+
+def test_optimizer_state_without_a_fingerprint_does_not_pass(tmp_path):
+    def work():
+        engine = start(optimizer=torch.optim.RMSprop)
+        step(engine)
+        engine.save_checkpoint(str(tmp_path))
+        records = []
+        for whole in (True, False):
+            engine.load_checkpoint(str(tmp_path), load_optimizer_states=whole)
+            records.append(ds_gradfix.last_audit(engine))
+        return records
+
+    whole, weights_alone = on_ranks(work)
+    assert whole.passed == () and whole.not_judged == {"resume": "not all of this has a fingerprint: square_avg"}
+    assert weights_alone.passed == ("resume",)
+
+
+def test_a_scheduler_that_reports_no_rate_does_not_pass():
+    def work():
+        engine = start(scheduler={"type": "WarmupLR", "params": {}})
+        vars(engine.lr_scheduler).pop("_last_lr", None)  # some releases have it only after the first step
+        step(engine)
+        return ds_gradfix.last_audit(engine).not_judged
+
+    assert on_ranks(work) == {"rate": "the scheduler has not reported a rate yet"}

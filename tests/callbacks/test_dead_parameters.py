@@ -1,0 +1,182 @@
+"""Each cause of a parameter that never learns is named, and each look-alike stays quiet."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+from helpers import all_warnings, build, warnings_of
+
+from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.scenarios import FAMILIES
+from ds_gradfix.versions import within
+
+pytestmark = pytest.mark.any_release
+
+STAGES = ["plain", "unfused", "bf16-optimizer", "zero2-offload", "zero3"]
+
+
+def long(family, **changes):
+    return replace(FAMILIES[family], **{"steps": 20, "ranks": 2, **changes})
+
+
+def checkpoint_stem(kind):
+    def adjust(model):
+        import deepspeed
+        from torch.utils.checkpoint import checkpoint
+
+        run = deepspeed.checkpointing.checkpoint if kind == "deepspeed" else checkpoint
+        options = {} if kind == "deepspeed" else {"use_reentrant": True}
+        stem = model.stem
+
+        def checkpointed(x, target):
+            from ds_gradfix.verify.replay.model import error
+
+            return error(model.head(run(stem, x, **options)), target)
+
+        model.forward = checkpointed
+
+    return adjust
+
+
+@pytest.mark.parametrize(("family", "kind"), [*((family, "torch") for family in STAGES), ("zero2", "deepspeed")])
+def test_reentrant_checkpointing(family, kind):
+    """The layers that this model's forward never calls stand for a vision tower or an expert that is rarely used."""
+    (text,) = warnings_of(long(family), adjust=checkpoint_stem(kind))
+    assert "no gradient in 20 steps: stem.weight, stem.bias. The graph ends at stem (Linear)." in text
+    assert "use_reentrant=False" in text
+
+
+@pytest.mark.parametrize("family", ["plain", "zero3"])
+def test_a_detached_output_names_the_module_at_which_the_graph_ends(family):
+    def adjust(model):
+        model.optional.register_forward_pre_hook(lambda module, inputs: inputs[0].detach())
+
+    (text,) = warnings_of(long(family), adjust=adjust)
+    assert "stem.weight, stem.bias, early.weight. The graph ends at early (Block). Its output is detached" in text
+
+
+def train_pipeline(first_stage, interval=0):
+    import deepspeed
+    import torch
+    from deepspeed.pipe import PipelineModule
+
+    layers = first_stage(torch.nn)
+    layers += [torch.nn.Linear(4, 4) for _ in layers]
+    options = dict(loss_fn=torch.nn.MSELoss(), partition_method="uniform", activation_checkpoint_interval=interval)
+    options["checkpointable_layers"] = ["Embedding"]
+    module = PipelineModule(layers, num_stages=2, **options)
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=Case().deepspeed_config())
+    for _ in range(20):
+        engine.train_batch(iter([(torch.arange(4), torch.ones(4, 4))]))
+
+
+def test_a_checkpointed_first_pipeline_stage():
+    def first_stage(nn):
+        return [nn.Embedding(4, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)]
+
+    (text,) = all_warnings(train_pipeline, first_stage, 1)
+    assert text.startswith("Pipeline stage 0: Trainable, but no gradient in 20 steps: 0.weight")
+    assert "use_reentrant=False" in text
+
+
+def test_a_detached_member_of_a_tuple_between_pipeline_layers():
+    def first_stage(nn):
+        class Split(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.tokens, self.positions = nn.Embedding(4, 4), nn.Embedding(4, 4)
+
+            def forward(self, ids):
+                return self.tokens(ids), self.positions(ids).detach()
+
+        class Join(nn.Module):
+            def forward(self, pair):
+                return sum(pair)
+
+        return [Split(), Join()]
+
+    (text,) = all_warnings(train_pipeline, first_stage)
+    assert "stage 0: Trainable, but no gradient in 20 steps: 0.positions.weight. The graph ends at 0.positions" in text
+
+
+@pytest.mark.parametrize("family", ["zero1", "zero2-offload"])
+def test_unfrozen_after_initialize(family):
+    def work():
+        trainee = build(long(family, frozen=("middle",)))
+        trainee.step(0)
+        trainee.model.middle.requires_grad_(True)
+        trainee.step(1)
+        trainee.step(2)
+
+    (text,) = all_warnings(work)
+    assert "Unfrozen after deepspeed.initialize(), and so never updated: middle.weight, middle.bias." in text
+
+
+@pytest.mark.parametrize("family", ["plain", "zero2"])
+def test_left_out_of_the_optimizer(family):
+    def work():
+        import deepspeed
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 5))
+        optimizer = torch.optim.SGD(model[1].parameters(), lr=0.1)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=FAMILIES[family].deepspeed_config())
+        for _ in range(2):
+            engine.backward(engine(torch.ones(1, 5, dtype=model[0].weight.dtype)).sum())
+            engine.step()
+
+    (text,) = all_warnings(work)
+    assert "not in the optimizer, and so never updated: 0.weight, 0.bias." in text
+
+
+def test_every_fp16_step_overflows():
+    case = Case(stage=2, precision="fp16", steps=20, config={"fp16": {"enabled": True, "loss_scale": 2**30}})
+    assert "each of the first 20 steps overflowed. Lower fp16's loss_scale" in warnings_of(case)[-1]
+
+
+def train_with_rates(rate_at, steps=20, idle=False, groups=1):
+    trainee = build(long("zero2", groups=2))
+    if idle:
+        sys.modules["torch.optim.sgd"].sgd = lambda *args, **kwargs: None
+    for step in range(steps):
+        for group in trainee.adapter.inner.param_groups[:groups]:
+            group["lr"] = rate_at(step)
+        trainee.step(step)
+
+
+def test_a_learning_rate_of_zero_is_named_only_if_nothing_learns():
+    assert all_warnings(train_with_rates, lambda step: 0.0) == []
+    (text,) = all_warnings(train_with_rates, lambda step: 0.0, 20, False, 2)
+    assert "no movement in 20 steps: stem.weight, stem.bias" in text and "learning rate is 0" in text
+
+
+def test_an_optimizer_that_does_nothing_is_named_once_the_warm_up_is_over():
+    texts = all_warnings(train_with_rates, lambda step: min(step, 24) / 240, 30, True, settings={"audit_every": 0})
+    without_warm_up, warmed_up = texts
+    assert "no movement in 20 steps: stem.bias" in without_warm_up
+    assert "in 26 steps: stem.weight, early.weight, optional.bias, middle.bias, head.weight." in warmed_up
+    assert all("still the step of SGD does not change them" in text for text in texts)
+
+
+def test_a_warm_up_that_has_not_got_far_is_quiet():
+    assert all_warnings(train_with_rates, lambda step: step * 1e-15) == []
+
+
+@pytest.mark.parametrize("case", [long("zero3", unused="always"), long("zero2", experts=2), long("pipeline")], ids=repr)
+def test_healthy_runs_are_quiet(case):
+    assert warnings_of(case) == []
+
+
+def test_unfreezing_is_quiet_where_the_wrapper_holds_frozen_parameters(release):
+    held = within(release, "<=0.19.1")  # later ones leave them out, as ZeRO does
+
+    def work():
+        trainee = build(long("unfused", frozen=("middle",)))
+        trainee.step(0)
+        before = trainee.model.middle.requires_grad_(True).weight.clone()
+        trainee.step(1)
+        trainee.step(2)
+        assert before.equal(trainee.model.middle.weight) != held
+
+    assert ["Unfrozen after" in text for text in all_warnings(work)] == ([] if held else [True])

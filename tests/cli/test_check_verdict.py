@@ -1,0 +1,105 @@
+"""check's verdict, held against what stock DeepSpeed really does."""
+
+import json
+
+import pytest
+from maintenance.releases import PINNED
+from maintenance.results import Target, read_matrix, read_results
+
+from ds_gradfix.cli import main
+from ds_gradfix.configs import LoadedConfig
+from ds_gradfix.configs.report import check_config
+from ds_gradfix.runtime.status import installed_libraries
+from ds_gradfix.settings import Settings
+from ds_gradfix.verify.frameworks.job import FrameworkJob
+from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, STACK_SCENARIOS, Scenario
+
+ZERO2 = {"gradient_accumulation_steps": 4, "gradient_clipping": 1, "zero_optimization": {"stage": 2}}
+AUTO = {**ZERO2, "gradient_accumulation_steps": "auto"}
+
+
+def verdict_on(job, release, stack):
+    config = job.deepspeed_config()
+    if job.count_in_config:
+        config["gradient_accumulation_steps"] = job.accumulation
+    loaded = LoadedConfig("recipe", config, (), driver="trainer", asked_steps=job.accumulation)
+    return check_config(loaded, release, Settings(), stack=stack).verdict
+
+
+def test_under_trainer_it_agrees_with_the_matrix_of_stacks():
+    ordinary = [each for each in STACK_SCENARIOS if each.proves == "trainer" and each.patch != "resume-schedule"]
+    allowed = {"right": ("no known defect", "slightly off"), "wrong": ("wrong",)}
+    for target, rows in read_matrix().items():
+        for each in (each for each in ordinary if each.id in rows and rows[each.id].stock.verdict in allowed):
+            verdict = verdict_on(each.job, target.release, target.stack.frameworks)
+            assert verdict["without_plugin"] in allowed[rows[each.id].stock.verdict], (target, each.id)
+            assert verdict["with_plugin"] == "no known defect"
+
+
+@pytest.mark.parametrize("release", PINNED)
+def test_it_calls_no_run_wrong_that_the_matrix_found_right(release):
+    cases = {f"control/{name}": case for name, case in CONTROLS.items()}
+    cases.update({each.id: each.case for each in SCENARIOS if not (each.runner or each.case.experts)})
+    right = [name for name, row in read_results(Target(release)).items() if row.stock.verdict == "right"]
+    verdicts = {
+        name: check_config(LoadedConfig(name, cases[name].deepspeed_config(), ()), release, Settings()).verdict
+        for name in right
+        if name in cases
+    }
+    assert len(verdicts) > 10 and [name for name in verdicts if verdicts[name]["without_plugin"] == "wrong"] == []
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("offload", [False, True])
+def test_it_foretells_a_real_trainer_run(offload, release):
+    job = FrameworkJob(offload=offload)
+    stock = Scenario("", "", Case(), job=job).run(None)
+    assert (verdict_on(job, release, installed_libraries())["without_plugin"] == "wrong") == (stock.verdict == "wrong")
+
+
+@pytest.fixture
+def check(capsys):
+    def check(config, release, *options):
+        main(["check", json.dumps(config), "--deepspeed", release, *options])
+        return capsys.readouterr().out
+
+    return check
+
+
+def test_only_the_last_micro_batch_counts_where_that_is_true(check):
+    assert "Without the plugin: WRONG" in (text := check(ZERO2, "0.18.2", "--driver", "trainer")).split("\n")[1]
+    assert text.index("zero2-accumulation") < text.index("post-clip-norm")
+    assert "Only with gradient accumulation" in " ".join(check(AUTO, "0.18.2").split())
+    assert "last micro-batch" not in check(ZERO2, "0.18.9", "--driver", "trainer", "--verbose")
+    assert "last micro-batch" not in check(ZERO2, "0.18.9", "--driver", "deepspeed")
+    assert "must all count as its boundary" in " ".join(check(ZERO2, "0.18.9", "--verbose").split())
+
+
+def test_a_healthy_config_gets_a_few_lines_that_end_with_what_was_not_checked(check):
+    lines = check(AUTO, "0.20.3").splitlines()
+    assert len(lines) < 16 and lines[-1].startswith("Not checked") and "DS_GRADFIX_OBSERVE" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"scheduler": {"type": "WarmupDecayLR"}, "optimizer": {"type": "Adam", "params": {"lr": 1}}}, ["wrong"] * 2),
+        ({"gradient_cliping": 1}, ["mistakes"] * 2),
+        ({"fp16": {"enabled": True}}, ["slightly off", "no known defect"]),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, ["refused"] * 2),
+        ({"fp16": {"enabled": "auto"}, "zero_optimization": {"stage": 0}}, ["depends", "no known defect"]),
+    ],
+)
+def test_the_verdicts(check, changes, expected):
+    assert list(json.loads(check({**ZERO2, **changes}, "0.20.3", "--json"))["verdict"].values()) == expected
+
+
+def test_several_files_are_all_judged_and_the_worst_code_counts(tmp_path, capsys):
+    for name, config in {"good": ZERO2, "bad": {**ZERO2, "grad_clip": 1}}.items():
+        (tmp_path / name).write_text(json.dumps(config))
+    good, bad, gone = (str(tmp_path / name) for name in ("good", "bad", "gone"))
+    assert main(["check", bad, good]) == 1 and capsys.readouterr().out.count("Without the plugin") == 2
+    assert main(["check", gone, good, bad, "--json"]) == 2
+    output = capsys.readouterr()
+    assert [each["ok"] for each in json.loads(output.out)] == [False, True, False] and "no such file" in output.err

@@ -1,0 +1,181 @@
+"""Holding frozen parameters still, under any optimizer. The scenarios compare it with plain PyTorch in each family."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+from harm.script import Script
+from helpers import on_ranks
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ds_gradfix
+from ds_gradfix.patches import _frozen_slices, frozen_params
+from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.replay import trial
+from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.scenarios import SCENARIOS
+
+ELEMENTWISE = {
+    "SGD": {"momentum": 0.9, "weight_decay": 0.1},
+    "Adam": {"amsgrad": True, "weight_decay": 0.1},
+    "AdamW": {"fused": True},
+    "RMSprop": {"momentum": 0.5, "centered": True},
+    "Adagrad": {},
+    **{name: {} for name in ("Adamax", "RAdam", "Adadelta", "Rprop")},
+}
+
+
+def covered(spans):
+    return [index for start, end in spans for index in range(start, end)]
+
+
+@given(st.lists(st.integers(0, 3000), unique=True, max_size=8).map(sorted), st.integers(1, 600))
+def test_each_element_is_stepped_or_left_alone(cuts, tail):
+    frozen, size = list(zip(cuts[::2], cuts[1::2])), max(cuts, default=0) + tail
+    stepped, edges = _frozen_slices.around(frozen, size)
+    assert sorted(set(covered(stepped)) - set(covered(edges))) == sorted(set(range(size)) - set(covered(frozen)))
+    assert set(covered(edges)) <= set(covered(stepped)) and stepped[0][0] == 0
+    assert all(start % _frozen_slices.BLOCK == 0 for start, _ in stepped)
+    assert len(covered(edges)) <= 2 * _frozen_slices.BLOCK * len(frozen)
+
+
+def train_with_a_frozen_layer(make_optimizer, small=frozen_params.SMALL, frozen=range(4), stage=2):
+    """Its weights after each step, the whole model's at the end, and the warnings."""
+    import deepspeed
+    import torch
+
+    frozen_params.SMALL = small
+    ds_gradfix.apply()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(40, 40) for _ in range(3)))
+    config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
+    with captured_messages() as warnings:
+        optimizer = make_optimizer(list(model.parameters()))
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
+        history = [model[1].weight.tolist()]
+        for step in range(7):
+            model[1].requires_grad_(step not in frozen)
+            loss = (engine or model)(torch.randn(2, 40)).square().mean()
+            if engine:
+                engine.backward(loss), engine.step()
+            else:
+                loss.backward(), optimizer.step(), optimizer.zero_grad()
+            history.append(model[1].weight.tolist())
+    return history, torch.nn.utils.parameters_to_vector(model.parameters()).tolist(), warnings
+
+
+def torch_optimizer(name, **options):
+    def make(params):
+        import torch
+
+        return getattr(torch.optim, name)(params, lr=0.01, **options)
+
+    return make
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize("frozen", [range(4), range(2, 5)], ids=["from-the-start", "later"])
+@pytest.mark.slow
+def test_stepping_around_a_large_frozen_part_gives_the_bits_of_copying_it(name, frozen):
+    make = torch_optimizer(name, **ELEMENTWISE[name])
+    (history, weights, warnings), copied = (on_ranks(train_with_a_frozen_layer, make, n, frozen) for n in (0, 10**9))
+    assert (history, weights, warnings) == copied and warnings == []
+    assert [before == after for before, after in zip(history, history[1:])] == [step in frozen for step in range(7)]
+
+
+@pytest.mark.parametrize(("name", "options"), [("Rprop", {}), ("SGD", ELEMENTWISE["SGD"]), ("Adadelta", {})])
+@pytest.mark.parametrize("small", [0, 10**9], ids=["in-parts", "copied"])
+def test_a_thawed_layer_goes_on_as_in_pytorch(name, options, small):
+    """These keep no count of steps, which a flat buffer would share. Rprop's state does not start at zero."""
+    make = torch_optimizer(name, **options)
+    ours, plain = (on_ranks(train_with_a_frozen_layer, make, small, range(4), stage, ranks=1)[1] for stage in (2, 0))
+    assert ours == pytest.approx(plain, abs=1e-6)
+
+
+def fused_adam_over_a_python_kernel(params):
+    """DeepSpeed's own class and its own way of counting steps. Only the CUDA kernel is stood in for."""
+    from types import SimpleNamespace
+
+    from deepspeed.ops.adam import fused_adam
+
+    def kernel(chunk, flag, lists, rate, beta1, beta2, eps, step, *modes):
+        for gradient, weight, mean, square in zip(*lists):
+            mean.lerp_(gradient, 1 - beta1), square.lerp_(gradient**2, 1 - beta2)
+            weight.data -= rate * mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
+
+    fused_adam.FusedAdamBuilder = lambda: SimpleNamespace(load=lambda: SimpleNamespace(multi_tensor_adam=kernel))
+    return fused_adam.FusedAdam(params, lr=0.01)
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("frozen", [range(4), range(2, 5)], ids=["from-the-start", "later"])
+def test_fused_adam_counts_its_steps_when_it_steps_in_parts(frozen):
+    in_parts, copied = (
+        on_ranks(train_with_a_frozen_layer, fused_adam_over_a_python_kernel, n, frozen) for n in (0, 10**9)
+    )
+    assert in_parts == copied and in_parts[2] == []
+
+
+def with_step_hook(params):
+    optimizer = torch_optimizer("AdamW")(params)
+    optimizer.register_step_post_hook(lambda each, *_: [each.state[one] for one in each.param_groups[0]["params"]])
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "make", [torch_optimizer("NAdam"), torch_optimizer("SGD", momentum=0.9, dampening=0.5), with_step_hook]
+)
+def test_an_unusual_optimizer_gets_a_copy_on_the_host_and_says_so_once(make):
+    history, weights, (warning,) = on_ranks(train_with_a_frozen_layer, make, 0, range(2, 5))
+    assert "copies their weights and optimizer state to host memory" in warning
+    assert (history, weights, []) == on_ranks(train_with_a_frozen_layer, make, 10**9, range(2, 5))
+    assert history[2] == history[5] != history[6]
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("scenario", [each for each in SCENARIOS if each.patch == "frozen-params"], ids=lambda s: s.id)
+def test_scenarios_in_parts(scenario):
+    def work():
+        frozen_params.SMALL, _frozen_slices.BLOCK = 0, 4
+        return trial._train(scenario.case, {}, True, False)
+
+    outcome = on_ranks(work, ranks=scenario.case.ranks)
+    assert outcome.problems == [] and outcome.warnings == []
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize(("stage", "during"), [*itertools.product((1, 3), ("first_micro", "last_micro"))])
+def test_a_layer_that_is_frozen_for_one_micro_batch_keeps_the_others(stage, during):
+    (case,) = [each.case for each in SCENARIOS if each.id == "frozen-params/zero2-mid-step"]
+    changed = replace(case, stage=stage, frozen_during=during, accumulation=3, zero={"overlap_comm": True})
+    assert trial.run_trial(changed, {}).problems == []
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_layer_that_is_unused_and_then_frozen_stays_where_it_is(precision):
+    frozen = {"frozen_later": ("optional",), "frozen_during": "last_micro"}
+    case = Case(precision=precision, optimizer="momentum", accumulation=2, unused="step", **frozen)
+    assert trial.run_trial(case, {}).problems == []
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_gradient_that_is_set_by_hand_on_a_frozen_parameter_is_applied(precision):
+    def work():
+        import deepspeed
+        import torch
+
+        ds_gradfix.apply()
+        model = torch.nn.Linear(2, 2)
+        torch.nn.init.zeros_(model.bias)
+        config = Script(stage=0, precision=precision, clip=0.0).deepspeed_config("")
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 1), config=config)[0]
+        model.bias.requires_grad_(False)
+        engine.backward(engine(torch.ones(1, 2).to(model.bias.dtype)).sum())
+        model.bias.grad = torch.full_like(model.bias, getattr(engine.optimizer, "loss_scale", 1))
+        engine.step()
+        return model.bias.tolist()
+
+    assert run_ranks(work) == [[-1, -1]] * 2

@@ -1,0 +1,165 @@
+"""ZeRO-3 can gather weights in a coarser form than it keeps them in. What that takes off them is no edit."""
+
+from unittest import mock
+
+import pytest
+from helpers import on_ranks
+
+import ds_gradfix
+from ds_gradfix.runtime.state import state_of
+from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.utils.lazy import torch
+from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
+from ds_gradfix.verify.replay import probe
+from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.replay.trial import run_trial
+from ds_gradfix.versions import within
+
+pytestmark = pytest.mark.any_release
+needs_autocast = pytest.mark.skipif(within(installed_release(), "<0.17.2"), reason="no torch_autocast")
+WITHOUT_THE_PATCH = {"disable": ["weight-edits"]}
+QUANTIZED = {"precision": "fp16", "zero": {"zero_quantized_weights": True}}
+FINE = 0.123456  # neither bf16 nor fp16 holds it
+
+
+class Quantizer:
+    """Stands in for the CUDA kernel."""
+
+    Symmetric = None
+
+    def quantize(self, weights, *_):
+        scale = weights.float().abs().max().reshape(1) / 127
+        return (weights.float() / scale).round().to(torch.int8), scale
+
+    def dequantize(self, numbers, scales, *_):
+        return (numbers.view(len(scales), -1) * scales[:, None]).half().view(numbers.shape)
+
+
+def build(**options):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 16))
+    zero = {"stage3_param_persistence_threshold": 1000, **options.pop("zero", {})}
+    return probe.build(Case(stage=3, clip=0.0, zero=zero, **options), model)
+
+
+def forward(engine):
+    inputs = torch.full((2, 16), 0.3, dtype=engine.module[0].weight.dtype, requires_grad=True)
+    return engine(inputs).float().square().mean() / 100
+
+
+def write(engine, change):
+    from deepspeed.runtime.zero import GatheredParameters
+
+    with GatheredParameters(list(engine.parameters()), modifier_rank=0), torch.no_grad():
+        for param in engine.parameters():
+            change(param)
+
+
+def swap(param):
+    kept = param.clone()
+    param.zero_().copy_(kept)
+
+
+def nudge(param):
+    param.add_(0.004).sub_(0.004)
+
+
+def masters(engine):
+    return torch.cat(state_of(engine).adapter.masters()).tolist()
+
+
+def with_quantizer():
+    from deepspeed.ops.op_builder.cpu import NotImplementedBuilder
+
+    return mock.patch.object(NotImplementedBuilder, "load", Quantizer)
+
+
+def undo_edits(plugin, change, moment, options):
+    switch_plugin(plugin)
+    with captured_messages() as warnings, with_quantizer():
+        engine = build(**options)
+        for _ in range(3):
+            engine.empty_partition_cache()  # so that the next forward gathers the small parameters too
+            if moment == "after an evaluation":
+                with torch.no_grad():
+                    forward(engine)
+            if moment != "after the backward":
+                write(engine, change)
+            engine.backward(forward(engine))
+            if moment == "after the backward":
+                write(engine, change)
+            engine.step()
+    return masters(engine), warnings
+
+
+STATE_KEYS = pytest.mark.parametrize("moment", ["before the forward", "after an evaluation", "after the backward"])
+
+
+@needs_autocast
+@STATE_KEYS
+@pytest.mark.parametrize("change", [swap, nudge])
+def test_an_undone_edit_changes_no_bit_under_autocast(change, moment):
+    run = (change, moment, {"autocast": "bf16"})
+    assert on_ranks(undo_edits, AUDITED, *run) == (on_ranks(undo_edits, WITHOUT_THE_PATCH, *run)[0], [])
+
+
+@STATE_KEYS
+def test_an_undone_edit_changes_no_bit_with_quantized_weights(moment):
+    run = (swap, moment, QUANTIZED)
+    assert on_ranks(undo_edits, AUDITED, *run)[0] == on_ranks(undo_edits, WITHOUT_THE_PATCH, *run)[0]
+
+
+def test_an_edit_of_quantized_weights_stays_or_is_named():
+    def work():
+        switch_plugin(AUDITED)
+        with captured_messages() as warnings, with_quantizer():
+            engine = build(**QUANTIZED)
+            write(engine, lambda param: param.fill_(0.5))
+            engine.backward(forward(engine) * 0)
+            engine.step()
+        return set(masters(engine)) == {0.5}, any("it fits: quantized-edits." in text for text in warnings)
+
+    has_stayed, is_named = on_ranks(work)  # the newest releases keep it by themselves
+    assert has_stayed != is_named
+
+
+def test_quantized_weights_without_an_edit_get_no_warning_and_no_claim_of_a_repair():
+    def work():
+        switch_plugin({**AUDITED, "strict": True})
+        with captured_messages() as warnings, with_quantizer():
+            engine = build(**QUANTIZED)
+            for _ in range(2):
+                engine.backward(forward(engine))
+                engine.step()
+        return ds_gradfix.status(engine).patches, warnings
+
+    patches, warnings = on_ranks(work)
+    assert patches["weight-edits"].state == patches["quantized-edits"].state == "not needed for this config"
+    assert not warnings
+
+
+@needs_autocast
+@pytest.mark.parametrize("directly", [False, True])
+def test_an_edit_keeps_all_its_bits_under_autocast(directly):
+    def work():
+        switch_plugin(AUDITED)
+        engine = build(autocast="bf16")
+        if not directly:
+            write(engine, lambda param: param.fill_(FINE))
+        engine.backward(forward(engine) * 0)
+        with torch.no_grad():
+            forward(engine)  # leaves the small parameters gathered
+            for param in engine.parameters() if directly else ():
+                param.fill_(FINE)
+        engine.step()
+        return set(masters(engine))
+
+    assert on_ranks(work) == {torch.tensor(FINE).item()}
+
+
+@needs_autocast
+def test_a_swap_before_two_forwards_under_autocast_gives_pytorchs_update(release, assert_right):
+    case = Case(stage=3, steps=2, autocast="bf16", loss="twice", edit_at=1, edit="swap")
+    outcome = run_trial(case, AUDITED)
+    assert_right(outcome, lambda: run_trial(case, None), within(release, "<0.17.5"))
+    assert outcome.warnings == []
