@@ -1,25 +1,26 @@
-"""What can be read from any optimizer, also from one that the script has written or wrapped."""
+"""Inspects optimizers and functions, including those that the script has written or wrapped."""
 
 from __future__ import annotations
 
 import inspect
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .lazy import torch
+from .types import Optimizer
 
 
 def learning_rate_of(group: Mapping[str, Any]) -> float:
-    """0 where the group has no learning rate that is a number, such as a schedule in its place."""
-    rate: Any = group.get("lr")
+    """Returns 0 if the group's learning rate is missing or is not a number, such as a callable schedule."""
+    rate = group.get("lr")
     return float(rate) if isinstance(rate, numbers.Real) or (torch.is_tensor(rate) and rate.numel() == 1) else 0.0
 
 
-def stepping_class(optimizer: Any) -> str:
-    """Such as "torch.SGD". It goes by the code that runs, and not by the optimizer's class."""
-    step = optimizer.step
+def stepping_class(optimizer: Optimizer) -> str:
+    """Names the class whose step() runs, such as "torch.SGD". That need not be the optimizer's own class."""
+    step: Callable[..., object] = optimizer.step
     # A scheduler counts the calls through a wrapper of torch's own. Any other wrapper may do anything.
     while _library_of(step) in ("torch", "ds_gradfix") and hasattr(step, "__wrapped__"):
         step = step.__wrapped__
@@ -27,17 +28,17 @@ def stepping_class(optimizer: Any) -> str:
     return f"{_library_of(step)}.{name}"
 
 
-def has_librarys_step(optimizer: Any) -> bool:
+def has_librarys_step(optimizer: Optimizer) -> bool:
     """Only torch's and DeepSpeed's own optimizers are known to move the weights in every step."""
     return stepping_class(optimizer).partition(".")[0] in ("torch", "deepspeed")
 
 
-def _library_of(function: Any) -> str:
-    """Unlike __module__, this is not copied by functools.wraps."""
+def _library_of(function: object) -> str:
+    """Reads the function's globals, since functools.wraps overwrites its __module__."""
     return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
 
 
-def has_step_hooks(optimizer: Any) -> bool:
+def has_step_hooks(optimizer: Optimizer) -> bool:
     everywhere = vars(sys.modules["torch.optim.optimizer"])
     return any(
         vars(optimizer).get(f"_optimizer_step_{when}_hooks") or everywhere.get(f"_global_optimizer_{when}_hooks")
@@ -45,14 +46,14 @@ def has_step_hooks(optimizer: Any) -> bool:
     )
 
 
-def is_scripts_own(function: Any, *libraries: str) -> bool:
-    """Whether it, or anything that it wraps, comes from elsewhere than DeepSpeed, torch, the plugin and `libraries`."""
+def is_scripts_own(function: object, *libraries: str) -> bool:
+    """Returns whether it, or anything that it wraps, comes from outside DeepSpeed, torch, us and `libraries`."""
     while _library_of(function) in ("deepspeed", "torch", "ds_gradfix", *libraries):
         if (function := getattr(function, "__wrapped__", None)) is None:
             return False
     return True
 
 
-def has_own(owner: Any, *methods: str) -> bool:
-    """Whether the script has its own version of any of these. The owner need not have them all."""
+def has_own(owner: object, *methods: str) -> bool:
+    """Returns whether the script has replaced or wrapped any of these methods. The owner need not have them all."""
     return any(is_scripts_own(getattr(owner, name)) for name in methods if hasattr(type(owner), name))

@@ -1,4 +1,4 @@
-"""Heavy modules, imported on first use, so that planning works without them."""
+"""Imports torch and DeepSpeed on first use, so that planning works without them."""
 
 from __future__ import annotations
 
@@ -34,6 +34,6 @@ def accelerator() -> Any:
 
 
 def compile_check() -> Callable[[], bool]:
-    """torch's own is_compiling. Code that may be traced must hold this itself: the compiler cannot follow an import."""
-    public = getattr(getattr(torch, "compiler", None), "is_compiling", None)  # from torch 2.3
+    """Returns torch's is_compiling. Traced code must fetch it beforehand, as the compiler cannot follow an import."""
+    public = getattr(getattr(torch, "compiler", None), "is_compiling", None)  # It exists from torch 2.3.
     return public or getattr(torch._utils, "is_compiling", bool)

@@ -5,38 +5,29 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..interrupts import reraise_if_scripts
+from .graph import metadata_of
 from .lazy import torch
+from .types import Node, Tensor
 
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.autograd.graph import Node
-
-_PASSING: tuple[str, ...] = ("Sum", "ToCopy", "Clone", "View", "Alias", "Squeeze", "Select", "Stack", "Cat")
-_PASSING += (
-    "Index",
-    "MaskedSelect",
-    "MaskedFill",
-    "Where",
-    "NanToNum",
-    "Slice",
-    "Gather",
-    "ReshapeAlias",
-    "UnsafeView",
+# These operations copy, select or add up their operands, and do not scale them.
+_UNSCALED = (
+    *("ToCopy", "Clone", "View", "Alias", "Squeeze", "ReshapeAlias", "UnsafeView", "Stack", "Cat", "Sum"),
+    *("Select", "Index", "Slice", "Gather", "MaskedSelect", "MaskedFill", "Where", "NanToNum"),
 )
 _MOST_NODES = 64
 _HOOKS_ARE_OURS = "ds_gradfix_hooks"
 
 
 def kind_of(node: Node) -> str:
-    """Such as "Div" or "NllLoss"."""
+    """Names the node's operation, such as "Div" or "NllLoss"."""
     return type(node).__name__.partition("Backward")[0]
 
 
 def terms(top: Node | None, may_sync: bool = False, ends: Container[Node] = ()) -> Iterator[tuple[Node, float]]:
-    """Each node on which `top` depends linearly, with its factor in that.
+    """Yields each node on which `top` depends linearly, with its factor, nearest first and once for each path.
 
     A factor that lies on the device counts as NaN, unless `may_sync` allows waiting for it. Paths stop at `ends`.
     """
@@ -52,12 +43,12 @@ def terms(top: Node | None, may_sync: bool = False, ends: Container[Node] = ()) 
 
 
 def factor_of(node: Node, may_sync: bool = False) -> float | None:
-    """What the node multiplies its operands by. None if it is not linear in them."""
+    """Returns what the node multiplies its operands by, or None if it is not linear in them."""
     kind = kind_of(node)
     if kind in ("Div", "Mul"):
-        constant = _operand_of(node)
+        constant = _constant_operand(node)
         if constant is not None and constant.numel() != 1:
-            return 1.0 if kind == "Mul" else None  # A mask, or the labels' own weights.
+            return 1.0 if kind == "Mul" else None  # This is a mask, or a weight for each label.
         if constant is not None and not (may_sync or constant.is_cpu):
             return math.nan
         if constant is None or not (value := float(constant)):
@@ -68,17 +59,17 @@ def factor_of(node: Node, may_sync: bool = False) -> float | None:
     if kind == "Mean":
         count = getattr(node, "_saved_self_sym_numel", None)
         return 1 / count if count else None
-    return 1.0 if kind in _PASSING or _wraps_output(node) else None
+    return 1.0 if kind in _UNSCALED or _is_zero3_wrapper(node) else None
 
 
 def constant_of(node: Node) -> Tensor | None:
-    """The single number that a Div node divides by, or that a Mul node multiplies by."""
-    operand = _operand_of(node)
+    """Returns the single number that a Div node divides by, or that a Mul node multiplies by."""
+    operand = _constant_operand(node)
     return operand if operand is not None and operand.numel() == 1 else None
 
 
-def _operand_of(node: Node) -> Tensor | None:
-    """The one that needs no gradient."""
+def _constant_operand(node: Node) -> Tensor | None:
+    """Returns the operand that needs no gradient, if it can be read."""
     operands = [following for following, _ in node.next_functions]
     if len(operands) == 2 and None not in operands:
         return None
@@ -92,10 +83,10 @@ def _operand_of(node: Node) -> Tensor | None:
 
 
 def saved_by_compiler(node: Node) -> tuple[Tensor, ...]:
-    """What a compiled backward computes with. Empty for any other node."""
+    """Returns the tensors that a compiled function has saved for its backward, and none for any other node."""
     if kind_of(node) != "CompiledFunction":
         return ()
-    # The raw ones show whether they have hooks only on newer torch.
+    # Only newer torch shows whether a saved tensor has hooks. Elsewhere we must assume that it has.
     is_plain = (getattr(each, "unpack_hook", True) is None for each in _saved(node, "_raw_saved_tensors") or ())
     return tuple(filter(torch.is_tensor, _saved(node, "saved_tensors") or ())) if all(is_plain) else ()
 
@@ -115,21 +106,21 @@ def _can_be_read_twice(node: Node, raw_name: str) -> bool:
         return getattr(saved, "unpack_hook", None) is None
     # Older torch does not show the hooks, but refuses a second pair.
     try:
-        saved.register_hooks(lambda tensor: (tensor, tensor._version), _unchanged)
-        node.metadata[_HOOKS_ARE_OURS] = True
+        saved.register_hooks(lambda tensor: (tensor, tensor._version), _unpack_checked)
+        metadata_of(node)[_HOOKS_ARE_OURS] = True
     except RuntimeError as error:
         reraise_if_scripts(error)
-    return _HOOKS_ARE_OURS in node.metadata
+    return _HOOKS_ARE_OURS in metadata_of(node)
 
 
-def _unchanged(packed: tuple[Tensor, int]) -> Tensor:
-    """Autograd leaves this check out for a tensor with hooks."""
+def _unpack_checked(packed: tuple[Tensor, int]) -> Tensor:
+    """Checks for an in-place change, which autograd does not do for a saved tensor that has hooks."""
     tensor, version = packed
     if tensor._version != version:
         raise RuntimeError("A factor of the loss was changed in place between the forward and the backward.")
     return tensor
 
 
-def _wraps_output(node: Node) -> bool:
+def _is_zero3_wrapper(node: Node) -> bool:
     """ZeRO-3 puts a function of its own around each module's output."""
     return str(getattr(getattr(node, "_forward_cls", None), "__module__", "")).startswith("deepspeed.runtime.zero")

@@ -1,13 +1,13 @@
-"""How messages name parameters and modules."""
+"""Names parameters and modules in messages."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from ..terminal import inert
+from .types import Module
 
 
 def grouped(names: Iterable[str], most: int = 6) -> str:
@@ -15,7 +15,10 @@ def grouped(names: Iterable[str], most: int = 6) -> str:
 
 
 def groups_of(names: Iterable[str], most: int) -> list[str]:
-    """Folds names that differ only in their numbers: "layers.*.lora_A.weight (32)". The last one counts the rest."""
+    """Folds names that differ only in their numbers into one, such as "layers.*.lora_A.weight (32)".
+
+    It returns at most `most` entries, and the last one says how many names are left out.
+    """
     examples: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for name in map(inert, names):
@@ -28,5 +31,5 @@ def groups_of(names: Iterable[str], most: int) -> list[str]:
     return parts[:most]
 
 
-def describe_module(name: str, module: Any) -> str:
+def describe_module(name: str, module: Module) -> str:
     return inert(f"{name or 'the model'} ({type(module).__name__})")

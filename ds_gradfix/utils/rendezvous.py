@@ -11,20 +11,19 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from .lazy import torch
 
-PATIENCE_SECONDS = 5.0  # for the other ranks to begin the call
-_BRIEF_SECONDS = 0.2  # once ranks have been seen to act alone
-_LONGEST_SECONDS = 1800.0  # for a rank that has begun to finish
+PATIENCE_SECONDS = 5.0  # A rank waits this long for the others to begin the call.
+_BRIEF_SECONDS = 0.2  # It waits only this long if the ranks were apart in the round before.
+_LONGEST_SECONDS = 1800.0  # Once all have begun, it waits this long for them to finish.
 _TOGETHER, _APART, _ABANDONED = "together", "apart", "abandoned"
 
 _first_unseen = 0
 
 
-def default_store() -> Any:
-    """None before the process group exists, and under MPI."""
+def default_store() -> torch.distributed.Store | None:
+    """Returns None before the process group exists, and under MPI."""
     if not torch.distributed.is_initialized() or torch.distributed.get_backend() == "mpi":
         return None
     return torch.distributed.distributed_c10d._get_default_store()
@@ -32,7 +31,10 @@ def default_store() -> Any:
 
 @contextmanager
 def among(ranks: int, request: str) -> Iterator[Callable[[str], bool]]:
-    """Around the call. At its end, the function that this yields says whether all have finished with that subject."""
+    """Joins a round for the length of the block. `request` describes the call.
+
+    It yields a function to call at the block's end, which says whether all ranks have finished with the same subject.
+    """
     if ranks == 1 or ranks != torch.distributed.get_world_size() or default_store() is None:
         yield lambda subject: ranks == 1
         return
@@ -40,12 +42,14 @@ def among(ranks: int, request: str) -> Iterator[Callable[[str], bool]]:
     try:
         yield this_round.finish
     finally:
-        this_round.abandon()  # This changes nothing once it is decided.
+        this_round.decide(_ABANDONED)  # This changes nothing once it is decided.
 
 
 class _Round:
     def __init__(self, request: str) -> None:
-        self._store, self._ranks = default_store(), torch.distributed.get_world_size()
+        store = default_store()
+        assert store is not None
+        self._store, self._ranks = store, torch.distributed.get_world_size()
         self._number = _first_undecided(self._store)
         self._begun = f"begun {_digest(request)}"
         self._count("begun")
@@ -54,22 +58,19 @@ class _Round:
     def finish(self, subject: str) -> bool:
         """Every rank in the round gets the same answer."""
         if self._count(_digest(subject)) == self._ranks:
-            self._decide(_TOGETHER)
+            self.decide(_TOGETHER)
         if self._count("finished") == self._ranks:
-            self._decide(_APART)
+            self.decide(_APART)
         is_usual = _decision(self._store, self._number - 1) != _APART
         self._wait(PATIENCE_SECONDS if is_usual else _BRIEF_SECONDS)
         if self._count(self._begun, 0) == self._ranks:
             self._wait(_LONGEST_SECONDS)
-        return self._decide(_APART) == _TOGETHER
-
-    def abandon(self) -> None:
-        self._decide(_ABANDONED)
+        return self.decide(_APART) == _TOGETHER
 
     def _count(self, name: str, more: int = 1) -> int:
-        return int(self._store.add(_key(self._number, name), more))
+        return self._store.add(_key(self._number, name), more)
 
-    def _decide(self, proposal: str) -> str:
+    def decide(self, proposal: str) -> str:
         return _decision(self._store, self._number, proposal)
 
     def _wait(self, seconds: float) -> None:
@@ -92,12 +93,12 @@ def _key(number: int, name: str) -> str:
     return f"ds_gradfix/round/{number}/{name}"
 
 
-def _decision(store: Any, number: int, proposal: str = "") -> str:
-    """The first proposal holds. Empty while there is none."""
-    return str(store.compare_set(_key(number, "decision"), "", proposal).decode())
+def _decision(store: torch.distributed.Store, number: int, proposal: str = "") -> str:
+    """Returns the round's decision, which is the first proposal that any rank has made, or "" until then."""
+    return store.compare_set(_key(number, "decision"), "", proposal).decode()
 
 
-def _first_undecided(store: Any) -> int:
+def _first_undecided(store: torch.distributed.Store) -> int:
     global _first_unseen
     while _decision(store, _first_unseen):
         _first_unseen += 1

@@ -1,44 +1,44 @@
-"""Tells what rounding has done to a weight from what a script has."""
+"""Tells a weight that was only rounded from one that a script has changed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from .lazy import torch
+from .types import Dtype, Tensor
 
-USUAL_WEIGHT = 0.01  # a nudge to a weight near 0 may be this large
-_CHUNK = 2**20  # elements
-
-
-def slack_of(weight: Any) -> float:
-    """Relative. It is what adding something and taking it off again can leave, as in SAM."""
-    return float(2 * torch.finfo(weight.dtype).eps)
+USUAL_WEIGHT = 0.01  # A temporary change to a weight near 0 may be this large.
+_CHUNK_ELEMENTS = 2**20
 
 
-def is_close(weight: Any, other: Any, slack: float) -> Any:
+def slack_of(weight: Tensor) -> float:
+    """Returns the relative error that adding something and taking it off again can leave, as SAM does."""
+    return 2 * torch.finfo(weight.dtype).eps
+
+
+def is_close(weight: Tensor, other: Tensor, slack: float) -> Tensor:
     return torch.isclose(weight, other.to(weight.dtype), slack, slack * USUAL_WEIGHT, equal_nan=True)
 
 
-def side_by_side(master: Any, *weights: Any) -> Iterator[tuple[Any, ...]]:
-    """Views that cover the master, each with the same elements of the weights, on its device."""
+def side_by_side(master: Tensor, *weights: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yields the master weights in chunks, each with the same elements of `weights`, moved to the master's device."""
     tensors = (master, *(each.detach() for each in weights))
     if not all(each.is_contiguous() for each in tensors):
         return iter([(master, *(each.reshape(master.shape).to(master.device) for each in tensors[1:]))])
-    chunks = zip(*(each.view(-1).split(_CHUNK) for each in tensors))
+    chunks = zip(*(each.view(-1).split(_CHUNK_ELEMENTS) for each in tensors))
     return ((ours, *(each.to(ours.device) for each in theirs)) for ours, *theirs in chunks)
 
 
-def unrounded(weight: Any, source: Any, dtype: Any) -> Any:
-    """`weight`, with the elements of `source` wherever it holds no more than their rounding to `dtype`."""
+def unrounded(weight: Tensor, source: Tensor, dtype: Dtype) -> Tensor:
+    """Returns `weight`, with the exact elements of `source` wherever it holds only their rounding to `dtype`."""
     if dtype == weight.dtype:
         return weight
     exact = source.to(weight.dtype)
     return exact.where(is_close(weight, exact.to(dtype), slack_of(weight)), weight)
 
 
-def is_only_rounded(weight: Any, master: Any, dtype: Any) -> bool:
-    """Whether a gather in another dtype explains all of the difference."""
+def is_only_rounded(weight: Tensor, master: Tensor, dtype: Dtype) -> bool:
+    """Returns whether a gather in `dtype` explains all of the difference between the two."""
     if dtype == weight.dtype:
         return False
     slack = slack_of(weight)

@@ -16,18 +16,9 @@ from typing import Any
 from ..interrupts import reraise_if_scripts
 from .lazy import torch
 
-# What reading a damaged file, or looking into one of another layout, can raise.
-UNREADABLE = (
-    OSError,
-    EOFError,
-    struct.error,
-    pickle.UnpicklingError,
-    RuntimeError,
-    LookupError,
-    TypeError,
-    ValueError,
-    AttributeError,
-)
+_DAMAGED_FILE = (OSError, EOFError, struct.error, pickle.UnpicklingError, RuntimeError)
+_OTHER_LAYOUT = (LookupError, TypeError, ValueError, AttributeError)
+UNREADABLE = (*_DAMAGED_FILE, *_OTHER_LAYOUT)
 
 
 @contextmanager
@@ -57,7 +48,7 @@ class _NumpyType(Anything):
 
 
 def _numpy_number(kind: object, content: object) -> object:
-    """A learning rate is one if it has been computed with numpy."""
+    """Rebuilds a numpy scalar. A learning rate that was computed with numpy is saved as one."""
     if isinstance(kind, _NumpyType) and kind.format and isinstance(content, bytes):
         return struct.unpack(kind.format, content)[0]
     return Anything()
@@ -82,12 +73,12 @@ class _TensorUnpickler(pickle.Unpickler):
 
 
 def read_trusted(path: Path) -> Any:
-    """For a file of the checkpoint that the script has asked DeepSpeed to unpickle."""
+    """Unpickles a file in full. Use it only on a checkpoint that the script has asked DeepSpeed to load."""
     return _read(path, pickle)
 
 
 def read_untrusted(path: Path) -> Any:
-    """For a file that the script has not named. No code runs, and all but tensors and plain data become `Anything`."""
+    """Reads a file without running code from it. All but tensors and plain data become `Anything`."""
     inert = SimpleNamespace(
         __name__="inert", Unpickler=_TensorUnpickler, load=lambda file, **how: _TensorUnpickler(file, **how).load()
     )
@@ -95,5 +86,5 @@ def read_untrusted(path: Path) -> Any:
 
 
 def _read(path: Path, pickle_module: object) -> Any:
-    can_map = zipfile.is_zipfile(path)  # DeepSpeed's fast writer uses torch's older format
+    can_map = zipfile.is_zipfile(path)  # DeepSpeed's fast writer uses torch's older format.
     return torch.load(str(path), map_location="cpu", pickle_module=pickle_module, weights_only=False, mmap=can_map)

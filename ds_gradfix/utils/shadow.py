@@ -11,12 +11,12 @@ _ABSENT = object()
 
 
 def shadowed(target: object, **values: object) -> AbstractContextManager[None]:
-    """Works on the instance's own dict, so its class, its other instances and its pickles never see the change."""
+    """Sets attributes in the instance's own dict, so that its class and its other instances never see them."""
     return _Shadow(vars(target), values)
 
 
 class _Shadow:
-    """Every step enters one, and a class costs less than a generator."""
+    """Every step enters one, and a class costs less than a generator with @contextmanager."""
 
     def __init__(self, own: dict[str, object], values: dict[str, object]) -> None:
         self._own, self._values = own, values
@@ -34,7 +34,7 @@ class _Shadow:
 
 
 class InstanceWrapper:
-    """Stands in for an instance's method while it is on. A method that the script assigns meanwhile stays."""
+    """Replaces an instance's method between put_on() and take_off(). One that the script assigns meanwhile stays."""
 
     def __init__(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         self._own, self._name, self._wrapper = vars(target), name, wrapper
@@ -55,9 +55,10 @@ class InstanceWrapper:
 
 @contextmanager
 def around_method(target: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Inside, target.name(...) runs around(method, ...), outside of any subclass's version.
+    """Makes target.name(...) run around(method, ...) within the block, also if a subclass overrides the method.
 
-    It stands on the class unless the instance has its own, so that copies of the instance and later patches work.
+    The wrapper goes on the class unless the instance has a method of its own, so that copies of the instance and later
+    patches keep working.
     """
     owner: Any = target if name in vars(target) else type(target)
     before = vars(owner).get(name, _ABSENT)

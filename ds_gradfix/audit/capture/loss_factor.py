@@ -9,6 +9,7 @@ from typing import Any
 
 from ...compat.hooks.calls import Backward
 from ...compat.optimizers.adapter import OptimizerAdapter
+from ...utils.graph import walk
 from ...utils.lazy import torch
 from .owed import owed_factors
 
@@ -61,15 +62,9 @@ class LossFactor:
     def _count_divisions(self, params: Container[Any]) -> None:
         """On every way from the loss to each parameter."""
         counts: dict[Any, set[int]] = defaultdict(set)
-        seen, waiting = set(), [(self._loss.grad_fn, 0)]
-        while waiting:
-            node, count = waiting.pop()
-            if node is not None and (node, count) not in seen:
-                seen.add((node, count))
-                count += node in self._dividing_nodes
-                if getattr(node, "variable", None) in params:
-                    counts[node.variable].add(count)
-                waiting += [(following, count) for following, _ in node.next_functions]
+        for node, count in walk(self._loss.grad_fn, counted=self._dividing_nodes):
+            if (param := getattr(node, "variable", None)) in params:
+                counts[param].add(count)
         self._divisions = {param: max(each) for param, each in counts.items()}
         self.uneven = {param for param, each in counts.items() if len(each) > 1}
         # For those that reentrant checkpointing keeps out of the graph.
