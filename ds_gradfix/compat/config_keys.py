@@ -23,7 +23,7 @@ def _table() -> dict[str, dict[str, str]]:
 
 
 def known_keys(section: str) -> dict[str, str]:
-    """Key -> range of releases, which is "" for all. The top level is section "". Empty for a free-form section."""
+    """Maps each key to its range of releases, or to "" for all. The top level is "". A free-form section has none."""
     return _table().get(section, {})
 
 

@@ -1,4 +1,4 @@
-"""What each release makes of a config: its defaults, its choice of wrapper, and what it refuses. Free of torch."""
+"""What each release makes of a config: its defaults, its choice of wrapper, and what it refuses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ DTYPES: dict[str, Precision] = {
     **dict.fromkeys(("fp16", "float16", "torch.float16", "half"), "fp16"),
     **dict.fromkeys(("bf16", "bfloat16", "torch.bfloat16"), "bf16"),
 }
-# DeepSpeed's own, then those that it looks up in torch.optim.
+# The first two rows are DeepSpeed's own, and it looks up the rest in torch.optim.
 OPTIMIZER_TYPES = (
     *("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "Muon", "MuAdam", "MuAdamW", "MuSGD"),
     *("OneBitAdam", "OneBitLamb", "ZeroOneAdam"),
@@ -22,17 +22,17 @@ OPTIMIZER_TYPES = (
 FUSED_ADAM = "fusedadam"
 CPU_ADAM = "deepspeedcpuadam"
 LAST_WITH_ONEBIT = "0.19.6"
-# The parameter that ends a 1-bit optimizer's warm-up.
+# These parameters end a 1-bit optimizer's warm-up.
 FREEZE_KEYS = {"onebitadam": "freeze_step", "onebitlamb": "freeze_step", "zerooneadam": "var_freeze_step"}
 DEFAULT_FREEZE_STEP = 100_000
-# Settings that swap in an optimizer with a step of its own, which no adapter covers.
+# These settings swap in an optimizer with a step of its own, which no adapter covers.
 OTHER_OPTIMIZERS = {
     "amp.enabled": "Apex amp",
     "zero_optimization.zenflow": "ZenFlow",
     "zero_optimization.reflow": "Reflow",
     "zero_optimization.offload_optimizer.super_offload": "SuperOffload",
 }
-# A checkpoint's first file, without and with ZeRO-3; and its keys for the release, the config and the steps.
+# A checkpoint's first file has one of these names, the second under ZeRO-3. It holds the release, config and steps.
 FIRST_MODEL_FILES = ("mp_rank_00_model_states.pt", "*zero_pp_rank_0_mp_rank_00_model_states.pt")
 CHECKPOINT_KEYS = ("ds_version", "ds_config", "global_steps")
 
@@ -54,14 +54,14 @@ def default_accumulation_precision(release: str, precision: Precision, stage: in
 
 
 def refuses_unknown_keys(release: str, section: str) -> bool:
-    """Elsewhere an unknown key is silently ignored."""
+    """In any other section, DeepSpeed silently ignores an unknown key."""
     if section in ("fp16", "bf16"):
         return not within(release, "<0.17.1")
     return section.startswith(("zero_optimization", "tensorboard", "wandb", "csv_monitor"))
 
 
 def optimizer_class(name: str, params: Mapping[str, Any], offload: bool) -> str:
-    """The class that the config's optimizer type leads to, in lower case as in Run.optimizer."""
+    """Names the class that DeepSpeed builds for the config's optimizer type, in lower case as in Run.optimizer."""
     name = name.lower()
     if name in ("adam", "adamw"):
         if params.get("torch_adam"):
@@ -75,16 +75,16 @@ def optimizer_class(name: str, params: Mapping[str, Any], offload: bool) -> str:
 def require_optimizer(release: str, optimizer: str, stage: int) -> None:
     kind = OptimizerKind.of(optimizer)
     if kind.compresses and not within(release, f"<={LAST_WITH_ONEBIT}"):
-        raise Refused(f"The 1-bit optimizers were removed after {LAST_WITH_ONEBIT}. Use Adam, or an older release.")
+        raise Refused(f"The 1-bit optimizers were removed after {LAST_WITH_ONEBIT}. Use Adam, or an older DeepSpeed.")
     if kind.compresses and stage > 0:
         raise Refused("The 1-bit optimizers do not work with ZeRO. Set zero_optimization.stage to 0, or use Adam.")
     if kind is OptimizerKind.MUON and stage == 3 and within(release, ">=0.17.6,<0.18.9"):
-        raise Refused("Muon works with ZeRO-3 only from 0.18.9. Use stage 2.")
+        raise Refused("Muon works with ZeRO-3 only from DeepSpeed 0.18.9. Use ZeRO-2.")
 
 
 def require_autocast(release: str, precision: Precision) -> None:
     if precision != "fp32" and within(release, "<0.18.3"):
-        raise Refused(f"torch_autocast and {precision} go together only from 0.18.3. Turn one of them off.")
+        raise Refused(f"torch_autocast and {precision} go together only from DeepSpeed 0.18.3. Turn one of them off.")
 
 
 def wrapper_family(
@@ -101,7 +101,7 @@ def wrapper_family(
     # These releases give two wrappers the same tag, so that BF16_Optimizer is never chosen.
     bf16 = half if within(release, ">=0.17.6,<0.18.5") else Family.BF16
     if pipeline and stage > 1:
-        raise Refused("A pipeline works with ZeRO stage 0 or 1 only.")
+        raise Refused("A pipeline does not work with ZeRO-2 or ZeRO-3. Set zero_optimization.stage to 0 or 1.")
     if stage == 1 and wide_bf16 and offload_device != "cpu":
         return bf16
     if stage > 0:

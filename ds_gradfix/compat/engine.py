@@ -1,4 +1,4 @@
-"""A DeepSpeed engine, in the plugin's own words."""
+"""A typed view of a DeepSpeed engine."""
 
 from __future__ import annotations
 
@@ -8,38 +8,38 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import messages
 from ..run_info import Feature, Run
 from ..utils.introspection import has_own, learning_rate_of
 from ..utils.shadow import shadowed
+from ..utils.types import Module, Optimizer, Tensor
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_MODEL_STEP = "_take_model_step"
 _numbers = itertools.count(1)
-_training: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_training_engines: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass
-class _Seen:
-    """What cannot be read from the engine later."""
+class _Notes:
+    """Holds what we know of an engine and cannot read from it later. All views of that engine share it."""
 
     features: set[Feature] = field(default_factory=set)
     initial_lrs: tuple[float, ...] | None = None
     experts_on_another_stage: bool = False
     launch_clipping: float = 0.0
-    assigned_optimizer: Callable[[], Any] = field(default_factory=lambda: lambda: None)
+    assigned_optimizer: weakref.ref[Optimizer] | None = None
     warning_listeners: list[Callable[[str], object]] = field(default_factory=list)
 
 
-_seen_of: weakref.WeakKeyDictionary[Any, _Seen] = weakref.WeakKeyDictionary()
+_notes_of: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
 
 
 class Engine:
-    """It may be made before the engine's __init__ has finished, so it reads nothing until it is asked."""
+    """Gives the rest of the plugin access to an engine, under names that are the same for every release.
+
+    It may be made before the engine's __init__ has finished, so it reads nothing until it is asked.
+    """
 
     def __init__(self, raw: Any) -> None:
         # The model's gradient hooks keep the optimizer alive, and it must not keep the engine alive in turn.
@@ -47,7 +47,7 @@ class Engine:
 
     @property
     def raw(self) -> Any:
-        """DeepSpeed's object, for compat/ alone."""
+        """Returns DeepSpeed's own object. Only compat/ may use it."""
         return self._raw()
 
     @property
@@ -55,43 +55,41 @@ class Engine:
         return self.raw is not None
 
     @cached_property
-    def _seen(self) -> _Seen:
-        return _seen_of.setdefault(self.raw, _Seen())
+    def _notes(self) -> _Notes:
+        return _notes_of.setdefault(self.raw, _Notes())
 
     @property
     def features(self) -> set[Feature]:
-        """Those seen so far. One that is added takes effect at the next forward, backward or step."""
-        return self._seen.features
+        """Returns the features seen so far. One that is added takes effect at the next forward, backward or step."""
+        return self._notes.features
 
     def still_fits(self, run: Run) -> bool:
-        """Looks at the facts that a script can change while it trains. It is asked three times a step."""
+        """Compares the facts that a script can change while it trains. This runs three times in every step."""
         raw = self.raw
         return (
             raw.gradient_accumulation_steps() == run.accumulation_steps
             and (raw.gradient_clipping() > 0) == run.clipping
-            and len(self._seen.features) == len(run.features or ())  # they only grow
+            and len(self._notes.features) == len(run.features or ())  # Features are only ever added.
         )
 
     def initial_lrs(self) -> tuple[float, ...]:
-        """Of the optimizer's groups, as they were when this was first called."""
-        seen = self._seen
-        if seen.initial_lrs is None:
-            groups = getattr(self.user_optimizer, "param_groups", ())
-            seen.initial_lrs = tuple(map(learning_rate_of, groups))
-        return seen.initial_lrs
+        """Returns the learning rates of the optimizer's groups, as they were when this was first called."""
+        if self._notes.initial_lrs is None:
+            self._notes.initial_lrs = tuple(map(learning_rate_of, getattr(self.user_optimizer, "param_groups", ())))
+        return self._notes.initial_lrs
 
     def others(self) -> list[Engine]:
-        """The other engines of this process that train with the plugin on."""
-        return [Engine(raw) for raw in list(_training) if raw is not self.raw]
+        """Lists the other engines of this process that train with the plugin on."""
+        return [Engine(raw) for raw in list(_training_engines) if raw is not self.raw]
 
     def count_as_training(self) -> None:
-        _training[self.raw] = next(_numbers)
+        _training_engines[self.raw] = next(_numbers)
 
     def signed(self, message: str) -> str:
-        """Says whose it is, where several engines train."""
-        if len(_training) < 2 or self.raw not in _training:
+        """Adds which engine the message is about, if several are training."""
+        if len(_training_engines) < 2 or self.raw not in _training_engines:
             return message
-        return f"{message} [engine {_training[self.raw]}, {type(self.model).__name__}]"
+        return f"{message} [engine {_training_engines[self.raw]}, {type(self.model).__name__}]"
 
     def warn(self, message: str) -> None:
         for listener in self.warning_listeners:
@@ -100,14 +98,14 @@ class Engine:
 
     @property
     def warning_listeners(self) -> list[Callable[[str], object]]:
-        return self._seen.warning_listeners
+        return self._notes.warning_listeners
 
     @property
     def config(self) -> dict[str, Any]:
         return self.raw._config._param_dict
 
     def resolved_config(self) -> dict[str, Any]:
-        """With the values that DeepSpeed derives, or takes from its defaults."""
+        """Returns the config with the values that DeepSpeed derives, or takes from its defaults."""
         raw = self.raw
         return {
             **self.config,
@@ -118,28 +116,29 @@ class Engine:
         }
 
     def section(self, name: str) -> dict[str, Any]:
-        """Of the config; empty if it has none."""
+        """Returns that section of the config, or an empty one."""
         return self.config.get(name) or {}
 
     @property
-    def model(self) -> Any:
+    def model(self) -> Module:
         return self.raw.module
 
     @property
-    def user_optimizer(self) -> Any:
-        """None for an engine that only runs forward, such as a reference model under ZeRO-3."""
-        assigned = self._seen.assigned_optimizer()
+    def user_optimizer(self) -> Optimizer | Any:
+        """This is None for an engine that only runs forward, such as a reference model. It has no adapter."""
+        reference = self._notes.assigned_optimizer
+        assigned = None if reference is None else reference()
         return vars(self.raw).get("basic_optimizer") if assigned is None else assigned
 
     @property
     def optimizer(self) -> Any:
-        """What the engine steps: the user's, DeepSpeed's wrapper around that, or whatever a script has assigned."""
+        """The engine steps this. It is the user's optimizer, DeepSpeed's wrapper, or what a script has assigned."""
         return vars(self.raw).get("optimizer")
 
-    def note_assigned_optimizer(self, optimizer: Any) -> None:
-        """The user's own, which DeepSpeed knows nothing of. None once DeepSpeed configures one again."""
-        self._seen.assigned_optimizer = weakref.ref(optimizer) if optimizer is not None else lambda: None
-        self._seen.initial_lrs = None
+    def note_assigned_optimizer(self, optimizer: Optimizer | None) -> None:
+        """Remembers an optimizer that the script has assigned. Pass None once DeepSpeed configures one again."""
+        self._notes.assigned_optimizer = None if optimizer is None else weakref.ref(optimizer)
+        self._notes.initial_lrs = None
 
     @property
     def steps_taken(self) -> int:
@@ -151,7 +150,7 @@ class Engine:
 
     @property
     def spans_nodes(self) -> bool:
-        """As ZeRO++ sees it: it has made groups for the exchanges within a node and between nodes."""
+        """Says whether ZeRO++ has made groups for the exchanges both within a node and between nodes."""
         kinds = [name.partition("_")[0] for name in vars(self.raw).get("local_all_to_all_group") or ()]
         return min(kinds.count("local"), kinds.count("global")) > 1
 
@@ -165,11 +164,11 @@ class Engine:
 
     @property
     def has_experts(self) -> bool:
-        """DeepSpeed's MoE layers, on any pipeline stage."""
-        return bool(self.raw.has_moe_layers) or self._seen.experts_on_another_stage
+        """Says whether any pipeline stage has one of DeepSpeed's MoE layers."""
+        return bool(self.raw.has_moe_layers) or self._notes.experts_on_another_stage
 
     def learn_of_other_stages(self, has_experts: bool, features: Iterable[Feature]) -> None:
-        self._seen.experts_on_another_stage |= has_experts
+        self._notes.experts_on_another_stage |= has_experts
         self.features.update(features)
 
     @property
@@ -182,11 +181,11 @@ class Engine:
 
     @property
     def launch_clipping(self) -> float:
-        """The configured limit as the engine was built. A script may write to the config in mid-run."""
-        return self._seen.launch_clipping
+        """Returns the configured limit from when the engine was built. A script may change the config later."""
+        return self._notes.launch_clipping
 
     def note_launch_config(self) -> None:
-        self._seen.launch_clipping = self.configured_clip_limit
+        self._notes.launch_clipping = self.configured_clip_limit
 
     @property
     def config_sets_clipping(self) -> bool:
@@ -199,16 +198,16 @@ class Engine:
     def set_accumulation_steps(self, steps: int) -> None:
         raw = self.raw
         raw.set_train_batch_size(raw.train_batch_size() // self.accumulation_steps * steps)
-        if "gradient_accumulation_steps" in vars(raw.optimizer):  # ZeRO keeps a copy
+        if "gradient_accumulation_steps" in vars(raw.optimizer):  # ZeRO keeps a copy.
             raw.optimizer.gradient_accumulation_steps = steps
 
     def permit_no_sync(self) -> None:
-        """ZeRO-2 and 3 refuse it. They reduce each micro-batch anyway, so it has nothing to hold back."""
+        """ZeRO-2 and ZeRO-3 refuse no_sync(). They reduce each micro-batch anyway, so it has nothing to hold back."""
         if self.raw.zero_optimization_partition_gradients():
             self.raw.no_sync = nullcontext
 
     def align_count(self, boundary: bool) -> bool:
-        """Moves the count on until the coming micro-batch is a boundary, or is none. Returns whether it had to.
+        """Advances the count of micro-batches until at_boundary equals `boundary`. Returns whether it had to.
 
         A boundary that the script sets still overrules the count.
         """
@@ -220,6 +219,7 @@ class Engine:
 
     @property
     def at_boundary(self) -> bool:
+        """Says whether the coming or current micro-batch is the last of its step."""
         return bool(self.raw.is_gradient_accumulation_boundary())
 
     @property
@@ -228,17 +228,17 @@ class Engine:
 
     @property
     def may_accumulate(self) -> bool:
-        """The same on every rank, which a count of this step's backwards need not be."""
+        """This is the same on every rank, which a count of this step's backwards need not be."""
         return self.accumulation_steps > 1 or self.raw._is_gradient_accumulation_boundary is not None
 
     @property
     def division_override(self) -> bool | None:
-        """A script's standing wish on dividing the loss by the accumulation steps, which overrules each call's."""
+        """A script may set this to say whether to divide the loss by the accumulation steps. It overrules each call."""
         return self.raw.scale_wrt_gas
 
     @property
     def has_old_backward(self) -> bool:
-        """That of the releases up to 0.18.2. It converts the loss to fp32, divides it, and leaves the rest to ZeRO."""
+        """Up to 0.18.2, backward() converts the loss to fp32, divides it, and leaves the rest to ZeRO."""
         return not hasattr(type(self.raw), "_backward_prologue_per_tensor")
 
     def without_division_override(self) -> AbstractContextManager[None]:
@@ -246,34 +246,37 @@ class Engine:
 
     @property
     def reduces_gradients(self) -> bool:
-        """Before the step. The 1-bit optimizers turn that off, and so can a script."""
+        """Says whether gradients are reduced before the step. The 1-bit optimizers or a script can turn that off."""
         return bool(vars(self.raw).get("pipeline_enable_backward_allreduce", self.raw.enable_backward_allreduce))
 
     @property
     def reduces_this_backward(self) -> bool:
-        """A pipeline reduces apart from its backwards."""
+        """This is False inside no_sync(), and in a pipeline, which reduces separately from its backwards."""
         return bool(self.raw.enable_backward_allreduce and not vars(self.raw).get("inside_no_sync_ctxt"))
 
     @property
     def steps_past_us(self) -> bool:
-        """Whether a step has been taken by a version of the script's. Ask only while none has been recorded."""
-        return (
-            self.steps_taken > 0 and self.raw.micro_steps >= self.accumulation_steps and has_own(self.raw, _MODEL_STEP)
-        )
+        """Says whether the script's own step has bypassed our hooks. Ask only while no step has been recorded."""
+        has_stepped = self.steps_taken > 0 and self.raw.micro_steps >= self.accumulation_steps
+        return has_stepped and has_own(self.raw, "_take_model_step")
 
     @property
     def quantizes_after_step(self) -> bool:
-        """As DeepSpeed's mixture of quantisation does with the model's weights."""
+        """DeepSpeed's Mixture-of-Quantization quantizes the model's weights after each step."""
         return vars(self.raw).get("quantizer") is not None
 
     @property
     def compiles_reduction(self) -> bool:
         """DeepCompile reduces gradients in its own kernels, past the methods that we wrap."""
-        return hasattr(type(self.raw), "is_deepcompile_enabled") and bool(self.raw.is_deepcompile_enabled())
+        return self.is_enabled("is_deepcompile_enabled")
+
+    def is_enabled(self, method: str) -> bool:
+        """Asks a switch that some releases lack. The engine would look for an unknown name in the model."""
+        return hasattr(type(self.raw), method) and bool(getattr(self.raw, method)())
 
     @property
     def reported_norm(self) -> Tensor | float | None:
-        """What get_global_grad_norm() returns."""
+        """get_global_grad_norm() returns this."""
         return self.raw._global_grad_norm
 
     @reported_norm.setter
@@ -286,8 +289,6 @@ class Engine:
         return raw.monitor.enabled and raw.global_rank == 0
 
     def write_to_monitors(self, values: Mapping[str, float]) -> None:
-        raw = self.raw
         if self.has_monitors:
-            raw.monitor.write_events(
-                [(f"Train/Samples/{key}", value, raw.global_samples) for key, value in values.items()]
-            )
+            events = [(f"Train/Samples/{key}", value, self.raw.global_samples) for key, value in values.items()]
+            self.raw.monitor.write_events(events)

@@ -1,14 +1,16 @@
-"""Reads a live engine: which family its optimizer is of, and the facts for a plan."""
+"""Chooses the adapter for a live engine, and reads the facts that a plan needs from it."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
-from ..run_info import MUON, Precision, Run
+from ..run_info import MUON, Run
 from ..utils import routing
 from ..utils.lazy import torch
+from ..utils.types import Optimizer
 from . import parallel
+from .config_rules import DTYPES
 from .engine import Engine
 from .hooks import points
 from .optimizers import muon
@@ -26,7 +28,6 @@ _ADAPTERS: dict[tuple[str, str], type[OptimizerAdapter]] = {
     points.ZERO12: Zero12Adapter,
     points.ZERO3: Zero3Adapter,
 }
-_PRECISIONS: dict[str, Precision] = {"torch.float16": "fp16", "torch.bfloat16": "bf16"}
 
 
 def running_release() -> str:
@@ -34,24 +35,22 @@ def running_release() -> str:
 
 
 def adapter_for(engine: Engine, wrapper: Any = None) -> OptimizerAdapter | None:
-    """For the engine's wrapper, or for one that it is about to get. None if that is not covered.
+    """Adapts the engine's wrapper, or one that it is about to get. Returns None if no adapter covers it.
 
-    By exact type, because subclasses such as ZenFlow's replace the step.
+    It goes by the exact type, because subclasses such as ZenFlow's replace the step.
     """
-    raw = engine.raw
-    wrapper = raw.optimizer if wrapper is None else wrapper
+    wrapper = engine.raw.optimizer if wrapper is None else wrapper
     if wrapper is engine.user_optimizer:
-        uses_apex = hasattr(type(raw), "amp_enabled") and raw.amp_enabled()
-        return None if uses_apex else PlainAdapter(engine, wrapper)
+        return None if engine.is_enabled("amp_enabled") else PlainAdapter(engine, wrapper)  # That amp is Apex's.
     kind = _ADAPTERS.get((type(wrapper).__module__, type(wrapper).__name__))
     return kind(engine, wrapper) if kind else None
 
 
-def is_deepspeeds_wrapper(optimizer: Any) -> bool:
+def is_deepspeeds_wrapper(optimizer: object) -> bool:
     return any((kind.__module__, kind.__name__) in _ADAPTERS for kind in type(optimizer).__mro__)
 
 
-def user_optimizer_in(optimizer: Any) -> Any:
+def user_optimizer_in(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if is_deepspeeds_wrapper(optimizer) else optimizer
 
 
@@ -60,15 +59,15 @@ def has_wrapper(engine: Engine) -> bool:
 
 
 def name_of_wrapper(engine: Engine) -> str:
-    """For one that is not covered."""
+    """Names what steps the optimizer in an engine that no adapter covers."""
     return type(engine.raw.optimizer).__name__ if has_wrapper(engine) else "Apex amp"
 
 
 def describe(adapter: OptimizerAdapter) -> Run:
-    """Needs only the engine's config and model, so it also works while the optimizer is being built."""
+    """This needs only the engine's config and model, so it also works while the optimizer is being built."""
     engine = adapter.engine.raw
-    weights, accumulation = (_PRECISIONS.get(str(dtype), "fp32") for dtype in engine.get_data_types())
-    autocast = hasattr(type(engine), "torch_autocast_enabled") and engine.torch_autocast_enabled()
+    weights, accumulation = (DTYPES.get(str(dtype), "fp32") for dtype in engine.get_data_types())
+    autocast = adapter.engine.is_enabled("torch_autocast_enabled")
     offload = engine.zero_offload_optimizer()
     name = type(adapter.engine.user_optimizer).__name__.lower()
     return Run(

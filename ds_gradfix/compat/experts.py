@@ -7,6 +7,7 @@ from typing import Any
 
 from ..utils.lazy import dist, groups, torch
 from ..utils.shadow import shadowed
+from ..utils.types import Tensor
 from . import parallel
 from .engine import Engine
 
@@ -15,8 +16,11 @@ def expert_parallel_size(engine: Engine, expert_group: str) -> float:
     return parallel.data_parallel_size(engine) / dist.get_world_size(parallel.expert_replica_group(expert_group))
 
 
-def expert_slot(engine: Engine, param: Any) -> tuple[int, int] | None:
-    """Which of how many tensors of its name in the data-parallel group this is. None where they reach beyond it."""
+def expert_slot(engine: Engine, param: Tensor) -> tuple[int, int] | None:
+    """Returns this tensor's index among those of its name in the data-parallel group, and their number.
+
+    It returns None if they reach beyond that group.
+    """
     if not parallel.is_expert(param):
         return 0, 1
     if parallel.tensor_parallel_size(engine) > 1 or hasattr(param, "ds_id"):
@@ -26,7 +30,7 @@ def expert_slot(engine: Engine, param: Any) -> tuple[int, int] | None:
 
 
 def router_widening_a_copy(router: Any) -> AbstractContextManager[None]:
-    """Inside, the router computes in fp32, and its weight stays the tensor that it is."""
+    """Makes the router compute in fp32 on a copy of its weight, so that the weight itself keeps its dtype."""
     linear = router.wg
     return shadowed(
         linear, float=lambda: linear, forward=lambda x: torch.nn.functional.linear(x, linear.weight.float())

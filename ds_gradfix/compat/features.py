@@ -1,4 +1,4 @@
-"""Reads the traits of a model and its script: from the engine's arguments, from the built engine, and from a loss."""
+"""Finds a run's runtime features in the engine's arguments, in the built engine, and in a loss."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..run_info import Feature
+from ..utils.graph import walk
 from ..utils.lazy import torch
+from ..utils.types import Module, ProcessGroup, Tensor
 from .engine import Engine
 from .hooks.calls import EngineBuild
 
@@ -21,11 +23,10 @@ _NORMS_OF_PROJECTION = {"q_proj": ("q_norm", "q_layernorm"), "k_proj": ("k_norm"
 
 
 def of_arguments(build: EngineBuild) -> Iterator[Feature]:
-    """Before the engine casts or partitions the model."""
+    """Call this before the engine casts or partitions the model."""
     params = list(build.model.parameters()) if isinstance(build.model, torch.nn.Module) else []
-    groups = (
-        [each for each in build.params if isinstance(each, dict)] if isinstance(build.params, (list, tuple)) else []
-    )
+    given = build.params if isinstance(build.params, (list, tuple)) else ()
+    groups = [each for each in given if isinstance(each, dict)]
     shown = {
         Feature.ZERO_INIT: any(hasattr(param, "ds_id") for param in params),
         Feature.FP8_WEIGHTS: any(param.is_floating_point() and param.element_size() == 1 for param in params),
@@ -53,7 +54,7 @@ def note_built(engine: Engine) -> None:
 
 
 def _of_model(engine: Engine) -> Iterator[Feature]:
-    for module in engine.model.modules():
+    for module in engine.raw.module.modules():
         names = {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("deepspeed.")}
         if "DistributedAttention" in names:
             yield Feature.SEQUENCE_EXCHANGE_BATCH_FIRST if module.gather_idx == 1 else Feature.SEQUENCE_EXCHANGE
@@ -65,7 +66,7 @@ def _of_model(engine: Engine) -> Iterator[Feature]:
         yield Feature.HEAD_NORMS
 
 
-def _has_rounded_buffer(module: Any) -> bool:
+def _has_rounded_buffer(module: Module) -> bool:
     """transformers' models list what must stay in fp32. The list without "strict" is for fp16 alone."""
     strict, for_fp16 = (
         vars(module).get(name) or getattr(type(module), name, None) or ()
@@ -79,13 +80,13 @@ def _has_rounded_buffer(module: Any) -> bool:
     )
 
 
-def head_norm_weights(engine: Engine) -> Iterator[tuple[Any, Any]]:
-    """Each norm's weight that AutoTP copies to all ranks, and that sees only one rank's heads; with those ranks."""
+def head_norm_weights(engine: Engine) -> Iterator[tuple[Tensor, ProcessGroup]]:
+    """Yields each norm weight that AutoTP copies to all ranks although it sees one rank's heads, with its group."""
     for module in engine.model.modules():
         children = dict(module.named_children())
         for name, norms in _NORMS_OF_PROJECTION.items():
             projection = children.get(name)
-            projection = getattr(projection, "base_layer", projection)  # PEFT's
+            projection = getattr(projection, "base_layer", projection)  # PEFT wraps the layer.
             is_split = type(projection).__module__ == "deepspeed.module_inject.layers"
             ranks = getattr(projection, "mp_group", None) if is_split else None
             if ranks is not None and not getattr(projection, "gather_output", False):
@@ -99,14 +100,9 @@ def may_be_tiled() -> bool:
     return _TILED_MODULE in sys.modules
 
 
-def of_loss(loss: Any) -> Iterator[Feature]:
-    """It does not see into a reentrant checkpoint."""
-    waiting: list[Any] = [getattr(loss, "grad_fn", None)]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            function = getattr(node, "_forward_cls", None)
-            if function is not None and function.__module__ == _TILED_MODULE and function.__name__ in _TILED:
-                yield _TILED[function.__name__]
-            waiting += [following for following, _ in node.next_functions]
+def of_loss(loss: Tensor) -> Iterator[Feature]:
+    """This cannot see into a reentrant checkpoint."""
+    for node, _ in walk(getattr(loss, "grad_fn", None)):
+        function = getattr(node, "_forward_cls", None)
+        if function is not None and function.__module__ == _TILED_MODULE and function.__name__ in _TILED:
+            yield _TILED[function.__name__]

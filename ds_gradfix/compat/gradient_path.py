@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..run_info import Role, Symptom
 from ..step import Step
 from ..utils.introspection import has_own
 from ..utils.lazy import torch
+from ..utils.types import Dtype, Tensor
 from . import parallel
 from .engine import Engine
 from .optimizers.adapter import OptimizerAdapter
 
-_OWN_HOOKS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer", "deepspeed.utils.nvtx")
+_DEEPSPEEDS_HOOKS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer", "deepspeed.utils.nvtx")
 
 
 def _sequence_parallel_size(engine: Engine) -> int:
@@ -29,17 +28,16 @@ def scale_is_left_to_script(adapter: OptimizerAdapter) -> bool:
     return allowed_for or not adapter.engine.raw.gradient_average
 
 
-def dtypes(engine: Engine) -> set[Any]:
-    """Those in which gradients are accumulated and sent."""
-    raw = engine.raw
-    found = {*raw.get_data_types(), raw.communication_data_type}
-    if hasattr(type(raw), "torch_autocast_enabled") and raw.torch_autocast_enabled():
-        found.add(raw.torch_autocast_dtype())
+def dtypes(engine: Engine) -> set[Dtype]:
+    """Returns the dtypes in which gradients are accumulated and sent."""
+    found = {*engine.raw.get_data_types(), engine.raw.communication_data_type}
+    if engine.is_enabled("torch_autocast_enabled"):
+        found.add(engine.raw.torch_autocast_dtype())
     return found
 
 
 def smallest_scale(adapter: OptimizerAdapter, step: Step) -> float:
-    """At which gradients are held in fp16. With fp16 masters, the optimizer gets them so, unscaled and clipped."""
+    """Returns the smallest factor that gradients carry in fp16. fp16 master weights get them unscaled and clipped."""
     if any(master.dtype == torch.float16 for master in adapter.masters()):
         norm = step.norms()[0]
         return min(step.loss_scale, 1.0 if norm is None or step.norm_is_bad else step.clip_factor(norm))
@@ -47,7 +45,7 @@ def smallest_scale(adapter: OptimizerAdapter, step: Step) -> float:
 
 
 def telling_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, float, Symptom]]:
-    """The numbers by which a gradient is likely to be off."""
+    """Lists the factors by which a gradient is likely to be off, each with its name and symptom."""
     engine = adapter.engine
     return [
         ("the accumulation count", engine.accumulation_steps, Symptom.ACCUMULATION_COUNT),
@@ -60,7 +58,7 @@ def telling_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, fl
 
 
 def has_own_way_to_optimizer(adapter: OptimizerAdapter) -> bool:
-    """Code of the script's around the reduction or DeepSpeed's step may change the gradients."""
+    """A script that wraps the reduction or DeepSpeed's step may change the gradients there."""
     has_wrapper = adapter.wrapper is not adapter.inner
     return has_own(adapter.engine.raw, "allreduce_gradients") or (has_wrapper and has_own(adapter.wrapper, "step"))
 
@@ -70,23 +68,23 @@ def is_quantised(engine: Engine) -> bool:
 
 
 def is_compiled(engine: Engine) -> bool:
-    """Hooks would then be traced, or never run."""
+    """If the reduction or the backward is compiled, gradient hooks are traced or never run."""
     return engine.compiles_reduction or bool(vars(engine.raw).get("_is_compiled_autograd_enabled"))
 
 
 def has_other_reductions(engine: Engine) -> bool:
-    """AutoTP and AutoEP have some of their own."""
+    """AutoTP and AutoEP reduce some gradients by themselves."""
     own = vars(engine.raw)
     folded = getattr(own.get("_autoep_folding_spec"), "tp_size", 1) > 1
     return folded or bool(own.get("_replicated_kv_reducers") or own.get("_autoep_dw_stagings"))
 
 
-def has_hook_after_accumulation(param: Any) -> bool:
-    """Other than those by which DeepSpeed reduces."""
+def has_hook_after_accumulation(param: Tensor) -> bool:
+    """The hooks by which DeepSpeed reduces do not count."""
     hooks = getattr(param, "_post_accumulate_grad_hooks", None) or {}
-    return not all(str(getattr(hook, "__module__", "")).startswith(_OWN_HOOKS) for hook in hooks.values())
+    return not all(str(getattr(hook, "__module__", "")).startswith(_DEEPSPEEDS_HOOKS) for hook in hooks.values())
 
 
-def shape_orthogonalised(param: Any) -> tuple[int, ...]:
-    """Empty for a parameter that Muon leaves to Adam."""
+def shape_orthogonalised(param: Tensor) -> tuple[int, ...]:
+    """Returns () for a parameter that Muon leaves to Adam."""
     return tuple(getattr(param, "ds_shape", param.shape)) if getattr(param, "use_muon", False) else ()

@@ -12,14 +12,14 @@ DEFAULT_MAX_RATE = 0.001
 
 
 def is_unstarted_warmup(scheduler: Any) -> bool:
-    """A subclass may have rates of its own, so it does not count."""
+    """A subclass may compute learning rates of its own, so it does not count."""
     kind = type(scheduler)
     is_warmup = kind.__module__ == "deepspeed.runtime.lr_schedules" and kind.__name__ in WARMUPS
     return is_warmup and scheduler.last_batch_iteration < 0
 
 
 def groups_ahead_of_warmup(engine: Engine) -> dict[int, float]:
-    """Before a warm-up's first step: the groups that are not at its first rate, each with that rate."""
+    """Before a warm-up begins, maps each group that is not at its first learning rate to that learning rate."""
     scheduler = engine.scheduler
     # Trainer fills in 0 steps where there is to be no warm-up.
     if not is_unstarted_warmup(scheduler) or engine.section("scheduler").get("params", {}).get("warmup_num_steps") == 0:
@@ -32,12 +32,12 @@ def groups_ahead_of_warmup(engine: Engine) -> dict[int, float]:
 def put_in_force(scheduler: Any, rates: Mapping[int, float]) -> None:
     groups = scheduler.optimizer.param_groups
     for index, rate in rates.items():
-        groups[index]["lr"] = groups[index]["lr"] * 0 + rate  # it may be a tensor
+        groups[index]["lr"] = groups[index]["lr"] * 0 + rate  # A tensor must stay a tensor.
     scheduler._last_lr = [group["lr"] for group in groups]
 
 
 def set_peak_rates(scheduler: Any, rates: Sequence[float]) -> bool:
-    """Of a WarmupLR. Returns whether it had others."""
+    """Sets the highest learning rates of a WarmupLR. Returns whether that has changed them."""
     if list(map(float, scheduler.max_lrs)) == list(rates) or len(rates) != len(scheduler.max_lrs):
         return False
     scheduler.max_lrs = list(rates)

@@ -1,4 +1,4 @@
-"""Taking the plugin's hook off a parameter leaves the script's own hooks working."""
+"""Removing the plugin's hook from a parameter leaves the script's own hooks working."""
 
 import pytest
 from helpers import on_ranks

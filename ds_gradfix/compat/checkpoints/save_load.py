@@ -13,6 +13,7 @@ from typing import Any
 from ...utils.lazy import torch
 from ...utils.saved_files import read_untrusted, unless_unreadable
 from ...utils.shadow import shadowed
+from ...utils.types import Optimizer, Tensor
 from ..engine import Engine
 from ..hooks.calls import Load, Save
 from ..hooks.points import ENGINE
@@ -27,14 +28,14 @@ def folder_of_save(save: Save, engine: Engine) -> Path:
 
 
 def folder_of_load(load: Load, result: Any) -> Path | None:
-    """The one that the script asked for, which need not be the one that was read. None if there was none."""
+    """Returns the folder that the script asked for, which need not be the one that was read, or None if none was."""
     if not Load.found_checkpoint(result):
         return None
     return Path(result[0]).parent if load.tag is None else Path(str(load.folder), str(load.tag))
 
 
 def is_whole(load: Load, engine: Engine) -> bool:
-    """Whether it is to bring the masters and the optimizer's state as they were."""
+    """Returns whether the load is meant to restore the master weights and the optimizer state exactly."""
     raw = engine.raw
     from_rounded = raw.zero_optimization() and not raw.zero_load_from_fp32_weights()
     return bool(load.with_optimizer and not load.module_only and not from_rounded)
@@ -45,7 +46,7 @@ def is_universal(engine: Engine) -> bool:
 
 
 def source_of_universal(folder: Path, candidates: Iterable[Path]) -> Path | None:
-    """The checkpoint that this one was converted from."""
+    """Finds the checkpoint that this universal one was converted from."""
     copy = min(folder.glob("*model_states.pt"), default=None) if (folder / "zero").is_dir() else None
     if copy is None:
         return None
@@ -67,7 +68,7 @@ def _is_source(candidate: Path, copy: Path) -> bool:
     original, copied = read_untrusted(candidate / copy.name), read_untrusted(copy)
     if any(original[key] != copied[key] for key in ("global_steps", "param_shapes")):
         return False
-    # The first rank's masters begin with the first weight. Its tensor-parallel slice is a corner of the whole.
+    # The first rank's master weights begin with the first weight. Its tensor-parallel slice is a corner of the whole.
     group = [bool(shapes) for shapes in original["param_shapes"]].index(True)
     name, shape = next(iter(original["param_shapes"][group].items()))
     saved = first_shard(candidate, copy.name)["single_partition_of_fp32_groups"][group]
@@ -78,13 +79,13 @@ def _is_source(candidate: Path, copy: Path) -> bool:
 
 
 def first_shard(folder: Path, model_file: str) -> dict[str, Any]:
-    """The optimizer's state on the first data-parallel rank of those that share this model file."""
+    """Reads the optimizer state of the first data-parallel rank among those that share this model file."""
     (path,) = folder.glob(f"*zero_pp_rank_0_{model_file.replace('model_states', 'optim_states')}")
     return read_untrusted(path)["optimizer_state_dict"]
 
 
 def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
-    """Inside, a save records it wherever its own record of the config will not do.
+    """Makes a save record gradient_clipping wherever its own record of the config will not do.
 
     Older releases save the config as it was given, which may be only a path, and none for MoE layers. And a script that
     saves the client state which a load has returned writes the earlier run's config over this one's.
@@ -106,30 +107,30 @@ def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
 
 
 def _clipping_in(config: Mapping[str, Any]) -> object:
-    """With this release's default for a missing key."""
+    """A missing key gives this release's default."""
     return importlib.import_module("deepspeed.runtime.config").get_gradient_clipping(config)
 
 
 def saved_config(result: Any) -> Mapping[str, Any]:
-    """Of what a load has found. Empty where only its path was saved."""
+    """Returns the config of the checkpoint that a load has found. It is empty if only the config's path was saved."""
     config = result[1].get("ds_config")
     return config if isinstance(config, Mapping) else {}
 
 
 def config_changes_clipping(engine: Engine, result: Any) -> bool:
-    """Whether gradient_clipping is known to differ from that of the run which saved what a load has found."""
+    """Returns whether gradient_clipping is known to differ from that of the run that saved the checkpoint."""
     entries = result[1] if Load.found_checkpoint(result) else {}
     saved = entries.get(CONFIG_NOTE, entries.get("ds_config"))
     return isinstance(saved, Mapping) and _clipping_in(saved) != engine.launch_clipping
 
 
 def consolidates_zero3(engine: Engine) -> bool:
-    """Whether a ZeRO-3 load without the optimizer's state puts the weights together from all ranks' files."""
+    """Returns whether a ZeRO-3 load without optimizer state puts the weights together from all ranks' files."""
     return _CONSOLIDATE in vars(sys.modules[ENGINE.module]) and not engine.raw.has_moe_layers
 
 
 def consolidating(tag: object) -> AbstractContextManager[None]:
-    """Inside, that takes this tag, and not the latest."""
+    """Makes such a load put together the checkpoint with this tag, and not the latest one."""
     module = sys.modules[ENGINE.module]
     if tag is None:
         return nullcontext()
@@ -138,8 +139,8 @@ def consolidating(tag: object) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def state_lent(lender: Any, borrower: Any, masters: list[Any]) -> Iterator[None]:
-    """Inside, CPU Adam holds the state that a torch optimizer keeps for these masters."""
+def state_lent(lender: Optimizer, borrower: Optimizer, masters: Iterable[Tensor]) -> Iterator[None]:
+    """Lends CPU Adam the state that a torch optimizer keeps for these master weights."""
     lent = {master: state for master in masters if (state := lender.state.get(master))}
     borrower.state.update({master: {**state, "step": int(state["step"])} for master, state in lent.items()})
     try:

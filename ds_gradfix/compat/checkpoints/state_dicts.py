@@ -1,28 +1,23 @@
-"""Whether the script has a hand in what a checkpoint holds, or in what a load brings."""
+"""Finds out whether the script has customised what a checkpoint holds, or what a load restores."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from ...utils.introspection import has_own
 from ..optimizers.adapter import OptimizerAdapter
 
-_OF_ENGINE = ("save_checkpoint", "load_checkpoint", "module_state_dict", "load_module_state_dict")
+_ENGINE_METHODS = ("save_checkpoint", "load_checkpoint", "module_state_dict", "load_module_state_dict")
 _METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
-_HOOKS: tuple[str, ...] = (
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
+_HOOKS = (
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    *(f"_optimizer_{way}state_dict_{when}_hooks" for way in ("", "load_") for when in ("pre", "post")),
 )
-_HOOKS += tuple(f"_optimizer_{way}state_dict_{when}_hooks" for way in ("", "load_") for when in ("pre", "post"))
 
 
 def has_own_state_dict(adapter: OptimizerAdapter) -> bool:
-    """It may then save or load other values than those in use, or leave some out."""
+    """A script that has one may save or load other values than those in use, or leave some out."""
     owners = (*adapter.engine.model.modules(), adapter.wrapper, *adapter.inner_optimizers)
-    return has_own(adapter.engine.raw, *_OF_ENGINE) or any(map(_is_customised, owners))
+    return has_own(adapter.engine.raw, *_ENGINE_METHODS) or any(map(_is_customised, owners))
 
 
-def _is_customised(owner: Any) -> bool:
+def _is_customised(owner: object) -> bool:
     return any(vars(owner).get(hooks) for hooks in _HOOKS) or has_own(owner, *_METHODS)

@@ -1,4 +1,4 @@
-"""What a universal checkpoint records beside its weights, and what only the checkpoint that it was made from does."""
+"""Reads what a universal checkpoint holds beside its weights, and what only its source checkpoint holds."""
 
 from __future__ import annotations
 
@@ -7,21 +7,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...run_info import Family
 from ...utils.saved_files import Anything, read_trusted, read_untrusted, unless_unreadable
+from ...utils.types import Tensor
 from .. import parallel
 from ..engine import Engine
 from ..optimizers.adapter import OptimizerAdapter
 from . import save_load
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-# The lists in which torch's schedulers keep one value for each parameter group.
+# In these lists, torch's schedulers keep one value for each parameter group.
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
-_ALL_STAGES = "param_group_param_names"  # a converter that writes this has joined the stages' groups and schedulers
+_ALL_STAGES = "param_group_param_names"  # A converter that writes this has joined the stages' groups and schedulers.
 
 
 @dataclass(frozen=True)
@@ -29,15 +27,15 @@ class SavedGroup:
     """A parameter group of the run that was saved."""
 
     names: frozenset[str]
-    settings: dict[str, Any] | None  # None where the converter has dropped them, and the source is not there
-    schedule: Any  # the state of the scheduler that it had
-    place: tuple[int, int]  # its index among that scheduler's groups, and their number
-    is_of_loaded_file: bool  # DeepSpeed has given the engine that very scheduler's state
-    unreadable: frozenset[str] = frozenset()  # the settings whose values only code could rebuild
+    settings: dict[str, Any] | None  # This is None if the converter has dropped them and the source is gone.
+    schedule: Any  # This is the saved state of the group's scheduler.
+    place: tuple[int, int]  # These are its index among that scheduler's groups, and their number.
+    is_of_loaded_file: bool  # DeepSpeed has given the engine that very scheduler's state.
+    unreadable: frozenset[str] = frozenset()  # Only running code could rebuild these settings' values.
 
 
 class UniversalCheckpoint:
-    """It reads a file only when it needs it, and asks no other rank."""
+    """A universal checkpoint that DeepSpeed has just loaded. It reads each file on demand, and asks no other rank."""
 
     def __init__(self, loaded_file: str) -> None:
         self._loaded_file = Path(loaded_file)
@@ -45,45 +43,45 @@ class UniversalCheckpoint:
 
     @cached_property
     def source(self) -> Path | None:
-        """Only a pipeline's is ever needed."""
+        """Finds the checkpoint that this one was converted from. Only a pipeline ever needs it."""
         beside = filter(save_load.is_of_pipeline, sorted(self.folder.parent.glob("*")))
         return save_load.source_of_universal(self.folder, beside)
 
     @cached_property
-    def _models(self) -> dict[Path, dict[str, Any]]:
-        """One file for each model-parallel rank. ZeRO-3 has one for each rank, and they all say the same."""
+    def _model_files(self) -> dict[Path, dict[str, Any]]:
+        """Reads one file for each model-parallel rank. ZeRO-3 has one for each rank, and they all say the same."""
         paths = sorted(self.folder.glob("mp_rank_*_model_states.pt"), key=lambda path: (len(path.name), path.name))
         return {path: read_trusted(path) for path in (paths if self._loaded_file in paths else [self._loaded_file])}
 
     @cached_property
-    def _optimizer(self) -> dict[str, Any]:
-        """Empty for one that another tool has made of weights alone, or without the names of the groups."""
+    def _optimizer_file(self) -> dict[str, Any]:
+        """This is empty if another tool has made the checkpoint of weights alone, or without the groups' names."""
         path = self.folder / "zero" / "optimizer_state.pt"
         return read_trusted(path) if path.is_file() and self._names_in(self._loaded_file) else {}
 
     def _names_in(self, path: Path) -> tuple[frozenset[str], ...]:
-        """By group, or under ZeRO-3 by sub-group."""
-        return tuple(map(frozenset, self._models[path].get("param_shapes") or ()))
+        """Returns the parameters' names by group, or under ZeRO-3 by sub-group."""
+        return tuple(map(frozenset, self._model_files[path].get("param_shapes") or ()))
 
     def groups(self) -> list[SavedGroup]:
-        """Those of all pipeline stages."""
+        """Lists the groups of all pipeline stages."""
         stages: dict[tuple[frozenset[str], ...], Path] = {}
-        for path in self._models:  # tensor-parallel ranks have the same names
+        for path in self._model_files:  # Tensor-parallel ranks have the same names.
             stages.setdefault(self._names_in(path), path)
-        recorded, is_joined = self._optimizer.get("param_groups") or [], _ALL_STAGES in self._optimizer
+        recorded, is_joined = self._optimizer_file.get("param_groups") or [], _ALL_STAGES in self._optimizer_file
         found: list[SavedGroup] = []
         if not recorded:
             return found
         for stage, (parts, path) in enumerate(stages.items()):
             names = list(parts)
-            if "optimizer_state_dict" in self._optimizer:  # each group of ZeRO-3's lists its sub-groups
+            if "optimizer_state_dict" in self._optimizer_file:  # Under ZeRO-3, each group lists its sub-groups.
                 names = [frozenset().union(*(parts[index] for index in group["params"])) for group in recorded]
             first, count = (len(found), len(recorded)) if is_joined else (0, len(names))
             groups = recorded[first : first + len(names)] if is_joined or stage == 0 else self._source_groups(path)
             for index, own in enumerate(names):
                 settings = settings_of(groups[index]) if len(groups) == len(names) else None
                 is_loaded = parts == self._names_in(self._loaded_file)
-                schedule = self._models[path].get("lr_scheduler")
+                schedule = self._model_files[path].get("lr_scheduler")
                 unreadable = frozenset(() if settings is None else groups[index].keys() - {*settings, "params"})
                 found.append(SavedGroup(own, settings, schedule, (first + index, count), is_loaded, unreadable))
         return found
@@ -95,33 +93,35 @@ class UniversalCheckpoint:
         return []
 
     def step_counts(self) -> dict[str, int]:
-        """By name, from ZeRO-3. A checkpoint from another stage has a file for each, which DeepSpeed reads."""
-        states = self._optimizer.get("optimizer_state_dict", {}).get("state", {})
+        """Returns ZeRO-3's step counts by name. Other stages save a file for each, which DeepSpeed reads itself."""
+        states = self._optimizer_file.get("optimizer_state_dict", {}).get("state", {})
         parts = self._names_in(self._loaded_file)
         return {name: int(state["step"]) for index, state in states.items() if "step" in state for name in parts[index]}
 
     def buffers(self, engine: Engine) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each buffer of the engine's model that was saved, with its saved value."""
-        module = self._models[self._loaded_file].get("module")
+        """Yields each buffer of the engine's model that was saved, with its saved value."""
+        module = self._model_files[self._loaded_file].get("module")
         if module is not None:
             own, recorded = dict(engine.model.named_buffers()), set(self._buffer_names())
             yield from ((buffer, module[name]) for name, buffer in own.items() if name in recorded and name in module)
         elif engine.is_pipeline:
-            for index, layer in enumerate(engine.model.forward_funcs, engine.model._local_start):
+            for index, layer in enumerate(engine.raw.module.forward_funcs, engine.raw.module._local_start):
                 own = dict(layer.named_buffers()) if hasattr(layer, "named_buffers") else {}
                 saved = self._source_layer(index, engine) if own else {}
                 yield from ((buffer, saved[name]) for name, buffer in own.items() if name in saved)
 
     def lost_buffers(self) -> list[str]:
-        """A pipeline saves them with its layers, whose files the converter leaves behind."""
+        """A pipeline saves its buffers with its layers, whose files the converter leaves behind."""
         names = self._buffer_names()
-        return names if names and self._models[self._loaded_file].get("module") is None and not self.source else []
+        return names if names and self._model_files[self._loaded_file].get("module") is None and not self.source else []
 
     def _buffer_names(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self._models.values() for name in each.get("buffer_names") or ()))
+        return list(
+            dict.fromkeys(name for each in self._model_files.values() for name in each.get("buffer_names") or ())
+        )
 
     def _source_layer(self, index: int, engine: Engine) -> dict[str, Tensor]:
-        """It has a file for each tensor-parallel rank."""
+        """A layer has one file for each tensor-parallel rank."""
         paths = sorted(self.source.glob(f"layer_{index:02d}-*model_states.pt")) if self.source else []
         own = parallel.tensor_parallel_rank(engine) * len(paths) // parallel.tensor_parallel_size(engine)
         return read_untrusted(paths[own]) if paths else {}
@@ -132,7 +132,7 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def names_by_master(adapter: OptimizerAdapter) -> list[frozenset[str]]:
-    """As a save would record them."""
+    """Returns the parameters' names as a save would record them."""
     return list(map(frozenset, adapter.engine.raw._get_zero_param_shapes()))
 
 
@@ -147,14 +147,14 @@ def names_by_group(adapter: OptimizerAdapter) -> list[frozenset[str]]:
 
 
 def regrouped_schedule(state: Any, saved: Sequence[tuple[Any, tuple[int, int]]]) -> Any:
-    """A scheduler's `state`, in which each group has its entries from a saved state and its place in that."""
+    """Returns a scheduler's `state` with each group's entries taken from that group's saved state and place."""
     if not all(isinstance(each, dict) for each in (state, *(other for other, _ in saved))):
         return state
     state = dict(state)
     for key in _BY_GROUP:
         if all(isinstance(other.get(key), list) and len(other[key]) == count for other, (_, count) in saved):
             state[key] = [copy.deepcopy(other[key][index]) for other, (index, _) in saved]
-    if "_schedulers" in state:  # SequentialLR and ChainedScheduler
+    if "_schedulers" in state:  # SequentialLR and ChainedScheduler nest others.
         state["_schedulers"] = [
             regrouped_schedule(part, [(other["_schedulers"][index], place) for other, place in saved])
             for index, part in enumerate(state["_schedulers"])

@@ -4,38 +4,36 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import GradfixError
 from ...utils.saved_files import read_trusted
 from ...utils.shadow import shadowed
+from ...utils.types import Tensor
 from ..engine import Engine
 from ..optimizers.adapter import OptimizerAdapter
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 
 class _Place(NamedTuple):
-    """Where every saved rank has its part of a weight."""
+    """Says where in its shard each saved rank has its part of a weight."""
 
-    size: int  # of each part, with the last one's padding
-    sub_group: int | None  # None for a frozen weight, which is in the model's file
+    size: int  # Each part has this size, since the last one is padded.
+    sub_group: int | None  # This is None for a frozen weight, which is in the model's file.
     start: int = 0
 
 
 class _Shards:
-    """Of the data-parallel ranks that have saved. A file is opened only if this rank needs a part of it."""
+    """The files of all data-parallel ranks that have saved. One is opened only if this rank needs a part of it."""
 
     def __init__(self, model_file: Path, record: Mapping[str, Any]) -> None:
         self._model_file, self._ranks = model_file, int(record["dp_world_size"])
         self._files: dict[tuple[int, str], Any] = {}
-        self.shapes: dict[str, Any] = dict(record.get("frozen_param_shapes") or {})
+        self.shapes: dict[str, Sequence[int]] = dict(record.get("frozen_param_shapes") or {})
         self.places = {name: _Place(self._size_of(shape), None) for name, shape in self.shapes.items()}
-        self.ties: Mapping[str, str] = record.get("shared_params") or {}  # a tied weight is saved under one name
+        self.ties: Mapping[str, str] = record.get("shared_params") or {}  # A tied weight is saved under one name.
         self._totals: list[int] = []
         for index, shapes in enumerate(record.get("param_shapes") or ()):
             start = 0
@@ -44,11 +42,11 @@ class _Shards:
                 start += self._size_of(shape)
             self._totals.append(start)
 
-    def _size_of(self, shape: Any) -> int:
+    def _size_of(self, shape: Sequence[int]) -> int:
         return -(-math.prod(shape) // self._ranks)
 
     def pieces(self, name: str, first: int, length: int) -> list[Tensor] | None:
-        """These elements of the flattened weight, in order. None if some are in no file that is here."""
+        """Returns these elements of the flattened weight in order, or None if a file with some of them is missing."""
         size, found = self.places[name].size, []
         for rank in range(first // size, (first + length - 1) // size + 1):
             if (part := self._part(name, rank)) is None:
@@ -67,7 +65,7 @@ class _Shards:
         return masters[sub_group].detach()[start : start + size] if is_usable else None
 
     def _file(self, rank: int, kind: str) -> Any:
-        """Empty if it is not here."""
+        """A missing file reads as empty."""
         if (rank, kind) not in self._files:
             name = re.sub(r"^zero_pp_rank_\d+(.*)model", rf"zero_pp_rank_{rank}\g<1>{kind}", self._model_file.name)
             paths = [self._model_file.with_name(prefix + name) for prefix in ("", "bf16_")]
@@ -76,9 +74,9 @@ class _Shards:
 
 
 def after_model_file(engine: Engine, then: Callable[[Path, Mapping[str, Any]], None]) -> AbstractContextManager[None]:
-    """Inside, a load calls `then` with the model's file and its entries, while every weight is still partitioned.
+    """Makes a load call `then` with the model's file and its entries, while every weight is still partitioned.
 
-    The load leaves the optimizer's files alone. Before 0.13, it would take the optimizer's state from them.
+    The load leaves the optimizer's files alone. Before 0.13, it would take the optimizer state from them.
     """
     load_model_file = engine.raw._load_checkpoint
 
@@ -92,20 +90,21 @@ def after_model_file(engine: Engine, then: Callable[[Path, Mapping[str, Any]], N
 
 
 def load_own_parts(adapter: OptimizerAdapter, model_file: Path, record: Mapping[str, Any]) -> list[str]:
-    """Into the model's partitions. Returns the names of the weights that are out of reach, and then loads none."""
+    """Fills the model's partitions. If some weights are out of reach, it loads none and returns their names."""
     shards = _Shards(model_file, record)
     wanted = list(_own_parts(adapter, shards))
-    if missing := [name for name, _, pieces in wanted if pieces is None]:
+    if missing := [name for name, found in wanted if found is None]:
         return missing
-    for _, part, pieces in wanted:
+    for part, pieces in (found for _, found in wanted if found is not None):
         start = 0
-        for piece in pieces or ():
+        for piece in pieces:
             part.data[start : start + piece.numel()].copy_(piece)
             start += piece.numel()
     return []
 
 
-def _own_parts(adapter: OptimizerAdapter, shards: _Shards) -> Iterator[tuple[str, Tensor, list[Tensor] | None]]:
+def _own_parts(adapter: OptimizerAdapter, shards: _Shards) -> Iterator[tuple[str, tuple[Tensor, list[Tensor]] | None]]:
+    """Yields each weight's name with this rank's part and its saved pieces, or with None if either is lacking."""
     for param, own_name in adapter.engine.raw.param_names.items():
         name = own_name if own_name in shards.places else shards.ties.get(own_name, "")
         # DeepSpeed itself loads a weight that was frozen and still is.
@@ -115,7 +114,8 @@ def _own_parts(adapter: OptimizerAdapter, shards: _Shards) -> Iterator[tuple[str
         if saved != own:
             raise GradfixError(f"{name} has the shape {saved} in the checkpoint, and {own} in the model.")
         part, first, _ = adapter.own_weight(param)
-        if part is None or not part.is_floating_point():  # it is on disk, or quantized
-            yield name, part, None
+        if part is None or not part.is_floating_point():  # It is on disk, or quantized.
+            yield name, None
         elif part.numel():
-            yield name, part.view(-1), shards.pieces(name, first, part.numel())
+            pieces = shards.pieces(name, first, part.numel())
+            yield name, None if pieces is None else (part.view(-1), pieces)

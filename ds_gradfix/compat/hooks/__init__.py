@@ -1,1 +1,1 @@
-"""The places in DeepSpeed at which a hook can stand, and the calls that it gets there."""
+"""The hook points in DeepSpeed, and the calls that hooks are given there."""

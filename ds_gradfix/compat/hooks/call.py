@@ -1,4 +1,4 @@
-"""What a hook is handed: the call that it stands around."""
+"""The call that a hook is given, and the descriptors by which it reads and replaces the call's arguments."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ...settings import Settings
 from ...utils.introspection import is_scripts_own
 
 Memory = TypeVar("Memory")
+Value = TypeVar("Value")
 
 
 @dataclass
 class HookContext:
-    """What one patch or watcher keeps for one engine."""
+    """Holds what one patch or callback keeps for one engine."""
 
     owner: str
     settings: Settings
@@ -26,11 +27,11 @@ class HookContext:
     memories: dict[object, Any] = field(default_factory=dict)
 
 
-Chain = tuple[tuple[Callable[[Any, Any], object], HookContext], ...]  # outermost first
+Chain = tuple[tuple[Callable[[Any, Any], object], HookContext], ...]  # The outermost hook comes first.
 
 
 def run_chain(
-    kind: type[Call], chain: Chain, adapter: Any, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+    kind: type[Call], chain: Chain, adapter: object, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
 ) -> Any:
     if not chain:
         return original(*args, **kwargs)
@@ -38,24 +39,27 @@ def run_chain(
 
 
 class Call:
-    """One call into DeepSpeed. Its subclasses in calls.py give access to the arguments."""
+    """One call into DeepSpeed, as one hook sees it. The subclasses in calls.py give access to the arguments.
+
+    A hook calls proceed() to run the rest of the chain. An argument that it replaces changes only for that rest.
+    """
 
     __slots__ = ("_adapter", "_args", "_chain", "_kwargs", "_original")
 
     def __init__(
-        self, chain: Chain, adapter: Any, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+        self, chain: Chain, adapter: object, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
     ) -> None:
         self._chain, self._adapter, self._original, self._args, self._kwargs = chain, adapter, original, args, kwargs
 
     def proceed(self) -> Any:
         """Runs the hooks further in, and then DeepSpeed's own code."""
-        rest, adapter = self._chain[1:], self._adapter  # run_chain inlined, to spare a frame for each hook
+        rest, adapter = self._chain[1:], self._adapter  # This repeats run_chain, to spare a frame for each hook.
         if not rest:
             return self._original(*self._args, **self._kwargs)
         return rest[0][0](type(self)(rest, adapter, self._original, self._args, self._kwargs), adapter)
 
     def proceed_within(self, context: AbstractContextManager[object]) -> Any:
-        """Like proceed(), with `context` around the wrapped code alone. The hooks further in do not see it."""
+        """Works like proceed(), with `context` around DeepSpeed's code alone. The hooks further in do not see it."""
 
         @functools.wraps(self._original)
         def original(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +70,7 @@ class Call:
 
     @property
     def is_wrapped(self) -> bool:
-        """Whether code of the script's stands between us and DeepSpeed's. It expects the arguments as given."""
+        """Says whether the script has wrapped DeepSpeed's method. Its wrapper expects the arguments as given."""
         return is_scripts_own(self._original)
 
     @property
@@ -78,20 +82,20 @@ class Call:
         self._chain[0][1].times_acted += bool(changed_training)
 
     def memory(self, kind: Callable[[], Memory]) -> Memory:
-        """This patch's own `kind()` for this engine, made on first use."""
+        """Returns this patch's own `kind()` for this engine, which is made on first use."""
         memories = self._chain[0][1].memories
         if kind not in memories:
             memories[kind] = kind()
         return memories[kind]
 
 
-class Leading:
-    """The first argument, for seams whose owners give it different names."""
+class Leading(Generic[Value]):
+    """Stands for a call's first argument, where the hooked methods give it different names."""
 
-    def __get__(self, call: Call, owner: object = None) -> Any:
+    def __get__(self, call: Call, owner: object = None) -> Value:
         return call._args[0] if call._args else next(iter(call._kwargs.values()))
 
-    def __set__(self, call: Call, value: object) -> None:
+    def __set__(self, call: Call, value: Value) -> None:
         if call._args:
             call._args = (value, *call._args[1:])
         else:
@@ -99,19 +103,19 @@ class Leading:
 
 
 @dataclass(frozen=True)
-class Named:
-    """An argument by its name in DeepSpeed, wherever a release has it in the signature."""
+class Named(Generic[Value]):
+    """Stands for the argument with this name in DeepSpeed, wherever a release has it in the signature."""
 
     name: str
     default: object = None
-    optional: bool = False  # some supported releases lack it
-    position: int | None = None  # where every release has it, so that a script's wrapper may hide the signature
+    optional: bool = False  # Some supported releases lack the argument.
+    position: int | None = None  # Give it if all releases agree, since a script's wrapper may hide the signature.
 
-    def __get__(self, call: Call, owner: object = None) -> Any:
+    def __get__(self, call: Call, owner: object = None) -> Value:
         position = self._position(call)
         return call._kwargs.get(self.name, self.default) if position is None else call._args[position]
 
-    def __set__(self, call: Call, value: object) -> None:
+    def __set__(self, call: Call, value: Value) -> None:
         position = self._position(call)
         if position is None:
             call._kwargs = {**call._kwargs, self.name: value}
@@ -128,13 +132,13 @@ class Named:
         return names.index(self.name) if self.name in names[: len(call._args)] else None
 
 
-_SIGNATURES: dict[Any, tuple[str, ...]] = {}
+_SIGNATURES: dict[object, tuple[str, ...]] = {}
 
 
-def positional_names(function: Any) -> tuple[str, ...]:
-    """Also sees through decorators that forward *args without functools.wraps, as older releases have."""
+def positional_names(function: Callable[..., object]) -> tuple[str, ...]:
+    """Lists the positional parameters, also through older releases' decorators that lack functools.wraps."""
     if function not in _SIGNATURES:
-        _SIGNATURES[function] = ()  # a closure may hold itself
+        _SIGNATURES[function] = ()  # This ends the recursion if a closure holds itself.
         parameters = inspect.signature(function).parameters.values()
         names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
         if any(each.kind is each.VAR_POSITIONAL for each in parameters):

@@ -1,45 +1,48 @@
-"""The calls behind the seams, with the arguments that a hook may read or replace. Only these name DeepSpeed's."""
+"""The calls at the hook points. They give our own names to the arguments that a hook may read or replace."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from ...utils.types import Dtype, Module, Tensor
 from .call import Call, Leading, Named
 
 
 class EngineBuild(Call):
     __slots__ = ()
-    model = Named("model")
-    params = Named("model_parameters")
-    scheduler = Named("lr_scheduler")
-    config = Named("config_class")
+    model: Named[Module] = Named("model")
+    params: Named[object] = Named("model_parameters")
+    scheduler: Named[object] = Named("lr_scheduler")
+    config: Named[Any] = Named("config_class")
 
 
 class Build(Call):
     __slots__ = ()
-    contiguous_gradients = Named("contiguous_gradients")
-    predivide_factor = Named("gradient_predivide_factor")
+    contiguous_gradients: Named[bool] = Named("contiguous_gradients")
+    predivide_factor: Named[float] = Named("gradient_predivide_factor")
 
 
 class Save(Call):
     __slots__ = ()
-    folder = Named("save_dir", position=0)
-    tag = Named("tag", position=1)
-    leaves_out_frozen = Named("exclude_frozen_parameters", position=4)
+    folder: Named[str | Path] = Named("save_dir", position=0)
+    tag: Named[object] = Named("tag", position=1)
+    leaves_out_frozen: Named[bool | None] = Named("exclude_frozen_parameters", position=4)
 
 
 class Load(Call):
     __slots__ = ()
-    folder = Named("load_dir", position=0)
-    tag = Named("tag", position=1)
-    with_optimizer = Named("load_optimizer_states", default=True, position=3)
-    with_scheduler = Named("load_lr_scheduler_states", default=True, position=4)
-    module_only = Named("load_module_only", position=5)
-    own_loader = Named("custom_load_fn", position=6)
+    folder: Named[str | Path] = Named("load_dir", position=0)
+    tag: Named[object] = Named("tag", position=1)
+    with_optimizer: Named[bool] = Named("load_optimizer_states", default=True, position=3)
+    with_scheduler: Named[bool] = Named("load_lr_scheduler_states", default=True, position=4)
+    module_only: Named[bool | None] = Named("load_module_only", position=5)
+    own_loader: Named[object] = Named("custom_load_fn", position=6)
 
     @staticmethod
     def found_checkpoint(result: Any) -> bool:
-        return bool(result) and result[0] is not None  # the path
+        return bool(result) and result[0] is not None  # A load returns the path and the client state.
 
 
 class Forward(Call):
@@ -68,23 +71,23 @@ class Route(Call):
 
 class Backward(Call):
     __slots__ = ()
-    loss = Named("loss", position=0)
-    divides = Named("scale_wrt_gas", default=True)  # by the accumulation steps
+    loss: Named[Tensor] = Named("loss", position=0)
+    divides: Named[bool] = Named("scale_wrt_gas", default=True)  # It divides by the accumulation steps.
 
 
 class OutputGradient(Call):
     __slots__ = ()
-    gradient = Leading()
+    gradient: Leading[Tensor] = Leading()
 
 
 class OfParameter(Call):
     __slots__ = ()
-    param = Leading()
+    param: Leading[Tensor] = Leading()
 
 
 class SetGradient(Call):
     __slots__ = ()
-    param = Named("param", position=1)
+    param: Named[Tensor] = Named("param", position=1)
 
     @property
     def is_local(self) -> bool:
@@ -93,53 +96,53 @@ class SetGradient(Call):
 
 class Allreduce(Call):
     __slots__ = ()
-    gradients = Named("grads", position=0)
+    gradients: Named[list[Tensor] | None] = Named("grads", position=0)
 
 
 class AllreduceExperts(Call):
     __slots__ = ()
-    by_expert_group = Leading()
+    by_expert_group: Leading[dict[str, list[Tensor]]] = Leading()
 
 
 class ReduceBucket(Call):
     __slots__ = ()
-    dtype = Named("comm_dtype", optional=True, position=0)
+    dtype: Named[Dtype | None] = Named("comm_dtype", optional=True, position=0)
 
 
 class ReduceSlices(Call):
     __slots__ = ()
-    divides = Named("divide", optional=True)  # by the number of ranks
+    divides: Named[bool | None] = Named("divide", optional=True)  # It divides by the number of ranks.
 
 
 class CutPartition(Call):
     __slots__ = ()
-    group = Named("param_group_idx", optional=True)
+    group: Named[int | None] = Named("param_group_idx", optional=True)
 
 
 class Partition(Call):
     __slots__ = ()
-    params = Named("params_to_release", position=0)
-    gradients = Named("grad_partitions", position=1)
+    params: Named[list[Tensor]] = Named("params_to_release", position=0)
+    gradients: Named[list[Tensor]] = Named("grad_partitions", position=1)
 
 
 class Scan(Call):
     __slots__ = ()
-    across_ranks = Named("partition_gradients")
+    across_ranks: Named[bool | None] = Named("partition_gradients")
 
 
 class ScaleUpdate(Call):
     __slots__ = ()
-    overflow = Leading()
+    overflow: Leading[bool] = Leading()
 
 
 class CombineNorms(Call):
     __slots__ = ()
-    norms = Leading()
+    norms: Leading[Sequence[Tensor | float]] = Leading()
 
 
 class Clip(Call):
     __slots__ = ()
-    params = Named("parameters", position=0)
+    params: Named[Iterable[Tensor]] = Named("parameters", position=0)
 
 
 class ZeroGrad(Call):
@@ -147,7 +150,7 @@ class ZeroGrad(Call):
 
     @property
     def is_engines(self) -> bool:
-        """The engine's only sets each `.grad` to None. The optimizer's also resets ZeRO's own sums."""
+        """The engine's zero_grad only sets each `.grad` to None. The optimizer's also resets ZeRO's own sums."""
         return self._original.__self__ is self._adapter.engine.raw  # type: ignore[attr-defined]
 
 
@@ -161,6 +164,6 @@ class InnerStep(Call):
 
     @property
     def gradient_factor(self) -> float | None:
-        """What the kernel multiplies the masters' gradients by; None if it is given gradients or a scale of its own."""
-        known = set(self._kwargs) <= {"grad_scale", "bf16_copy", "fp16_param_groups"}  # CPU Adam's
+        """Returns what the kernel multiplies the gradients by, or None if it is given gradients or a scale."""
+        known = set(self._kwargs) <= {"grad_scale", "bf16_copy", "fp16_param_groups"}  # These are CPU Adam's.
         return float(self._kwargs.get("grad_scale", 1)) if known else None

@@ -1,4 +1,4 @@
-"""The places in DeepSpeed at which a hook can stand."""
+"""The hook points, which are the methods and functions of DeepSpeed's that patches and callbacks can wrap."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from . import calls
 from .call import Call
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from ..optimizers.adapter import OptimizerAdapter
     from ..optimizers.bf16 import Bf16Adapter
     from ..optimizers.half import HalfAdapter
@@ -18,15 +20,18 @@ if TYPE_CHECKING:
     from ..optimizers.zero3 import Zero3Adapter
     from ..optimizers.zero12 import Zero12Adapter
 
+    Adapter = typing_extensions.TypeVar("Adapter", bound=OptimizerAdapter, default=OptimizerAdapter)
+else:
+    Adapter = TypeVar("Adapter")
+
 CallType = TypeVar("CallType", bound=Call)
-Adapter = TypeVar("Adapter", bound="OptimizerAdapter")
 Narrower = TypeVar("Narrower", bound="OptimizerAdapter")
 
 
 class Target(NamedTuple):
     module: str
-    path: str  # "Class.method", or the name under which the module calls a function
-    optional: bool = False  # some supported releases lack it
+    path: str  # This is "Class.method", or the name under which the module calls a function.
+    optional: bool = False  # Some supported releases lack it.
 
     @property
     def is_method(self) -> bool:
@@ -70,21 +75,22 @@ def _each(owners: tuple[Owner, ...], method: str, optional: bool = False) -> tup
 class Hook(NamedTuple):
     point: HookPoint[Any, Any]
     function: Callable[[Any, Any], object]
-    only: type[Any]  # the adapters that it is for
+    only: type[object]  # The hook runs only for adapters of this class.
 
 
 Hooks = Sequence[Hook]
 
 
 class HookPoint(Generic[CallType, Adapter]):
-    """The methods at which hooks can stand, the call that they get, and the adapter that is sure to come with it.
+    """A set of methods that share their hooks. Its type names the call and the adapter that those hooks are given.
 
-    A seam on a function, and not on a method, is open only during an optimizer step.
+    Hooks on a function, as opposed to a method, run only during an optimizer step. A hook point without a target wraps
+    nothing, and the runtime or an integration runs its hooks.
     """
 
     def __init__(self, call: type[CallType], *targets: Target, on_demand: bool = False) -> None:
         self.call, self.targets = call, targets
-        # Even an idle wrapper shows in the iteration time. So such a seam is wrapped once a patch has a hook on it.
+        # Even an idle wrapper shows in the iteration time. These targets are wrapped only once they have a hook.
         self.on_demand = on_demand
 
     @overload
@@ -93,54 +99,44 @@ class HookPoint(Generic[CallType, Adapter]):
     @overload
     def on(self, function: Callable[[CallType, Narrower], object], only: type[Narrower]) -> Hook: ...
 
-    def on(self, function: Callable[[CallType, Any], object], only: type[Any] = object) -> Hook:
+    def on(self, function: Callable[[CallType, Any], object], only: type[object] = object) -> Hook:
         """With `only`, engines of other families do not get the hook."""
         return Hook(self, function, only)
 
 
-# Building. The runtime looks at the first four, and of these only the optimizer's __init__ can take hooks.
-ENGINE_INIT: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, *_each((ENGINE, PIPELINE), "__init__"))
-MAKE_OPTIMIZER: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("_configure_optimizer"))
-MAKE_SCHEDULER: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("_configure_lr_scheduler"))
-OPTIMIZER_INIT: HookPoint[calls.Build, OptimizerAdapter] = HookPoint(calls.Build, *_each(_WRAPPERS, "__init__"))
-INIT_STATES: HookPoint[Call, OptimizerAdapter] = HookPoint(
+# Building. The runtime itself wraps the first four. Of these, only OPTIMIZER_INIT takes hooks.
+ENGINE_INIT = HookPoint(Call, *_each((ENGINE, PIPELINE), "__init__"))
+MAKE_OPTIMIZER = HookPoint(Call, ENGINE.method("_configure_optimizer"))
+MAKE_SCHEDULER = HookPoint(Call, ENGINE.method("_configure_lr_scheduler"))
+OPTIMIZER_INIT = HookPoint(calls.Build, *_each(_WRAPPERS, "__init__"))
+INIT_STATES = HookPoint(
     Call, *_each(_SCALING, "initialize_optimizer_states"), BF16.method("initialize_optimizer_states", True)
 )
-BUILT: HookPoint[Call, OptimizerAdapter] = HookPoint(
-    Call
-)  # the runtime opens it once the engine's __init__ has returned
+BUILT = HookPoint(Call)  # The runtime runs this once the engine's __init__ has returned.
 RELOAD_STATES: HookPoint[Call, Zero3Adapter] = HookPoint(Call, ZERO3.method("reload_states", optional=True))
-SAVE_CHECKPOINT: HookPoint[calls.Save, OptimizerAdapter] = HookPoint(calls.Save, ENGINE.method("save_checkpoint"))
-LOAD_CHECKPOINT: HookPoint[calls.Load, OptimizerAdapter] = HookPoint(calls.Load, ENGINE.method("load_checkpoint"))
+SAVE_CHECKPOINT = HookPoint(calls.Save, ENGINE.method("save_checkpoint"))
+LOAD_CHECKPOINT = HookPoint(calls.Load, ENGINE.method("load_checkpoint"))
 
-# A framework's loop. The integrations open these, and no code of DeepSpeed's stands inside them.
-PREPARED: HookPoint[Call, OptimizerAdapter] = HookPoint(Call)
-MICRO_BATCH: HookPoint[Call, OptimizerAdapter] = HookPoint(Call)
-LOOP_END: HookPoint[Call, OptimizerAdapter] = HookPoint(Call)
+# A framework's loop. The integrations run these, and they wrap no code of DeepSpeed's.
+PREPARED = HookPoint(Call)
+MICRO_BATCH = HookPoint(Call)
+LOOP_END = HookPoint(Call)
 
 # Forward and backward.
-FORWARD: HookPoint[calls.Forward, OptimizerAdapter] = HookPoint(calls.Forward, ENGINE.method("forward"))
-ROUTE: HookPoint[calls.Route, OptimizerAdapter] = HookPoint(calls.Route, GATE.method("forward"))
-SCALE_LOSS: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("scale", optional=True))
-BACKWARD: HookPoint[calls.Backward, OptimizerAdapter] = HookPoint(calls.Backward, ENGINE.method("backward"))
-OUTPUT_GRADIENT: HookPoint[calls.OutputGradient, OptimizerAdapter] = HookPoint(
-    calls.OutputGradient, ENGINE.method("_backward_prologue_per_tensor", optional=True)
-)
+FORWARD = HookPoint(calls.Forward, ENGINE.method("forward"))
+ROUTE = HookPoint(calls.Route, GATE.method("forward"))
+SCALE_LOSS = HookPoint(Call, ENGINE.method("scale", optional=True))
+BACKWARD = HookPoint(calls.Backward, ENGINE.method("backward"))
+OUTPUT_GRADIENT = HookPoint(calls.OutputGradient, ENGINE.method("_backward_prologue_per_tensor", optional=True))
 ADD_TO_FP32_SUM: HookPoint[calls.OfParameter, Bf16Adapter] = HookPoint(
     calls.OfParameter, BF16.method("accumulate_hp_grads_and_remove_lp", optional=True), on_demand=True
 )
-BACKWARD_EPILOGUE: HookPoint[Call, OptimizerAdapter] = HookPoint(
-    Call, ENGINE.method("_backward_epilogue", optional=True)
-)
+BACKWARD_EPILOGUE = HookPoint(Call, ENGINE.method("_backward_epilogue", optional=True))
 
 # Reduction.
-REDUCE: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("allreduce_gradients"))
-ALLREDUCE: HookPoint[calls.Allreduce, OptimizerAdapter] = HookPoint(
-    calls.Allreduce, ENGINE.method("buffered_allreduce_fallback")
-)
-ALLREDUCE_EXPERTS: HookPoint[calls.AllreduceExperts, OptimizerAdapter] = HookPoint(
-    calls.AllreduceExperts, ENGINE.method("_reduce_expert_gradients")
-)
+REDUCE = HookPoint(Call, ENGINE.method("allreduce_gradients"))
+ALLREDUCE = HookPoint(calls.Allreduce, ENGINE.method("buffered_allreduce_fallback"))
+ALLREDUCE_EXPERTS = HookPoint(calls.AllreduceExperts, ENGINE.method("_reduce_expert_gradients"))
 GRADIENT_TO_REDUCE: HookPoint[calls.OfParameter, Zero12Adapter] = HookPoint(
     calls.OfParameter, ZERO12.method("get_gradient_for_reduction"), on_demand=True
 )
@@ -172,8 +168,8 @@ PARTITION_GRADS: HookPoint[calls.Partition, Zero3Adapter] = HookPoint(calls.Part
 SET_GRADIENT: HookPoint[calls.SetGradient, Zero3Adapter] = HookPoint(
     calls.SetGradient, ZERO3.method("set_local_grad_for_param", True), ZERO3.method("set_fp32_grad_for_param", True)
 )
-# Where a release orthogonalises for Muon, apart from CUT_PARTITION.
-MUON_UPDATE: HookPoint[Call, OptimizerAdapter] = HookPoint(
+# Releases orthogonalise for Muon in these methods, and in that of CUT_PARTITION.
+MUON_UPDATE = HookPoint(
     Call,
     ZERO3.method("_apply_distributed_muon_update", optional=True),
     ZERO3.method("_apply_muon_to_accumulated_grads", optional=True),
@@ -181,12 +177,10 @@ MUON_UPDATE: HookPoint[Call, OptimizerAdapter] = HookPoint(
 )
 
 # The step, outermost first.
-MODEL_STEP: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, ENGINE.method("_take_model_step"))
-OPTIMIZER_STEP: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, *_each(_WRAPPERS, "step"))
+MODEL_STEP = HookPoint(Call, ENGINE.method("_take_model_step"))
+OPTIMIZER_STEP = HookPoint(Call, *_each(_WRAPPERS, "step"))
 OVERFLOW_SCAN: HookPoint[calls.Scan, ZeroAdapter] = HookPoint(calls.Scan, *_each((ZERO12, ZERO3), "has_overflow"))
-UPDATE_SCALE: HookPoint[calls.ScaleUpdate, OptimizerAdapter] = HookPoint(
-    calls.ScaleUpdate, *_each(_SCALING, "_update_scale")
-)
+UPDATE_SCALE = HookPoint(calls.ScaleUpdate, *_each(_SCALING, "_update_scale"))
 ZERO_NORM: HookPoint[Call, ZeroAdapter] = HookPoint(
     Call, ZERO12.method("scaled_global_norm"), ZERO3.method("_get_norm_groups")
 )
@@ -204,13 +198,11 @@ HALF_NORM: HookPoint[calls.CombineNorms, HalfAdapter] = HookPoint(
 BF16_DENSE_NORM: HookPoint[Call, Bf16Adapter] = HookPoint(Call, BF16.function("get_global_norm_of_tensors"))
 BF16_MOE_NORM: HookPoint[Call, Bf16Adapter] = HookPoint(Call, BF16.function("get_norm_with_moe_layers", optional=True))
 PLAIN_CLIP: HookPoint[calls.Clip, PlainAdapter] = HookPoint(calls.Clip, ENGINE.function("clip_grad_norm_"))
-# The user's own optimizer. It is wrapped on the instance, during a step.
-INNER_STEP: HookPoint[calls.InnerStep, OptimizerAdapter] = HookPoint(calls.InnerStep)
-ZERO_GRAD: HookPoint[calls.ZeroGrad, OptimizerAdapter] = HookPoint(
-    calls.ZeroGrad, *_each((ENGINE, ZERO12, ZERO3), "zero_grad")
-)
-# torch's own, for the engine's model and the user's optimizer. Every other object passes through.
-TORCH_ZERO_GRAD: HookPoint[Call, OptimizerAdapter] = HookPoint(
+# This is the step of the user's own optimizer. It is wrapped on the instance, and only during the engine's step.
+INNER_STEP = HookPoint(calls.InnerStep)
+ZERO_GRAD = HookPoint(calls.ZeroGrad, *_each((ENGINE, ZERO12, ZERO3), "zero_grad"))
+# Hooks on torch's zero_grad run for the engine's model and the user's optimizer. Every other object passes through.
+TORCH_ZERO_GRAD = HookPoint(
     Call,
     Target("torch.nn.modules.module", "Module.zero_grad"),
     Target("torch.optim.optimizer", "Optimizer.zero_grad"),

@@ -1,22 +1,21 @@
-"""BF16_Optimizer: bf16 weights, whole fp32 gradients on every rank, and partitioned master weights."""
+"""Adapts BF16_Optimizer, which has bf16 weights, whole fp32 gradients on every rank, and partitioned master weights."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from ...run_info import Family, Role
 from ...step import Gradient
-from ...utils.lazy import dist
 from ...utils.shadow import shadowed
 from ...utils.tensors import sum_of_squares
+from ...utils.types import Tensor
 from .. import parallel
 from ..hooks import points
 from ..hooks.call import Call
 from ..hooks.points import Hooks
-from .adapter import MasterSlice, slices_of_partition
+from .adapter import MasterSlice
 from .early_exit import EarlyExitAdapter
 
 
@@ -25,7 +24,7 @@ class Bf16Adapter(EarlyExitAdapter):
     partitioned = True
 
     def count_every_gradient(self) -> None:
-        """Marks all gradients as present."""
+        """Marks all gradients as present, so that none is left out of the norm."""
         flags = self.wrapper.fp32_groups_has_gradients
         if not all(map(all, flags)):
             flags[:] = [[True] * len(group) for group in flags]
@@ -33,29 +32,29 @@ class Bf16Adapter(EarlyExitAdapter):
     def cleared_only_now(self) -> AbstractContextManager[None]:
         """Clears the previous backward's bf16 gradients now, and not again inside the block."""
         if not hasattr(self.wrapper, "backward_prologue"):
-            return nullcontext()  # before 0.18.3, optimizer.backward does just that
+            return nullcontext()  # Before 0.18.3, optimizer.backward does just that.
         self.wrapper.backward_prologue()
         return shadowed(self.wrapper, backward_prologue=lambda *args, **kwargs: None)
 
-    def clear_gradient(self, param: Any) -> None:
+    def clear_gradient(self, param: Tensor) -> None:
         if param.grad is not None and vars(self.wrapper).get("graph_harvesting"):
-            param.grad.zero_()  # a captured graph needs its address
+            param.grad.zero_()  # A captured graph needs its address.
         else:
             param.grad = None
 
     def fold_before_reducing(self) -> AbstractContextManager[None]:
         """Adds this backward's gradients to the fp32 sum now, and not again inside the block."""
         if not hasattr(self.wrapper, "backward_epilogue"):
-            return nullcontext()  # before 0.18.3, optimizer.backward has done it
+            return nullcontext()  # Before 0.18.3, optimizer.backward has done it.
         self.wrapper.backward_epilogue()
         return shadowed(self.wrapper, backward_epilogue=lambda *args, **kwargs: None)
 
-    def sums_to_reduce(self) -> list[Any] | None:
-        """The fp32 sums, on releases whose engine does not know to ask for them."""
+    def sums_to_reduce(self) -> list[Tensor] | None:
+        """Returns the fp32 sums on releases whose engine does not ask for them, and else None."""
         gradients = self.wrapper.get_grads_for_reduction()
         return gradients if isinstance(gradients, list) else None
 
-    def discard_gradients(self, params: list[Any]) -> None:
+    def discard_gradients(self, params: list[Tensor]) -> None:
         unwanted = set(params)
         for gradient in self._final_gradients():
             if gradient.param in unwanted:
@@ -65,7 +64,7 @@ class Bf16Adapter(EarlyExitAdapter):
         return [*super().editable_gradients(reduced), *self._final_gradients()]
 
     def inner_hooks(self) -> Hooks:
-        # Each is the step's last norm.
+        # The verdict needs the last norm that the step computes.
         point = points.BF16_MOE_NORM if vars(self.wrapper).get("has_moe_layers") else points.BF16_DENSE_NORM
         return [*super().inner_hooks(), point.on(_reach_verdict)]
 
@@ -74,31 +73,25 @@ class Bf16Adapter(EarlyExitAdapter):
             return scaled_norm
         # The norm leaves out replicated parameters on all but the first tensor-parallel rank.
         local = sum_of_squares(self.wrapper.fp32_groups_gradients_flat)
-        return (
-            math.inf if parallel.on_any_rank(self.engine, ~local.isfinite() | math.isinf(scaled_norm)) else scaled_norm
-        )
+        is_bad = ~local.isfinite() | math.isinf(scaled_norm)
+        return math.inf if parallel.on_any_rank(self.engine, is_bad) else scaled_norm
 
     def _tidy_up(self) -> None:
         self.wrapper.clear_hp_grads()
         self.wrapper.clear_lp_grads()
 
     def _final_gradients(self) -> list[Gradient]:
-        """Whole, on every rank."""
         sums = (each for group in self.wrapper.fp32_groups_gradients for each in group)
         return list(map(Gradient, self.parameters(), sums))
 
-    def parameter_groups(self) -> list[list[Any]]:
+    def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.bf16_groups
 
-    def masters(self) -> list[Any]:
+    def masters(self) -> list[Tensor]:
         return list(self.wrapper.fp32_groups_flat_partition)
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
-        wrapper = self.wrapper
-        for index, params in enumerate(self.parameter_groups()):
-            flat, master = wrapper.bf16_groups_flat[index], wrapper.fp32_groups_flat_partition[index]
-            rank = dist.get_rank(wrapper.real_dp_process_group[index])
-            yield from slices_of_partition(params, index, flat, master, rank)
+        return self._slice_partitions(self.parameter_groups(), self.wrapper.bf16_groups_flat)
 
 
 def _reach_verdict(measure: Call, adapter: Bf16Adapter) -> object:

@@ -1,4 +1,4 @@
-"""Half precision without ZeRO: FP16_Optimizer ("fused") and FP16_UnfusedOptimizer. From 0.17.6 they take bf16 too."""
+"""Adapts FP16_Optimizer ("fused") and FP16_UnfusedOptimizer, which run fp16 without ZeRO, and from 0.17.6 bf16 too."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ...step import Gradient
 from ...utils.lazy import torch
 from ...utils.shadow import shadowed
 from ...utils.tensors import as_floats
+from ...utils.types import Tensor
 from .. import parallel
 from ..hooks import points
 from ..hooks.calls import CombineNorms
@@ -24,7 +25,7 @@ from .early_exit import EarlyExitAdapter
 class HalfAdapter(EarlyExitAdapter):
     @property
     def scaler(self) -> Any:
-        """The object that holds cur_scale, which moved in 0.18.6."""
+        """Returns the object that holds cur_scale, which moved in 0.18.6."""
         return vars(self.wrapper).get("loss_scale_config", self.wrapper)
 
     @property
@@ -36,7 +37,7 @@ class HalfAdapter(EarlyExitAdapter):
         return float(self.scaler.min_loss_scale) if getattr(self.scaler, "dynamic_loss_scale", False) else None
 
     def loss_scale_hidden(self) -> AbstractContextManager[None]:
-        """Inside, DeepSpeed sees a loss scale of 1."""
+        """Makes DeepSpeed see a loss scale of 1."""
         return shadowed(self.scaler, cur_scale=1.0)
 
     def turn_off_loss_scale(self) -> bool:
@@ -46,11 +47,11 @@ class HalfAdapter(EarlyExitAdapter):
         return had_scale
 
     def checkpointed_like_fp16(self) -> AbstractContextManager[None]:
-        """Inside, the engine keeps this wrapper's state in the model's file, and looks for no ZeRO files."""
+        """Makes the engine keep this wrapper's state in the model's file, and look for no ZeRO files."""
         return shadowed(self.engine.raw, bfloat16_enabled=lambda: False, zero_optimization=lambda: False)
 
     def whole_norm(self) -> float:
-        """The scaled norm over all ranks' parts of the model, in DeepSpeed's notation: -1 if it is bad."""
+        """Returns the scaled norm over all ranks' parts of the model, or DeepSpeed's marker -1 if it is bad."""
         norm = parallel.global_norm(self.engine, self.step.gradients())
         return norm if math.isfinite(norm) else -1.0
 
@@ -62,7 +63,7 @@ class HalfAdapter(EarlyExitAdapter):
 
     @contextmanager
     def missing_state_tolerated(self) -> Iterator[list[bool]]:
-        """Around a load. For each state that DeepSpeed tries to load, the list says whether there was one."""
+        """Lets a load go on without optimizer state. The list says for each attempt whether there was any."""
         load_state_dict, found = self.wrapper.load_state_dict, []
 
         def load_if_saved(state: object, *args: object, **kwargs: object) -> None:
@@ -76,7 +77,7 @@ class HalfAdapter(EarlyExitAdapter):
     def inner_hooks(self) -> Hooks:
         return [*super().inner_hooks(), points.HALF_NORM.on(_reach_verdict)]
 
-    def parameter_groups(self) -> list[list[Any]]:
+    def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.fp16_groups
 
     def _agreed_norm(self, scaled_norm: float) -> float:
@@ -92,7 +93,7 @@ class HalfAdapter(EarlyExitAdapter):
             master.grad = None
 
     def _final_gradients(self) -> list[Gradient]:
-        """FP16_Optimizer moves them to its masters before it takes the norm."""
+        """FP16_Optimizer moves the gradients to its master weights before it takes the norm."""
         own = [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
         return own or self.received_gradients()
 
@@ -132,13 +133,13 @@ class FusedAdapter(HalfAdapter):
     def _tidy_up(self) -> None:
         super()._tidy_up()
         if vars(self.wrapper).get("flatten_grad_norm_mask_list"):
-            self.wrapper.has_executed_step = True  # or the next step appends the masks again
+            self.wrapper.has_executed_step = True  # Otherwise the next step appends the masks again.
         name = sys.modules[FUSED.module].COMPUTE_NORM_TIMER
         timer = getattr(self.wrapper.timers, "timers", {}).get(name)
         if timer is not None and timer.started_:
             timer.stop()
 
-    def masters(self) -> list[Any]:
+    def masters(self) -> list[Tensor]:
         return list(self.wrapper.fp32_groups_flat)
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
@@ -152,7 +153,7 @@ class FusedAdapter(HalfAdapter):
 class UnfusedAdapter(HalfAdapter):
     family = Family.UNFUSED
 
-    def discard_gradients(self, params: list[Any]) -> None:
+    def discard_gradients(self, params: list[Tensor]) -> None:
         if self.engine.raw.mpu is None:
             return
         # A group with no gradient at all would leave out a collective that the other stages take part in.

@@ -7,6 +7,7 @@ from typing import Any, Union
 
 from ...utils.introspection import has_step_hooks, stepping_class
 from ...utils.lazy import torch
+from ...utils.types import Optimizer, Tensor
 from .adapter import OptimizerAdapter
 
 
@@ -35,7 +36,7 @@ class Adam:
 Hyperparameters = Union[Sgd, Adam]
 
 
-def hyperparameters_of(inner: Any, group: dict[str, Any]) -> Hyperparameters | None:
+def hyperparameters_of(inner: Optimizer, group: dict[str, Any]) -> Hyperparameters | None:
     name = stepping_class(inner)
     if name not in ("torch.SGD", "torch.Adam", "torch.AdamW", "deepspeed.FusedAdam", "deepspeed.DeepSpeedCPUAdam"):
         return None
@@ -44,25 +45,26 @@ def hyperparameters_of(inner: Any, group: dict[str, Any]) -> Hyperparameters | N
         return Sgd(rate, decay, maximize, group["momentum"], group["dampening"], group["nesterov"])
     betas, eps = tuple(map(float, group["betas"])), float(group["eps"])
     if name.startswith("deepspeed"):
-        return Adam(rate, decay, False, betas, eps, bool(inner.adam_w_mode), corrects_bias=group["bias_correction"])
+        decoupled = bool(inner.adam_w_mode)  # type: ignore[attr-defined]
+        return Adam(rate, decay, False, betas, eps, decoupled, corrects_bias=group["bias_correction"])
     decoupled = group.get("decoupled_weight_decay", False) or name == "torch.AdamW"
     return Adam(rate, decay, maximize, betas, eps, decoupled, group["amsgrad"])
 
 
-def is_predictable(inner: Any, master: Any) -> bool:
-    """Not where a hook of the script's or a GradScaler has a hand in the step, or where it rounds coarsely."""
+def is_predictable(inner: Optimizer, master: Tensor) -> bool:
+    """A step cannot be predicted if a script's hook or a GradScaler takes part in it, or if it rounds coarsely."""
     return master.dtype == torch.float32 and not has_step_hooks(inner) and getattr(inner, "grad_scale", None) is None
 
 
-def steps_counted(inner: Any, group: dict[str, Any], master: Any) -> int:
+def steps_counted(inner: Optimizer, group: dict[str, Any], master: Tensor) -> int:
     if stepping_class(inner) != "deepspeed.FusedAdam":
         return int((inner.state.get(master) or {}).get("step", 0))
-    last = next(each for each in reversed(group["params"]) if each.grad is not None)  # it counts on that alone
+    last = next(each for each in reversed(group["params"]) if each.grad is not None)  # FusedAdam counts only there.
     return int((inner.state.get(last) or group).get("step", 0))
 
 
 def was_stepped_by_build(adapter: OptimizerAdapter) -> bool:
-    """As far as the count of steps shows it."""
+    """Returns whether the step counts show that building the engine has stepped the optimizer."""
     inner = adapter.inner
     if adapter.had_state_before_build or all(hyperparameters_of(inner, group) is None for group in inner.param_groups):
         return False

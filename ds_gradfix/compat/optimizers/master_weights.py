@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from ...utils.rounding import is_close, side_by_side, slack_of, unrounded
+from ...utils.types import Tensor
 from .adapter import MasterSlice, OptimizerAdapter
 
 
-def follow_weights(adapter: OptimizerAdapter, edited: Collection[Any] | None = None) -> bool:
-    """Only elements that differ from their rounded master, which keeps the others' low bits. Returns whether any did.
+def follow_weights(adapter: OptimizerAdapter, edited: Collection[Tensor] | None = None) -> bool:
+    """Copies the elements that differ from their rounded master weight, and returns whether there were any.
 
-    With `edited`, only in these parameters, and not where the difference is what adding something and taking it off
-    again leaves, as in SAM. No collective is needed, since each rank updates from its own copy of the weights.
+    The other elements keep their low bits. With `edited`, it looks only at those parameters, and ignores the error that
+    adding something and taking it off again leaves, as SAM does. No collective is needed, since each rank updates from
+    its own copy of the weights.
     """
     changed = False
     for piece in adapter.master_slices:
@@ -33,7 +34,7 @@ def _follow(adapter: OptimizerAdapter, piece: MasterSlice, is_edit: bool) -> boo
     # A gather rounds the rank's own part, and GatheredParameters can write that rounding back to it.
     sources = [] if own is None or dtype == weight.dtype else [own]
 
-    def pairs() -> Iterator[tuple[Any, Any]]:
+    def pairs() -> Iterator[tuple[Tensor, Tensor]]:
         for ours, theirs, *parts in side_by_side(piece.of(piece.master), weight, *sources):
             for source in (*parts, ours):
                 theirs = unrounded(theirs, source, dtype)

@@ -1,4 +1,4 @@
-"""Muon as plain PyTorch runs it: the gradient is reduced, unscaled and clipped, and only then orthogonalised.
+"""Runs Muon as plain PyTorch does: the gradient is reduced, unscaled and clipped, and only then orthogonalised.
 
 The momentum stays where the release keeps it, and in its layout, so that checkpoints load with and without the plugin.
 """
@@ -14,6 +14,7 @@ from typing import Any
 
 from ...run_info import Family
 from ...utils.lazy import accelerator, dist, torch
+from ...utils.types import Dtype, Optimizer, Tensor
 from ..hooks.call import positional_names
 from .adapter import MasterSlice, OptimizerAdapter, full_size
 
@@ -22,13 +23,13 @@ _OPTIMIZER = "deepspeed.runtime.zero.muon.muon_optimizer"
 _MOMENTUM = "momentum_buffer"
 
 
-def is_deepspeeds(inner: Any) -> bool:
-    """By the step that runs. Other Muons orthogonalise by themselves."""
+def is_deepspeeds(inner: Optimizer) -> bool:
+    """Goes by the step() that runs. Other libraries' Muon optimizers orthogonalise by themselves."""
     return getattr(inspect.unwrap(type(inner).step), "__module__", None) == _OPTIMIZER
 
 
 def orthogonalises_by_itself(adapter: OptimizerAdapter) -> bool:
-    """As newer releases do outside ZeRO, after the clipping."""
+    """Outside ZeRO, newer releases already orthogonalise after the clipping."""
     if adapter.family is Family.BF16:
         return hasattr(adapter.wrapper, "_prepare_muon_updates")
     return not adapter.partitioned and "muon_update" in inspect.unwrap(type(adapter.inner).step).__code__.co_names
@@ -36,8 +37,8 @@ def orthogonalises_by_itself(adapter: OptimizerAdapter) -> bool:
 
 @contextmanager
 def flags_lowered(adapter: OptimizerAdapter) -> Iterator[None]:
-    """Inside, ZeRO-1/2 takes Muon's matrices for ordinary parameters."""
-    flagged = [param for param in adapter.parameters() if getattr(param, "use_muon", False)]
+    """Makes ZeRO-1/2 take Muon's matrices for ordinary parameters."""
+    flagged: list[Any] = [param for param in adapter.parameters() if getattr(param, "use_muon", False)]
     for param in flagged:
         param.use_muon = False
     try:
@@ -49,40 +50,40 @@ def flags_lowered(adapter: OptimizerAdapter) -> Iterator[None]:
 
 @dataclass
 class _Matrix:
-    param: Any
-    piece: MasterSlice | None  # this rank's
-    is_split: bool  # between ranks
+    param: Tensor
+    piece: MasterSlice | None  # This is None if this rank has no part of the matrix.
+    is_split: bool  # Several ranks have a part.
 
     @property
-    def shape(self) -> Any:
+    def shape(self) -> Sequence[int]:
         return getattr(self.param, "ds_shape", self.param.shape)
 
     @property
-    def gradient(self) -> Any:
+    def gradient(self) -> Tensor:
         assert self.piece is not None
-        return self.piece.of(self.piece.master.grad)
+        return self.piece.gradient
 
-    def padded(self, part: Any, dtype: Any) -> Any:
-        """The whole matrix, with zeros for the other ranks' parts."""
+    def padded(self, part: Tensor | None, dtype: Dtype) -> Tensor:
+        """Returns the whole matrix, flat, with zeros for the other ranks' parts."""
         whole = torch.zeros(full_size(self.param), dtype=dtype, device=accelerator().current_device_name())
-        if self.piece is not None:
+        if self.piece is not None and part is not None:
             whole.narrow(0, self.piece.param_start, self.piece.length).copy_(part.reshape(-1))
         return whole
 
-    def take_update(self, whole: Any) -> None:
+    def take_update(self, whole: Tensor) -> None:
         if self.piece is not None:
             part = whole.reshape(-1).narrow(0, self.piece.param_start, self.piece.length)
             self.gradient.copy_(part.view(self.gradient.shape))
 
 
 class Orthogonaliser:
-    """Of one engine."""
+    """Replaces the gradients of one engine's Muon groups with their orthogonalised updates."""
 
     def __init__(self) -> None:
-        self._matrices: dict[Any, list[_Matrix]] = {}  # by master
+        self._matrices: dict[Tensor, list[_Matrix]] = {}  # The keys are the masters.
 
     def replace_gradients(self, adapter: OptimizerAdapter) -> None:
-        """At the inner step, for the masters that it is about to step."""
+        """Call this at the inner step. It acts on the masters that are about to be stepped."""
         for group in adapter.inner.param_groups:
             for master in group["params"] if group.get("use_muon") else ():
                 if master.grad is None:
@@ -92,12 +93,12 @@ class Orthogonaliser:
                 _MasterUpdate(adapter, group, master, self._matrices[master]).run()
 
 
-def _index_of(adapter: OptimizerAdapter, master: Any) -> int:
+def _index_of(adapter: OptimizerAdapter, master: Tensor) -> int:
     return next(index for index, each in enumerate(adapter.masters()) if each is master)
 
 
-def _find_matrices(adapter: OptimizerAdapter, master: Any) -> list[_Matrix]:
-    """The same list on every rank that shares the master."""
+def _find_matrices(adapter: OptimizerAdapter, master: Tensor) -> list[_Matrix]:
+    """Every rank that shares the master gets the same matrices, in the same order."""
     pieces = {piece.param: piece for piece in adapter.master_slices if piece.master is master}
     if not adapter.partitioned:
         return [_Matrix(param, piece, False) for param, piece in pieces.items()]
@@ -111,25 +112,27 @@ def _find_matrices(adapter: OptimizerAdapter, master: Any) -> list[_Matrix]:
 
 
 class _MasterUpdate:
-    def __init__(self, adapter: OptimizerAdapter, group: dict[str, Any], master: Any, matrices: list[_Matrix]) -> None:
+    def __init__(
+        self, adapter: OptimizerAdapter, group: dict[str, Any], master: Tensor, matrices: list[_Matrix]
+    ) -> None:
         self.group, self.master, self.matrices = group, master, matrices
         self.ranks = adapter.partition_group(_index_of(adapter, master)) if adapter.partitioned else None
         self.keeps_whole = adapter.family is Family.ZERO12 and not adapter.wrapper.cpu_offload
         self.momentum = self._find_momentum(adapter)
 
-    def _find_momentum(self, adapter: OptimizerAdapter) -> Any:
+    def _find_momentum(self, adapter: OptimizerAdapter) -> Tensor:
         wrapper, master, state = adapter.wrapper, self.master, adapter.inner.state[self.master]
         dtype = master.dtype
         if self.keeps_whole:
             dtype = wrapper.gradient_accumulation_dtype
         elif adapter.family is Family.ZERO3:
             dtype = wrapper.communication_data_type
-        if dtype == torch.float16:  # an unscaled gradient underflows in it
+        if dtype == torch.float16:  # An unscaled gradient underflows in fp16.
             dtype = torch.float32
         if _MOMENTUM not in state:
             size = sum(full_size(each.param) for each in self.matrices if each.piece)
             state[_MOMENTUM] = master.new_zeros(size if self.keeps_whole else master.shape, dtype=dtype)
-        if state[_MOMENTUM].dtype != dtype:  # a load casts it to the master's
+        if state[_MOMENTUM].dtype != dtype:  # A load casts it to the master's dtype.
             state[_MOMENTUM] = state[_MOMENTUM].to(dtype)
         return state[_MOMENTUM]
 
@@ -152,7 +155,7 @@ class _MasterUpdate:
         # All exchanges come first, or each rank would wait for its neighbour's computing.
         joined = {}
         for matrix in (each for each in self.matrices if each.is_split):
-            whole = matrix.padded(matrix.piece and matrix.gradient, dtype)
+            whole = matrix.padded(matrix.gradient if matrix.piece else None, dtype)
             dist.all_reduce(whole, group=self.ranks)
             if matrix.piece is not None:
                 joined[matrix.param] = whole
@@ -162,8 +165,8 @@ class _MasterUpdate:
             start += gradient.numel()
             matrix.take_update(self._update(matrix, gradient.view(matrix.shape), momentum, self.group["momentum"]))
 
-    def _with_momentum(self, matrix: _Matrix) -> Any:
-        """Nesterov's, for this rank's part alone, since it goes element by element."""
+    def _with_momentum(self, matrix: _Matrix) -> Tensor:
+        """Applies Nesterov's momentum to this rank's part alone, which works since it goes element by element."""
         assert matrix.piece is not None
         beta, momentum = self.group["momentum"], matrix.piece.of(self.momentum)
         gradient = matrix.gradient.to(momentum.device, momentum.dtype)
@@ -171,25 +174,25 @@ class _MasterUpdate:
         return gradient.lerp(momentum, beta)
 
     def _share_out(self, matrices: Sequence[_Matrix]) -> None:
-        """At most one to a rank."""
+        """Sends each matrix to a rank of its own, which orthogonalises it for all."""
         dtype, own, place = self.momentum.dtype, None, dist.get_rank(self.ranks)
         owners = [dist.get_global_rank(self.ranks, index) for index in range(len(matrices))]
         for index, matrix in enumerate(matrices):
-            whole = matrix.padded(matrix.piece and self._with_momentum(matrix), dtype)
+            whole = matrix.padded(self._with_momentum(matrix) if matrix.piece else None, dtype)
             dist.reduce(whole, owners[index], group=self.ranks)
             own = whole if index == place else own
         if own is not None:
             own.copy_(self._orthogonalised(matrices[place], own.view(matrices[place].shape)).reshape(-1))
         for index, matrix in enumerate(matrices):
-            whole = own if index == place else torch.empty_like(whole).resize_(full_size(matrix.param))
+            whole = own if own is not None and index == place else whole.new_empty(full_size(matrix.param))
             dist.broadcast(whole, owners[index], group=self.ranks)
             matrix.take_update(whole)
 
-    def _orthogonalised(self, matrix: _Matrix, whole: Any) -> Any:
+    def _orthogonalised(self, matrix: _Matrix, whole: Tensor) -> Tensor:
         return self._update(matrix, whole, torch.zeros_like(whole), 0.0)
 
-    def _update(self, matrix: _Matrix, gradient: Any, momentum: Any, beta: float) -> Any:
-        if gradient.dim() < 2:  # a script has put it into Muon's group
+    def _update(self, matrix: _Matrix, gradient: Tensor, momentum: Tensor, beta: float) -> Tensor:
+        if gradient.dim() < 2:  # A script has put a vector into Muon's group.
             return gradient
         options = {
             "ns_method": self.group.get("ns_method", "gram"),
@@ -201,7 +204,10 @@ class _MasterUpdate:
         return kernel(gradient, momentum, beta, **{key: value for key, value in options.items() if key in known})
 
 
-def _kernel() -> Callable[..., Any]:
-    """Compiled for a second shape, the older ones cut the aspect ratio to an integer. Newton-Schulz stays compiled."""
+def _kernel() -> Callable[..., Tensor]:
+    """Older kernels cut the aspect ratio to an integer once they are compiled for a second shape.
+
+    So we call those uncompiled. The Newton-Schulz iteration inside them stays compiled.
+    """
     module = sys.modules[_KERNELS]
     return module.muon_update if hasattr(module, "_aspect_ratio_scale") else inspect.unwrap(module.muon_update)

@@ -1,4 +1,4 @@
-"""1-bit Adam, 0/1 Adam and 1-bit LAMB, which DeepSpeed has up to 0.19.6."""
+"""Gives access to 1-bit Adam, 0/1 Adam and 1-bit LAMB, which DeepSpeed has up to 0.19.6."""
 
 from __future__ import annotations
 
@@ -9,29 +9,31 @@ from typing import Any, NamedTuple
 from ...run_info import OptimizerKind
 from ...utils.lazy import dist
 from ...utils.shadow import shadowed
+from ...utils.types import Tensor
 from .. import parallel
 from .adapter import OptimizerAdapter
 
 
 class Variance(NamedTuple):
-    """Of one tensor, whose compressed momentum has one size in all its coordinates."""
+    """The variance that the optimizer keeps for one tensor. Its compressed momentum has one size in all elements."""
 
-    values: Any
-    running_copy: Any  # LAMB's, against which it rescales its steps; or None
-    mask: Any  # the user's: 0 where the momentum is held at 0; or None
+    values: Tensor
+    running_copy: Tensor | None  # LAMB rescales its steps against this.
+    mask: Tensor | None  # The user's mask is 0 where the momentum is held at 0.
 
     @property
     def edition(self) -> tuple[int, int]:
-        """Changes when the values are written to, or replaced by a checkpoint's, as long as they are kept alive."""
+        """This changes when the values are written to or replaced by a load, provided that they are kept alive."""
         return id(self.values), self.values._version
 
 
 class OnebitOptimizer:
     def __init__(self, adapter: OptimizerAdapter) -> None:
-        self._inner, self._engine = adapter.inner, adapter.engine
+        self._inner: Any = adapter.inner
+        self._engine = adapter.engine
         self._is_zero_one = adapter.kind is OptimizerKind.ZERO_ONE
         self.freeze_setting = "var_freeze_step" if self._is_zero_one else "freeze_step"
-        self.start_setting = "var_update_scaler" if self._is_zero_one else "freeze_step"  # of compression
+        self.start_setting = "var_update_scaler" if self._is_zero_one else "freeze_step"  # It starts the compression.
 
     @property
     def freeze_step(self) -> int:
@@ -39,11 +41,11 @@ class OnebitOptimizer:
 
     @freeze_step.setter
     def freeze_step(self, step: int) -> None:
-        setattr(self._inner, self.freeze_setting, step)  # no checkpoint holds it
+        setattr(self._inner, self.freeze_setting, step)  # No checkpoint holds this.
 
     @property
     def steps_taken(self) -> int:
-        """As the optimizer counts them: with its set-up step, and without skipped ones."""
+        """The optimizer counts its set-up step, and no skipped ones."""
         return max((state.get("step", 0) for state in self._inner.state.values()), default=0)
 
     @property
@@ -66,9 +68,11 @@ class OnebitOptimizer:
             if "exp_avg_sq" in state
         ]
 
-    def wrongly_taken_for_reduced(self) -> list[Any]:
-        """Gradients that the coming step will not communicate. Loading restarts 0/1 Adam's schedule, but not the
-        engine's all-reduce."""
+    def wrongly_taken_for_reduced(self) -> list[Tensor]:
+        """Lists the gradients that the coming step will not communicate.
+
+        A load restarts 0/1 Adam's schedule, but does not turn the engine's all-reduce on again.
+        """
         inner, engine = self._inner, self._engine.raw
         if not self._is_zero_one or not inner.initialize or self.frozen:
             return []
@@ -81,14 +85,14 @@ class OnebitOptimizer:
         params = (param for group in inner.param_groups for param in group["params"] if param.grad is not None)
         return [param.grad for param in params if updates_variance(inner.state.get(param, {}))]
 
-    def average(self, gradient: Any) -> Any:
-        """Over the ranks, in place."""
+    def average(self, gradient: Tensor) -> Tensor:
+        """Averages over the ranks, in place."""
         group = parallel.data_parallel_group(self._engine)
         dist.all_reduce(gradient.div_(dist.get_world_size(group)), group=group)
         return gradient
 
     def variance_shortfall(self) -> float:
-        """How many times larger the variance would be, had all gradients been like this step's. Communicates."""
+        """Returns how many times larger the variance would be, had all gradients been like this. It communicates."""
         steps, expected, found = min(self.steps_taken, self.freeze_step), 0.0, 0.0
         for group in self._inner.param_groups:
             for param in group["params"]:
@@ -112,4 +116,4 @@ class OnebitOptimizer:
         with shadowed(inner, param_groups=[group for group in groups if group["params"]]):
             yield True
         for param in filter(inner.state.__contains__, empty):
-            inner.state[param]["step"] = self.steps_taken  # loading reads the stage from the first parameter
+            inner.state[param]["step"] = self.steps_taken  # A load reads the stage from the first parameter.

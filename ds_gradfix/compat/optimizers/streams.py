@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
-from ...utils.lazy import accelerator
+from ...utils.lazy import accelerator, torch
 from ...utils.shadow import shadowed
+from ...utils.types import Tensor
 from ..hooks.points import Hook, Hooks
 from .adapter import OptimizerAdapter
 
 
 def streams_need_ordering() -> bool:
-    """False on the CPU, and on a device that tracks dependencies itself."""
+    """Returns False on the CPU, and on a device that tracks dependencies itself."""
     device = accelerator()
     return not getattr(device, "resolves_data_dependency", device.is_synchronized_device)()
 
 
 def where_needed(*hooks: Hook) -> Callable[[object], Hooks]:
-    """Asks the device once an engine is built."""
+    """Gives these hooks only to a device that needs them. It asks the device once an engine is built."""
     return lambda run: hooks if streams_need_ordering() else ()
 
 
-def event_on(stream: Any) -> Any:
+def event_on(stream: torch.Stream) -> torch.Event:
     event = accelerator().Event()
     event.record(stream)
     return event
@@ -32,26 +32,26 @@ def event_on(stream: Any) -> Any:
 # ZeRO-1/2
 
 
-def reduction_stream(adapter: OptimizerAdapter) -> Any:
-    """None where the engine has overruled overlap_comm, as it does in a pipeline."""
+def reduction_stream(adapter: OptimizerAdapter) -> torch.Stream | None:
+    """Returns None where the engine has overruled overlap_comm, as it does in a pipeline."""
     return adapter.wrapper.reduction_stream if adapter.wrapper.overlap_comm else None
 
 
-def reduction_stream_replaced(adapter: OptimizerAdapter, stream: Any) -> AbstractContextManager[None]:
+def reduction_stream_replaced(adapter: OptimizerAdapter, stream: torch.Stream) -> AbstractContextManager[None]:
     return shadowed(adapter.wrapper, reduction_stream=stream)
 
 
-def oversized_gradients(adapter: OptimizerAdapter) -> list[Any]:
-    """Those that are waiting to be reduced where they lie, because they do not fit into a bucket."""
-    waiting = adapter.wrapper.extra_large_param_to_reduce  # one per dtype from 0.17.2
+def oversized_gradients(adapter: OptimizerAdapter) -> list[Tensor]:
+    """Lists the gradients that wait to be reduced in place, because they do not fit into a bucket."""
+    waiting = adapter.wrapper.extra_large_param_to_reduce  # From 0.17.2 there is one for each dtype.
     params = waiting.values() if isinstance(waiting, dict) else [waiting]
     gradients = [adapter.wrapper.get_gradient_for_reduction(param) for param in params if param is not None]
     return [gradient for gradient in gradients if gradient is not None]
 
 
 @contextmanager
-def buffers_alternating(adapter: OptimizerAdapter, incoming: Any) -> Iterator[None]:
-    """Around a reduction that makes room for `incoming`: each bucket that it empties moves on to its other buffer."""
+def buffers_alternating(adapter: OptimizerAdapter, incoming: Tensor) -> Iterator[None]:
+    """Wraps a reduction that makes room for `incoming`. Each bucket that it empties moves on to its other buffer."""
     buckets = adapter.wrapper.ipg_buckets
     before = [(bucket, bucket.index, bucket.elements) for bucket in buckets.values()]
     yield
@@ -64,13 +64,13 @@ def buffers_alternating(adapter: OptimizerAdapter, incoming: Any) -> Iterator[No
 # ZeRO-3. Without overlap_comm, both of its streams are the default one.
 
 
-def partition_stream(adapter: OptimizerAdapter) -> Any:
+def partition_stream(adapter: OptimizerAdapter) -> torch.Stream:
     return adapter.wrapper.reduce_and_partition_stream
 
 
-def partition_stream_replaced(adapter: OptimizerAdapter, stream: Any) -> AbstractContextManager[None]:
+def partition_stream_replaced(adapter: OptimizerAdapter, stream: torch.Stream) -> AbstractContextManager[None]:
     return shadowed(adapter.wrapper, reduce_and_partition_stream=stream)
 
 
-def gather_stream(adapter: OptimizerAdapter) -> Any:
+def gather_stream(adapter: OptimizerAdapter) -> torch.Stream:
     return adapter.wrapper.parameter_offload._DeepSpeedZeRoOffload__allgather_stream

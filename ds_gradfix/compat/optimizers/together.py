@@ -13,20 +13,20 @@ from ..hooks.calls import Load
 from ..hooks.points import Hooks
 
 if TYPE_CHECKING:
-    from .adapter import OptimizerAdapter
+    from .step_owner import StepOwner
 
 
-def _note_reduction(allreduce: Call, adapter: OptimizerAdapter) -> object:
+def _note_reduction(allreduce: Call, adapter: StepOwner) -> object:
     adapter.has_reduced = True
     return allreduce.proceed()
 
 
-def _save_together(save: Call, adapter: OptimizerAdapter) -> object:
+def _save_together(save: Call, adapter: StepOwner) -> object:
     adapter.ranks_are_together = True  # DeepSpeed has barriers in it.
     return save.proceed()
 
 
-def _see_who_else_loads(load: Load, adapter: OptimizerAdapter) -> object:
+def _see_who_else_loads(load: Load, adapter: StepOwner) -> object:
     """One rank may load alone, the ranks may take turns, and each may load another checkpoint or fail."""
     engine, adapter.ranks_are_together = adapter.engine, False
     request = f"{load.folder} {load.tag} {load.with_optimizer} {load.module_only} {load.own_loader is None}"
@@ -40,17 +40,17 @@ def _see_who_else_loads(load: Load, adapter: OptimizerAdapter) -> object:
     return result
 
 
-def _part_afterwards(call: Call, adapter: OptimizerAdapter) -> object:
+def _reset_afterwards(call: Call, adapter: StepOwner) -> object:
     try:
         return call.proceed()
     finally:
         adapter.ranks_are_together = False
 
 
-OUTSIDE_CALLBACKS: Hooks = [point.on(_part_afterwards) for point in (points.SAVE_CHECKPOINT, points.LOAD_CHECKPOINT)]
+OUTSIDE_CALLBACKS: Hooks = [point.on(_reset_afterwards) for point in (points.SAVE_CHECKPOINT, points.LOAD_CHECKPOINT)]
 
 
-def hooks_outside_patches(adapter: OptimizerAdapter) -> Hooks:
+def hooks_outside_patches(adapter: StepOwner) -> Hooks:
     """A partitioned family's step has collectives of its own, whatever the script has switched off."""
     hooks = [points.SAVE_CHECKPOINT.on(_save_together), points.LOAD_CHECKPOINT.on(_see_who_else_loads)]
     return hooks if adapter.partitioned else [*hooks, points.ALLREDUCE.on(_note_reduction)]

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...run_info import OptimizerKind
 from ...step import Gradient
@@ -15,6 +15,7 @@ from ...utils.introspection import has_own
 from ...utils.lazy import accelerator, torch
 from ...utils.shadow import shadowed
 from ...utils.tensors import as_floats, sum_of_squares
+from ...utils.types import Tensor
 from .. import parallel
 from ..engine import Engine
 from ..hooks import points
@@ -23,20 +24,22 @@ from ..hooks.calls import ScaleUpdate, Scan
 from ..hooks.points import Hooks
 from .adapter import MasterSlice, OptimizerAdapter, full_size
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_LARGE_TENSOR = 2**22  # 32 MiB in fp64
+_LARGE_TENSOR = 2**22  # This many elements take 32 MiB in fp64.
 
 
 class ZeroAdapter(OptimizerAdapter):
+    """ZeRO decides whether to skip before it computes the norm, and our rules need the norm first.
+
+    So the adapter calls ZeRO's norm method early, and gives ZeRO the stored result when it asks.
+    """
+
     partitioned = shards_gradients = True
 
     def __init__(self, engine: Engine, wrapper: Any) -> None:
         super().__init__(engine, wrapper)
-        # Of the step under way.
-        self._group_norms: list[Any] = []
-        self._norm_result: Any = None  # what DeepSpeed's norm method has returned
+        # These belong to the step that is under way.
+        self._group_norms: list[Tensor | float] = []
+        self._norm_result: Any = None  # DeepSpeed's norm method has returned this.
         self._scanned = False
 
     @property
@@ -44,8 +47,8 @@ class ZeroAdapter(OptimizerAdapter):
         return float(self.grad_scaler.get_scale() if self.grad_scaler_in_use else self.wrapper.loss_scale)
 
     @property
-    def grad_scaler(self) -> Any:
-        """torch_autocast in fp16 scales the loss with PyTorch's GradScaler."""
+    def grad_scaler(self) -> torch.GradScaler | Any:
+        """torch_autocast in fp16 scales the loss with PyTorch's GradScaler. Elsewhere this is None."""
         return vars(self.wrapper).get("torch_autocast_gradscaler")
 
     @property
@@ -56,7 +59,7 @@ class ZeroAdapter(OptimizerAdapter):
     @property
     def lowest_loss_scale(self) -> float | None:
         if self.grad_scaler_in_use:
-            return 1.0  # GradScaler has no minimum, but below 1 it is no longer making room
+            return 1.0  # GradScaler has no minimum, but a scale below 1 no longer protects small gradients.
         return float(self.wrapper.loss_scaler.min_scale) if self.wrapper.dynamic_loss_scale else None
 
     @contextmanager
@@ -70,7 +73,7 @@ class ZeroAdapter(OptimizerAdapter):
         self.wrapper.torch_autocast_gradscaler = None
 
     def grad_scaler_as_loss_scale(self) -> AbstractContextManager[None]:
-        """Inside, the step unscales by the GradScaler's factor itself, and leaves the scaler alone."""
+        """Makes the step unscale by the GradScaler's factor itself, and leave the scaler alone."""
         scale = self.loss_scale
         return shadowed(
             self.wrapper, torch_autocast_gradscaler=None, custom_loss_scaler=True, external_loss_scale=scale
@@ -78,19 +81,19 @@ class ZeroAdapter(OptimizerAdapter):
 
     @property
     def at_boundary(self) -> bool:
-        flag = self.wrapper.is_gradient_accumulation_boundary  # a method from 0.19.5
+        flag = self.wrapper.is_gradient_accumulation_boundary  # It is a method from 0.19.5.
         return bool(flag() if callable(flag) else flag)
 
     def boundary_set(self, value: bool) -> AbstractContextManager[None]:
         is_method = callable(self.wrapper.is_gradient_accumulation_boundary)
         return shadowed(self.wrapper, is_gradient_accumulation_boundary=(lambda: value) if is_method else value)
 
-    def key_of(self, param: Any) -> int:
-        """The parameter's number in DeepSpeed's tables."""
+    def key_of(self, param: Tensor) -> int:
+        """Returns the parameter's number in DeepSpeed's tables."""
         return self.wrapper.get_param_id(param)
 
-    def was_offloaded(self, param: Any) -> bool:
-        """Whether this step's gradient has reached the CPU."""
+    def was_offloaded(self, param: Tensor) -> bool:
+        """Says whether this step's gradient has reached the CPU."""
         return self.key_of(param) in self.wrapper.norm_for_param_grads
 
     @property
@@ -99,7 +102,7 @@ class ZeroAdapter(OptimizerAdapter):
 
     @cached_property
     def norm_sees_every_gradient(self) -> bool:
-        """Whether a NaN or inf anywhere is sure to spoil the norm, before anything else has consumed it.
+        """Says whether a NaN or inf anywhere is sure to spoil the norm, before anything else has consumed it.
 
         Tensor parallelism leaves replicated parameters out of the norm. Muon rewrites gradients before it.
         """
@@ -133,7 +136,7 @@ class ZeroAdapter(OptimizerAdapter):
             norms.update(dict.fromkeys(map(self.key_of, self.parameters()), spoiled))
 
     def _read_norm(self) -> float:
-        """From what DeepSpeed has returned, with one host sync."""
+        """Reads the norm from what DeepSpeed has returned, with one host sync."""
         # ZeRO-3 returns the groups' norms. ZeRO-1/2 returns their total, with the markers squared away.
         parts = self._norm_result if isinstance(self._norm_result, list) else [self._norm_result]
         values = as_floats([*parts, *self._group_norms])
@@ -152,7 +155,7 @@ class ZeroAdapter(OptimizerAdapter):
     def sums_norms_on_host(self) -> bool:
         return False
 
-    def discard_gradients(self, params: list[Any]) -> None:
+    def discard_gradients(self, params: list[Tensor]) -> None:
         if self.offloads:
             # The gradient itself may be on its way to the CPU, or on disk. It is cleared at the inner step.
             for param in params:
@@ -165,8 +168,8 @@ class ZeroAdapter(OptimizerAdapter):
             if piece.param in unwanted:
                 gradient.zero_()
 
-    def reduced_gradients(self) -> Iterator[tuple[MasterSlice, Any]]:
-        """Views of this rank's gradients between backward and the update, without offload."""
+    def reduced_gradients(self) -> Iterator[tuple[MasterSlice, Tensor]]:
+        """Yields views of this rank's gradients between the backward and the update. It does not cover offload."""
         group = None
         for piece in self.master_slices:
             if piece.group != group:
@@ -200,12 +203,12 @@ class ZeroAdapter(OptimizerAdapter):
     def _final_gradients(self) -> list[Gradient]:
         if not self.offloads:
             return [Gradient(piece.param, values, piece.param_start) for piece, values in self.reduced_gradients()]
-        accelerator().synchronize()  # the copies to the CPU are asynchronous
+        accelerator().synchronize()  # The copies to the CPU are asynchronous.
         pieces = (piece for piece in self.master_slices if self.was_offloaded(piece.param))
         return [Gradient(piece.param, self._offloaded_gradient(piece), piece.param_start) for piece in pieces]
 
-    def _offloaded_gradient(self, piece: MasterSlice) -> Any:
-        return piece.of(piece.master.grad)
+    def _offloaded_gradient(self, piece: MasterSlice) -> Tensor:
+        return piece.gradient
 
     @property
     @abstractmethod
@@ -216,13 +219,13 @@ class ZeroAdapter(OptimizerAdapter):
 
 
 def _reach_verdict(update: ScaleUpdate, adapter: ZeroAdapter) -> object:
-    """ZeRO's one skip. It updates the loss scale just before its own skipping branch, so the verdict goes in here."""
+    """ZeRO updates the loss scale just before its own branch that skips, so the verdict goes in here."""
     step = adapter.step
     if not (step.under_way and adapter.has_rules) or step.skipped:
         return update.proceed()
     found_bad = not (adapter.norm_sees_every_gradient or adapter._scanned) and bool(adapter.wrapper.has_overflow())
     if not found_bad and adapter.computes_norm and step.scaled_norm is None:
-        adapter._call_norm_method()  # ahead of its turn; DeepSpeed then gets the stored result
+        adapter._call_norm_method()  # DeepSpeed later gets the stored result.
     adapter.decide(found_bad)
     update.overflow = step.skip_reason == "overflow"
     return update.proceed() if update.overflow or not step.skipped else None

@@ -1,15 +1,16 @@
-"""DeepSpeedZeroOptimizer: stages 1 and 2."""
+"""Adapts DeepSpeedZeroOptimizer, which runs ZeRO-1 and ZeRO-2."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 from ...run_info import Family
-from ...utils.lazy import dist, torch
-from .adapter import MasterSlice, slices_of_partition
+from ...utils.lazy import torch
+from ...utils.types import Dtype, Tensor
+from .adapter import MasterSlice
 from .zero import ZeroAdapter
 
 
@@ -21,16 +22,16 @@ class Zero12Adapter(ZeroAdapter):
         return bool(self.wrapper.cpu_offload)
 
     @property
-    def sums(self) -> dict[int, Any]:
-        """From 0.17.6: by group, the running sum of the reduced gradients."""
+    def sums(self) -> dict[int, Sequence[Tensor] | None]:
+        """Maps each group to the running sum of its reduced gradients. It is empty before 0.17.6."""
         return vars(self.wrapper).get("all_grad_tensors", {})
 
     @property
-    def finished_sums(self) -> dict[int, Any]:
-        """By group, this rank's partition of the gradient, as the step will take it."""
+    def finished_sums(self) -> dict[int, Sequence[Tensor] | None]:
+        """Maps each group to this rank's partition of the gradient, as the step will take it."""
         return self.wrapper.averaged_gradients
 
-    def keep_table_of_sums(self, table: dict[int, Any]) -> None:
+    def keep_table_of_sums(self, table: dict[int, Sequence[Tensor] | None]) -> None:
         """Makes `table` the one in use again, with the content of the one that has replaced it."""
         if self.finished_sums is not table:
             table.clear()
@@ -39,25 +40,25 @@ class Zero12Adapter(ZeroAdapter):
 
     @property
     def accumulates_aside(self) -> bool:
-        """Stage 1 with a wider accumulation dtype keeps the local sum in param.grad_accum."""
+        """ZeRO-1 with a wider accumulation dtype keeps the local sum in param.grad_accum."""
         return bool(self.wrapper.use_grad_accum_attribute)
 
-    def local_sum(self, param: Any) -> Any:
-        """grad_accum, brought up to date. Older releases do that only after the whole backward."""
+    def local_sum(self, param: Any) -> Tensor | None:
+        """Brings grad_accum up to date, and returns it. Older releases do that only after the whole backward."""
         if param.grad is not None:
             fresh, param.grad = param.grad.to(self.wrapper.gradient_accumulation_dtype), None
             param.grad_accum = fresh if param.grad_accum is None else param.grad_accum.add_(fresh)
         return param.grad_accum
 
     def forget_local_sums(self) -> None:
-        for param in self.parameters():
+        for param in chain.from_iterable(self.wrapper.bit16_groups):
             param.grad_accum = None
 
-    def gradient_of(self, param: Any) -> Any:
+    def gradient_of(self, param: Tensor) -> Tensor | None:
         return self.local_sum(param) if self.accumulates_aside else param.grad
 
-    def keys_in_bucket(self, dtype: Any = None) -> tuple[int, ...]:
-        """Of the parameters that are about to be reduced, in order. From 0.17.2 each dtype has its own bucket."""
+    def keys_in_bucket(self, dtype: Dtype | None = None) -> tuple[int, ...]:
+        """Lists the parameters that are about to be reduced, in order. From 0.17.2 each dtype has its own bucket."""
         buckets = vars(self.wrapper).get("ipg_buckets")
         if buckets is None:
             entries = self.wrapper.params_in_ipg_bucket
@@ -65,8 +66,8 @@ class Zero12Adapter(ZeroAdapter):
             entries = chain(*(buckets[each].params for each in ([dtype] if dtype else sorted(buckets, key=str))))
         return tuple(map(itemgetter(2), entries))
 
-    def unreduced(self) -> list[tuple[Any, int]]:
-        """(parameter, group) for each trainable one that this backward has neither reduced nor put into a bucket."""
+    def unreduced(self) -> list[tuple[Tensor, int]]:
+        """Lists each trainable parameter that this backward has neither reduced nor bucketed, with its group."""
         reduced, waiting = self.wrapper.params_already_reduced, set(self.keys_in_bucket())
         if sum(reduced) + len(waiting) == len(reduced):
             return []
@@ -79,28 +80,24 @@ class Zero12Adapter(ZeroAdapter):
             and param.numel()
         ]
 
-    def holds_sum(self, param: Any) -> bool:
+    def holds_sum(self, param: Tensor) -> bool:
         return self.wrapper.get_gradient_for_reduction(param) is not None
 
-    def queue_for_reduction(self, param: Any, group: int) -> None:
+    def queue_for_reduction(self, param: Tensor, group: int) -> None:
         """Zeros stand in where this rank has no sum."""
         if not self.holds_sum(param):
             param.grad = torch.zeros_like(param)
             self.gradient_of(param)
         self.wrapper.reduce_ready_partitions_and_remove_grads(param, group)
 
-    def parameter_groups(self) -> list[list[Any]]:
+    def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.bit16_groups
 
     def _call_norm_method(self) -> None:
         self.wrapper.scaled_global_norm()
 
-    def masters(self) -> list[Any]:
+    def masters(self) -> list[Tensor]:
         return list(self.wrapper.single_partition_of_fp32_groups)
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
-        wrapper = self.wrapper
-        for index, params in enumerate(wrapper.round_robin_bit16_groups):
-            flat, master = wrapper.bit16_groups_flat[index], wrapper.single_partition_of_fp32_groups[index]
-            rank = dist.get_rank(wrapper.real_dp_process_group[index])
-            yield from slices_of_partition(params, index, flat, master, rank)
+        return self._slice_partitions(self.wrapper.round_robin_bit16_groups, self.wrapper.bit16_groups_flat)

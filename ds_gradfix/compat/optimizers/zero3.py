@@ -1,11 +1,11 @@
-"""DeepSpeedZeroOptimizer_Stage3."""
+"""Adapts DeepSpeedZeroOptimizer_Stage3, which runs ZeRO-3."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from ...run_info import Family
 from ...utils.lazy import accelerator, dist, torch
 from ...utils.shadow import shadowed
+from ...utils.types import Dtype, Optimizer, ProcessGroup, Tensor
 from .. import parallel
 from ..hooks import points
 from ..hooks.calls import CombineNorms
@@ -29,19 +30,19 @@ class Zero3Adapter(ZeroAdapter):
         return bool(self.wrapper.offload_optimizer)
 
     @property
-    def inner_optimizers(self) -> list[Any]:
+    def inner_optimizers(self) -> list[Optimizer]:
         """Partial offload steps some sub-groups with a second optimizer."""
-        return [self.inner] if self.backup is None else [self.inner, self.backup]
+        return [self.inner] if (backup := self.backup) is None else [self.inner, backup]
 
     @property
-    def backup(self) -> Any:
+    def backup(self) -> Optimizer | None:
         return vars(self.wrapper).get("backup_optimizer")
 
-    def masters_of_backup(self) -> list[Any]:
+    def masters_of_backup(self) -> list[Tensor]:
         places = self.wrapper.subgroup_to_device if self.backup is not None else {}
         return [master for index, master in enumerate(self.masters()) if places.get(index, "cpu") != "cpu"]
 
-    def stepped_masters(self) -> Iterator[tuple[Any, dict[str, Any], Any]]:
+    def stepped_masters(self) -> Iterator[tuple[Optimizer, dict[str, Any], Tensor]]:
         """The two optimizers share all groups but the first."""
         elsewhere = set(self.masters_of_backup())
         for inner in self.inner_optimizers:
@@ -50,59 +51,57 @@ class Zero3Adapter(ZeroAdapter):
                 yield from ((inner, group, master) for master in own)
 
     def drop_secondary_copies(self) -> None:
-        """Those of hpZ, which the next release of each parameter makes anew."""
-        for param in self.engine.model.parameters():
+        """Drops hpZ's copies of the weights. Each is made again when its parameter is next released."""
+        for param in self.engine.raw.module.parameters():
             param.ds_secondary_tensor = None
 
-    @contextmanager
-    def model_in_order_of_buffer(self) -> Iterator[None]:
-        """Inside, the wrapper takes the model for just the parameters of its flat buffer, in their order there."""
-        with shadowed(self.wrapper, module=SimpleNamespace(parameters=self.parameters)):
-            yield
+    def model_in_order_of_buffer(self) -> AbstractContextManager[None]:
+        """Makes the wrapper see a model with just the parameters of its flat buffer, in their order there."""
+        return shadowed(self.wrapper, module=SimpleNamespace(parameters=self.parameters))
 
     def write_marks(self) -> list[int]:
         """GatheredParameters writes to the whole on one rank, and then to the part on all."""
         parts = chain.from_iterable(self.wrapper.fp16_partitioned_groups)
         return [param._version + part._version for param, part in zip(self.parameters(), parts)]
 
-    def edited_weight(self, piece: MasterSlice) -> Any:
+    def edited_weight(self, piece: MasterSlice) -> Tensor | None:
         """A small parameter stays gathered between steps, so a script can write to it as it is."""
-        param = piece.param
+        param: Any = piece.param
         if param.ds_status.name != "AVAILABLE" or param.numel() != param.ds_numel:
             return self.weight_of(piece)
         return param.detach().reshape(-1).narrow(0, piece.param_start, piece.length)
 
-    def gathered_dtype(self, param: Any) -> Any:
+    def gathered_dtype(self, param: Tensor) -> Dtype:
         """torch_autocast marks the parameter, up to 0.17.5 under the second name."""
         return getattr(param, "comm_dtype", getattr(param, "autocast_dtype", param.dtype))
 
-    def partition_group(self, index: int) -> Any:
+    def partition_group(self, index: int) -> ProcessGroup:
         return getattr(self.parameter_groups()[index][0], "ds_process_group", self.wrapper.dp_process_group)
 
     def rescaled(self, ratio: float) -> None:
-        if hasattr(self.wrapper, "_loco_err_buf_update"):  # ZeRO++ keeps its quantization error scaled
+        if hasattr(self.wrapper, "_loco_err_buf_update"):  # ZeRO++ keeps its quantization error scaled.
             self.wrapper._loco_err_buf_update(False, ratio)
 
-    def gradient_buffer(self, param: Any) -> Any:
-        """Where this rank's partition of the gradient accumulates."""
+    def gradient_buffer(self, param: Any) -> Tensor:
+        """This rank's partition of the gradient accumulates in this buffer."""
         return self.wrapper._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[param.ds_id]
 
     def accumulating(self, add: bool) -> AbstractContextManager[None]:
-        """Inside, partition_grads adds to the buffers, or overwrites them."""
+        """Makes partition_grads add to the buffers, or overwrite them."""
         return shadowed(self.wrapper, micro_step_id=int(add))
 
-    def hand_in_zeros(self, params: list[Any]) -> None:
-        """Sends zeros down the path of a reduced gradient, at the boundary."""
+    def hand_in_zeros(self, params: list[Tensor]) -> None:
+        """Passes zeros to DeepSpeed as these parameters' reduced gradients of the last micro-batch."""
         device = accelerator().current_device_name()
         with self.boundary_set(True), torch.no_grad():
             for param in params:
-                param.grad = torch.zeros_like(param)  # empty; older releases expect one
+                param.grad = torch.zeros_like(param)  # It is empty, but older releases expect one.
                 zeros = torch.zeros_like(self.gradient_buffer(param), device=device)
                 self.wrapper.partition_grads([param], [zeros])
-        accelerator().synchronize()  # the copies to the CPU are asynchronous
+        accelerator().synchronize()  # The copies to the CPU are asynchronous.
 
-    def clear_offloaded(self, params: list[Any]) -> None:
-        """In place, since the path of a gradient makes copies of it. Only that path reaches the disk, though."""
+    def clear_offloaded(self, params: list[Tensor]) -> None:
+        """Zeroes the gradients in place, since hand_in_zeros() makes copies. Only that reaches the disk, though."""
         if self.wrapper.swap_optimizer:
             return self.hand_in_zeros(params)
         unwritten = set(params)
@@ -110,25 +109,25 @@ class Zero3Adapter(ZeroAdapter):
             self.gradient_buffer(param).zero_()
         for piece in self.master_slices:
             if piece.param in unwritten:
-                piece.of(piece.master.grad).zero_()
+                piece.gradient.zero_()
         self.discard_gradients(params)
 
-    def groups_taken_from(self, group_of: dict[Any, int]) -> AbstractContextManager[None]:
-        """Inside, each sub-group steps with the settings of the group that its parameters came from."""
+    def groups_taken_from(self, group_of: dict[Tensor, int]) -> AbstractContextManager[None]:
+        """Makes each sub-group step with the settings of the group that its parameters came from."""
         mapping = {index: group_of[params[0]] for index, params in enumerate(self.parameter_groups())}
         return shadowed(self.wrapper, sub_group_to_group_id=mapping)
 
     def weights_copied_after_step(self) -> AbstractContextManager[None]:
-        """Inside, the CPU Adam kernel leaves writing the model's weights to a separate, later copy."""
+        """Makes the CPU Adam kernel leave the model's weights to a separate, later copy."""
         return shadowed(self.wrapper, _can_copy_back_from_cpu_adam=lambda *args, **kwargs: False)
 
     @property
     def sums_norms_on_host(self) -> bool:
-        """Up to 0.14.4."""
+        """This holds up to 0.14.4."""
         return "get_global_norm" in vars(sys.modules[ZERO3.module])
 
     def _read_norm(self) -> float:
-        """Where the step sums the groups' norms on the host, that read, ahead of its turn, serves both."""
+        """Where the step sums the groups' norms on the host, we do that early, and one read serves both."""
         if not self.sums_norms_on_host or not all(map(torch.is_tensor, self._norm_result)):
             return super()._read_norm()
         unmarked = [norm.masked_fill(norm < 0, math.inf) for norm in self._norm_result]
@@ -137,7 +136,7 @@ class Zero3Adapter(ZeroAdapter):
     def inner_hooks(self) -> Hooks:
         return [*super().inner_hooks(), points.ZERO3_TOTAL_NORM.on(_sum_once)]
 
-    def _offloaded_gradient(self, piece: MasterSlice) -> Any:
+    def _offloaded_gradient(self, piece: MasterSlice) -> Tensor:
         """With NVMe the master's gradient is on disk, but the sum that it was copied from is not."""
         if self.is_on_disk(piece):
             return self.gradient_buffer(piece.param)[: piece.length]
@@ -146,7 +145,7 @@ class Zero3Adapter(ZeroAdapter):
     def is_on_disk(self, piece: MasterSlice) -> bool:
         return bool(self.wrapper._swappable_optimizer_subgroup(piece.group))
 
-    def own_weight(self, param: Any) -> tuple[Any, int, bool]:
+    def own_weight(self, param: Any) -> tuple[Tensor | None, int, bool]:
         if not hasattr(param, "ds_tensor"):
             return super().own_weight(param)
         part, first = param.ds_tensor, self._first_element(param)
@@ -163,7 +162,7 @@ class Zero3Adapter(ZeroAdapter):
     def _call_norm_method(self) -> None:
         self.wrapper._get_norm_groups()
 
-    def masters(self) -> list[Any]:
+    def masters(self) -> list[Tensor]:
         return list(self.wrapper.fp32_partitioned_groups_flat)
 
     def _slice_masters(self) -> Iterator[MasterSlice]:
