@@ -1,13 +1,14 @@
-"""Release + facts about a run + settings -> which patches, and why. Pure, and free of torch."""
+"""Decides which patches a run gets, and why. It has no side effects and needs no torch, so `check` shares it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
 from .patches import PATCHES, Affected, Patch
 from .patches.patch import in_words
-from .run_info import Role, Run
+from .run_info import Config, Role, Run
 from .settings import Settings
 from .versions import LibraryVersions, is_tested
 
@@ -26,14 +27,17 @@ class Decision:
     patch: Patch
     state: PatchState
     reason: str
-    affects: tuple[Affected, ...] = ()  # those that the release has, and that the run meets if there is one
+    affects: tuple[Affected, ...] = ()  # These hold for the release, and for the run if there is one.
+    stops: bool = False  # The run must not go on.
 
 
 def plan(
     release: str, run: Run | None, settings: Settings, library_versions: LibraryVersions | None = None
 ) -> list[Decision]:
-    """One decision per patch, in the order in which they wrap. Without a run, only the release and `stack` count."""
-    disabled, library_versions = roles_disabled(settings), run.library_versions if run else library_versions
+    """Returns a decision for each patch, in the catalogue's order. `library_versions` counts only without a run."""
+    if run is not None:
+        library_versions = run.library_versions
+    disabled = roles_disabled(settings)
     return [_decide(patch, release, library_versions, run, settings, disabled) for patch in PATCHES]
 
 
@@ -42,12 +46,21 @@ def uniform_plan(state: PatchState, reason: str) -> list[Decision]:
 
 
 def roles_disabled(settings: Settings) -> dict[Role, str]:
-    """Each with the name of a disabled patch that does it."""
+    """Maps each role that is lost to the name of a disabled patch that provides it."""
     return {role: patch.name for patch in PATCHES if _is_off(patch, settings) for role in patch.provides}
 
 
 def repairs_nothing(settings: Settings) -> bool:
     return all(_is_off(patch, settings) for patch in PATCHES if patch.repairs and not patch.opt_in)
+
+
+def config_with_switches_off(config: Config, release: str, settings: Callable[[], Settings]) -> Config:
+    """Returns the config for DeepSpeed to parse. `settings` may raise, so it is called only if a switch applies."""
+    switches = [(patch, patch.turns_off) for patch in PATCHES if patch.turns_off and patch.turns_off.applies_to(config)]
+    for patch, switch in switches:
+        if _decide(patch, release, None, None, settings(), roles_disabled(settings())).state is PatchState.PENDING:
+            config = switch.applied_to(config)
+    return config
 
 
 def _is_off(patch: Patch, settings: Settings) -> bool:
@@ -80,7 +93,7 @@ def _decide(
     if not met:
         return Decision(patch, PatchState.NOT_ON_RELEASE, f"affects {' and '.join(wanted)}")
     if not patch.repairs:
-        return Decision(patch, PatchState.UNSUPPORTED, f"{patch.summary} {patch.workaround}", met)
+        return _without_repair(patch, release, settings, met)
     if settings.observe:
         return Decision(patch, PatchState.DISABLED, f"observe is on. {patch.summary}", met)
     if not (is_tested(release) or patch.harmless or forced):
@@ -92,3 +105,14 @@ def _decide(
     if run is None:
         return Decision(patch, PatchState.PENDING, f"waits for an engine; concerns {in_words(met)}", met)
     return Decision(patch, PatchState.ACTIVE, patch.summary, met)
+
+
+def _without_repair(patch: Patch, release: str, settings: Settings, met: tuple[Affected, ...]) -> Decision:
+    reason = f"{patch.summary} {patch.workaround}"
+    # An untested release may have the fix, so a stop only warns there.
+    would_stop = patch.stops and is_tested(release)
+    if would_stop and settings.observe:
+        reason += " Without observe, the plugin would stop this run."
+    elif would_stop:
+        reason += f" The plugin stops such a run. To run it anyway, set disable={patch.name}."
+    return Decision(patch, PatchState.UNSUPPORTED, reason, met, stops=would_stop and not settings.observe)

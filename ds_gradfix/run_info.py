@@ -1,4 +1,4 @@
-"""What a plan needs to know about a run. A live engine and a config file both reduce to this."""
+"""The facts about a run that the plan needs. They are read from a live engine, or from a config file."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from .versions import LibraryVersions
 
-MUON = "muon"  # in Run.optimizer: DeepSpeed's own, which leaves the orthogonalising to the wrappers
+MUON = "muon"  # In Run.optimizer, this is DeepSpeed's own Muon, which leaves the orthogonalising to the wrappers.
 
 Precision = Literal["fp32", "fp16", "bf16"]
+Config = Mapping[str, Any]
 
 
 class Family(Enum):
@@ -39,7 +40,7 @@ class OptimizerKind(Enum):
 
     @classmethod
     def of(cls, name: str) -> OptimizerKind:
-        """From the name of its class, or of its type in a config."""
+        """Takes the name of the optimizer's class, or its type in a config."""
         by_name = {"onebitadam": cls.ONEBIT, "onebitlamb": cls.ONEBIT, "zerooneadam": cls.ZERO_ONE}
         return cls.MUON if "muon" in name.lower() else by_name.get(name.lower(), cls.ORDINARY)
 
@@ -49,63 +50,63 @@ class OptimizerKind(Enum):
 
 
 class Role(Enum):
-    """What a patch does for a step. Others refer to it by this, and never by its name."""
+    """What a patch does for a step. Other code refers to a patch by its role, and never by its name."""
 
-    ACCUMULATE = auto()  # keeps the sum over the micro-batches
-    CLEAR_STALE = auto()  # zeroes the gradients that this step has not written
-    HOLD_FROZEN = auto()
-    RESCALE_REDUCTION = auto()  # changes a gradient on its way into a reduction
-    EQUAL_NORMS = auto()  # makes all ranks compute the same norm
-    WHOLE_NORM = auto()  # takes it over all ranks' parts of the model
-    SKIP = auto()  # lets the rules skip a step
-    DEFER_GROWTH = auto()  # of the loss scale
-    UPDATE_SCALE = auto()  # calls DeepSpeed's update of the loss scale
-    DIVIDE_LOSS = auto()  # by the accumulation steps, if the call asks for that
-    ORTHOGONALISE = auto()  # for Muon, in the inner step
-    LOAD_WEIGHTS = auto()  # brings a checkpoint's weights into the model or its masters
-    SUM_OVER_SEQUENCE = auto()  # insists that sequence-parallel ranks add up their gradients
+    ACCUMULATE = auto()  # It keeps the sum over the micro-batches.
+    CLEAR_STALE = auto()  # It zeroes the gradients that this step has not written.
+    PRESERVE_FROZEN = auto()  # It keeps the frozen slices of the master weights unchanged.
+    RESCALE_REDUCTION = auto()  # It changes a gradient on its way into a reduction.
+    EQUAL_NORMS = auto()  # It makes all ranks compute the same norm.
+    WHOLE_NORM = auto()  # It takes the norm over all ranks' parts of the model.
+    SKIP = auto()  # It lets the rules skip a step.
+    DEFER_GROWTH = auto()  # It delays the growth of the loss scale until the step is over.
+    UPDATE_SCALE = auto()  # It calls DeepSpeed's update of the loss scale.
+    DIVIDE_LOSS = auto()  # It divides the loss by the accumulation steps, if the call asks for that.
+    ORTHOGONALISE = auto()  # It computes Muon's update in the inner optimizer's step.
+    LOAD_WEIGHTS = auto()  # It brings a checkpoint's weights into the model or the master weights.
+    SUM_OVER_SEQUENCE = auto()  # It insists that sequence-parallel ranks add up their gradients.
 
 
 class Harm(IntEnum):
     """What a defect does to a run that meets it."""
 
-    REPORT = auto()  # the updates are right, and a logged number is not
-    SLIGHT = auto()  # rounding, or a single step now and then
-    WRONG = auto()  # the updates are not those that were asked for
-    RUIN = auto()  # next to nothing is learnt, or what was learnt is lost
+    REPORT = auto()  # The updates are right, but a logged number is not.
+    SLIGHT = auto()  # It costs some rounding, or a single step now and then.
+    WRONG = auto()  # The updates are not those that were asked for.
+    RUIN = auto()  # Next to nothing is learnt, or what was learnt is lost.
 
 
 class Symptom(Enum):
-    """How a fault looks to the audit. A patch lists those of its defect, and a finding then names it."""
+    """How a fault looks to the audit. A finding names the patches that list its symptom."""
 
-    LOSS_SCALE = auto()  # the gradient is off by that factor
-    ACCUMULATION_COUNT = auto()  # by that one
+    LOSS_SCALE = auto()  # The gradient is off by the loss scale.
+    ACCUMULATION_COUNT = auto()  # The gradient is off by the number of accumulation steps.
     UNCLIPPED = auto()
-    SCALE = auto()  # by another factor
-    MICRO_BATCHES = auto()  # some count too much or too little
-    REDUCTION = auto()  # the ranks' parts are not averaged
-    MISSING = auto()  # no gradient reaches the optimizer
-    STALE = auto()  # an earlier step's gradient does
+    SCALE = auto()  # The gradient is off by some other factor.
+    MICRO_BATCHES = auto()  # Some micro-batches count too much or too little.
+    REDUCTION = auto()  # The ranks' gradients are not averaged.
+    MISSING = auto()  # No gradient reaches the optimizer.
+    STALE = auto()  # An earlier step's gradient reaches the optimizer.
     NONFINITE = auto()
-    OTHER = auto()  # a wrong gradient without a pattern
+    OTHER = auto()  # The gradient is wrong, and shows no known pattern.
     NORM = auto()
-    FROZEN = auto()  # a frozen parameter moves
-    EARLY_STEP = auto()  # the optimizer is stepped before the training begins
+    FROZEN = auto()  # A frozen parameter moves.
+    EARLY_STEP = auto()  # The optimizer is stepped before the training begins.
     UPDATE = auto()
     MUON_SIZE = auto()
-    LEAP = auto()  # a step far beyond the rate
-    COPIES = auto()  # tensor-parallel ranks give one weight different gradients
-    FIRST_RATE = auto()  # the first step runs ahead of the warm-up
-    EDIT = auto()  # a step undoes a change to the weights
-    RATE = auto()
+    LEAP = auto()  # A step is far larger than the learning rate allows.
+    COPIES = auto()  # Tensor-parallel ranks give one weight different gradients.
+    FIRST_RATE = auto()  # The first step's learning rate ignores the warm-up.
+    EDIT = auto()  # A step undoes a change to the weights.
+    RATE = auto()  # The learning rate does not follow the scheduler.
     RESUME = auto()
     CLIP_LIMIT = auto()
-    ORDER = auto()  # of the reductions
-    STEPS = auto()  # the framework's are not the engine's
+    ORDER = auto()  # The ranks reduce their gradients in different orders.
+    STEPS = auto()  # The framework and the engine disagree on when to step.
 
 
 class Feature(Enum):
-    """What only the model or the script shows, and no config. Each value completes "if ..."."""
+    """A runtime feature, which only the model or the script shows, and no config. Each value completes "if ..."."""
 
     AMSGRAD = "the script's optimizer has amsgrad"
     EARLY_GRADIENT_EDIT = "the script sets a gradient before a step's last backward"
@@ -128,58 +129,69 @@ class Feature(Enum):
 
 @dataclass(frozen=True)
 class Framework:
-    """Trainer, or a loop of the script's own under accelerate."""
+    """The facts about Trainer, or about the script's own training loop under accelerate."""
 
     is_trainer: bool
     library_versions: LibraryVersions
-    accumulation_steps: int = 1  # those that it would take without DeepSpeed
-    own_step: bool = False  # Trainer's training_step is overridden
-    count_is_lost: bool = False  # it accumulates, and DeepSpeed's config has no count
+    accumulation_steps: int = 1  # It would take these without DeepSpeed.
+    own_step: bool = False  # A subclass overrides Trainer's training_step.
+    count_is_lost: bool = False  # It accumulates, but DeepSpeed's config has no gradient_accumulation_steps.
 
     @property
     def name(self) -> str:
         return "Trainer" if self.is_trainer else "accelerate"
 
 
+def read_setting(config: Config, path: str, default: Any = None) -> Any:
+    """Returns the value at a dotted path, such as "scheduler.type", or `default` if it is absent or null."""
+    value: Any = config
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return default if value is None else value
+
+
 @dataclass(frozen=True)
 class Run:
-    """The accumulation steps and the clipping can change while it trains. The plan is then made anew."""
+    """The facts about one engine's run.
+
+    The accumulation steps, the clipping and the runtime features can change while it trains. The plan is then remade.
+    """
 
     release: str
     family: Family
     stage: int = 0
-    precision: Precision = "fp32"  # of the weights
+    precision: Precision = "fp32"  # This is the precision of the weights.
     dynamic_loss_scale: bool = False
     accumulation_steps: int = 1
     accumulation_precision: Precision = "fp32"
-    autocast: Precision | None = None  # the precision of DeepSpeed's torch_autocast
+    autocast: Precision | None = None  # This is the precision of DeepSpeed's torch_autocast.
     clipping: bool = False
     offload: bool = False
     overlap_comm: bool = False
     contiguous_gradients: bool = True
     reduce_scatter: bool = True
-    predivide: bool = False  # gradient_predivide_factor is not 1
-    optimizer: str = ""  # lower case, as in the config: adam, muon, onebitadam, ...
+    predivide: bool = False  # gradient_predivide_factor is not 1.
+    optimizer: str = ""  # It is in lower case, such as adam, muon or onebitadam.
     pipeline: bool = False
     moe: bool = False
     tensor_parallel: bool = False
     sequence_parallel: bool = False
-    routed_experts: bool = False  # ordinary modules, and not DeepSpeed's MoE layers
+    routed_experts: bool = False  # The experts are ordinary modules, and not DeepSpeed's MoE layers.
     framework: Framework | None = None
     # Two runs that differ only in these count as the same.
-    config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    features: frozenset[Feature] | None = field(default=frozenset(), compare=False)  # None where only a config is known
-    initial_lrs: tuple[float, ...] = field(default=(), compare=False)  # of the groups, before any scheduler
+    config: Config = field(default_factory=dict, compare=False, repr=False)
+    features: frozenset[Feature] | None = field(default=frozenset(), compare=False)  # A config alone gives None.
+    initial_lrs: tuple[float, ...] = field(default=(), compare=False)  # These precede any scheduler's change.
 
     def setting(self, path: str, default: Any = None) -> Any:
-        """From the config, by a path such as "scheduler.type"."""
-        value: Any = self.config
-        for key in path.split("."):
-            value = value.get(key) if isinstance(value, Mapping) else None
-        return default if value is None else value
+        return read_setting(self.config, path, default)
+
+    def is_on(self, path: str) -> bool:
+        """A value of "auto" counts as off."""
+        return self.setting(path) is True
 
     def exceeds(self, path: str, bound: float) -> bool:
-        """False for "auto"."""
+        """A value of "auto" exceeds no bound."""
         return isinstance(value := self.setting(path), (int, float)) and value > bound
 
     @property
@@ -188,7 +200,7 @@ class Run:
 
     @property
     def quantizes_weights(self) -> bool:
-        """As ZeRO++ does, for each gather."""
+        """Whether ZeRO++ quantizes the weights for each gather."""
         return self.family is Family.ZERO3 and bool(self.setting("zero_optimization.zero_quantized_weights"))
 
     @property

@@ -13,6 +13,7 @@ from ds_gradfix import plan
 from ds_gradfix.compat.hooks import points
 from ds_gradfix.compat.hooks.call import Call, Named, positional_names
 from ds_gradfix.patches import PATCH_NAMES, PATCHES, WITH_PAGES
+from ds_gradfix.patches.table import TOPICS
 from ds_gradfix.run_info import Role
 from ds_gradfix.verify.replay import trial
 from ds_gradfix.verify.scenarios import SCENARIOS
@@ -70,7 +71,7 @@ def attributes_in(*folders):
 
 def test_no_patch_names_another():
     modules = {name.replace("-", "_"): name for name in WITH_PAGES}
-    for module, node in (each for each in nodes_in("patches") if each[0] != "notices"):  # those have no hooks
+    for module, node in (each for each in nodes_in("patches") if each[0] not in TOPICS):  # those have no hooks
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             assert {name for name in PATCH_NAMES if name in node.value} <= {modules.get(module)}, module
         elif isinstance(node, ast.ImportFrom) and node.level == 1:
@@ -135,6 +136,7 @@ from ds_gradfix.compat import parallel
 from ds_gradfix.compat.hooks import points
 from ds_gradfix.compat.hooks.calls import ReduceSlices
 from ds_gradfix.patches import bf16_clearing, bf16_norm_ranks, moe_gate
+from ds_gradfix.patches.table import TOPICS
 from ds_gradfix.run_info import Run
 from ds_gradfix.step import Gradient
 from ds_gradfix.utils.lazy import dist, torch

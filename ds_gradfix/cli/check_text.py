@@ -20,6 +20,7 @@ _VERDICTS = {
     "mistakes": "NOT AS MEANT, for the config has mistakes",
     "slightly off": "slightly off",
     "no known defect": "no known defect in an ordinary run",
+    "stopped": "STOPPED before the first step",
     "refused": "DeepSpeed will not start",
     "not covered": "not known",
 }

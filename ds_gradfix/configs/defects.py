@@ -31,6 +31,7 @@ class Defect:
     harm: str = "wrong"  # ruin, wrong, slight or report
     outlook: str = "could"  # "will" in every ordinary run of the config, "depends" in some, "could" in none
     strikes_when: str = ""  # for "depends": in which
+    stops: bool = False  # The plugin stops a run that meets it.
 
     @property
     def fails(self) -> bool:
@@ -90,6 +91,7 @@ def _describe(
         repaired=decision.state is PatchState.ACTIVE,
         remedy=_remedy(decision),
         harm=patch.harm.name.lower(),
+        stops=decision.stops,
     )
 
 
@@ -114,7 +116,7 @@ def _rank(each: Defect) -> tuple[int, ...]:
 def _remedy(decision: Decision) -> str:
     if decision.state is PatchState.ACTIVE:
         return ""
-    if not decision.patch.repairs:
+    if not decision.patch.repairs and decision.state is PatchState.DISABLED:
         return decision.patch.workaround
     if decision.state is PatchState.DISABLED:
         return f"DS_GRADFIX_DISABLE turns the patch off ({decision.reason})."

@@ -38,7 +38,9 @@ class ConfigReport:
         if ended := kinds & {"refused", "not-covered"}:
             return dict.fromkeys(("without_plugin", "with_plugin"), ended.pop().replace("-", " "))
         left = [each for each in self.defects if not each.repaired]
-        return {"without_plugin": _judge(self.defects, bool(kinds)), "with_plugin": _judge(left, bool(kinds))}
+        is_stopped = any(each.stops and each.outlook == "will" for each in left)
+        with_plugin = "stopped" if is_stopped else _judge(left, bool(kinds))
+        return {"without_plugin": _judge(self.defects, bool(kinds)), "with_plugin": with_plugin}
 
     @property
     def failures(self) -> int:

@@ -26,5 +26,5 @@ FSDP = Integration(
     summary="Leaves frozen parameters out of FSDP's params_with_grad.",
     module="fairscale.nn.data_parallel.fully_sharded_data_parallel",
     install=integrate,
-    requires=(Role.HOLD_FROZEN,),
+    requires=(Role.PRESERVE_FROZEN,),
 )

@@ -1,16 +1,17 @@
-"""Every patch, in the order in which they wrap: on a shared seam, an earlier one stands outside a later one.
+"""The catalogue of patches. On a shared hook point, an earlier patch's hooks run around a later one's.
 
-Where the order matters, a patch says so in `outside`, and a test holds this list to that.
+Where the order matters, a patch says so in `wraps`, and a test checks this list against that.
+Modules whose names begin with an underscore are helpers, not patches.
 """
 
 from importlib import import_module
 
-from .notices import NOTICES
 from .patch import Affected, Patch
+from .table import TABLE
 
-__all__ = ["NOTICES", "PATCHES", "PATCH_NAMES", "WITH_PAGES", "Affected", "Patch"]
+__all__ = ["NOTICES_AND_STOPS", "PATCHES", "PATCH_NAMES", "WITH_PAGES", "Affected", "Patch"]
 
-# Each has a module, a page and a module of scenarios of its name.
+# Each name is that of a module here, of a module in verify/scenarios/, and of a page in the repository's patches/.
 WITH_PAGES = (
     "post-clip-norm",
     "weight-edits",
@@ -38,7 +39,7 @@ WITH_PAGES = (
     "scale-growth",
     "fp16-early-return",
     "bf16-stage0",
-    # The norm itself.
+    # The gradient norm.
     "moe-norm",
     "model-parallel-norm",
     "fp32-clip",
@@ -60,7 +61,7 @@ WITH_PAGES = (
     "moe-reduction",
     "zero3-predivide",
     "head-norms",
-    # Rates.
+    # Learning rates.
     "warmup-start",
     "warmup-groups",
     "partial-offload",
@@ -79,6 +80,7 @@ WITH_PAGES = (
 )
 PATCHES: tuple[Patch, ...] = (
     *(import_module(f"{__name__}.{name.replace('-', '_')}").PATCH for name in WITH_PAGES),
-    *NOTICES,
+    *TABLE,
 )
 PATCH_NAMES = tuple(patch.name for patch in PATCHES)
+NOTICES_AND_STOPS = tuple(row for row in TABLE if not row.repairs)

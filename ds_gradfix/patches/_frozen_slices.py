@@ -1,29 +1,29 @@
-"""Keeps spans of a master, and of the optimizer's state for it, as they are across the inner step."""
+"""Preserves spans of a flat tensor of master weights, and their optimizer state, across the inner step."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from ..compat.optimizers.adapter import MasterSlice
 from ..utils.elementwise import Span, is_per_element
 from ..utils.lazy import torch
+from ..utils.types import Optimizer, Tensor
 
-# Kernels round the tail of a tensor differently. Cut at multiples of this, every element keeps its place in a vector.
+# Kernels round the tail of a tensor differently. Cuts at multiples of this keep each element in its vector lane.
 BLOCK = 256
 
 
 def spans_of(pieces: Iterable[MasterSlice]) -> list[Span]:
-    """In order, with neighbours joined."""
+    """Returns them in order, with neighbours joined."""
     spans: list[Span] = []
     for start, end in sorted((piece.start, piece.start + piece.length) for piece in pieces):
         spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
     return spans
 
 
-def around(frozen: Sequence[Span], size: int) -> tuple[list[Span], list[Span]]:
-    """The spans to step, which leave out the whole blocks that are frozen; and the frozen edges inside them.
+def split_around(frozen: Sequence[Span], size: int) -> tuple[list[Span], list[Span]]:
+    """Returns the spans to step, which leave out every wholly frozen block, and the frozen edges inside those.
 
     The first block is always stepped, so that every rank counts the step.
     """
@@ -38,26 +38,26 @@ def around(frozen: Sequence[Span], size: int) -> tuple[list[Span], list[Span]]:
     return [each for each in stepped if each[0] < each[1]], [each for each in edges if each[0] < each[1]]
 
 
-def _is_plain(value: Any) -> bool:
+def _is_unquantized(value: Tensor) -> bool:
     return type(value) is torch.Tensor and value.is_floating_point() and value.element_size() > 1
 
 
-def _views(tensor: Any, spans: Sequence[Span]) -> list[Any]:
+def _views(tensor: Tensor, spans: Sequence[Span]) -> list[Tensor]:
     if list(spans) == [(0, tensor.numel())]:
-        return [tensor.detach()]  # it need not be flat
+        return [tensor.detach()]  # A whole tensor need not be flat.
     return [tensor.detach().view(-1)[start:end] for start, end in spans]
 
 
 @contextmanager
-def put_back_afterwards(master: Any, spans: Sequence[Span], inner: Any, on_host: bool = False) -> Iterator[None]:
-    """State that the step creates keeps the optimizer's own first value.
+def preserved(master: Tensor, spans: Sequence[Span], inner: Optimizer, on_host: bool = False) -> Iterator[None]:
+    """Copies the spans, and puts them back afterwards. State that the step creates keeps its first value.
 
-    Quantised state shares its scales between elements, so a part of it cannot be put back. It is left to the optimizer.
+    Quantized state shares its scales between elements, so a part of it cannot be put back. It is left to the optimizer.
     """
 
-    def tensors() -> dict[object, Any]:
+    def tensors() -> dict[str | None, Tensor]:
         state = {key: value for key, value in inner.state.get(master, {}).items() if is_per_element(value, master)}
-        return {None: master, **(state if all(map(_is_plain, state.values())) else {})}
+        return {None: master, **(state if all(map(_is_unquantized, state.values())) else {})}
 
     for gradient in () if master.grad is None else _views(master.grad, spans):
         gradient.zero_()

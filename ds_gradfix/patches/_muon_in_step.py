@@ -1,4 +1,4 @@
-"""The one repair behind all of Muon's patches: the orthogonalising moves from the reduction into the inner step."""
+"""All of Muon's patches share this repair, which moves the orthogonalising from the reduction into the inner step."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .patch import Affected, Patch
 
 @dataclass
 class _Shared:
-    """By all the patches of one engine, since the work must be done once."""
+    """All Muon patches of one engine share this, so that each gradient is orthogonalised only once."""
 
     orthogonaliser: muon.Orthogonaliser = field(default_factory=muon.Orthogonaliser)
     under_way: bool = False
@@ -26,7 +26,7 @@ class _Shared:
 _shared: weakref.WeakKeyDictionary[OptimizerAdapter, _Shared] = weakref.WeakKeyDictionary()
 
 
-def leave_out(update: Call, adapter: OptimizerAdapter) -> object:
+def skip_deepspeeds_update(update: Call, adapter: OptimizerAdapter) -> object:
     return None
 
 
@@ -38,11 +38,11 @@ def cut_plain_gradient(cut: Call, adapter: OptimizerAdapter) -> object:
 def orthogonalise(step: Call, adapter: OptimizerAdapter) -> object:
     if muon.orthogonalises_by_itself(adapter):
         return step.proceed()
-    return step.proceed_within(_updates_for_gradients(adapter))  # innermost, so that the audit sees the gradient
+    return step.proceed_within(_gradients_replaced(adapter))  # It is innermost, so the audit sees the gradient.
 
 
 @contextmanager
-def _updates_for_gradients(adapter: OptimizerAdapter) -> Iterator[None]:
+def _gradients_replaced(adapter: OptimizerAdapter) -> Iterator[None]:
     shared = _shared.setdefault(adapter, _Shared())
     if shared.under_way:
         yield
@@ -69,7 +69,7 @@ def count_skipped(step: Call, adapter: OptimizerAdapter) -> object:
 
 _HOOKS = [
     points.CUT_PARTITION.on(cut_plain_gradient),
-    points.MUON_UPDATE.on(leave_out),
+    points.MUON_UPDATE.on(skip_deepspeeds_update),
     points.INNER_STEP.on(orthogonalise),
 ]
 
@@ -87,10 +87,10 @@ def muon_patch(name: str, summary: str, *affects: Affected, precondition: str = 
         summary,
         affects,
         precondition,
-        harmless=False,  # a release that orthogonalises in a new place would do so a second time
+        harmless=False,  # A release that orthogonalises in a new place would do so a second time.
         provides=(Role.ORTHOGONALISE,),
-        requires=(Role.ORTHOGONALISE,),  # it is one repair, so disabling one of them disables all
-        wraps=(Role.HOLD_FROZEN,),  # whose holding then stands around the orthogonalising
+        requires=(Role.ORTHOGONALISE,),  # It is one repair, so disabling one of its patches disables all.
+        wraps=(Role.PRESERVE_FROZEN,),  # The frozen slices are then preserved around the orthogonalising too.
         symptoms=(Symptom.MUON_SIZE,),
         alters_resume=alters_resume,
     )

@@ -1,4 +1,4 @@
-"""The repair that several patches share: without ZeRO, clip by a norm that is taken over the whole model."""
+"""Several patches share this repair for runs without ZeRO. It clips by a norm that is taken over the whole model."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..compat.optimizers.half import HalfAdapter
 from ..compat.optimizers.plain import PlainAdapter
 from ..utils.lazy import accelerator, torch
 
-# In fp32, the one release left out cannot clip at all, so all of its runs get this repair anyway.
+# In fp32, 0.13.2 cannot clip at all, so all of its runs get this repair anyway.
 RELEASES_THAT_CLIP = (">=0.12.3,!=0.13.2",)
 
 

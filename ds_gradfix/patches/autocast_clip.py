@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
@@ -11,8 +11,11 @@ from ..run_info import ZERO_FAMILIES, Harm, Role, Symptom
 from ..utils.lazy import accelerator, torch
 from .patch import Affected, Patch
 
+if TYPE_CHECKING:
+    from torch.amp import GradScaler
 
-def tell_scaler(scaler: Any, overflow: bool) -> None:
+
+def tell_scaler(scaler: GradScaler, overflow: bool) -> None:
     """GradScaler learns of an overflow only by finding one, so it is shown a gradient of one element."""
     probe = torch.zeros(1, device=accelerator().current_device_name(), requires_grad=True)
     probe.grad = torch.full_like(probe, float("inf") if overflow else 0.0)
@@ -39,7 +42,7 @@ def drop_leaked_scaler(build: Call, adapter: ZeroAdapter) -> object:
 
 PATCH = Patch(
     name="autocast-clip",
-    summary="Gradients are clipped while they still carry torch_autocast's loss scale, and all but vanish.",
+    summary="Gradients are clipped while they still carry torch_autocast's loss scale, so the update nearly vanishes.",
     affects=(
         Affected(
             (">=0.17.2",),
@@ -50,7 +53,7 @@ PATCH = Patch(
         ),
         Affected(
             (">=0.17.2,<=0.20.2",),
-            "a ZeRO engine that is built after such a one",
+            "a ZeRO engine that is built after one with torch_autocast in fp16",
             lambda run: run.family in ZERO_FAMILIES and run.autocast != "fp16",
             [points.OPTIMIZER_INIT.on(drop_leaked_scaler, only=ZeroAdapter)],
             name="leaked scaler",
@@ -59,8 +62,8 @@ PATCH = Patch(
     ),
     precondition="this engine, or an earlier one in the process, uses torch_autocast in fp16",
     wraps=(Role.DEFER_GROWTH,),
-    requires=(Role.SKIP,),  # it takes over GradScaler's check
-    alters_resume="Adam's stored moments are far too small, so the next steps are too large. Use a short warm-up.",
+    requires=(Role.SKIP,),  # The rules that skip a step take over GradScaler's check.
+    alters_resume="Adam's saved state is far too small, so the next steps are too large. Use a short warm-up.",
     symptoms=(Symptom.LOSS_SCALE, Symptom.SCALE, Symptom.NORM),
     harm=Harm.RUIN,
     always_affects=(

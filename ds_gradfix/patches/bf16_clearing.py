@@ -17,7 +17,7 @@ def clear_once(backward: Call, adapter: Bf16Adapter) -> object:
 
 
 def clear_after_adding(add: OfParameter, adapter: Bf16Adapter) -> object:
-    """With immediate_grad_update. Reentrant checkpointing can bring a parameter here several times in one backward."""
+    """With immediate_grad_update, reentrant checkpointing can bring a parameter here twice in one backward."""
     result = add.proceed()
     adapter.clear_gradient(add.param)
     return result

@@ -16,7 +16,7 @@ def count_every_gradient(step: Call, adapter: Bf16Adapter) -> object:
 
 PATCH = Patch(
     name="bf16-norm-ranks",
-    summary="The ranks compute different norms, and a layer escapes clipping.",
+    summary="The ranks compute different gradient norms, and a layer escapes clipping.",
     precaution=True,
     affects=(
         Affected(

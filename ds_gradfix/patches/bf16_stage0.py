@@ -34,12 +34,12 @@ def save_state(save: Call, adapter: HalfAdapter) -> object:
 
 
 def load_state(load: Load, adapter: HalfAdapter) -> object:
-    """Without it, the first step puts back the weights that the model was built with."""
+    """Without the wrapper's state, the first step puts back the weights that the model was built with."""
     with adapter.checkpointed_like_fp16(), adapter.missing_state_tolerated() as found:
         result = without_loss_scale(load, adapter)
     if not all(found):
         adapter.engine.warn(
-            "This checkpoint has no optimizer state, as stock leaves it out. The optimizer starts afresh."
+            "Stock DeepSpeed saved this checkpoint with no optimizer state, so the optimizer starts afresh."
         )
     if load.found_checkpoint(result) and not any(found):
         master_weights.follow_weights(adapter)
@@ -52,7 +52,7 @@ PATCH = Patch(
     affects=(
         Affected(
             (">=0.17.6,<=0.18.5",),
-            "bf16 that ends up in an fp16 wrapper",
+            "bf16 under FP16_Optimizer or FP16_UnfusedOptimizer",
             lambda run: run.family in HALF_FAMILIES and run.precision == "bf16",
             [
                 points.MODEL_STEP.on(clear_gradients, only=HalfAdapter),

@@ -1,14 +1,14 @@
 """Trainer has averaged the loss over the accumulation window, and DeepSpeed divides it again.
 
-No constant in a graph shows that, since the script's own may be equal to it. Only two things do: a division by the very
-tensor in which Trainer has counted the labels, and a division that Trainer's own code has made.
+A constant in the graph is no evidence, since one of the script's own may have the same value. Only two things are: a
+division by the very tensor in which Trainer has counted the labels, and a division that Trainer's own code has made.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
@@ -19,45 +19,43 @@ from ..run_info import Role, Run, Symptom
 from ..utils import loss_graph
 from ..utils.introspection import is_scripts_own
 from ..utils.lazy import torch
+from ..utils.types import Module, Node, Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.autograd.graph import Node
-    from torch.nn import Module
 
 _OF_MODEL, _OF_ROUTER = "ds_gradfix_model_loss", "ds_gradfix_router_loss"
 
 
+def _marks_of(node: Node) -> dict[str, bool]:
+    marks: Any = node.metadata  # torch declares it as a method, but it is a dict.
+    return marks
+
+
 def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> object:
     """Some versions of Trainer count in an int, which has no identity in the graph."""
-    if (training_loop := adapter.training_loop) is not None and training_loop.label_count is not None:
-        count = training_loop.label_count
+    if (loop := adapter.training_loop) is not None and loop.label_count is not None:
+        count = loop.label_count
         tensor: Tensor = count if torch.is_tensor(count) else torch.tensor(count, dtype=torch.float32, device="cpu")
-        training_loop.label_count_tensor, training_loop.label_count_version = tensor, tensor._version
+        loop.label_count_tensor, loop.label_count_version = tensor, tensor._version
     return micro_batch.proceed()
 
 
-def follow_model(forward: Forward, adapter: OptimizerAdapter) -> object:
-    training_loop = adapter.training_loop
-    if (
-        training_loop
-        and training_loop.label_count_tensor is not None
-        and forward.keywords.get(LABEL_COUNT) is training_loop.label_count
-    ):
-        forward.keywords = {**forward.keywords, LABEL_COUNT: training_loop.label_count_tensor}
+def mark_model_loss(forward: Forward, adapter: OptimizerAdapter) -> object:
+    """Hands the model the count as a tensor, and marks the graph nodes of the loss that it returns."""
+    loop = adapter.training_loop
+    if loop and loop.label_count_tensor is not None and forward.keywords.get(LABEL_COUNT) is loop.label_count:
+        forward.keywords = {**forward.keywords, LABEL_COUNT: loop.label_count_tensor}
     output = forward.proceed()
-    is_known = isinstance(output, Mapping) and _has_librarys_forward(adapter.engine.model)
-    # These are transformers' names for the model's loss, and for the part of it that balances the experts.
-    for key, mark in (("loss", _OF_MODEL), ("aux_loss", _OF_ROUTER)) if is_known else ():
-        for node, _ in loss_graph.terms(getattr(output.get(key), "grad_fn", None)):
-            node.metadata[mark] = True
+    if isinstance(output, Mapping) and _has_librarys_forward(adapter.engine.model):
+        # These are transformers' names for the model's loss, and for the part of it that balances the experts.
+        for key, mark in (("loss", _OF_MODEL), ("aux_loss", _OF_ROUTER)):
+            for node, _ in loss_graph.terms(getattr(output.get(key), "grad_fn", None)):
+                _marks_of(node)[mark] = True
     return output
 
 
-def _has_librarys_forward(model: Module) -> bool:
-    """Only those are known to do nothing about DeepSpeed. PEFT and torch.compile put wrappers around them."""
-    model = getattr(model, "_orig_mod", model)
+def _has_librarys_forward(wrapped: Module) -> bool:
+    """Only a library's model is known not to make up for DeepSpeed's division. PEFT and torch.compile may wrap it."""
+    model: Any = getattr(wrapped, "_orig_mod", wrapped)
     model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     if not hasattr(type(model), "loss_function"):
         return False
@@ -66,64 +64,57 @@ def _has_librarys_forward(model: Module) -> bool:
 
 
 def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object:
-    training_loop, loss = adapter.training_loop, backward.loss
-    if (
-        backward.divides
-        and training_loop is not None
-        and training_loop.averages_loss
-        and getattr(loss, "grad_fn", None) is not None
-    ):
-        is_averaged = _is_divided_by_labels(loss, training_loop) or _is_divided_by_trainer(loss, training_loop)
-        if is_averaged and not _may_be_made_up_for(loss, training_loop):
+    loop, loss = adapter.training_loop, backward.loss
+    if backward.divides and loop and loop.averages_loss and (last := getattr(loss, "grad_fn", None)) is not None:
+        is_averaged = _is_divided_by_labels(loss, loop) or _is_divided_by_trainer(last, loop)
+        if is_averaged and not _may_be_made_up_for(loss, loop):
             backward.divides = False
             backward.acted()
     return backward.proceed()
 
 
-def _is_divided_by_labels(loss: Tensor, training_loop: TrainingLoop) -> bool:
-    """All of it but a router's loss. Any other term may be the main one, and a micro-batch's mean."""
-    count = training_loop.label_count_tensor
-    if count is None or count._version != training_loop.label_count_version:
+def _is_divided_by_labels(loss: Tensor, loop: TrainingLoop) -> bool:
+    """Only a router's loss may stay undivided. Any other term may be the main one, and a micro-batch's mean."""
+    count = loop.label_count_tensor
+    if count is None or count._version != loop.label_count_version:
         return False
-    unweighted = (
-        node for node, factor in loss_graph.terms(loss.grad_fn) if factor in (1, training_loop.ranks_in_label_count)
-    )
+    unweighted = (node for node, factor in loss_graph.terms(loss.grad_fn) if factor in (1, loop.ranks_in_label_count))
     divisions = [node for node in unweighted if _divides_by(node, count)]
     numerators = [each.next_functions[0][0] for each in divisions if loss_graph.kind_of(each) == "Div"]
     divided = [term for numerator in numerators for term in loss_graph.terms(numerator)]
-    # A weight on a divided term may have a remedy of the script's folded into it.
+    # A weight on a divided term may include the script's own correction.
     if not divisions or not all(factor == 1 and _can_hide_no_factor(node) for node, factor in divided):
         return False
     outside = (node for node, _ in loss_graph.terms(loss.grad_fn, ends=divisions) if node not in divisions)
-    return all(_OF_ROUTER in node.metadata for node in outside if loss_graph.factor_of(node) is None)
+    return all(_OF_ROUTER in _marks_of(node) for node in outside if loss_graph.factor_of(node) is None)
 
 
 def _can_hide_no_factor(node: Node) -> bool:
     """The divided sum must end in a cross entropy: torch's, or whatever a library's model computes."""
-    is_cross_entropy = loss_graph.kind_of(node).startswith("NllLoss") or _OF_MODEL in node.metadata
+    is_cross_entropy = loss_graph.kind_of(node).startswith("NllLoss") or _OF_MODEL in _marks_of(node)
     return is_cross_entropy or loss_graph.factor_of(node) is not None
 
 
 def _divides_by(node: Node, count: Tensor) -> bool:
     is_division = loss_graph.kind_of(node) == "Div"
     operands = [loss_graph.constant_of(node)] if is_division else loss_graph.saved_by_compiler(node)
-    if not (is_division or _OF_MODEL in node.metadata):
-        return False  # What a compiled function of the script's does with the count cannot be read.
+    if not (is_division or _OF_MODEL in _marks_of(node)):
+        return False  # We cannot read what the script's compiled code does with the count.
     return any(each is not None and each.data_ptr() == count.data_ptr() for each in operands)
 
 
-def _is_divided_by_trainer(loss: Tensor, training_loop: TrainingLoop) -> bool:
-    return loss_graph.kind_of(loss.grad_fn) == "Div" and training_loop.is_made_by_trainer(loss.grad_fn)
+def _is_divided_by_trainer(last: Node, loop: TrainingLoop) -> bool:
+    return loss_graph.kind_of(last) == "Div" and loop.is_made_by_trainer(last)
 
 
-def _may_be_made_up_for(loss: Tensor, training_loop: TrainingLoop) -> bool:
+def _may_be_made_up_for(loss: Tensor, loop: TrainingLoop) -> bool:
     """A hook, or any factor above 1 but Trainer's own, may be the script's way to undo DeepSpeed's division."""
     if any(map(is_scripts_own, (loss._backward_hooks or {}).values())):
         return True
-    nodes = (node for node, _ in loss_graph.terms(loss.grad_fn) if _OF_ROUTER not in node.metadata)
+    nodes = (node for node, _ in loss_graph.terms(loss.grad_fn) if _OF_ROUTER not in _marks_of(node))
     factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node in nodes)
     large = [each for kind, each in factors if each is not None and (each > 1 or (kind == "Mul" and math.isnan(each)))]
-    return large not in ([], [training_loop.ranks_in_label_count])
+    return large not in ([], [loop.ranks_in_label_count])
 
 
 def _accumulates(run: Run, own_step: bool = False) -> bool:
@@ -135,7 +126,7 @@ def _accumulates(run: Run, own_step: bool = False) -> bool:
 
 _HOOKS = [
     points.MICRO_BATCH.on(keep_count_in_a_tensor),
-    points.FORWARD.on(follow_model),
+    points.FORWARD.on(mark_model_loss),
     points.BACKWARD.on(leave_averaged_loss),
 ]
 
@@ -160,7 +151,7 @@ PATCH = Patch(
             libraries=("transformers>=4.46.2",),
         ),
     ),
-    precondition="Trainer has averaged the loss over the window",
+    precondition="Trainer has averaged the loss over the accumulation window",
     wraps=(Role.DIVIDE_LOSS,),
     symptoms=(Symptom.ACCUMULATION_COUNT,),
     always_affects=(Affected(EVERY_RELEASE, "Trainer", lambda run: run.under_trainer),),

@@ -1,4 +1,4 @@
-"""FP16_Optimizer.step returns before the update on every step, or crashes for want of timers."""
+"""FP16_Optimizer.step returns before the update on every step, or crashes because it has no timers."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ def update_on_good_step(step: Call, adapter: FusedAdapter) -> object:
     overflow = adapter.scan_for_overflow()
     with adapter.scan_answered(overflow):
         if overflow:
-            return step.proceed()  # here the early return is right
+            return step.proceed()  # After an overflow, the early return is right.
         with adapter.overflow_branch_bypassed():
             result = step.proceed()
-    adapter.update_scale(False)  # the bypassed branch holds this call too
+    adapter.update_scale(False)  # The bypassed branch also holds this call.
     step.acted()
     return result
 

@@ -46,7 +46,7 @@ PATCH = Patch(
             ],
         ),
     ),
-    alters_resume="Adam's stored moments are far too small, so the next steps are too large. Use a short warm-up.",
+    alters_resume="Adam's saved state is far too small, so the next steps are too large. Use a short warm-up.",
     symptoms=(Symptom.LOSS_SCALE,),
     harm=Harm.RUIN,
 )

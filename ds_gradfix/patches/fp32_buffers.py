@@ -25,12 +25,12 @@ def buffers_kept(build: EngineBuild) -> Iterator[None]:
 
 PATCH = Patch(
     name="fp32-buffers",
-    summary="fp32 buffers, such as RoPE's frequencies, are rounded, so training and serving use different ones.",
+    summary="fp32 buffers, such as RoPE's frequencies, are rounded, so they differ between training and serving.",
     precaution=True,
     affects=(Affected((">=0.12.3,<=0.19.1",), "fp16 or bf16", lambda run: run.precision != "fp32"),),
-    precondition="the model has such a buffer",
+    precondition="the model has fp32 buffers",
     opt_in=True,
-    harmless=False,  # a model may rely on the cast, and a newer config can ask for it
+    harmless=False,  # A model may rely on the cast, and a newer config can ask for it.
     around_build=buffers_kept,
     harm=Harm.SLIGHT,
 )

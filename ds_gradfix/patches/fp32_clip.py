@@ -1,6 +1,4 @@
-"""This release takes the larger of 1 and the clip factor, where it should take the smaller."""
-
-from __future__ import annotations
+"""DeepSpeed 0.13.2 takes the larger of 1 and the clip factor, where it should take the smaller."""
 
 from ..run_info import Family, Symptom
 from . import _whole_norm
@@ -8,7 +6,7 @@ from .patch import Affected, Patch
 
 PATCH = Patch(
     name="fp32-clip",
-    summary="Clipping is inverted: large gradients pass, and small ones are blown up.",
+    summary="Clipping is inverted: large gradients pass, and small ones are scaled up.",
     affects=(
         Affected(
             ("==0.13.2",),

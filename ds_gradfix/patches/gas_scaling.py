@@ -12,7 +12,7 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Role, Symptom
 from .patch import Affected, Patch
 
-# Shared by all engines, since one engine's loss can pass through another's output. Autograd has its own threads.
+# All engines share this, since one engine's loss can pass through another's output. Autograd has its own threads.
 _backwards_under_way: list[Call] = []
 
 
@@ -31,7 +31,7 @@ def divide_once(backward: Backward, adapter: OptimizerAdapter) -> object:
 
 
 def mark_backward(backward: Backward, adapter: OptimizerAdapter) -> object:
-    """Its loss is divided as far as it should be, so no engine that it passes through may divide again."""
+    """The loss is already divided correctly, so no engine that this backward passes through may divide again."""
     _backwards_under_way.append(backward)
     try:
         return backward.proceed()
@@ -40,7 +40,7 @@ def mark_backward(backward: Backward, adapter: OptimizerAdapter) -> object:
 
 
 def leave_divided_gradient(divide: OutputGradient, adapter: OptimizerAdapter) -> object:
-    """A bare loss.backward() is left to DeepSpeed. In a pipeline, the last stage has divided for all."""
+    """A bare loss.backward() is left to DeepSpeed. In a pipeline, the last stage has divided for all stages."""
     return divide.gradient if _backwards_under_way or adapter.engine.is_pipeline else divide.proceed()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 from ..compat import features
 from ..compat.hooks import points
@@ -12,43 +11,44 @@ from ..compat.hooks.call import Call
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Symptom
 from ..utils.lazy import dist, torch
+from ..utils.types import ProcessGroup, Tensor
 from .patch import Affected, Patch
 
-_SAME = 0.02  # This allows for rounding in bf16.
+_SAME_GRADIENT = 0.02  # This allows for rounding in bf16.
 
 
 @dataclass
-class _Switch:
-    """From a forward to the end of its step, so that the hooks fall silent once the plugin is taken off."""
+class _Summing:
+    """It is on only from a forward to the end of its step, so the tensor hooks do nothing after unapply()."""
 
     on: bool = False
 
 
-def _summed(switch: _Switch, ranks: Any, gradient: Any) -> Any:
-    if not switch.on:
+def _summed(summing: _Summing, ranks: ProcessGroup, gradient: Tensor) -> Tensor | None:
+    if not summing.on:
         return None
     total = gradient.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=ranks)
-    # The norm is chosen by its name. If all ranks have the same gradient, it has seen all heads after all.
+    # The layer was chosen by its name. If all ranks have the same gradient, it has seen all heads after all.
     mean = total / dist.get_world_size(ranks)
-    return gradient.where((mean - gradient).norm() <= _SAME * mean.norm(), total)
+    return gradient.where((mean - gradient).norm() <= _SAME_GRADIENT * mean.norm(), total)
 
 
 def hook_norms(built: Call, adapter: OptimizerAdapter) -> object:
     for param, ranks in list(features.head_norm_weights(adapter.engine)):
         if param.requires_grad:
-            param.register_hook(functools.partial(_summed, built.memory(_Switch), ranks))
+            param.register_hook(functools.partial(_summed, built.memory(_Summing), ranks))
             built.acted()
     return built.proceed()
 
 
-def switch_on(call: Call, adapter: OptimizerAdapter) -> object:
-    call.memory(_Switch).on = True
+def start_summing(call: Call, adapter: OptimizerAdapter) -> object:
+    call.memory(_Summing).on = True
     return call.proceed()
 
 
-def switch_off(step: Call, adapter: OptimizerAdapter) -> object:
-    step.memory(_Switch).on = False
+def stop_summing(step: Call, adapter: OptimizerAdapter) -> object:
+    step.memory(_Summing).on = False
     return step.proceed()
 
 
@@ -62,14 +62,14 @@ PATCH = Patch(
             lambda run: run.exceeds("tensor_parallel.autotp_size", 1),
             [
                 points.BUILT.on(hook_norms),
-                points.FORWARD.on(switch_on),
-                points.BACKWARD.on(switch_on),
-                points.MODEL_STEP.on(switch_off),
+                points.FORWARD.on(start_summing),
+                points.BACKWARD.on(start_summing),
+                points.MODEL_STEP.on(stop_summing),
             ],
             feature=Feature.HEAD_NORMS,
         ),
     ),
-    harmless=False,  # a release that sums them without a hook on the weight would get the sum twice
+    harmless=False,  # A release that sums them without a hook on the weight would get the sum twice.
     symptoms=(Symptom.COPIES,),
     alters_resume="The ranks' q_norm and k_norm have drifted apart. They get the same gradient from here on.",
 )

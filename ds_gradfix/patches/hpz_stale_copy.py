@@ -17,7 +17,7 @@ def drop_copies(build_or_load: Call, adapter: Zero3Adapter) -> object:
 
 PATCH = Patch(
     name="hpz-stale-copy",
-    summary="The first step after a load computes with the weights from before it.",
+    summary="The first step after a load still uses the weights from before the load.",
     precaution=True,
     affects=(
         Affected(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
@@ -11,12 +10,13 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import HALF_FAMILIES, ZERO_FAMILIES, Family, Harm, Symptom
 from ..utils.elementwise import moves_without_gradient
 from ..utils.shadow import shadowed
+from ..utils.types import Optimizer
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
-def allocate_only(inner: Any, step: Callable[[], object]) -> None:
+def allocate_only(inner: Optimizer, step: Callable[[], object]) -> None:
     """Lets the step create its state, then leaves no other trace of it."""
-    saved = [{key: group[key] for key in ("lr", "weight_decay") if key in group} for group in inner.param_groups]
+    saved = [{key: group[key] for key in group.keys() & {"lr", "weight_decay"}} for group in inner.param_groups]
     for group, values in zip(inner.param_groups, saved):
         group.update(dict.fromkeys(values, 0.0))
     try:
@@ -42,7 +42,7 @@ def neutralise_dummy_step(initialize: Call, adapter: OptimizerAdapter) -> object
         return initialize.proceed()
 
 
-# The first step of a 1-bit optimizer only sets up its communication, and it needs that.
+# The 1-bit optimizers are left out below, because their dummy step sets up their communication.
 _HOOKS = [points.INIT_STATES.on(neutralise_dummy_step)]
 
 PATCH = Patch(

@@ -13,7 +13,7 @@ from ..run_info import Harm, Role, Symptom
 from ..utils.elementwise import make_first_state, stepping_only, steps_elementwise
 from .patch import Affected, Patch
 
-TOO_LARGE = 2**31  # elements
+TOO_LARGE = 2**31  # The unit is elements.
 PIECE = 2**30
 
 
@@ -22,8 +22,9 @@ def step_in_pieces(step: InnerStep, adapter: OptimizerAdapter) -> object:
         return step.proceed()
     if not steps_elementwise(adapter.inner):
         raise GradfixError(
-            f"{type(adapter.inner).__name__} cannot step a tensor of 2^31 elements or more, and its hooks or its own "
-            "step() keep the plugin from cutting that into pieces. Use more ranks, ZeRO-3, or torch's AdamW."
+            f"{type(adapter.inner).__name__} cannot step a tensor of 2^31 elements or more. The plugin cannot split "
+            "the tensor, because the optimizer has step hooks or its own step(). "
+            "Use more ranks, ZeRO-3, or torch's AdamW."
         )
     step.acted()
     return step.proceed_within(_cut_up(adapter))
@@ -44,7 +45,7 @@ def _cut_up(adapter: OptimizerAdapter) -> Iterator[None]:
 
 PATCH = Patch(
     name="large-partition",
-    summary="The weights never change, or the kernel crashes.",
+    summary="The fused optimizer never changes the weights, or its kernel crashes.",
     affects=(
         Affected(
             (">=0.12.3,<=0.18.0",),
@@ -54,7 +55,7 @@ PATCH = Patch(
         ),
     ),
     precondition="a rank's partition has 2^31 elements or more, as with a 7B model on two GPUs",
-    wraps=(Role.HOLD_FROZEN,),  # so that the parts which that leaves are cut up in turn
+    wraps=(Role.PRESERVE_FROZEN,),  # The spans between frozen slices are then cut up too.
     symptoms=(Symptom.UPDATE,),
     on_cpu=False,
     harm=Harm.RUIN,

@@ -10,10 +10,11 @@ from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def hand_over_count(prepared: Call, adapter: OptimizerAdapter) -> object:
-    assert adapter.training_loop is not None
-    adapter.engine.set_accumulation_steps(adapter.training_loop.facts.accumulation_steps)
-    adapter.training_loop.restore_accumulation_steps()
-    if not adapter.training_loop.is_trainer:  # accumulate() now has micro-batches, for which old versions enter no_sync
+    loop = adapter.training_loop
+    assert loop is not None
+    adapter.engine.set_accumulation_steps(loop.facts.accumulation_steps)
+    loop.restore_accumulation_steps()
+    if not loop.is_trainer:  # accumulate() now has micro-batches, and older versions enter no_sync for those.
         adapter.engine.permit_no_sync()
     prepared.acted()
     return prepared.proceed()

@@ -1,14 +1,12 @@
 """Without ZeRO, the norm misses all pipeline stages but the first, or counts replicated parameters several times."""
 
-from __future__ import annotations
-
 from ..run_info import Family, Role, Symptom
 from . import _whole_norm
 from .patch import Affected, Patch
 
 PATCH = Patch(
     name="model-parallel-norm",
-    summary="The norm misses later pipeline stages or counts copies of a parameter twice, and so does clipping.",
+    summary="The gradient norm misses later pipeline stages or counts a parameter twice, and so does clipping.",
     affects=(
         Affected(
             _whole_norm.RELEASES_THAT_CLIP,

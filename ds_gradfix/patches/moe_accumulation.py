@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import AllreduceExperts
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import ZERO_FAMILIES, Symptom
+from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 @dataclass
 class _Reduced:
-    gradients: list[Any] = field(default_factory=list)  # DeepSpeed's own tensors
-    set_aside: list[tuple[Any, Any]] = field(default_factory=list)  # each with its earlier content
+    gradients: list[Tensor] = field(default_factory=list)  # These are DeepSpeed's own tensors.
+    set_aside: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Each gradient has its earlier content.
 
     def put_back(self) -> None:
         for gradient, earlier in self.set_aside:
@@ -42,14 +42,14 @@ def note_reduced(reduce: AllreduceExperts, adapter: OptimizerAdapter) -> object:
     return result
 
 
-def start_afresh(call: Call, adapter: OptimizerAdapter) -> object:
+def put_reduced_part_back(call: Call, adapter: OptimizerAdapter) -> object:
     call.memory(_Reduced).put_back()
     return call.proceed()
 
 
 PATCH = Patch(
     name="moe-accumulation",
-    summary="The experts' earlier micro-batches are divided by the expert-parallel size again with each later one.",
+    summary="Each micro-batch divides the experts' earlier gradients by the expert-parallel size again.",
     affects=(
         Affected(
             EVERY_RELEASE,
@@ -58,8 +58,8 @@ PATCH = Patch(
             [
                 points.BACKWARD.on(set_reduced_part_aside),
                 points.ALLREDUCE_EXPERTS.on(note_reduced),
-                points.MODEL_STEP.on(start_afresh),
-                points.ZERO_GRAD.on(start_afresh),
+                points.MODEL_STEP.on(put_reduced_part_back),
+                points.ZERO_GRAD.on(put_reduced_part_back),
             ],
         ),
     ),

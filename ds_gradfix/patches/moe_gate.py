@@ -18,7 +18,7 @@ def widen_a_copy(route: Route, adapter: OptimizerAdapter) -> object:
 
 PATCH = Patch(
     name="moe-gate",
-    summary="The router's gradient is not reduced across the ranks.",
+    summary="The MoE router's gradient is not reduced across the ranks.",
     affects=(
         Affected(
             (">=0.12.3,<=0.13.5",),

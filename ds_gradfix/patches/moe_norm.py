@@ -1,14 +1,12 @@
 """Without ZeRO, the norm leaves the experts out, averages the ranks' norms, or measures the experts' weights."""
 
-from __future__ import annotations
-
 from ..run_info import Family, Role, Symptom
 from . import _whole_norm
 from .patch import EVERY_RELEASE, Affected, Patch
 
 PATCH = Patch(
     name="moe-norm",
-    summary="The norm of a mixture of experts is wrong, and so is its clipping.",
+    summary="The gradient norm of a mixture of experts is wrong, and so is its clipping.",
     affects=(
         Affected(
             EVERY_RELEASE,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..compat import parallel
 from ..compat.experts import expert_parallel_size
 from ..compat.hooks import points
@@ -11,10 +9,11 @@ from ..compat.hooks.calls import AllreduceExperts, OfParameter
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
+from ..utils.types import Tensor
 from .patch import Affected, Patch
 
 
-def shrink(gradient: Any, expert_group: str, adapter: OptimizerAdapter) -> None:
+def shrink(gradient: Tensor, expert_group: str, adapter: OptimizerAdapter) -> None:
     gradient.detach().div_(expert_parallel_size(adapter.engine, expert_group))
 
 

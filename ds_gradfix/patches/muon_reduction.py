@@ -1,7 +1,5 @@
 """Muon needs a matrix's whole gradient, and reduce_scatter gives each rank only its own part of it."""
 
-from __future__ import annotations
-
 from ..run_info import Family
 from ._muon_in_step import affecting, muon_patch
 

@@ -15,5 +15,5 @@ PATCH = muon_patch(
     "muon-scale",
     "Muon's update is divided by the loss scale, or under ZeRO-3 grows with the accumulation steps.",
     affecting(">=0.17.6,<=0.19.7", "Muon in fp16, or under ZeRO-3 with accumulation", _is_scaled),
-    alters_resume="Muon's steps now have their true size, and in fp16 its stored momentum is too large at first.",
+    alters_resume="Muon's steps now have their true size, and in fp16 its saved momentum is too large at first.",
 )

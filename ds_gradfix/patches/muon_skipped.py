@@ -1,13 +1,11 @@
 """DeepSpeed's Muon leaves the orthogonalising to ZeRO's reduction. Where that does not run, nothing does it."""
 
-from __future__ import annotations
-
 from ..run_info import ZERO_FAMILIES, Family
 from ._muon_in_step import affecting, muon_patch
 
 PATCH = muon_patch(
     "muon-skipped",
-    "Muon is plain SGD.",
+    "Muon's matrices are trained with plain SGD.",
     affecting(
         ">=0.17.6,<=0.19.6",
         "Muon without ZeRO",
@@ -21,5 +19,5 @@ PATCH = muon_patch(
         name="offload",
     ),
     affecting(">=0.18.5,<=0.19.6", "Muon with BF16_Optimizer", lambda run: run.family is Family.BF16, name="bf16"),
-    alters_resume="The matrices were trained with plain SGD, and now get Muon's far larger steps. Check the rate.",
+    alters_resume="The matrices now get Muon's steps, which are far larger than SGD's. Check the learning rate.",
 )

@@ -1,6 +1,6 @@
 """Outside fp16, DeepSpeed applies a NaN gradient, and its norm hides that by turning NaN into -1 and squaring it.
 
-This patch turns the step's rules on. They judge by the norm that the step computes anyway, the same on every rank.
+This patch turns the step's rules on. They use the norm that the step computes anyway, which all ranks share.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def copy_loaded_buffers(load: Load, adapter: OptimizerAdapter) -> object:
 
 
 def copy_before_first_forward(forward: Call, adapter: OptimizerAdapter) -> object:
-    """What the script has written since the last step is no trace of this one."""
+    """What the script has written to the buffers since the last step must survive a skip of this one."""
     buffers = forward.memory(BufferCopies)
     # Under torch.func, the buffers are stand-ins with no memory of their own.
     if not buffers.has_seen_forward and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
@@ -43,13 +43,13 @@ def copy_before_first_forward(forward: Call, adapter: OptimizerAdapter) -> objec
     return forward.proceed()
 
 
-def leave_nothing_behind(step: Call, adapter: OptimizerAdapter) -> object:
+def restore_buffers_if_skipped(step: Call, adapter: OptimizerAdapter) -> object:
     """The forward has already updated statistics such as a batch norm's. Finite ones stay, as they do on stock."""
     result, buffers = step.proceed(), step.memory(BufferCopies)
     if adapter.step.skipped:
         buffers.put_back(only_if_spoiled=adapter.step.norm_is_bad)
         step.acted()
-    if not buffers.has_seen_forward:  # The script calls the model past the engine.
+    if not buffers.has_seen_forward:  # The script calls the model directly, and not the engine.
         buffers.renew()
     buffers.has_seen_forward = False
     return result
@@ -64,7 +64,7 @@ def scan_only_if_needed(scan: Scan, adapter: ZeroAdapter) -> object:
     return scan.proceed()
 
 
-def let_go_of_bad_gradient(step: Call, adapter: Zero12Adapter) -> object:
+def release_bad_gradient(step: Call, adapter: Zero12Adapter) -> object:
     """A skip starts a new table of gradients, while every parameter keeps the old one, and the gradient in it."""
     table = adapter.finished_sums
     result = step.proceed()
@@ -95,8 +95,8 @@ PATCH = Patch(
                 points.BUILT.on(copy_buffers),
                 points.LOAD_CHECKPOINT.on(copy_loaded_buffers),
                 points.FORWARD.on(copy_before_first_forward),
-                points.MODEL_STEP.on(leave_nothing_behind),
-                points.OPTIMIZER_STEP.on(let_go_of_bad_gradient, only=Zero12Adapter),
+                points.MODEL_STEP.on(restore_buffers_if_skipped),
+                points.OPTIMIZER_STEP.on(release_bad_gradient, only=Zero12Adapter),
                 points.OVERFLOW_SCAN.on(scan_only_if_needed),
                 points.ZERO_GROUP_NORM.on(mark_bad_norm_with_a_float),
                 points.BF16_DENSE_NORM.on(let_zero_norm_pass),

@@ -1,11 +1,9 @@
-"""ZeRO-1/2 with offload goes by the micro-batch's number to start, extend or publish a parameter's sum.
+"""ZeRO-1/2 with offload uses the micro-batch's number to start, extend or publish a parameter's gradient sum.
 
-That drops middle micro-batches, and fails any parameter that misses one. We go by what each parameter has had.
+That drops middle micro-batches, and is wrong for a parameter that misses one. We track each parameter instead.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
@@ -13,11 +11,12 @@ from ..compat.hooks.calls import OfParameter
 from ..compat.optimizers.offload import DROPS_MIDDLE, SUMS_BY_OWN_COUNT, OffloadedSums
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
+from ..utils.types import Tensor
 from .patch import Affected, Patch
 
 
-class _Published(dict[Any, bool]):
-    """For each parameter with a gradient in this step: whether its sum is published, or only parked."""
+class _Published(dict[Tensor, bool]):
+    """Says of each parameter with a gradient whether its sum is published to the optimizer, or parked on the CPU."""
 
     in_epilogue = False
 
@@ -48,8 +47,8 @@ def publish_the_rest(step: Call, adapter: Zero12Adapter) -> object:
     return step.proceed()
 
 
-def survive_epilogue(epilogue: Call, adapter: Zero12Adapter) -> object:
-    """Older releases call zero_grad() here, which is not the user's."""
+def mark_epilogue(epilogue: Call, adapter: Zero12Adapter) -> object:
+    """Older releases call zero_grad() here, and that call must not be taken for the user's."""
     memory = epilogue.memory(_Published)
     memory.in_epilogue = True
     try:
@@ -68,7 +67,7 @@ def forget_finished_sums(zero_grad: Call, adapter: Zero12Adapter) -> object:
 
 PATCH = Patch(
     name="offload-accumulation",
-    summary="Micro-batches are dropped from the sum, or the previous step's are added to it.",
+    summary="Micro-batches are dropped from the sum, or the previous step's gradient is added to it.",
     affects=(
         Affected(
             (">=0.12.3,<0.20",),
@@ -77,7 +76,7 @@ PATCH = Patch(
             [
                 points.KEEP_PARTITION.on(accumulate),
                 points.OPTIMIZER_STEP.on(publish_the_rest, only=Zero12Adapter),
-                points.REDUCE_EPILOGUE.on(survive_epilogue),
+                points.REDUCE_EPILOGUE.on(mark_epilogue),
                 points.ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
                 points.TORCH_ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
             ],

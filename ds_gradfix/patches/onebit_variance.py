@@ -16,16 +16,16 @@ from ..compat.optimizers.onebit import OnebitOptimizer, Variance
 from ..run_info import HALF_FAMILIES, Family, Harm, Role, Run, Symptom
 from .patch import Affected, Patch
 
-FLOOR = 0.01  # of the mean variance
-# The variance starts at 0 and has no bias correction. Frozen sooner, all of it is too small, which no floor repairs.
+FLOOR = 0.01  # This is a fraction of the mean variance.
+# The variance starts at 0 and has no bias correction. If it freezes sooner, all of it is too small for any floor.
 EARLIEST_FREEZE = 50
-_LARGEST_SHORTFALL = 100  # gradients ten times those that the variance was built from
+_LARGEST_SHORTFALL = 100  # The gradients are then ten times those that the variance was built from.
 
 
 @dataclass
 class _Memory:
-    asked_freeze: int | None = None  # set if the freeze was put off
-    checked: list[Variance] = field(default_factory=list)  # keeps them alive, so that their editions stay unique
+    asked_freeze: int | None = None  # It is set if the freeze was postponed.
+    checked: list[Variance] = field(default_factory=list)  # This keeps them alive, so their editions stay unique.
     editions: list[tuple[int, int]] = field(default_factory=list)
     told: bool = False
 
@@ -33,7 +33,7 @@ class _Memory:
         return [variance.edition for variance in variances] == self.editions
 
 
-def _put_off_freeze(call: Call, onebit: OnebitOptimizer) -> None:
+def _postpone_freeze(call: Call, onebit: OnebitOptimizer) -> None:
     if onebit.freeze_step < EARLIEST_FREEZE and not onebit.frozen:
         call.memory(_Memory).asked_freeze, onebit.freeze_step = onebit.freeze_step, EARLIEST_FREEZE
         call.acted()
@@ -45,7 +45,7 @@ def _raise_to_floor(variances: list[Variance]) -> int:
     raised = 0
     for variance, mean in zip(variances, means):
         # A tensor that has had no gradient yet borrows the others' mean.
-        # Two digits, because unlike devices may differ in the last bit of a sum.
+        # It is rounded to two digits, because different devices may differ in the last bit of a sum.
         floor = float(f"{FLOOR * (mean or sum(means) / len(means)):.2g}")
         low = variance.values < floor
         if variance.mask is not None:
@@ -67,11 +67,10 @@ def _keep_floor(step: Call, onebit: OnebitOptimizer, warn: Callable[[str], None]
         return
     raised = _raise_to_floor(variances)
     memory.checked, memory.editions = variances, [variance.edition for variance in variances]
-    if raised:
-        step.acted()
+    step.acted(raised)
     # A run that resumes after the freeze was told at the time.
-    put_off = memory.asked_freeze is not None and onebit.steps_taken <= onebit.freeze_step
-    if (raised or put_off) and not memory.told:
+    is_postponed = memory.asked_freeze is not None and onebit.steps_taken <= onebit.freeze_step
+    if (raised or is_postponed) and not memory.told:
         memory.told = True
         warn(_explanation(onebit, memory.asked_freeze, raised, sum(each.values.numel() for each in variances)))
 
@@ -93,27 +92,26 @@ def _explanation(onebit: OnebitOptimizer, asked_freeze: int | None, raised: int,
 
 
 def prepare_freeze(initialize: Call, adapter: OptimizerAdapter) -> object:
-    _put_off_freeze(initialize, OnebitOptimizer(adapter))  # before a checkpoint's step is compared with it
+    _postpone_freeze(initialize, OnebitOptimizer(adapter))  # A load compares the checkpoint's step with it.
     return initialize.proceed()
 
 
 def step_on_floored_variance(step: Call, adapter: OptimizerAdapter) -> object:
     onebit = OnebitOptimizer(adapter)
-    _put_off_freeze(step, onebit)  # fp32 has no earlier seam
-    _keep_floor(step, onebit, adapter.engine.warn)  # a checkpoint may have brought a variance without one
-    for gradient in onebit.wrongly_taken_for_reduced():  # or each rank would learn a variance of its own
+    _postpone_freeze(step, onebit)  # fp32 has no earlier hook point.
+    _keep_floor(step, onebit, adapter.engine.warn)  # A checkpoint may have brought a variance without a floor.
+    for gradient in onebit.wrongly_taken_for_reduced():  # Otherwise each rank would learn its own variance.
         onebit.average(gradient)
         step.acted()
-    with onebit.empty_parameters_hidden() as hidden:  # LAMB divides by each parameter's size
-        if hidden:
-            step.acted()
+    with onebit.empty_parameters_hidden() as hidden:  # LAMB divides by each parameter's size.
+        step.acted(hidden)
         result = step.proceed()
-    _keep_floor(step, onebit, adapter.engine.warn)  # so that a checkpoint of this very step has it
+    _keep_floor(step, onebit, adapter.engine.warn)  # A checkpoint of this very step must have the floor too.
     return result
 
 
 def rescale_loaded_variance(step: Call, adapter: OptimizerAdapter) -> object:
-    """Stock builds the variance from gradients too small by the loss scale. Frozen, it cannot follow repaired ones."""
+    """Stock's gradients are too small by the loss scale, and a frozen variance cannot adapt to the repaired ones."""
     onebit = OnebitOptimizer(adapter)
     just_loaded = onebit.compressing and not step.memory(_Memory).has_checked(onebit.variances())
     if just_loaded and (shortfall := float(f"{onebit.variance_shortfall():.2g}")) > _LARGEST_SHORTFALL:
@@ -154,7 +152,7 @@ PATCH = Patch(
         ),
     ),
     precondition="compression starts while some weights have had little or no gradient",
-    wraps=(Role.HOLD_FROZEN,),  # which would take the floor off a frozen parameter again
+    wraps=(Role.PRESERVE_FROZEN,),  # That would take the floor off a frozen parameter again.
     symptoms=(Symptom.LEAP,),
     harm=Harm.RUIN,
 )

@@ -7,7 +7,7 @@ for every stream that filled it, and those streams wait for the reductions befor
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
@@ -16,15 +16,19 @@ from ..compat.optimizers import streams
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Run, Symptom
 from ..utils.lazy import accelerator
+from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
+
+if TYPE_CHECKING:
+    from torch import Event, Stream
 
 
 class _Order:
     def __init__(self) -> None:
         self.current_stream = accelerator().current_stream
-        self.producers: list[Any] = []  # the streams that have added a gradient since the last hand-over
-        self.writable: Any = None  # an event, after which the buffer that is being filled is free
-        self.incoming: Any = None  # the parameter that is being added
+        self.producers: list[Stream] = []  # These have added a gradient since the last hand-over.
+        self.writable: Event | None = None  # After this event, the buffer that is being filled is free.
+        self.incoming: Tensor | None = None  # This parameter's gradient is being added.
         self.until_added: ExitStack | None = None
 
 
@@ -34,7 +38,7 @@ def note_producer(add: OfParameter, adapter: Zero12Adapter) -> object:
     if stream not in order.producers:
         order.producers.append(stream)
         if order.writable is None:
-            order.writable = streams.event_on(stream)  # the buffers may just have been allocated on this stream
+            order.writable = streams.event_on(stream)  # The buffers may just have been allocated on this stream.
         else:
             stream.wait_event(order.writable)
     order.incoming = add.param
@@ -54,11 +58,12 @@ def hand_over(reduce: Call, adapter: Zero12Adapter) -> object:
             reduction.wait_stream(producer)
         for gradient in streams.oversized_gradients(adapter):
             gradient.record_stream(reduction)
-    if reduction is None or order.incoming is None:  # the last bucket: DeepSpeed drains the device after it
+    if reduction is None or order.incoming is None:  # DeepSpeed drains the device after the last bucket.
         order.producers, order.writable = [], None
     else:
-        order.producers, order.writable = [order.current_stream()], streams.event_on(reduction)
-        order.producers[0].wait_event(order.writable)
+        stream = order.current_stream()
+        order.producers, order.writable = [stream], streams.event_on(reduction)
+        stream.wait_event(order.writable)
     return reduce.proceed()
 
 
@@ -69,7 +74,7 @@ def alternate_buffers(reduce: ReduceBucket, adapter: Zero12Adapter) -> object:
         return reduce.proceed()
     with streams.buffers_alternating(adapter, order.incoming):
         result = reduce.proceed()
-    # To hide the rewind, the caller next waits for the reduction that it has just queued. Let it wait for itself.
+    # To hide the rewind, the caller next waits for the reduction that it has just queued. We make it wait for itself.
     order.until_added = ExitStack()
     order.until_added.enter_context(streams.reduction_stream_replaced(adapter, order.current_stream()))
     return result
@@ -82,7 +87,7 @@ def _overlaps(run: Run) -> bool:
 
 PATCH = Patch(
     name="overlap-comm",
-    summary="Gradients are overwritten while they are being reduced, which gives NaN or finite wrong updates.",
+    summary="Gradients are overwritten while they are being reduced, which gives NaN or silently wrong updates.",
     precaution=True,
     affects=(
         Affected(
@@ -101,7 +106,7 @@ PATCH = Patch(
             name="order",
         ),
     ),
-    precondition="one stream falls behind another",
-    wraps=(Role.RESCALE_REDUCTION,),  # the streams are ordered behind whatever is written
+    precondition="one GPU stream falls behind another",
+    wraps=(Role.RESCALE_REDUCTION,),  # The reduction must also wait for what those patches write.
     symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
 )

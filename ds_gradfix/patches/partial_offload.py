@@ -30,7 +30,7 @@ def save_state(save: Call, adapter: Zero3Adapter) -> object:
 def load_state(load: Load, adapter: Zero3Adapter) -> object:
     result = load.proceed()
     for group in adapter.backup.param_groups if adapter.backup else ():
-        group["params"] = []  # the load leaves the masters in the groups that it has replaced
+        group["params"] = []  # The load leaves the master weights in the groups that it has replaced.
     for master in adapter.masters_of_backup():
         if state := adapter.inner.state.pop(master, None):
             adapter.backup.state[master] = {**state, "step": torch.tensor(float(state["step"]), device="cpu")}

@@ -1,15 +1,15 @@
-"""The shape of a patch."""
+"""How a patch is declared."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..compat.hooks.calls import EngineBuild
 from ..compat.hooks.points import Hooks
-from ..run_info import Feature, Harm, Role, Run, Symptom
+from ..run_info import Config, Feature, Harm, Role, Run, Symptom, read_setting
 from ..versions import OLDEST_RELEASE, LibraryVersions, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
@@ -17,27 +17,27 @@ EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
 
 @dataclass(frozen=True)
 class Affected:
-    """Some releases, the runs that meet the defect on them, and the hooks that repair those."""
+    """A range of releases, the runs that meet a defect on them, and the hooks that repair those runs."""
 
-    releases: tuple[str, ...]  # version ranges; open-ended while the newest release has the defect
-    condition: str  # `when` in words
-    when: Callable[[Run], bool]  # it never looks at the release, or the matrix could not see that range
+    releases: tuple[str, ...]  # These version ranges stay open-ended while the newest release has the defect.
+    condition: str  # This is `when` in words.
+    when: Callable[[Run], bool]  # It must not read the release, or the matrix could not check that range.
     hooks: Hooks | Callable[[Run], Hooks] = ()
-    name: str = ""  # where a patch has several; its scenarios say which one they prove
-    exact: bool = False  # the hooks fit only these releases' code, so no neighbour gets them, and `enable` does not
-    libraries: tuple[str, ...] = ()  # for a defect between DeepSpeed and a framework, such as "accelerate<1.8"
-    feature: Feature | None = None  # what the model or the script must show as well
-    only_guards: bool = False  # most runs that meet it were right on stock too, so `alters_resume` is not for them
+    name: str = ""  # If a patch has several of these, each scenario names the one that it proves.
+    exact: bool = False  # The hooks fit only these releases' code, so even `enable` gives them to no other.
+    libraries: tuple[str, ...] = ()  # The framework must have these versions, such as "accelerate<1.8".
+    feature: Feature | None = None  # The model or the script must also show this.
+    only_guards: bool = False  # Most such runs are right on stock too, so they are not told of `alters_resume`.
 
     def is_met_by(self, run: Run) -> bool:
-        """A config alone does not rule out a trait."""
+        """If only the config is known, the run may have any runtime feature."""
         return self.when(run) and (self.feature is None or run.features is None or self.feature in run.features)
 
     def holds_for(self, run: Run) -> bool:
         return self.covers(run.release) and self.fits(run.library_versions) and self.is_met_by(run)
 
     def fits(self, library_versions: LibraryVersions | None) -> bool:
-        """None is for a run whose stack is not known."""
+        """Unknown library versions always fit."""
         return library_versions is None or all(map(library_versions.meets, self.libraries))
 
     def covers(self, release: str, forced: bool = False) -> bool:
@@ -45,27 +45,63 @@ class Affected:
 
 
 @dataclass(frozen=True)
+class ConfigSwitch:
+    """A key of the config that a patch turns off.
+
+    That happens before any engine exists, so the condition can only be about other keys of the config.
+    """
+
+    key: str  # This is a dotted path, such as "zero_optimization.overlap_comm".
+    only_with: Mapping[str, tuple[object, ...]] = field(default_factory=dict)  # Each key must have one of its values.
+    off: object = False
+    on_by_default: bool = False  # DeepSpeed turns it on if the config leaves it out, or says "auto".
+
+    def applies_to(self, config: Config) -> bool:
+        section = self.key.rpartition(".")[0]
+        if section and not isinstance(read_setting(config, section, {}), Mapping):
+            return False  # DeepSpeed still accepts "zero_optimization": true, which cannot hold a key.
+        value = read_setting(config, self.key, "auto")
+        is_on = self.on_by_default if value == "auto" else value != self.off
+        return is_on and all(read_setting(config, key) in values for key, values in self.only_with.items())
+
+    def applied_to(self, config: Config) -> Config:
+        """Returns a copy, because the config and its sections are the user's own dicts."""
+        return _with_value(config, self.key, self.off)
+
+
+def _with_value(config: Config, path: str, value: object) -> Config:
+    key, _, rest = path.partition(".")
+    return {**config, key: _with_value(config.get(key) or {}, rest, value) if rest else value}
+
+
+@dataclass(frozen=True)
 class Patch:
+    """A known defect of DeepSpeed's, and what the plugin does about it.
+
+    A patch with a `workaround` repairs nothing: it warns, or with `stops` it raises. Any other patch is a repair.
+    """
+
     name: str
-    summary: str  # the effect on training, in one sentence
-    affects: tuple[Affected, ...]  # the hooks of an earlier one stand outside those of a later one
-    precondition: str = ""  # what must also happen in the run, if the config alone does not bring the defect about
-    workaround: str = ""  # given only for a defect that is reported, and not repaired
-    harmless: bool = True  # it leaves a release right that already has the fix
+    summary: str  # One sentence tells the user what the defect does to training.
+    affects: tuple[Affected, ...]  # The hooks of an earlier one run around those of a later one.
+    precondition: str = ""  # If the config alone does not cause the defect, this completes "Only if ...".
+    workaround: str = ""  # It tells the user what to change.
+    stops: bool = False
+    harmless: bool = True  # It leaves a release right that already has the fix.
     provides: tuple[Role, ...] = ()
-    wraps: tuple[Role, ...] = ()  # on a shared seam, its hooks must run around those that do these
-    requires: tuple[Role, ...] = ()  # it is unsafe if a patch that does one of these is disabled
-    symptoms: tuple[Symptom, ...] = ()  # how the audit sees the defect
-    opt_in: bool = False  # it is off, and silent, unless `enable` lists it
-    alters_resume: str = ""  # what changes for a run that goes on from stock's checkpoint, in one sentence
-    precaution: bool = False  # it cannot tell when it has made a difference, so it counts nothing
-    on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases
+    wraps: tuple[Role, ...] = ()  # On a shared hook point, its hooks must run around those with these roles.
+    requires: tuple[Role, ...] = ()  # It is unsafe if a patch with one of these roles is disabled.
+    symptoms: tuple[Symptom, ...] = ()  # The audit sees the defect as one of these.
+    opt_in: bool = False  # It is off, and silent, unless `enable` lists it.
+    alters_resume: str = ""  # It tells the user what changes for a run that resumes from a stock checkpoint.
+    precaution: bool = False  # It cannot tell when it has made a difference, so it never calls acted().
+    on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases.
     harm: Harm = Harm.WRONG
-    # For `check`: the ordinary runs that it surely strikes, and whether it spares all others of Trainer's.
-    always_affects: tuple[Affected, ...] = ()
-    spares_trainer: bool = False
-    # It stands around the engine's __init__, so only the release and the settings decide on it.
-    around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None
+    always_affects: tuple[Affected, ...] = ()  # These ordinary runs surely meet the precondition. `check` reads it.
+    spares_trainer: bool = False  # Under Trainer, no other run meets the precondition.
+    # These two act before the run is known, so the plan judges them by the release and the settings alone.
+    around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None  # It wraps engine.__init__.
+    turns_off: ConfigSwitch | None = None
 
     @property
     def repairs(self) -> bool:
@@ -73,7 +109,7 @@ class Patch:
 
     @cached_property
     def releases(self) -> tuple[str, ...]:
-        """The ranges of all that it affects, without those that lie inside another."""
+        """The version ranges in `affects`, oldest first, without those that lie inside another."""
         ranges = dict.fromkeys(text for each in self.affects for text in each.releases)
         members = {text: {release for release in tested_releases() if within(release, text)} for text in ranges}
         widest = [text for text in ranges if not any(members[text] < other for other in members.values())]
@@ -83,15 +119,11 @@ class Patch:
     def libraries(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(text for each in self.affects for text in each.libraries))
 
-    @cached_property
-    def trigger(self) -> str:
-        return in_words(self.affects)
-
     def needed(self, run: Run) -> bool:
         return any(each.holds_for(run) for each in self.affects)
 
     def always_affects_run(self, run: Run) -> bool:
-        """Whether the defect comes about in this run with nothing special in its model, script or data."""
+        """Whether this run meets the defect with nothing special in its model, script or data."""
         sure = self.always_affects if self.always_affects or self.precondition else self.affects
         return any(each.feature is None and each.holds_for(run) for each in sure) and self.needed(run)
 
@@ -101,6 +133,6 @@ def in_words(affects: Iterable[Affected]) -> str:
 
 
 def hooks_of(affects: Iterable[Affected], run: Run) -> Hooks:
-    """A hook that several of them share is there once."""
+    """A hook that several of them share is listed once."""
     hooks = (hook for each in affects for hook in (each.hooks(run) if callable(each.hooks) else each.hooks))
     return list(dict.fromkeys(hooks))

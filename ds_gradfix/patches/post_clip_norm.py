@@ -1,4 +1,4 @@
-"""DeepSpeed reports the norm before clipping; or None, a scaled norm, or the previous step's."""
+"""DeepSpeed reports the norm before clipping. In some runs it reports None, a scaled norm or the previous step's."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def report_true_norm(step: Call, adapter: OptimizerAdapter) -> object:
     before, after = adapter.step.norms()
     norm = after if step.settings.grad_norm == "post_clip" else before
     stocks = adapter.stocks_norm_tensor()
-    # A fill waits for nothing, as a copy from the host would.
+    # Unlike a copy from the host, a fill does not wait for the device.
     adapter.engine.reported_norm = norm if norm is None or stocks is None else torch.full_like(stocks, norm)
     return result
 

@@ -16,7 +16,7 @@ def note_configured_limit(save: Save, adapter: OptimizerAdapter) -> object:
 
 
 def keep_configured_limit(load: Load, adapter: OptimizerAdapter) -> object:
-    """Under the same config, the saved limit is one that the script has set in mid-run, and it comes back."""
+    """If the config is unchanged, a different saved limit was set by the script in mid-run, and it stays."""
     limit = adapter.clip_limit
     result = load.proceed()
     if adapter.clip_limit != limit and save_load.config_changes_clipping(adapter.engine, result):

@@ -31,7 +31,7 @@ def _offloads(run: Run, is_trainer: bool) -> bool:
 
 PATCH = Patch(
     name="resume-schedule",
-    summary="After a resume the learning rate stands still, while the log shows the schedule going on.",
+    summary="After a resume the learning rate stays constant, while the log shows the schedule going on.",
     affects=(
         Affected(
             EVERY_RELEASE,
@@ -50,6 +50,6 @@ PATCH = Patch(
             libraries=("accelerate",),
         ),
     ),
-    precondition="it resumes",
+    precondition="the run resumes",
     symptoms=(Symptom.RATE,),
 )

@@ -11,12 +11,12 @@ from .patch import EVERY_RELEASE, Affected, Patch
 
 
 class _Deferred(list[Call]):
-    pass
+    """These updates of the loss scale wait until the step is over."""
 
 
 def defer_growth(update_scale: ScaleUpdate, adapter: OptimizerAdapter) -> object:
     if update_scale.overflow or not adapter.step.under_way:
-        return update_scale.proceed()  # an overflow; nothing will be unscaled
+        return update_scale.proceed()  # Nothing will be unscaled.
     update_scale.memory(_Deferred).append(update_scale)
     return None
 
@@ -35,7 +35,7 @@ def grow_after_step(step: Call, adapter: OptimizerAdapter) -> object:
 
 PATCH = Patch(
     name="scale-growth",
-    summary="The step on which the fp16 loss scale grows is halved.",
+    summary="The gradient is halved in each step in which the fp16 loss scale grows.",
     affects=(
         Affected(
             EVERY_RELEASE,

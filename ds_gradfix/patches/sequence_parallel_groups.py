@@ -1,4 +1,4 @@
-"""ZeRO-3 partitions the weights over the data-parallel ranks, and the gradients over the sequence-parallel too."""
+"""ZeRO-3 partitions the weights over the data-parallel ranks, but the gradients over the sequence-parallel too."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .patch import EVERY_RELEASE, Affected, Patch
 def partition_over_both(build: Call, adapter: Zero3Adapter) -> object:
     engine = adapter.engine
     if not parallel.script_gives_data_parallel_group(engine):
-        return build.proceed()  # DeepSpeed's own Ulysses, which partitions over all ranks
+        return build.proceed()  # DeepSpeed's own Ulysses partitions over all ranks.
     build.acted()
     with parallel.sequence_ranks_taken_as_replicas(engine):
         return build.proceed()

@@ -1,9 +1,7 @@
-"""These stages average the gradient over the sequence-parallel ranks, where ZeRO-1/2 sums it.
+"""ZeRO-3 and the engine without ZeRO average the gradient over the sequence-parallel ranks. ZeRO-1/2 sums it.
 
 A script may already allow for that in its loss, which cannot be seen from here. So it is reported, and not repaired.
 """
-
-from __future__ import annotations
 
 from ..run_info import ZERO_FAMILIES, Family, Role, Symptom
 from .patch import Affected, Patch

@@ -18,7 +18,7 @@ def follow_frameworks_window(micro_batch: Call, adapter: OptimizerAdapter) -> ob
 
 PATCH = Patch(
     name="short-window",
-    summary="An epoch's short last window is not stepped, and leaks into the next epoch.",
+    summary="An epoch's short last accumulation window is not stepped, and leaks into the next epoch.",
     affects=(
         Affected(
             EVERY_RELEASE,
@@ -28,6 +28,6 @@ PATCH = Patch(
             libraries=("accelerate<1.8",),
         ),
     ),
-    precondition="an epoch does not divide into whole windows",
+    precondition="an epoch does not divide into whole accumulation windows",
     symptoms=(Symptom.STEPS,),
 )

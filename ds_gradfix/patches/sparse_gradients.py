@@ -14,7 +14,7 @@ from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def _any_is_sparse(adapter: OptimizerAdapter) -> bool:
-    """The stages of a pipeline would differ on this. They all get the whole norm in any case."""
+    """Pipeline stages could disagree on this. They all get the whole model's norm anyway."""
     return not adapter.engine.is_pipeline and any(each.values.is_sparse for each in adapter.step.gradients())
 
 
@@ -27,7 +27,7 @@ def measure_if_sparse(combine: CombineNorms, adapter: HalfAdapter) -> object:
 
 
 def unscale_and_clip(step: Call, adapter: UnfusedAdapter) -> object:
-    """Made anew from the model's gradient, so a build that does scale it is left right."""
+    """It is recomputed from the model's gradient, so a release that does unscale it is left right."""
     for piece in adapter.master_slices:
         gradient = piece.param.grad
         if gradient is not None and gradient.is_sparse and piece.master.grad is not None:

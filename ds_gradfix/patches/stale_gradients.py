@@ -5,18 +5,17 @@ A parameter that misses a step, or its first or last micro-batch, gets an old gr
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Partition, SetGradient, ZeroGrad
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
+from ..utils.types import Tensor
 from .patch import Affected, Patch
 
 
-def _count(step: Call, unwritten: list[Any]) -> None:
+def _count_if_stale(step: Call, unwritten: list[Tensor]) -> None:
     """A buffer that no step has ever written holds nothing stale."""
     never = step.memory(dict[str, set[int]]).setdefault("never written", set(map(id, unwritten)))
     never.intersection_update(map(id, unwritten))
@@ -27,14 +26,14 @@ def clear_unwritten_slices(step: Call, adapter: Zero12Adapter) -> object:
     unwritten = [piece for piece in adapter.master_slices if not adapter.was_offloaded(piece.param)]
     for piece in unwritten:
         piece.of(piece.master.grad).zero_()
-    _count(step, [piece.param for piece in unwritten])
+    _count_if_stale(step, [piece.param for piece in unwritten])
     return step.proceed()
 
 
 class _Fresh(dict[int, bool]):
-    """For each parameter with a gradient in this step: whether its last one came at the boundary.
+    """Says of each parameter with a gradient in this step whether its last one came at the accumulation boundary.
 
-    By id(), since a tensor's own hash is a Python call.
+    The keys are ids, since a tensor's own hash is a Python call.
     """
 
 
@@ -44,13 +43,13 @@ def overwrite_only_first(partition: Partition, adapter: Zero3Adapter) -> object:
     bucket = dict.fromkeys(map(id, params), adapter.at_boundary)
     fresh.update(bucket)
     new = len(fresh) - earlier
-    if new in (0, len(bucket)):  # the usual bucket, which need not be split
+    if new in (0, len(bucket)):  # All are new or none is, so the bucket need not be split.
         with adapter.accumulating(not new):
             return partition.proceed()
     partition.acted()
     first_timers, gradients = set(list(fresh)[earlier:]), partition.gradients
     seen = [id(param) not in first_timers for param in params]
-    buffers: list[Any] = []
+    buffers: list[Tensor] = []
     for add in sorted(set(seen)):
         partition.params = [each for each, known in zip(params, seen) if known == add]
         partition.gradients = [each for each, known in zip(gradients, seen) if known == add]
@@ -61,7 +60,7 @@ def overwrite_only_first(partition: Partition, adapter: Zero3Adapter) -> object:
 
 def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
     fresh = step.memory(_Fresh)
-    # With nothing at all noted, the gradients came by a path that we do not see, such as DeepCompile's.
+    # If nothing at all was noted, the gradients came by a path that we do not see, such as DeepCompile's.
     unwritten = []
     if fresh and adapter.offloads:
         if missing := [param for param in adapter.parameters() if not fresh.get(id(param))]:
@@ -73,7 +72,7 @@ def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
         unwritten = [param for param in adapter.parameters() if id(param) not in fresh]
         for param in unwritten:
             adapter.gradient_buffer(param).zero_()
-    _count(step, unwritten)
+    _count_if_stale(step, unwritten)
     fresh.clear()
     return step.proceed()
 
@@ -88,7 +87,7 @@ def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
     return edit.proceed()
 
 
-def start_afresh(zero_grad: ZeroGrad, adapter: Zero3Adapter) -> object:
+def forget_gradients(zero_grad: ZeroGrad, adapter: Zero3Adapter) -> object:
     if not zero_grad.is_engines:
         zero_grad.memory(_Fresh).clear()
     return zero_grad.proceed()
@@ -96,7 +95,7 @@ def start_afresh(zero_grad: ZeroGrad, adapter: Zero3Adapter) -> object:
 
 PATCH = Patch(
     name="stale-gradients",
-    summary="A parameter gets its previous gradient again, or loses its sum.",
+    summary="A parameter gets its previous gradient again, or loses its accumulated one.",
     affects=(
         Affected(
             (">=0.12.3,<0.20",),
@@ -107,7 +106,7 @@ PATCH = Patch(
                 points.PARTITION_GRADS.on(overwrite_only_first),
                 points.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
                 points.SET_GRADIENT.on(keep_scripts_gradient),
-                points.ZERO_GRAD.on(start_afresh, only=Zero3Adapter),
+                points.ZERO_GRAD.on(forget_gradients, only=Zero3Adapter),
             ],
         ),
     ),

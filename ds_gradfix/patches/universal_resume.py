@@ -32,10 +32,8 @@ def load_buffers(load: Load, adapter: OptimizerAdapter) -> object:
                     buffer.copy_(saved)
                 load.acted()
         if lost := checkpoint.lost_buffers():
-            text = (
-                f"{checkpoint.folder} lacks the pipeline's {len(lost)} buffers, such as {lost[0]}, so none is loaded."
-            )
-            adapter.engine.warn(f"{text} {_NO_SOURCE}")
+            what = f"the pipeline's {len(lost)} buffers, such as {lost[0]}"
+            adapter.engine.warn(f"{checkpoint.folder} lacks {what}, so none is loaded. {_NO_SOURCE}")
     return result
 
 
@@ -56,20 +54,20 @@ def load_groups(load: Load, adapter: OptimizerAdapter) -> object:
         for group, old, origin in zip(groups, before, origins):
             if origin is not None and origin.settings is not None:
                 unread = {key: group[key] for key in origin.unreadable if key in group}
-                load.acted(_put_settings(group, {**old, **unread, **copy.deepcopy(origin.settings)}))
-        load.acted(_put_step_counts(adapter, checkpoint.step_counts()))
+                load.acted(_restore_settings(group, {**old, **unread, **copy.deepcopy(origin.settings)}))
+        load.acted(_restore_step_counts(adapter, checkpoint.step_counts()))
         if any(each.settings is None for each in saved):
-            text = (
-                f"{checkpoint.folder} has only the first pipeline stage's optimizer settings, and all stages get them."
+            what = "only the first pipeline stage's optimizer settings"
+            messages.info(
+                f"{checkpoint.folder} has {what}, and all stages get them. Do your stages differ? {_NO_SOURCE}"
             )
-            messages.info(f"{text} Do your stages differ? {_NO_SOURCE}")
     if has_schedule and all(origins):
-        load.acted(_put_schedule(adapter.engine.scheduler, list(filter(None, origins))))
+        load.acted(_restore_schedule(adapter.engine.scheduler, list(filter(None, origins))))
     return result
 
 
 def _origins(adapter: OptimizerAdapter, saved: list[SavedGroup]) -> list[SavedGroup | None]:
-    """For each of the optimizer's groups, the saved one that held its parameters. None where there is no one answer."""
+    """Returns the saved group that held each group's parameters, or None where that is ambiguous."""
     empty = (each for each in saved if not each.names and each.is_of_loaded_file)
     origins: list[SavedGroup | None] = []
     for index, names in enumerate(universal.names_by_group(adapter)):
@@ -101,8 +99,8 @@ def _same(one: Any, other: Any) -> bool:
     return bool(equal.all() if hasattr(equal, "all") else equal)  # A group may hold an array.
 
 
-def _put_settings(group: dict[str, Any], settings: dict[str, Any]) -> bool:
-    """Returns whether it had others."""
+def _restore_settings(group: dict[str, Any], settings: dict[str, Any]) -> bool:
+    """Returns whether the group had other settings."""
     loaded = universal.settings_of(group)
     if _same(loaded, settings):
         return False
@@ -112,8 +110,8 @@ def _put_settings(group: dict[str, Any], settings: dict[str, Any]) -> bool:
     return True
 
 
-def _put_step_counts(adapter: OptimizerAdapter, saved: dict[str, int]) -> bool:
-    """Each in a tensor of its own, since every sub-group adds to it. Returns whether any was another's."""
+def _restore_step_counts(adapter: OptimizerAdapter, saved: dict[str, int]) -> bool:
+    """Each count needs its own tensor, since every sub-group adds to it. Returns whether any count changed."""
     changed = False
     seen: list[object] = []
     for master, names in zip(adapter.masters(), universal.names_by_master(adapter)):
@@ -128,8 +126,8 @@ def _put_step_counts(adapter: OptimizerAdapter, saved: dict[str, int]) -> bool:
     return changed
 
 
-def _put_schedule(scheduler: Any, origins: list[SavedGroup]) -> bool:
-    """Returns whether its groups have moved."""
+def _restore_schedule(scheduler: Any, origins: list[SavedGroup]) -> bool:
+    """Returns whether the scheduler's groups had to be reordered."""
     if all(each.is_of_loaded_file and each.place == (index, len(origins)) for index, each in enumerate(origins)):
         return False
     saved = [(each.schedule, each.place) for each in origins]
@@ -138,14 +136,14 @@ def _put_schedule(scheduler: Any, origins: list[SavedGroup]) -> bool:
 
 
 def _is_universal(run: Run) -> bool:
-    return run.setting("checkpoint.load_universal") is True and run.stage > 0
+    return run.is_on("checkpoint.load_universal") and run.stage > 0
 
 
 _BUFFERS, _GROUPS = [points.LOAD_CHECKPOINT.on(load_buffers)], [points.LOAD_CHECKPOINT.on(load_groups)]
 
 PATCH = Patch(
     name="universal-resume",
-    summary="Buffers go back to their initial values, and a parameter group gets the rate and decay of another.",
+    summary="Buffers are not loaded, and a parameter group gets the learning rate and weight decay of another.",
     affects=(
         Affected((">=0.12.3,<=0.19.9",), "a universal checkpoint with buffers", _is_universal, _BUFFERS, "buffers"),
         Affected(

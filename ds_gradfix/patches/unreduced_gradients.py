@@ -34,7 +34,7 @@ def reduce_the_sums(allreduce: Allreduce, adapter: Bf16Adapter) -> object:
 
 PATCH = Patch(
     name="unreduced-gradients",
-    summary="Each rank applies its own gradient, for the whole batch or its last micro-batch.",
+    summary="The gradient of the whole batch, or of its last micro-batch, is not averaged across the ranks.",
     affects=(
         Affected(
             (">=0.12.3,<=0.19.7",),

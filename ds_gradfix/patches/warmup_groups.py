@@ -1,4 +1,4 @@
-"""Without warmup_max_lr, WarmupLR is meant to rise to the optimizer's own rates. It takes the first group's for all."""
+"""Without warmup_max_lr, WarmupLR should rise to each group's own learning rate. It takes the first group's."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ PATCH = Patch(
     affects=(
         Affected(
             (">=0.17.2,<=0.19.3",),
-            "WarmupLR without warmup_max_lr, and groups with rates of their own",
+            "WarmupLR without warmup_max_lr, and groups with their own learning rates",
             _inherits_rates,
             [points.BUILT.on(rise_to_own_rates)],
         ),
     ),
-    precondition="the groups have different rates",
+    precondition="the groups have different learning rates",
     alters_resume="Each group now runs at its own learning rate, and no longer at the first group's.",
 )

@@ -1,4 +1,4 @@
-"""A warm-up sets its first rate only after the first step, which therefore runs at the optimizer's full one."""
+"""A warm-up scheduler sets the learning rate only after the first step, which therefore runs at the full one."""
 
 from __future__ import annotations
 

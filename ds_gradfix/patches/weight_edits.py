@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
@@ -11,18 +10,19 @@ from ..compat.hooks.calls import Load
 from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Symptom
+from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 @dataclass
 class _Writes:
-    marks: list[int] = field(default_factory=list)
-    left_alone: set[Any] = field(default_factory=set)
+    marks: list[int] = field(default_factory=list)  # These are torch's counts of the writes to each parameter.
+    left_alone: set[Tensor] = field(default_factory=set)
     has_loaded: bool = False
-    steps_leave_no_mark: bool = False  # most wrappers write through .data
+    steps_leave_no_mark: bool = False  # Most wrappers write through .data, which torch does not count.
 
 
-def start_afresh(call: Call, adapter: OptimizerAdapter) -> object:
+def ignore_own_writes(call: Call, adapter: OptimizerAdapter) -> object:
     """What a build or a step writes is no edit."""
     result = call.proceed()
     call.memory(_Writes).marks = adapter.write_marks()
@@ -30,15 +30,15 @@ def start_afresh(call: Call, adapter: OptimizerAdapter) -> object:
 
 
 def note_renormalised(built: Call, adapter: OptimizerAdapter) -> object:
-    """An embedding with max_norm rewrites the rows of each rank's own batch, so keeping that would part the ranks."""
+    """An embedding with max_norm rewrites the rows of each rank's own batch. Keeping that would desync the ranks."""
     modules = (module for module in adapter.engine.model.modules() if vars(module).get("max_norm") is not None)
     built.memory(_Writes).left_alone = {param for module in modules for param in module.parameters(recurse=False)}
-    return start_afresh(built, adapter)
+    return ignore_own_writes(built, adapter)
 
 
 def _follow_edits(call: Call, adapter: OptimizerAdapter, marks: list[int]) -> None:
     writes = call.memory(_Writes)
-    if marks != writes.marks and len(marks) == len(writes.marks):  # BAdam replaces the parameters
+    if marks != writes.marks and len(marks) == len(writes.marks):  # BAdam replaces the parameters.
         edited = {param for param, now, before in zip(adapter.parameters(), marks, writes.marks) if now != before}
         if master_weights.follow_weights(adapter, edited - writes.left_alone):
             call.acted()
@@ -53,9 +53,9 @@ def forget_edits_if_loaded(load: Load, adapter: OptimizerAdapter) -> object:
 
 
 def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> object:
-    """Before the first step or load the masters hold nothing but the weights, so nothing is lost if the edit is undone.
+    """Before the first step or load, the master weights hold no extra precision, so following an edit loses nothing.
 
-    Later, only a step shows that an edit is meant to last. At a save, it may be an average that is swapped in.
+    Later, only a step shows that an edit is meant to last. At a save, it may be an EMA that is only swapped in.
     """
     if adapter.history.last is None and not save.memory(_Writes).has_loaded:
         _follow_edits(save, adapter, adapter.write_marks())
@@ -65,9 +65,9 @@ def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> obj
 def keep_edits(step: Call, adapter: OptimizerAdapter) -> object:
     writes, marks = step.memory(_Writes), adapter.write_marks()
     if writes.steps_leave_no_mark and marks == writes.marks:
-        return step.proceed()  # this spares a second pass over the parameters
+        return step.proceed()  # This saves a second pass over the parameters.
     _follow_edits(step, adapter, marks)
-    result = start_afresh(step, adapter)
+    result = ignore_own_writes(step, adapter)
     writes.steps_leave_no_mark = writes.marks == marks and not (adapter.step.skipped or adapter.found_overflow)
     return result
 
@@ -78,7 +78,7 @@ PATCH = Patch(
     affects=(
         Affected(
             EVERY_RELEASE,
-            "ZeRO, fp16 or bf16, without quantized gathers",  # their error would pass for an edit
+            "ZeRO, fp16 or bf16, without quantized gathers",  # Their error would look like an edit.
             lambda run: run.family is not Family.PLAIN and not run.quantizes_weights,
             [
                 points.BUILT.on(note_renormalised),
@@ -89,6 +89,6 @@ PATCH = Patch(
         ),
     ),
     precondition="the script writes to the weights",
-    wraps=(Role.HOLD_FROZEN, Role.LOAD_WEIGHTS),
+    wraps=(Role.PRESERVE_FROZEN, Role.LOAD_WEIGHTS),
     symptoms=(Symptom.EDIT,),
 )

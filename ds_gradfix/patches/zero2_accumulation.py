@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import CutPartition
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
+from ..utils.types import Tensor
 from .patch import Affected, Patch
 
 
 @dataclass
 class _Sums:
-    # By group. DeepSpeed drops its own reference at a boundary; the step's gradients are views of these.
-    at_boundary: dict[int, Any] = field(default_factory=dict)
-    being_cut: dict[int, Any] = field(default_factory=dict)
+    """Keeps each group's sum, of which the step's gradients are views. DeepSpeed drops its own at a boundary."""
+
+    at_boundary: dict[int, list[Tensor]] = field(default_factory=dict)
+    being_cut: dict[int, list[Tensor]] = field(default_factory=dict)
 
 
 def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
@@ -37,7 +38,7 @@ def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
         finished.update({group: None for group in unfinished if not finished[group]})
         memory.at_boundary, memory.being_cut = memory.being_cut, {}
         if memory.at_boundary and adapter.accumulates_aside:
-            adapter.forget_local_sums()  # reduced, and so not to be reduced again
+            adapter.forget_local_sums()  # They are reduced now, and must not be reduced again.
 
 
 def note_sum(cut: CutPartition, adapter: Zero12Adapter) -> object:
@@ -54,7 +55,7 @@ def forget_sums(call: Call, adapter: Zero12Adapter) -> object:
 
 PATCH = Patch(
     name="zero2-accumulation",
-    summary="Only the last micro-batch counts.",
+    summary="Only the last micro-batch of each step counts.",
     affects=(
         Affected(
             (">=0.17.6,<0.20",),

@@ -52,7 +52,7 @@ def hooks_for(run: Run) -> Hooks:
         points.OPTIMIZER_STEP.on(gather_after_update, only=Zero3Adapter),
         points.OVERFLOW_SCAN.on(scan_on_callers_stream, only=Zero3Adapter),
     ]
-    if not run.contiguous_gradients:  # otherwise a small gradient lies in the bucket, which is never released
+    if not run.contiguous_gradients:  # Otherwise a small gradient lies in the bucket, which is never released.
         hooks.append(points.PARTITION_GRADS.on(keep_until_reduced))
     return hooks if streams.streams_need_ordering() else ()
 
@@ -71,7 +71,7 @@ PATCH = Patch(
             name="producer",
         ),
     ),
-    precondition="one stream falls behind another",
+    precondition="one GPU stream falls behind another",
     wraps=(Role.CLEAR_STALE, Role.SKIP),
     symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
 )

@@ -24,16 +24,16 @@ def load_weights_asked_for(load: Load, adapter: OptimizerAdapter) -> object:
             result = load.proceed()
         load.acted(load.tag is not None and load.found_checkpoint(result))
         return result
-    if not load.module_only or load.own_loader is not None:  # that one expects what it has always been given
+    if not load.module_only or load.own_loader is not None:  # A custom loader expects what stock gives it.
         return load.proceed()
 
     def load_own_parts(model_file: Path, record: Mapping[str, Any]) -> None:
         missing = zero3_shards.load_own_parts(adapter, model_file, record)
         load.acted(not missing)
-        if missing:  # each rank speaks for itself, as the others may see other files
+        if missing:  # Each rank warns for itself, since the others may see other files.
             text = (
                 f"No weight was loaded from {model_file.parent}: this rank cannot read its part of {missing[0]} there. "
-                "ZeRO-3 keeps them in the *_optim_states.pt files, which must be here, and not from NVMe offload."
+                "ZeRO-3 keeps it in the *_optim_states.pt files, which must be there. NVMe offload is not supported."
             )
             messages.say(logging.WARNING, adapter.engine.signed(text))
 
@@ -43,7 +43,7 @@ def load_weights_asked_for(load: Load, adapter: OptimizerAdapter) -> object:
 
 PATCH = Patch(
     name="zero3-weights-load",
-    summary="A load without the optimizer's state brings no weights, or those of the latest checkpoint.",
+    summary="A load without the optimizer state brings no weights, or those of the latest checkpoint.",
     affects=(
         Affected(
             (">=0.12.3,<=0.19.8",),

@@ -13,6 +13,7 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..plan import Decision, PatchState
 from ..version import __version__
 from ..versions import is_tested
+from . import table_rows
 from .state import EngineState, state_of
 
 
@@ -60,9 +61,10 @@ def warn_of_bypass(state: EngineState, cause: str, remedy: str) -> None:
 def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> None:
     """Leaves out those of an earlier plan."""
     assert state.run is not None and state.adapter is not None
+    table_rows.raise_if_stopped(state)
     known = {each.patch.name for each in earlier if each.state is PatchState.UNSUPPORTED}
     for each in state.decisions:
-        if each.state is PatchState.UNSUPPORTED and each.patch.name not in known:
+        if each.state is PatchState.UNSUPPORTED and each.patch.name not in known and not each.stops:
             trains = "trains" if is_tested(state.run.release) else "may train"
             text = f"This config {trains} wrongly on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
             messages.warn_or_raise(state.adapter.engine.signed(text), state.settings.strict)

@@ -24,7 +24,7 @@ from ..settings import Settings
 from ..utils import rendezvous
 from ..utils.lazy import compile_check
 from ..version import __version__
-from . import announcing, chains
+from . import announcing, chains, table_rows
 from .dispatch import Function, reach
 from .handshake import Handshake
 from .installer import Installer
@@ -44,6 +44,7 @@ class Builder:
         self.installer = Installer(
             replacements,
             {
+                points.PARSE_CONFIG: functools.partial(table_rows.around_config_parser, replacements, settings),
                 points.ENGINE_INIT: self._around_engine_init,
                 points.MAKE_OPTIMIZER: self._around_late_optimizer,
                 points.MAKE_SCHEDULER: self._before_scheduler,

@@ -26,7 +26,7 @@ from ..plan import PatchState, plan, roles_disabled
 from ..run_info import Role, Run
 from ..step import Listener, Phase
 from ..step.rules import RULES
-from . import announcing
+from . import announcing, table_rows
 from .dispatch import open_inner_points
 from .state import KEY, EngineState
 
@@ -108,6 +108,7 @@ def _chains_of(state: EngineState, hooks_by_owner: Iterable[tuple[str, Hooks]]) 
 
 def _outermost_first(state: EngineState, adapter: OptimizerAdapter, run: Run) -> Iterator[tuple[str, Hooks]]:
     yield "roll call", state.handshake_hooks
+    yield "stop", table_rows.stop_hooks(state)
     yield "adapter", together.OUTSIDE_CALLBACKS
     yield from ((type(callback).__name__, callback.outer_hooks()) for callback in state.callbacks)
     yield "runtime", [adapter.step_point.on(open_inner_points), points.LOAD_CHECKPOINT.on(announcing.around_load)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ds_gradfix.patches import NOTICES
+from ds_gradfix.patches import NOTICES_AND_STOPS
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome, fails_as_stock
 from ds_gradfix.verify.harness.plugin import OBSERVED
 from ds_gradfix.verify.scenarios import SCENARIOS, Scenario
@@ -17,7 +17,7 @@ FLAGGED, MISSED, QUIET, FALSE, STOCK_IS_LOUD = (
 BROKEN = "stopped by an error that stock does not have"
 HIDDEN = "flagged where clipping hides a wrong gradient"
 # A race changes no update unless its schedule is bad. tests/audit/test_audit_faults.py runs the audit under that.
-_NAMED = [each.name for each in NOTICES]  # these are warned of with `observe` too
+_NAMED = [each.name for each in NOTICES_AND_STOPS]  # these are warned of with `observe` too
 _RACES = ("overlap-comm", "zero3-streams")
 
 

@@ -14,6 +14,7 @@ OF_FRAMEWORKS = [patch for patch in MEASURED if patch.libraries]
 
 REPAIRED, NOT_AFFECTED, REPORTED = "repaired", "not affected", "reported only"
 COULD_NOT_RUN, NOT_MEASURED, FAILED = "could not run", "not measured", "FAILED"
+_NAMED = ("warned", "stopped")  # The plugin has named the defect, and has not repaired it.
 
 
 def patched_verdict(outcome: Outcome) -> str:
@@ -27,7 +28,7 @@ def proves_patch(row: Row) -> bool:
 
 def is_failure(row: Row) -> bool:
     """The patched run is silently wrong, or the plugin has broken it."""
-    return row.patched not in ("right", "warned") and not (row.patched in LOUD and row.stock.verdict in LOUD)
+    return row.patched not in ("right", *_NAMED) and not (row.patched in LOUD and row.stock.verdict in LOUD)
 
 
 def failed_ids(results: Results) -> list[str]:
@@ -55,7 +56,7 @@ def cell(target: Target, results: Results, patch: str, affected: str | None = No
     rows = rows_of(results, patch, affected)
     if any(map(is_failure, rows)):
         return FAILED
-    if any(row.patched == "warned" for row in rows):
+    if any(row.patched in _NAMED for row in rows):
         return REPORTED
     if any(map(proves_patch, rows)):
         return REPAIRED
@@ -72,7 +73,7 @@ def disagreements(patch: Patch, matrix: Matrix) -> list[str]:
             target
             for target, rows in own.items()
             if not any(is_declared(each, target) for each in patch.affects)
-            and any(row.patched in ("wrong", "warned") or proves_patch(row) for row in rows_of(rows, patch.name))
+            and any(row.patched in ("wrong", *_NAMED) or proves_patch(row) for row in rows_of(rows, patch.name))
         ]
     }
     for affected in patch.affects:

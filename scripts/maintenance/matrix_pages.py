@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from ds_gradfix.patches import NOTICES, PATCHES, Affected, Patch
+from ds_gradfix.patches import NOTICES_AND_STOPS, PATCHES, WITH_PAGES, Affected, Patch
 from ds_gradfix.verify.harness.outcome import LOUD
 from ds_gradfix.versions import within
 
@@ -27,12 +27,16 @@ def _where(patch: Patch) -> str:
 
 def _row(patch: Patch) -> str:
     effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
-    return f"| [{patch.name}]({patch.name}.md) | {effect} | {_where(patch)} |"
+    if patch.turns_off:
+        effect += f" **The plugin turns `{patch.turns_off.key}` off.**"
+    name = f"[{patch.name}]({patch.name}.md)" if patch.name in WITH_PAGES else f"`{patch.name}`"
+    return f"| {name} | {effect} | {_where(patch)} |"
 
 
 def _notice_row(patch: Patch) -> str:
     unmeasured = "" if patch.on_cpu else " It needs GPUs, so its releases are inferred from upstream, not measured."
-    return f"| `{patch.name}` | {patch.summary}{unmeasured} | {_where(patch)} | {patch.workaround} |"
+    stops = " **The plugin stops the run.**" if patch.stops else ""
+    return f"| `{patch.name}` | {patch.summary}{stops}{unmeasured} | {_where(patch)} | {patch.workaround} |"
 
 
 def _totals(matrix: Matrix, kind: str) -> list[str]:
@@ -65,7 +69,7 @@ def _by_release(matrix: Matrix) -> list[str]:
 
 
 def _patches_page(matrix: Matrix) -> str:
-    own = [patch for patch in PATCHES if not patch.libraries and patch not in NOTICES]
+    own = [patch for patch in PATCHES if not patch.libraries and patch not in NOTICES_AND_STOPS]
     lines = [
         "# Patches",
         "",
@@ -91,7 +95,7 @@ def _patches_page(matrix: Matrix) -> str:
         "",
         "| Name | What happens | Releases and runs | What to do |",
         "|---|---|---|---|",
-        *map(_notice_row, NOTICES),
+        *map(_notice_row, NOTICES_AND_STOPS),
         "",
         "## What is wrong on my release",
         "",

@@ -59,6 +59,8 @@ def stock_row(scenario: Scenario, outcome: Outcome) -> Stock:
 
 
 def judge(scenario: Scenario, patched: Outcome, stock: Stock) -> str:
+    if scenario.was_stopped(patched):
+        return "false alarm" if stock.verdict == "right" else "stopped"
     if patched.verdict in LOUD and stock.verdict in LOUD:
         errors = [RankError(*each) for each in json.loads(stock.evidence or "[]")]
         theirs = Outcome([Problem(stock.verdict, "")], rank_errors=errors)

@@ -51,7 +51,7 @@ class Stock(NamedTuple):
 class Row(NamedTuple):
     stock: Stock
     without: str  # The verdict with every patch but the scenario's own. It is measured until it gives a proof.
-    patched: str  # Besides stock's verdicts: "warned", "false alarm", "changed" and "other error".
+    patched: str  # Besides stock's verdicts: "warned", "stopped", "false alarm", "changed" and "other error".
 
 
 Results = dict[str, Row]  # by scenario id

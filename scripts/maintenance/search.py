@@ -9,7 +9,7 @@ from math import inf, nan
 from typing import Any
 
 from ds_gradfix.compat.schedules import WARMUPS
-from ds_gradfix.patches import NOTICES
+from ds_gradfix.patches import NOTICES_AND_STOPS
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome, Problem, fails_as_stock
 from ds_gradfix.verify.harness.plugin import AUDITED
 from ds_gradfix.verify.replay.case import Case, InjectedFault
@@ -20,7 +20,7 @@ from ds_gradfix.versions import within
 from .matrix import patched_verdict
 
 # A notice would excuse whatever else is wrong in its run.
-SEARCHED = {**AUDITED, "disable": [each.name for each in NOTICES]}
+SEARCHED = {**AUDITED, "disable": [each.name for each in NOTICES_AND_STOPS]}
 _SECONDS = 30
 _LAYERS = ("stem", "early", "optional", "middle", "head")
 _FAULTY = ("stem.bias", "early.weight", "optional.weight", "middle.bias", "head.weight")

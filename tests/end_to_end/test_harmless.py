@@ -58,7 +58,7 @@ def test_checkpoints_load_both_ways(family, saver, release, assert_right):
     # See patches/bf16-stage0.md: stock saves no optimizer state here, and cannot load its own checkpoint.
     if within(release, ">=0.17.6,<=0.18.4") and family == "bf16-optimizer":
         if saver is None:
-            assert not outcome.traceback and "The optimizer starts afresh" in outcome.warnings[0]
+            assert not outcome.traceback and "the optimizer starts afresh" in outcome.warnings[0]
         else:
             assert_right(outcome, lambda: run_trial(case, None), is_listed=True)
         return

@@ -10,7 +10,7 @@ from maintenance.fingerprint import fingerprint
 from maintenance.results import Row, Stock, Target
 from maintenance.stacks import listed_stacks
 
-from ds_gradfix import run_info
+from ds_gradfix import versions
 from ds_gradfix.patches import PATCHES, WITH_PAGES
 from ds_gradfix.verify.harness.outcome import Outcome, Problem
 from ds_gradfix.verify.scenarios import SCENARIOS, STACK_SCENARIOS
@@ -22,7 +22,7 @@ each_page = pytest.mark.parametrize("patch", PATCHES[: len(WITH_PAGES)], ids=WIT
 
 
 def test_the_tested_releases_are_those_with_results():
-    assert run_info.tested_releases() == tuple(
+    assert versions.tested_releases() == tuple(
         each.release for each in reversed(MATRIX) if MATRIX[each] and not each.stack
     )
 
@@ -42,13 +42,15 @@ def test_the_declared_range_is_the_measured_one(patch):
 
 
 @each_patch
-def test_each_defect_shows_on_some_release_or_stack(patch):
+def test_each_defect_shows_on_some_version(patch):
     for name in {each.proves for each in results.BY_ID.values() if each.patch == patch.name}:
         cells = (matrix.cell(target, rows, patch.name, name) for target, rows in MATRIX.items())
-        assert (matrix.REPAIRED if patch.repairs else matrix.REPORTED) in cells, f"measure {name!r} where it strikes"
+        assert (matrix.REPAIRED if patch.repairs else matrix.REPORTED) in cells, (
+            f"measure {name!r} on a release that has the defect"
+        )
 
 
-def test_the_stacks_hold_every_minor_version_of_transformers():
+def test_the_measured_libraries_include_every_minor_version_of_transformers():
     minors = {tuple(map(int, stack.transformers.split(".")[:2])) for stack in STACKS}
     assert minors == {(4, minor) for minor in range(38, 58)} | {(5, minor) for minor in range(max(minors)[1] + 1)}
     assert f"transformers=={STACKS[-1].transformers}\n" in (ROOT / "requirements-dev.txt").read_text()
@@ -59,11 +61,11 @@ def test_each_pair_of_releases_and_condition_has_a_scenario():
     assert len(pairs) == sum(len(patch.affects) for patch in PATCHES)
     # These two do not show as a wrong update in one run. test_overlap_comm.py and test_onebit.py prove them.
     others = {("overlap-comm", "rewind"), ("onebit-variance", "unscaled checkpoint")}
-    others |= {("large-partition", ""), ("quantized-scale", ""), ("quantized-edits", "")}  # these need GPUs
+    others |= {("large-partition", ""), ("quantized-scale", ""), ("quantized-edits", "")}  # These need GPUs.
     assert {(each.patch, each.proves) for each in (*SCENARIOS, *STACK_SCENARIOS)} == pairs - others
 
 
-def test_a_range_that_is_too_wide_for_one_condition_shows():
+def test_a_range_that_is_too_wide_for_one_condition_is_reported():
     (patch,) = (each for each in PATCHES if each.name == "moe-scale")
     wide = replace(patch, affects=tuple(replace(each, releases=patch.releases) for each in patch.affects))
     (finding,) = matrix.disagreements(wide, MATRIX)
@@ -71,7 +73,7 @@ def test_a_range_that_is_too_wide_for_one_condition_shows():
     assert matrix.disagreements(wide, {target: {} for target in MATRIX}) == []
 
 
-def test_a_range_that_is_too_narrow_shows():
+def test_a_range_that_is_too_narrow_is_reported():
     (patch,) = (each for each in PATCHES if each.name == "fp32-clip")
     narrow = replace(patch, affects=tuple(replace(each, releases=("<0",)) for each in patch.affects))
     assert matrix.disagreements(narrow, MATRIX) == ["fp32-clip is not declared, but needed, on 0.13.2"]
@@ -118,7 +120,7 @@ def test_each_page_says_what_upstream_has(patch):
     )
 
 
-def test_every_fix_of_upstreams_ends_in_something_that_exists():
+def test_every_upstream_fix_maps_to_a_patch_a_test_or_a_limit():
     fixes, tests = upstream.read_fixes(), (ROOT / "tests" / "audit" / "test_upstream_rows.py").read_text()
     outcomes = {patch.name: "repaired" if patch.repairs else "named" for patch in PATCHES}
     outcomes.update(dict.fromkeys(re.findall(r"^def (test_\w+)", tests, re.M), "caught"))
@@ -140,7 +142,7 @@ def test_links_between_pages_lead_somewhere():
     ("row", "expected"),
     [
         (Row(Stock("right"), "", "right"), matrix.NOT_AFFECTED),
-        (Row(Stock("wrong"), "right", "right"), matrix.NOT_AFFECTED),  # another patch's doing
+        (Row(Stock("wrong"), "right", "right"), matrix.NOT_AFFECTED),  # Another patch has repaired it.
         (Row(Stock("wrong"), "wrong", "right"), matrix.REPAIRED),
         (Row(Stock("hang"), "hang", "right"), matrix.REPAIRED),
         (Row(Stock("wrong"), "", "warned"), matrix.REPORTED),

@@ -1,4 +1,4 @@
-"""Which losses count as already averaged over their window: only those that Trainer is known to have divided."""
+"""A loss counts as already averaged over its window only if Trainer is known to have divided it."""
 
 import copy
 import functools
@@ -66,14 +66,12 @@ LOSSES = {name: (name in AVERAGED, make) for name, make in {**AVERAGED, **LEFT_A
 
 
 def is_averaged(loss, count):
-    training_loop = SimpleNamespace(label_count_tensor=count, label_count_version=0, ranks_in_label_count=2)
-    return double_division._is_divided_by_labels(loss, training_loop) and not double_division._may_be_made_up_for(
-        loss, training_loop
-    )
+    loop = SimpleNamespace(label_count_tensor=count, label_count_version=0, ranks_in_label_count=2)
+    return double_division._is_divided_by_labels(loss, loop) and not double_division._may_be_made_up_for(loss, loop)
 
 
 def hide_hooks():
-    """As on older torch, in a rank of its own."""
+    """Makes torch look like an older version. Call it only in a fresh rank."""
     if hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
         del torch._C._autograd.SavedTensor.unpack_hook
 
@@ -115,7 +113,7 @@ def test_compiled_code_counts_only_if_it_is_a_librarys_model_and_uses_the_count(
         losses = (torch.compile(each, backend="aot_eager")(torch.ones(3, requires_grad=True), count) for each in models)
         verdicts = []
         for loss in losses:
-            verdicts.append(is_averaged(loss, count))  # as a function of the script's
+            verdicts.append(is_averaged(loss, count))  # So far it counts as the script's function.
             loss.grad_fn.metadata[double_division._OF_MODEL] = True
             verdicts.append(is_averaged(loss, count))
         return verdicts
@@ -182,14 +180,14 @@ UNKNOWN = {
 }
 
 
-def ending(job, plugin):
+def job_outcome(job, plugin):
     return trial._on_ranks(job, True, plugin, False)[0].outcome
 
 
 @pytest.mark.any_stack
 @pytest.mark.parametrize("job", UNKNOWN.values(), ids=UNKNOWN)
 def test_a_constant_that_equals_the_count_is_left_alone_and_not_accused(job):
-    without, patched = ending(job, {**AUDITED, "disable": ["double-division"]}), ending(job, AUDITED)
+    without, patched = job_outcome(job, {**AUDITED, "disable": ["double-division"]}), job_outcome(job, AUDITED)
     assert (patched.digest, patched.warnings, without.warnings) == (without.digest, [], [])
 
 
@@ -206,7 +204,7 @@ def test_a_division_by_trainers_own_code_is_not_repeated():
 @pytest.mark.skipif(installed_libraries().meets("transformers<4.46.2"), reason="the patch does not act")
 def test_the_audit_catches_a_repair_that_guesses(monkeypatch):
     monkeypatch.setattr(double_division, "_is_divided_by_labels", lambda loss, training_loop: True)
-    (warning,) = ending(FrameworkJob(subclass=with_weighted_term), {}).warnings
+    (warning,) = job_outcome(FrameworkJob(subclass=with_weighted_term), {}).warnings
     assert "Audit of step 1: the gradient is off" in warning and "the accumulation count" in warning
 
 
@@ -232,7 +230,7 @@ def with_patches_in_mid_run(base):
 @pytest.mark.any_stack
 def test_a_trainer_can_be_patched_and_copied_while_it_trains():
     job = FrameworkJob(subclass=with_patches_in_mid_run, accumulation=1, micro_batches=3)
-    assert ending(job, {}).digest == ending(job, None).digest
+    assert job_outcome(job, {}).digest == job_outcome(job, None).digest
 
 
 @pytest.mark.any_stack

@@ -1,4 +1,4 @@
-"""Holding frozen parameters still, under any optimizer. The scenarios compare it with plain PyTorch in each family."""
+"""Frozen parameters are preserved under any optimizer. The scenarios compare that with plain PyTorch."""
 
 import itertools
 from dataclasses import replace
@@ -34,7 +34,7 @@ def covered(spans):
 @given(st.lists(st.integers(0, 3000), unique=True, max_size=8).map(sorted), st.integers(1, 600))
 def test_each_element_is_stepped_or_left_alone(cuts, tail):
     frozen, size = list(zip(cuts[::2], cuts[1::2])), max(cuts, default=0) + tail
-    stepped, edges = _frozen_slices.around(frozen, size)
+    stepped, edges = _frozen_slices.split_around(frozen, size)
     assert sorted(set(covered(stepped)) - set(covered(edges))) == sorted(set(range(size)) - set(covered(frozen)))
     assert set(covered(edges)) <= set(covered(stepped)) and stepped[0][0] == 0
     assert all(start % _frozen_slices.BLOCK == 0 for start, _ in stepped)
@@ -42,7 +42,7 @@ def test_each_element_is_stepped_or_left_alone(cuts, tail):
 
 
 def train_with_a_frozen_layer(make_optimizer, small=frozen_params.SMALL, frozen=range(4), stage=2):
-    """Its weights after each step, the whole model's at the end, and the warnings."""
+    """Returns the layer's weights after each step, the whole model's at the end, and the warnings."""
     import deepspeed
     import torch
 
@@ -95,7 +95,7 @@ def test_a_thawed_layer_goes_on_as_in_pytorch(name, options, small):
 
 
 def fused_adam_over_a_python_kernel(params):
-    """DeepSpeed's own class and its own way of counting steps. Only the CUDA kernel is stood in for."""
+    """This is DeepSpeed's own class, with its own way of counting steps. Only the CUDA kernel is replaced."""
     from types import SimpleNamespace
 
     from deepspeed.ops.adam import fused_adam
@@ -136,7 +136,7 @@ def test_an_unusual_optimizer_gets_a_copy_on_the_host_and_says_so_once(make):
 
 @pytest.mark.any_release
 @pytest.mark.parametrize("scenario", [each for each in SCENARIOS if each.patch == "frozen-params"], ids=lambda s: s.id)
-def test_scenarios_in_parts(scenario):
+def test_the_scenarios_pass_when_the_optimizer_steps_in_parts(scenario):
     def work():
         frozen_params.SMALL, _frozen_slices.BLOCK = 0, 4
         return trial._train(scenario.case, {}, True, False)

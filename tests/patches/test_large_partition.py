@@ -1,4 +1,4 @@
-"""With the limit lowered. test_gpu.py has the real one."""
+"""These tests lower the limit of 2^31 elements. test_gpu.py tests the real one."""
 
 import pytest
 from helpers import on_ranks
@@ -16,7 +16,7 @@ def sizes_and_weights(case, limit, frozen=False, hooked=False):
     import torch
 
     class FusedAdam(torch.optim.AdamW):
-        """By its name, it gets the patch."""
+        """It gets the patch because of its name."""
 
     large_partition.TOO_LARGE, large_partition.PIECE, frozen_params.SMALL = limit, 512, 0
     ds_gradfix.apply(enable=["large-partition"], strict=True)

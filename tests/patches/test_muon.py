@@ -1,4 +1,4 @@
-"""Muon's repair beside stock: the same bits where stock is right, and checkpoints that load both ways."""
+"""Muon's repair gives stock's bits where stock is right, and its checkpoints load with and without the plugin."""
 
 from dataclasses import replace
 
@@ -84,7 +84,7 @@ def test_another_muon_is_left_alone():
     assert on_ranks(work, FORCED) == on_ranks(work, None)
 
 
-def test_a_frozen_matrix_stands_still():
+def test_a_frozen_matrix_does_not_move():
     def work():
         ds_gradfix.apply()
         case = replace(HEALTHY["zero2"], ranks=2, clip=1.0, steps=1)

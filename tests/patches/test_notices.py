@@ -1,4 +1,4 @@
-"""A defect that is only named is named for the runs that meet it, and for no others."""
+"""A notice warns the runs that meet its defect, and no others."""
 
 import pytest
 from helpers import all_warnings
@@ -41,11 +41,11 @@ def test_check_names_what_the_config_shows(config, release, names):
     assert failing({**ZERO2, **config}, release) == names
 
 
-@pytest.mark.parametrize(("rate", "count"), [(1e-3, 0), (1e-5, 1)])
-def test_the_default_peak_is_named_only_if_it_is_not_the_optimizers(rate, count):
+@pytest.mark.parametrize(("lr", "count"), [(1e-3, 0), (1e-5, 1)])
+def test_the_default_peak_is_named_only_if_it_is_not_the_optimizers(lr, count):
     def work():
         model = probe.make_model((4,))
-        probe.build(Case(config={"scheduler": DECAY}), model, torch.optim.SGD(model.parameters(), rate))
+        probe.build(Case(config={"scheduler": DECAY}), model, torch.optim.SGD(model.parameters(), lr))
 
     assert ["warmup_max_lr" in text for text in all_warnings(work)] == [True] * count
 

@@ -1,4 +1,4 @@
-"""The real 1-bit optimizers and their real compression, around the freeze."""
+"""These tests run the real 1-bit optimizers, with real compression, through the freeze of their variance."""
 
 import math
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ needs_onebit = pytest.mark.skipif(not HAS_ONEBIT, reason="this release has no 1-
 
 ADAM, ZERO_ONE, LAMB = "OneBitAdam", "ZeroOneAdam", "OneBitLamb"
 WITHOUT_PATCH = {"disable": [PATCH.name]}
-FREEZE = EARLIEST_FREEZE - 1  # in engine steps: the optimizer also counts its set-up step
+FREEZE = EARLIEST_FREEZE - 1  # This is in engine steps. The optimizer also counts its set-up step.
 
 
 def build(case, plugin):
@@ -37,7 +37,7 @@ def variance_of(trainee):
 
 
 def train(case, plugin=PATCHED, resume_at=None, then=PATCHED):
-    """One result for each rank. After a resume, its history covers the second engine alone."""
+    """Returns one result for each rank. After a resume, its history covers the second engine alone."""
 
     def work():
         seen = SimpleNamespace()
@@ -75,7 +75,7 @@ def test_the_declared_releases_are_those_with_the_optimizers():
 @needs_onebit
 class TestFreeze:
     @pytest.mark.parametrize(("optimizer", "ranks"), [(ADAM, 3), (LAMB, 2)])
-    def test_an_early_freeze_is_put_off_floored_and_explained_once(self, optimizer, ranks):
+    def test_an_early_freeze_is_postponed_floored_and_explained_once(self, optimizer, ranks):
         case = onebit_case(optimizer, 2, ranks=ranks)
         first, *others = train(case)
         assert_healthy([first, *others])
@@ -168,7 +168,7 @@ class TestResume:
         assert torch.equal(ranks[0].variance, ranks[0].saved_variance)
         assert ranks[0].messages == []
 
-    def test_while_the_freeze_is_put_off_the_warm_up_goes_on(self):
+    def test_while_the_freeze_is_postponed_the_warm_up_goes_on(self):
         case = onebit_case(ADAM, 2)
         ranks = train(case, resume_at=20)
         assert_healthy(ranks)

@@ -1,4 +1,4 @@
-"""overlap-comm and zero3-streams on real DeepSpeed, in the stream checker."""
+"""These tests run overlap-comm and zero3-streams on real DeepSpeed, in the stream checker."""
 
 import functools
 import json
@@ -27,7 +27,7 @@ RELEASE = installed_release()
 NAMES = ["overlap-comm", "zero3-streams"]
 ON, OFF = {"enable": NAMES}, {"disable": NAMES}
 REFILLS_TOO_EARLY = within(RELEASE, "<=0.14.2", ">=0.17.2,<=0.17.4")
-SERIALISES = within(RELEASE, ">=0.17.5,<=0.18.4")  # which hides both races of a single backward stream
+SERIALISES = within(RELEASE, ">=0.17.5,<=0.18.4")  # That hides both races of a single backward stream.
 # With a communication dtype of its own, these releases raise on a full bucket or an oversized gradient.
 MIXES_UP_DTYPES = within(RELEASE, ">=0.17.2,<=0.18.1")
 ONE_BUCKET = {"reduce_bucket_size": 1000}
@@ -92,7 +92,7 @@ def test_no_race_is_left_with_two_backward_streams(name):
 @pytest.mark.parametrize(
     ("case", "usage"),
     [
-        (overlapping(), Usage(side_layers=("head", "optional"))),  # the buffers are allocated on the second stream
+        (overlapping(), Usage(side_layers=("head", "optional"))),  # The second stream allocates the buffers.
         (overlapping(), Usage(own_stream=True)),
         (overlapping(stage=3, precision="fp16"), Usage(own_stream=True)),
         (overlapping({"overlap_comm": False}, stage=3, steps=1), TWO_STREAMS),
@@ -149,7 +149,7 @@ def test_a_pipeline_that_asks_for_overlap_is_left_alone():
         from ds_gradfix.verify.replay.trainee import Trainee
         from ds_gradfix.verify.streams.accelerator import modelled
 
-        logging.disable()  # pytest raises on a malformed log call that old releases make
+        logging.disable()  # pytest raises on a malformed log call that old releases make.
         switch_plugin(plugin)
         with modelled():
             trainee = Trainee(overlapping(stage=1, precision="fp16", pipeline=2, accumulation=2))

@@ -24,7 +24,7 @@ def test_the_step_is_skipped_as_in_stock(offload, release):
         engine.step()
         return engine.skipped_steps
 
-    leaves_a_trace = not offload or within(release, ">=0.17.1")  # see docs/limits.md
+    leaves_a_trace = not offload or within(release, ">=0.17.1")  # Older releases do not scan an offloaded value.
     assert on_ranks(work, None) == on_ranks(work, PATCHED) == leaves_a_trace
 
 

@@ -30,7 +30,7 @@ WAYS = {
 }
 MODULE_ONLY = {"load_module_only": True}
 ARGUMENTS = [{}, MODULE_ONLY, {"load_optimizer_states": False}]
-# As docs/limits.md lists them.
+# Stock crashes in these loads, on these releases.
 STOCK_CRASHES = {
     ("plain", "module"): ("<=0.15.4",),
     ("zero3-offload", "module"): ("<=0.18.9",),
@@ -67,7 +67,10 @@ def whole_weights(engine):
 
 
 def load_module_alone(saved, loaded, keep=lambda name, rank: True):
-    """Each rank reads a folder of its own, with the files that `keep` lets through. Are its weights the saved ones?"""
+    """Each rank reads a folder of its own, with the files that `keep` accepts.
+
+    Returns whether its weights are the saved ones, and its warnings.
+    """
     ds_gradfix.apply()
     folder, rank = scratch_folder(), torch.distributed.get_rank()
     (first := train(saved).engine).save_checkpoint(str(folder), "last")
@@ -143,7 +146,7 @@ def test_no_patch_adds_a_collective_to_a_zero3_load(how, split):
 
 @pytest.mark.parametrize("family", ["unfused", "zero2", "zero3-offload"])
 @pytest.mark.parametrize("how", ARGUMENTS, ids=str)
-def test_a_load_that_finds_nothing_leaves_the_run_on_its_bits(family, how):
+def test_a_load_that_finds_nothing_changes_no_bit(family, how):
     def work():
         ds_gradfix.apply()
         weights = []
@@ -207,9 +210,8 @@ def test_the_clip_limit_follows_the_config_although_the_script_saves_the_client_
             engine = build(Case(stage=2, clip=limit)).engine
             entries = engine.load_checkpoint(str(scratch_folder()))[1] or {}
             assert engine.optimizer.clip_grad == limit
-            handed_on = {
-                key: entries[key] for key in entries.keys() & {"ds_config"}
-            }  # Newer releases refuse some keys.
+            # Newer releases refuse some of the other keys.
+            handed_on = {key: entries[key] for key in entries.keys() & {"ds_config"}}
             engine.save_checkpoint(str(scratch_folder()), client_state=handed_on)
 
     assert all_warnings(work, ranks=1) == []
@@ -230,7 +232,7 @@ def test_the_clip_limit_of_a_config_that_is_given_by_its_path(saver, configured)
         first.save_checkpoint(str(scratch_folder()), client_state={"epoch": 3})
         switch_plugin({})
         _, entries = (engine := built(configured)).load_checkpoint(str(scratch_folder()))
-        is_recorded = saver is not None or isinstance(entries["ds_config"], dict)  # newer releases save its content
+        is_recorded = saver is not None or isinstance(entries["ds_config"], dict)  # Newer releases save its content.
         assert engine.optimizer.clip_grad == (0.5 if configured == 0.5 and is_recorded else 0.01)
         assert entries["epoch"] == 3 and not any("gradfix" in key for key in entries)
 

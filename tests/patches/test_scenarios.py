@@ -2,6 +2,7 @@
 
 import pytest
 from helpers import recorded_crashes
+from row_proofs import assert_stop_is_right
 
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
@@ -11,6 +12,7 @@ pytestmark = pytest.mark.any_release
 
 RELEASE = installed_release()
 REPAIRS = {patch.name: patch for patch in PATCHES if patch.repairs}
+STOPS = {patch.name for patch in PATCHES if patch.stops}
 RUNNABLE = [scenario for scenario in SCENARIOS if scenario.can_run(RELEASE)]
 
 
@@ -41,7 +43,7 @@ AFFECTED = [
 @pytest.mark.parametrize(("name", "affected"), AFFECTED)
 def test_stock_is_wrong_and_this_patch_is_the_cure(name, affected, on_device, assert_right):
     own = [scenario for scenario in RUNNABLE if (scenario.patch, scenario.proves) == (name, affected)]
-    own.sort(key=lambda scenario: scenario.id in recorded_crashes())  # a crash that stays proves nothing
+    own.sort(key=lambda scenario: scenario.id in recorded_crashes())  # A crash that stays proves nothing.
     proofs = (
         each for each in own if all(each.run(plugin, on_device).problems for plugin in (None, {"disable": [name]}))
     )
@@ -54,7 +56,10 @@ def test_stock_is_wrong_and_this_patch_is_the_cure(name, affected, on_device, as
 
 
 @scenarios(lambda scenario: scenario.patch not in REPAIRS)
-def test_a_defect_without_a_repair_is_announced_wherever_it_strikes(scenario, assert_right):
+def test_a_defect_without_a_repair_warns_or_stops_wherever_it_occurs(scenario, assert_right):
+    if scenario.patch in STOPS:
+        assert_stop_is_right(scenario)
+        return
     name, outcome = scenario.patch, scenario.run({})
     if outcome.traceback or scenario.id in recorded_crashes():
         assert_right(outcome, lambda: scenario.run(None), scenario.id in recorded_crashes())

@@ -64,7 +64,7 @@ def test_torch_func_can_call_the_engine_with_buffers_of_its_own():
     assert on_ranks(work, {}) == on_ranks(work, None)
 
 
-def test_statistics_of_a_sound_batch_stay():
+def test_statistics_of_a_finite_batch_stay():
     assert on_ranks(train_statistics, 2, {}, range(4), None, 2)["1.num_batches_tracked"] == 4
 
 
@@ -152,7 +152,7 @@ def test_a_hook_that_cleans_nothing_does_not_let_a_nan_in():
     assert (weights, skipped) == ([[0.0] * 3] * 2, 3) and "layers.1.weight" in warnings[0]
 
 
-def test_a_nan_is_put_down_to_its_own_parameter_on_an_untested_release():
+def test_a_nan_is_traced_to_its_own_parameter_on_an_untested_release():
     def work():
         import deepspeed
 
@@ -167,7 +167,7 @@ def test_a_nan_is_put_down_to_its_own_parameter_on_an_untested_release():
 
 
 def test_a_loss_in_a_buffer_that_is_written_again_is_remembered():
-    """As a replayed CUDA graph does."""
+    """A replayed CUDA graph reuses its output buffer like this."""
 
     def work():
         class Replayed(torch.autograd.Function):

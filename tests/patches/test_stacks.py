@@ -18,10 +18,10 @@ from ds_gradfix.verify.scenarios import STACK_SCENARIOS
 
 pytestmark = pytest.mark.any_stack
 
-STACK = installed_libraries()
+LIBRARIES = installed_libraries()
 FORCED = {"enable": [patch.name for patch in PATCHES if patch.libraries]}
 AFFECTED = [
-    (patch.name, each.name) for patch in PATCHES for each in patch.affects if each.libraries and each.fits(STACK)
+    (patch.name, each.name) for patch in PATCHES for each in patch.affects if each.libraries and each.fits(LIBRARIES)
 ]
 
 
@@ -35,7 +35,7 @@ def test_a_patched_run_makes_the_updates_of_ddp(scenario, on_device, assert_righ
 @pytest.mark.parametrize(("name", "affected"), AFFECTED)
 def test_stock_is_wrong_the_audit_names_the_patch_and_the_patch_is_the_cure(name, affected, assert_right):
     own = [each for each in STACK_SCENARIOS if (each.patch, each.proves) == (name, affected)]
-    own.sort(key=lambda scenario: scenario.id in recorded_crashes())  # a crash that stays proves nothing
+    own.sort(key=lambda scenario: scenario.id in recorded_crashes())  # A crash that stays proves nothing.
     scenario, stock = next((each, outcome) for each in own if (outcome := each.run(None)).problems)
     observed, patched = scenario.run({"observe": True}), scenario.run(PATCHED)
     assert_right(patched, lambda: stock, scenario.id in recorded_crashes())
@@ -102,10 +102,10 @@ def sets_its_own_boundaries(base):
 FORKS = [makes_up_for_deepspeed, turns_the_division_off, relies_on_deepspeeds_division, sets_its_own_boundaries]
 
 
-@pytest.mark.skipif(STACK.meets("transformers<4.46.2"), reason="Trainer does not yet average over the window")
+@pytest.mark.skipif(LIBRARIES.meets("transformers<4.46.2"), reason="Trainer does not yet average over the window")
 @pytest.mark.parametrize("fork", FORKS)
 def test_a_fork_that_is_right_on_stock_is_not_corrected_twice(fork):
-    # As many steps as ranks, since Trainer may also multiply by those.
+    # There are as many accumulation steps as ranks, since Trainer may also multiply by those.
     job = FrameworkJob(subclass=fork, accumulation=2, micro_batches=4)
     job = replace(job, micro_batches=5, epochs=2) if fork is sets_its_own_boundaries else job
     # DeepSpeed's own division is faulty on some releases, so the other patches are on in both.
@@ -113,21 +113,23 @@ def test_a_fork_that_is_right_on_stock_is_not_corrected_twice(fork):
     assert stock.verdict == "right" and (patched.digest, patched.warnings) == (stock.digest, [])
 
 
-@pytest.mark.skipif(STACK.meets("transformers<4.46.2"), reason="Trainer does not yet average over the window")
+@pytest.mark.skipif(LIBRARIES.meets("transformers<4.46.2"), reason="Trainer does not yet average over the window")
 def test_as_many_ranks_as_accumulation_steps_are_not_taken_for_a_forks_remedy():
     (scenario,) = (each for each in STACK_SCENARIOS if each.id == "double-division/own-step")
     assert run_job(replace(scenario.job, accumulation=2, micro_batches=4), PATCHED).verdict == "right"
 
 
-@pytest.mark.skipif(STACK.meets("transformers<4.51"), reason="there is no Qwen3-MoE yet")
+@pytest.mark.skipif(LIBRARIES.meets("transformers<4.51"), reason="there is no Qwen3-MoE yet")
 def test_a_mixture_of_experts_whose_ranks_use_different_experts():
     job = FrameworkJob(moe=True, micro_batches=6)
     patched = run_job(job, AUDITED)
     assert (patched.problems, patched.warnings) == ([], [])
     # From version 5, a layer's experts share one tensor.
-    assert bool(run_job(job, None).problems) == bool(patched.acted["routed-experts"]) == STACK.meets("transformers<5")
+    assert (
+        bool(run_job(job, None).problems) == bool(patched.acted["routed-experts"]) == LIBRARIES.meets("transformers<5")
+    )
 
 
 def test_status_gives_the_state_for_the_installed_versions():
     states = on_ranks(lambda: {name: each.state for name, each in ds_gradfix.status().patches.items()}, ranks=1)
-    assert states["short-window"] == ("pending" if STACK.meets("accelerate<1.8") else "not needed on this release")
+    assert states["short-window"] == ("pending" if LIBRARIES.meets("accelerate<1.8") else "not needed on this release")

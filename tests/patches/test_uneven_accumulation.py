@@ -10,7 +10,7 @@ from ds_gradfix.verify.replay.case import Case
 pytestmark = pytest.mark.any_release
 
 
-def test_a_layer_that_no_rank_uses_does_not_part_the_ranks():
+def test_a_layer_that_no_rank_uses_does_not_desync_the_ranks():
     def work(plugin):
         switch_plugin(plugin)
         trainee = build(Case(stage=1, zero={"overlap_comm": True}))

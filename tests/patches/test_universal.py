@@ -1,4 +1,4 @@
-"""A universal resume goes by what the checkpoints record, and guesses nothing where they record nothing."""
+"""A universal resume follows what the checkpoints record, and guesses nothing where they record nothing."""
 
 import os
 import shutil
@@ -109,7 +109,7 @@ def test_a_load_into_another_stage_is_left_right(stages, settings):
 
 
 @only_on(">=0.14.1")
-def test_a_load_without_the_optimizer_never_gives_a_group_the_rate_of_another():
+def test_a_load_without_the_optimizer_never_gives_a_group_the_learning_rate_of_another():
     def work():
         ds_gradfix.apply(**FORCED)
         return rates_after_resume(GROUPED, GROUPED, swapped, load_optimizer_states=False)
@@ -137,7 +137,7 @@ def test_a_sequence_of_schedulers_follows_the_groups():
     assert regrouped_schedule(saved, [(saved, (1, 2)), (saved, (0, 2))]) == state_for([0.5, 1.0])
 
 
-def test_a_rate_that_numpy_has_computed_is_read_without_running_code(tmp_path):
+def test_a_learning_rate_that_numpy_has_computed_is_read_without_running_code(tmp_path):
     def work():
         import numpy
 

@@ -30,7 +30,7 @@ def test_an_edit_stays_and_a_swap_leaves_no_trace(family):
     assert swapped.digest == untouched.digest != edited.digest
 
 
-def test_a_nudge_that_is_taken_off_again_keeps_stocks_bits():
+def test_a_small_edit_that_is_subtracted_again_keeps_stocks_bits():
     def work(plugin):
         switch_plugin(plugin)
         trainee = build(BF16)

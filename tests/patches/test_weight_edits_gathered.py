@@ -1,4 +1,4 @@
-"""ZeRO-3 can gather weights in a coarser form than it keeps them in. What that takes off them is no edit."""
+"""ZeRO-3 can gather weights in a coarser form than it keeps them in. The precision that this loses is no edit."""
 
 from unittest import mock
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.any_release
 needs_autocast = pytest.mark.skipif(within(installed_release(), "<0.17.2"), reason="no torch_autocast")
 WITHOUT_THE_PATCH = {"disable": ["weight-edits"]}
 QUANTIZED = {"precision": "fp16", "zero": {"zero_quantized_weights": True}}
-FINE = 0.123456  # neither bf16 nor fp16 holds it
+FINE = 0.123456  # Neither bf16 nor fp16 can represent it.
 
 
 class Quantizer:
@@ -79,7 +79,7 @@ def undo_edits(plugin, change, moment, options):
     with captured_messages() as warnings, with_quantizer():
         engine = build(**options)
         for _ in range(3):
-            engine.empty_partition_cache()  # so that the next forward gathers the small parameters too
+            engine.empty_partition_cache()  # The next forward then gathers the small parameters too.
             if moment == "after an evaluation":
                 with torch.no_grad():
                     forward(engine)
@@ -92,18 +92,18 @@ def undo_edits(plugin, change, moment, options):
     return masters(engine), warnings
 
 
-STATE_KEYS = pytest.mark.parametrize("moment", ["before the forward", "after an evaluation", "after the backward"])
+each_moment = pytest.mark.parametrize("moment", ["before the forward", "after an evaluation", "after the backward"])
 
 
 @needs_autocast
-@STATE_KEYS
+@each_moment
 @pytest.mark.parametrize("change", [swap, nudge])
 def test_an_undone_edit_changes_no_bit_under_autocast(change, moment):
     run = (change, moment, {"autocast": "bf16"})
     assert on_ranks(undo_edits, AUDITED, *run) == (on_ranks(undo_edits, WITHOUT_THE_PATCH, *run)[0], [])
 
 
-@STATE_KEYS
+@each_moment
 def test_an_undone_edit_changes_no_bit_with_quantized_weights(moment):
     run = (swap, moment, QUANTIZED)
     assert on_ranks(undo_edits, AUDITED, *run)[0] == on_ranks(undo_edits, WITHOUT_THE_PATCH, *run)[0]
@@ -119,7 +119,7 @@ def test_an_edit_of_quantized_weights_stays_or_is_named():
             engine.step()
         return set(masters(engine)) == {0.5}, any("it fits: quantized-edits." in text for text in warnings)
 
-    has_stayed, is_named = on_ranks(work)  # the newest releases keep it by themselves
+    has_stayed, is_named = on_ranks(work)  # The newest releases keep it by themselves.
     assert has_stayed != is_named
 
 
@@ -148,7 +148,7 @@ def test_an_edit_keeps_all_its_bits_under_autocast(directly):
             write(engine, lambda param: param.fill_(FINE))
         engine.backward(forward(engine) * 0)
         with torch.no_grad():
-            forward(engine)  # leaves the small parameters gathered
+            forward(engine)  # This leaves the small parameters gathered.
             for param in engine.parameters() if directly else ():
                 param.fill_(FINE)
         engine.step()

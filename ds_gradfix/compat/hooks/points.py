@@ -58,6 +58,7 @@ BF16 = Owner("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer")
 ZERO12 = Owner("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
 ZERO3 = Owner("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
 GATE = Owner("deepspeed.moe.sharded_moe", "TopKGate")
+CONFIG = Owner("deepspeed.runtime.config", "DeepSpeedConfig")
 
 _SCALING = (FUSED, UNFUSED, ZERO12, ZERO3)
 _WRAPPERS = (*_SCALING, BF16)
@@ -112,6 +113,9 @@ BUILT: HookPoint[Call, OptimizerAdapter] = HookPoint(
 RELOAD_STATES: HookPoint[Call, Zero3Adapter] = HookPoint(Call, ZERO3.method("reload_states", optional=True))
 SAVE_CHECKPOINT: HookPoint[calls.Save, OptimizerAdapter] = HookPoint(calls.Save, ENGINE.method("save_checkpoint"))
 LOAD_CHECKPOINT: HookPoint[calls.Load, OptimizerAdapter] = HookPoint(calls.Load, ENGINE.method("load_checkpoint"))
+
+# The runtime turns config switches off here. There is no engine yet, so it takes no hooks.
+PARSE_CONFIG: HookPoint[Call, OptimizerAdapter] = HookPoint(Call, CONFIG.method("_initialize_params"))
 
 # A framework's loop. The integrations open these, and no code of DeepSpeed's stands inside them.
 PREPARED: HookPoint[Call, OptimizerAdapter] = HookPoint(Call)

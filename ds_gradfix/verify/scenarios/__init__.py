@@ -1,17 +1,14 @@
-"""Each patch's scenarios, in a module of its name. The tests, the matrix and `ds-gradfix verify` all run these."""
+"""The scenarios that prove each patch. The tests, the matrix and `ds-gradfix verify` all run them."""
 
 from importlib import import_module
 
 from ...patches import WITH_PAGES
+from ...patches.table import TOPICS
 from .scenario import CLIP, CONTROLS, FAMILIES, Scenario
 
 __all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
 
-_OF_NOTICES = tuple(f"notices.{topic}" for topic in ("rates", "optimizers", "precision", "zero", "layers"))
-_ALL: tuple[Scenario, ...] = tuple(
-    scenario
-    for name in (*WITH_PAGES, *_OF_NOTICES)
-    for scenario in import_module(f"{__name__}.{name.replace('-', '_')}").SCENARIOS
-)
-SCENARIOS = tuple(each for each in _ALL if each.job is None)  # these need only DeepSpeed
-STACK_SCENARIOS = tuple(each for each in _ALL if each.job is not None)
+_MODULES = (*(name.replace("-", "_") for name in WITH_PAGES), *(f"table.{topic}" for topic in TOPICS))
+_ALL: list[Scenario] = [each for module in _MODULES for each in import_module(f"{__name__}.{module}").SCENARIOS]
+SCENARIOS = tuple(each for each in _ALL if each.job is None)  # These need only DeepSpeed.
+STACK_SCENARIOS = tuple(each for each in _ALL if each.job is not None)  # These need Trainer or accelerate.

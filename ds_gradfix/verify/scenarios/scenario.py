@@ -64,6 +64,11 @@ class Scenario:
     def can_run(self, release: str) -> bool:
         return within(release, *self.runs_on)
 
+    def was_stopped(self, outcome: Outcome) -> bool:
+        """Whether this scenario's own stop was raised on every rank."""
+        stops = [each for each in outcome.rank_errors if f"set disable={self.patch}." in each.text]
+        return len(stops) == self.case.ranks
+
     def run(self, plugin: Plugin | None, on_device: bool = False) -> Outcome:
         """`plugin` holds the arguments of apply(), or is None for stock."""
         if plugin is not None and self.patch in _OPT_IN and self.patch not in plugin.get("disable", ()):

@@ -1,20 +1,21 @@
-"""DeepSpeed's own layers."""
+"""Scenarios for DeepSpeed's own layers and losses."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from ....compat.hooks.call import positional_names
 from ....utils.lazy import torch
+from ....utils.types import Module, Tensor
 from ...replay import probe
 from ...replay.case import Case
 from ...replay.closed_form import Measured
 from ..scenario import measured
 
 
-def _tiled_step(case: Case, loss_of: Any) -> Measured:
-    """`loss_of(model, x, tiled)` is the same loss either way."""
+def _tiled_step(case: Case, loss_of: Callable[[Module, Tensor, bool], Tensor]) -> Measured:
+    """`loss_of(head, x, tiled)` must give the same loss whether it is tiled or not."""
 
     class Model(torch.nn.Module):
         def __init__(self, tiled: bool) -> None:
@@ -22,31 +23,31 @@ def _tiled_step(case: Case, loss_of: Any) -> Measured:
             torch.manual_seed(0)
             self.tiled, self.stem, self.head = tiled, torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
 
-        def forward(self, x: Any) -> Any:
-            return loss_of(self, self.stem(x), self.tiled) * 1
+        def forward(self, x: Tensor) -> Tensor:
+            return loss_of(self.head, self.stem(x), self.tiled) * 1
 
-    def flat(tensors: Any) -> Any:
+    def flat(tensors: Iterable[Tensor]) -> Tensor:
         return torch.cat([each.detach().flatten().cpu() for each in tensors])
 
     rows = case.deepspeed_config()["train_micro_batch_size_per_gpu"]
     plain, engine, x = Model(False), probe.build(case, model := Model(True)), torch.randn(rows, 4, 3)
-    plain(x).backward()
+    gradients = torch.autograd.grad(plain(x), list(plain.parameters()))
     for _ in range(case.accumulation):
         engine.backward(engine(x.to(engine.device)))
         engine.step()
     update = flat(plain.parameters()) - flat(model.parameters())
-    return engine, update, flat(param.grad for param in plain.parameters()), case.tolerance
+    return engine, update, flat(gradients), case.tolerance
 
 
 def tiled_loss(case: Case) -> Measured:
     from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss
 
-    def of_tile(model: Any, x: Any, labels: Any) -> Any:
-        return model.head(x).square().mean()
+    def of_tile(head: Module, x: Tensor, labels: Tensor | None) -> Tensor:
+        return head(x).square().mean()
 
-    def loss_of(model: Any, x: Any, tiled: bool) -> Any:
-        arguments = (of_tile, model, x, x.new_zeros(x.shape[:2]), None, 2, list(model.head.parameters()), "mean")
-        return TiledFusedLogitsLoss.apply(*arguments) if tiled else of_tile(model, x, None)
+    def loss_of(head: Module, x: Tensor, tiled: bool) -> Tensor:
+        arguments = (of_tile, head, x, x.new_zeros(x.shape[:2]), None, 2, list(head.parameters()), "mean")
+        return TiledFusedLogitsLoss.apply(*arguments) if tiled else of_tile(head, x, None)
 
     return _tiled_step(case, loss_of)
 
@@ -54,11 +55,11 @@ def tiled_loss(case: Case) -> Measured:
 def tiled_layer(case: Case) -> Measured:
     from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledMLP
 
-    def layer(model: Any, x: Any) -> Any:
-        return model.head(x).tanh()
+    def layer(head: Module, x: Tensor) -> Tensor:
+        return head(x).tanh()
 
-    def loss_of(model: Any, x: Any, tiled: bool) -> Any:
-        output = TiledMLP.apply(layer, model, x, 2, list(model.head.parameters())) if tiled else layer(model, x)
+    def loss_of(head: Module, x: Tensor, tiled: bool) -> Tensor:
+        output = TiledMLP.apply(layer, head, x, 2, list(head.parameters())) if tiled else layer(head, x)
         return output.square().mean()
 
     return _tiled_step(case, loss_of)

@@ -1,4 +1,4 @@
-"""Optimizers."""
+"""Scenarios for particular optimizers."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ....utils.lazy import torch
+from ....utils.types import Tensor
 from ...harness.ranks import scratch_folder
 from ...replay import muon, probe
 from ...replay.case import Case
@@ -17,9 +18,9 @@ _SHAPES = ((10,), (10,))
 
 def lamb_like(case: Case) -> Measured:
     class Lamb(torch.optim.SGD):
-        """What matters of it here: the size of each tensor's step does not depend on that of its gradient."""
+        """As in LAMB, the size of each tensor's step does not depend on that of its gradient."""
 
-        def step(self, closure: Any = None) -> None:
+        def step(self, closure: Any = None) -> Any:
             for param in (each for group in self.param_groups for each in group["params"] if each.grad is not None):
                 param.data -= param.grad / (param.grad.norm() + 1e-9)
 
@@ -36,19 +37,19 @@ def amsgrad(case: Case) -> Measured:
     return engine, probe.read(engine), probe.plain_adam(_SHAPES, steps, **how), case.tolerance
 
 
-def moments_after_resume(case: Case) -> Measured:
+def state_after_resume(case: Case) -> Measured:
     def built() -> Any:
         model = probe.make_model(*_SHAPES)
         return probe.build(case, model, adam(model.parameters()))
 
-    def moments(engine: Any) -> Any:
+    def momentum(engine: Any) -> Tensor:
         return torch.cat([state["exp_avg"].float() for state in engine.optimizer.optimizer.state.values()])
 
     with probe.cpu_adam() as adam:
         probe.train(first := built(), [1.0, 3.0])
         first.save_checkpoint(str(scratch_folder()))
         (engine := built()).load_checkpoint(str(scratch_folder()))
-    return engine, moments(engine), moments(first), 0.0
+    return engine, momentum(engine), momentum(first), 0.0
 
 
 def muon_under_zero_init(case: Case) -> Measured:
@@ -74,11 +75,11 @@ _BF16_MASTERS = {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True
 
 SCENARIOS = [
     measured("flat-shards", "zero2", lamb_like, Case(stage=2)),
-    measured("cpu-adam-amsgrad", "offload", amsgrad, Case(stage=2, offload=True), "<=0.19.7"),  # later ones refuse it
+    measured("cpu-adam-amsgrad", "offload", amsgrad, Case(stage=2, offload=True), "<=0.19.7"),  # Later ones refuse it.
     measured(
         "cpu-adam-moments",
         "resume",
-        moments_after_resume,
+        state_after_resume,
         Case(stage=2, offload=True, config=_BF16_MASTERS),
         ">=0.18.3",
     ),

@@ -1,4 +1,4 @@
-"""Precision."""
+"""Scenarios for half precision and autocast."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..scenario import measured
 
 
 def small_terms(case: Case) -> Measured:
-    """In bf16, a term of 1/512 is lost beside one of 1. The last micro-batch takes the large one off again."""
+    """In bf16, a term of 1/512 is lost beside one of 1. The last micro-batch cancels the large one."""
     engine = probe.build(case, probe.make_model((10,)))
     probe.train(engine, [4.0], [1 / 128], [1 / 128], [-4.0])
     return engine, -probe.read(engine), torch.full((10,), 1 / 256), case.tolerance
@@ -49,7 +49,7 @@ def listed_buffer(case: Case) -> Measured:
 def fp8_storage(case: Case) -> Measured:
     model = probe.make_model((10,))
     model.stored = torch.nn.Parameter(torch.ones(4).to(torch.float8_e4m3fn), requires_grad=False)
-    with shadowed(torch.distributed, broadcast=lambda *args, **kwargs: None):  # gloo has no fp8
+    with shadowed(torch.distributed, broadcast=lambda *args, **kwargs: None):  # gloo has no fp8.
         engine = probe.build(case, model, torch.optim.SGD(model.layers.parameters(), lr=1))
     return engine, torch.tensor(float(model.stored.element_size())), torch.tensor(1.0), 0.0
 

@@ -1,17 +1,18 @@
-"""Learning rates."""
+"""Scenarios for DeepSpeed's learning-rate schedulers."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ....utils.lazy import torch
+from ....utils.types import Tensor
 from ...replay import probe
 from ...replay.case import Case
 from ...replay.closed_form import Measured
 from ..scenario import measured
 
 
-def _rates_used(case: Case, steps: int, own_scheduler: bool = False) -> tuple[Any, Any]:
+def _rates_used(case: Case, steps: int, own_scheduler: bool = False) -> tuple[Any, Tensor]:
     model = probe.make_model((1,))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1) if own_scheduler else None
@@ -28,12 +29,12 @@ def peak_rate(case: Case) -> Measured:
 
 
 def stairs(case: Case) -> Measured:
-    """Two stairs in eight steps leave at most three rates, and stock has a new one at every step."""
+    """Two stairs in eight steps leave at most three learning rates, and stock has a new one at every step."""
     engine, rates = _rates_used(case, 8)
     return engine, torch.tensor(max(3.0, float(len(rates.round(decimals=3).unique())))), torch.tensor(3.0), 0.0
 
 
-def _with(kind: str, **params: Any) -> Case:
+def _with(kind: str, **params: object) -> Case:
     return Case(config={"scheduler": {"type": kind, "params": params}})
 
 

@@ -1,4 +1,4 @@
-"""ZeRO's options, checkpoints and gradients."""
+"""Scenarios for ZeRO's options, checkpoints and gradient setters."""
 
 from __future__ import annotations
 
@@ -23,8 +23,9 @@ def fetched_by_all_reduce(case: Case) -> Measured:
     torch.nn.init.zeros_(layer.bias)
     engine = probe.build(case, torch.nn.Sequential(layer))
     if probe.rank() == 1:
-        for param in layer.parameters():
-            param.ds_tensor[-1] = 100  # for whatever the allocator has left there
+        partitioned: list[Any] = list(layer.parameters())
+        for param in partitioned:
+            param.ds_tensor[-1] = 100  # This stands for whatever the allocator has left there.
     with torch.no_grad():
         return engine, engine(torch.ones(3, device=engine.device)).cpu(), torch.full((3,), 3.0), case.tolerance
 
@@ -32,7 +33,7 @@ def fetched_by_all_reduce(case: Case) -> Measured:
 def resumed_adam(case: Case) -> Measured:
     def built(step: int) -> Any:
         model = probe.make_model(*_SHAPES)
-        with probe.cpu_adam() as adam:  # older releases cannot take the tensor in which torch's Adam counts its steps
+        with probe.cpu_adam() as adam:  # Older releases cannot load the step count of torch's Adam, a tensor.
             return probe.build(
                 case, model, adam(probe.one_group_each(model), eps=1.0), step, mpu=checkpoints.mpu_for(case)
             )
@@ -53,7 +54,7 @@ def edited_gradient(case: Case) -> Measured:
 
     engine = probe.build(case, model := probe.make_model((10,)))
     for micro in range(case.accumulation):
-        engine.backward(engine([8.0 * (not micro)]))
+        engine.backward(engine([0.0 if micro else 8.0]))
         if not micro:
             safe_set_local_grad(model.layers[0].weight, torch.full((5,), 0.125, device=engine.device))
         engine.step()

@@ -1,0 +1,11 @@
+"""The table of defects that need no hooks of their own. rows.py explains its three kinds of row.
+
+Each topic has a module here, and a module of the same name with its scenarios in verify/scenarios/table/.
+"""
+
+from importlib import import_module
+
+from ..patch import Patch
+
+TOPICS = ("schedules", "optimizers", "precision", "zero", "layers")
+TABLE: tuple[Patch, ...] = tuple(row for topic in TOPICS for row in import_module(f"{__name__}.{topic}").ROWS)
