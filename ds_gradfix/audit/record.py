@@ -10,25 +10,27 @@ from ..run_info import Symptom
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str  # the link: gradient, update, weights, rate or resume; or replicas, or order
+    """One fault, as the user sees it."""
+
+    kind: str  # This is the check's name: gradient, update, weights, rate, order, replicas, framework or resume.
     parameters: tuple[str, ...]
     text: str
-    patches: tuple[str, ...] = ()  # known defects of this run that fit, and that are not repaired
+    patches: tuple[str, ...] = ()  # These known defects fit the fault, and are not repaired in this run.
 
 
 @dataclass(frozen=True)
 class AuditRecord:
-    """The same on every rank."""
+    """The result of auditing one step or load. It is the same on every rank."""
 
     step: int
-    error: float | None  # of the gradient, relative, in the worst tensor; None if it was not judged
+    error: float | None  # This is the gradient's relative error in the worst tensor, or None if it was not judged.
     findings: list[Finding]
-    passed: tuple[str, ...] = ()  # the links that were judged in full, and hold
-    not_judged: dict[str, str] = field(default_factory=dict)  # by link: what was left out, and why
+    passed: tuple[str, ...] = ()  # These checks were judged in full, and found nothing.
+    not_judged: dict[str, str] = field(default_factory=dict)  # For each check, this says what was left out, and why.
 
 
 class Discrepancy(NamedTuple):
-    """A finding as its link words it."""
+    """A fault as a check describes it. It becomes a Finding once the known defects that fit are added."""
 
     kind: str
     symptom: Symptom
@@ -37,21 +39,30 @@ class Discrepancy(NamedTuple):
     explanation: str = ""
 
 
-class Copy(NamedTuple):
-    """One tensor-parallel rank's view of a weight that all of them hold."""
+class GradientCopy(NamedTuple):
+    """One tensor-parallel rank's gradient for a weight that all of them hold."""
 
-    gradient: list[float]  # its fingerprint
+    fingerprint: list[float]
     rounding: float
 
 
 @dataclass
 class AuditReport:
-    """One pipeline stage's or tensor-parallel rank's part of an audit."""
+    """One pipeline stage's or tensor-parallel rank's part of an audit.
 
-    links: list[str] = field(default_factory=list)
+    A check that lists itself in `checks` has passed, unless it also adds a fault or a reason in `not_judged`.
+    """
+
+    checks: list[str] = field(default_factory=list)
     faults: list[Discrepancy] = field(default_factory=list)
     not_judged: dict[str, str] = field(default_factory=dict)
+    # The gradient check fills in the rest.
     error: float | None = None
-    received_squares: float | None = None  # its share of the squared norm that the optimizer received
+    received_squares: float | None = None  # This is the stage's share of the squared norm that the optimizer received.
     norm_tolerance: float = 0.0
-    copies: dict[str, Copy] = field(default_factory=dict)
+    copies: dict[str, GradientCopy] = field(default_factory=dict)
+
+
+def percent(share: float) -> str:
+    """Format an upper bound. One below 0.01% is given as that."""
+    return f"{share:.0%}" if share >= 0.1 else f"{max(100 * share, 0.01):.2g}%"

@@ -1,4 +1,4 @@
-"""Which steps are looked at closely: the first few, the first after a load, and every so many."""
+"""Decides which steps are audited or fingerprinted."""
 
 from __future__ import annotations
 
@@ -6,19 +6,22 @@ FIRST_STEPS = 3
 
 
 class Schedule:
+    """The first few steps are due, then the first after each load, and each multiple of `every`. With 0, none is."""
+
     def __init__(self, every: int) -> None:
-        self._every, self._owed = every, FIRST_STEPS
+        self._every, self._steps_due = every, FIRST_STEPS
 
     @property
     def is_due(self) -> bool:
-        """For the step under way."""
-        return bool(self._every and self._owed)
+        """Whether the step under way is due."""
+        return bool(self._every and self._steps_due)
 
     def note_step(self, number: int, skipped: bool) -> None:
         """A skipped step passes its turn on."""
-        self._owed -= self.is_due and not skipped
+        if self.is_due and not skipped:
+            self._steps_due -= 1
         if self._every and (number + 1) % self._every == 0:
-            self._owed = self._owed or 1
+            self._steps_due = self._steps_due or 1
 
     def note_load(self) -> None:
-        self._owed = self._owed or 1
+        self._steps_due = self._steps_due or 1

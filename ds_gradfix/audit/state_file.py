@@ -1,39 +1,32 @@
-"""The file beside a checkpoint. docs/audit.md describes its format."""
+"""The audit's file beside a checkpoint. docs/audit.md describes its format."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..compat.checkpoints import save_load
 from ..interrupts import reraise_if_scripts
-from ..terminal import inert
-from .state import Print, State
+from ..utils.side_files import VERSION, SideFileError, read_json, write_atomically
+from .state import StateFingerprints, TensorFingerprint
 
 NAME = "ds_gradfix.json"
-VERSION = 1
-
-
-class Unusable(Exception):
-    """Its text says why."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(inert(text))
 
 
 @dataclass(frozen=True)
 class Saved:
+    """The content of the file."""
+
     step: int
     releases: dict[str, str]
-    state: State
-    left_out: list[str]
-    observed: bool = False  # the run was stock's, and the plugin only looked on
-    configured_clip_limit: float | None = None
+    state: StateFingerprints
+    left_out: list[str]  # These kinds of state were saved without a fingerprint.
+    observed: bool  # The run had `observe` on, so it trained as on stock DeepSpeed.
+    configured_clip_limit: float | None
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -41,30 +34,41 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 def write(folder: Path, saved: Saved) -> None:
-    """In one move, so that a kill leaves the whole file or none."""
     fingerprints = {
         kind: {
             name: [each.dtype, *(float(f"{value:.8g}") for value in each.values)]
-            for name, each in prints.items()
-            if all(map(math.isfinite, each.values))  # a mask of -inf has no fingerprint
+            for name, each in by_name.items()
+            if all(map(math.isfinite, each.values))  # A mask of -inf has no fingerprint.
         }
-        for kind, prints in saved.state.items()
+        for kind, by_name in saved.state.items()
     }
     content = {"version": VERSION, "step": saved.step, "releases": saved.releases, "fingerprints": fingerprints}
     content.update(left_out=saved.left_out, observed=saved.observed, configured_clip_limit=saved.configured_clip_limit)
-    draft = folder / f"{NAME}.{os.getpid()}.tmp"
-    try:
-        draft.write_text(json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")), encoding="utf-8")
-        draft.replace(folder / NAME)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(folder / NAME, json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")))
+
+
+def read(folder: Path) -> Saved | None:
+    """Return None if there is no file, and raise SideFileError if it is unusable."""
+    return read_json(path_for(folder), _parse)
+
+
+def _parse(content: dict[str, Any]) -> Saved:
+    if content.pop("sha256") != _digest(content):
+        raise ValueError("its checksum is wrong")
+    state = {
+        kind: {name: TensorFingerprint(dtype, values) for name, (dtype, *values) in by_name.items()}
+        for kind, by_name in content["fingerprints"].items()
+    }
+    optional = content.get("observed", False), content.get("configured_clip_limit")
+    return Saved(content["step"], content["releases"], state, content["left_out"], *optional)
 
 
 def may_be_stocks(folder: Path) -> bool:
+    """Whether the checkpoint may have been trained without the plugin's repairs."""
     try:
         saved = read(folder)
-    except Unusable:
-        return False  # the audit speaks of that
+    except SideFileError:
+        return False  # The resume check warns of that.
     return saved is None or saved.observed
 
 
@@ -77,28 +81,3 @@ def path_for(folder: Path) -> Path:
     except OSError as error:
         reraise_if_scripts(error)
     return folder / NAME
-
-
-def read(folder: Path) -> Saved | None:
-    """None if there is no file."""
-    path = path_for(folder)
-    try:
-        content = json.loads(path.read_bytes())
-        if content["version"] != VERSION:
-            raise Unusable(f"{path} has version {content['version']!r}, and this release reads version {VERSION}")
-        if content.pop("sha256") != _digest(content):
-            raise Unusable(f"{path} is damaged (its checksum is wrong)")
-        state = {
-            kind: {name: Print(dtype, values) for name, (dtype, *values) in prints.items()}
-            for kind, prints in content["fingerprints"].items()
-        }
-        later_keys = content.get("observed", False), content.get("configured_clip_limit")
-        return Saved(content["step"], content["releases"], state, content["left_out"], *later_keys)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        reraise_if_scripts(error)
-        raise Unusable(f"{path} cannot be read ({error.strerror})") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        reraise_if_scripts(error)
-        raise Unusable(f"{path} is damaged ({type(error).__name__}: {error})") from None

@@ -7,46 +7,44 @@ from collections.abc import Sequence
 from ..compat import engines, parallel
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..plan import PatchState, plan
-from ..run_info import Run, Symptom
+from ..run_info import ZERO_FAMILIES, Run, Symptom
 from ..settings import Settings
 from ..utils.lazy import accelerator, torch
-from .checks import gradient
-from .checks.patterns import percent
-from .record import AuditRecord, AuditReport, Discrepancy, Finding
+from .record import AuditRecord, AuditReport, Discrepancy, Finding, percent
 
 # The script brings these about, and their explanations say what to do.
 _NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.RATE, Symptom.STEPS)
 
 
 def distinct_faults(reports: Sequence[AuditReport]) -> list[Discrepancy]:
-    """Tensor-parallel ranks find the same in the parameters that they share."""
+    """Drop the repeats, since tensor-parallel ranks find the same faults in the parameters that they share."""
     faults = {(each.kind, each.symptom, each.headline): each for report in reports for each in report.faults}
     # Only the last pipeline stage sees the loss's factor. To the others, a tied weight is then wrong without a pattern.
-    clear = [each for each in faults.values() if each.kind == gradient.LINK and each.symptom is not Symptom.OTHER]
+    clear = [each for each in faults.values() if each.kind == "gradient" and each.symptom is not Symptom.OTHER]
     explained = {name for each in clear for name in each.parameters}
     return [each for each in faults.values() if each.symptom is not Symptom.OTHER or set(each.parameters) - explained]
 
 
 def make_record(step: int, reports: Sequence[AuditReport], findings: list[Finding]) -> AuditRecord:
-    not_judged = {link: why for report in reversed(reports) for link, why in report.not_judged.items()}
+    not_judged = {check: why for report in reversed(reports) for check, why in report.not_judged.items()}
     failed = {*not_judged, *(finding.kind for finding in findings)}
-    links = dict.fromkeys(link for report in reports for link in report.links)
+    checks = dict.fromkeys(check for report in reports for check in report.checks)
     error = max((report.error for report in reports if report.error is not None), default=None)
-    return AuditRecord(step, error, findings, tuple(link for link in links if link not in failed), not_judged)
+    return AuditRecord(step, error, findings, tuple(check for check in checks if check not in failed), not_judged)
 
 
 def make_findings(
-    faults: Sequence[Discrepancy], moment: str, adapter: OptimizerAdapter, settings: Settings
+    faults: Sequence[Discrepancy], occasion: str, adapter: OptimizerAdapter, settings: Settings
 ) -> list[Finding]:
-    disorder = any(fault.symptom is Symptom.ORDER for fault in faults)  # it brings the others about
+    has_wrong_order = any(fault.symptom is Symptom.ORDER for fault in faults)  # That causes the other faults too.
     return [
-        _make_finding(each, moment, adapter, settings, not disorder and each.symptom not in _NOT_FOR_UPSTREAM)
+        _make_finding(each, occasion, adapter, settings, not has_wrong_order and each.symptom not in _NOT_FOR_UPSTREAM)
         for each in faults
     ]
 
 
 def _make_finding(
-    fault: Discrepancy, moment: str, adapter: OptimizerAdapter, settings: Settings, to_report: bool
+    fault: Discrepancy, occasion: str, adapter: OptimizerAdapter, settings: Settings, to_report: bool
 ) -> Finding:
     run = engines.describe(adapter)
     known = [
@@ -54,14 +52,16 @@ def _make_finding(
         for each in plan(run.release, run, settings)
         if each.state is not PatchState.ACTIVE and fault.symptom in each.patch.symptoms and each.patch.needed(run)
     ]
-    lines = [f"Audit of {moment}: {fault.headline}", fault.explanation]
+    lines = [f"Audit of {occasion}: {fault.headline}", fault.explanation]
     for each in known:
         if not each.patch.repairs:
-            lines.append(f"Known on this release, and it fits: {each.patch.name}. {each.patch.workaround}")
+            lines.append(
+                f"This fits a known defect of your DeepSpeed release: {each.patch.name}. {each.patch.workaround}"
+            )
     if repairs := [each for each in known if each.patch.repairs]:
         names = ", ".join(each.patch.name for each in repairs)
-        way = "turn observe off" if settings.observe else "see in ds_gradfix.status() why it is off"
-        lines.append(f"Known on this release, and it fits: {names}. To have the repair, {way}.")
+        way = "turn observe off" if settings.observe else "see in ds_gradfix.status() why its patch is off"
+        lines.append(f"This fits a known defect of your DeepSpeed release: {names}. To repair it, {way}.")
     if to_report and not known:
         lines.append(f"No known defect fits. To report it, give this text, your config, and: {_set_up(run, adapter)}.")
     text = "\n  ".join(filter(None, lines))
@@ -70,11 +70,12 @@ def _make_finding(
 
 def _set_up(run: Run, adapter: OptimizerAdapter) -> str:
     features = ("offload", "overlap_comm", "pipeline", "moe", "tensor_parallel", "sequence_parallel")
+    zero = f"ZeRO-{run.stage}" if run.stage else "no ZeRO"
     return ", ".join(
         [
             f"DeepSpeed {run.release}",
             f"torch {torch.__version__} on {accelerator().device_name()}",
-            f"stage {run.stage} ({run.family.value})",
+            zero if run.family in ZERO_FAMILIES else f"{zero} ({run.family.value})",
             run.precision,
             type(adapter.inner).__name__,
             f"data-parallel size {parallel.data_parallel_size(adapter.engine)}",
@@ -85,15 +86,15 @@ def _set_up(run: Run, adapter: OptimizerAdapter) -> str:
 
 
 def all_clear(records: Sequence[AuditRecord]) -> str:
-    """It says no more than was checked in every one of them."""
-    passed = [link for link in records[0].passed if all(link in record.passed for record in records)]
+    """Word the result of the first audits. It claims only what has passed in all of them."""
+    passed = [check for check in records[0].passed if all(check in record.passed for record in records)]
     errors = [record.error for record in records if record.error is not None]
-    not_judged = {link: why for record in records for link, why in record.not_judged.items()}
+    not_judged = {check: why for record in records for check, why in record.not_judged.items()}
     parts = [f"Audit of the first {len(records)} updates: no fault found."]
     if errors:
         parts.append(f"The gradient is within {percent(max(errors))} of plain PyTorch's in every tensor judged.")
     if passed:
         parts.append(f"Passed: {', '.join(passed)}.")
     if not_judged:
-        parts.append(f"Not judged: {'; '.join(f'{link} ({why})' for link, why in not_judged.items())}.")
+        parts.append(f"Not judged: {'; '.join(f'{check} ({why})' for check, why in not_judged.items())}.")
     return " ".join(parts)

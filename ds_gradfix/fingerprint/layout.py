@@ -3,27 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from ..compat import parallel
 from ..compat.engine import Engine
 from ..compat.experts import expert_slot
 from ..utils.lazy import torch
-from .sketch import Readings
+from ..utils.types import Tensor
 
-Exchange = Callable[..., Any]  # Callback.exchange
+if TYPE_CHECKING:
+    from typing_extensions import Concatenate, ParamSpec
+
+    Arguments = ParamSpec("Arguments")
+
+Result = TypeVar("Result")
+
+
+class Exchange(Protocol):
+    """The type of `Callback.exchange`, which runs a collective unless some rank has failed."""
+
+    def __call__(
+        self,
+        collective: Callable[Concatenate[Engine, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result: ...
 
 
 class Layout:
-    """An expert has a row for each expert-parallel rank, since those hold other tensors under the same name."""
+    """Gives each parameter a row, and makes tables with those rows, in fp64 on the host.
 
-    def __init__(self, engine: Engine, names: Mapping[Any, str]) -> None:
+    An expert has a row for each expert-parallel rank, since those hold different tensors under the same name. A
+    parameter whose parts reach beyond the data-parallel group has no row, and is listed in `left_out`.
+    """
+
+    def __init__(self, engine: Engine, names: Mapping[Tensor, str]) -> None:
         self.ranks = parallel.data_parallel_size(engine)
-        self.row_of: dict[Any, int] = {}  # for this rank's own
-        self.params: list[Any] = []  # by row; for another rank's expert, this rank's counterpart
+        self.row_of: dict[Tensor, int] = {}
+        self.params: list[Tensor] = []  # The row of another rank's expert has this rank's counterpart.
         self.names: list[str] = []
-        self.slots: list[tuple[int, int]] = []  # which of how many
-        self.left_out: list[Any] = []
+        self.slots: list[tuple[int, int]] = []  # Each is an expert-parallel rank, and the number of such ranks.
+        self.left_out: list[Tensor] = []
         for param, name in names.items():
             slot = None if parallel.is_partitioned_past_replicas(engine, param) else expert_slot(engine, param)
             if slot is None:
@@ -35,44 +55,44 @@ class Layout:
             self.names += [name] * count
             self.slots += [(each, count) for each in range(count)]
 
-    def check_alike(self, exchange: Exchange) -> None:
-        """An all-reduce of tables with other numbers of rows would end the job."""
+    def require_same_rows(self, exchange: Exchange) -> None:
+        """Raise on all replicas if their tables differ in size, since an all-reduce of those would end the job."""
         most, fewest_negated = exchange(parallel.max_over_replicas, [len(self.params), -len(self.params)])
         if most != -fewest_negated:
             raise ValueError(f"some replicas have {most} parameters, and others {-fewest_negated}")
 
-    def column(self, values: Iterable[float]) -> Any:
-        return torch.tensor(list(values), dtype=torch.float64, device="cpu")
+    def copies(self) -> Tensor:
+        """Return a column that says how many ranks hold each row's parameter."""
+        return host_vector(self.ranks / count for _, count in self.slots).unsqueeze(1)
 
-    def copies(self) -> Any:
-        """By row, how many ranks hold that very parameter."""
-        return self.column(self.ranks / count for _, count in self.slots)
-
-    def zeros(self, width: int) -> Any:
+    def zeros(self, width: int) -> Tensor:
         return torch.zeros(len(self.params), width, dtype=torch.float64, device="cpu")
 
-    def add(self, table: Any, params: Sequence[Any], rows: Any) -> Any:
-        kept = [index for index, param in enumerate(params) if param in self.row_of]
-        places = torch.tensor([self.row_of[params[index]] for index in kept], dtype=torch.int64, device="cpu")
-        return table.index_add_(0, places, rows[kept].to(table.dtype))
-
-    def table(self, width: int, *readings: Readings) -> Any:
+    def table(self, width: int, parts: Iterable[tuple[Sequence[Tensor], Tensor]]) -> Tensor:
+        """Add up the parts. Each is some parameters and a row for each, as `Readings.read` gives them."""
         table = self.zeros(width)
-        for params, rows in (stack for each in readings for stack in each.read()):
-            self.add(table, params, rows)
+        for params, rows in parts:
+            kept = [index for index, param in enumerate(params) if param in self.row_of]
+            places = torch.tensor([self.row_of[params[index]] for index in kept], dtype=torch.int64, device="cpu")
+            table.index_add_(0, places, rows[kept].to(table.dtype))
         return table
 
-    def marks(self, params: Iterable[Any]) -> Any:
-        """A table of one column, with 1 for these."""
+    def marks(self, params: Iterable[Tensor]) -> Tensor:
+        """Return a column with 1 for these parameters, and 0 for the others."""
         table = self.zeros(1)
         table[[self.row_of[param] for param in params if param in self.row_of]] = 1
         return table
 
-    def named(self, chosen: Any) -> list[str]:
-        return list(dict.fromkeys(name for name, flag in zip(self.names, chosen.tolist()) if flag))
+    def names_where(self, flags: Tensor) -> list[str]:
+        """Return the names of the rows whose flag is not 0, each once."""
+        return list(dict.fromkeys(name for name, flag in zip(self.names, flags.flatten().tolist()) if flag))
 
 
-def joined(exchange: Exchange, *tables: Any, operation: str = "SUM") -> list[Any]:
-    """Over the data-parallel group."""
+def host_vector(values: Iterable[float]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.float64, device="cpu")
+
+
+def all_reduce_tables(exchange: Exchange, *tables: Tensor, operation: Literal["SUM", "MAX"] = "SUM") -> list[Tensor]:
+    """Reduce the tables over the data-parallel group, in one collective."""
     whole = exchange(parallel.reduce_over_replicas, torch.cat(tables, 1), operation)
     return list(whole.split([table.shape[1] for table in tables], 1))

@@ -1,35 +1,37 @@
-"""Takes a few numbers of each parameter's gradient, weight and update from this rank's parts, and joins the ranks'."""
+"""Measures each parameter's gradient, weight and update on this rank's parts, and adds them up over the ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..compat import parallel
+from ..compat.engine import Engine
 from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter
 from ..step import Gradient
 from ..utils.lazy import torch
 from ..utils.tensors import chunks
-from .layout import Exchange, Layout, joined
+from ..utils.types import Tensor
+from .layout import Exchange, Layout, all_reduce_tables, host_vector
 from .sketch import WIDTH, Readings, can_read, fingerprint
 
 KINDS = ("gradient", "weight", "update")
-_KEPT_ON_DEVICE = 2**27  # elements; the copy of a larger master waits in host memory
-_CACHED = 2**18
+_KEPT_ON_DEVICE = 2**27  # The copy of a master weight with more elements waits in host memory.
+_HOST_CHUNK = 2**18  # The fp32 copy of this many elements stays in the CPU's cache.
 
-Rows = dict[str, dict[str, list[float]]]  # by name and kind
+Rows = dict[str, dict[str, list[float]]]  # The keys are a parameter's label, and then one of KINDS.
 
 
 class Measure(NamedTuple):
-    """Its last number is the sum of squares, and any others are linear."""
+    """Reduces a tensor to `width` numbers. The last is the sum of squares, and any others are linear."""
 
     width: int
-    of: Callable[[Any, int], Any]  # a tensor, and its start in the parameter
+    of: Callable[[Tensor, int], Tensor]  # It takes a part of a parameter, and where that starts.
 
 
-def _squares(tensor: Any, start: int) -> Any:
+def _squares(tensor: Tensor, start: int) -> Tensor:
     flat = (part.reshape(-1) for part in chunks(tensor.detach()))
-    parts = (piece.float() for part in flat for piece in (part.split(_CACHED) if part.is_cpu else [part]))
+    parts = (piece.float() for part in flat for piece in (part.split(_HOST_CHUNK) if part.is_cpu else [part]))
     return torch.stack([part.dot(part) for part in parts]).sum().view(1)
 
 
@@ -37,12 +39,12 @@ SQUARES, FINGERPRINTS = Measure(1, _squares), Measure(WIDTH + 1, fingerprint)
 
 
 class ParameterStats:
-    """Of one step. Nothing is read from the device before `tables`."""
+    """Collects the measurements of one step. They stay on the device until `readings` is called."""
 
     def __init__(self, measure: Measure) -> None:
         self.measure = measure
         self._taken: dict[str, list[tuple[Readings, float]]] = {kind: [] for kind in KINDS}
-        self._before: list[tuple[MasterSlice, Any]] = []
+        self._before: list[tuple[MasterSlice, Tensor]] = []
 
     def take(self, kind: str, parts: Iterable[Gradient], factor: float = 1.0) -> None:
         readable = (part for part in parts if can_read(part.values) and part.values.numel())
@@ -66,15 +68,15 @@ class ParameterStats:
 
         self.take("update", changes(), factor=-1.0)
 
-    def readings(self, kind: str) -> Iterator[tuple[list[Any], Any]]:
-        """Parameters and their rows, on the host."""
+    def readings(self, kind: str) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Yield parameters and their rows on the host, scaled by the factor that `take` was given."""
         for readings, factor in self._taken[kind]:
-            factors = torch.tensor([*[factor] * (self.measure.width - 1), factor**2], dtype=torch.float64, device="cpu")
+            factors = host_vector([*[factor] * (self.measure.width - 1), factor**2])
             yield from ((params, rows * factors) for params, rows in readings.read())
 
 
 def stepped_slices(adapter: OptimizerAdapter) -> list[MasterSlice]:
-    """At the inner step."""
+    """Return the slices that the user's optimizer is about to update. Call this inside its step."""
     stepping = adapter.learning_rates()
     return [piece for piece in adapter.master_slices if piece.master in stepping and piece.length]
 
@@ -82,24 +84,22 @@ def stepped_slices(adapter: OptimizerAdapter) -> list[MasterSlice]:
 def join(
     exchange: Exchange,
     adapter: OptimizerAdapter,
-    names: Mapping[Any, str],
+    names: Mapping[Tensor, str],
     stats: ParameterStats,
     sharded_gradients: bool,
 ) -> Rows:
-    """The same on every rank. A part of a tensor-parallel weight, or an expert, has its place after an "@"."""
+    """Return the whole model's measurements, the same on every rank."""
     engine, optimized = adapter.engine, set(adapter.optimized_parameters())
     layout = Layout(engine, {param: name for param, name in names.items() if param in optimized})
-    layout.check_alike(exchange)
+    layout.require_same_rows(exchange)
     tables = []
     for kind in KINDS:
-        table = layout.zeros(stats.measure.width)
-        for params, rows in stats.readings(kind):
-            layout.add(table, params, rows)
+        table = layout.table(stats.measure.width, stats.readings(kind))
         is_sharded = sharded_gradients if kind == "gradient" else adapter.partitioned
-        tables.append(table if is_sharded else table / layout.copies().unsqueeze(1))
-    by_kind = [table.tolist() for table in joined(exchange, *tables)]
+        tables.append(table if is_sharded else table / layout.copies())
+    by_kind = [table.tolist() for table in all_reduce_tables(exchange, *tables)]
     own = {
-        _label(adapter, param, name, slot): dict(zip(KINDS, rows))
+        label_of(engine, name, slot, parallel.counts_in_norm(param, tensor_rank=1)): dict(zip(KINDS, rows))
         for param, name, slot, *rows in zip(layout.params, layout.names, layout.slots, *by_kind)
         if parallel.counts_here(engine, param)
     }
@@ -109,18 +109,18 @@ def join(
 
 
 def plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # torch.compile wraps a module under that name
+    return name.replace("_orig_mod.", "")  # torch.compile wraps a module under that name.
 
 
-def _label(adapter: OptimizerAdapter, param: Any, name: str, slot: tuple[int, int]) -> str:
-    engine = adapter.engine
-    size = parallel.tensor_parallel_size(engine) if parallel.counts_in_norm(param, tensor_rank=1) else 1
+def label_of(engine: Engine, name: str, slot: tuple[int, int] = (0, 1), per_tensor_rank: bool = True) -> str:
+    """Return the name, with "@tensor1/2" or "@expert0/4" added for a model-parallel part."""
+    size = parallel.tensor_parallel_size(engine) if per_tensor_rank else 1
     places = {"tensor": (parallel.tensor_parallel_rank(engine), size), "expert": slot}
     return plain_name(name) + "".join(f"@{kind}{rank}/{size}" for kind, (rank, size) in places.items() if size > 1)
 
 
 def norms_by_name(rows: Rows, kind: str) -> dict[str, float]:
-    """The parts that share a name are added up."""
+    """Return each parameter's norm, over all its model-parallel parts."""
     squares: dict[str, float] = {}
     for label, row in rows.items():
         name = label.partition("@")[0]

@@ -1,4 +1,4 @@
-"""A tensor in a few numbers: its rows of WIDTH elements, added up with fixed pseudo-random signs.
+"""A fingerprint cuts a tensor into rows of WIDTH elements, and adds them up with fixed pseudo-random signs.
 
 The map is linear, and depends only on an element's position in its parameter. So parts and sums can be fingerprinted
 apart and added, and the distance between two fingerprints estimates that between the tensors.
@@ -12,36 +12,36 @@ import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from ..utils.lazy import torch
+from ..utils.types import Tensor
 
 WIDTH = 16
-_BLOCK_ROWS = 2**18  # each block of rows reads the signs from its own offset
+_BLOCK_ROWS = 2**18  # Each block of rows reads the signs from its own offset.
 _OFFSET_STRIDE = 40503
 _BLOCK = _BLOCK_ROWS * WIDTH
-_HOST_CHUNK = 2**17  # elements whose signed copy stays in a core's own cache
+_HOST_CHUNK = 2**17  # The signed copy of this many elements stays in a core's own cache.
 
 
 @functools.cache
-def signs_on(device: Any) -> Any:
-    """From a hash, which no version of torch changes, and which leaves the random generators alone."""
+def signs_on(device: torch.device) -> Tensor:
+    """The signs come from a hash, which no version of torch changes, and which leaves the random generators alone."""
     noise = torch.frombuffer(bytearray(hashlib.shake_128(b"ds_gradfix").digest(2 * _BLOCK_ROWS)), dtype=torch.uint8)
     return (noise % 2).to(device, torch.float32).mul_(2).sub_(1).unsqueeze(1)
 
 
-def can_read(tensor: Any) -> bool:
-    """Quantised tensors and other subclasses lack the kernels."""
+def can_read(tensor: Tensor) -> bool:
+    """Quantised tensors and other subclasses lack the kernels that a fingerprint needs."""
     ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
     return ordinary and tensor.layout in (torch.strided, torch.sparse_coo) and not tensor.is_complex()
 
 
-def fingerprint(tensor: Any, start: int = 0) -> Any:
-    """WIDTH numbers and then the sum of squares, in fp32 on the tensor's device, without a host sync.
+def fingerprint(tensor: Tensor, start: int = 0) -> Tensor:
+    """Return WIDTH linear numbers and then the sum of squares, in fp32 on the tensor's device, without a host sync.
 
     `start` is where this part lies in the flattened parameter.
     """
-    signs, parts = signs_on(tensor.device), list[Any]()
+    signs, parts = signs_on(tensor.device), list[Tensor]()
     size = _HOST_CHUNK if tensor.is_cpu else _BLOCK
     step = size // WIDTH
     signed = signs.new_empty(min(step, tensor.numel() // WIDTH + 2), WIDTH)
@@ -59,8 +59,8 @@ def fingerprint(tensor: Any, start: int = 0) -> Any:
     return torch.cat(parts) if len(parts) == 2 else torch.cat(parts).view(-1, WIDTH + 1).sum(0)
 
 
-def _signed_sums(rows: Any, signs: Any, signed: Any) -> tuple[Any, Any]:
-    """Not a matrix product, which autocast or TF32 would round."""
+def _signed_sums(rows: Tensor, signs: Tensor, signed: Tensor) -> tuple[Tensor, Tensor]:
+    """This avoids a matrix product, which autocast or TF32 would round."""
     if rows.dtype == signed.dtype:
         torch.mul(rows, signs, out=signed)
     else:
@@ -69,8 +69,8 @@ def _signed_sums(rows: Any, signs: Any, signed: Any) -> tuple[Any, Any]:
     return signed.sum(0), flat.dot(flat).view(1)
 
 
-def _runs(tensor: Any, start: int, size: int) -> Iterator[tuple[int, Any]]:
-    """Flat runs in the order of flatten(), each with its position. None crosses a block, and no copy exceeds `size`."""
+def _runs(tensor: Tensor, start: int, size: int) -> Iterator[tuple[int, Tensor]]:
+    """Yield the flattened tensor in runs, with their positions. No run crosses a block, and no copy exceeds `size`."""
     if not tensor.numel():
         return
     if tensor.is_sparse:
@@ -80,7 +80,8 @@ def _runs(tensor: Any, start: int, size: int) -> Iterator[tuple[int, Any]]:
             yield from _runs(dense, start + row * width, size)
     elif tensor.is_contiguous() or tensor.numel() <= size:
         flat, end = tensor.contiguous().view(-1), start + tensor.numel()
-        ragged = (start + -start % WIDTH, end - end % WIDTH) if len(flat) > size else ()  # padding copies
+        # Padding makes a copy, so the ends that need it become short runs of their own.
+        ragged = (start + -start % WIDTH, end - end % WIDTH) if len(flat) > size else ()
         edges = sorted({start, *range(start + -start % _BLOCK, end, _BLOCK), *ragged, end})
         for left, right in zip(edges, edges[1:]):
             yield left, flat[left - start : right - start]
@@ -91,10 +92,10 @@ def _runs(tensor: Any, start: int, size: int) -> Iterator[tuple[int, Any]]:
 
 
 class Readings:
-    """Small tensors of one shape, each for a parameter. They stay on their devices until they are read."""
+    """Holds small tensors of one shape, each for a parameter. They stay on their devices until they are read."""
 
-    def __init__(self, readings: Iterable[tuple[Any, Any]] = ()) -> None:
-        by_device: dict[Any, list[tuple[Any, Any]]] = defaultdict(list)
+    def __init__(self, readings: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
+        by_device: dict[torch.device, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for param, values in readings:
             by_device[values.device].append((param, values))
         self._stacks = [
@@ -102,13 +103,13 @@ class Readings:
             for pairs in by_device.values()
         ]
 
-    def read(self) -> Iterator[tuple[list[Any], Any]]:
-        """The parameters, and their rows on the host."""
+    def read(self) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """For each device, yield the parameters and their rows, copied to the host."""
         return ((params, stack.cpu()) for params, stack in self._stacks)
 
-    def numbers(self) -> dict[Any, Any]:
-        """For single numbers: each parameter's sum."""
-        sums: dict[Any, Any] = defaultdict(int)
+    def numbers(self) -> dict[Tensor, int]:
+        """Return each parameter's sum, where the readings are single integers or flags."""
+        sums: dict[Tensor, int] = defaultdict(int)
         for params, stack in self.read():
             for param, number in zip(params, stack.tolist()):
                 sums[param] += number

@@ -57,7 +57,7 @@ class Script:
         met = {
             f"Step {NAN_STEP + 1} was skipped": self.nan,
             "(flat-shards)": self.optimizer == "adafactor",
-            "these weights differ from their masters": cut_off,
+            "these weights differ from their master weights": cut_off,
         }
         return [text for text, is_met in met.items() if is_met]
 

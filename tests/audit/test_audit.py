@@ -33,7 +33,7 @@ HEALTHY = {
 }
 
 
-def has_masters(case):
+def has_master_weights(case):
     return bool(case.stage) or case.precision != "fp32"
 
 
@@ -55,12 +55,12 @@ def audits_of(case, **settings):
 
 @any_release
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_run_passes_every_link_and_gets_one_line(name):
+def test_a_healthy_run_passes_every_check_and_gets_one_line(name):
     records, (line,) = audits_of(replace(HEALTHY[name], steps=5), audit_every=1)
     for step, record in enumerate(records, 1):
         assert (record.step, record.findings, record.not_judged) == (step, [], {})
         assert {"gradient", "update", "rate"} <= set(record.passed)
-        assert ("weights" in record.passed) == has_masters(HEALTHY[name])
+        assert ("weights" in record.passed) == has_master_weights(HEALTHY[name])
         assert record.error <= HEALTHY[name].tolerance
     assert line.startswith("Audit of the first 3 updates: no fault found. The gradient is within ")
 
@@ -87,7 +87,7 @@ def test_an_ordinary_step_has_no_hook_on_any_parameter(family):
 
     hooks, tables = on_ranks(work, ranks=FAMILIES[family].ranks)
     assert hooks == [len(tables)] * 3 + [0]
-    assert tables == [None] * len(tables)  # autograd would enter Python for an empty one too
+    assert tables == [None] * len(tables)  # Autograd would enter Python for an empty table too.
 
 
 def test_the_collectives_do_not_grow_with_the_model_or_the_micro_batches():
@@ -111,7 +111,7 @@ def test_the_collectives_do_not_grow_with_the_model_or_the_micro_batches():
     assert [on_ranks(count, case, 4) - on_ranks(count, case, 1000) for case in cases] == [24, 24]
 
 
-# As docs/audit.md lists them.
+# The manual lists these among the audit's limits.
 KNOWN_MISSES = (
     *("muon-reduction/zero2", "muon-momentum/zero3", "universal-resume/groups", "warmup-groups/plain"),
     *("gas-scaling/second-engine", "fp32-buffers/rope", "hpz-stale-copy/zero-init", "hpz-stale-copy/resume"),
@@ -136,7 +136,7 @@ def test_it_flags_stocks_defects_and_nothing_else(scenario, known_miss):
 
 
 BEYOND_THE_GRADIENT = {
-    "onebit-variance/lamb": "times the rate in embedding.weight",
+    "onebit-variance/lamb": "times the learning rate in embedding.weight",
     "muon-skipped/plain": "as under plain SGD",
     "warmup-start/plain-cosine": "but its warm-up starts at 0",
     "head-norms/autotp": "give them different gradients: layers.0.self_attn.q_norm.weight",
@@ -151,7 +151,7 @@ BEYOND_THE_GRADIENT = {
     [each for each in audited_scenarios(installed_release()) if each.id in BEYOND_THE_GRADIENT],
     ids=lambda each: each.id,
 )
-def test_faults_of_the_other_links_are_worded_and_their_repairs_pass(scenario):
+def test_faults_of_the_other_checks_are_worded_and_their_repairs_pass(scenario):
     kind, observed = audit_scenario(scenario)
     assert kind not in (FALSE, MISSED, BROKEN)
     assert kind != FLAGGED or any(BEYOND_THE_GRADIENT[scenario.id] in each.text for each in observed.findings)
@@ -172,7 +172,7 @@ OBSERVED_CASES = {
         family: replace(CONTROLS[family], optimizer="adam", weight_decay=0.1, accumulation=3, frozen_later=("middle",))
         for family in FAMILIES
     },
-    # Stock's division depends on the very tensor that it is given.
+    # Stock divides differently if the loss is the forward's own output.
     "own-output": Case(accumulation=2, boundaries="trainer"),
 }
 

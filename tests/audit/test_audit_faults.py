@@ -21,7 +21,7 @@ ZERO2 = Case(stage=2, precision="bf16", optimizer="adam", clip=CLIP)
 
 
 def findings_after(case, plant, steps=1, **settings):
-    """The fault comes after a healthy step."""
+    """Take a healthy step, plant the fault, and return the findings of the last step."""
 
     def work():
         ds_gradfix.apply(**settings)
@@ -102,7 +102,7 @@ def test_a_spoiled_gradient(spoil, names, words):
 
 
 def weigh_micro_batches(weights):
-    """In ZeRO-2's own reduction."""
+    """Return a fault that gives each micro-batch its weight inside ZeRO-2's own reduction."""
 
     def plant(trainee):
         engine = trainee.engine
@@ -186,7 +186,7 @@ def test_tied_weights_that_the_stages_do_not_add_up():
 
 def in_kernel(spoil):
     """spoil(kernel, weights, gradients, means, squares, ...) stands in for Adam's arithmetic."""
-    module = torch.optim.AdamW.step.__module__  # on older torch, AdamW has a kernel of its own
+    module = torch.optim.AdamW.step.__module__  # On older torch, AdamW has a kernel of its own.
     return lambda trainee: around(sys.modules[module], module.rpartition(".")[2], spoil)
 
 
@@ -196,16 +196,16 @@ def in_kernel(spoil):
         (lambda kernel, *args, **options: None, "They did not move"),
         (lambda kernel, *args, lr, **options: kernel(*args, lr=lr * 1.5, **options), "1.5 times as far"),
         (lambda kernel, *args, weight_decay, **options: kernel(*args, weight_decay=0.1, **options), "its settings"),
-        (lambda kernel, w, g, m, *more, **options: kernel(w, g, [m[0].clone()], *more, **options), "moments"),
+        (lambda kernel, w, g, m, *more, **options: kernel(w, g, [m[0].clone()], *more, **options), "optimizer state"),
     ],
-    ids=["nothing", "rate", "decay", "moments"],
+    ids=["nothing", "learning rate", "decay", "state"],
 )
 def test_a_wrong_kernel(spoil, words):
     (finding,) = findings_after(ZERO2, in_kernel(spoil))
     assert finding.kind == "update" and words in finding.text and "head.bias" in finding.parameters, finding.text
 
 
-def test_a_group_that_is_stepped_with_anothers_rate():
+def test_a_group_that_is_stepped_with_anothers_learning_rate():
     def plant(trainee):
         trainee.engine.optimizer.sub_group_to_group_id[1] = 0
 
@@ -266,7 +266,7 @@ def test_a_scheduler_that_holds_another_optimizer():
 
     (finding,) = findings_after(ZERO2, plant, steps=2)
     assert finding.kind == "rate" and len(finding.parameters) == 10
-    assert "group 0 is stepped at a rate of 0.4444, but the scheduler reports 0.25." in finding.text
+    assert "group 0 is stepped at a learning rate of 0.4444, but the scheduler reports 0.25." in finding.text
 
 
 def under_the_bad_schedule(case, plugin):
@@ -279,8 +279,8 @@ def under_the_bad_schedule(case, plugin):
 @pytest.mark.any_release
 @pytest.mark.parametrize("zero", [HEAD_FITS, {}], ids=["refill", "oversized"])
 def test_stocks_races_are_neither_hidden_nor_missed(zero):
-    always_affects, accused = under_the_bad_schedule(overlapping(zero), OBSERVED)
-    assert bool(accused) == always_affects == under_the_bad_schedule(overlapping(zero), None)[0]
+    is_wrong, accused = under_the_bad_schedule(overlapping(zero), OBSERVED)
+    assert bool(accused) == is_wrong == under_the_bad_schedule(overlapping(zero), None)[0]
 
 
 def test_a_stream_that_does_not_wait(monkeypatch):
@@ -288,9 +288,9 @@ def test_a_stream_that_does_not_wait(monkeypatch):
     from ds_gradfix.verify.streams.clocks import Stream
 
     def wait_stream(self, other, wait=Stream.wait_stream):
-        if other.internal or self.name != "default":  # the compute stream no longer waits for the reduction
+        if other.internal or self.name != "default":  # The compute stream no longer waits for the reduction.
             wait(self, other)
 
     monkeypatch.setattr(Stream, "wait_stream", wait_stream)
-    always_affects, accused = under_the_bad_schedule(overlapping(HEAD_FITS), OBSERVED)
-    assert always_affects and "head.weight" in accused
+    is_wrong, accused = under_the_bad_schedule(overlapping(HEAD_FITS), OBSERVED)
+    assert is_wrong and "head.weight" in accused

@@ -44,7 +44,7 @@ def test_a_buffer_that_only_one_rank_has(tmp_path):
     def work():
         engine = start(stage=2)
         step(engine)
-        if is_first():  # as a profiler leaves it
+        if is_first():  # A profiler leaves such a buffer.
             engine.module.register_buffer("total_ops", torch.ones(1))
         with captured_messages() as warnings:
             engine.save_checkpoint(str(tmp_path))
@@ -127,15 +127,15 @@ def test_optimizer_state_without_a_fingerprint_does_not_pass(tmp_path):
         return records
 
     whole, weights_alone = on_ranks(work)
-    assert whole.passed == () and whole.not_judged == {"resume": "not all of this has a fingerprint: square_avg"}
+    assert whole.passed == () and whole.not_judged == {"resume": "some saved tensors cannot be compared: square_avg"}
     assert weights_alone.passed == ("resume",)
 
 
-def test_a_scheduler_that_reports_no_rate_does_not_pass():
+def test_a_scheduler_that_reports_no_learning_rate_does_not_pass():
     def work():
         engine = start(scheduler={"type": "WarmupLR", "params": {}})
-        vars(engine.lr_scheduler).pop("_last_lr", None)  # some releases have it only after the first step
+        vars(engine.lr_scheduler).pop("_last_lr", None)  # Some releases have it only after the first step.
         step(engine)
         return ds_gradfix.last_audit(engine).not_judged
 
-    assert on_ranks(work) == {"rate": "the scheduler has not reported a rate yet"}
+    assert on_ranks(work) == {"rate": "the scheduler has not reported a learning rate yet"}

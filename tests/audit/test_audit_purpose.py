@@ -19,7 +19,7 @@ KINDS = ["plain", "unfused", "bf16-optimizer", "zero1", "zero2", "zero2-offload"
 
 
 def not_judged(case, one_step):
-    """one_step(trainee, loss) makes an optimizer step. Returns what the audits of three have left out."""
+    """one_step(trainee, loss) makes an optimizer step. Return what the audits of three such steps have left out."""
 
     def work():
         ds_gradfix.apply(strict=True)
@@ -181,7 +181,7 @@ def test_a_backward_that_is_thrown_away(family):
 
 
 @pytest.mark.parametrize("family", ["bf16-optimizer", "zero2", "zero3"])
-def test_a_master_that_is_set_through_deepspeed(family, release, assert_right):
+def test_a_master_weight_that_is_set_through_deepspeed(family, release, assert_right):
     case = without_padding(FAMILIES[family])
 
     def edit(trainee):
@@ -190,7 +190,7 @@ def test_a_master_that_is_set_through_deepspeed(family, release, assert_right):
         bias = trainee.model.head.bias
         safe_set_full_fp32_param(bias, safe_get_full_fp32_param(bias) / 2)
 
-    # These releases build an fp16 wrapper instead, whose masters stock's accessors cannot reach.
+    # These releases build an fp16 wrapper instead, whose master weights stock's accessors cannot reach.
     if family == "bf16-optimizer" and within(release, ">=0.17.6,<0.18.5"):
         audited, stock = (outcome_of(run, case, between(edit)) for run in (not_judged, stock_loss_after))
         assert_right(audited, lambda: stock, is_listed=True)
@@ -214,7 +214,7 @@ def test_a_nudge_that_is_taken_back_but_for_rounding():
     assert not_judged(replace(FAMILIES["zero2"], precision="bf16"), between(nudge)) == {}
 
 
-def test_a_rate_that_is_set_over_the_schedulers():
+def test_a_learning_rate_that_is_set_over_the_schedulers():
     def edit(trainee):
         trainee.engine.optimizer.param_groups[0]["lr"] = 0.01
 

@@ -1,4 +1,4 @@
-"""The resume link, and the file beside a checkpoint."""
+"""The resume check, and the file beside a checkpoint."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def save(case, folder, settings=None, **options):
 
 
 def load(case, folder, plant=id, settings=None, **options):
-    """The records of the load and of the step after it, and the warnings."""
+    """Return the records of the load and of the step after it, and the warnings."""
 
     def work():
         ds_gradfix.apply(**settings or {})
@@ -125,7 +125,7 @@ def test_a_universal_checkpoint_at_another_world_size_and_stage(saved):
     assert load(case, saved, tag="u")[0].passed == ("resume",)
 
 
-def lose_moments(trainee):
+def lose_optimizer_state(trainee):
     trainee.adapter.inner.load_state_dict = as_a_fork(lambda state: None)
 
 
@@ -136,7 +136,7 @@ def lose_buffer(trainee):
     )
 
 
-def keep_old_masters(trainee):
+def keep_old_master_weights(trainee):
     wrapper = trainee.engine.optimizer
     load_state_dict = wrapper.load_state_dict
 
@@ -151,9 +151,9 @@ def keep_old_masters(trainee):
 @pytest.mark.parametrize(
     ("plant", "what", "name"),
     [
-        (lose_moments, "optimizer moments", "head.bias"),
+        (lose_optimizer_state, "optimizer states", "head.bias"),
         (lose_buffer, "buffers", "head.seen"),
-        (keep_old_masters, "master weights", "stem.weight"),
+        (keep_old_master_weights, "master weights", "stem.weight"),
     ],
 )
 def test_what_a_load_loses_is_named(plant, what, name, saved):
@@ -174,13 +174,13 @@ def test_the_wrong_tag(saved):
     assert "the loaded weights differ" in load(ZERO2, saved, plant, tag="global_step2")[0].findings[0].text
 
 
-def test_stale_masters_are_found_without_the_file(tmp_path):
+def test_stale_master_weights_are_found_without_the_file(tmp_path):
     save(FAMILIES["unfused"], tmp_path, settings=False)
     loaded, stepped, _ = load(
         FAMILIES["unfused"], tmp_path, settings={"disable": "resume-masters"}, load_optimizer_states=False
     )
     assert loaded.passed == () and loaded.not_judged == {"resume": "the checkpoint has no ds_gradfix.json"}
-    assert "after the load, these weights differ from their masters" in stepped.findings[0].text
+    assert "after the load, these weights differ from their master weights" in stepped.findings[0].text
 
 
 @pytest.mark.parametrize(
@@ -212,10 +212,10 @@ def test_frozen_weights_that_a_save_leaves_out(tmp_path):
     assert load(case, tmp_path, load_module_strict=False)[0].passed == ("resume",)
 
 
-def test_the_file_has_its_version_and_stock_loads_past_it(saved, release):
+def test_the_file_has_its_version_and_stock_ignores_it(saved, release):
     content = json.loads((saved / FILE).read_text(), parse_constant=pytest.fail)
     assert (content["version"], content["step"], content["releases"]["deepspeed"]) == (1, 2, release)
-    assert {kind for kind, prints in content["fingerprints"].items() if prints} == {
+    assert {kind for kind, by_name in content["fingerprints"].items() if by_name} == {
         *("weights", "masters", "exp_avg", "exp_avg_sq", "buffers")
     }
     assert list(content["fingerprints"]["buffers"]) == ["head.seen"]

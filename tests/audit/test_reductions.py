@@ -1,4 +1,4 @@
-"""The audit's memory of the order in which parameters were reduced."""
+"""The audit's record of the order in which parameters were reduced."""
 
 import random
 from unittest import mock
@@ -17,14 +17,14 @@ def noted(*buckets):
 
 
 @pytest.mark.parametrize("most_held", [0, 7, 10**6])
-def test_it_sums_each_parameters_squared_moments_however_the_buckets_fall(most_held):
+def test_it_sums_each_parameters_squared_positions_however_the_buckets_fall(most_held):
     chance = random.Random(0)
     kinds = [chance.sample(range(6), chance.randint(0, 6)) for _ in range(5)]
     buckets = chance.choices(kinds, k=60)
     order = [key for bucket in buckets for key in bucket]
-    moments = {key: [moment for moment, each in enumerate(order) if each == key] for key in order}
+    positions = {key: [position for position, each in enumerate(order) if each == key] for key in order}
     with mock.patch.object(reductions, "_MOST_KEYS_HELD", most_held):
-        assert noted(*buckets) == {key: (len(own), sum(each**2 for each in own)) for key, own in moments.items()}
+        assert noted(*buckets) == {key: (len(own), sum(each**2 for each in own)) for key, own in positions.items()}
 
 
 def test_ranks_that_swap_two_parameters_in_different_steps_differ_in_just_those():

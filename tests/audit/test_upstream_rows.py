@@ -97,10 +97,10 @@ def test_shards_that_ds_to_universal_merges_in_the_wrong_order_are_caught(tmp_pa
     def trained(ranks, resumes):
         case = Case(stage=1, precision="bf16", accumulation_dtype="fp32", load="universal", ranks=ranks)
         model, mpu = probe.make_model((44,)), checkpoints.mpu_for(case)
-        mpu.get_slice_parallel_world_size = lambda: 1  # as a pipeline's grid names it
-        with probe.cpu_adam() as adam:  # the converter cannot take the tensor in which torch's Adam counts its steps
+        mpu.get_slice_parallel_world_size = lambda: 1  # A pipeline's grid has this name for it.
+        with probe.cpu_adam() as adam:  # The converter fails on the tensor in which torch's Adam counts its steps.
             engine = probe.build(case, model, adam(model.parameters()), int(resumes), mpu=mpu)
-        probe.train(engine, [torch.arange(44.0).sin()])  # these releases load only into an engine that has stepped
+        probe.train(engine, [torch.arange(44.0).sin()])  # These releases load only into an engine that has stepped.
         return engine
 
     def said_by_a_resume_from(ranks):
@@ -117,7 +117,7 @@ def test_a_real_model_under_autotp_is_not_accused():
     def work():
         import deepspeed
 
-        accelerator().current_device = lambda: "cpu"  # older releases take the rank, as text, for a device
+        accelerator().current_device = lambda: "cpu"  # Older releases take the rank, as text, for a device.
         model = deepspeed.tp_model_init(language_model("Qwen3", head_dim=4), tp_size=2, dtype=torch.float32)
         case = Case(stage=1, clip=0.01, config={"tensor_parallel": {"autotp_size": 2}, **FROM_CONFIG})
         train_on_text(engine := probe.build(case, model, model_parameters=None), 3)

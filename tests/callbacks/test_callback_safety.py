@@ -14,11 +14,7 @@ from helpers import build, on_ranks
 import ds_gradfix
 from ds_gradfix.audit.audited_step import AuditedStep
 from ds_gradfix.audit.capture import window
-from ds_gradfix.audit.checks import patterns, resume
-from ds_gradfix.audit.checks.gradient import GradientLink
-from ds_gradfix.audit.checks.replicas import Replicas
-from ds_gradfix.audit.checks.update import UpdateLink
-from ds_gradfix.audit.checks.weights import WeightsLink
+from ds_gradfix.audit.checks import GradientCheck, ReplicasCheck, UpdateCheck, WeightsCheck, gradient, resume
 from ds_gradfix.callbacks import CALLBACKS, BadSteps, ClipLimit, DeadParameters, Handover, Outsiders, ScriptFeatures
 from ds_gradfix.callbacks.auditor import Audit
 from ds_gradfix.callbacks.graph_trace import GraphTrace
@@ -42,12 +38,12 @@ NAN_STEPS = (4, 6)
 FAULTS = {
     Audit: ["start", "_prepare", "_judge_step", "_agree", "_judge_load"],
     window.Window: ["_see_gradient", "_enter", "_leave", "add_up"],
-    AuditedStep: ["begin", "before_inner_step"],
-    GradientLink: ["_own_received"],
-    patterns: ["explain"],
-    UpdateLink: ["after_inner_step"],
-    WeightsLink: ["judge"],
-    Replicas: ["note_bucket", "judge"],
+    AuditedStep: ["begin"],
+    GradientCheck: ["before_inner_step", "_compare"],
+    gradient: ["explain"],
+    UpdateCheck: ["after_inner_step"],
+    WeightsCheck: ["judge"],
+    ReplicasCheck: ["_note_bucket", "judge"],
     resume: ["take_state"],
     DeadParameters: ["start", "_before_update", "_after_update", "_share_signs", "_start_trace", "_report_silent"],
     GraphTrace: ["attach", "enter", "_see_module_run", "follow_graph", "_see_output", "cuts"],
@@ -139,7 +135,9 @@ def test_a_watcher_that_fails_on_one_rank_says_so_once_and_steps_aside(owner, me
     assert weights == undisturbed[0][0] and collectives == its_collectives
 
 
-@pytest.mark.parametrize("broken", [(Replicas, "judge"), (DeadParameters, "_share_signs"), (BadSteps, "_diagnose")])
+@pytest.mark.parametrize(
+    "broken", [(ReplicasCheck, "judge"), (DeadParameters, "_share_signs"), (BadSteps, "_diagnose")]
+)
 def test_a_failure_on_one_rank_of_a_pipeline(broken):
     case = replace(EVENTFUL, stage=1, pipeline=2, ranks=4, steps=7)
     results = run_ranks(train_eventfully, case, broken, 3, ranks=4)

@@ -119,7 +119,9 @@ def test_the_audit_sees_a_rate_that_stands_still_although_deepspeed_has_dropped_
                 engine.load_checkpoint(str(scratch_folder()))
 
     (warning,) = all_warnings(work, settings={"observe": True})
-    assert warning.startswith("Audit of step 6: group 0 is stepped at a rate of") and "resume-schedule" in warning
+    assert (
+        warning.startswith("Audit of step 6: group 0 is stepped at a learning rate of") and "resume-schedule" in warning
+    )
     assert all_warnings(work) == []
 
 

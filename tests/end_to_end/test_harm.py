@@ -79,7 +79,9 @@ def test_a_weight_with_new_data_is_named_only_where_stock_never_moves_it():
     assert judge(script).kind != HARMED
     (in_stock, _), (patched, messages) = stock_and_patched(script)
     assert in_stock == patched <= {"layers.0.weight"}
-    assert any("differ from their masters" in text and "layers.0.weight" in text for text in messages) == bool(in_stock)
+    assert any("differ from their master weights" in text and "layers.0.weight" in text for text in messages) == bool(
+        in_stock
+    )
 
 
 @pytest.mark.harm

@@ -1,14 +1,11 @@
-"""The fingerprint's properties, and the prediction of a step against torch.optim."""
-
-import math
+"""The properties of fingerprints and checksums, and the comparison of two fingerprints."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_gradfix.audit.checks.prediction import WEIGHT, predict
-from ds_gradfix.compat.optimizers.hyperparameters import hyperparameters_of
 from ds_gradfix.fingerprint import sketch
+from ds_gradfix.fingerprint.compare import compare, distances
 from ds_gradfix.fingerprint.sketch import WIDTH, fingerprint
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.utils.tensors import checksum
@@ -59,6 +56,29 @@ def test_its_length_estimates_the_norm():
     assert 0.5 < min(ratios) < max(ratios) < 2
 
 
+def pair_of(one, other):
+    return compare(fingerprint(one).tolist(), fingerprint(other).tolist())
+
+
+def test_a_comparison_tells_a_factor_from_other_values_of_the_same_norm():
+    tensor = numbers(5000)
+    same, scaled, shifted = (pair_of(tensor, other) for other in (tensor, -2 * tensor, tensor.roll(1)))
+    assert (same.distance, same.error, same.one) == (0, 0, pytest.approx(float(tensor.norm())))
+    assert (scaled.cosine, scaled.other / scaled.one) == pytest.approx((-1, 2))
+    assert shifted.one == shifted.other and 0.5 < shifted.distance / tensor.dist(tensor.roll(1)) < 2
+
+
+def test_a_tensor_whose_squares_underflow_still_has_a_size():
+    pair = pair_of(numbers(100) * 1e-30, torch.zeros(100))
+    assert pair.size == 0 < pair.distance == pair.estimated_size
+
+
+def test_tables_are_compared_as_their_rows_are():
+    one, other = (torch.stack([fingerprint(row) for row in numbers(3, 99, seed=seed)]).double() for seed in (1, 2))
+    by_row = [compare(*rows).distance for rows in zip(one.tolist(), other.tolist())]
+    assert distances(one[:, :WIDTH], other[:, :WIDTH]).tolist() == by_row
+
+
 def test_it_is_that_of_the_files_version_1():
     """Checkpoints that users have stored hold these."""
     assert fingerprint(torch.arange(1000.0), 2**22 - 500)[:3].tolist() == [9348, 9361, 9374]
@@ -70,34 +90,6 @@ def test_autocast_and_the_random_generator_are_untouched():
     with torch.autocast("cpu"):
         inside = fingerprint(tensor)
     assert inside.equal(fingerprint(tensor)) and state.equal(torch.get_rng_state())
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("SGD", {}),
-        ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
-        ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True}),
-        ("Adam", {"weight_decay": 0.1, "betas": (0.5, 0.6), "amsgrad": True}),
-        ("Adam", {"maximize": True, "weight_decay": 0.1}),
-        ("AdamW", {"weight_decay": 0.1, "eps": 0.5}),
-    ],
-)
-def test_the_prediction_is_torchs_step(name, options):
-    weight = numbers(50).double()
-    optimizer = getattr(torch.optim, name)([weight], lr=0.1, **options)
-
-    def state():  # older torch keeps None for a momentum that is not used
-        return {key: value for key, value in {WEIGHT: weight, **optimizer.state[weight]}.items() if value is not None}
-
-    for step in range(4):
-        weight.grad = numbers(50, seed=1 + step).double()
-        before = {key: value.clone() for key, value in state().items()}
-        predicted = predict(hyperparameters_of(optimizer, optimizer.param_groups[0]), step, weight.grad, before)
-        optimizer.step()
-        after = state()
-        assert set(predicted) == set(after) - {"step"}
-        assert all(math.isclose(value.dist(after[key]), 0, abs_tol=1e-9) for key, value in predicted.items())
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])

@@ -49,7 +49,7 @@ def test_stock_is_wrong_the_audit_names_the_patch_and_the_patch_is_the_cure(name
 def test_a_fault_between_audited_steps_stops_every_rank_under_strict():
     job = FrameworkJob("accumulate", accumulation=1, micro_batches=4, offload=True, resume_at=1)
     outcome = run_job(job, {"observe": True, "strict": True})
-    assert outcome.traceback.count("Audit of step 3: group 0 is stepped at a rate of") == 2
+    assert outcome.traceback.count("Audit of step 3: group 0 is stepped at a learning rate of") == 2
 
 
 def makes_up_for_deepspeed(base):

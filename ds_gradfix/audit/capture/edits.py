@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.sketch import Readings, can_read
 from ...utils.tensors import checksum
+from ...utils.types import Tensor
 
-_PENDING_AT_MOST = 64
+_MOST_PENDING = 64  # The checksums stay on the device until there are more pairs than this.
 
 
 class Edits:
-    """By checksums, because a write through .data or safe_set_full_grad leaves no other trace."""
+    """Compares the gradients' checksums, because a write through .data or safe_set_full_grad leaves no other trace."""
 
     def __init__(self, adapter: OptimizerAdapter) -> None:
         self._adapter = adapter
-        self._left: Readings | None = Readings()  # as DeepSpeed left them
+        self._left: Readings | None = Readings()  # These are from when DeepSpeed last returned to the script.
         self._with_reduced = False
         self._pending: list[tuple[Readings, Readings, bool]] = []
-        self._edited: set[Any] = set()
+        self._edited: set[Tensor] = set()
 
     def _checksums(self) -> Readings:
         held = self._adapter.editable_gradients(self._with_reduced)
@@ -33,10 +32,10 @@ class Edits:
         if self._left is not None:
             self._pending.append((self._left, self._checksums(), step_has_begun))
             self._left = None
-        if len(self._pending) > _PENDING_AT_MOST:
+        if len(self._pending) > _MOST_PENDING:
             self.edited()
 
-    def edited(self) -> set[Any]:
+    def edited(self) -> set[Tensor]:
         while self._pending:
             left, found, step_has_begun = self._pending.pop()
             before, after = left.numbers(), found.numbers()

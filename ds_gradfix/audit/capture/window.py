@@ -3,61 +3,69 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
-from typing import Any
 
 from ...compat import gradient_path
-from ...compat.hooks.calls import Backward
-from ...compat.optimizers.adapter import OptimizerAdapter
-from ...fingerprint.layout import Layout
+from ...compat.hooks.call import Call
+from ...compat.hooks.calls import Backward, SetGradient
+from ...fingerprint.layout import Layout, host_vector
 from ...fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
 from ...utils.lazy import torch
+from ...utils.types import Dtype, Tensor
+from ..host import Host
 from .edits import Edits
 from .loss_factor import LossFactor
-from .taps import Taps
+from .parameter_hooks import ParameterHooks
 
-_ROWS_KEPT = 2**17  # fingerprints of single micro-batches, which only serve to explain a finding: 9 MB
-_MOST_BACKWARDS = 4096  # a script may call backward without ever stepping
-_MOST_BARE_BACKWARDS = 256  # in a row; the model may have gone on to another engine
+_ROWS_KEPT = 2**17  # Fingerprints of single micro-batches only explain a finding, so they may take at most 9 MB.
+_MOST_BACKWARDS = 4096  # A script may call backward without ever stepping.
+_MOST_BARE_BACKWARDS = 256  # After this many in a row, the model may have moved to another engine.
 
 
 class Doubt(Enum):
-    """What may make the gradient differ from autograd's without any fault. A match still counts."""
+    """A reason why the gradient may differ from autograd's without any fault. A match still counts as passed."""
 
     EDITED = "the script changes gradients itself"
     CLEARED = "the script called zero_grad() in the middle of the step"
-    BARE = "a backward went past the engine"
-    INTERRUPTED = "the step was not seen whole"
+    BARE = "a backward did not go through engine.backward()"
+    INTERRUPTED = "the audit saw only a part of the step"
     UNREDUCED = "the script has turned the reduction off"
     OWN_CLIPPING = "the script has replaced DeepSpeed's clipping"
     WRAPPED = "the script has code of its own around DeepSpeed's reduction or step"
-    OWN_SCALE = "the script sees to the scale of the gradients itself"
+    OWN_SCALE = "the script scales the gradients itself"
     OTHER_REDUCTION = "DeepSpeed also reduces gradients across tensor-parallel ranks, or stages them"
 
 
 class Window:
-    def __init__(self, adapter: OptimizerAdapter, layout: Layout, run_local: Callable[..., Any], first: bool) -> None:
-        self.adapter, self.layout, self._run_local = adapter, layout, run_local
+    """Records one accumulation window: all the backwards that lead to one optimizer step.
+
+    The fingerprints of a backward are open while it runs, and are closed at the next call into or out of DeepSpeed.
+    They then stay on the device until `add_up`. A bare backward is a `loss.backward()` that bypasses the engine.
+    """
+
+    def __init__(self, host: Host, layout: Layout, first: bool) -> None:
+        adapter = host.adapter
+        self.adapter, self.layout, self._host = adapter, layout, host
         self.doubts: set[Doubt] = set()
-        self.trainable: set[Any] = set()  # in any backward
-        self.dtypes: set[Any] = set()
+        self.trainable: set[Tensor] = set()  # These were trainable in at least one backward.
+        self.dtypes: set[Dtype] = set()
         self.backwards = 0
         self.has_unknown_factor = False
-        self.uneven: set[Any] = set()
-        self._unseen: set[Any] = set()  # their gradients arrive past the taps
-        self._added_to: set[Any] = set()  # They already had a `.grad` when autograd's arrived.
+        self.uneven: set[Tensor] = set()
+        self._unseen: set[Tensor] = set()  # The hooks do not see the gradients of these.
+        self._added_to: set[Tensor] = set()  # These already had a `.grad` when autograd's arrived.
         self.total = layout.zeros(WIDTH)
-        # Of the parts: the sum of their norms and of their squares, and the largest square of a running sum.
+        # These are the sums of the micro-batches' norms and squared norms, and the largest square of a running sum.
         self.norms, self.squares, self.peak = (layout.zeros(1) for _ in range(3))
-        self.micro_batches: list[Any] | None = []
-        self._open: dict[Any, Any] = {}
-        self._arrivals: Counter[Any] = Counter()  # since the last call into DeepSpeed
+        self.micro_batches: list[Tensor] | None = []
+        self._open: dict[Tensor, Tensor] = {}
+        self._arrivals: Counter[Tensor] = Counter()  # It counts gradients since the last call into DeepSpeed.
         self._given_up = False
         self._factor = LossFactor()
         self._closed: list[tuple[Readings, LossFactor]] = []
-        self._depth, self._in_backward = 0, False  # of calls into DeepSpeed
+        self._depth, self._in_backward = 0, False  # The depth is that of the nested calls into DeepSpeed.
         # No script runs inside a pipeline's step.
         self._edits = None if adapter.engine.is_pipeline else Edits(adapter)
         if self._edits and not first:
@@ -65,31 +73,31 @@ class Window:
         readable = [param for param in layout.row_of if can_read(param) and param.is_floating_point()]
         readable = [param for param in readable if not param.is_inference()]
         self._unseen.update(set(layout.row_of) - set(readable))
-        self._taps = Taps([] if gradient_path.is_compiled(adapter.engine) else readable, self._on_gradient)
+        self._hooks = ParameterHooks([] if gradient_path.is_compiled(adapter.engine) else readable, self._on_gradient)
 
-    def remove_taps(self) -> None:
-        self._taps.remove()
+    def remove_hooks(self) -> None:
+        self._hooks.remove()
 
     def give_up(self) -> None:
-        """For a step whose end may never come. It costs nothing from here on."""
+        """Stop recording a step whose end may never come, so that it costs nothing from here on."""
         self.doubts.add(Doubt.INTERRUPTED)
-        self.remove_taps()
+        self.remove_hooks()
         self._given_up, self._edits = True, None
 
     @property
     def has_begun(self) -> bool:
         return bool(self.backwards or self._open)
 
-    def _on_gradient(self, param: Any, gradient: Any) -> None:
-        self._run_local(self._see_gradient, param, gradient)
+    def _on_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
+        self._host.run_local(self._see_gradient, param, gradient)
 
-    def _see_gradient(self, param: Any, gradient: Any) -> None:
+    def _see_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
         if not self._depth:
             self._arrivals[param] += 1
             if self._arrivals[param] > _MOST_BARE_BACKWARDS:
                 return self.give_up()
         if gradient is None or not can_read(gradient):
-            if param.grad is not None or gradient is not None:  # a kernel may write to .grad itself
+            if param.grad is not None or gradient is not None:  # A kernel may write to .grad itself.
                 self._unseen.add(param)
             return
         if not self._in_backward:
@@ -103,8 +111,8 @@ class Window:
         earlier, part = self._open.get(param), fingerprint(gradient)
         self._open[param] = part if earlier is None else earlier + part
 
-    def see_output(self, before: Any, after: Any) -> None:
-        """A bare backward relies on DeepSpeed's division there. An earlier pipeline stage must have none."""
+    def see_output(self, before: Tensor | None, after: Tensor) -> None:
+        """A bare backward relies on DeepSpeed's division at the outputs. An earlier pipeline stage must have none."""
         if self._given_up:
             return
         if self.adapter.engine.is_pipeline and not self._in_backward and self._open:
@@ -112,19 +120,19 @@ class Window:
         if self._in_backward or self.adapter.engine.is_pipeline:
             self._factor.see_output(before, after)
 
-    def see_zero_grad(self) -> None:
+    def see_zero_grad(self, call: Call) -> None:
         if self._edits and self.has_begun and not self._depth:
             self.doubts.add(Doubt.CLEARED)
 
-    def see_set_gradient(self, param: Any) -> None:
+    def see_set_gradient(self, call: SetGradient) -> None:
         """The checksums miss this where the parameter has had no gradient to offload."""
-        self._unseen.add(param)
+        self._unseen.add(call.param)
 
     @contextmanager
     def inside_deepspeed(self, backward: Backward | None = None, ends_bare: bool = False) -> Iterator[None]:
         outermost = not (self._depth or self._given_up)
         if outermost:
-            self._run_local(self._enter, backward, ends_bare)
+            self._host.run_local(self._enter, backward, ends_bare)
         self._depth += 1
         try:
             yield
@@ -134,7 +142,7 @@ class Window:
         finally:
             self._depth -= 1
             if outermost:
-                self._run_local(self._leave)
+                self._host.run_local(self._leave)
 
     def _enter(self, backward: Backward | None, ends_bare: bool) -> None:
         if self._edits:
@@ -159,7 +167,7 @@ class Window:
             return
         factor.finish(self.layout.row_of)
         self.trainable.update(self._open, (param for param in self.layout.row_of if param.requires_grad))
-        self.has_unknown_factor |= len(factor.owed) > 1 or not (factor.has_loss or self.adapter.engine.is_pipeline)
+        self.has_unknown_factor |= len(factor.expected) > 1 or not (factor.has_loss or self.adapter.engine.is_pipeline)
         self._closed.append((Readings(self._open.items()), factor))
         self._open, self._factor = {}, factor if keep_factor else LossFactor()
         self.backwards += 1
@@ -169,33 +177,34 @@ class Window:
             self.add_up(self.adapter.loss_scale)
 
     def end(self) -> None:
-        """At the optimizer's step, ahead of DeepSpeed. It takes the place of entering DeepSpeed for good."""
-        self.remove_taps()
+        """Stop recording, just before optimizer.step(). Later changes to gradients count as DeepSpeed's."""
+        self.remove_hooks()
         self._enter(None, ends_bare=False)
         self._depth += 1
 
     def add_up(self, loss_scale: float) -> None:
-        """Reads the micro-batches so far, and weights them as the caller asked."""
+        """Read the closed backwards from the device, and add them up with the weights that the caller asked for."""
         closed, self._closed = self._closed, []
         for readings, factor in closed:
-            table = self.layout.zeros(WIDTH + 1)
+            weighted = []
             for params, rows in readings.read():
-                weights = self.layout.column(factor.weights(params, loss_scale)).unsqueeze(1)
-                self.layout.add(table, params, torch.cat([rows[:, :WIDTH] * weights, rows[:, WIDTH:] * weights**2], 1))
-            part, squares = table.split([WIDTH, 1], 1)
+                weights = host_vector(factor.weights(params, loss_scale)).unsqueeze(1)
+                weighted.append((params, torch.cat([rows[:, :WIDTH] * weights, rows[:, WIDTH:] * weights**2], 1)))
+            part, squares = self.layout.table(WIDTH + 1, weighted).split([WIDTH, 1], 1)
             self.total += part
             self.squares += squares
             self.norms += squares.sqrt()
             self.peak = self.peak.maximum(self.total.square().sum(1, keepdim=True))
             self.dtypes.update(filter(None, [factor.dtype]))
-            self.uneven |= factor.uneven if factor.divides_outputs else set()
+            if factor.divides_outputs:
+                self.uneven |= factor.uneven
             if self.micro_batches is not None:
                 self.micro_batches.append(part.float())
                 if len(self.micro_batches) * len(part) > _ROWS_KEPT:
                     self.micro_batches = None
 
-    def changed_by_script(self) -> set[Any]:
+    def changed_by_script(self) -> set[Tensor]:
         hooked = filter(gradient_path.has_hook_after_accumulation, self.layout.row_of)
         # A kernel that writes `.grad` itself hands autograd zeros, so that the hooks of the reduction still run.
         written = (param for param in self._added_to if not self.squares[self.layout.row_of[param]])
-        return {*self._unseen, *self._taps.lost(), *written, *hooked, *(self._edits.edited() if self._edits else ())}
+        return {*self._unseen, *self._hooks.lost(), *written, *hooked, *(self._edits.edited() if self._edits else ())}

@@ -1,56 +1,61 @@
-"""The framework link: each step that Trainer or accelerate takes is one update of the engine's.
-
-It counts on the host, alike on all ranks. So it runs in every step, as an epoch's end is rarely an audited one.
-"""
+"""Checks that each step of Trainer's or accelerate's is one update of the engine's."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...compat.hooks import points
+from ...compat.hooks.call import Call
+from ...compat.hooks.points import Hooks
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...run_info import Symptom
-from ..record import AuditReport, Discrepancy
+from ...step import Step
+from ..audited_step import AuditedStep
+from ..record import AuditRecord, AuditReport, Discrepancy
+from .base import Check
 
-LINK = "framework"
 
+class _Counts(NamedTuple):
+    """The counts as a micro-batch begins."""
 
-class _Mark(NamedTuple):
-    """Taken as a micro-batch begins."""
-
+    backwards: int
     updates: int
     frameworks_steps: int | None
     window_ends: bool
 
 
-class FrameworkLink:
-    def __init__(self, adapter: OptimizerAdapter) -> None:
-        self.adapter = adapter
-        self._mark: _Mark | None = None
-        self._has_backward = False
+class FrameworkCheck(Check):
+    """It only counts on the host, alike on all ranks. So it runs in every step: an epoch's last is rarely audited."""
 
-    def see_backward(self) -> None:
-        self._has_backward = True
+    name = "framework"
+    _counts: _Counts | None = None
 
-    def forget(self) -> None:
-        """A load moves both counts."""
-        self._mark = None
+    def outer_hooks(self, audited: AuditedStep | None) -> Hooks:
+        return [points.MICRO_BATCH.on(self._before_micro_batch), points.LOOP_END.on(self._after_loop)]
 
-    def judge_micro_batch(self, another_follows: bool) -> Discrepancy | None:
-        """The one before. Some loops leave a batch out, and would then take no step under DDP either."""
-        engine, training_loop = self.adapter.engine, self.adapter.training_loop
-        assert training_loop is not None
-        mark, had_backward, ends = self._mark, self._has_backward, training_loop.window_ends(engine)
-        self._mark = (
-            _Mark(engine.steps_taken, training_loop.steps_taken, ends) if another_follows and ends is not None else None
-        )
-        self._has_backward = False
-        if mark is None or not had_backward:
+    def _before_micro_batch(self, call: Call, adapter: OptimizerAdapter) -> object:
+        self.host.report_now(self.host.run_local(self._judge_last_micro_batch, another_follows=True))
+        return call.proceed()
+
+    def _after_loop(self, call: Call, adapter: OptimizerAdapter) -> object:
+        self.host.report_now(self.host.run_local(self._judge_last_micro_batch, another_follows=False))
+        return call.proceed()
+
+    def _judge_last_micro_batch(self, another_follows: bool) -> Discrepancy | None:
+        engine, loop, backwards = self.adapter.engine, self.adapter.training_loop, self.host.backward_count
+        assert loop is not None
+        before, counted, ends = self._counts, loop.steps_taken, loop.window_ends(engine)
+        self._counts = None
+        if another_follows and ends is not None:
+            self._counts = _Counts(backwards, engine.steps_taken, counted, ends)
+        # Some loops leave a batch out, and would then take no step under DDP either.
+        if before is None or backwards == before.backwards:
             return None
-        taken, counted = engine.steps_taken - mark.updates, training_loop.steps_taken
-        meant = int(mark.window_ends) if counted is None else counted - (mark.frameworks_steps or 0)
+        taken = engine.steps_taken - before.updates
+        meant = int(before.window_ends) if counted is None else counted - (before.frameworks_steps or 0)
         if taken == meant or meant not in (0, 1):
             return None
-        name = training_loop.facts.name
+        name = loop.facts.name
         if taken < meant:
             headline = f"{name} has taken a step, but DeepSpeed has made no update."
             explanation = "That window's gradients will go into a later update, and the schedule is running ahead."
@@ -58,13 +63,16 @@ class FrameworkLink:
             updates = "an update" if taken == 1 else f"{taken} updates"
             headline = f"DeepSpeed has made {updates} where {name} has taken {'one step' if meant else 'no step'}."
             explanation = "Under DDP, those backwards would have been added up."
-        asked, given = training_loop.accumulation_steps, engine.accumulation_steps
-        counts = f"{name} accumulates {asked} micro-batches, and DeepSpeed {given}."
-        return Discrepancy(LINK, Symptom.STEPS, [], headline, f"{explanation} {counts}")
+        counts = (
+            f"{name} accumulates {loop.accumulation_steps} micro-batches, and DeepSpeed {engine.accumulation_steps}."
+        )
+        return Discrepancy(self.name, Symptom.STEPS, [], headline, f"{explanation} {counts}")
 
-    def report(self) -> AuditReport:
-        """For an audited step."""
-        if self.adapter.training_loop is None:
-            return AuditReport()
-        unseen = {LINK: "the loop does not tell accelerate where DeepSpeed's windows end"}
-        return AuditReport([LINK], not_judged=unseen if self._mark is None else {})
+    def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
+        if self.adapter.training_loop is not None:
+            report.checks.append(self.name)
+            if self._counts is None:
+                report.not_judged[self.name] = "the loop does not tell accelerate where DeepSpeed's windows end"
+
+    def after_load(self, audited: AuditedStep | None, record: AuditRecord | None) -> None:
+        self._counts = None  # A load moves both counts of steps.

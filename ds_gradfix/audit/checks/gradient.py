@@ -1,34 +1,40 @@
-"""The gradient link: what the optimizer receives is the clipped mean of what autograd produced on all ranks."""
+"""Checks that the optimizer receives the clipped mean of the gradients that autograd produced on all ranks."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from enum import Enum
-from typing import Any
+from typing import NamedTuple
 
 from ...compat import gradient_path, parallel
-from ...compat.hooks.calls import InnerStep
+from ...compat.hooks import points
+from ...compat.hooks.calls import InnerStep, OutputGradient
+from ...compat.hooks.points import Hooks
 from ...compat.optimizers.adapter import OptimizerAdapter, full_size
-from ...fingerprint.layout import Exchange, joined
-from ...fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
-from ...run_info import OptimizerKind, Symptom
+from ...fingerprint.compare import distances
+from ...fingerprint.layout import Layout, all_reduce_tables, host_vector
+from ...fingerprint.parameter_stats import FINGERPRINTS, ParameterStats
+from ...fingerprint.sketch import WIDTH, can_read
+from ...run_info import OptimizerKind
 from ...step import Step
 from ...utils.lazy import torch
 from ...utils.naming import grouped
+from ...utils.types import Tensor
+from ..audited_step import AuditedStep
 from ..capture.window import Doubt, Window
-from ..record import AuditReport, Discrepancy
-from . import patterns
-from .copies import own_copies
-from .muon import judge_muon
-from .tolerance import Tolerance, norm_tolerance, unit_roundoff
-
-LINK = "gradient"
+from ..record import AuditReport, Discrepancy, percent
+from ._muon import judge_muon
+from ._patterns import Comparison, explain
+from ._tolerance import Tolerance, norm_tolerance, unit_roundoff
+from ._whole_model import judge_copies, judge_norm, own_copies
+from .base import Check
 
 
 class Obstacle(Enum):
-    """What rules out a verdict."""
+    """A reason why the gradient cannot be judged at all."""
 
-    ONEBIT = "a 1-bit optimizer exchanges compressed momenta"
+    ONEBIT = "a 1-bit optimizer exchanges compressed momentum"
     QUANTISED = "the gradients are quantised"
     MUON = "DeepSpeed hands Muon an update in place of the gradient"
     COMPILED = "the backward is compiled with its reduction"
@@ -36,39 +42,103 @@ class Obstacle(Enum):
     REGROUPED = "the optimizer's parameters changed during the step"
 
 
-class GradientLink:
-    def __init__(self, window: Window, previous: Any) -> None:
-        """`previous` is the expected table of the step before, if that was audited."""
-        self.window, self.layout, self.adapter = window, window.layout, window.adapter
-        self.expected: Any = None
-        self._previous = previous
-        self._received: list[tuple[Readings, float]] = []
-        self._obstacles = _obstacles_of(self.adapter)
+class _Conditions(NamedTuple):
+    """What any replica has met in this step. It is the same on all of them."""
 
-    def see_inner_step(self, call: InnerStep, frozen: set[Any]) -> None:
+    doubts: list[Doubt]
+    obstacles: list[Obstacle]
+    has_unknown_factor: bool
+    tolerance: Tolerance
+
+
+class GradientCheck(Check):
+    """The step's window supplies the expected gradient, and the user's optimizer shows the received one."""
+
+    name, needs_reduction = "gradient", True
+    _expected: Tensor | None = None
+
+    def reset(self) -> None:
+        # The next step may find this step's gradient left over in its own.
+        self._previous, self._expected = self._expected, None
+        self._received = ParameterStats(FINGERPRINTS)
+        self._obstacles: set[Obstacle] = set()
+
+    def outer_hooks(self, audited: AuditedStep | None) -> Hooks:
+        if audited is None:
+            return ()
+        window, observing = audited.window, self.host.observing
+
+        def around_output(call: OutputGradient, adapter: OptimizerAdapter) -> object:
+            result = call.proceed()
+            self.host.run_local(window.see_output, call.gradient, result)
+            return result
+
+        return [
+            points.OUTPUT_GRADIENT.on(around_output),
+            points.SET_GRADIENT.on(observing(window.see_set_gradient)),
+            points.ZERO_GRAD.on(observing(window.see_zero_grad)),
+            points.TORCH_ZERO_GRAD.on(observing(window.see_zero_grad)),
+        ]
+
+    def prepare(self, audited: AuditedStep) -> None:
         adapter = self.adapter
-        factor = call.gradient_factor
+        met = {
+            Obstacle.ONEBIT: adapter.kind.compresses,
+            Obstacle.QUANTISED: gradient_path.is_quantised(adapter.engine),
+            Obstacle.MUON: adapter.kind is OptimizerKind.MUON and adapter.partitioned and not adapter.muon_in_step,
+            Obstacle.COMPILED: gradient_path.is_compiled(adapter.engine),
+        }
+        self._obstacles = {obstacle for obstacle, is_met in met.items() if is_met}
+
+    def before_step(self, audited: AuditedStep) -> None:
+        met = {
+            Doubt.UNREDUCED: not self.adapter.engine.reduces_gradients,
+            Doubt.WRAPPED: gradient_path.has_own_way_to_optimizer(self.adapter),
+            Doubt.OWN_SCALE: gradient_path.scale_is_left_to_script(self.adapter),
+            Doubt.OTHER_REDUCTION: gradient_path.has_other_reductions(self.adapter.engine),
+        }
+        audited.window.doubts.update(doubt for doubt, is_met in met.items() if is_met)
+
+    def before_inner_step(self, audited: AuditedStep, call: InnerStep) -> None:
+        adapter, factor = self.adapter, call.gradient_factor
         if factor is None or getattr(adapter.inner, "grad_scale", None) is not None:
             self._obstacles.add(Obstacle.SCALED_BY_KERNEL)
-        if set(adapter.parameters()) != {*self.layout.row_of, *self.layout.left_out}:
+        if set(adapter.parameters()) != set(audited.names):
             self._obstacles.add(Obstacle.REGROUPED)
         if factor is not None and self._obstacles <= {Obstacle.MUON}:
-            given = [
-                each for each in adapter.received_gradients() if each.param not in frozen and can_read(each.values)
-            ]
-            self.window.dtypes.update(each.values.dtype for each in given)
-            self._received.append((Readings((p, fingerprint(values, start)) for p, values, start in given), factor))
+            readable = (each for each in adapter.received_gradients() if can_read(each.values))
+            given = [each for each in readable if each.param not in audited.frozen]
+            audited.window.dtypes.update(each.values.dtype for each in given)
+            self._received.take("gradient", given, factor)
 
-    def _own_received(self) -> Any:
-        table = self.layout.zeros(WIDTH + 1)
-        for readings, factor in self._received:
-            table += self.layout.table(WIDTH + 1, readings) * self.layout.column([*[factor] * WIDTH, factor**2])
-        return table
+    def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
+        window, layout = audited.window, audited.layout
+        if self.adapter.has_own_clipping:
+            window.doubts.add(Doubt.OWN_CLIPPING)
+        if step.was_cleaned:
+            window.doubts.add(Doubt.EDITED)
+        window.add_up(step.loss_scale)
+        conditions = self._agree(window, step)
+        found = self._compare(window, step, conditions)
+        self._expected = found.expected / found.clip
+        symptom, explanation = explain(self.host.exchange, window, found, conditions.tolerance.micro_batches, step)
 
-    def _agree(self, exchange: Exchange, step: Step) -> tuple[list[Doubt], list[Obstacle], bool, Tolerance]:
-        """On what any rank has met."""
-        window, engine = self.window, self.adapter.engine
-        dtypes = {*window.dtypes, *gradient_path.dtypes(engine)}
+        report.checks.append(self.name)
+        if conditions.obstacles == [Obstacle.MUON] and not conditions.doubts and not found.changed.any():
+            report.faults += judge_muon(layout, self._expected.norm(dim=1), found.received_norms)
+        if conditions.obstacles:
+            report.not_judged[self.name] = conditions.obstacles[0].value
+            return
+        self._report_coverage(layout, found, conditions, report)
+        if found.wrong.any():
+            names, error = layout.names_where(found.wrong), float(found.errors[found.wrong].max())
+            extent = f"off by up to {percent(error)}" if math.isfinite(error) else "wrong"
+            count = f"{len(names)} of {len(set(layout.names))} parameters"
+            headline = f"the gradient is {extent} in {count}: {grouped(names)}."
+            report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation))
+
+    def _agree(self, window: Window, step: Step) -> _Conditions:
+        dtypes = {*window.dtypes, *gradient_path.dtypes(self.adapter.engine)}
         own = [
             window.backwards,
             round(math.log2(unit_roundoff(dtypes))),
@@ -77,97 +147,75 @@ class GradientLink:
             *(each in window.doubts for each in Doubt),
             *(each in self._obstacles for each in Obstacle),
         ]
-        backwards, exponent, fp16, unknown, *flags = exchange(parallel.max_over_replicas, own)
+        backwards, exponent, fp16, unknown, *flags = self.host.exchange(parallel.max_over_replicas, own)
         scale = gradient_path.smallest_scale(self.adapter, step) if fp16 else math.inf
-        return (
+        return _Conditions(
             [each for each, flag in zip(Doubt, flags) if flag],
             [each for each, flag in zip(Obstacle, flags[len(Doubt) :]) if flag],
             bool(unknown),
-            Tolerance(2.0**exponent, backwards, self.layout.ranks, scale),
+            Tolerance(2.0**exponent, backwards, window.layout.ranks, scale),
         )
 
-    def judge(self, exchange: Exchange, step: Step, report: AuditReport) -> None:
-        """Every rank makes the same collectives, whatever it finds."""
-        window, layout, adapter = self.window, self.layout, self.adapter
-        window.add_up(step.loss_scale)
-        doubts, obstacles, unknown_factor, tolerance = self._agree(exchange, step)
+    def _compare(self, window: Window, step: Step, conditions: _Conditions) -> Comparison:
+        adapter, layout, exchange, tolerance = self.adapter, window.layout, self.host.exchange, conditions.tolerance
         norm = step.norms()[0]
         clip = 1.0 if norm is None or step.norm_is_bad else step.clip_factor(norm)
         share = clip * gradient_path.share_of_a_rank(adapter.engine)
         produced = [window.total * share, window.norms * share, window.squares * share**2, window.peak * share**2]
         own = torch.cat([*produced, layout.marks(window.changed_by_script()), layout.marks(window.uneven)], 1)
         own = exchange(parallel.sum_over_tied, own, layout.row_of)
-        own_received = self._own_received()
-        copies = 1 if adapter.partitioned else layout.copies().unsqueeze(1)
-        sums, received = joined(exchange, own, own_received / copies)
+        own_received = layout.table(WIDTH + 1, self._received.readings("gradient"))
+        sums, received = all_reduce_tables(
+            exchange, own, own_received / (1 if adapter.partitioned else layout.copies())
+        )
         expected, (norms, squares, peak, changed, uneven) = sums[:, :WIDTH], sums[:, WIDTH:].unbind(1)
         received, received_norms = received[:, :WIDTH], received[:, WIDTH].sqrt()
 
         # Where every rank steps the whole model, faults of single ranks can cancel in their mean.
         seen = received if adapter.partitioned else own_received[:, :WIDTH]
-        distance = (seen - expected).norm(dim=1, keepdim=True).nan_to_num(math.inf, math.inf)
+        distance = distances(seen, expected).unsqueeze(1).nan_to_num(math.inf, math.inf)
         distance = distance.where(layout.marks(layout.row_of) > 0, distance.new_zeros(()))
-        distance = joined(exchange, distance, operation="MAX")[0].squeeze(1)
+        distance = all_reduce_tables(exchange, distance, operation="MAX")[0].squeeze(1)
 
         whole = expected.norm(dim=1).maximum(received_norms.minimum(norms))
         size = whole.maximum(squares.sqrt()).maximum(peak.sqrt())
         relative = tolerance.relative((whole / norms).nan_to_num(0.0).clamp(max=1))
-        underflow = clip * tolerance.absolute(layout.column(map(full_size, layout.params)))
+        underflow = clip * tolerance.absolute(host_vector(map(full_size, layout.params)))
         allowed = relative * size + underflow
         off = ~(distance <= allowed) | ~distance.isfinite() | (uneven > 0)
-        excused = off & ((changed > 0) | bool(doubts))
-        wrong = off & ~excused & (not obstacles)
+        excused = off & ((changed > 0) | bool(conditions.doubts))
+        wrong = off & ~excused & (not conditions.obstacles)
         # Rounding is measured against the parts, and a fault against their sum, or else against what was received.
         against = expected.norm(dim=1).where(wrong, size)
         errors = distance / against.where(against > 0, received.norm(dim=1)).maximum(underflow / relative)
         errors = errors.where(distance > 0, errors.new_zeros(())).nan_to_num(math.inf, math.inf)
+        flags = wrong, excused, changed > 0, uneven > 0
+        return Comparison(expected, received, received_norms, allowed, errors, *flags, self._previous, share, clip)
 
-        self.expected = expected / clip
-        comparison = patterns.Comparison(
-            expected, received, received_norms, allowed, wrong, uneven > 0, self._previous, share, clip
-        )
-        explained = patterns.explain(exchange, window, comparison, tolerance.micro_batches, step)
-        report.links.append(LINK)
-        if obstacles == [Obstacle.MUON] and not doubts and not changed.any():
-            report.faults += judge_muon(layout, self.expected.norm(dim=1), received_norms)
-        if obstacles:
-            report.not_judged[LINK] = obstacles[0].value
-            return
-        if parallel.uses_autotp(adapter.engine) and not (doubts or layout.left_out):
-            report.copies = own_copies(layout, received, allowed.where(changed == 0, math.inf))
-        if excused.any():
-            reason = (doubts or [Doubt.EDITED])[0].value
-            report.not_judged[LINK] = f"{reason}: {grouped(layout.named(excused))}"
+    def _report_coverage(self, layout: Layout, found: Comparison, conditions: _Conditions, report: AuditReport) -> None:
+        """Say what was left out, and add what `judge_whole_model` needs."""
+        engine = self.adapter.engine
+        if parallel.uses_autotp(engine) and not (conditions.doubts or layout.left_out):
+            allowed = found.allowed.masked_fill(found.changed, math.inf)
+            report.copies = own_copies(layout, found.received, found.received_norms, allowed)
+        if not found.excused.all():
+            report.error = float(found.errors[~found.excused].max())
+        if found.excused.any():
+            reason = (conditions.doubts or [Doubt.EDITED])[0].value
+            report.not_judged[self.name] = f"{reason}: {grouped(layout.names_where(found.excused))}"
         elif layout.left_out:
-            report.not_judged[LINK] = (
+            report.not_judged[self.name] = (
                 "some parameters are also spread over tensor-parallel ranks, or are experts under ZeRO-3"
             )
         else:
-            counted = layout.column(parallel.counts_here(adapter.engine, param) for param in layout.params)
-            report.norm_tolerance = norm_tolerance(adapter, tolerance.roundoff)
-            report.received_squares = float((received_norms.square() * counted).sum())
-            if unknown_factor:
-                report.not_judged[LINK] = (
+            counted = host_vector(parallel.counts_here(engine, param) for param in layout.params)
+            report.norm_tolerance = norm_tolerance(self.adapter, conditions.tolerance.roundoff)
+            report.received_squares = float((found.received_norms.square() * counted).sum())
+            if conditions.has_unknown_factor:
+                report.not_judged[self.name] = (
                     "the factor on the loss is unknown: it does not go through engine.backward(), "
                     "or the script's own code may have changed it"
                 )
-        if not excused.all():
-            report.error = float(errors[~excused].max())
-        if wrong.any():
-            report.faults.append(self._fault(wrong, float(errors[wrong].max()), *explained))
 
-    def _fault(self, wrong: Any, error: float, symptom: Symptom, explanation: str) -> Discrepancy:
-        names = self.layout.named(wrong)
-        extent = f"off by up to {patterns.percent(error)}" if math.isfinite(error) else "wrong"
-        count = f"{len(names)} of {len(set(self.layout.names))} parameters"
-        return Discrepancy(LINK, symptom, names, f"the gradient is {extent} in {count}: {grouped(names)}.", explanation)
-
-
-def _obstacles_of(adapter: OptimizerAdapter) -> set[Obstacle]:
-    met = {
-        Obstacle.ONEBIT: adapter.kind.compresses,
-        Obstacle.QUANTISED: gradient_path.is_quantised(adapter.engine),
-        Obstacle.MUON: adapter.kind is OptimizerKind.MUON and adapter.partitioned and not adapter.muon_in_step,
-        Obstacle.COMPILED: gradient_path.is_compiled(adapter.engine),
-    }
-    return {obstacle for obstacle, is_met in met.items() if is_met}
+    def judge_whole_model(self, step: Step, reports: Sequence[AuditReport]) -> list[Discrepancy]:
+        return judge_copies(reports) or judge_norm(step, reports, is_published=not self.host.settings.observe)

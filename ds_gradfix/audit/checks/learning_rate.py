@@ -1,90 +1,110 @@
-"""The rate link: each group's learning rate in force is the one that the scheduler reports."""
+"""Checks that each group is stepped at the learning rate that the scheduler reports."""
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from ...compat import schedules
-from ...compat.optimizers.adapter import OptimizerAdapter
 from ...run_info import Symptom
+from ...step import Step
+from ...utils.types import Tensor
+from ..audited_step import AuditedStep
+from ..capture.window import Doubt
 from ..record import AuditReport, Discrepancy
-
-LINK = "rate"
-
-
-def _scheduler_and_groups(adapter: OptimizerAdapter) -> tuple[Any, Any]:
-    scheduler = adapter.engine.scheduler or (adapter.training_loop and adapter.training_loop.scheduler)
-    return scheduler, getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+from .base import Check
 
 
-def is_cut_off(adapter: OptimizerAdapter) -> bool:
-    """The rates then part once the schedule moves, which may be long after the last audited step."""
-    its_groups = _scheduler_and_groups(adapter)[1]
-    return its_groups is not None and any(map(operator.is_not, its_groups, adapter.inner.param_groups))
+class LearningRateCheck(Check):
+    """It looks before the step, on this rank alone. Its verdict is a fault, a reason not to judge, or None."""
 
+    name = "rate"
 
-def judge_rate(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]], report: AuditReport) -> None:
-    """Ahead of the step, on this rank alone."""
-    report.links.append(LINK)
-    (scheduler, its_groups), groups = _scheduler_and_groups(adapter), adapter.inner.param_groups
-    if its_groups is None:
-        report.not_judged[LINK] = "the engine was given no scheduler with an optimizer"
-        return
-    if fault := _ahead_of_warmup(adapter, names):
-        report.faults.append(fault)
-        return
-    # get_last_lr() raises for some of DeepSpeed's own before their first step.
-    last = getattr(scheduler, "_last_lr", None)
-    reported = last or [group.get("lr") for group in its_groups]
-    kept = {id(group) for group in groups} | {id(group) for group in its_groups if group.get("params")}
-    if len(reported) == len(its_groups):  # DeepSpeed drops empty groups, but not from an optimizer that was replaced
-        reported = [rate for rate, group in zip(reported, its_groups) if id(group) in kept]
-    its_groups = [group for group in its_groups if id(group) in kept]
-    in_force = [group.get("lr") for group in groups]
-    if len(reported) != len(in_force) or any(each is None or callable(each) for each in (*reported, *in_force)):
-        report.not_judged[LINK] = "the scheduler does not report a rate for each group"
-        return
-    differing = [
-        index
-        for index, rates in enumerate(zip(reported, in_force))
-        if not math.isclose(*map(float, rates), rel_tol=1e-6)
-    ]
-    cut_off = [index for index in differing if index >= len(its_groups) or its_groups[index] is not groups[index]]
-    if cut_off:
-        first = cut_off[0]
+    def reset(self) -> None:
+        self._verdict: Discrepancy | str | None = Doubt.INTERRUPTED.value
+
+    def before_step(self, audited: AuditedStep) -> None:
+        self._verdict = self._compare(audited.names)
+
+    def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
+        report.checks.append(self.name)
+        if isinstance(self._verdict, Discrepancy):
+            report.faults.append(self._verdict)
+        elif self._verdict is not None:
+            report.not_judged[self.name] = self._verdict
+
+    def before_unaudited_step(self) -> Discrepancy | None:
+        """A scheduler with other groups shows only once the schedule moves, which may be long after the last audit."""
+        its_groups = self._scheduler_and_groups()[1]
+        if its_groups is None or all(map(operator.is_, its_groups, self.adapter.inner.param_groups)):
+            return None
+        if (self.name, Symptom.RATE) in self.host.reported:
+            return None
+        verdict = self._compare(None)
+        return verdict if isinstance(verdict, Discrepancy) else None
+
+    def _scheduler_and_groups(self) -> tuple[Any, Any]:
+        loop = self.adapter.training_loop
+        scheduler = self.adapter.engine.scheduler or (loop and loop.scheduler)
+        return scheduler, getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+
+    def _compare(self, names: Mapping[Tensor, str] | None) -> Discrepancy | str | None:
+        (scheduler, its_groups), groups = self._scheduler_and_groups(), self.adapter.inner.param_groups
+        if its_groups is None:
+            return "the engine was given no scheduler with an optimizer"
+        if fault := self._judge_start_of_warmup(names):
+            return fault
+        # get_last_lr() raises for some of DeepSpeed's own schedulers before their first step.
+        last = getattr(scheduler, "_last_lr", None)
+        reported = last or [group.get("lr") for group in its_groups]
+        # DeepSpeed drops empty groups, but not from an optimizer that it has replaced.
+        kept = {id(group) for group in groups} | {id(group) for group in its_groups if group.get("params")}
+        if len(reported) == len(its_groups):
+            reported = [rate for rate, group in zip(reported, its_groups) if id(group) in kept]
+        its_groups = [group for group in its_groups if id(group) in kept]
+        in_force: list[Any] = [group.get("lr") for group in groups]
+        if len(reported) != len(in_force) or any(each is None or callable(each) for each in (*reported, *in_force)):
+            return "the scheduler does not report a learning rate for each group"
+        differing = [
+            index
+            for index, rates in enumerate(zip(reported, in_force))
+            if not math.isclose(*map(float, rates), rel_tol=1e-6)
+        ]
+        if lost := [index for index in differing if index >= len(its_groups) or its_groups[index] is not groups[index]]:
+            headline = (
+                f"group {lost[0]} is stepped at a learning rate of {float(in_force[lost[0]]):.4g}, "
+                f"but the scheduler reports {float(reported[lost[0]]):.4g}."
+            )
+            advice = "The scheduler holds the groups of another optimizer. Build it for the one that the engine steps."
+            return Discrepancy(self.name, Symptom.RATE, self._names_in(lost, names), headline, advice)
+        if differing:  # As in plain PyTorch, the later write wins.
+            return "the script or a load has overwritten the scheduler's learning rate"
+        return None if last else "the scheduler has not reported a learning rate yet"
+
+    def _judge_start_of_warmup(self, names: Mapping[Tensor, str] | None) -> Discrepancy | None:
+        """A scheduler that has not set a group's learning rate leaves it at the optimizer's own."""
+        engine = self.adapter.engine
+        if not schedules.is_unstarted_warmup(engine.scheduler):
+            return None
+        if engine.section("scheduler").get("params", {}).get("warmup_num_steps") == 0:
+            return None  # Trainer fills that in where there is to be no warm-up.
+        # A copy of the scheduler is asked where it starts, so that this does not rest on what the patch takes it to be.
+        started = copy.copy(engine.scheduler)
+        started.last_batch_iteration = 0
+        groups = zip(started.optimizer.param_groups, started.get_lr(), engine.initial_lrs())
+        unset = {index: (own, low) for index, (group, low, own) in enumerate(groups) if low < float(group["lr"]) == own}
+        if not unset:
+            return None
+        first, (own, low) = next(iter(unset.items()))
         headline = (
-            f"group {first} is stepped at a rate of {float(in_force[first]):.4g}, "
-            f"but the scheduler reports {float(reported[first]):.4g}."
+            f"group {first} is stepped at a learning rate of {own:.4g}, but its warm-up starts at {float(low):.4g}."
         )
-        explanation = "The scheduler holds the groups of another optimizer. Build it for the one that the engine steps."
-        report.faults.append(
-            Discrepancy(LINK, Symptom.RATE, _in_groups(adapter, names(), cut_off), headline, explanation)
-        )
-    elif differing:  # as in plain PyTorch, the later write wins
-        report.not_judged[LINK] = "the script or a load has set a rate over the scheduler's"
-    elif not last:
-        report.not_judged[LINK] = "the scheduler has not reported a rate yet"
+        explanation = "The scheduler sets that group's learning rate only after the first step."
+        return Discrepancy(self.name, Symptom.FIRST_RATE, self._names_in(unset, names), headline, explanation)
 
-
-def _ahead_of_warmup(adapter: OptimizerAdapter, names: Callable[[], Mapping[Any, str]]) -> Discrepancy | None:
-    """A scheduler that has set no rate for a group leaves it at the optimizer's own."""
-    its_groups, own_rates = _scheduler_and_groups(adapter)[1], dict(enumerate(adapter.engine.initial_lrs()))
-    unset = {
-        index: rate
-        for index, rate in schedules.groups_ahead_of_warmup(adapter.engine).items()
-        if rate < float(its_groups[index]["lr"]) == own_rates.get(index)
-    }
-    if not unset:
-        return None
-    first, rate = next(iter(unset.items()))
-    headline = f"group {first} is stepped at a rate of {own_rates[first]:.4g}, but its warm-up starts at {rate:.4g}."
-    explanation = "The scheduler sets that group's rate only after the first step."
-    return Discrepancy(LINK, Symptom.FIRST_RATE, _in_groups(adapter, names(), unset), headline, explanation)
-
-
-def _in_groups(adapter: OptimizerAdapter, names: Mapping[Any, str], groups: Container[Any]) -> list[str]:
-    count = len(adapter.inner.param_groups)
-    return [name for param, name in names.items() if adapter.group_given_by_script(param, count) in groups]
+    def _names_in(self, groups: Container[int | None], names: Mapping[Tensor, str] | None) -> list[str]:
+        count, names = len(self.adapter.inner.param_groups), names or self.host.names()
+        return [name for param, name in names.items() if self.adapter.group_given_by_script(param, count) in groups]

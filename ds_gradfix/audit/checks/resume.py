@@ -1,179 +1,200 @@
-"""The resume link: what a load brings is what the save held."""
+"""Checks that a load brings back what the save held."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ... import messages
 from ...compat import engines
 from ...compat.checkpoints import save_load
 from ...compat.checkpoints.state_dicts import has_own_state_dict
+from ...compat.hooks import points
 from ...compat.hooks.calls import Load, Save
+from ...compat.hooks.points import Hooks
 from ...compat.optimizers.adapter import OptimizerAdapter
-from ...fingerprint.layout import Exchange
+from ...fingerprint.compare import compare
 from ...fingerprint.sketch import WIDTH
-from ...interrupts import reraise_if_scripts
 from ...run_info import Symptom
 from ...terminal import inert
 from ...utils.lazy import torch
 from ...utils.naming import grouped
+from ...utils.side_files import SideFileError, discard
+from ...utils.types import Tensor
 from ...version import __version__
 from .. import state_file
-from ..record import AuditReport, Discrepancy
-from ..state import BUFFERS, MASTERS, STATE_DICT, WEIGHTS, Print, State, left_out, take_state
-from .patterns import percent
-from .prediction import STATE_KEYS
+from ..audited_step import AuditedStep
+from ..record import AuditReport, Discrepancy, percent
+from ..state import (
+    BUFFERS,
+    MASTERS,
+    STATE_DICT,
+    STATE_KEYS,
+    WEIGHTS,
+    StateFingerprints,
+    TensorFingerprint,
+    left_out,
+    take_state,
+)
+from .base import Check
 
-LINK = "resume"
-_SUMMATION = 1e-5  # other layouts add the same numbers in another order
+_SUMMATION = 1e-5  # Other layouts add the same numbers in another order.
 _ROUNDOFF = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _CONSEQUENCES = {
     "weights": "The model is not the one that was saved.",
-    "master weights": "The next step will put these masters in place of the loaded weights.",
-    "optimizer moments": "The optimizer does not go on from where it was.",
+    "master weights": "The next step will put these in place of the loaded weights.",
+    "optimizer states": "The optimizer does not go on from where it was.",
     "buffers": "The model is not the one that was saved.",
 }
 
 
-class ClipLimits(NamedTuple):
-    before_load: float
-    in_saved_config: object  # None if the checkpoint does not say
+class ResumeCheck(Check):
+    """Each save writes fingerprints beside the checkpoint, and each load is compared with them.
 
+    Only the first rank touches that file, since the others may not see its disk.
+    """
 
-class ResumeLink:
-    """Only the first rank touches the file, since the others may not see its disk."""
+    name = "resume"
+    _told_of_failed_write = False
 
-    def __init__(self, adapter: OptimizerAdapter) -> None:
-        self.adapter = adapter
-        self._launch_limit = adapter.engine.configured_clip_limit  # A script may write to the config in mid-run.
-        self._told_of_failed_write = False
+    def start(self, report: AuditReport) -> None:
+        self._launch_limit = self.adapter.engine.configured_clip_limit  # A script may write to the config in mid-run.
+        self._names_at_build = {id(param): name for param, name in self.host.names().items()}
 
-    def forget(self, folder: Path) -> None:
-        """Ahead of a save, so that an earlier file never stands beside a later checkpoint."""
+    def _shared_names(self) -> dict[Tensor, str]:
+        """Leave out parameters that have been added since the build, as one rank alone may have done that."""
+        ids, names = self._names_at_build, set(self._names_at_build.values())
+        return {param: name for param, name in self.host.names().items() if id(param) in ids or name in names}
+
+    def outer_hooks(self, audited: AuditedStep | None) -> Hooks:
+        return [points.SAVE_CHECKPOINT.on(self._around_save)]
+
+    def _around_save(self, save: Save, adapter: OptimizerAdapter) -> object:
+        folder = save_load.folder_of_save(save, adapter.engine)
         if messages.is_first_rank():
-            try:
-                (folder / state_file.NAME).unlink()
-            except (OSError, ValueError) as error:
-                reraise_if_scripts(error)
+            discard(folder / state_file.NAME)  # An earlier file must never stand beside a later checkpoint.
+        result = save.proceed()
+        self.host.run_collective(lambda: self._write_file(save, folder))
+        return result
 
-    def note_save(self, exchange: Exchange, save: Save, folder: Path, names: Mapping[Any, str]) -> None:
-        saved_names = {
-            param: name for param, name in names.items() if param.requires_grad or not save.leaves_out_frozen
-        }
-        state = take_state(exchange, self.adapter, saved_names, as_saved=True)
+    def _write_file(self, save: Save, folder: Path) -> None:
+        adapter, names = self.adapter, self._shared_names()
+        if save.leaves_out_frozen:
+            names = {param: name for param, name in names.items() if param.requires_grad}
+        state = take_state(self.host.exchange, adapter, names, as_saved=True)
+        if not messages.is_first_rank():
+            return
         releases = {"ds_gradfix": __version__, "deepspeed": engines.running_release(), "torch": str(torch.__version__)}
+        step, observed = adapter.engine.steps_taken, save.settings.observe
+        saved = state_file.Saved(step, releases, state, left_out(adapter), observed, self._launch_limit)
         try:
-            if messages.is_first_rank():
-                step, limit = self.adapter.engine.steps_taken, self._launch_limit
-                saved = state_file.Saved(step, releases, state, left_out(self.adapter), save.settings.observe, limit)
-                state_file.write(folder, saved)
-        except OSError as error:
-            reraise_if_scripts(error)
+            state_file.write(folder, saved)
+        except SideFileError as problem:
             if not self._told_of_failed_write:
                 self._told_of_failed_write = True
-                self.adapter.engine.warn(
-                    f"Could not write {inert(str(folder / state_file.NAME))} ({error.strerror}). "
-                    "The checkpoint does not need it, but a resume from it will not be audited."
-                )
+                consequence = "The checkpoint does not need it, but a resume from it will not be audited."
+                adapter.engine.warn(f"{problem}. {consequence}")
 
-    def judge(
-        self, exchange: Exchange, load: Load, folder: Path, limits: ClipLimits, names: Mapping[Any, str]
-    ) -> AuditReport:
-        """The first rank's report is the one that counts."""
-        report, adapter = AuditReport([LINK]), self.adapter
-        state = take_state(exchange, adapter, names)
+    def before_load(self) -> None:
+        self._limit_before_load = self.adapter.clip_limit
+
+    def judge_load(self, load: Load, folder: Path, saved_config: Mapping[str, Any], report: AuditReport) -> None:
+        adapter = self.adapter
+        report.checks.append(self.name)
+        loaded = take_state(self.host.exchange, adapter, self._shared_names())
         try:
             saved = state_file.read(folder) if messages.is_first_rank() else None
-        except state_file.Unusable as problem:
+        except SideFileError as problem:
             adapter.engine.warn(f"{problem}, so this resume is not audited. The checkpoint does not need that file.")
-            report.not_judged[LINK] = str(problem)
-            return report
-        self._judge_clip_limit(limits, saved, report)
+            report.not_judged[self.name] = str(problem)
+            return
+        saved_limit = saved.configured_clip_limit if saved else None
+        self._judge_clip_limit(saved_config.get("gradient_clipping") if saved_limit is None else saved_limit, report)
         if saved is None:
-            report.not_judged[LINK] = f"the checkpoint has no {state_file.NAME}"
+            report.not_judged[self.name] = f"the checkpoint has no {state_file.NAME}"
         elif load.own_loader is not None:
-            report.not_judged[LINK] = "the script loads the weights with a function of its own"
+            report.not_judged[self.name] = "the script loads the weights with a function of its own"
         else:
             whole = save_load.is_whole(load, adapter.engine)
-            is_custom = STATE_DICT in saved.left_out or has_own_state_dict(adapter)
-            _compare(saved.state, state, whole, is_custom, report)
+            self._judge_tensors(saved, _errors(saved.state, loaded, whole), folder, report)
+            if reason := _what_is_uncompared(saved.state, loaded, whole):
+                report.not_judged[self.name] = reason
             if unseen := [kind for kind in saved.left_out if (whole or kind == WEIGHTS) and kind != STATE_DICT]:
-                report.not_judged.setdefault(LINK, f"not all of this has a fingerprint: {', '.join(unseen)}")
-            if any(each.symptom is Symptom.RESUME for each in report.faults):
-                self._add_provenance(report, saved, folder)
-        return report
+                report.not_judged.setdefault(self.name, f"some saved tensors cannot be compared: {', '.join(unseen)}")
 
-    def _judge_clip_limit(self, limits: ClipLimits, saved: state_file.Saved | None, report: AuditReport) -> None:
-        """Under the same config, the saved limit is one that the script has set in mid-run."""
-        now, configured = self.adapter.clip_limit, self._launch_limit
-        earlier = (
-            limits.in_saved_config
-            if saved is None or saved.configured_clip_limit is None
-            else saved.configured_clip_limit
-        )
-        if now not in (limits.before_load, configured) and earlier not in (None, configured):
-            headline = f"the load has changed the clip limit from {limits.before_load:g} to {now:g}."
-            report.faults.append(
-                Discrepancy(LINK, Symptom.CLIP_LIMIT, [], headline, "The checkpoint overrules the config.")
-            )
+    def _judge_clip_limit(self, in_saved_config: object, report: AuditReport) -> None:
+        """Under the same config, the saved limit is one that the script has set in mid-run, and it may come back."""
+        now, before, configured = self.adapter.clip_limit, self._limit_before_load, self._launch_limit
+        if now not in (before, configured) and in_saved_config not in (None, configured):
+            headline = f"the load has changed the clip limit from {before:g} to {now:g}."
+            explanation = "The checkpoint overrules the config."
+            report.faults.append(Discrepancy(self.name, Symptom.CLIP_LIMIT, [], headline, explanation))
 
-    def _add_provenance(self, report: AuditReport, saved: state_file.Saved, folder: Path) -> None:
-        origin = (
-            f" {inert(str(state_file.path_for(folder)))} was written at step {saved.step}, with DeepSpeed "
-            f"{saved.releases.get('deepspeed')}. If the checkpoint was rewritten since, on purpose, delete that file."
-        )
-        report.faults[-1] = report.faults[-1]._replace(explanation=report.faults[-1].explanation + origin)
-
-
-def _error(saved: Print, loaded: Print | None) -> float:
-    """Relative; 0 within rounding. What is missing counts as zeros."""
-    values = loaded.values if loaded else [0.0] * (WIDTH + 1)
-    size = math.sqrt(max(saved.values[WIDTH], values[WIDTH])) or math.hypot(*saved.values[:WIDTH])
-    distance = math.dist(saved.values[:WIDTH], values[:WIDTH])
-    rounded = loaded is not None and loaded.dtype != saved.dtype
-    allowed = _SUMMATION + (3 * _ROUNDOFF[loaded.dtype] if loaded and rounded else 0)
-    # Squares underflow in fp32 long before the values do.
-    size = max(size, math.hypot(*saved.values[:WIDTH]), math.hypot(*values[:WIDTH]))
-    return 0.0 if distance <= allowed * size else distance / size
+    def _judge_tensors(
+        self, saved: state_file.Saved, errors: dict[str, dict[str, float]], folder: Path, report: AuditReport
+    ) -> None:
+        is_custom = STATE_DICT in saved.left_out or has_own_state_dict(self.adapter)
+        differing = [what for what, by_name in errors.items() if any(by_name.values())]
+        for what in differing:
+            off = {label: error for label, error in errors[what].items() if error}
+            names = list(dict.fromkeys(label.partition("@")[0] for label in off))
+            if is_custom:
+                report.not_judged[self.name] = (
+                    f"the script has its own way to save or load the {what}: {grouped(names)}"
+                )
+                continue
+            worst, explanation = max(off.values()), _CONSEQUENCES[what]
+            extent = f", by up to {percent(worst)}" if math.isfinite(worst) else ""
+            headline = f"the loaded {what} differ from the saved ones{extent}: {grouped(names)}."
+            if what == differing[-1]:
+                explanation += (
+                    f" {inert(str(state_file.path_for(folder)))} was written at step {saved.step}, with DeepSpeed "
+                    f"{saved.releases.get('deepspeed')}. If the checkpoint was rewritten since, on purpose, "
+                    "delete that file."
+                )
+            report.faults.append(Discrepancy(self.name, Symptom.RESUME, names, headline, explanation))
 
 
-def _compare(saved: State, loaded: State, whole: bool, is_custom: bool, report: AuditReport) -> None:
+def _error(saved: TensorFingerprint, loaded: TensorFingerprint | None) -> float:
+    """Return the relative error, or 0 if it is within rounding. A missing tensor counts as zeros."""
+    loaded = loaded or TensorFingerprint(saved.dtype, [0.0] * (WIDTH + 1))
+    pair = compare(saved.values, loaded.values)
+    size = max(pair.size, pair.estimated_size)
+    allowed = _SUMMATION if loaded.dtype == saved.dtype else _SUMMATION + 3 * _ROUNDOFF[loaded.dtype]
+    return 0.0 if pair.distance <= allowed * size else pair.distance / size
+
+
+def _errors(saved: StateFingerprints, loaded: StateFingerprints, whole: bool) -> dict[str, dict[str, float]]:
+    """Return each tensor's error, by the keys of _CONSEQUENCES. A `whole` load also brings the optimizer's state."""
     errors: dict[str, dict[str, float]] = {what: {} for what in _CONSEQUENCES}
     weights, masters = saved.get(WEIGHTS, {}), saved.get(MASTERS, {})
     for what, kind in (("weights", WEIGHTS), ("buffers", BUFFERS)):
         for name, each in saved.get(kind, {}).items():
             if name in loaded[kind]:
-                sources = [each, *([masters[name]] if name in masters else [])]
+                sources = [each, masters[name]] if name in masters else [each]
                 errors[what][name] = min(_error(source, loaded[kind][name]) for source in sources)
     for name, each in loaded[MASTERS].items():
-        # Without the optimizer's state, the masters may start from the rounded weights.
+        # Without the optimizer's state, the master weights may start from the rounded weights.
         exact = whole and name in masters
         sources = [masters[name]] if exact else [it[name] for it in (masters, weights) if name in it]
-        if not exact and not errors["weights"].get(name, 1):
+        if not exact and errors["weights"].get(name) == 0:
             sources.append(loaded[WEIGHTS][name])
         errors["master weights"][name] = min((_error(source, each) for source in sources), default=0.0)
     for key in STATE_KEYS if whole else ():
         for name, each in saved.get(key, {}).items():
             if name in loaded[MASTERS] or (name in loaded[WEIGHTS] and name not in masters):
-                moments = errors["optimizer moments"]
-                moments[name] = max(moments.get(name, 0.0), _error(each, loaded[key].get(name)))
+                states = errors["optimizer states"]
+                states[name] = max(states.get(name, 0.0), _error(each, loaded[key].get(name)))
+    return errors
 
-    for what, by_name in errors.items():
-        if off := {name: error for name, error in by_name.items() if error}:
-            names = list(dict.fromkeys(name.partition("@")[0] for name in off))
-            if is_custom:
-                report.not_judged[LINK] = f"the script has its own way to save or load the {what}: {grouped(names)}"
-                continue
-            worst = max(off.values())
-            extent = f", by up to {percent(worst)}" if math.isfinite(worst) else ""
-            headline = f"the loaded {what} differ from the saved ones{extent}: {grouped(names)}."
-            report.faults.append(Discrepancy(LINK, Symptom.RESUME, names, headline, _CONSEQUENCES[what]))
-    if missing := [name for name in weights if name not in loaded[WEIGHTS]]:
-        report.not_judged[LINK] = f"the model has no readable counterpart for {grouped(missing)}"
-    elif not weights:
-        report.not_judged[LINK] = "the weights could not be read when they were saved"
-    elif whole and not (loaded[MASTERS] or any(saved.get(key) for key in STATE_KEYS)) and masters:
-        report.not_judged[LINK] = "the optimizer's state cannot be read"
+
+def _what_is_uncompared(saved: StateFingerprints, loaded: StateFingerprints, whole: bool) -> str | None:
+    if not saved.get(WEIGHTS):
+        return "the weights could not be read when they were saved"
+    if missing := [name for name in saved[WEIGHTS] if name not in loaded[WEIGHTS]]:
+        return f"the model has no readable counterpart for {grouped(missing)}"
+    if whole and saved.get(MASTERS) and not (loaded[MASTERS] or any(saved.get(key) for key in STATE_KEYS)):
+        return "the optimizer's state cannot be read"
+    return None

@@ -1,148 +1,158 @@
-"""The update link: a sample of each master moves as torch.optim would move it, and a frozen one stands still."""
+"""Checks that a sample of each master weight moves as torch.optim would move it, and that frozen ones stand still."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from ...compat.hooks.calls import InnerStep
 from ...compat.optimizers import hyperparameters
-from ...compat.optimizers.adapter import MasterSlice, OptimizerAdapter
+from ...compat.optimizers.adapter import MasterSlice
 from ...compat.optimizers.hyperparameters import Hyperparameters
-from ...fingerprint.layout import Exchange, Layout, joined
+from ...fingerprint.layout import Layout, all_reduce_tables, host_vector
 from ...fingerprint.sketch import can_read
 from ...run_info import Symptom
 from ...step import Step
 from ...utils.introspection import has_librarys_step, learning_rate_of
 from ...utils.lazy import torch
 from ...utils.naming import grouped
-from ..record import AuditReport, Discrepancy
-from .patterns import percent
-from .sample import LEAP, SAMPLE, Sample, compare
+from ...utils.types import Optimizer, Tensor
+from ..audited_step import AuditedStep
+from ..record import AuditReport, Discrepancy, percent
+from ._sample import LEAP, SAMPLE, Evidence, Sample, examine
+from .base import Check
 
-LINK = "update"
-_QUIET_STEPS = 10  # some optimizers only gather statistics at first
-_COLUMNS = (
-    *("off", "error", "wanted", "moved", "product", "moments_off", "frozen_moved"),
-    *("unknown", "due", "leapt", "for_muon", "as_sgd"),
-)
+_QUIET_STEPS = 10  # Some optimizers only gather statistics at first.
 
 
-class UpdateLink:
-    def __init__(self, adapter: OptimizerAdapter, layout: Layout) -> None:
-        self.adapter, self.layout = adapter, layout
-        self._recipes: list[Hyperparameters | None] = []
+class UpdateCheck(Check):
+    """It predicts the steps of SGD and Adam. Under any other optimizer, it looks only for gross faults."""
+
+    name, needs_reduction = "update", True
+
+    def reset(self) -> None:
+        self._by_group: list[Hyperparameters | None] = []
         self._samples: list[Sample] = []
-        self._stepping: list[Sample] = []
-        self._passed_over: list[Any] = []
+        self._unreadable: list[Tensor] = []
         self._was_stepped = False
 
-    def see_step_begin(self) -> None:
-        """The settings as the script has left them."""
-        inner = self.adapter.inner
-        self._recipes = [hyperparameters.hyperparameters_of(inner, group) for group in inner.param_groups]
+    def start(self, report: AuditReport) -> None:
+        if hyperparameters.was_stepped_by_build(self.adapter):
+            headline = "deepspeed.initialize() has taken an optimizer step."
+            explanation = "It has decayed the weights, or put the optimizer's count of steps one ahead."
+            report.faults.append(Discrepancy(self.name, Symptom.EARLY_STEP, [], headline, explanation))
 
-    def before_inner_step(self, call: InnerStep) -> None:
-        pieces: dict[Any, list[MasterSlice]] = defaultdict(list)
+    def before_step(self, audited: AuditedStep) -> None:
+        """Note the hyperparameters as the script has left them."""
+        inner = self.adapter.inner
+        self._by_group = [hyperparameters.hyperparameters_of(inner, group) for group in inner.param_groups]
+
+    def before_inner_step(self, audited: AuditedStep, call: InnerStep) -> None:
+        pieces: dict[Tensor, list[MasterSlice]] = defaultdict(list)
         for piece in self.adapter.master_slices:
             if piece.length:
                 pieces[piece.master].append(piece)
         for inner, group, master in self.adapter.stepped_masters():
-            if master not in pieces or master.grad is None:
+            if master not in pieces or (gradient := master.grad) is None:
                 continue
-            if can_read(master) and can_read(master.grad) and not master.grad.is_sparse:
-                self._stepping.append(self._sample(inner, group, pieces[master], call.gradient_factor))
+            if can_read(master) and can_read(gradient) and not gradient.is_sparse:
+                self._samples.append(self._sample(inner, group, pieces[master], gradient, call.gradient_factor))
             else:
-                self._passed_over += [piece.param for piece in pieces[master]]
+                self._unreadable += [piece.param for piece in pieces[master]]
 
-    def _sample(self, inner: Any, group: dict[str, Any], pieces: list[MasterSlice], factor: float | None) -> Sample:
-        master, column = pieces[0].master, self.layout.column
-        spread = column(piece.length - 1 for piece in pieces).outer(column(range(SAMPLE)) / (SAMPLE - 1))
-        places = (column(piece.start for piece in pieces).unsqueeze(1) + spread).to(master.device, torch.int64)
-        index = self.adapter.group_given_by_script(pieces[0].param, len(self._recipes))
-        settings = hyperparameters.hyperparameters_of(inner, group) if index is None else self._recipes[index]
+    def _sample(
+        self, inner: Optimizer, group: dict[str, Any], pieces: list[MasterSlice], gradient: Tensor, factor: float | None
+    ) -> Sample:
+        master = pieces[0].master
+        spread = host_vector(piece.length - 1 for piece in pieces).outer(host_vector(range(SAMPLE)) / (SAMPLE - 1))
+        indices = (host_vector(piece.start for piece in pieces).unsqueeze(1) + spread).to(master.device, torch.int64)
+        index = self.adapter.group_given_by_script(pieces[0].param, len(self._by_group))
+        settings = hyperparameters.hyperparameters_of(inner, group) if index is None else self._by_group[index]
         if factor is None or not hyperparameters.is_predictable(inner, master):
             settings = None
         sample = Sample(
-            [piece.param for piece in pieces],
-            master,
-            inner.state if settings else {},
-            places,
-            settings,
-            learning_rate_of(group),
-            float(group.get("weight_decay") or 0) if group.get("use_muon") else 0.0,
-            hyperparameters.steps_counted(inner, group, master) if settings else 0,
-            master.grad.detach().take(places).float() * (factor or 1),
-            {},
-            {},
+            params=[piece.param for piece in pieces],
+            master=master,
+            optimizer_state=inner.state if settings else {},
+            indices=indices,
+            hyperparameters=settings,
+            learning_rate=learning_rate_of(group),
+            muon_decay=float(group.get("weight_decay") or 0) if group.get("use_muon") else 0.0,
+            steps_before=hyperparameters.steps_counted(inner, group, master) if settings else 0,
+            gradient=gradient.detach().take(indices).float() * (factor or 1),
         )
         sample.before = sample.take()
         return sample
 
     def after_inner_step(self) -> None:
         self._was_stepped = True
-        for sample in self._stepping:
-            sample.after = sample.take()
-        self._samples, self._stepping = [*self._samples, *self._stepping], []
-
-    def judge(self, exchange: Exchange, step: Step, report: AuditReport, frozen: set[Any]) -> None:
-        layout = self.layout
-        table = layout.zeros(len(_COLUMNS))
         for sample in self._samples:
-            still = torch.tensor([param in frozen for param in sample.params], device="cpu")
-            found = compare(sample, still)
-            layout.add(table, sample.params, torch.stack([found.get(key, 0 * still).double() for key in _COLUMNS], 1))
-        table[:, _COLUMNS.index("unknown")] += layout.marks(self._passed_over).squeeze(1)
-        sums = dict(zip(_COLUMNS, joined(exchange, table)[0].unbind(1)))
+            sample.after = sample.after or sample.take()
 
-        report.links.append(LINK)
-        if names := layout.named(sums["frozen_moved"] > 0):
-            report.faults.append(
-                Discrepancy(LINK, Symptom.FROZEN, names, f"frozen parameters moved: {grouped(names)}.")
+    def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
+        layout, parts = audited.layout, []
+        for sample in (each for each in self._samples if each.after):
+            frozen = torch.tensor([param in audited.frozen for param in sample.params], device="cpu")
+            parts.append((sample.params, torch.stack([each.double() for each in examine(sample, frozen)], 1)))
+        own = layout.table(len(Evidence._fields), parts), layout.marks(self._unreadable)
+        table, unreadable = all_reduce_tables(self.host.exchange, *own)
+        found = Evidence(*table.unbind(1))
+
+        report.checks.append(self.name)
+        report.faults += [*self._faults(layout, found), *self._gross_faults(layout, found, step)]
+        if found.unpredictable.any() or unreadable.any():
+            kind = type(self.adapter.inner).__name__
+            report.not_judged[self.name] = (
+                f"the step of this {kind} cannot be predicted, so only gross faults would show"
             )
-        if (off := sums["off"] > 0).any():
-            report.faults.append(self._wrong_update(layout.named(off), {key: each[off] for key, each in sums.items()}))
-        elif names := layout.named(sums["moments_off"] > 0):
-            headline = f"the optimizer's moments are not those that torch.optim would keep for {grouped(names)}."
-            report.faults.append(Discrepancy(LINK, Symptom.UPDATE, names, headline))
-        report.faults += self._faults_without_recipe(sums, step)
-        if sums["unknown"].any():
-            name = type(self.adapter.inner).__name__
-            report.not_judged[LINK] = (
-                f"the step of this {name} cannot be predicted, so only gross faults are looked for"
-            )
-        elif not (sums["wanted"].any() or self._samples):
-            report.not_judged[LINK] = "the optimizer was given no gradient"
+        elif not (found.squared_prediction.any() or parts):
+            report.not_judged[self.name] = "the optimizer was given no gradient"
 
-    def _faults_without_recipe(self, sums: dict[str, Any], step: Step) -> Iterator[Discrepancy]:
-        adapter, named = self.adapter, self.layout.named
-        is_due = has_librarys_step(adapter.inner) and step.number > _QUIET_STEPS
-        if (names := named(sums["due"] > 0)) and not sums["moved"].any() and is_due:
-            headline = f"no weight moved, although these have a gradient and a rate: {grouped(names)}."
-            yield Discrepancy(LINK, Symptom.UPDATE, names, headline)
-        if adapter.kind.compresses and not self._was_stepped:  # for any other, the gradient link says so
-            headline = "the step counts as applied, but the optimizer was never called."
-            yield Discrepancy(LINK, Symptom.MISSING, named(self.layout.marks(self.layout.row_of).squeeze(1)), headline)
-        if (names := named(sums["leapt"] > 0)) and adapter.kind.compresses:
-            headline = f"weights moved by more than their own size and {LEAP} times the rate in {grouped(names)}."
-            explanation = "Compressed momentum was divided by a frozen variance that is near 0."
-            yield Discrepancy(LINK, Symptom.LEAP, names, headline, explanation)
-        # Under ZeRO, what the optimizer is handed may be orthogonalised already.
-        if (names := named(sums["as_sgd"] > 0)) and sums["as_sgd"].equal(sums["for_muon"]) and not adapter.partitioned:
-            headline = f"Muon's matrices moved as under plain SGD: {grouped(names)}."
-            yield Discrepancy(LINK, Symptom.MUON_SIZE, names, headline, "Nothing has orthogonalised their update.")
+    def _faults(self, layout: Layout, found: Evidence) -> Iterator[Discrepancy]:
+        if names := layout.names_where(found.frozen_moved):
+            yield Discrepancy(self.name, Symptom.FROZEN, names, f"frozen parameters moved: {grouped(names)}.")
+        if names := layout.names_where(found.weight_wrong):
+            yield self._wrong_update(names, found)
+        elif names := layout.names_where(found.state_wrong):
+            headline = f"the optimizer state is not what torch.optim would keep for {grouped(names)}."
+            yield Discrepancy(self.name, Symptom.UPDATE, names, headline)
 
-    def _wrong_update(self, names: list[str], sums: dict[str, Any]) -> Discrepancy:
-        error, wanted, moved, product = (float(sums[key].sum()) for key in ("error", "wanted", "moved", "product"))
+    def _wrong_update(self, names: list[str], found: Evidence) -> Discrepancy:
+        sums = found.squared_error, found.squared_prediction, found.squared_move, found.move_dot_prediction
+        error, wanted, moved, product = (float(each[found.weight_wrong > 0].sum()) for each in sums)
         if not moved:
-            explanation = "They did not move, although they have a gradient and a rate."
+            explanation = "They did not move, although they have a gradient and a learning rate."
         elif not wanted:
-            explanation = "They moved, although their rate or gradient is 0."
+            explanation = "They moved, although their learning rate or gradient is 0."
         elif product**2 > 0.999 * wanted * moved:
-            explanation = f"They moved {product / wanted:.3g} times as far as they should, as with another rate."
+            explanation = (
+                f"They moved {product / wanted:.3g} times as far as they should, as with another learning rate."
+            )
         else:
             explanation = "The optimizer's kernel or its settings are not those of the parameters' group."
-        extent = f" by {percent((error / wanted) ** 0.5)}" if wanted and error == error else ""
+        extent = f" by {percent((error / wanted) ** 0.5)}" if wanted and not math.isnan(error) else ""
         headline = f"the update differs from that of torch.optim{extent} in {grouped(names)}."
-        return Discrepancy(LINK, Symptom.UPDATE, names, headline, explanation)
+        return Discrepancy(self.name, Symptom.UPDATE, names, headline, explanation)
+
+    def _gross_faults(self, layout: Layout, found: Evidence, step: Step) -> Iterator[Discrepancy]:
+        adapter = self.adapter
+        must_move = has_librarys_step(adapter.inner) and step.number > _QUIET_STEPS
+        if (names := layout.names_where(found.should_move)) and not found.squared_move.any() and must_move:
+            headline = f"no weight moved, although these have a gradient and a learning rate: {grouped(names)}."
+            yield Discrepancy(self.name, Symptom.UPDATE, names, headline)
+        if adapter.kind.compresses and not self._was_stepped:  # For other optimizers, the gradient check says so.
+            headline = "the step counts as applied, but the optimizer was never called."
+            yield Discrepancy(self.name, Symptom.MISSING, layout.names_where(layout.marks(layout.row_of)), headline)
+        if (names := layout.names_where(found.leapt)) and adapter.kind.compresses:
+            headline = (
+                f"weights moved by more than their own size and {LEAP} times the learning rate in {grouped(names)}."
+            )
+            explanation = "Compressed momentum was divided by a frozen variance that is near 0."
+            yield Discrepancy(self.name, Symptom.LEAP, names, headline, explanation)
+        # Under ZeRO, what the optimizer is handed may be orthogonalised already.
+        all_as_sgd = found.moved_as_sgd.equal(found.muon_matrix) and not adapter.partitioned
+        if (names := layout.names_where(found.moved_as_sgd)) and all_as_sgd:
+            headline = f"Muon's matrices moved as under plain SGD: {grouped(names)}."
+            yield Discrepancy(self.name, Symptom.MUON_SIZE, names, headline, "Nothing has orthogonalised their update.")

@@ -1,114 +1,152 @@
-"""The weights link: the model's weights are the masters, rounded. It must hold before a step, and after it."""
+"""Checks that the model's weights are the master weights, rounded: after a load, before a step, and after it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from typing import Any
+import math
+from collections.abc import Container, Iterator, Sequence
 
-from ...compat.optimizers.adapter import MasterSlice, OptimizerAdapter
-from ...fingerprint.layout import Exchange, Layout, joined
-from ...fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
-from ...run_info import Symptom
+from ...compat.optimizers.adapter import MasterSlice
+from ...fingerprint.compare import compare
+from ...fingerprint.layout import all_reduce_tables, host_vector
+from ...fingerprint.sketch import Readings, can_read, fingerprint
+from ...run_info import Feature, Symptom
+from ...step import Step
 from ...utils.lazy import torch
 from ...utils.naming import grouped
-from ...utils.rounding import USUAL_WEIGHT, is_only_rounded, slack_of
+from ...utils.rounding import side_by_side
 from ...utils.tensors import checksum, differs_once_rounded
-from ..record import AuditReport, Discrepancy
-from .patterns import percent
+from ...utils.types import Dtype, Tensor
+from ..audited_step import AuditedStep
+from ..record import AuditRecord, AuditReport, Discrepancy, percent
+from .base import Check
+from .resume import ResumeCheck
 
-LINK = "weights"
-_SUMMATION = 1e-5  # the fingerprints' own error
+# The weight-edits patch has numbers like these. They are kept apart, so that this check can catch it.
+_SLACK = 2  # In epsilons. Adding something and taking it off again can leave this much, as in SAM.
+_USUAL_WEIGHT = 0.01  # A nudge to a weight near 0 may be this large.
+_SUMMATION = 1e-5  # This is the fingerprints' own error.
 
-
-class WeightsLink:
-    """Each rank looks at the part that it updates. The check of the replicas covers the rest."""
-
-    def __init__(self, adapter: OptimizerAdapter, layout: Layout, stale: Collection[Any]) -> None:
-        """`stale` are the parameters whose masters a load has just left as they were."""
-        self.adapter, self.layout = adapter, layout
-        self._unreadable: set[Any] = set()
-        self._stale = self._distances(stale)
-        self._edited = layout.zeros(2)
-        self._checksums = self._take_checksums()
-
-    def _pairs(self) -> Iterator[tuple[MasterSlice, Any]]:
-        for piece in self.adapter.master_slices:
-            if piece.master is not piece.param and piece.length:
-                weight = self.adapter.weight_of(piece)
-                if weight is None or not can_read(weight) or self.adapter.is_on_disk(piece):
-                    self._unreadable.add(piece.param)
-                else:
-                    yield piece, weight
-
-    def _take_checksums(self) -> Readings:
-        return Readings((piece.param, checksum(weight)) for piece, weight in self._pairs())
-
-    def _distances(self, among: Collection[Any] | bool, but_for_rounding: bool = False) -> Any:
-        """For those that differ: the squared distance, and the master's squared norm."""
-        pairs = [pair for pair in self._pairs() if (among if isinstance(among, bool) else pair[0].param in among)]
-        flags = Readings((piece.param, differs_once_rounded(piece.of(piece.master), it)) for piece, it in pairs)
-        differing, table = flags.numbers(), self.layout.zeros(2)
-        for piece, weight in pairs:
-            if differing[piece.param]:
-                master = piece.of(piece.master)
-                if but_for_rounding and is_only_rounded(weight, master, self.adapter.gathered_dtype(piece.param)):
-                    continue
-                ours, theirs = (fingerprint(each).cpu() for each in (master, weight))
-                square = (ours - theirs)[:WIDTH].square().sum().nan_to_num(1.0).clamp(min=torch.finfo().tiny)
-                if but_for_rounding and square <= _left_by_undoing(weight, float(ours[WIDTH])):
-                    continue
-                self.layout.add(table, [piece.param], torch.stack([square, ours[WIDTH]]).unsqueeze(0))
-        return table
-
-    def see_step_begin(self) -> None:
-        """A script that writes to the masters alone, as safe_set_full_fp32_param does, loses nothing."""
-        before, now = self._checksums.numbers(), self._take_checksums().numbers()
-        self._edited = self._distances({param for param in now if now[param] != before.get(param)}, True)
-
-    def judge(self, exchange: Exchange, report: AuditReport) -> None:
-        tables = (self._stale, self._edited, self._distances(True), self.layout.marks(self._unreadable))
-        *found, unreadable = joined(exchange, *tables)
-        if self.adapter.partitioned or any(piece.master is not piece.param for piece in self.adapter.master_slices):
-            report.links.append(LINK)
-        if self.adapter.engine.quantizes_after_step:
-            report.not_judged[LINK] = "DeepSpeed quantises the weights after each step"
-            return
-        if unreadable.any():
-            report.not_judged[LINK] = "the masters or the weights are on disk, or of a type that cannot be read"
-        for table, (symptom, moment, explanation) in zip(found, _MOMENTS):
-            if (off := table[:, 0] > 0).any():
-                names, error = self.layout.named(off), float((table[off, 0] / table[off, 1]).max().sqrt())
-                extent = f", by up to {percent(error)}" if error < 100 else ""
-                headline = f"{moment}, these weights differ from their masters{extent}: {grouped(names)}."
-                report.faults.append(Discrepancy(LINK, symptom, names, headline, explanation))
-
-
-def master_checksums(adapter: OptimizerAdapter) -> dict[Any, Any]:
-    pieces = (each for each in adapter.master_slices if each.master is not each.param and each.length)
-    readable = (each for each in pieces if not adapter.is_on_disk(each) and can_read(each.master))
-    return dict(Readings((each.param, checksum(each.of(each.master))) for each in readable).numbers())
-
-
-def left_by_load(adapter: OptimizerAdapter, checksums_before: dict[Any, Any] | None) -> set[Any]:
-    return {param for param, now in master_checksums(adapter).items() if (checksums_before or {}).get(param) == now}
-
-
-def _left_by_undoing(weight: Any, square: float) -> float:
-    """The squared distance that rounding can leave when a script adds something and takes it off again, as SAM does."""
-    return max(slack_of(weight), _SUMMATION) ** 2 * max(square, weight.numel() * USUAL_WEIGHT**2)
-
-
-_MOMENTS = (
-    (
-        Symptom.RESUME,
-        "after the load",
-        "The step has put the old masters in place of the loaded weights. Load them before deepspeed.initialize().",
-    ),
-    (
-        Symptom.EDIT,
-        "before the step",
-        "They were changed after deepspeed.initialize(), and the step has undone that. Change them before it, or "
-        "under torch.no_grad() and not through .data, which the weight-edits patch can follow.",
-    ),
+_AFTER_LOAD = "The step has put the old master weights in place of the loaded ones. Load before deepspeed.initialize()."
+_BEFORE_STEP = (
+    "They were changed after deepspeed.initialize(), and the step has undone that. Change them before it, or "
+    "under torch.no_grad() and not through .data, which the weight-edits patch can follow."
+)
+_OCCASIONS = (
+    (Symptom.RESUME, "after the load", _AFTER_LOAD),
+    (Symptom.EDIT, "before the step", _BEFORE_STEP),
     (Symptom.UPDATE, "after the step", "The update has not reached the model."),
 )
+
+
+class WeightsCheck(Check):
+    """Each rank looks at the part that it updates. The replicas check covers the rest."""
+
+    name = "weights"
+
+    def reset(self) -> None:
+        self._unreadable: set[Tensor] = set()
+        self._checksums = self._stale = self._edited = Readings()
+
+    def before_load(self) -> None:
+        self._masters_before_load = self._master_checksums()
+
+    def after_load(self, audited: AuditedStep | None, record: AuditRecord | None) -> None:
+        """A checkpoint may hold weights unlike its master weights, such as an average. So only unloaded ones count."""
+        if audited is not None and not (record and ResumeCheck.name in record.passed):
+            before, now = self._masters_before_load, self._master_checksums()
+            self._stale = Readings(self._differences({param for param in now if now[param] == before.get(param)}))
+
+    def prepare(self, audited: AuditedStep) -> None:
+        self._checksums = self._weight_checksums()
+
+    def on_final_gradients(self, audited: AuditedStep) -> None:
+        """A patch has by now carried any edit of the weights over to the master weights.
+
+        Only edited weights count. A script that writes to the master weights alone loses nothing.
+        """
+        before, now = self._checksums.numbers(), self._weight_checksums().numbers()
+        edited = {param for param in now if now[param] != before.get(param)}
+        self._edited = Readings(self._differences(edited, excuse_rounding=True))
+
+    def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
+        adapter, layout = self.adapter, audited.layout
+        own = [layout.table(2, each.read()) for each in (self._stale, self._edited, Readings(self._differences()))]
+        *tables, unreadable = all_reduce_tables(self.host.exchange, *own, layout.marks(self._unreadable))
+        if adapter.partitioned or any(piece.master is not piece.param for piece in adapter.master_slices):
+            report.checks.append(self.name)
+        if adapter.engine.quantizes_after_step:
+            report.not_judged[self.name] = "DeepSpeed quantises the weights after each step"
+            return
+        if unreadable.any():
+            report.not_judged[self.name] = (
+                "some weights or master weights are on disk, or of a type that cannot be read"
+            )
+        for table, (symptom, when, explanation) in zip(tables, _OCCASIONS):
+            if (off := table[:, 0] > 0).any():
+                names, error = layout.names_where(off), float((table[off, 0] / table[off, 1]).max().sqrt())
+                extent = f", by up to {percent(error)}" if error < 100 else ""
+                headline = f"{when}, these weights differ from their master weights{extent}: {grouped(names)}."
+                report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation))
+
+    def judge_whole_model(self, step: Step, reports: Sequence[AuditReport]) -> list[Discrepancy]:
+        """An edit on any stage is a runtime feature of the run, so that the known defects which need one can fit."""
+        if any(fault.symptom is Symptom.EDIT for report in reports for fault in report.faults):
+            self.adapter.engine.features.add(Feature.WEIGHT_EDIT)
+        return []
+
+    def _pieces(self) -> Iterator[MasterSlice]:
+        return (piece for piece in self.adapter.master_slices if piece.master is not piece.param and piece.length)
+
+    def _pieces_and_weights(self) -> Iterator[tuple[MasterSlice, Tensor]]:
+        for piece in self._pieces():
+            weight = self.adapter.weight_of(piece)
+            if weight is None or not can_read(weight) or self.adapter.is_on_disk(piece):
+                self._unreadable.add(piece.param)
+            else:
+                yield piece, weight
+
+    def _weight_checksums(self) -> Readings:
+        return Readings((piece.param, checksum(weight)) for piece, weight in self._pieces_and_weights())
+
+    def _master_checksums(self) -> dict[Tensor, int]:
+        readable = (each for each in self._pieces() if not self.adapter.is_on_disk(each) and can_read(each.master))
+        return Readings((each.param, checksum(each.of(each.master))) for each in readable).numbers()
+
+    def _differences(
+        self, among: Container[Tensor] | None = None, excuse_rounding: bool = False
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each parameter that differs, with the squared distance and the master weight's squared norm."""
+        pairs = [(piece, it) for piece, it in self._pieces_and_weights() if among is None or piece.param in among]
+        differs = Readings(
+            (piece.param, differs_once_rounded(piece.of(piece.master), it)) for piece, it in pairs
+        ).numbers()
+        limits = torch.finfo(torch.float32)  # The tables travel in fp32.
+        for piece, weight in pairs:
+            if not differs[piece.param]:
+                continue
+            master = piece.of(piece.master)
+            if excuse_rounding and _is_rounded_by_gather(weight, master, self.adapter.gathered_dtype(piece.param)):
+                continue
+            pair = compare(fingerprint(master).tolist(), fingerprint(weight).tolist())
+            square = 1.0 if math.isnan(pair.distance) else min(max(pair.distance**2, limits.tiny), limits.max)
+            if not (excuse_rounding and square <= _left_by_undoing(weight, pair.one) ** 2):
+                yield piece.param, host_vector([square, pair.one**2])
+
+
+def _left_by_undoing(weight: Tensor, norm: float) -> float:
+    """Return the distance that rounding can leave when a script adds something and takes it off again."""
+    slack = max(_SLACK * torch.finfo(weight.dtype).eps, _SUMMATION)
+    return slack * max(norm, math.sqrt(weight.numel()) * _USUAL_WEIGHT)
+
+
+def _is_rounded_by_gather(weight: Tensor, master: Tensor, gathered: Dtype) -> bool:
+    """Whether each element is its master's, either as it is or after a gather in another dtype."""
+    if gathered == weight.dtype:
+        return False
+    slack = _SLACK * torch.finfo(weight.dtype).eps
+
+    def is_near(actual: Tensor, wanted: Tensor) -> Tensor:
+        return torch.isclose(actual, wanted.to(actual.dtype), slack, slack * _USUAL_WEIGHT, equal_nan=True)
+
+    chunks = ((actual, exact.to(actual.dtype)) for exact, actual in side_by_side(master, weight))
+    return all((is_near(actual, exact) | is_near(actual, exact.to(gathered))).all() for actual, exact in chunks)

@@ -4,55 +4,56 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ... import messages
 from ...compat import gradient_path, parallel
+from ...fingerprint.compare import distances
 from ...fingerprint.layout import Exchange
 from ...fingerprint.sketch import WIDTH
 from ...run_info import Symptom
 from ...step import Step
 from ...utils.lazy import torch
+from ...utils.types import Tensor
 from ..capture.window import Window
 
-_TENSORS_FITTED = 32  # the clearest; 512 equations
-_NEAR = 0.15  # a fitted weight this close to a whole number is taken for it
+_TENSORS_FITTED = 32  # Only the clearest are fitted, which gives 512 equations.
+_NEAR = 0.15  # A fitted weight this close to a whole number is taken for it.
 _LISTED = 16
 
 Explanation = tuple[Symptom, str]
 
 
 class Comparison(NamedTuple):
-    """By row of the layout, and the same on all ranks of a data-parallel group."""
+    """The expected and the received gradient, by row of the layout. It is the same on all replicas."""
 
-    expected: Any
-    received: Any
-    received_norms: Any
-    allowed: Any
-    wrong: Any
-    uneven: Any
-    previous: Any  # the previous step's expected gradient before clipping, or None
-    share: float  # with which a rank's sum enters the expected gradient
+    expected: Tensor
+    received: Tensor
+    received_norms: Tensor
+    allowed: Tensor
+    errors: Tensor
+    wrong: Tensor
+    excused: Tensor  # These differ too, but the script may have caused that.
+    changed: Tensor  # The script has touched these.
+    uneven: Tensor
+    previous: Tensor | None  # This is the previous step's expected gradient before clipping, if that was audited.
+    share: float  # A rank's sum enters the expected gradient with this weight.
     clip: float
 
 
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
-
-
 def explain(exchange: Exchange, window: Window, found: Comparison, backwards: int, step: Step) -> Explanation:
-    """Only a finding, on whichever stage, costs the two collectives for the parts."""
+    """All ranks call this. It gathers the parts, in two more collectives, only if some stage has a wrong gradient."""
     engine, layout = window.adapter.engine, window.layout
     if not exchange(parallel.on_any_rank, bool(found.wrong.any())):
         return Symptom.OTHER, ""
-    tied = layout.marks(parallel.tied_weights(engine)).squeeze(1) > 0  # their parts lie on other stages too
+    tied = layout.marks(parallel.tied_weights(engine)).squeeze(1) > 0  # Their parts lie on other stages too.
     usable = found.wrong & (found.expected.norm(dim=1) > found.allowed) & found.received.isfinite().all(1)
     candidates = usable & ~tied if (usable & ~tied).any() else usable
     clarity = found.expected.norm(dim=1) / found.allowed
     rows = sorted(candidates.nonzero().flatten().tolist(), key=lambda row: -clarity[row])[:_TENSORS_FITTED]
     rows = exchange(parallel.from_first_replica, rows)
 
-    by_micro_batch = layout.column([0] * WIDTH * len(rows)).repeat(backwards, 1)
+    by_micro_batch = window.total.new_zeros(backwards, WIDTH * len(rows))
     for index, part in enumerate(window.micro_batches or ()):
         by_micro_batch[index] = part[rows].flatten()
     by_rank = by_micro_batch.new_zeros(layout.ranks, WIDTH * len(rows))
@@ -62,7 +63,7 @@ def explain(exchange: Exchange, window: Window, found: Comparison, backwards: in
         return Symptom.OTHER, ""
     fit = _Fit(found, rows)
     return (
-        _without_fit(found, rows, window.adapter.partitioned)
+        _evident(found, window.adapter.partitioned)
         or _factor(fit, found, gradient_path.telling_factors(window.adapter, step))
         or _micro_batches(fit, parts[:backwards])
         or _ranks(fit, parts[backwards:], parallel.ranks_in(parallel.data_parallel_group(engine)))
@@ -72,29 +73,30 @@ def explain(exchange: Exchange, window: Window, found: Comparison, backwards: in
 
 
 class _Fit:
-    """Least squares over the chosen tensors, each in units of its own tolerance."""
+    """Fits weighted parts to the received gradient by least squares, with each tensor in units of its tolerance."""
 
     def __init__(self, found: Comparison, rows: list[int]) -> None:
-        self.rows, self.units = rows, found.allowed[rows].repeat_interleave(WIDTH)
+        self.rows, self.allowed = rows, found.allowed[rows]
         self.expected, self.received = found.expected[rows].flatten(), found.received[rows].flatten()
 
-    def holds(self, model: Any, slack: float = 1) -> bool:
-        return bool(self.rows) and bool(self.misfit(model) <= slack)
+    def holds(self, model: Tensor, slack: float = 1) -> bool:
+        return bool(self.rows) and self.misfit(model) <= slack
 
-    def misfit(self, model: Any) -> Any:
-        return ((self.received - model) / self.units).view(-1, WIDTH).norm(dim=1).max()
+    def misfit(self, model: Tensor) -> float:
+        return float((distances(self.received.view(-1, WIDTH), model.view(-1, WIDTH)) / self.allowed).max())
 
-    def weights(self, parts: Any) -> list[float] | None:
-        """None unless there are equations enough, and the weighted parts give what was received."""
+    def weights(self, parts: Tensor) -> list[float] | None:
+        """Return each part's weight, or None if there are too few equations or no weights give what was received."""
         if not 0 < 2 * len(parts) <= len(self.received) or not parts.isfinite().all():
             return None
-        weights = torch.linalg.pinv((parts / self.units).T) @ (self.received / self.units)
+        units = self.allowed.repeat_interleave(WIDTH)
+        weights = torch.linalg.pinv((parts / units).T) @ (self.received / units)
         # A part that is all zeros has no weight to find.
         weights = weights.where(parts.any(1), weights.new_ones(()))
         return weights.tolist() if self.holds(weights @ parts, max(1, float(weights.abs().max()))) else None
 
 
-def _without_fit(found: Comparison, rows: list[int], partitioned: bool) -> Explanation | None:
+def _evident(found: Comparison, partitioned: bool) -> Explanation | None:
     wrong = found.wrong
     if not found.received[wrong].isfinite().all() or not found.received_norms[wrong].isfinite().all():
         return Symptom.NONFINITE, "It is NaN, inf or too large to square, and the step was applied all the same."
@@ -109,7 +111,7 @@ def _without_fit(found: Comparison, rows: list[int], partitioned: bool) -> Expla
         return Symptom.MISSING, "Nothing of it reached the optimizer."
     if not found.expected[wrong].any():
         return Symptom.STALE, "Autograd produced none in this step, so it is left over or misplaced."
-    if not partitioned and ((found.received - found.expected).norm(dim=1) <= found.allowed)[wrong].all():
+    if not partitioned and (distances(found.received, found.expected) <= found.allowed)[wrong].all():
         return Symptom.REDUCTION, "Each rank received its own gradient, and not the mean over the ranks."
     return None
 
@@ -141,7 +143,7 @@ def _with_weight(weights: Sequence[float], weight: int) -> list[int]:
     return [index for index, each in enumerate(weights) if abs(each - weight) < _NEAR]
 
 
-def _micro_batches(fit: _Fit, parts: Any) -> Explanation | None:
+def _micro_batches(fit: _Fit, parts: Tensor) -> Explanation | None:
     weights = fit.weights(parts) if len(parts) > 1 else None
     if weights is None:
         return None
@@ -163,13 +165,13 @@ def _name_micro_batches(indices: list[int]) -> str:
 
 def _listed(weights: Sequence[float]) -> str:
     shown = [f"{round(weight, 2) + 0:g}" for weight in weights[:_LISTED]]
-    return ", ".join(shown + ["..."] * (len(weights) > _LISTED))
+    return ", ".join([*shown, "..."] if len(weights) > _LISTED else shown)
 
 
-def _ranks(fit: _Fit, parts: Any, ranks: list[int]) -> Explanation | None:
+def _ranks(fit: _Fit, parts: Tensor, ranks: list[int]) -> Explanation | None:
     if len(ranks) < 2 or not fit.rows:
         return None
-    # One at a time needs no more equations for more ranks.
+    # Leaving out one rank at a time needs no more equations for more ranks.
     likeliest = min(range(len(ranks)), key=lambda index: fit.misfit(fit.expected - parts[index]))
     if fit.holds(fit.expected - parts[likeliest]):
         return Symptom.REDUCTION, f"Rank {ranks[likeliest]}'s part is missing."

@@ -1,29 +1,25 @@
-"""The factor that a loss is owed for its accumulation window.
+"""Works out the factor that DeepSpeed should apply to a loss for gradient accumulation.
 
 The call into DeepSpeed says that. Only Trainer may have a say as well, and the audit then goes by the weight that each
-label has in the loss. It does not ask where a divisor came from, as the repair does, so it can catch a wrong repair.
+label has in the loss. It does not ask where a divisor came from, as the patch does, so it can catch a wrong patch.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from ...compat.hooks.calls import Backward
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...compat.training_loop import TrainingLoop
 from ...utils import loss_graph
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.autograd.graph import Node
+from ...utils.types import Node
 
 _SUMMED = 2  # This is torch's number for reduction="sum".
 _UNDIVIDED = (1.0,)
 
 
-def owed_factors(backward: Backward, adapter: OptimizerAdapter) -> tuple[float, ...]:
-    """Two of them if it cannot be told."""
+def expected_factors(backward: Backward, loss_node: Node, adapter: OptimizerAdapter) -> tuple[float, ...]:
+    """Return the one right factor, or both candidates if that cannot be told."""
     engine, training_loop = adapter.engine, adapter.training_loop
     divided = (1 / engine.accumulation_steps,)
     if engine.division_override is not None:
@@ -34,32 +30,32 @@ def owed_factors(backward: Backward, adapter: OptimizerAdapter) -> tuple[float, 
         return (*divided, *_UNDIVIDED)
     if training_loop is None or not training_loop.averages_loss:
         return divided
-    is_share = _is_share_of_window(backward.loss, training_loop)
+    is_share = _is_share_of_window(loss_node, training_loop)
     if is_share is None:
         return (*divided, *_UNDIVIDED)
     return _UNDIVIDED if is_share else divided
 
 
-def _is_share_of_window(loss: Tensor, training_loop: TrainingLoop) -> bool | None:
-    """The answer is a sure yes only where none of the script's own code has touched the loss."""
+def _is_share_of_window(loss_node: Node, training_loop: TrainingLoop) -> bool | None:
+    """Whether the loss is already averaged over the window. Where the script's code has touched it, a yes is None."""
     is_stock = (
         not training_loop.overrides("compute_loss")
         and getattr(training_loop.trainer, "compute_loss_func", None) is None
     )
-    if training_loop.is_made_by_trainer(loss.grad_fn):
+    if training_loop.is_made_by_trainer(loss_node):
         return is_stock or None
     count = float(0 if training_loop.label_count is None else training_loop.label_count)
     if not count:
         return None if training_loop.label_count is not None else False
-    terms = list(loss_graph.terms(loss.grad_fn, may_sync=True))
+    terms = list(loss_graph.terms(loss_node, may_sync=True))
     weights = (factor * count / training_loop.ranks_in_label_count for node, factor in terms if _sums_over_labels(node))
-    if is_stock and training_loop.is_computed_loss(loss.grad_fn) and any(map(_is_one, weights)):
+    if is_stock and training_loop.is_computed_loss(loss_node) and any(map(_is_one, weights)):
         return True
     return None if any(_may_divide_by(node, count) for node, _ in terms) else False
 
 
 def _sums_over_labels(node: Node) -> bool:
-    return loss_graph.kind_of(node) == "NllLoss" and node._saved_reduction == _SUMMED
+    return loss_graph.kind_of(node) == "NllLoss" and getattr(node, "_saved_reduction", None) == _SUMMED
 
 
 def _may_divide_by(node: Node, count: float) -> bool:

@@ -1,27 +1,26 @@
-"""One step of SGD or Adam on a sample. A real torch.optim would run the script's global optimizer hooks."""
+"""Predicts one step of SGD or Adam. A real torch.optim would run the script's global optimizer hooks."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from ...compat.optimizers.hyperparameters import Adam, Hyperparameters, Sgd
+from ...utils.types import Tensor
 
 WEIGHT = "weight"
-STATE_KEYS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def predict(
-    hyperparameters: Hyperparameters, steps_before: int, gradient: Any, before: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The weight and the moments after the step."""
+    hyperparameters: Hyperparameters, steps_before: int, gradient: Tensor, before: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return the weight and the optimizer state after the step."""
     gradient = -gradient if hyperparameters.maximize else gradient
     if isinstance(hyperparameters, Sgd):
         return _sgd(hyperparameters, gradient, before)
     return _adam(hyperparameters, steps_before + 1, gradient, before)
 
 
-def _sgd(sgd: Sgd, gradient: Any, before: Mapping[str, Any]) -> dict[str, Any]:
+def _sgd(sgd: Sgd, gradient: Tensor, before: Mapping[str, Tensor]) -> dict[str, Tensor]:
     weight = before[WEIGHT]
     gradient = gradient + sgd.weight_decay * weight
     if not sgd.momentum:
@@ -32,7 +31,7 @@ def _sgd(sgd: Sgd, gradient: Any, before: Mapping[str, Any]) -> dict[str, Any]:
     return {WEIGHT: weight - sgd.rate * direction, "momentum_buffer": velocity}
 
 
-def _adam(adam: Adam, step: int, gradient: Any, before: Mapping[str, Any]) -> dict[str, Any]:
+def _adam(adam: Adam, step: int, gradient: Tensor, before: Mapping[str, Tensor]) -> dict[str, Tensor]:
     weight, (first, second) = before[WEIGHT], adam.betas
     if adam.decoupled:
         weight = weight * (1 - adam.rate * adam.weight_decay)

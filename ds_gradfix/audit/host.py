@@ -1,0 +1,48 @@
+"""What the audit's code may ask of the callback that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from ..compat.hooks.call import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..fingerprint.layout import Exchange
+from ..run_info import Symptom
+from ..settings import Settings
+from ..utils.types import Tensor
+from .record import Discrepancy
+
+if TYPE_CHECKING:
+    from typing_extensions import ParamSpec
+
+    Arguments = ParamSpec("Arguments")
+
+Result = TypeVar("Result")
+CallType = TypeVar("CallType", bound=Call)
+
+
+class Host(Protocol):
+    """`callbacks.auditor.Audit` implements this, and inherits most of it from `Callback`."""
+
+    adapter: OptimizerAdapter
+    settings: Settings
+    backward_count: int
+
+    @property
+    def exchange(self) -> Exchange: ...
+
+    @property
+    def reported(self) -> Container[tuple[str, Symptom]]: ...
+
+    def names(self) -> Mapping[Tensor, str]: ...
+
+    def run_local(
+        self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result | None: ...
+
+    def run_collective(self, work: Callable[[], Result], /) -> Result | None: ...
+
+    def observing(self, before: Callable[[CallType], object], /) -> Callable[[CallType, OptimizerAdapter], object]: ...
+
+    def report_now(self, fault: Discrepancy | None) -> None: ...
