@@ -20,8 +20,8 @@ class AuditedStep:
         self.has_begun = False
         self.frozen: set[Tensor] = set()  # These were frozen throughout the step.
 
-    def begin(self) -> None:
-        """Call this when the backwards are over, and before DeepSpeed's step has touched anything."""
+    def end_backwards(self) -> None:
+        """Call this as DeepSpeed's step begins, before it has touched anything."""
         window = self.window
         self.has_begun = True
         window.end()

@@ -129,7 +129,7 @@ class Audit(Callback):
             for fault in self.run_local(self._faults_in_unaudited_step) or ():
                 self.report_now(fault)
             return call.proceed()
-        self.run_local(audited.begin)
+        self.run_local(audited.end_backwards)
         for check in self._checks:
             self.run_local(check.before_step, audited)
         try:

@@ -38,7 +38,7 @@ NAN_STEPS = (4, 6)
 FAULTS = {
     Audit: ["start", "_prepare", "_judge_step", "_agree", "_judge_load"],
     window.Window: ["_see_gradient", "_enter", "_leave", "add_up"],
-    AuditedStep: ["begin"],
+    AuditedStep: ["end_backwards"],
     GradientCheck: ["before_inner_step", "_compare"],
     gradient: ["explain"],
     UpdateCheck: ["after_inner_step"],
