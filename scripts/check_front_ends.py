@@ -28,7 +28,7 @@ _OFFLINE = dict(HF_HUB_OFFLINE="1", AXOLOTL_DO_NOT_TRACK="1", WANDB_MODE="disabl
 # What the user must see, by phase.
 _EXPECTED = {
     "train": {
-        "the start-up block": "patches: post-clip-norm",
+        "the start-up block": "(post-clip-norm)",
         "the skipped step": f"Step {BAD_STEP} was skipped",
         "the audit's all-clear": "no fault found",
         "the norm before clipping": "grad_norm_pre_clip",

@@ -1,10 +1,32 @@
-"""Watchers: they tell users why, and change no weight."""
+"""Callbacks observe a run, and report on it. They change no weight. To add one, write a module and list it here."""
 
+from .auditor import Audit
 from .bad_steps import BadSteps
+from .base import Callback
 from .clip_limit import ClipLimit
 from .dead_parameters import DeadParameters
-from .handover import Handover
-from .outsiders import Outsiders
+from .framework_settings import FrameworkSettings
+from .journal_fingerprints import JournalFingerprints
+from .journal_recorder import JournalRecorder
+from .layer_norms import LayerNormsCallback
+from .losses import StepLosses
 from .script_features import ScriptFeatures
+from .spikes import Spikes
+from .unoptimized_parameters import UnoptimizedParameters
 
-CALLBACKS = (Outsiders, DeadParameters, BadSteps, ClipLimit, Handover, ScriptFeatures)
+# They are called in this order. Each comes after those whose results it reads. The journal comes before BadSteps and
+# the audit, which may stop the run, so that the last step is still recorded.
+CALLBACKS: tuple[type[Callback], ...] = (
+    StepLosses,
+    LayerNormsCallback,
+    JournalRecorder,
+    JournalFingerprints,
+    Spikes,
+    UnoptimizedParameters,
+    DeadParameters,
+    BadSteps,
+    ClipLimit,
+    FrameworkSettings,
+    ScriptFeatures,
+    Audit,
+)

@@ -52,6 +52,10 @@ class Audit(Callback):
         self._known: dict[int, str] = {}  # The parameters at the build, by id. One rank alone may add others.
         self._reported: set[tuple[str, Symptom]] = set()
 
+    @staticmethod
+    def is_wanted(settings: Settings) -> bool:
+        return settings.audit_every > 0
+
     def start(self) -> None:
         if not self.settings.audit_every:
             return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import messages
 from ..compat import parallel
@@ -18,28 +18,26 @@ from ..settings import Settings
 from ..step import Listener, Phase, Step
 from ..utils.naming import grouped
 from ..utils.tensors import as_floats, sum_of_squares
-from .losses import Losses, name_bad_micro_batches
+from ..utils.types import Tensor
+from .base import is_worth_reporting
+from .losses import StepLosses, name_bad_micro_batches
 from .nan_trace import NanTrace
 from .probe import ProbingCallback
 
-TRACED_STEPS = 200  # after the latest bad step; tracing slows a step down
+TRACED_STEPS = 200  # Tracing slows a step down, so it ends this long after the latest bad step.
 _FIRST_STEPS = 3
-_UNKNOWN_CAUSE = "The cause could not be looked for."
+_UNKNOWN_CAUSE = "The cause is unknown."
 
 
 class _Evidence(NamedTuple):
     rank: int
-    losses: list[float]  # of those that went through engine.backward
+    losses: list[float]
     parameters: list[str]
     place: str | None
     traced: bool
 
 
-def _is_power_of_two(count: int) -> bool:
-    return count & (count - 1) == 0
-
-
-def _lone_bad_loss(step: Step, losses: Mapping[int, list[float]]) -> str:
+def _explain_hidden_bad_loss(step: Step, losses: Mapping[int, list[float]]) -> str:
     gradient = "is 0" if step.scaled_norm == 0 else "is finite"
     return (
         f"In step {step.number} the loss is NaN or inf on {name_bad_micro_batches(losses)}, "
@@ -50,25 +48,27 @@ def _lone_bad_loss(step: Step, losses: Mapping[int, list[float]]) -> str:
 
 
 class BadSteps(ProbingCallback):
+    """Explains steps that are skipped for a NaN or inf gradient, and raises after `max_skipped_steps` in a row.
+
+    Such a skip is an incident, unless a falling fp16 loss scale explains it. After an incident the model is traced
+    for a while, so that the next one can name a module. A step that one replica takes alone is counted apart.
+    """
+
     subject = "The diagnosis of skipped steps"
     probe: NanTrace | None
 
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
-        self._losses = Losses()
-        self._culprits: list[Any] = []  # on a bad step, the parameters whose gradient is bad on this rank
+        self._culprits: list[Tensor] = []  # In a bad step, these parameters have a bad gradient on this rank.
         self._steps_to_trace = -1
-        self._trace_reported = self._lone_loss_reported = False
-        self._lone_loss_reported_everywhere = False
+        self._trace_reported = self._loss_reported = False
+        self._loss_reported_everywhere = False
         self._incidents = self._in_a_row = 0
-        self._lone_incidents = self._lone_in_a_row = 0  # in steps that this replica takes apart from the others
+        self._local_incidents = self._local_in_a_row = 0
         self._deepspeed_gives_up = False
 
     def listeners(self) -> Mapping[Phase, Listener]:
         return {Phase.VERDICT: self._after_verdict, Phase.RECORDED: self._after_step}
-
-    def outer_hooks(self) -> Hooks:
-        return [*super().outer_hooks(), points.BACKWARD.on(self.observing(self._losses.keep))]
 
     def inner_hooks(self) -> Hooks:
         return [points.UPDATE_SCALE.on(self._around_scale_update)]
@@ -92,33 +92,31 @@ class BadSteps(ProbingCallback):
 
     def _after_step(self, step: Step) -> None:
         if not step.shared_number:
-            return self._after_lone_step(step)
+            return self._after_local_step(step)
         try:
             if step.skipped and step.norm_is_bad:
                 self._count_skip(step)
             else:
                 self._in_a_row = 0
-                self._look_for_lone_bad_loss(step)
+                self._look_for_hidden_bad_loss(step)
         finally:
-            self._losses.clear()
             if self._steps_to_trace >= 0:
                 self._steps_to_trace -= 1
                 self.run_local(self._renew_trace)
 
-    def _after_lone_step(self, step: Step) -> None:
-        """It touches no count by which the ranks decide to meet."""
+    def _after_local_step(self, step: Step) -> None:
+        """This must touch no count by which the ranks decide on a collective."""
         adapter, rank = self.adapter, parallel.own_rank()
         lowest = adapter.lowest_loss_scale
         is_bad = step.skipped and step.norm_is_bad
         is_incident = is_bad and (lowest is None or step.loss_scale <= lowest)
-        self._lone_in_a_row = self._lone_in_a_row + is_incident if is_bad else 0
-        self._lone_incidents += is_incident
-        stop = is_incident and self._has_to_stop(self._lone_in_a_row)
-        due = stop or (is_incident and _is_power_of_two(self._lone_incidents))
+        self._local_in_a_row = self._local_in_a_row + is_incident if is_bad else 0
+        self._local_incidents += is_incident
+        stop = is_incident and self._has_to_stop(self._local_in_a_row)
+        due = stop or (is_incident and is_worth_reporting(self._local_incidents))
         diagnosis = self.run_local(lambda: self._explain([self._own_evidence()])) if due else None
-        self._losses.clear()
         if stop:
-            raise self._error(self._lone_in_a_row, diagnosis or _UNKNOWN_CAUSE)
+            raise self._error(self._local_in_a_row, diagnosis or _UNKNOWN_CAUSE)
         if due:
             self.warn_from_here(f"Step {step.number} was skipped on rank {rank}.\n  {diagnosis or _UNKNOWN_CAUSE}")
 
@@ -138,54 +136,55 @@ class BadSteps(ProbingCallback):
         if self._steps_to_trace < 0:
             self.detach()
         elif self.probe is None:
-            self.probe = NanTrace(self.adapter.engine.model, self.run_local, in_turn=not self.run.pipeline)
+            self.probe = NanTrace(self.adapter.engine.model, self.run_local, self.run.pipeline)
             self.probe.attach()
             self.renew_hooks()
         else:
             self.probe.clear()
 
+    def _losses(self) -> list[float]:
+        return self.sibling(StepLosses).read()
+
     def _loss_was_bad(self) -> bool:
-        return not all(map(math.isfinite, self._losses.read()))
+        return not all(map(math.isfinite, self._losses()))
 
     def _any_loss_was_bad(self) -> bool:
         return self.exchange(parallel.on_any_rank, self._loss_was_bad())
 
-    def _look_for_lone_bad_loss(self, step: Step) -> None:
-        """Reading the losses waits for the device, so it is done on suspicion, or where Trainer has just waited."""
-        training_loop = self.adapter.training_loop
-        if self._lone_loss_reported_everywhere:
+    def _look_for_hidden_bad_loss(self, step: Step) -> None:
+        """A loss may be NaN while its gradient is finite. Reading it waits for the device, so that is done only for a
+        gradient of 0, in the first steps, or where Trainer has just waited."""
+        loop = self.adapter.training_loop
+        if self._loss_reported_everywhere:
             return
         if step.scaled_norm == 0:
             if losses := self.run_collective(self._losses_if_any_is_bad):
-                self._lone_loss_reported_everywhere = True
-                self.warn(_lone_bad_loss(step, losses))
-        elif (
-            step.number <= _FIRST_STEPS or (training_loop and training_loop.is_trainer)
-        ) and not self._lone_loss_reported:
-            self._lone_loss_reported = bool(self.run_local(self._loss_was_bad))
-            if self._lone_loss_reported:
-                self.warn_from_here(_lone_bad_loss(step, {parallel.own_rank(): self._losses.read()}))
+                self._loss_reported_everywhere = True
+                self.warn(_explain_hidden_bad_loss(step, losses))
+        elif (step.number <= _FIRST_STEPS or (loop and loop.is_trainer)) and not self._loss_reported:
+            self._loss_reported = bool(self.run_local(self._loss_was_bad))
+            if self._loss_reported:
+                self.warn_from_here(_explain_hidden_bad_loss(step, {parallel.own_rank(): self._losses()}))
 
     def _losses_if_any_is_bad(self) -> dict[int, list[float]]:
-        own = (parallel.own_rank(), self._losses.read())
+        own = (parallel.own_rank(), self._losses())
         return dict(self.exchange(parallel.gather_everywhere, own)) if self._any_loss_was_bad() else {}
 
     def _count_skip(self, step: Step) -> None:
-        """A dead run stops whether or not it can be explained."""
+        """A run that skips every step stops, whether or not it can be explained."""
         adapter, engine = self.adapter, self.adapter.engine
         lowest = adapter.lowest_loss_scale
         falling = lowest is not None and step.loss_scale > lowest
         if falling and not self.run_collective(self._any_loss_was_bad):
             if adapter.loss_scale == lowest:
-                self._steps_to_trace = TRACED_STEPS  # the next overflow cannot be put down to the scale
+                self._steps_to_trace = TRACED_STEPS  # The next overflow cannot be due to the scale.
             return
 
         self._incidents += 1
         self._in_a_row += 1
         stop = self._has_to_stop(self._in_a_row)
         tracing = self._steps_to_trace >= 0
-        # Reports thin out: the 1st, 2nd, 4th, 8th, ...
-        if stop or (tracing and not self._trace_reported) or _is_power_of_two(self._incidents):
+        if stop or (tracing and not self._trace_reported) or is_worth_reporting(self._incidents):
             self._trace_reported = tracing
             diagnosis = self.run_collective(self._diagnose) or _UNKNOWN_CAUSE
             if lowest is not None and not falling:
@@ -198,7 +197,7 @@ class BadSteps(ProbingCallback):
         self._steps_to_trace = TRACED_STEPS
 
     def _diagnose(self) -> str:
-        """The same text on every rank."""
+        """Returns the same text on every rank."""
         return self._explain(sorted(self.exchange(parallel.gather_everywhere, self._own_evidence())))
 
     def _own_evidence(self) -> _Evidence:
@@ -206,7 +205,7 @@ class BadSteps(ProbingCallback):
         culprits = [names[param] for param in self._culprits if param in names]
         traced = trace is not None and trace.forwards > 0
         place = trace.first_bad_place() if trace is not None and traced else None
-        return _Evidence(parallel.own_rank(), self._losses.read(), culprits, place, traced)
+        return _Evidence(parallel.own_rank(), self._losses(), culprits, place, traced)
 
     def _explain(self, evidence: list[_Evidence]) -> str:
         losses = {each.rank: each.losses for each in evidence}
@@ -214,10 +213,10 @@ class BadSteps(ProbingCallback):
         if where := name_bad_micro_batches(losses):
             facts.append(f"The loss was already non-finite on {where}: check the batch and the forward.")
         elif any(losses.values()):
-            facts.append("The loss was finite on every rank, so it arose in the backward.")
+            facts.append("The loss was finite on every rank, so the NaN or inf arose in the backward.")
         if parameters:
             facts.append(f"The gradient is NaN, inf or too large to square in {grouped(parameters)}.")
-        # A forward explains a later pipeline stage's bad input, and any bad backward.
+        # A bad forward comes first, since it explains a later pipeline stage's bad input, and any bad backward.
         places = sorted((each for each in evidence if each.place), key=lambda each: "backward" in (each.place or ""))
         if places:
             # Gradients flow from the last stage to the first.

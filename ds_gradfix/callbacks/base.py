@@ -1,95 +1,134 @@
-"""What the watchers have in common. Above all, one that fails on any rank steps aside, and training goes on."""
+"""The base of all callbacks. One that fails on any rank turns itself off, and training goes on."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from .. import messages
 from ..compat import parallel
-from ..compat.hooks.call import Call
+from ..compat.engine import Engine
+from ..compat.hooks.call import Call, HookContext
 from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..interrupts import reraise_if_scripts
+from ..plan import Decision
 from ..run_info import Run
 from ..settings import Settings
 from ..step import Listener, Phase
+from ..utils.lazy import torch
+from ..utils.types import Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Concatenate, ParamSpec
-
-    from ..compat.engine import Engine
 
     Arguments = ParamSpec("Arguments")
 
 Result = TypeVar("Result")
 CallType = TypeVar("CallType", bound=Call)
+Sibling = TypeVar("Sibling", bound="Callback")
+RunLocal = Callable[..., Any]  # This is `run_local`, as it is handed to a helper.
 
 
-class _FailedElsewhere(Exception):
-    """Leaves a meeting in which another rank has reported a failure."""
+class FailedElsewhere(Exception):
+    """Turns an observer off without a warning, because another rank or callback has given one."""
 
 
-class Callback:
-    """One per engine, made once the engine is built.
+class Observer:
+    """The part of a callback that needs no DeepSpeed engine: it keeps a failure away from the training.
 
-    Whatever reads the model or a tensor runs through `attempt`, and whatever communicates through `meet`. The code
-    outside those two only counts steps, and decides from what all ranks know alike whether a meeting is due. That
-    excludes any step or load that a rank has taken apart from the others, and so the engine's own count of steps.
+    It is on until some work fails. It then warns once, detaches, and stays off on this rank.
     """
 
-    subject: ClassVar[str]  # for the message about its failure
-    spans_all_ranks: ClassVar[bool] = True  # or only within the data-parallel group
-
-    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
-        self.adapter, self.run, self.settings = adapter, run, settings
-        self._stopped = False  # on this rank
-        self._stopped_everywhere = False
-        # A hook with nothing to do still costs time in every step. So one may be left out, and asked for again.
-        self.renew_hooks: Callable[[], None] = lambda: None
-
-    def start(self) -> None:
-        """Takes its first look at the model."""
-
-    def listeners(self) -> Mapping[Phase, Listener]:
-        """What it does as a step reaches each phase."""
-        return {}
-
-    def outer_hooks(self) -> Hooks:
-        """These stand outside every patch."""
-        return ()
-
-    def inner_hooks(self) -> Hooks:
-        """These see what DeepSpeed or the user's optimizer really gets."""
-        return ()
+    subject: ClassVar[str]  # The warning calls it this.
+    is_off = False
 
     def detach(self) -> None:
-        """Takes off any hooks that it has put on the model, and lets go of what it holds."""
+        """Removes any hooks that it has put on the model, and frees what it holds."""
 
     def run_local(
         self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result | None:
-        """Work on this rank alone. None if it fails, or if something has failed before."""
-        if self._stopped:
+        """Runs work that needs no other rank. Returns None if that fails, or if the observer is off."""
+        if self.is_off:
             return None
         try:
             return work(*args, **kwargs)
-        except _FailedElsewhere:
-            pass
         except Exception as error:
-            reraise_if_scripts(error)
-            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
-            self.warn_from_here(
-                f"{self.subject} failed on rank {parallel.own_rank()}, and is off ({cause}). Training goes on."
-            )
-        self._stop()
+            self.turn_off(error)
         return None
+
+    def turn_off(self, error: Exception) -> None:
+        reraise_if_scripts(error)
+        if not (self.is_off or isinstance(error, FailedElsewhere)):
+            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
+            distributed = torch.distributed
+            rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+            self.warn_from_here(f"{self.subject} failed on rank {rank}, and is off ({cause}). Training goes on.")
+        self.is_off = True
+        self.detach()
+
+    def warn_from_here(self, text: str) -> None:
+        """Warns from this rank, even if it is not the first."""
+        messages.say(logging.WARNING, text)
+
+
+class Host(NamedTuple):
+    """What the runtime shows to the callbacks of one engine."""
+
+    callbacks: Sequence[Callback]
+    decisions: Sequence[Decision]  # This is the plan at the start.
+    contexts: Mapping[str, HookContext]  # They count how often each patch has acted.
+    renew_hooks: Callable[[], None]
+
+
+class Callback(Observer):
+    """Observes one engine through hooks and step listeners. It is made once the engine is built.
+
+    Code that reads the model or a tensor must go through `run_local`, and code that communicates through
+    `run_collective`. The rest runs even after a failure. It may only count steps, and decide from what all ranks know
+    alike whether a collective is due. The engine's count of steps is no such fact, as a rank may step or load alone.
+    """
+
+    spans_all_ranks: ClassVar[bool] = True  # If False, its collectives stay within the data-parallel group.
+    host: Host  # The runtime sets it before `start`.
+
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
+        self.adapter, self.run, self.settings = adapter, run, settings
+        self._is_off_everywhere = False
+
+    @staticmethod
+    def is_wanted(settings: Settings) -> bool:
+        """A callback that the settings do not want is never made."""
+        return True
+
+    def start(self) -> None:
+        """Runs once, through `run_local`, when all of the engine's callbacks exist."""
+
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {}
+
+    def outer_hooks(self) -> Hooks:
+        """These run outside every patch."""
+        return ()
+
+    def inner_hooks(self) -> Hooks:
+        """These run inside every patch, and see what DeepSpeed or the user's optimizer really gets."""
+        return ()
+
+    def renew_hooks(self) -> None:
+        """Has the runtime ask for the hooks again. Even an idle hook costs time, so offer only those with work."""
+        self.host.renew_hooks()
+
+    def sibling(self, kind: type[Sibling]) -> Sibling:
+        """Returns another callback of this engine. The settings must want that one."""
+        return next(each for each in self.host.callbacks if isinstance(each, kind))
 
     def observing(
         self, before: Callable[[CallType], object], after: Callable[[CallType], object] | None = None
     ) -> Callable[[CallType, OptimizerAdapter], object]:
-        """A hook that only looks."""
+        """Makes a hook that runs local work before and after the call."""
 
         def hook(call: CallType, adapter: OptimizerAdapter) -> object:
             self.run_local(before, call)
@@ -100,16 +139,28 @@ class Callback:
 
         return hook
 
-    def run_collective(self, confer: Callable[[], Result]) -> Result | None:
-        """Work on all ranks, whose collectives go through `exchange`. None on every rank if it fails on one.
+    def observing_result(
+        self, after: Callable[[CallType, Any], object]
+    ) -> Callable[[CallType, OptimizerAdapter], object]:
+        """Makes a hook that runs local work on the call and on what DeepSpeed has returned."""
 
-        A rank that fails, or failed earlier, goes straight to the closing vote. That meets the others' next one.
-        Nothing is done where the other ranks are not known to be in the same call.
+        def hook(call: CallType, adapter: OptimizerAdapter) -> object:
+            result = call.proceed()
+            self.run_local(after, call, result)
+            return result
+
+        return hook
+
+    def run_collective(self, work: Callable[[], Result]) -> Result | None:
+        """Runs work whose collectives go through `exchange`. If it fails on one rank, it returns None on all.
+
+        The ranks vote on failure before each collective, and at the end. A rank that is off goes straight to the last
+        vote, which pairs with the others' next one. Nothing runs unless all ranks are known to be in the same call.
         """
         if not self.adapter.ranks_are_together:
             return None
-        result = self.run_local(confer)
-        return None if self._vote_to_stop() else result
+        result = self.run_local(work)
+        return None if self._vote_on_failure() else result
 
     def exchange(
         self,
@@ -117,38 +168,39 @@ class Callback:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
-        """collective(engine, *args), if every rank has come this far. Its arguments are plain, finished data."""
+        """Calls collective(engine, *args) if every rank has come this far. Pass it only plain, finished data."""
         with parallel.after_vote(self._leave_if_any_has_failed):
             return collective(self.adapter.engine, *args, **kwargs)
 
     def _leave_if_any_has_failed(self) -> None:
-        if self._vote_to_stop():
-            raise _FailedElsewhere
+        if self._vote_on_failure():
+            raise FailedElsewhere
 
-    def _vote_to_stop(self) -> bool:
-        engine = self.adapter.engine
-        if not self._stopped_everywhere:
+    def _vote_on_failure(self) -> bool:
+        if not self._is_off_everywhere:
             vote = parallel.on_any_rank if self.spans_all_ranks else parallel.on_any_replica
-            self._stopped_everywhere = vote(engine, self._stopped)
-        if self._stopped_everywhere:
-            self._stop()
-        return self._stopped_everywhere
+            self._is_off_everywhere = vote(self.adapter.engine, self.is_off)
+        if self._is_off_everywhere:
+            self.is_off = True
+            self.detach()
+        return self._is_off_everywhere
 
-    def _stop(self) -> None:
-        self._stopped = True
-        self.detach()
-
-    def names(self) -> dict[Any, str]:
+    def names(self) -> dict[Tensor, str]:
         return {param: name for name, param in self.adapter.engine.model.named_parameters()}
 
     def warn(self, text: str) -> None:
         self.adapter.engine.warn(text)
 
     def warn_from_here(self, text: str) -> None:
-        messages.say(logging.WARNING, self.adapter.engine.signed(text))
+        super().warn_from_here(self.adapter.engine.signed(text))
 
     def warn_for_stage(self, text: str) -> None:
         """Each pipeline stage knows only its own parameters, so its first rank speaks for it."""
         engine = self.adapter.engine
         if parallel.speaks_for_stage(engine):
             self.warn_from_here(f"Pipeline stage {engine.pipeline_stage}: {text}" if self.run.pipeline else text)
+
+
+def is_worth_reporting(count: int) -> bool:
+    """Warnings of one kind thin out: the 1st, 2nd, 4th, 8th and so on are shown."""
+    return count & (count - 1) == 0

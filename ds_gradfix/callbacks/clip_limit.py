@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .. import messages
 from ..compat.hooks import points
 from ..compat.hooks.calls import Load
@@ -11,7 +9,7 @@ from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from .base import Callback
 
-# What a framework last wrote into a config on the user's behalf: the limit, and its source.
+# This holds the limit that a framework last wrote into a config on the user's behalf, with its source.
 _filled_in: dict[float, str] = {}
 
 
@@ -36,13 +34,8 @@ class ClipLimit(Callback):
     subject = "The report of the clip limit"
 
     def outer_hooks(self) -> Hooks:
-        return [points.LOAD_CHECKPOINT.on(self._around_load)]
+        return [points.LOAD_CHECKPOINT.on(self.observing_result(self._repeat_after_resume))]
 
-    def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
-        result = load.proceed()
-        self.run_local(self._repeat_after_resume, result)
-        return result
-
-    def _repeat_after_resume(self, loaded: Any) -> None:
+    def _repeat_after_resume(self, load: Load, loaded: object) -> None:
         if Load.found_checkpoint(loaded):
             messages.info(f"Resumed at step {self.adapter.engine.steps_taken}; {describe_limit(self.adapter)}")

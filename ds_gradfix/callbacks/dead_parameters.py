@@ -1,4 +1,4 @@
-"""Names, within the first steps, the trainable parameters that will never learn."""
+"""Warns, within the first steps, of trainable parameters that will never learn."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any
+from typing import NamedTuple
 
 from ..compat import parallel
 from ..compat.hooks import points
@@ -20,38 +20,52 @@ from ..utils.introspection import has_librarys_step, has_step_hooks
 from ..utils.lazy import torch
 from ..utils.naming import grouped
 from ..utils.tensors import any_nonzero, as_floats, checksum
+from ..utils.types import Tensor
 from .graph_trace import GraphTrace
 from .probe import ProbingCallback
 
 VERDICT_STEP = 20
-_TRACE_FROM_STEP = 3  # by now LoRA's A has its gradient, even after a first step with a learning rate of 0
-_TELLING_RATE = 1e-7  # from here on, a step of Adam changes an ordinary fp32 weight
+_TRACE_FROM_STEP = 3  # By now LoRA's A has its gradient, even after a first step with a learning rate of 0.
+_EFFECTIVE_LR = 1e-7  # From this learning rate on, a step of Adam changes an ordinary fp32 weight.
 _FACTOR = re.compile(r"(?<![^._])(a|b|down|up)(?![^._])", re.IGNORECASE)
 
 
 class _Sign(IntEnum):
-    """Of life, on any rank, in any step so far."""
+    """What has been seen of a parameter, on any rank, in any step so far."""
 
-    STEPPED = 0  # the optimizer was called on it
+    STEPPED = 0
     GRADIENT = 1
-    WEIGHT = 2  # is not all zeros
+    NONZERO_WEIGHT = 2
     MOVED = 3
-    RATE_RISES = 4  # in the latest applied step
+    LR_RISES = 4  # This one is about the latest applied step alone.
+
+
+class _BeforeUpdate(NamedTuple):
+    piece: MasterSlice
+    lr: float
+    flags: tuple[Tensor | bool, Tensor]  # They say whether the gradient and the weight are nonzero.
+    checksum: Tensor
 
 
 class DeadParameters(ProbingCallback):
+    """Every optimized parameter is a suspect until it has had a gradient and has moved.
+
+    At VERDICT_STEP, suspects without a gradient are reported if a trace of the graph has found the cause. Those that
+    do not move are reported once their warm-up is over. With no suspect left, the callback removes its hooks.
+    """
+
     subject = "The search for parameters that never learn"
-    spans_all_ranks = False  # each pipeline stage has suspects of its own
+    spans_all_ranks = False  # Each pipeline stage has suspects of its own.
     probe: GraphTrace | None
 
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
         self._watching = True
-        self._suspects: dict[Any, str] = {}  # not yet seen to learn; the same within a data-parallel group
-        self._signs: dict[Any, set[_Sign]] = defaultdict(set)
-        self._rates: dict[Any, float] = {}
-        self._rises: dict[Any, bool] = {}  # as this rank has seen it: unlike the other signs, it comes and goes
-        self._before: list[tuple[MasterSlice, float, Any, Any, Any]] = []
+        self._suspects: dict[Tensor, str] = {}  # They are the same within a data-parallel group.
+        self._signs: dict[Tensor, set[_Sign]] = defaultdict(set)
+        self._lrs: dict[Tensor, float] = {}
+        self._lr_rises: dict[Tensor, bool] = {}  # This is what this rank has seen.
+        self._before: list[_BeforeUpdate] = []
         self._steps = self._applied = 0
         self._some_have_moved = False
 
@@ -68,42 +82,36 @@ class DeadParameters(ProbingCallback):
     def _before_update(self, step: Call) -> None:
         if not (self._suspects and self.adapter.ranks_are_together):
             return
-        rates = self.adapter.learning_rates()
-        self._before = [
-            (
-                piece,
-                rates[piece.master],
-                _has_gradient(piece),
-                any_nonzero(weight := piece.of(piece.master)),
-                checksum(weight),
-            )
-            for piece in self.adapter.master_slices
-            if piece.param in self._suspects and piece.master in rates
-        ]
+        lrs, self._before = self.adapter.learning_rates(), []
+        for piece in self.adapter.master_slices:
+            if piece.param in self._suspects and piece.master in lrs:
+                weight, gradient = piece.of(piece.master), piece.master.grad
+                flags = gradient is not None and any_nonzero(piece.of(gradient)), any_nonzero(weight)
+                self._before.append(_BeforeUpdate(piece, lrs[piece.master], flags, checksum(weight)))
 
     def _after_update(self, step: Call) -> None:
         before, self._before = self._before, []
         if not before:
             return
-        seen = [(*flags, total != checksum(piece.of(piece.master))) for piece, _, *flags, total in before]
+        seen = [(*flags, earlier != checksum(piece.of(piece.master))) for piece, _, flags, earlier in before]
         values = iter(as_floats([flag for flags in seen for flag in flags]))
-        for piece, rate, *_ in before:
+        for piece, lr, _, _ in before:
             signs = self._signs[piece.param]
             signs.add(_Sign.STEPPED)
-            signs.update(sign for sign in (_Sign.GRADIENT, _Sign.WEIGHT, _Sign.MOVED) if next(values))
-            self._rises[piece.param] = rate > self._rates.get(piece.param, rate)
-            self._rates[piece.param] = rate
+            signs.update(sign for sign in (_Sign.GRADIENT, _Sign.NONZERO_WEIGHT, _Sign.MOVED) if next(values))
+            self._lr_rises[piece.param] = lr > self._lrs.get(piece.param, lr)
+            self._lrs[piece.param] = lr
 
     def _after_step(self, step: Step) -> None:
         if self._watching and step.shared_number:
             self._steps += 1
             self._applied += not step.skipped
-            self._watching = bool(self.run_collective(self._take_stock))
+            self._watching = bool(self.run_collective(self._review_suspects))
             if not self._watching:
                 self.detach()
                 self.renew_hooks()
 
-    def _take_stock(self) -> bool:
+    def _review_suspects(self) -> bool:
         """Returns whether to go on watching."""
         self._share_signs()
         if self._steps == _TRACE_FROM_STEP:
@@ -111,21 +119,22 @@ class DeadParameters(ProbingCallback):
         elif self._steps == VERDICT_STEP - 1 and self.probe is not None:
             self.probe.follow_graph()
         elif self._steps == VERDICT_STEP and self._suspects:
-            self._report_silent()
+            self._report_without_gradient()
         if self._steps >= VERDICT_STEP and self._suspects:
-            self._report_stuck()
+            self._report_unmoved()
         return bool(self._suspects)
 
     def detach(self) -> None:
         super().detach()
-        self._suspects, self._rates, self._rises, self._before = {}, {}, {}, []
+        self._suspects, self._lrs, self._lr_rises, self._before = {}, {}, {}, []
         self._signs.clear()
 
     def _share_signs(self) -> None:
         """A rank sees only its own partition, and its own batches."""
         for param in self._suspects:
-            self._signs[param].discard(_Sign.RATE_RISES)
-            self._signs[param].update([_Sign.RATE_RISES] * self._rises.get(param, False))
+            self._signs[param].discard(_Sign.LR_RISES)
+            if self._lr_rises.get(param):
+                self._signs[param].add(_Sign.LR_RISES)
         rows = [[sign in self._signs[param] for sign in _Sign] + [not param.requires_grad] for param in self._suspects]
         for param, (*signs, frozen) in zip(list(self._suspects), self.exchange(parallel.max_over_replicas, rows)):
             self._signs[param] = {sign for sign in _Sign if signs[sign]}
@@ -140,23 +149,22 @@ class DeadParameters(ProbingCallback):
             self.probe.attach()
             self.renew_hooks()
 
-    def _report_silent(self) -> None:
+    def _report_without_gradient(self) -> None:
         """Afterwards, only those that have a gradient are still watched."""
         adapter = self.adapter
         if not self._applied:
             self._suspects = {}
             lowest = adapter.lowest_loss_scale
             if lowest is None or adapter.loss_scale <= lowest:
-                hint = "Lower fp16's loss_scale, set it to 0 for a dynamic one, or use bf16."
-                remedy = (
-                    hint if self.run.precision == "fp16" and lowest is None else "The earlier warnings name the source."
-                )
+                remedy = "The earlier warnings name the source."
+                if self.run.precision == "fp16" and lowest is None:
+                    remedy = "Lower fp16's loss_scale, set it to 0 for a dynamic one, or use bf16."
                 self.warn(f"No weight has moved: each of the first {VERDICT_STEP} steps overflowed. {remedy}")
             return
         reached, ends = (self.probe.reached, self.probe.cuts()) if self.probe else (set(), {})
         anywhere = self.exchange(parallel.max_over_replicas, [param in reached for param in self._suspects])
         zeros = [
-            name for param, name in self._suspects.items() if self._signs[param] - {_Sign.RATE_RISES} == {_Sign.STEPPED}
+            name for param, name in self._suspects.items() if self._signs[param] - {_Sign.LR_RISES} == {_Sign.STEPPED}
         ]
         twins = _products_of_zeros(zeros)
         findings: dict[str, list[str]] = defaultdict(list)
@@ -179,26 +187,25 @@ class DeadParameters(ProbingCallback):
         super().detach()
         self._suspects = {param: name for param, name in self._suspects.items() if _Sign.GRADIENT in self._signs[param]}
 
-    def _report_stuck(self) -> None:
-        """A warm-up may not have got far yet, so each is judged once its rate has stopped rising."""
-        stuck = [param for param in self._suspects if _Sign.RATE_RISES not in self._signs[param]]
+    def _report_unmoved(self) -> None:
+        """A warm-up may not have got far yet, so each is judged once its learning rate has stopped rising."""
+        stuck = [param for param in self._suspects if _Sign.LR_RISES not in self._signs[param]]
         if not stuck or self._applied < 2:
             return
-        rates = torch.tensor([self._rates.get(param, 0.0) for param in stuck], device="cpu")
-        rate = float(self.exchange(parallel.reduce_over_replicas, rates, "MAX").max())
-        name = type(self.adapter.inner).__name__
-        why = (
-            f"They get gradients, but their learning rate is {rate:.3g}, too small to change them. Check their group."
-            if rate < _TELLING_RATE
-            else f"They get gradients at a rate of {rate:.3g}, and still the step of {name} does not change them. "
-            "Either its kernel does nothing, or the update is lost in rounding."
-        )
-        names = [self._suspects.pop(param) for param in stuck]
-        # A schedule may hold one group back while the others learn, and a script's own optimizer may step seldom.
-        is_held_back = self._some_have_moved and (rate == 0 or self._is_scheduled())
-        is_scripts = has_step_hooks(self.adapter.inner) or not has_librarys_step(self.adapter.inner)
-        if is_held_back if rate < _TELLING_RATE else is_scripts:
-            return
+        lrs = torch.tensor([self._lrs.get(param, 0.0) for param in stuck], device="cpu")
+        lr = float(self.exchange(parallel.reduce_over_replicas, lrs, "MAX").max())
+        names, optimizer = [self._suspects.pop(param) for param in stuck], self.adapter.inner
+        if lr < _EFFECTIVE_LR:
+            if self._some_have_moved and (lr == 0 or self._is_scheduled()):
+                return  # A schedule may hold one group back while the others learn.
+            why = f"They get gradients, but their group's learning rate is {lr:.3g}, too small to change them."
+        elif has_step_hooks(optimizer) or not has_librarys_step(optimizer):
+            return  # A script's own optimizer may update seldom.
+        else:
+            why = (
+                f"They get gradients at a learning rate of {lr:.3g}, and still the step of {type(optimizer).__name__} "
+                "does not change them. Either its kernel does nothing, or the update is lost in rounding."
+            )
         self.warn_for_stage(f"Trainable, but no movement in {self._steps} steps: {grouped(names)}. {why}")
 
     def _is_scheduled(self) -> bool:
@@ -215,15 +222,11 @@ class DeadParameters(ProbingCallback):
 
 
 _ALL_ZERO = "They start at zero and multiply each other, as LoRA's A and B do. Initialise one of them randomly."
-_MERGED = "Their adapter is merged or disabled, so the forward passes it by. Call unmerge_adapter(), or enable it."
-
-
-def _has_gradient(piece: MasterSlice) -> Any:
-    return piece.master.grad is not None and any_nonzero(piece.of(piece.master.grad))
+_MERGED = "Their adapter is merged or disabled, so the forward skips it. Call unmerge_adapter(), or enable it."
 
 
 def _products_of_zeros(names: list[str]) -> set[str]:
-    """Those that have a twin whose name differs only in the factor: lora_A and lora_B, or down and up."""
+    """Returns the names with a twin that differs only in the factor: lora_A and lora_B, or down and up."""
     by_stem = defaultdict(list)
     for name in names:
         stem, count = _FACTOR.subn("", name)

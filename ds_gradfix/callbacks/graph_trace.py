@@ -9,7 +9,8 @@ from typing import Any
 
 from ..utils.lazy import torch
 from ..utils.naming import describe_module
-from .probe import Attempt, ModelProbe, tensors_in
+from .base import RunLocal
+from .probe import ModelProbe, tensors_in
 
 CHECKPOINTED = (
     "Reentrant activation checkpointing drops the gradients of a block whose input needs none. "
@@ -20,7 +21,7 @@ DETACHED = "Its output is detached or does not reach the loss. Look for .detach(
 
 
 class GraphTrace(ModelProbe):
-    def __init__(self, model: Any, run_local: Attempt, suspects: dict[Any, str]) -> None:
+    def __init__(self, model: Any, run_local: RunLocal, suspects: dict[Any, str]) -> None:
         super().__init__(model, run_local)
         self.reached: set[Any] = set()  # by autograd, be it with zeros
         self._suspects = suspects

@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..audit.schedule import Schedule
 from ..compat import parallel
 from ..compat.hooks import points
 from ..compat.hooks.calls import Forward, InnerStep, Load
 from ..compat.hooks.points import Hooks
-from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter
 from ..fingerprint.parameter_stats import FINGERPRINTS, ParameterStats, join, stepped_slices
 from ..journal import data
-from ..journal.writer import Writer
 from ..run_info import Run
 from ..settings import Settings
-from ..step import Listener, Phase, Step
+from ..step import Gradient, Listener, Phase, Step
 from ..utils.lazy import torch
 from .base import Callback
+from .journal_recorder import JournalRecorder
+
+
+def fingerprint_before_update(
+    stats: ParameterStats, gradients: Iterable[Gradient], factor: float, slices: list[MasterSlice]
+) -> None:
+    """`factor` turns the gradients into those that the optimizer applies."""
+    stats.take("gradient", gradients, factor)
+    stats.take_weights(slices)
+    stats.before_update(slices)
 
 
 class JournalFingerprints(Callback):
-    """It is apart from the keeper, so that the steps are still recorded if it fails."""
+    """This is apart from JournalRecorder, so that the steps are still recorded if it fails."""
 
     subject = "The journal's fingerprinting"
 
-    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings, writer: Writer) -> None:
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
-        self._writer, self._schedule = writer, Schedule(settings.audit_every)
-        self._stats, self._data = ParameterStats(FINGERPRINTS), data.DataPrint()
+        self._schedule = Schedule(settings.audit_every)
+        self._stats, self._inputs = ParameterStats(FINGERPRINTS), data.InputFingerprint()
+
+    @staticmethod
+    def is_wanted(settings: Settings) -> bool:
+        return bool(settings.journal and settings.audit_every)
 
     def listeners(self) -> Mapping[Phase, Listener]:
         return {Phase.GRADIENTS_FINAL: self._before_step, Phase.RECORDED: self._after_step}
@@ -40,22 +53,20 @@ class JournalFingerprints(Callback):
         return [points.INNER_STEP.on(self.observing(self._before_update, self._after_update))]
 
     def detach(self) -> None:
-        self._stats, self._data = ParameterStats(FINGERPRINTS), data.DataPrint()
+        self._stats, self._inputs = ParameterStats(FINGERPRINTS), data.InputFingerprint()
 
     def _see_inputs(self, forward: Forward) -> None:
         if self._schedule.is_due and self.adapter.engine.model.training and torch.is_grad_enabled():
-            self._data.see(forward.inputs)
+            self._inputs.see(forward.inputs)
 
     def _before_step(self, step: Step) -> None:
         self._stats = ParameterStats(FINGERPRINTS)
 
     def _before_update(self, call: InnerStep) -> None:
         if self._schedule.is_due and self.adapter.step.shared_number:
-            pieces = stepped_slices(self.adapter)
-            if call.gradient_factor is not None:
-                self._stats.take("gradient", self.adapter.received_gradients(), call.gradient_factor)
-            self._stats.take_weights(pieces)
-            self._stats.before_update(pieces)
+            factor = call.gradient_factor
+            gradients = [] if factor is None else self.adapter.received_gradients()
+            fingerprint_before_update(self._stats, gradients, factor or 0.0, stepped_slices(self.adapter))
 
     def _after_update(self, call: InnerStep) -> None:
         self._stats.after_update()
@@ -69,8 +80,8 @@ class JournalFingerprints(Callback):
 
     def _write_fingerprints(self, step: Step) -> None:
         rows = join(self.exchange, self.adapter, self.names(), self._stats, self.adapter.partitioned)
-        inputs = self.exchange(parallel.reduce_over_replicas, self._data.table(), "SUM")
-        self._writer.write_fingerprints(step.number, data.finished(inputs), rows)
+        inputs = self.exchange(parallel.reduce_over_replicas, self._inputs.table(), "SUM")
+        self.sibling(JournalRecorder).writer.write_fingerprints(step.number, data.finished(inputs), rows)
 
     def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
         result = load.proceed()

@@ -1,4 +1,4 @@
-"""layer_norms_every: each parameter's norms, from the ranks' own shards."""
+"""Measures each parameter's norms from the ranks' own shards, in every `layer_norms_every`-th step."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.points import Hooks
 from ..fingerprint.parameter_stats import KINDS, SQUARES, ParameterStats, join, norms_by_name, stepped_slices
+from ..settings import Settings
 from ..step import LayerNorms, Listener, Phase, Step
 from .base import Callback
 
@@ -15,6 +16,10 @@ from .base import Callback
 class LayerNormsCallback(Callback):
     subject = "The measuring of layer norms"
     _stats: ParameterStats | None = None
+
+    @staticmethod
+    def is_wanted(settings: Settings) -> bool:
+        return settings.layer_norms_every > 0
 
     def listeners(self) -> Mapping[Phase, Listener]:
         return {Phase.GRADIENTS_FINAL: self._see_gradients, Phase.RECORDED: self._after_step}

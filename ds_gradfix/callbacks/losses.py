@@ -1,4 +1,4 @@
-"""A step's losses, and which rank's micro-batch they point to."""
+"""Keeps the losses of each step, and names the rank and the micro-batch that stand out."""
 
 from __future__ import annotations
 
@@ -6,34 +6,54 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from ..compat.hooks import points
 from ..compat.hooks.calls import Backward
+from ..compat.hooks.points import Hooks
+from ..compat.optimizers.adapter import OptimizerAdapter
 from ..messages import name_ranks
+from ..run_info import Run
+from ..settings import Settings
+from ..step import Listener, Phase, Step
 from ..utils.tensors import as_floats
+from ..utils.types import Tensor
+from .base import Callback, FailedElsewhere
 
-_KEPT = 4096  # a script may call backward without ever stepping
-_OUTSTANDING = 1.5  # times the others' median
+_KEPT = 4096  # A script may call backward without ever stepping.
+_OUTSTANDING = 1.5  # A loss stands out above this multiple of the others' median.
 
 ByRank = Mapping[int, Sequence[float]]
 
 
-class Losses:
-    """They stay on the device, and a healthy step never reads them."""
+class StepLosses(Callback):
+    """Keeps the losses that go through `engine.backward`. They stay on the device until somebody reads them."""
 
-    def __init__(self) -> None:
-        self._kept: deque[Any] = deque(maxlen=_KEPT)
+    subject = "The diagnosis of skipped steps and spikes"
 
-    def keep(self, backward: Backward) -> None:
+    def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
+        super().__init__(adapter, run, settings)
+        self._finished: Sequence[Tensor] = ()
+        self._under_way: deque[Tensor] = deque(maxlen=_KEPT)
+
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {Phase.RECORDED: self._finish_step}
+
+    def outer_hooks(self) -> Hooks:
+        return [points.BACKWARD.on(self.observing(self._keep))]
+
+    def _keep(self, backward: Backward) -> None:
         loss = backward.loss
         if hasattr(loss, "detach") and loss.numel() == 1:
-            self._kept.append(loss.detach().clone())  # A replayed CUDA graph writes each loss to the same place.
+            self._under_way.append(loss.detach().clone())  # A replayed CUDA graph writes each loss to the same place.
+
+    def _finish_step(self, step: Step) -> None:
+        self._finished, self._under_way = self._under_way, deque(maxlen=_KEPT)
 
     def read(self) -> list[float]:
-        return as_floats(list(self._kept))
-
-    def clear(self) -> None:
-        self._kept.clear()
+        """Returns those of the step that has just been recorded. This waits for the device."""
+        if self.is_off:
+            raise FailedElsewhere
+        return as_floats(list(self._finished))
 
 
 def _place(ranks: Sequence[int], index: int, count: int) -> str:
@@ -41,17 +61,17 @@ def _place(ranks: Sequence[int], index: int, count: int) -> str:
 
 
 def name_bad_micro_batches(losses: ByRank) -> str:
-    """The ranks whose loss is not finite, by the first such micro-batch of each. Empty if there is none."""
+    """Names the ranks whose loss is not finite, each with its first such micro-batch. Returns "" if there is none."""
     ranks: dict[tuple[int, int], list[int]] = {}
     for rank, own in sorted(losses.items()):
         if (first := next((index for index, loss in enumerate(own) if not math.isfinite(loss)), None)) is not None:
             ranks.setdefault((first, len(own)), []).append(rank)
     places = [_place(ranks[key], *key) for key in sorted(ranks)]
-    return ", and on ".join([*places[:2], *["others"] * (len(places) > 2)])
+    return ", and on ".join(places if len(places) <= 2 else [*places[:2], "others"])
 
 
 def name_outstanding_loss(losses: ByRank) -> str:
-    """A sentence, or nothing if no loss stands out."""
+    """Returns a sentence, or "" if no loss stands out."""
     sizes = sorted((abs(loss), rank, index) for rank, own in losses.items() for index, loss in enumerate(own))
     if len(sizes) < 2:
         return ""

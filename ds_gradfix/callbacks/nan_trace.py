@@ -1,27 +1,30 @@
-"""Finds the first place in a model at which a value stops being finite. It is attached only after a bad step."""
+"""Finds the first place in a model at which a value stops being finite."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..compat.parallel import LARGEST_NORM
 from ..terminal import inert
 from ..utils.lazy import torch
 from ..utils.naming import describe_module
 from ..utils.tensors import as_floats
-from .probe import Attempt, ModelProbe, tensors_in
+from ..utils.types import Module, Tensor
+from .base import RunLocal
+from .probe import ModelProbe, tensors_in
 
 _FORWARD_BEGINS = "a forward begins"
-_MOST_EVENTS = 10**6  # a script may run forwards without ever stepping
+_MOST_EVENTS = 10**6  # A script may run forwards without ever stepping.
 
 
 class NanTrace(ModelProbe):
-    def __init__(self, model: Any, run_local: Attempt, in_turn: bool = True) -> None:
+    """Logs the largest value of each activation and gradient. It is slow, so it is attached only after a bad step."""
+
+    def __init__(self, model: Module, run_local: RunLocal, is_pipeline: bool) -> None:
         super().__init__(model, run_local)
-        self._in_turn = in_turn
-        # In order of time: the place, its largest value (still on the device), and the bound for that.
-        self._events: list[tuple[str, Any, float]] = []
+        self._is_pipeline = is_pipeline
+        # Each event has a place, its largest value (still on the device), and the bound that this must stay below.
+        self._events: list[tuple[str, Tensor | float, float]] = []
 
     def attach(self) -> None:
         for name, module in self.modules.items():
@@ -42,9 +45,10 @@ class NanTrace(ModelProbe):
         first = next((index for index, event in enumerate(self._events) if not largest[index] < event[2]), None)
         if first is None:
             return None
-        counts = self.forwards > 1 and self._in_turn  # a pipeline's backwards lag behind its forwards
+        if self.forwards <= 1 or self._is_pipeline:  # A pipeline's backwards lag behind its forwards.
+            return self._events[first][0]
         forward = sum(place == _FORWARD_BEGINS for place, _, _ in self._events[: first + 1])
-        return self._events[first][0] + (f", in forward {forward} of the step" if counts else "")
+        return f"{self._events[first][0]}, in forward {forward} of the step"
 
     def clear(self) -> None:
         self._events, self.forwards = [], 0
@@ -53,7 +57,7 @@ class NanTrace(ModelProbe):
         # -inf is how masks are written, so only NaN and +inf count.
         self._events += [(place, tensor.detach().amax().float(), math.inf) for tensor in tensors_in(values)]
 
-    def _see_forward(self, name: str, module: Any, inputs: object, output: object) -> None:
+    def _see_forward(self, name: str, module: Module, inputs: object, output: object) -> None:
         module_text = describe_module(name, module)
         if next(module.children(), None) is None:
             self._see_values(f"the code that feeds {module_text}", inputs)
@@ -63,17 +67,19 @@ class NanTrace(ModelProbe):
         for tensor in tensors_in(output):
             self._follow_gradient(tensor, f"the backward of the code after {module_text}", consumed=False)
 
-    def _follow_gradient(self, tensor: Any, text: str, consumed: bool) -> None:
+    def _follow_gradient(self, tensor: Tensor, text: str, consumed: bool) -> None:
         """A tensor's gradient comes from the innermost module that took it in, if any did."""
         if tensor.grad_fn is None:
             return
-        place = tensor.grad_fn.metadata.setdefault(("ds_gradfix", tensor.output_nr), [])
+        metadata = tensor.grad_fn.metadata
+        assert isinstance(metadata, dict)  # torch's annotations call it a method.
+        place = metadata.setdefault(("ds_gradfix", tensor.output_nr), [])
         if not place:
             place.append(text)
             tensor.register_hook(self.as_hook(self._see_gradient, place))
         if consumed and len(place) == 1:
             place.append(text)
 
-    def _see_gradient(self, place: list[str], gradient: Any) -> None:
+    def _see_gradient(self, place: list[str], gradient: object) -> None:
         for tensor in tensors_in(gradient):
             self._events.append((place[-1], torch.linalg.vector_norm(tensor.detach(), math.inf).float(), LARGEST_NORM))

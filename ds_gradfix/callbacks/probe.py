@@ -5,32 +5,26 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from ..compat.hooks import points
 from ..compat.hooks.calls import Forward
 from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
+from ..journal.data import dense_tensors_in
 from ..utils.gradient_hook import GradientHook
 from ..utils.lazy import compile_check, torch
-from .base import Callback
-
-Attempt = Callable[..., Any]
-
-
-def tensors_in(value: object) -> Iterator[Any]:
-    """The ordinary floating-point tensors in a module's input or output. float8 and most subclasses lack kernels."""
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
-        tensor: Any = value
-        ordinary = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-        if ordinary and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
-            yield tensor
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+from ..utils.types import Module, Tensor
+from .base import Callback, RunLocal
 
 
-def _is_compiled(module: Any) -> bool:
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Yields the ordinary float tensors in a module's input or output. float8 and most subclasses lack kernels."""
+    for each in dense_tensors_in(value):
+        if each.is_floating_point() and each.element_size() > 1 and not each.is_meta:
+            yield each
+
+
+def _is_compiled(module: Module) -> bool:
     return (
         isinstance(module, torch.jit.ScriptModule)
         or getattr(module, "_compiled_call_impl", None) is not None
@@ -39,8 +33,8 @@ def _is_compiled(module: Any) -> bool:
     )
 
 
-def eager_modules(model: Any) -> dict[str, Any]:
-    """By name, those outside every compiled or scripted one."""
+def _eager_modules(model: Module) -> dict[str, Module]:
+    """Returns the modules that lie outside every compiled or scripted one."""
     found, compiled = {}, set()
     for name, module in model.named_modules():
         if name.rpartition(".")[0] in compiled or _is_compiled(module):
@@ -51,21 +45,24 @@ def eager_modules(model: Any) -> dict[str, Any]:
 
 
 class ModelProbe:
-    """Its module hooks are there only during the engine's forward. Those on parameters are in no pickle or copy."""
+    """A set of hooks on a model, none of which ends up in a pickle or a copy of it.
 
-    def __init__(self, model: Any, run_local: Attempt) -> None:
-        self.model, self.modules = model, eager_modules(model)
+    The hooks on modules exist only between `enter` and `leave`. Those on parameters stay until `remove`.
+    """
+
+    def __init__(self, model: Module, run_local: RunLocal) -> None:
+        self.model, self.modules = model, _eager_modules(model)
         self.forwards = 0
         self._run_local, self._is_compiling = run_local, compile_check()
-        self._hooks: list[tuple[Any, Callable[..., None]]] = []  # by module
-        self._handles: list[Any] = []
+        self._hooks: list[tuple[Module, Callable[..., None]]] = []
+        self._handles: list[GradientHook] = []
 
-    def after_forward(self, name: str, observe: Callable[[str, Any, object, object], None]) -> None:
+    def after_forward(self, name: str, observe: Callable[[str, Module, object, object], None]) -> None:
         """Calls observe(name, module, inputs, output)."""
         module = self.modules[name]
         self._hooks.append((module, self.as_hook(observe, name)))
 
-    def on_gradient(self, param: Any, observe: Callable[..., None], *args: object) -> None:
+    def on_gradient(self, param: Tensor, observe: Callable[..., None], *args: object) -> None:
         """Calls observe(*args, gradient)."""
         if param.requires_grad:
             self._handles.append(GradientHook(param, self.as_hook(observe, *args)))
@@ -84,10 +81,11 @@ class ModelProbe:
         self.forwards += bool(self.modules)
         for module, hook in self._hooks:
             hooks = module._forward_hooks
-            # One key for all forwards, or a compiled graph's guards would fail each time.
+            assert isinstance(hooks, OrderedDict)
+            # The key is the same in all forwards, or a compiled graph's guards would fail each time.
             hooks[id(hook)] = hook
-            hooks.move_to_end(id(hook), last=False)  # ahead of ZeRO-3's, which replaces the output
-            # For a forward that copies or saves the model.
+            hooks.move_to_end(id(hook), last=False)  # It must run before ZeRO-3's hook, which replaces the output.
+            # The forward itself may copy or save the model.
             vars(hooks)["__reduce_ex__"] = functools.partial(_reduce_without_probes, hooks)
 
     def leave(self) -> None:
@@ -102,12 +100,14 @@ class ModelProbe:
             self._handles.pop().remove()
 
 
-def _reduce_without_probes(hooks: Any, protocol: int) -> Any:
+def _reduce_without_probes(hooks: Mapping[int, object], protocol: int) -> object:
     theirs = [(key, hook) for key, hook in hooks.items() if getattr(hook, "__module__", None) != __name__]
     return OrderedDict(theirs).__reduce_ex__(protocol)
 
 
 class ProbingCallback(Callback):
+    """A callback that puts its probe, while it has one, around each training forward of the engine."""
+
     probe: ModelProbe | None = None
 
     def outer_hooks(self) -> Hooks:

@@ -1,4 +1,4 @@
-"""Notes the traits that show only while a script trains. The plan then names any defect that they bring about."""
+"""Notes the runtime features that show only while a script trains. The plan is then made again with them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .base import Callback
 
 
 class ScriptFeatures(Callback):
-    subject = "The look at the script's first loss"
+    subject = "The check of the script's loss and gradient edits"
     _has_seen_loss = False
 
     def outer_hooks(self) -> Hooks:

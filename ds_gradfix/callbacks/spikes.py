@@ -1,4 +1,4 @@
-"""Explains a spike of the gradient norm, which clipping would hide, and carries the recent norms across a resume."""
+"""Explains a spike of the gradient norm, which clipping would hide."""
 
 from __future__ import annotations
 
@@ -18,33 +18,30 @@ from ..fingerprint.parameter_stats import SQUARES, ParameterStats, join, norms_b
 from ..run_info import Run
 from ..settings import Settings
 from ..step import Listener, Phase, Step
-from ..step.recent import FEWEST, RecentNorms, is_extreme
+from ..step.recent import FEWEST, RecentNorms, spike_size
 from ..terminal import NEXT_LINE, inert
 from ..utils.side_files import read_beside, write_beside
-from .base import Callback
-from .losses import Losses, name_outstanding_loss
+from .base import Callback, is_worth_reporting
+from .losses import StepLosses, name_outstanding_loss
 
 FILE = "ds_gradfix_norms.json"
-_CARRIERS, _CARRIED = 3, 0.9  # at most so many parameters are named, until they hold this share of the squared norm
-
-
-def is_spike(step: Step) -> bool:
-    norm = step.norms()[0] or 0.0
-    return step.skip_reason == "spike" or (
-        not step.norm_is_bad and is_extreme(norm, step.typical_norm, step.clip_limit)
-    )
+_MOST_NAMED, _ENOUGH_SHARE = 3, 0.9  # Parameters are named until they hold this share of the squared norm.
 
 
 class Spikes(Callback):
-    """The ranks meet at a spike, so they must hold the same recent norms. A load on some of them leaves those alone."""
+    """Warns of spikes. With `skip_spikes`, it also carries the recent norms across a save and a load.
+
+    An explanation takes collectives, so all ranks must hold the same recent norms. A load on only some ranks therefore
+    leaves them as they are.
+    """
 
     subject = "The explanation of spikes"
 
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
-        self._losses, self._stats = Losses(), ParameterStats(SQUARES)
-        self._counts: Counter[bool] = Counter()  # of spikes, by whether the ranks share the norm
-        self._saved: RecentNorms | None = None  # what the first rank has read beside a checkpoint
+        self._stats = ParameterStats(SQUARES)
+        self._counts: Counter[bool] = Counter()  # Spikes are counted by whether the ranks share the norm.
+        self._saved: RecentNorms | None = None  # The first rank has read these beside a checkpoint.
         self._awaits_saved = self._to_explain = self._told_of_no_skips = False
 
     def listeners(self) -> Mapping[Phase, Listener]:
@@ -55,11 +52,13 @@ class Spikes(Callback):
         }
 
     def outer_hooks(self) -> Hooks:
-        hooks = [points.BACKWARD.on(self.observing(self._losses.keep)), points.LOAD_CHECKPOINT.on(self._around_load)]
-        return [*hooks, points.SAVE_CHECKPOINT.on(self._around_save)] if self.settings.skip_spikes else hooks
+        hooks = [points.LOAD_CHECKPOINT.on(self._around_load)]
+        if self.settings.skip_spikes:
+            hooks.append(points.SAVE_CHECKPOINT.on(self.observing_result(self._save_norms)))
+        return hooks
 
     def _before_verdict(self, step: Step) -> None:
-        """The first step after a load hands round the saved norms, since only the first rank may see that file."""
+        """The first step after a load broadcasts the saved norms, since only the first rank may see that file."""
         if self._awaits_saved and step.shared_number:
             self._awaits_saved, own = False, self._saved and self._saved.to_dict()
             if (saved := self.run_collective(lambda: self.exchange(parallel.from_first_rank, own))) is not None:
@@ -68,19 +67,18 @@ class Spikes(Callback):
             self._saved = None
 
     def _after_verdict(self, step: Step) -> None:
-        self._counts[step.norm_is_shared] += (found := is_spike(step))
-        count = self._counts[step.norm_is_shared]
-        self._to_explain = found and count & (count - 1) == 0  # the 1st, 2nd, 4th, 8th, ...
+        is_spike = bool(spike_size(step.norms()[0], step.typical_norm, step.clip_limit, step.skip_reason))
+        self._counts[step.norm_is_shared] += is_spike
+        self._to_explain = is_spike and is_worth_reporting(self._counts[step.norm_is_shared])
         if self._to_explain and step.norm_is_shared:
             self._stats = ParameterStats(SQUARES)
             self.run_local(lambda: self._stats.take("gradient", step.gradients(), 1 / step.loss_scale))
 
     def _after_step(self, step: Step) -> None:
         if self._to_explain:
-            # Ranks whose norms may differ cannot count on meeting here.
+            # Where the ranks' norms may differ, the others may have seen no spike, and would miss the collectives.
             details = self.run_collective(self._explain) if step.norm_is_shared else None
             self.warn(NEXT_LINE.join(filter(None, [self._headline(step), *(details or ()), self._outcome(step)])))
-        self._losses.clear()
         can_skip = step.norm_is_shared and self.adapter.has_rules and step.scaled_norm is not None
         if self.settings.skip_spikes and not (can_skip or self.settings.observe or self._told_of_no_skips):
             self._told_of_no_skips = True
@@ -103,15 +101,11 @@ class Spikes(Callback):
     def _explain(self) -> list[str]:
         adapter = self.adapter
         rows = join(self.exchange, adapter, self.names(), self._stats, adapter.shards_gradients)
-        losses = dict(self.exchange(parallel.gather_everywhere, (parallel.own_rank(), self._losses.read())))
-        return [name_outstanding_loss(losses), _name_carriers(norms_by_name(rows, "gradient"))]
+        own = parallel.own_rank(), self.sibling(StepLosses).read()
+        losses = dict(self.exchange(parallel.gather_everywhere, own))
+        return [name_outstanding_loss(losses), _name_largest_parts(norms_by_name(rows, "gradient"))]
 
-    def _around_save(self, save: Save, adapter: OptimizerAdapter) -> object:
-        result = save.proceed()
-        self.run_local(self._save_norms, save)
-        return result
-
-    def _save_norms(self, save: Save) -> None:
+    def _save_norms(self, save: Save, result: object) -> None:
         if messages.is_first_rank():
             recent = self._saved or self.adapter.history.recent
             write_beside(save_load.folder_of_save(save, self.adapter.engine) / FILE, recent.to_dict())
@@ -139,10 +133,12 @@ def _checked_norms(content: dict[str, Any]) -> RecentNorms:
     return recent
 
 
-def _name_carriers(norms: Mapping[str, float]) -> str:
-    total, named, carried = sum(norm**2 for norm in norms.values()), [], 0.0
-    for name in sorted(norms, key=norms.__getitem__, reverse=True)[: _CARRIERS * (0 < total < math.inf)]:
-        if carried < _CARRIED:
-            carried += (share := norms[name] ** 2 / total)
+def _name_largest_parts(norms: Mapping[str, float]) -> str:
+    total, named, covered = sum(norm**2 for norm in norms.values()), [], 0.0
+    if not 0 < total < math.inf:
+        return ""
+    for name in sorted(norms, key=norms.__getitem__, reverse=True)[:_MOST_NAMED]:
+        if covered < _ENOUGH_SHARE:
+            covered += (share := norms[name] ** 2 / total)
             named.append(f"{inert(name)} ({share:.0%})")
-    return f"Its largest parts are in {', '.join(named)}." if named else ""
+    return f"Its largest parts are in {', '.join(named)}."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -13,30 +12,21 @@ from .training_loop import engine_of
 def integrate(module: Any, host: Host) -> None:
     warned = False
 
-    def check_limit(accelerator: Any, asked: float) -> None:
+    def check_limit(original: Function, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal warned
-        adapter = host.adapter_of(engine_of(accelerator))
+        asked = args[1] if len(args) > 1 else kwargs.get("max_norm")
+        adapter = None if warned else host.adapter_of(engine_of(accelerator))
         # Trainer passes inf just to read the norm.
-        if adapter is None or asked in (math.inf, adapter.clip_limit):
-            return
-        warned = True
-        adapter.engine.warn(
-            f"accelerator.clip_grad_norm_ was given {asked:g}, which has no effect: DeepSpeed has already stepped, "
-            f"with a clip limit of {adapter.clip_limit or 'none'}. "
-            f'Put "gradient_clipping": {asked:g} in its config.'
-        )
+        if adapter is not None and isinstance(asked, (int, float)) and asked not in (math.inf, adapter.clip_limit):
+            warned = True
+            adapter.engine.warn(
+                f"accelerator.clip_grad_norm_ was given {asked:g}, which has no effect: DeepSpeed has already stepped, "
+                f"with a clip limit of {adapter.clip_limit or 'none'}. "
+                f'Put "gradient_clipping": {asked:g} in its config.'
+            )
+        return original(accelerator, *args, **kwargs)
 
-    def watch_limit(original: Function) -> Function:
-        @functools.wraps(original)
-        def clip_grad_norm_(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-            asked = args[1] if len(args) > 1 else kwargs.get("max_norm")
-            if not warned and host.on and isinstance(asked, (int, float)):
-                check_limit(accelerator, asked)
-            return original(accelerator, *args, **kwargs)
-
-        return clip_grad_norm_
-
-    host.wrap(module, "Accelerator.clip_grad_norm_", watch_limit)
+    host.wrap(module, "Accelerator.clip_grad_norm_", check_limit)
 
 
 CLIP_WARNING = Integration(

@@ -12,13 +12,11 @@ from .integration import Host, Integration
 def integrate(module: Any, host: Host) -> None:
     def follow_rule(original: property) -> property:
         def getter(fsdp: Any) -> Any:
-            if not host.on:
-                return original.__get__(fsdp)
-            return params_with_grad(fsdp.parameters())
+            return params_with_grad(fsdp.parameters()) if host.on else original.__get__(fsdp)
 
         return property(getter, doc=params_with_grad.__doc__)
 
-    host.wrap(module, "FullyShardedDataParallel.params_with_grad", follow_rule)
+    host.replace(module, "FullyShardedDataParallel.params_with_grad", follow_rule)
 
 
 FSDP = Integration(

@@ -19,24 +19,27 @@ class Host(Protocol):
 
     @property
     def on(self) -> bool:
-        """Ask at each call: a wrapper stays in place when the integration is disabled, and may outlive unapply()."""
+        """A replacement stays in place when the integration is disabled, and may outlive unapply()."""
 
     def settings(self) -> Settings: ...
 
-    def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
-        """Replaces `path` in `module` with make(what is there now)."""
+    def wrap(self, module: Any, path: str, around: Function) -> None:
+        """Makes the method `path` of `module` call around(original, self, ...) while the integration is on."""
+
+    def replace(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
+        """Replaces what is no method with make(what is there now). The replacement must ask `on` at each use."""
 
     def adapter_of(self, engine: Any) -> OptimizerAdapter | None: ...
 
     def reach(self, point: HookPoint[Any, Any], engine: Any) -> None:
-        """Runs the engine's hooks on a seam of the framework's loop. It may be given anything else, and skips that."""
+        """Runs the engine's hooks on a hook point of the training loop. It ignores what is no patched engine."""
 
 
 @dataclass(frozen=True)
 class Integration:
     name: str
     summary: str
-    module: str  # whose import sets it off
+    module: str  # `install` runs when this module is imported.
     install: Callable[[Any, Host], None]
-    repairs: bool = False  # it changes training, so it is off when every patch is
+    repairs: bool = False  # It changes the training, so it is off when every patch is.
     requires: tuple[Role, ...] = ()

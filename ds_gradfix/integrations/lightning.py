@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from .integration import Function, Host, Integration
 
 
 def integrate(module: Any, host: Host) -> None:
-    def log_after_step(original: Function) -> Function:
-        @functools.wraps(original)
-        def optimizer_step(precision: Any, *args: Any, **kwargs: Any) -> Any:
-            trainer = getattr(kwargs.get("model"), "trainer", None)
-            adapter = host.adapter_of(getattr(trainer, "model", None)) if host.on else None
-            if trainer is None or adapter is None:
-                return original(precision, *args, **kwargs)
-            before, every = adapter.history.last, trainer.log_every_n_steps
-            result = original(precision, *args, **kwargs)
-            # It is called for every micro-batch.
-            if adapter.history.last is not before and every and (trainer.global_step + 1) % every == 0:
-                values = adapter.history.close_logging_window()
-                for logger in trainer.loggers:
-                    logger.log_metrics(dict(values), step=trainer.global_step)
-            return result
+    def log_after_step(original: Function, precision: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer = getattr(kwargs.get("model"), "trainer", None)
+        adapter = host.adapter_of(getattr(trainer, "model", None))
+        if trainer is None or adapter is None:
+            return original(precision, *args, **kwargs)
+        before, every = adapter.history.last, trainer.log_every_n_steps
+        result = original(precision, *args, **kwargs)
+        # Lightning calls this for every micro-batch, so only a new record shows that a step was taken.
+        if adapter.history.last is not before and every and (trainer.global_step + 1) % every == 0:
+            values = adapter.history.close_logging_window()
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(values), step=trainer.global_step)
+        return result
 
-        return optimizer_step
-
-    name = "DeepSpeedPrecision" if hasattr(module, "DeepSpeedPrecision") else "DeepSpeedPrecisionPlugin"  # before 2.1
+    # Lightning 2.1 renamed the class.
+    name = "DeepSpeedPrecision" if hasattr(module, "DeepSpeedPrecision") else "DeepSpeedPrecisionPlugin"
     host.wrap(module, f"{name}.optimizer_step", log_after_step)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
@@ -10,30 +9,22 @@ from .integration import Function, Host, Integration
 
 
 def integrate(module: Any, host: Host) -> None:
-    asked: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()  # by strategy: the model
+    model_of: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
-    def note_model(original: Function) -> Function:
-        @functools.wraps(original)
-        def get_grad_norm(strategy: Any, model: Any) -> Any:
-            asked[strategy] = weakref.ref(model)
-            return original(strategy, model)
-
-        return get_grad_norm
+    def note_model(original: Function, strategy: Any, model: Any) -> Any:
+        model_of[strategy] = weakref.ref(model)
+        return original(strategy, model)
 
     # Its trainers average a step's logs over the ranks, and then hand them to the progress bar and the loggers.
-    def add_keys(original: Function) -> Function:
-        @functools.wraps(original)
-        def all_reduce(strategy: Any, *args: Any, **kwargs: Any) -> Any:
-            logs = original(strategy, *args, **kwargs)
-            if host.on and isinstance(logs, dict) and "grad_norm" in logs and strategy in asked:
-                model = asked[strategy]()
-                if adapter := host.adapter_of(model) or host.adapter_of(getattr(model, "model", None)):
-                    logs.update(adapter.history.finite_values())
-            return logs
+    def add_keys(original: Function, strategy: Any, *args: Any, **kwargs: Any) -> Any:
+        logs = original(strategy, *args, **kwargs)
+        if isinstance(logs, dict) and "grad_norm" in logs and strategy in model_of:
+            model = model_of[strategy]()
+            if adapter := host.adapter_of(model) or host.adapter_of(getattr(model, "model", None)):
+                logs.update(adapter.history.finite_values())
+        return logs
 
-        return all_reduce
-
-    if hasattr(module.DeepspeedStrategy, "get_grad_norm"):  # older versions log no norm
+    if hasattr(module.DeepspeedStrategy, "get_grad_norm"):  # Older versions log no norm.
         host.wrap(module, "DeepspeedStrategy.get_grad_norm", note_model)
         host.wrap(module, "DeepspeedStrategy.all_reduce", add_keys)
 

@@ -1,4 +1,4 @@
-"""Tells an engine which Accelerator and Trainer drive it, and opens the seams at which their loops meet it."""
+"""Tells an engine which Accelerator and Trainer drive it, and runs the hook points of their training loops."""
 
 from __future__ import annotations
 
@@ -35,43 +35,34 @@ _configs_without_count: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def engine_of(accelerator: Any) -> Any:
-    """The one that accelerator.backward() steps, or None."""
+    """Returns the engine that accelerator.backward() steps, or None."""
     return getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), "engine", None)
 
 
 def trainer_of(accelerator: Any) -> Any:
-    """The one that is training with it now, or None."""
+    """Returns the Trainer that is training with it now, or None."""
     return trainer if getattr(trainer := _training.get(), "accelerator", None) is accelerator else None
 
 
-def _note_first_count(original: Function) -> Function:
-    @functools.wraps(original)
-    def __init__(accelerator: Any, *args: Any, **kwargs: Any) -> None:
-        original(accelerator, *args, **kwargs)
-        given = args[3] if len(args) > 3 else kwargs.get(_KEY, 1)
-        given = getattr(kwargs.get("gradient_accumulation_plugin"), "num_steps", given)
-        own = accelerator.gradient_accumulation_steps
-        _counts[accelerator] = _Count(given if isinstance(given, int) else 1, own, own)
-
-    return __init__
+def _note_first_count(original: Function, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+    original(accelerator, *args, **kwargs)
+    given = args[3] if len(args) > 3 else kwargs.get(_KEY, 1)
+    given = getattr(kwargs.get("gradient_accumulation_plugin"), "num_steps", given)
+    own = accelerator.gradient_accumulation_steps
+    _counts[accelerator] = _Count(given if isinstance(given, int) else 1, own, own)
 
 
-def _note_missing_count(original: Function) -> Function:
-    """accelerate then writes a 1 into the config, which cannot be told from the user's own."""
-
-    @functools.wraps(original)
-    def __init__(config: Any, *args: Any, **kwargs: Any) -> None:
-        original(config, *args, **kwargs)
-        if _KEY not in config.config and config.config.get("train_batch_size", "auto") == "auto":
-            _configs_without_count.add(config)
-
-    return __init__
+def _note_missing_count(original: Function, config: Any, *args: Any, **kwargs: Any) -> None:
+    """accelerate later writes a 1 into such a config, which cannot be told from the user's own."""
+    original(config, *args, **kwargs)
+    if _KEY not in config.config and config.config.get("train_batch_size", "auto") == "auto":
+        _configs_without_count.add(config)
 
 
 def _follow_count(accelerator: Any) -> _Count:
     now = accelerator.gradient_accumulation_steps
     count = _counts.get(accelerator)
-    if count is None or count.last_seen != now:  # the script has set it since
+    if count is None or count.last_seen != now:  # The script has set it since.
         count = _counts[accelerator] = _Count(now, now, now)
     return count
 
@@ -79,41 +70,30 @@ def _follow_count(accelerator: Any) -> _Count:
 def _make_training_loop(accelerator: Any, count: _Count, objects: tuple[Any, ...]) -> TrainingLoop:
     trainer, config = trainer_of(accelerator), accelerator.state.deepspeed_plugin.hf_ds_config
     optimizer = next((each for each in objects if isinstance(each, torch.optim.Optimizer)), None)
-    return TrainingLoop(
-        accelerator, trainer, Counts(count.given, count.own, config in _configs_without_count), optimizer
-    )
+    counts = Counts(count.given, count.own, config in _configs_without_count)
+    return TrainingLoop(accelerator, trainer, counts, optimizer)
 
 
 def integrate_accelerator(module: Any, host: Host) -> None:
-    def introduce_training_loop(original: Function) -> Function:
-        @functools.wraps(original)
-        def _prepare_deepspeed(accelerator: Any, *objects: Any) -> Any:
-            if not host.on:
-                return original(accelerator, *objects)
-            count = _follow_count(accelerator)
-            token = preparing.set(_make_training_loop(accelerator, count, objects))
-            try:
-                results = original(accelerator, *objects)
-            finally:
-                preparing.reset(token)
-            for each in results:
-                host.reach(points.PREPARED, each)
-            count.last_seen = accelerator.gradient_accumulation_steps
-            return results
+    def introduce_training_loop(original: Function, accelerator: Any, *objects: Any) -> Any:
+        count = _follow_count(accelerator)
+        token = preparing.set(_make_training_loop(accelerator, count, objects))
+        try:
+            results = original(accelerator, *objects)
+        finally:
+            preparing.reset(token)
+        for each in results:
+            host.reach(points.PREPARED, each)
+        count.last_seen = accelerator.gradient_accumulation_steps
+        return results
 
-        return _prepare_deepspeed
-
-    def announce_micro_batch(original: Function) -> Function:
-        @functools.wraps(original)
-        @contextmanager
-        def accumulate(accelerator: Any, *models: Any) -> Iterator[Any]:
-            with original(accelerator, *models) as value:
-                adapter = host.adapter_of(engine := engine_of(accelerator))
-                if host.on and adapter and adapter.training_loop and not adapter.training_loop.is_trainer:
-                    host.reach(points.MICRO_BATCH, engine)
-                yield value
-
-        return accumulate
+    @contextmanager
+    def announce_micro_batch(original: Function, accelerator: Any, *models: Any) -> Iterator[Any]:
+        with original(accelerator, *models) as value:
+            adapter = host.adapter_of(engine := engine_of(accelerator))
+            if adapter and adapter.training_loop and not adapter.training_loop.is_trainer:
+                host.reach(points.MICRO_BATCH, engine)
+            yield value
 
     host.wrap(module, "Accelerator.__init__", _note_first_count)
     host.wrap("accelerate.utils.deepspeed", "HfDeepSpeedConfig.__init__", _note_missing_count)
@@ -124,11 +104,8 @@ def integrate_accelerator(module: Any, host: Host) -> None:
 def integrate_trainer(module: Any, host: Host) -> None:
     def training_loop_of(trainer: Any) -> TrainingLoop | None:
         adapter = host.adapter_of(engine_of(getattr(trainer, "accelerator", None))) if host.on else None
-        return (
-            adapter.training_loop
-            if adapter and adapter.training_loop and adapter.training_loop.trainer is trainer
-            else None
-        )
+        loop = adapter.training_loop if adapter else None
+        return loop if loop and loop.trainer is trainer else None
 
     def announce(trainer: Any, training_step: Function, *args: Any, **kwargs: Any) -> Any:
         if training_loop := training_loop_of(trainer):
@@ -141,38 +118,30 @@ def integrate_trainer(module: Any, host: Host) -> None:
         TrainingLoop.note_computed_loss(loss, sys._getframe(2).f_globals.get("__name__") == TRAINER_MODULE)
         return loss
 
-    def note_count(original: Function) -> Function:
-        @functools.wraps(original)
-        def get_batch_samples(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            batches_and_count = original(trainer, *args, **kwargs)
-            if training_loop := training_loop_of(trainer):
-                training_loop.counted_by_trainer = batches_and_count[1]
-            return batches_and_count
+    def note_count(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        batches_and_count = original(trainer, *args, **kwargs)
+        if training_loop := training_loop_of(trainer):
+            training_loop.counted_by_trainer = batches_and_count[1]
+        return batches_and_count
 
-        return get_batch_samples
-
-    def follow_training(original: Function) -> Function:
-        @functools.wraps(original)
-        def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            token = _training.set(trainer if host.on else None)
-            try:
-                if not (host.on and getattr(trainer, "is_deepspeed_enabled", False)):
-                    return original(trainer, *args, **kwargs)
-                # A subclass's methods need not call Trainer's.
-                with (
-                    around_method(trainer, "training_step", functools.partial(announce, trainer)),
-                    around_method(trainer, "compute_loss", note_loss),
-                ):
-                    result = original(trainer, *args, **kwargs)
-            finally:
-                _training.reset(token)
-            host.reach(points.LOOP_END, trainer.model_wrapped)
-            return result
-
-        return train
+    def follow_training(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _training.set(trainer)
+        try:
+            if not getattr(trainer, "is_deepspeed_enabled", False):
+                return original(trainer, *args, **kwargs)
+            # These are wrapped on the trainer's own class, because a subclass's methods need not call Trainer's.
+            with (
+                around_method(trainer, "training_step", functools.partial(announce, trainer)),
+                around_method(trainer, "compute_loss", note_loss),
+            ):
+                result = original(trainer, *args, **kwargs)
+        finally:
+            _training.reset(token)
+        host.reach(points.LOOP_END, trainer.model_wrapped)
+        return result
 
     host.wrap(module, "Trainer.train", follow_training)
-    if hasattr(module.Trainer, "get_batch_samples"):  # from 4.46
+    if hasattr(module.Trainer, "get_batch_samples"):  # transformers 4.46 added it.
         host.wrap(module, "Trainer.get_batch_samples", note_count)
 
 

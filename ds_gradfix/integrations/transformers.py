@@ -26,52 +26,44 @@ def _layers_kept_off_console(trainer: Any, logs: dict[str, float]) -> ExitStack:
 
 
 def _as_recorded(norm: float, logs: dict[str, float]) -> float:
-    """Without the rounding of its way through a tensor, so that the log has one number for one norm."""
+    """Undoes the rounding that a tensor has added, so that the log has one number for one norm."""
     recorded = (logs[key] for key in ("grad_norm_post_clip", "grad_norm_pre_clip") if key in logs)
     return next((each for each in recorded if math.isclose(each, norm, rel_tol=1e-7)), norm)
 
 
 def integrate_trainer(module: Any, host: Host) -> None:
-    # Keys added by a callback would come too late for the reporters.
-    def add_keys(original: Function) -> Function:
-        @functools.wraps(original)
-        def log(trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-            # TRL's PPO prepares its own engine, and logs its losses under "loss/".
-            adapter = host.adapter_of(trainer.model_wrapped) or host.adapter_of(engine_of(trainer.accelerator))
-            if not (host.on and adapter and any(str(key).partition("/")[0] == "loss" for key in logs)):
-                return original(trainer, logs, *args, **kwargs)
-            logs.update(adapter.history.close_logging_window())
-            if logs.get("grad_norm") is not None:
-                logs["grad_norm"] = _as_recorded(float(logs["grad_norm"]), logs)  # Trainer 4.38 logs the tensor.
-            unmeasured = [key for key in adapter.history.logged_values() if key not in logs]
-            if unmeasured and logs.get("grad_norm") == math.inf:  # Trainer also leaves it out where there is none
-                unmeasured.append("grad_norm")
-                del logs["grad_norm"]
-            entries = len(trainer.state.log_history)
-            with _layers_kept_off_console(trainer, logs):
-                result = original(trainer, logs, *args, **kwargs)
-            # Reporters take only numbers, and JSON has none for this. In the history, the keys stay.
-            for entry in trainer.state.log_history[entries:]:
-                entry.update(dict.fromkeys(unmeasured))
-            return result
-
-        return log
+    # Keys that a TrainerCallback added would come too late for the reporters.
+    def add_keys(original: Function, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        # TRL's PPO prepares its own engine, and logs its losses under "loss/".
+        adapter = host.adapter_of(trainer.model_wrapped) or host.adapter_of(engine_of(trainer.accelerator))
+        if not (adapter and any(str(key).partition("/")[0] == "loss" for key in logs)):
+            return original(trainer, logs, *args, **kwargs)
+        logs.update(adapter.history.close_logging_window())
+        if logs.get("grad_norm") is not None:
+            logs["grad_norm"] = _as_recorded(float(logs["grad_norm"]), logs)  # Trainer 4.38 logs the tensor.
+        not_finite = [key for key in adapter.history.logged_values() if key not in logs]
+        if not_finite and logs.get("grad_norm") == math.inf:  # Trainer also leaves out a norm that it does not have.
+            not_finite.append("grad_norm")
+            del logs["grad_norm"]
+        entries = len(trainer.state.log_history)
+        with _layers_kept_off_console(trainer, logs):
+            result = original(trainer, logs, *args, **kwargs)
+        # Reporters take only numbers, and JSON has no infinity. The history keeps these keys, with None.
+        for entry in trainer.state.log_history[entries:]:
+            entry.update(dict.fromkeys(not_finite))
+        return result
 
     host.wrap(module, "Trainer.log", add_keys)
 
 
 def integrate_config(module: Any, host: Host) -> None:
     # Trainer fills in the limit only where the config says "auto".
-    def fill_in_limit(original: Function) -> Function:
-        @functools.wraps(original)
-        def trainer_config_process(config: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
-            if host.on and args.max_grad_norm is not None:
-                given = config.config.setdefault("gradient_clipping", "auto")
-                if given != args.max_grad_norm:  # equal on a second pass over the same config
-                    note_origin(args.max_grad_norm, "Trainer's max_grad_norm" if given == "auto" else None)
-            return original(config, args, *more, **kwargs)
-
-        return trainer_config_process
+    def fill_in_limit(original: Function, config: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
+        if args.max_grad_norm is not None:
+            given = config.config.setdefault("gradient_clipping", "auto")
+            if given != args.max_grad_norm:  # They are equal on a second pass over the same config.
+                note_origin(args.max_grad_norm, "Trainer's max_grad_norm" if given == "auto" else None)
+        return original(config, args, *more, **kwargs)
 
     host.wrap(module, "HfTrainerDeepSpeedConfig.trainer_config_process", fill_in_limit)
 

@@ -1,1 +1,1 @@
-"""A run's record: its format, the two ways of writing it, and the report and the diff that read it."""
+"""The journal of a run: its format, its writer, and the report, plot and diff that read it without torch."""

@@ -1,4 +1,4 @@
-"""A few numbers for a step's inputs, which do not depend on how its rows are shared out, ordered or padded."""
+"""A fingerprint of a step's inputs. It does not depend on how their rows are shared out, ordered or padded."""
 
 from __future__ import annotations
 
@@ -7,51 +7,49 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..utils.lazy import torch
+from ..utils.types import Tensor
 
-# Two hashes of the integers, small enough for fp32 to add them up exactly over 8,192 ranks. Then, of the floats, a
-# weighted sum and the sum of squares. Then whether there was any input.
+# A table begins with two hashes of the integers, small enough for fp32 to add them up exactly over 8,192 ranks. A
+# weighted sum of the floats and their sum of squares follow. The last number counts the inputs.
 _PRIMES, _LARGE_PRIME = (2039, 2029), 2**31 - 1
 SIZE = len(_PRIMES) + 3
-_ROUNDING = 0.03  # of the floats' norm; one run may have them in bf16
+_ROUNDING = 0.03  # The floats may differ by this share of their norm, since one run may have them in bf16.
 
 
-class DataPrint:
+class InputFingerprint:
     def __init__(self) -> None:
-        self._parts: list[Any] = []
+        self._parts: list[Tensor] = []
 
     def see(self, inputs: Any) -> None:
-        """The (args, kwargs) of a training forward. With a mask, only the tokens count."""
+        """Takes the (args, kwargs) of a training forward. Where there are input_ids, only the unmasked ones count."""
         given = next((each for each in (inputs[1], *inputs[0]) if isinstance(each, Mapping) and each), {})
         tokens, mask = given.get("input_ids"), given.get("attention_mask")
-        if torch.is_tensor(tokens):
-            has_mask = getattr(mask, "shape", None) == getattr(tokens, "shape", ())
-            self._parts.append(_of_integers(tokens, mask != 0 if has_mask else None))
+        if isinstance(tokens, torch.Tensor):
+            is_kept = mask != 0 if isinstance(mask, torch.Tensor) and mask.shape == tokens.shape else None
+            self._parts.append(_of_integers(tokens, is_kept))
         else:
-            tensors = (each.detach() for each in _tensors_in(inputs))
+            found = (each for each in dense_tensors_in(inputs) if type(each) is torch.Tensor)
+            tensors = (each.detach() for each in found if each.dim() and not each.is_complex())
             self._parts += [_of_floats(each) if each.is_floating_point() else _of_integers(each) for each in tensors]
 
-    def table(self) -> Any:
-        """On the host. The ranks' add up."""
+    def table(self) -> Tensor:
+        """Returns a tensor on the host. The ranks' tables can be added up."""
         total = sum((part.cpu().double() for part in self._parts), torch.zeros(SIZE, dtype=torch.float64, device="cpu"))
         total[: len(_PRIMES)] %= total.new_tensor(_PRIMES)
         return total
 
 
-def _tensors_in(value: Any) -> Iterator[Any]:
-    if type(value) is torch.Tensor:
-        if (
-            value.layout == torch.strided
-            and value.dim()
-            and value.numel()
-            and not (value.is_nested or value.is_complex())
-        ):
+def dense_tensors_in(value: object) -> Iterator[Tensor]:
+    """Searches dicts, lists and tuples. It leaves out empty tensors, and subclasses other than Parameter."""
+    if isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, torch.nn.Parameter):
+        if value.layout == torch.strided and not value.is_nested and value.numel():
             yield value
     elif isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
+            yield from dense_tensors_in(item)
 
 
-def _of_integers(tensor: Any, mask: Any = None) -> Any:
+def _of_integers(tensor: Tensor, mask: Tensor | None = None) -> Tensor:
     rows = tensor.reshape(len(tensor), -1).long()
     mask = torch.ones_like(rows) if mask is None else mask.reshape(rows.shape).long()
     mixed = (rows % _LARGE_PRIME * 48271 + mask.cumsum(1) * 69621) % _LARGE_PRIME
@@ -60,15 +58,15 @@ def _of_integers(tensor: Any, mask: Any = None) -> Any:
     return torch.stack([*(hashes.remainder(prime).sum() % prime for prime in _PRIMES), *hashes.new_tensor([0, 0, 1])])
 
 
-def _of_floats(tensor: Any) -> Any:
+def _of_floats(tensor: Tensor) -> Tensor:
     rows = tensor.reshape(len(tensor), -1).float()
     weights = torch.arange(rows.shape[1], device=rows.device).square().add(1).remainder(97).sin()
     sums = [(rows * weights).sum(), rows.square().sum()]
     return torch.stack([*rows.new_zeros(len(_PRIMES)), *sums, rows.new_ones(())])
 
 
-def finished(total: Any) -> list[float] | None:
-    """From the sum of the ranks' tables; None if no rank has seen an input."""
+def finished(total: Tensor) -> list[float] | None:
+    """Turns the sum of the ranks' tables into the recorded numbers. Returns None if no rank has seen an input."""
     *hashes, weighted, squares, count = total.tolist()
     return [*(each % prime for each, prime in zip(hashes, _PRIMES)), weighted, squares] if count else None
 

@@ -1,79 +1,75 @@
-"""Finds the first step at which two runs part by more than rounding. docs/journal.md gives the tolerances."""
+"""Finds the first step at which two runs diverge by more than rounding. docs/journal.md gives the tolerances."""
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from . import data
 from .format import Record
-from .reader import JobJournal, JournalError, name_run
+from .reader import JobJournal, JournalError, counted, name_run
 from .redaction import differing_keys, redacted_config
 from .tensors import Pair, beyond, factor_between, floor_of, pairs_of
 
-# By precision: how far rounding takes a first step's gradient, and a weight.
+# In each precision, rounding may change a first step's gradient, and a weight, by these shares.
 _ROUNDING = {"fp32": (1e-3, 1e-5), "tf32": (0.02, 1e-5), "fp16": (0.02, 2**-10), "bf16": (0.1, 2**-7)}
-_DRIFT = 1e-3  # for each step, as the runs' weights wander apart
-_HORIZON = 0.5  # beyond this tolerance, only the rates and the skips are compared
-_RATES = 1e-4
+_DRIFT = 1e-3  # The tolerance grows by at least this much in each step, as the runs' weights wander apart.
+_HORIZON = 0.5  # Beyond this tolerance, only the learning rates and the skips are compared.
+_LR_TOLERANCE = 1e-4
+_KNOWN_FACTORS = {"ranks": "the number of ranks", "accumulation_steps": "the accumulation steps"}
 
-Step = dict[str, Record]  # by type
+Step = dict[str, Record]  # It holds one step's records by their type.
 
 
 @dataclass
 class Divergence:
     step: int
-    cause: str  # parameters, initial weights, weights, data, skip, rate, gradient or update
+    cause: str  # It is "parameters", "initial weights", "weights", "data", "skip", "rate", "gradient" or "update".
     text: str
-    parameters: list[str] = field(default_factory=list)  # the worst first
-    factor: float | None = None  # B over A, where that is all there is to it
+    parameters: list[str] = field(default_factory=list)  # The worst comes first.
+    factor: float | None = None  # This is B over A, where they differ by one factor alone.
 
 
 @dataclass
 class Diff:
-    """Its fields are the keys of the JSON."""
+    """Its fields are the keys of `diff --json`."""
 
     a: str
     b: str
     agree: bool = True
-    first_step: int | None = None  # of those that both have
+    first_step: int | None = None  # Only steps that both runs have count.
     last_step: int | None = None
     norms_compared_until: int | None = None
     fingerprinted_steps: int = 0
-    largest_error: float = 0.0  # of a gradient, in the steps that agree
-    parting: Divergence | None = None  # The fields are the keys of `diff --json`.
+    largest_error: float = 0.0  # This is a gradient's, in the steps that agree.
+    parting: Divergence | None = None
     notes: list[str] = field(default_factory=list)
-    config_differences: list[str] = field(default_factory=list)  # the keys
+    config_differences: list[str] = field(default_factory=list)  # These are the keys that differ.
 
 
-def _steps_of(journal: JobJournal) -> Iterator[tuple[int, Step]]:
+def _steps_of(name: str, journal: JobJournal) -> Iterator[tuple[int, str, Step]]:
     records = (record for record in journal if record["type"] in ("step", "fingerprints"))
     for number, own in itertools.groupby(records, lambda record: record["step"]):
         if "step" in (step := {record["type"]: record for record in own}):
-            yield number, step
+            yield number, name, step
 
 
-def _common_steps(a: JobJournal, b: JobJournal, unshared: list[int]) -> Iterator[tuple[int, Step, Step]]:
-    """Counts in `unshared` those that only one has."""
-    streams = [_steps_of(a), _steps_of(b)]
-    heads = [next(each, None) for each in streams]
-    while any(heads):
-        one, other = (head[0] if head else math.inf for head in heads)
-        if heads[0] and heads[1] and one == other:
-            yield heads[0][0], heads[0][1], heads[1][1]
-        for index in (index for index, is_behind in enumerate((one <= other, other <= one)) if is_behind):
-            unshared[index] += one != other
-            heads[index] = next(streams[index], None)
+def _merged_steps(a: JobJournal, b: JobJournal) -> Iterator[tuple[int, dict[str, Step]]]:
+    """Yields each step's number, with its records under "A", "B" or both."""
+    merged = heapq.merge(_steps_of("A", a), _steps_of("B", b), key=lambda each: each[0])
+    for number, same in itertools.groupby(merged, lambda each: each[0]):
+        yield number, {name: step for _, name, step in same}
 
 
 def _start_of(journal: JobJournal) -> Record:
     if journal.job.is_mixed:
         raise JournalError(f"{journal.path} holds the records of jobs that ran at the same time. Run one again.")
     if (start := journal.start()) is None:
-        raise JournalError(f"{journal.path} has no start record, and so no precision. Join its earlier part to it.")
+        raise JournalError(f"{journal.path} has no start record. Join its earlier part to it with `cat`.")
     return start
 
 
@@ -87,12 +83,15 @@ def _config_differences(*starts: Record) -> list[str]:
 
 
 def compare(a: JobJournal, b: JobJournal) -> Diff:
-    starts, unshared = (_start_of(a), _start_of(b)), [0, 0]
+    starts, unshared = (_start_of(a), _start_of(b)), Counter[str]()
     result = Diff(name_run(starts[0]), name_run(starts[1]), config_differences=_config_differences(*starts))
     comparison = _Comparison(starts[0]["run"], starts[1]["run"], result)
-    for number, one, other in _common_steps(a, b, unshared):
+    for number, steps in _merged_steps(a, b):
+        if len(steps) == 1:
+            unshared.update(steps.keys())
+            continue
         result.first_step, result.last_step = result.first_step or number, number
-        result.parting = comparison.see(number, one, other)
+        result.parting = comparison.see(number, steps["A"], steps["B"])
         if result.parting is not None:
             result.agree = False
             return result
@@ -100,20 +99,20 @@ def compare(a: JobJournal, b: JobJournal) -> Diff:
         raise JournalError(f"{a.path} and {b.path} have no step in common.")
     if not result.fingerprinted_steps:
         raise JournalError(f"{a.path} and {b.path} have no fingerprinted step in common. Run both with audit_every=1.")
-    result.notes += [
-        f"{name} has {count:,} steps that the other lacks." for name, count in zip("AB", unshared) if count
-    ]
+    result.notes += [f"{name} has {counted(unshared[name], 'step')} that the other lacks." for name in sorted(unshared)]
     return result
 
 
 class _Comparison:
+    """Compares two runs step by step, with a tolerance that grows as they drift apart."""
+
     def __init__(self, one: Record, other: Record, result: Diff) -> None:
         self._runs, self._result = (one, other), result
         by_run = (_ROUNDING.get(run["precision"], _ROUNDING["bf16"]) for run in self._runs)
         self._of_gradient, self._of_weight = map(max, zip(*by_run))
-        self._moved_apart: dict[str, float] = defaultdict(float)  # by the updates that were seen
-        self._errors: dict[str, float] = defaultdict(float)  # each gradient's largest so far
-        self._next_fingerprinted: int | None = 1  # while none has been missed
+        self._moved_apart: dict[str, float] = defaultdict(float)  # It sums the differences of the updates seen.
+        self._errors: dict[str, float] = defaultdict(float)  # It holds each gradient's largest error so far.
+        self._next_fingerprinted: int | None = 1  # It is None once a step has been missed.
         self._noted_norm = False
 
     def see(self, number: int, one: Step, other: Step) -> Divergence | None:
@@ -151,7 +150,7 @@ class _Comparison:
         return None
 
     def _see_tensors(
-        self, number: int, tolerance: float, prints: list[Record], rate: Divergence | None
+        self, number: int, tolerance: float, prints: list[Record], of_lr: Divergence | None
     ) -> Divergence | None:
         one, other = (each["tensors"] for each in prints)
         weights, gradients, updates = (pairs_of(one, other, kind) for kind in ("weight", "gradient", "update"))
@@ -163,22 +162,23 @@ class _Comparison:
             return Divergence(number, "parameters", "Only one of the runs updates these.", lone)
         if off := beyond(weights, {name: self._drift(name, pair, number, tolerance) for name, pair in weights.items()}):
             if number == 1:
-                return Divergence(number, "initial weights", "The runs start from other weights.", list(off))
+                return Divergence(number, "initial weights", "The runs start from different weights.", list(off))
             return Divergence(number, "weights", "They differ before the step, as after a load or an edit.", list(off))
         floor = floor_of(gradients)
         if off := beyond(gradients, {name: tolerance * max(pair.size, floor) for name, pair in gradients.items()}):
             if all(each["data"] for each in prints) and data.differ(prints[0]["data"], prints[1]["data"]):
                 text = "The weights are the same, but not the inputs. Check the sampler and the batch size."
                 return Divergence(number, "data", text, list(off))
-            return self._arithmetic(number, "gradient", off, len(gradients), all(each["data"] for each in prints))
+            return self._explain(number, "gradient", off, len(gradients), all(each["data"] for each in prints))
         for name, pair in gradients.items():
             self._errors[name] = max(self._errors[name], pair.error if pair.size > floor else math.inf)
-            self._result.largest_error = max(self._result.largest_error, pair.error * (pair.size > floor))
-        if rate is not None:
-            return rate
+            if pair.size > floor:
+                self._result.largest_error = max(self._result.largest_error, pair.error)
+        if of_lr is not None:
+            return of_lr
         allowed = {name: self._allowed_update(name, pair, weights[name], tolerance) for name, pair in updates.items()}
         if off := beyond(updates, allowed):
-            return self._arithmetic(number, "update", off, len(updates), True)
+            return self._explain(number, "update", off, len(updates), True)
         for name, pair in updates.items():
             self._moved_apart[name] += pair.distance
         self._next_fingerprinted = number + 1 if number == self._next_fingerprinted else None
@@ -195,7 +195,7 @@ class _Comparison:
         flips = 4 * math.sqrt(self._errors[name])
         return (tolerance + flips) * update.size + 2**-22 * weight.size if flips < math.inf else math.inf
 
-    def _arithmetic(self, number: int, kind: str, off: Mapping[str, Pair], total: int, same_data: bool) -> Divergence:
+    def _explain(self, number: int, kind: str, off: Mapping[str, Pair], total: int, same_data: bool) -> Divergence:
         factor = factor_between(off)
         same = {
             "gradient": "The weights and the inputs are" if same_data else "The weights are",
@@ -208,7 +208,7 @@ class _Comparison:
         return Divergence(number, kind, text + pattern, list(off), factor)
 
     def _times(self, factor: float) -> str:
-        counts = {run[key]: name for key, name in _TELLING.items() for run in self._runs if run[key] > 1}
+        counts = {run[key]: name for key, name in _KNOWN_FACTORS.items() for run in self._runs if run[key] > 1}
         fits = (
             f"{factor:.3g} times ({'1 / ' if factor < 1 else ''}{name})"
             for count, name in counts.items()
@@ -217,18 +217,15 @@ class _Comparison:
         return next(fits, f"{factor:.3g} times")
 
 
-_TELLING = {"ranks": "the number of ranks", "accumulation_steps": "the accumulation steps"}
-
-
 def _ratio(ours: float | None, theirs: float | None, tolerance: float) -> float | None:
-    """None if they are close, or if one is unknown."""
+    """Returns None if they are close, or if one is unknown."""
     if ours is None or theirs is None or math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=1e-12):
         return None
     return theirs / ours if ours else math.inf
 
 
 def _learning_rate_divergence(number: int, ours: Record, theirs: Record) -> Divergence | None:
-    if _ratio(ours["rate"], theirs["rate"], _RATES) is None:
+    if _ratio(ours["rate"], theirs["rate"], _LR_TOLERANCE) is None:
         return None
     return Divergence(number, "rate", f"The learning rate is {ours['rate']:.4g} in A, and {theirs['rate']:.4g} in B.")
 

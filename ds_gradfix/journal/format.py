@@ -9,12 +9,12 @@ from typing import Any
 VERSION = 1
 Record = dict[str, Any]
 
-MAX_LINE_BYTES = 2**27  # the fingerprints of about 150,000 tensors
+MAX_LINE_BYTES = 2**27  # This holds the fingerprints of about 150,000 tensors.
 MAX_DEPTH = 64
 MAX_DIGITS = 100
 MAX_NAME_LENGTH = 4000
-MAX_COUNT = 2**53  # of steps or ranks
-MAX_NUMBER = 1e100  # far beyond the square of fp32's largest
+MAX_COUNT = 2**53  # This bounds counts of steps or ranks.
+MAX_NUMBER = 1e100  # This is far beyond the square of fp32's largest number.
 
 FILE_NAME = re.compile(r"engine-([0-9]+)(?:-job-([0-9]+))?\.jsonl")
 
@@ -23,6 +23,10 @@ def file_name(engine: int, job: int = 1) -> str:
     return f"engine-{engine}.jsonl" if job == 1 else f"engine-{engine}-job-{job}.jsonl"
 
 
+def name_stage(stage: int | None) -> str:
+    return f"ZeRO-{stage}" if stage else "no ZeRO"
+
+
 def compact(value: float | None) -> float | None:
-    """The digits that fp32 has; None for what is not finite, or too large for a reader."""
+    """Keeps the digits that fp32 has. Returns None for what is not finite, or too large for a reader."""
     return float(f"{value:.7g}") if value is not None and math.fabs(value) < MAX_NUMBER else None

@@ -30,7 +30,7 @@ def _head_of(job: str) -> bytes:
 
 
 def _look_at(path: Path, job: str) -> tuple[bool, int | None]:
-    """Whether the file begins as that job's does, and its size, which is None if there is no file."""
+    """Returns whether the file begins as that job's does, and its size, which is None if there is no file."""
     try:
         size, head = path.stat().st_size, _head_of(job)
         if not size:
@@ -45,17 +45,17 @@ class JobFile:
     def __init__(self, folder: Path, engine: int, start: Record) -> None:
         self.job, self.path = uuid.uuid4().hex, folder / file_name(engine)
         self._engine, self._start = engine, start
-        self._size: int | None = None  # None until the file has been claimed
+        self._size: int | None = None  # It is None until the file has been claimed.
 
     def append(self, line: bytes) -> None:
-        """One write, so that a kill can tear only the last line. Whatever file it goes to has a start record."""
+        """Makes one write, so that a kill can tear only the last line. A new file first gets a start record."""
         is_own, size = _look_at(self.path, self.job)
-        if self._size is not None and size == 0:  # a rotation has emptied it, or the disk was full
+        if self._size is not None and size == 0:  # A log rotation has emptied it, or the disk was full.
             self._size = 0
         elif not (is_own and size == self._size):
             earlier, own_bytes = self.path, self._size if is_own else None
             self._claim()
-            if own_bytes:  # another job has resumed one of this job's checkpoints, and each needs the past
+            if own_bytes:  # Another job has resumed one of this job's checkpoints, and both need the past.
                 self._write(_first_lines(earlier, own_bytes))
         self._write([line if self._size else self._start_line() + line])
 
@@ -75,13 +75,13 @@ class JobFile:
         return as_line("start", {"job": self.job, **self._start})
 
     def _claim(self) -> None:
-        """The first name that is free. Of two jobs that want the same one, only one can create it."""
+        """Takes the first name that is free. Of two jobs that want the same one, only one can create it."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         numbered = (self.path.with_name(file_name(self._engine, job)) for job in itertools.count(1))
         self.path, self._size = next(filter(_can_take, itertools.chain([self.path], numbered))), 0
 
     def _write(self, pieces: Iterable[bytes]) -> None:
-        """All or nothing."""
+        """Writes all of them, or leaves the file as it was."""
         try:
             with self.path.open("ab") as file:
                 written = sum(map(file.write, pieces))

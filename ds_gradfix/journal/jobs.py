@@ -17,20 +17,22 @@ from .format import Record
 
 @dataclass(eq=False)
 class Job:
-    number: int  # in its file, from 1
-    start_line: bytes = b""  # the latest, if it has one
+    """One training, across all its resumes."""
+
+    number: int  # The jobs of a file count from 1.
+    start_line: bytes = b""  # This is its latest start record, if it has one.
     has_steps: bool = False
     next_step: int = 1
-    is_mixed: bool = False  # another job wrote at the same time, so that single records may be the other's
+    is_mixed: bool = False  # Another job wrote at the same time, so single records may belong to that one.
     parts: list[Part] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Part:
-    """What follows a start or a resume, until the next."""
+    """The records from one start or resume to the next."""
 
     first_step: float = math.inf
-    end: float = math.inf  # a later part has gone back to this step
+    end: float = math.inf  # A later part has gone back to this step.
     job: int = 0
 
 
@@ -40,22 +42,22 @@ class _Launch:
 
     start_line: bytes = b""
     job_id: str | None = None
-    setup: bytes = b""  # a digest of the model's class and the config
+    setup: bytes = b""  # This is a digest of the model's class and the config.
     parts: list[Part] = field(default_factory=lambda: [Part()])
     next_step: int = 1
     has_steps: bool = False
-    is_resumed: bool = False  # before its first step
+    is_resumed: bool = False  # It loaded a checkpoint before its first step.
     is_mixed: bool = False
 
 
 class JobFinder:
-    """Is shown a file's start, resume and step records in turn. Each costs constant time."""
+    """Takes a file's start, resume and step records in order, each in constant time, and then gives its jobs."""
 
     def __init__(self) -> None:
-        self._current = _Launch()  # for the lines that a rotation has left without a start record
+        self._current = _Launch()  # This one takes lines that a log rotation has left without a start record.
         self._launches = [self._current]
-        self._waiting: dict[int, dict[_Launch, None]] = defaultdict(dict)  # the others, by their next step
-        self.stretches = [(0, self._current.parts[0])]  # from each of these lines on, records belong to that part
+        self._waiting: dict[int, dict[_Launch, None]] = defaultdict(dict)  # These are the others, by next step.
+        self.stretches = [(0, self._current.parts[0])]  # From each line number on, records belong to that part.
 
     def see_start(self, line_number: int, line: bytes, record: Record) -> None:
         setup = json.dumps([record["run"].get("model"), record.get("config")], sort_keys=True)
@@ -88,7 +90,7 @@ class JobFinder:
         self.stretches.append((line_number, launch.parts[-1]))
 
     def jobs(self, begins_with_start: bool) -> list[Job]:
-        """Once the whole file has been seen."""
+        """Call it once the whole file has been seen."""
         jobs: list[Job] = []
         latest: dict[str | bytes, Job] = {}
         for launch in self._launches[1:] if begins_with_start else self._launches:

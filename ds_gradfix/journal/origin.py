@@ -15,18 +15,18 @@ NAME = "ds_gradfix_journal.json"
 
 class Origin(NamedTuple):
     job: str
-    file: str  # its name in the journal's folder
-    step: int  # a run without a journal may have saved over the checkpoint since
+    file: str  # This is the file's name in the journal's folder.
+    step: int  # It shows whether a run without a journal has saved over the checkpoint since.
 
 
 def write_origins(folder: Path, origins: Sequence[Origin | None]) -> None:
-    """One for each model, and None for a model without a journal."""
+    """Takes one origin for each model, and None for a model without a journal."""
     if any(origins):
         write_beside(folder / NAME, {"journals": [each and each._asdict() for each in origins]})
 
 
 def read_origins(folder: Path) -> list[Origin | None]:
-    if not (folder / NAME).exists():  # a universal checkpoint has none, but the one that it was made from may
+    if not (folder / NAME).exists():  # A universal checkpoint has none, but the one that it was made from may.
         beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
         folder = save_load.source_of_universal(folder, beside) or folder
     return read_beside(folder / NAME, _checked, "so the journal goes on in a file of its own") or []

@@ -15,16 +15,18 @@ from .format import Record
 _MOST_POINTS, _MOST_COLUMNS, _MOST_MARKS = 2000, 400, 500
 MAX_JOBS, MAX_BLOCKS = 16, 256
 _LABEL_LENGTH = 100
-_SMALLEST = 1e-100  # a logarithmic axis overflows near the ends of a float's range
-_DECADES = 1.5  # on either side of a layer's median, at which the colours end
+_SMALLEST = 1e-100  # A logarithmic axis overflows near the ends of a float's range.
+_DECADES = 1.5  # The colours end this far on either side of a layer's median.
 
 
 class _Bin(NamedTuple):
     step: int
-    values: dict[str, float]  # each the largest in the bin, so that no spike is lost
+    values: dict[str, float]  # Each is the largest in the bin, so that no spike is lost.
 
 
 class _Series:
+    """Keeps at most `most` bins, by merging neighbours whenever it is full."""
+
     def __init__(self, most: int) -> None:
         self.bins: list[_Bin] = []
         self._most, self._width, self._in_last = most, 1, 0
@@ -92,14 +94,8 @@ class Picture:
             self._draw_layers(figure, bottom)
         else:
             bottom.set_yticks([])
-            bottom.text(
-                0.5,
-                0.5,
-                "For a map of the layers, set layer_norms_every.",
-                ha="center",
-                va="center",
-                transform=bottom.transAxes,
-            )
+            hint = "For a map of the layers, set layer_norms_every."
+            bottom.text(0.5, 0.5, hint, ha="center", va="center", transform=bottom.transAxes)
 
     def _draw_layers(self, figure: Any, axes: Any) -> None:
         bins = self._layers.bins
@@ -109,7 +105,7 @@ class Picture:
         half = (steps[-1] - steps[0]) / max(len(steps) - 1, 1) / 2 or 0.5
         edges = [steps[0] - half, *((one + other) / 2 for one, other in zip(steps, steps[1:])), steps[-1] + half]
         mesh = axes.pcolormesh(edges, range(len(blocks) + 1), rows, cmap="RdBu_r", vmin=-_DECADES, vmax=_DECADES)
-        axes.set_facecolor("0.6")  # where a gradient is 0 or not finite
+        axes.set_facecolor("0.6")  # This shows where a gradient is 0 or not finite.
         labels = list(map(_label, blocks))
         axes.set_yticks([index + 0.5 for index in range(len(blocks))], labels, fontsize=8, parse_math=False)
         axes.invert_yaxis()
@@ -118,7 +114,7 @@ class Picture:
 
 
 def passing(records: Iterable[tuple[int, Record]], pictures: Sequence[Picture]) -> Iterator[tuple[int, Record]]:
-    """Shows each record to the picture of its job."""
+    """Adds each record to the picture of its job, and passes it on."""
     for job, record in records:
         pictures[job - 1].add(record)
         yield job, record
@@ -139,9 +135,7 @@ def new_figure(jobs: int) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise GradfixError(
-            "--plot needs matplotlib. Install it, or the plugin with its extra: ds_gradfix[plot]."
-        ) from None
+        raise GradfixError("--plot needs matplotlib. Install that, or ds_gradfix[plot].") from None
     return Figure(figsize=(11, 7 * jobs), layout="constrained")
 
 
@@ -150,5 +144,5 @@ def save(figure: Any, pictures: list[Picture], path: str) -> None:
         picture.draw(part)
     try:
         figure.savefig(path, dpi=110)
-    except (OSError, ValueError, RuntimeError) as error:  # the last is for a format that needs LaTeX
+    except (OSError, ValueError, RuntimeError) as error:  # A format that needs LaTeX raises the last.
         raise GradfixError(f"Could not write {path} ({getattr(error, 'strerror', None) or error}).") from None

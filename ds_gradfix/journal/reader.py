@@ -13,17 +13,17 @@ from pathlib import Path
 
 from ..errors import GradfixError
 from ..terminal import inert
-from .format import FILE_NAME, MAX_LINE_BYTES, Record, file_name
+from .format import FILE_NAME, MAX_LINE_BYTES, Record, file_name, name_stage
 from .jobs import Job, JobFinder
 from .records import FIELDS, BadLine, NotJson, parse
 
-# The first pass needs no more of most lines than this, which is how the writer begins them.
+# The writer begins most lines like this, and the first pass needs no more of them.
 _TYPE_AND_STEP = re.compile(rb'\{"type":"(step|resume|layers|fingerprints|audit|warning)","step":([0-9]{1,15})[,}]')
 _SHOWN_OF_PATH = 300
 
 
 class JournalError(GradfixError):
-    """It names the file, and the line if there is one."""
+    """Its text names the file, and the line if there is one."""
 
     def __init__(self, message: str) -> None:
         super().__init__(inert(message))
@@ -37,7 +37,7 @@ def _unreadable(place: object, error: OSError | ValueError) -> JournalError:
 
 
 def journals_in(place: str) -> list[Journal]:
-    """By engine, and then by job. `place` is a journal's folder, or one of its files."""
+    """Sorts them by engine, and then by job. `place` is a journal's folder, or one of its files."""
     path = Path(place)
     try:
         is_folder = stat.S_ISDIR(path.stat().st_mode)
@@ -58,9 +58,9 @@ class Journal:
 
     def __init__(self, path: Path, engine: int = 1) -> None:
         self.path, self.engine = path, engine
-        self.is_torn = False  # a kill has cut its last line short
-        self.repeated_steps: Counter[int] = Counter()  # by job, once all has been read: those that a resume replaced
-        self._line_count = 0  # a running job may write more between the passes
+        self.is_torn = False  # A kill has cut its last line short.
+        self.repeated_steps: Counter[int] = Counter()  # Reading counts each job's steps that a resume replaced.
+        self._line_count = 0  # A running job may write more between the passes.
         finder, first_kind = JobFinder(), None
         for number, line in self._lines():
             if head := _TYPE_AND_STEP.match(line):
@@ -82,7 +82,7 @@ class Journal:
         self._stretches = finder.stretches
 
     def __iter__(self) -> Iterator[tuple[int, Record]]:
-        """Each record that counts, after the number of its job."""
+        """Yields each record that counts, with the number of its job."""
         self.repeated_steps.clear()
         stretches, index = self._stretches, 0
         for number, line in self._lines(self._line_count):
@@ -98,7 +98,7 @@ class Journal:
 
     def _lines(self, most: int | None = None) -> Iterator[tuple[int, bytes]]:
         try:
-            if not stat.S_ISREG(self.path.stat().st_mode):  # opening a pipe would wait for a writer
+            if not stat.S_ISREG(self.path.stat().st_mode):  # Opening a pipe would wait for a writer.
                 raise JournalError(f"{self.path} is not a regular file. A journal is read twice, so save it first.")
             with self.path.open("rb") as file:
                 lines = iter(functools.partial(file.readline, MAX_LINE_BYTES + 1), b"")
@@ -123,7 +123,7 @@ class Journal:
 
 
 def _is_cut_short(last_line: bytes, number: int) -> bool:
-    """An editor may have dropped no more than the newline."""
+    """A last line without a newline may still be whole, since an editor may drop that."""
     try:
         parse(last_line)
     except BadLine as fault:
@@ -140,7 +140,7 @@ class JobJournal:
 
     @property
     def path(self) -> str:
-        """As `diff` takes it."""
+        """`diff` accepts this name."""
         return f"{self.journal.path}#{self.job.number}" if len(self.journal.jobs) > 1 else str(self.journal.path)
 
     def start(self) -> Record | None:
@@ -154,8 +154,11 @@ def name_run(start: Record | None) -> str:
     if start is None:
         return "a run whose start record is not in this file"
     run, release = start["run"], start["releases"].get("deepspeed")
-    backend = f"DeepSpeed {release}, stage {run.get('stage')}" if release else "plain PyTorch"
+    backend = f"DeepSpeed {release}, {name_stage(run.get('stage'))}" if release else "plain PyTorch"
     if release and (start.get("settings") or {}).get("observe"):
         backend += " (stock, observed)"
-    ranks = "1 rank" if run["ranks"] == 1 else f"{run['ranks']} ranks"
-    return f"{run.get('model')}, {backend}, {run['precision']}, {ranks}"
+    return f"{run.get('model')}, {backend}, {run['precision']}, {counted(run['ranks'], 'rank')}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -17,7 +17,7 @@ class BadLine(Exception):
 
 
 class NotJson(BadLine):
-    """A line that a kill has cut short is one of these."""
+    """The line is not JSON, perhaps because a kill has cut it short."""
 
 
 def _is_count(value: Any) -> bool:
@@ -45,10 +45,6 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _is_anything(value: Any) -> bool:
-    return True
-
-
 Check = Callable[[Any], bool]
 
 
@@ -73,7 +69,7 @@ def _having(**checks: Check) -> Check:
 
 
 _FINGERPRINT = _list_of(_is_number, 17)
-# What a reader relies on. Other keys, and other types of record, are passed over.
+# The readers rely on these fields. Other keys, and other types of record, are passed over.
 FIELDS: dict[str, dict[str, Check]] = {
     "start": {
         "job": _optional(_is_name),
@@ -104,13 +100,13 @@ FIELDS: dict[str, dict[str, Check]] = {
         "data": _or_none(_list_of(_is_number, 4)),
         "tensors": _by_name(_having(gradient=_FINGERPRINT, weight=_FINGERPRINT, update=_FINGERPRINT)),
     },
-    "audit": {"step": _is_count, "findings": _list_of(_having(text=_is_text)), "not_judged": _by_name(_is_anything)},
+    "audit": {"step": _is_count, "findings": _list_of(_having(text=_is_text)), "not_judged": _by_name(lambda _: True)},
     "warning": {"step": _is_count, "text": _is_text},
 }
 
 
 def _integer(digits: str) -> int:
-    """Python takes quadratic time for a long one."""
+    """Python takes quadratic time to parse a long integer."""
     if len(digits) > MAX_DIGITS:
         raise BadLine(f"has an integer that is longer than the limit of {MAX_DIGITS} digits")
     return int(digits)

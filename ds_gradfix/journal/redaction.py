@@ -17,7 +17,7 @@ HIDDEN = "hidden"
 _IS_HIDDEN = re.compile(rf"{HIDDEN}(:[0-9a-f]{{4}})?")
 _OTHERS = "others"
 
-# The only strings that are kept, in lower case.
+# These are the only strings that are kept, in any letter case.
 _WORDS = re.compile(
     r"auto|none|cpu|nvme|log|linear|sum|mean|(torch\.)?(fp16|bf16|fp32|half|b?float(16|32)?)"
     r"|(mu|cpu|fused|onebit|zeroone)?(adamw?|lamb|sgd)|adagrad|lion|muon|warmup(decay|cosine)?lr|onecycle|lrrangetest"
@@ -36,7 +36,7 @@ _SHAPING_TRAINING = re.compile(
     r"(\..*)?(?<!_path)"
 )
 
-_PLAIN_PATH = re.compile(r"""[("']*[\w .~+/\\-]*(?:[:,;)"'][:.,;)"']*)?""")  # with a sentence's punctuation around it
+_PLAIN_PATH = re.compile(r"""[("']*[\w .~+/\\-]*(?:[:,;)"'][:.,;)"']*)?""")  # Punctuation may surround it.
 _WORD = re.compile(r"\S+")
 
 
@@ -86,7 +86,7 @@ def _as_json(value: Any) -> Any:
 
 
 def differing_keys(one: Any, other: Any, path: str = "") -> Iterator[str]:
-    """Of two redacted configs."""
+    """Compares two redacted configs."""
     if isinstance(one, dict) and isinstance(other, dict):
         for key in {**one, **other}:
             yield from differing_keys(one.get(key), other.get(key), f"{path}.{key}".lstrip("."))
@@ -95,7 +95,7 @@ def differing_keys(one: Any, other: Any, path: str = "") -> Iterator[str]:
 
 
 def redacted_path(path: str) -> str:
-    """A URL's user, password and query each need a character that a plain path does without."""
+    """Keeps only a plain path. A URL's user, password and query each need a character that no plain path has."""
     return path if _PLAIN_PATH.fullmatch(path) else HIDDEN
 
 

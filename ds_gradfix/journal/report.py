@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 
 from ..terminal import NEXT_LINE
 from .format import Record
-from .reader import JobJournal, Journal, name_run
+from .reader import JobJournal, Journal, counted, name_run
 
 _SHOWN = 3
 
 
 @dataclass
 class Summary:
-    """Its fields are the keys of the JSON."""
+    """Its fields are the keys of `report --json`."""
 
     path: str
     run: str
@@ -24,20 +24,20 @@ class Summary:
     first_step: int | None = None
     last_step: int | None = None
     resumed_at: list[int] = field(default_factory=list)
-    repeated_steps: int = 0  # replaced by those of a later start or resume, and counted nowhere else
+    repeated_steps: int = 0  # A later start or resume has replaced these, and they are counted nowhere else.
     is_torn: bool = False
-    is_mixed: bool = False  # another job wrote to the file at the same time, and single records may be its
-    skipped: dict[str, int] = field(default_factory=Counter)  # by reason
+    is_mixed: bool = False  # Another job wrote to the file at the same time, and single records may belong to it.
+    skipped: dict[str, int] = field(default_factory=Counter)  # They are counted by reason.
     first_skipped: list[int] = field(default_factory=list)
     clipped: int = 0
     clip_limit: float = 0.0
     spikes: int = 0
-    largest_spikes: list[tuple[float, int]] = field(default_factory=list)  # times the typical norm, and the step
+    largest_spikes: list[tuple[float, int]] = field(default_factory=list)  # Each has its size and its step.
     audits: int = 0
     audits_with_findings: int = 0
-    findings: list[str] = field(default_factory=list)  # the first of each kind
+    findings: list[str] = field(default_factory=list)  # It holds the first of each kind.
     not_judged: list[str] = field(default_factory=list)
-    repairs: dict[str, int] = field(default_factory=Counter)  # by patch: the steps in which it made a difference
+    repairs: dict[str, int] = field(default_factory=Counter)  # It counts the steps that each patch changed.
     precautions: list[str] = field(default_factory=list)
     unrepaired: list[str] = field(default_factory=list)
     warnings: int = 0
@@ -60,7 +60,7 @@ class Summary:
 
 
 class _Tally:
-    """Of one job."""
+    """Builds the summary of one job from its records."""
 
     def __init__(self, own: JobJournal) -> None:
         start = own.start()
@@ -68,7 +68,7 @@ class _Tally:
         self.summary = Summary(own.path, name_run(start), is_mixed=own.job.is_mixed)
         self.summary.precautions = patches.get("precautions", [])
         self.summary.unrepaired = patches.get("unrepaired", [])
-        self._findings: dict[str, str] = {}  # by kind
+        self._findings: dict[str, str] = {}  # The key is the finding's kind.
         self._not_judged: dict[str, object] = {}
 
     def add(self, record: Record) -> None:
@@ -95,17 +95,13 @@ class _Tally:
 
 
 def summarise(journal: Journal, records: Iterable[tuple[int, Record]]) -> list[Summary]:
-    """One for each job. `records` are the journal's, at which somebody else may look on the way."""
+    """Returns one summary for each job. `records` are the journal's, which the plot may read in the same pass."""
     tallies = {job.number: _Tally(JobJournal(journal, job)) for job in journal.jobs}
     for job, record in records:
         tallies[job].add(record)
     summaries = [tally.finish(journal.repeated_steps[job]) for job, tally in tallies.items()]
     summaries[-1].is_torn = journal.is_torn
     return summaries
-
-
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _listed(numbers: Iterable[int], total: int) -> str:
@@ -128,14 +124,15 @@ def _steps(summary: Summary) -> str:
 
 
 def rows_of(summary: Summary) -> list[tuple[str, str]]:
-    """A title and a text for each line."""
+    """Returns a title and a text for each line."""
     skips = sum(summary.skipped.values())
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.skipped.items())
     clipped = f"{summary.clipped / max(summary.steps - skips, 1):.0%} of the applied steps, to {summary.clip_limit:g}"
     largest = ", ".join(f"step {step:,} ({size:,.0f} times the recent norm)" for size, step in summary.largest_spikes)
     verdict = f"{summary.audits_with_findings:,} with a finding" if summary.findings else "no fault found"
     unjudged = f"; not always judged: {', '.join(summary.not_judged)}" if summary.not_judged else ""
-    repairs = ", ".join(f"{name} ({_count(count, 'step')})" for name, count in summary.repairs.items())
+    repairs = ", ".join(f"{name} ({counted(count, 'step')})" for name, count in summary.repairs.items())
+    # A precaution cannot tell whether it has made a difference.
     no_repair = "none is known to have" if summary.precautions or summary.run == name_run(None) else "none has"
     rows = [
         ("Steps", _steps(summary)),
@@ -146,8 +143,6 @@ def rows_of(summary: Summary) -> list[tuple[str, str]]:
         *(("", line) for text in summary.findings for line in text.split(NEXT_LINE)[:2]),
         ("Repairs", repairs or f"{no_repair} changed the training"),
     ]
-    if summary.precautions:
-        rows.append(("", f"on as a precaution, and unable to tell: {', '.join(summary.precautions)}"))
     if summary.unrepaired:
         rows.append(("Unrepaired", ", ".join(summary.unrepaired)))
     return rows

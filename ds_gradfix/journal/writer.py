@@ -1,4 +1,4 @@
-"""Turns what a run shows into records. All that reaches a journal passes through here."""
+"""Turns what a run shows into records. Runs with and without DeepSpeed both write through here."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from .. import messages
 from ..fingerprint.parameter_stats import Rows
 from ..interrupts import reraise_if_scripts
 from ..settings import Settings
 from ..step import StepRecord
+from ..step.recent import spike_size
 from ..terminal import inert
+from ..utils.introspection import learning_rate_of
+from ..utils.lazy import torch
+from ..utils.types import Module, Optimizer
 from ..version import __version__
 from .format import MAX_LINE_BYTES, VERSION, Record, compact
 from .job_file import JobFile, as_line
@@ -24,24 +27,51 @@ from .origin import Origin
 from .redaction import redacted_config, redacted_path, redacted_texts
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
-_engines: Counter[str] = Counter()  # by folder
-_jobs_of_this_process: set[str] = set()  # each engine keeps a file of its own
+_engines: Counter[str] = Counter()  # They are counted for each folder.
+_jobs_of_this_process: set[str] = set()  # No engine continues one of these, so each keeps a file of its own.
+
+
+def describe_run(model: Module, optimizer: Optimizer, precision: str, ranks: int, accumulation_steps: int) -> Record:
+    """Returns what a diff must know of a run to tell rounding from a real difference."""
+    if precision == "fp32" and any(param.is_cuda for param in model.parameters()) and _multiplies_in_tf32():
+        precision = "tf32"
+    drops = any(isinstance(each, torch.nn.modules.dropout._DropoutNd) and each.p > 0 for each in model.modules())
+    return {
+        "model": type(model).__name__,
+        "optimizer": type(optimizer).__name__,
+        "precision": precision,
+        "ranks": ranks,
+        "accumulation_steps": accumulation_steps,
+        "dropout": drops,
+    }
+
+
+def _multiplies_in_tf32() -> bool:
+    """From torch 2.9 on, the older getter raises once a script has used the newer switch. The newer one knows both."""
+    if hasattr(torch.backends, "fp32_precision"):
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return torch.get_float32_matmul_precision() != "highest"
 
 
 class Writer:
-    """Every rank makes one, and only the first rank's writes, once it has been started."""
+    """Writes one engine's journal. Every rank has a writer, but only the first rank's writes, and only after `start`.
+
+    After a resume, it moves into the journal of the checkpoint's job at the first step. It waits until then because a
+    job that only evaluates continues nothing. A write that fails costs one warning.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._file: JobFile | None = None
-        self._resumed: Origin | None = None  # until the first step: a job that only evaluates continues nothing
+        self._resumed: Origin | None = None
+        self._learning_rate: float | None = None
         self._has_steps = self._has_warned = False
 
     @property
     def is_on(self) -> bool:
         return self._file is not None
 
-    def start(self, deepspeed: str | None, run: Record, patches: Record, config: Mapping[Any, Any]) -> None:
+    def start(self, deepspeed: str | None, run: Record, patches: Record, config: Mapping[str, object]) -> None:
         if not messages.is_first_rank():
             return
         folder = os.path.abspath(os.path.expanduser(self._settings.journal or ""))
@@ -61,7 +91,7 @@ class Writer:
         self._append(b"")
 
     def origin(self, step: int) -> Origin | None:
-        """For a checkpoint that is saved now."""
+        """Returns the origin of a checkpoint that is saved now."""
         if self._resumed is not None:
             return self._resumed._replace(step=step)
         return None if self._file is None else Origin(self._file.job, self._file.path.name, step)
@@ -69,15 +99,26 @@ class Writer:
     def write_resume(self, step: int, origin: Origin | None, path: str | None = None) -> None:
         """`origin` is that of the checkpoint, if the whole of its training state has been loaded."""
         fits = origin is not None and origin.step == step and origin.job not in _jobs_of_this_process
-        if origin is not None or self._resumed is None or self._resumed.step != step:  # Weights alone may follow it.
+        # A load of the same step's weights alone may follow a resume, and does not cancel it.
+        if origin is not None or self._resumed is None or self._resumed.step != step:
             self._resumed = origin if fits and not self._has_steps else None
         self._write("resume", step=step, **({} if path is None else {"path": redacted_path(path)}))
 
-    def write_step(self, record: StepRecord, rate: float | None, spike: float, changed_by: list[str]) -> None:
+    def note_learning_rate(self, optimizer: Optimizer) -> None:
+        """Call it before the scheduler moves on. The largest counts, and none if a group has a function for it."""
+        groups = optimizer.param_groups
+        is_unknown = any(callable(group.get("lr")) for group in groups)
+        self._learning_rate = None if is_unknown else max(map(learning_rate_of, groups), default=None)
+
+    def write_step(self, record: StepRecord, typical_norm: float | None, changed_by: Sequence[str] = ()) -> None:
         content = {key: compact(value) if isinstance(value, float) else value for key, value in asdict(record).items()}
-        rare = {"spike": compact(spike), "changed_by": changed_by}
+        content["rate"], self._learning_rate = compact(self._learning_rate), None
+        if spike := compact(spike_size(record.grad_norm_pre_clip, typical_norm, record.clip_limit, record.skip_reason)):
+            content["spike"] = spike
+        if changed_by:
+            content["changed_by"] = changed_by
         self._has_steps = True
-        self._write("step", **content, rate=compact(rate), **{key: value for key, value in rare.items() if value})
+        self._write("step", **content)
 
     def write_fingerprints(self, step: int, data: list[float] | None, rows: Rows) -> None:
         tensors = {name: {kind: list(map(compact, row[kind])) for kind in row} for name, row in rows.items()}
@@ -86,11 +127,11 @@ class Writer:
     def write_layers(self, step: int, norms: Mapping[str, tuple[float, ...]]) -> None:
         self._write("layers", step=step, norms={name: list(map(compact, each)) for name, each in norms.items()})
 
-    def write_texts(self, kind: str, **content: Any) -> None:
-        """A record whose sentences may quote a path."""
+    def write_texts(self, kind: str, **content: object) -> None:
+        """Writes a record whose sentences may quote a path."""
         self._write(kind, **redacted_texts(content))
 
-    def _write(self, kind: str, **content: Any) -> None:
+    def _write(self, kind: str, **content: object) -> None:
         if not self.is_on:
             return
         line = as_line(kind, content)

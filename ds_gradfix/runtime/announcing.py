@@ -1,8 +1,9 @@
-"""Says what was decided for an engine."""
+"""Tells the user what the plugin changes for an engine, and what it cannot repair."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 from .. import messages
 from ..audit import state_file
@@ -10,25 +11,49 @@ from ..callbacks.clip_limit import describe_limit
 from ..compat.checkpoints import save_load
 from ..compat.hooks.calls import Load
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..plan import Decision, PatchState
+from ..journal.format import name_stage
+from ..patches import post_clip_norm
+from ..plan import Decision, PatchState, plan
+from ..run_info import Run
+from ..settings import Settings
+from ..terminal import NEXT_LINE
 from ..version import __version__
 from ..versions import is_tested
 from .state import EngineState, state_of
 
 
 def announce(state: EngineState) -> None:
+    """Prints the start-up block."""
     adapter, run = state.adapter, state.run
     assert adapter is not None and run is not None
-    active = [decision.patch.name for decision in state.decisions if decision.state is PatchState.ACTIVE]
-    patches = ", ".join(active) or "none"
-    if state.settings.observe:
-        held_back = [each.patch.name for each in state.decisions if each.state is PatchState.DISABLED and each.affects]
-        patches = f"none, as observe is on. Without it: {', '.join(held_back) or 'none'}"
-    headline = f"{__version__} on DeepSpeed {run.release}: stage {run.stage}, {run.precision}, {run.family.value}"
-    messages.info(f"{adapter.engine.signed(headline)}\n  patches: {patches}\n  {describe_limit(adapter)}")
+    headline = f"{__version__} on DeepSpeed {run.release}: {name_stage(run.stage)}, {run.precision}"
+    lines = [adapter.engine.signed(headline), *describe_changes(run, state.settings), describe_limit(adapter)]
+    messages.info(NEXT_LINE.join(lines))
     if not is_tested(run.release):
         messages.warn(f"DeepSpeed {run.release} has not been tested with this plugin. Run `ds-gradfix verify` once.")
     warn_of_unrepaired(state)
+
+
+def describe_changes(run: Run, settings: Settings) -> Iterator[str]:
+    """Yields a line for each patch that surely changes this run, or that would do so without `observe`."""
+    if settings.observe:
+        yield "observe is on, so nothing is changed."
+    for decision in plan(run.release, run, dataclasses.replace(settings, observe=False)):
+        patch = decision.patch
+        if decision.state is not PatchState.ACTIVE or not _is_sure(decision, run):
+            continue
+        if patch is post_clip_norm.PATCH:
+            moment = "after" if settings.grad_norm == "post_clip" else "before"
+            yield f"grad_norm {'would be' if settings.observe else 'is'} the norm {moment} clipping. ({patch.name})"
+        else:
+            yield f"{'Would be repaired' if settings.observe else 'Repaired'}: {patch.summary} ({patch.name})"
+
+
+def _is_sure(decision: Decision, run: Run) -> bool:
+    """Any other active patch is merely armed: it waits for something that may never happen."""
+    patch = decision.patch
+    has_seen_feature = not patch.precondition and any(each.feature for each in decision.affects)
+    return not patch.precaution and (has_seen_feature or patch.always_affects_run(run))
 
 
 def around_load(load: Load, adapter: OptimizerAdapter) -> object:
@@ -44,8 +69,8 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
     changes = [f"{patch.alters_resume} ({patch.name})" for patch in altering]
     if (news := [each for each in changes if each not in told]) and state_file.may_be_stocks(folder):
         told.update(news)
-        headline = "No sign shows that this checkpoint was trained with the plugin's repairs. If it was not, then:"
-        adapter.engine.warn("\n  ".join([headline, *news]))
+        headline = "This checkpoint may have been trained without the plugin's repairs. If so, this changes:"
+        adapter.engine.warn(NEXT_LINE.join([headline, *news]))
     return result
 
 
@@ -58,7 +83,7 @@ def warn_of_bypass(state: EngineState, cause: str, remedy: str) -> None:
 
 
 def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> None:
-    """Leaves out those of an earlier plan."""
+    """Leaves out the defects that an earlier plan has already warned of."""
     assert state.run is not None and state.adapter is not None
     known = {each.patch.name for each in earlier if each.state is PatchState.UNSUPPORTED}
     for each in state.decisions:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,6 +34,11 @@ _engine_being_built: ContextVar[Any] = ContextVar("ds_gradfix_building", default
 
 
 class Builder:
+    """Gives each new engine its state and its plan, and plans again when the script changes the engine.
+
+    Its `_around_*` methods wrap hook points outside their dispatchers, since they work before any chain exists.
+    """
+
     def __init__(self, replacements: Replacements, settings: Callable[[], Settings]) -> None:
         """`settings` gives those for the next engine, or raises if none may be built."""
         self._replacements, self._settings = replacements, settings
@@ -64,9 +68,8 @@ class Builder:
                 state.adapter.clear_verdict()
 
     def _around_engine_init(self, original: Function, dispatch: Function) -> Function:
-        @functools.wraps(original)
         def __init__(raw: Any, *args: Any, **kwargs: Any) -> None:
-            if not self._replacements.live or _engine_being_built.get() is raw:  # a subclass calls its base
+            if not self._replacements.live or _engine_being_built.get() is raw:  # A subclass calls its base.
                 return original(raw, *args, **kwargs)
             state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements)
             engine, build = Engine(raw), EngineBuild((), None, MethodType(original, raw), args, kwargs)
@@ -84,7 +87,6 @@ class Builder:
     def _around_late_optimizer(self, original: Function, dispatch: Function) -> Function:
         """Some scripts build the engine without an optimizer, and have DeepSpeed configure one afterwards."""
 
-        @functools.wraps(original)
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             state = state_of(raw)
             if state is None or _engine_being_built.get() is raw:
@@ -118,14 +120,13 @@ class Builder:
             return  # It may only pass each call on to DeepSpeed's wrapper. The next step shows that.
         engine.note_assigned_optimizer(engines.user_optimizer_in(optimizer))
         if isinstance(adapter, PlainAdapter) and not is_wrapper:
-            # One rank may do this alone, so the watchers go on with their counts.
+            # One rank may do this alone, so the callbacks go on with their counts.
             adapter.take_over(optimizer)
             self._plan_again(state)
         else:
             self._finish(engine, self._start_anew(engine, state))
 
     def _before_scheduler(self, original: Function, dispatch: Function) -> Function:
-        @functools.wraps(original)
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             if state_of(raw) is not None:
                 Engine(raw).initial_lrs()
@@ -134,9 +135,8 @@ class Builder:
         return method
 
     def _around_optimizer_init(self, original: Function, dispatch: Function) -> Function:
-        """Plans as soon as the family is known, because some patches act while the wrapper is built."""
+        """Plans as soon as the wrapper's class is known, because some patches act while the wrapper is built."""
 
-        @functools.wraps(original)
         def __init__(wrapper: Any, *args: Any, **kwargs: Any) -> None:
             raw = _engine_being_built.get()
             state = state_of(raw)
@@ -156,7 +156,7 @@ class Builder:
         engine.note_launch_config()
         features.note_built(engine)
         identity = {"ds_gradfix": __version__, "deepspeed": engines.running_release()}
-        journal = {"journal": bool(state.settings.journal)}  # a script may name the folder after each rank's clock
+        journal = {"journal": bool(state.settings.journal)}  # A script may name the folder after each rank's clock.
         handshake = Handshake(engine, {**identity, **dataclasses.asdict(state.settings), **journal})
         if not handshake.at_build():
             state.handshake_hooks = [points.MODEL_STEP.on(handshake.before_step)]
@@ -168,7 +168,7 @@ class Builder:
         if adapter is not None:
             if engines.has_wrapper(engine):
                 vars(engine.optimizer)[KEY] = state
-            chains.make_plan(state, adapter)  # a wrapper's is made again, as the traits are known only now
+            chains.make_plan(state, adapter)  # A wrapper has a plan already, but the features are known only now.
         if state.adapter is None:
             what = engines.name_of_wrapper(engine)
             state.decisions = uniform_plan(PatchState.UNSUPPORTED, f"{what} is not covered")
@@ -181,7 +181,7 @@ class Builder:
         self.installer.wrap(state.chains)
 
     def _share_facts_of_stages(self, step: Call, adapter: OptimizerAdapter) -> object:
-        """Each stage sees only its own layers, and all must plan alike. The first step is behind the roll call."""
+        """Each stage sees only its own layers, and all must plan alike. The handshake is over by now."""
         engine, state = adapter.engine, state_of(adapter.engine.raw)
         assert state is not None
         for facts in parallel.gather_over_model(engine, (engine.has_experts, engine.features)):
@@ -214,7 +214,6 @@ class Builder:
         announcing.warn_of_unrepaired(state, earlier)
 
     def _following_facts(self, original: Function, dispatch: Function) -> Function:
-        @functools.wraps(original)
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             self._follow(raw)
             return dispatch(raw, *args, **kwargs)
@@ -225,7 +224,6 @@ class Builder:
         """A script may compile the whole engine, and the compiler must then see stock's forward alone."""
         is_compiling = compile_check()
 
-        @functools.wraps(original)
         def forward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(raw, *args, **kwargs)
@@ -235,13 +233,12 @@ class Builder:
         return forward
 
     def _around_model_step(self, original: Function, dispatch: Function) -> Function:
-        @functools.wraps(original)
         def step(raw: Any, *args: Any, **kwargs: Any) -> Any:
             state = self._follow(raw)
             if state is None and self._replacements.live and not self._warned_of_stock_engine:
                 self._warned_of_stock_engine = True
                 messages.warn(
-                    "This engine was built before ds_gradfix.apply(), so it stays stock. "
+                    "This engine was built before ds_gradfix.apply(), so it runs stock DeepSpeed. "
                     "Move apply() ahead of deepspeed.initialize(), or set DS_GRADFIX=1."
                 )
             if state is None or state.adapter is None or state.optimizer is state.adapter.wrapper:

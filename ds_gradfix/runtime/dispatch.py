@@ -1,6 +1,6 @@
 """One plain function per wrapped method, which runs the calling engine's chain of hooks.
 
-Plain, because a proxy object on a method can be dropped by torch.compile, and is bypassed by LR schedulers.
+A proxy object would not do: torch.compile can drop it silently, and LR schedulers bypass it.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from ..compat.hooks.call import Call, run_chain
 from ..compat.hooks.points import HookPoint
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..utils.shadow import InstanceWrapper
+from ..utils.types import Optimizer
 from .replacements import Replacements
 from .state import KEY, EngineState, state_of
 
@@ -26,15 +27,10 @@ _stepping: ContextVar[EngineState | None] = ContextVar("ds_gradfix_stepping", de
 
 
 def method_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, original: Function) -> Function:
-    @functools.wraps(original)
     def dispatch(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = self.__dict__.get(KEY)
-        if (
-            state is None
-            or point not in state.chains
-            or state.replacements is not replacements
-            or not replacements.live
-        ):
+        is_served = state is not None and state.replacements is replacements and replacements.live
+        if not is_served or point not in state.chains:
             return original(self, *args, **kwargs)
         return run_chain(point.call, state.chains[point], state.adapter, MethodType(original, self), args, kwargs)
 
@@ -42,7 +38,6 @@ def method_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, or
 
 
 def function_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, original: Function) -> Function:
-    @functools.wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         state = _stepping.get()
         if state is None or state.replacements is not replacements:
@@ -53,12 +48,12 @@ def function_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, 
 
 
 def reach(point: HookPoint[Any, Any], state: EngineState) -> None:
-    """Opens a seam that holds no code of DeepSpeed's."""
+    """Runs the hooks of a hook point that wraps no code of DeepSpeed's."""
     run_chain(point.call, state.chains.get(point, ()), state.adapter, lambda: None, (), {})
 
 
 def open_inner_points(step: Call, adapter: OptimizerAdapter) -> object:
-    """Switches on the seams that exist only inside an optimizer step."""
+    """Switches on the hook points that exist only inside an optimizer step."""
     state = state_of(adapter.engine.raw)
     assert state is not None
     token = _stepping.set(state)
@@ -68,7 +63,7 @@ def open_inner_points(step: Call, adapter: OptimizerAdapter) -> object:
         _stepping.reset(token)
 
 
-def _proceed_with_inner_steps(step: Call, state: EngineState, optimizers: list[Any]) -> object:
+def _proceed_with_inner_steps(step: Call, state: EngineState, optimizers: list[Optimizer]) -> object:
     if not optimizers:
         return step.proceed()
     inner, *others = optimizers
@@ -76,7 +71,7 @@ def _proceed_with_inner_steps(step: Call, state: EngineState, optimizers: list[A
 
     @functools.wraps(inner.step)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        """The optimizer's own code finds itself as it is on stock: it may call or replace its step."""
+        """Takes itself off meanwhile, because the optimizer's own code may call or replace its step."""
         was_on = wrapper.take_off()
         try:
             method = inner.step if was_on else dispatch.__wrapped__

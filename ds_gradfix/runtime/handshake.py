@@ -23,16 +23,19 @@ from ..utils.lazy import accelerator, dist
 from ..utils.rendezvous import default_store
 
 PATIENCE_SECONDS = 15.0
-# Where nothing shows that the ranks have met. The step's own collectives would wait for the missing one too.
-PATIENCE_WITHOUT_MEETING_SECONDS = 1800.0
+# This holds where no reduction shows that all ranks have arrived. The step's own collectives would wait too.
+PATIENCE_WITHOUT_REDUCTION_SECONDS = 1800.0
 _POLL_SECONDS = 0.05
-_NEIGHBOURS = 8  # each rank checks the next few in each of its groups, which is enough for all to be checked
+_NEIGHBOURS = 8  # Each rank checks the next few in each of its groups, which covers all ranks.
 
 _signed_before: set[str] = set()
 
 
 class Handshake:
-    """The keys name no attempt: torchrun counts restarts differently on each host. A rank overwrites its old one."""
+    """One engine's start-up handshake: `at_build`, and then `before_step` if some ranks were still missing.
+
+    The keys hold no count of restarts, which torchrun counts differently on each host. A rank overwrites its old key.
+    """
 
     def __init__(self, engine: Engine, identity: Mapping[str, object]) -> None:
         self._text = json.dumps(identity, sort_keys=True)
@@ -54,16 +57,14 @@ class Handshake:
             raise GradfixError(self._explain())
         if self._missing:
             late = name_ranks(sorted(self._missing))
-            say(
-                logging.INFO, f"No sign of the plugin on {late} yet. If there is none by the first step, the job stops."
-            )
+            say(logging.INFO, f"No sign of the plugin on {late} yet. Without one, the job stops at the first step.")
         return not self._missing
 
     def before_step(self, step: Call, adapter: OptimizerAdapter) -> object:
         if self._missing:
-            accelerator().synchronize()  # the reduction may only be queued so far
-            have_met = adapter.engine.reduces_gradients and not adapter.tensor_parallel
-            self._wait(PATIENCE_SECONDS if have_met else PATIENCE_WITHOUT_MEETING_SECONDS)
+            accelerator().synchronize()  # So far, the reduction may only be queued.
+            have_reduced = adapter.engine.reduces_gradients and not adapter.tensor_parallel
+            self._wait(PATIENCE_SECONDS if have_reduced else PATIENCE_WITHOUT_REDUCTION_SECONDS)
         if self._missing:
             raise GradfixError(self._explain())
         return step.proceed()
@@ -77,7 +78,9 @@ class Handshake:
             time.sleep(_POLL_SECONDS)
 
     def _explain(self) -> str:
-        return _explain({rank: _read(rank) for rank in sorted({rank for ranks in self._groups for rank in ranks})})
+        return _name_differences(
+            {rank: _read(rank) for rank in sorted({rank for ranks in self._groups for rank in ranks})}
+        )
 
 
 def _read(key: object) -> str:
@@ -85,7 +88,7 @@ def _read(key: object) -> str:
     return str(default_store().compare_set(f"ds_gradfix/{key}", "", "").decode())
 
 
-def _explain(answers: dict[int, str]) -> str:
+def _name_differences(answers: dict[int, str]) -> str:
     usual_text = Counter(filter(None, answers.values())).most_common(1)[0][0]
     usual = json.loads(usual_text)
     usual_rank = next(rank for rank, answer in answers.items() if answer == usual_text)

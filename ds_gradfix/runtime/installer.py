@@ -1,15 +1,16 @@
-"""Puts a dispatcher on each of DeepSpeed's seams."""
+"""Puts a dispatcher on each of DeepSpeed's hook points."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..compat.hooks.points import HOOK_POINTS, HookPoint
+from ..compat.hooks.points import HOOK_POINTS, HookPoint, Target
 from .dispatch import Function, function_dispatcher, method_dispatcher
 from .replacements import Replacements
 
-Decorator = Callable[[Function, Function], Function]  # gets DeepSpeed's function, and the dispatcher for it
+Decorator = Callable[[Function, Function], Function]  # It gets DeepSpeed's function, and its dispatcher.
 
 
 class Installer:
@@ -18,7 +19,7 @@ class Installer:
         self._wrapped: set[HookPoint[Any, Any]] = set()
 
     def install(self) -> None:
-        """Raises for any method that is missing: now, while DeepSpeed can still be left stock."""
+        """Checks the on-demand hook points too, so that a missing method raises while DeepSpeed can be left stock."""
         for target in (target for point in HOOK_POINTS.values() for target in point.targets):
             if not (target.optional or target.exists()):
                 raise AttributeError(target.path)
@@ -28,13 +29,11 @@ class Installer:
         for point in points:
             if point not in self._wrapped:
                 self._wrapped.add(point)
-                for target in point.targets:
-                    if target.exists():
-                        self._replacements.wrap(target.module, target.path, self._maker(point, target.is_method))
+                for target in filter(Target.exists, point.targets):
+                    self._replacements.wrap(target.module, target.path, functools.partial(self._make, point, target))
 
-    def _maker(self, point: HookPoint[Any, Any], is_method: bool) -> Callable[[Function], Function]:
-        def make(original: Function) -> Function:
-            dispatch = (method_dispatcher if is_method else function_dispatcher)(point, self._replacements, original)
-            return self._decorators[point](original, dispatch) if point in self._decorators else dispatch
-
-        return make
+    def _make(self, point: HookPoint[Any, Any], target: Target, original: Function) -> Function:
+        dispatch = (method_dispatcher if target.is_method else function_dispatcher)(point, self._replacements, original)
+        if point in self._decorators:
+            dispatch = self._decorators[point](original, dispatch)
+        return functools.wraps(original)(dispatch)

@@ -1,7 +1,8 @@
-"""Serves the integrations: whether each is on, and why."""
+"""Decides whether each integration is on, and gives it its access to the runtime."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..integrations import Integration
 from ..plan import repairs_nothing, roles_disabled
 from ..settings import Settings
-from .dispatch import reach
+from .dispatch import Function, reach
 from .replacements import Replacements
 from .state import EngineState, adapter_of, state_of
 
@@ -29,20 +30,29 @@ def why_disabled(integration: Integration, settings: Settings) -> str | None:
 
 @dataclass
 class IntegrationHost:
+    """Implements `integrations.integration.Host`."""
+
     integration: Integration
     replacements: Replacements
-    latest_settings: Callable[[], Settings]  # a later apply() may change them
+    settings: Callable[[], Settings]  # A later apply() may change them.
     follow_facts: Callable[[EngineState], None]
 
     @property
     def on(self) -> bool:
         return self.replacements.live and why_disabled(self.integration, self.settings()) is None
 
-    def settings(self) -> Settings:
-        return self.latest_settings()
-
-    def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
+    def replace(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
         self.replacements.wrap(module, path, make)
+
+    def wrap(self, module: Any, path: str, around: Function) -> None:
+        def make(original: Function) -> Function:
+            @functools.wraps(original)
+            def method(*args: Any, **kwargs: Any) -> Any:
+                return around(original, *args, **kwargs) if self.on else original(*args, **kwargs)
+
+            return method
+
+        self.replace(module, path, make)
 
     def adapter_of(self, engine: Any) -> OptimizerAdapter | None:
         return adapter_of(engine)

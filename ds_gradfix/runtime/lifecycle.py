@@ -33,9 +33,9 @@ class Activation:
         self.arguments: dict[str, object] = {}
         self.settings = Settings()
         self.builder: Builder | None = None
-        self.problem: str | None = None  # why DeepSpeed was left stock
-        self.fatal = False  # building an engine raises the problem
-        self.integrated: dict[str, str | None] = {}  # by name, once its library is imported: what went wrong
+        self.problem: str | None = None  # It says why DeepSpeed was left stock.
+        self.fatal = False  # Building an engine then raises the problem.
+        self.integrated: dict[str, str | None] = {}  # It maps each installed integration to its problem, if any.
         self._undo: list[Replacements] = []
 
     def start(self) -> None:
@@ -117,7 +117,7 @@ class Activation:
             self.builder.follow_facts(state)
 
     def insist_on_integrations(self) -> None:
-        """With strict. An import is no place to raise, so this waits for apply() or for an engine."""
+        """With strict, raises for a failed integration. An import must not raise, so apply() and engines call this."""
         for each in INTEGRATIONS if self.settings.strict else ():
             if (problem := self.integrated.get(each.name)) and why_disabled(each, self.settings) is None:
                 messages.warn_or_raise(f"{problem} To do without it, set disable={each.name}.", strict=True)
@@ -146,7 +146,7 @@ def apply(**settings: object) -> None:
     loaded = read_settings(arguments)
     startup.disarm()
     if current is not None and current.problem is not None:
-        unapply()  # the new settings may be the cure
+        unapply()  # The new settings may solve the problem.
     fresh = current is None
     current = current or Activation()
     current.arguments, current.settings = arguments, loaded
@@ -167,7 +167,7 @@ def apply_from_environment() -> None:
         current.problem, current.fatal = str(error), True
         current.start()
     except GradfixError:
-        pass  # apply() has already arranged for engines to raise it
+        pass  # apply() has already arranged for engines to raise it.
 
 
 def unapply() -> None:

@@ -12,14 +12,14 @@ _INHERITED = object()
 
 class Replacements:
     def __init__(self) -> None:
-        self.live = True  # a replacement that cannot be taken back must pass through once this is False
+        self.live = True  # Once this is False, a replacement that could not be taken back must pass through.
         self._made: list[tuple[Any, str, object, object]] = []
 
     def wrap(self, module: Any, path: str, make: Callable[[Any], object]) -> None:
         """Replaces `path` in `module` with make(what is there now)."""
         owner, name, _ = wrapt.resolve_path(module, path)
         before = vars(owner).get(name, _INHERITED)
-        # getattr, so that somebody else's descriptor is unwrapped the way a caller would.
+        # getattr resolves somebody else's descriptor the way a caller would.
         ours = make(getattr(owner, name))
         wrapt.apply_patch(owner, name, ours)
         self._made.append((owner, name, before, ours))

@@ -15,31 +15,37 @@ from ..run_info import Run
 from ..settings import Settings
 from .replacements import Replacements
 
-# In vars(engine) and vars(optimizer), which no checkpoint holds. getattr would fall through to the model.
+# The state lives in vars(engine) and vars(optimizer), which no checkpoint holds. getattr would also ask the model.
 KEY = "_ds_gradfix"
 
 
 class EngineState:
+    """It is made before the engine's __init__ runs. The adapter and the run stay None for an engine that has no
+    optimizer, or one that is not covered. The callbacks exist from the end of that __init__."""
+
     def __init__(self, settings: Settings, replacements: Replacements) -> None:
         self.settings = settings
-        self.replacements = replacements  # the dispatchers that serve this engine
+        self.replacements = replacements  # Only these dispatchers serve this engine.
         self.adapter: OptimizerAdapter | None = None
-        self.optimizer: Any = None  # the engine's, when it was last looked at
+        self.optimizer: Any = None  # This was the engine's optimizer at the last look.
         self.is_bypassed = False  # A step has gone past our hooks.
         self.run: Run | None = None
         self.decisions: list[Decision] = uniform_plan(PatchState.NOT_FOR_CONFIG, "this engine has no optimizer")
         self.callbacks: list[Callback] = []
-        self.audit: Audit | None = None
         self.handshake_hooks: Hooks = ()
         self.chains: dict[HookPoint[Any, Any], Chain] = {}
-        self.contexts: dict[str, HookContext] = {}  # by owner; they outlast a new plan
+        self.contexts: dict[str, HookContext] = {}  # Each owner of hooks has one, which outlasts a new plan.
+
+    @property
+    def audit(self) -> Audit | None:
+        return next((each for each in self.callbacks if isinstance(each, Audit)), None)
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return type(None), ()  # a pickle or a deep copy of the owner is stock, and loads without the plugin
+        return type(None), ()  # A pickle or a deep copy of the owner is stock, and loads without the plugin.
 
 
 def state_of(owner: Any) -> EngineState | None:
-    """For an engine or its optimizer wrapper; None if the plugin is not serving it."""
+    """Takes an engine or its optimizer wrapper. Returns None if the plugin is not serving it."""
     state = getattr(owner, "__dict__", {}).get(KEY)
     return state if state is not None and state.replacements.live else None
 

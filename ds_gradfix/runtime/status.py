@@ -35,6 +35,10 @@ class IntegrationStatus:
     reason: str
 
 
+def _unsupported(title: str, entries: Mapping[str, PatchStatus | IntegrationStatus]) -> list[str]:
+    return [f"{title}: {name}. {it.reason}" for name, it in entries.items() if it.state == PatchState.UNSUPPORTED]
+
+
 @dataclass(frozen=True)
 class Status:
     """Prints as a summary. dict(status) and status.to_dict() give plain data."""
@@ -60,31 +64,24 @@ class Status:
         return f"ds_gradfix {self.version}, DeepSpeed {self.deepspeed or 'not installed'}: {switch}"
 
     def _summary(self) -> Iterator[str]:
-        def having(state: PatchState, entries: Mapping[str, Any] = self.patches) -> dict[str, Any]:
-            return {name: each for name, each in entries.items() if each.state == state.value}
-
-        active, pending = having(PatchState.ACTIVE), having(PatchState.PENDING)
-        unhooked = having(PatchState.UNSUPPORTED, self.integrations)
-        reasons = {each.reason for each in self.patches.values()}
-        if len(reasons) == 1:
+        """Leaves out what the reader cannot act on. The table and the dict are complete."""
+        states = [each.state for each in self.patches.values()]
+        if len(reasons := {each.reason for each in self.patches.values()}) == 1:
             yield f"No patch is on: {reasons.pop()}"
-        elif pending:
-            yield (
-                f"No engine has been built. Depending on the run, this release needs up to {len(pending)} repairs. "
-                f"{len(having(PatchState.UNSUPPORTED))} more defects are only named. "
-                "`ds-gradfix check CONFIG` says which."
-            )
+        elif PatchState.PENDING in states:
+            yield "No engine has been built. `ds-gradfix check CONFIG` says which repairs a run needs."
         else:
-            yield from (f"NOT repaired: {name}. {each.reason}" for name, each in having(PatchState.UNSUPPORTED).items())
-        yield from (f"NOT hooked: {name}. {each.reason}" for name, each in unhooked.items())
-        listed = {
-            "Made a difference": [f"{name} ({it.times_acted:,}x)" for name, it in active.items() if it.times_acted],
-            "Also on": [name for name, each in active.items() if not each.times_acted],
-            "Disabled": list(self.settings.disable),
-            "Integrations": list(having(PatchState.ACTIVE, self.integrations)),
-        }
-        yield from (f"{title}: {', '.join(names)}." for title, names in listed.items() if names)
-        yield from ["observe is on, so nothing is repaired."] * self.settings.observe
+            yield from _unsupported("NOT repaired", self.patches)
+        yield from _unsupported("NOT hooked", self.integrations)
+        active = {name: each.times_acted for name, each in self.patches.items() if each.state == PatchState.ACTIVE}
+        if acted := [f"{name} ({times:,}x)" for name, times in active.items() if times]:
+            yield f"Made a difference: {', '.join(acted)}."
+        elif active:
+            yield "No repair is known to have changed the training so far."
+        if self.settings.disable:
+            yield f"Disabled: {', '.join(self.settings.disable)}."
+        if self.settings.observe:
+            yield "observe is on, so nothing is repaired."
         yield "For each patch's state and reason: status().table(), or `ds-gradfix status --verbose`."
 
     def table(self) -> str:
@@ -101,7 +98,7 @@ class Status:
 
 
 def installed_release() -> str | None:
-    """Without importing DeepSpeed, which takes seconds."""
+    """This avoids importing DeepSpeed, which takes seconds."""
     if "deepspeed" in sys.modules:
         return engines.running_release()
     return _installed_version("deepspeed")
@@ -119,7 +116,7 @@ def _installed_version(name: str) -> str | None:
 
 
 def status(engine: Any = None) -> Status:
-    """For `engine`, or else for the latest engine that trains, or else for the installed release."""
+    """Returns the status of `engine`, or else of the latest engine that trains, or else of the installed release."""
     activation, release = lifecycle.current, installed_release()
     applied = activation is not None or startup.is_armed()
     if engine is None and activation is not None and activation.builder is not None:
@@ -159,6 +156,5 @@ def _integration_status(
         library = integration.module.partition(".")[0]
         return IntegrationStatus(PatchState.PENDING.value, f"waits for {library} to be used. {integration.summary}")
     problem = activation.integrated[integration.name]
-    return IntegrationStatus(
-        (PatchState.UNSUPPORTED if problem else PatchState.ACTIVE).value, problem or integration.summary
-    )
+    state = PatchState.UNSUPPORTED if problem else PatchState.ACTIVE
+    return IntegrationStatus(state.value, problem or integration.summary)

@@ -1,4 +1,4 @@
-"""One optimizer step: its phases, its verdict and its record. Nothing here knows DeepSpeed or torch."""
+"""One optimizer step: its phases, its verdict and its record. Nothing here imports DeepSpeed or torch."""
 
 from .layers import LayerNorms
 from .record import History, StepRecord

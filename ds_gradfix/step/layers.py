@@ -8,24 +8,26 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 MOST_BLOCKS = 32
-_NUMBERED = re.compile(r"(.*?(?<![^.]))(\d+)(?![^.])")  # up to the first part of a name that is a number
+_NUMBERED = re.compile(r"(.*?(?<![^.]))(\d+)(?![^.])")  # It matches up to a name's first number.
 
 
 class LayerNorms(NamedTuple):
-    gradient: float  # of the whole gradient, unscaled and before clipping
-    weight: float  # after the step
-    update: float  # 0 in a skipped step
+    """The gradient is unscaled and unclipped, and the weight is that after the step. A skipped step's update is 0."""
+
+    gradient: float
+    weight: float
+    update: float
 
 
 LOGGED_PREFIXES = tuple(f"layer_{kind}/" for kind in LayerNorms._fields)
 
 
 def blocks_of(names: Iterable[str]) -> dict[str, str]:
-    """For each parameter: its numbered layer, or a run of such layers if there are many, or else its module."""
+    """Maps each parameter to its numbered layer, to a range of such layers if there are many, or else to its module."""
     found = {name: _NUMBERED.match(name) for name in names}
     layers = {(match[1], int(match[2])) for match in found.values() if match}
-    size = -(-len(layers) // MOST_BLOCKS)
-    last = dict(sorted(layers))  # by stem, its highest number
+    size = math.ceil(len(layers) / MOST_BLOCKS)
+    last = dict(sorted(layers))  # This keeps each stem's highest number.
     modules = {name.rpartition(".")[0] or name for name, match in found.items() if not match}
 
     def block(name: str) -> str:
@@ -39,7 +41,7 @@ def blocks_of(names: Iterable[str]) -> dict[str, str]:
 
 
 def by_block(norms: Mapping[str, LayerNorms]) -> dict[str, float]:
-    """As keys of a log. One that is not finite is left out, since JSON has no such number."""
+    """Returns the blocks' norms under their logged keys. One that is not finite is left out, as JSON lacks it."""
     members: dict[str, list[float]] = {}
     for name, block in blocks_of(norms).items():
         for prefix, value in zip(LOGGED_PREFIXES, norms[name]):

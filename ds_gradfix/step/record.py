@@ -14,17 +14,17 @@ from .step import SkipReason, Step
 class StepRecord:
     """The norms are inf for a non-finite gradient, and None where the config sets compute_grad_norm to false."""
 
-    step: int  # counts from 1, skipped steps included
+    step: int  # It counts from 1, and includes skipped steps.
     grad_norm_pre_clip: float | None
     grad_norm_post_clip: float | None
-    clip_limit: float  # 0 for no clipping
+    clip_limit: float  # It is 0 without clipping.
     skipped: bool
-    loss_scale: float  # the one that this step's gradients carried
+    loss_scale: float  # This step's gradients carried this scale.
     skip_reason: SkipReason | None = None
 
 
 class History:
-    """Of one engine."""
+    """Holds one engine's latest records, and what its loggers have not been given yet."""
 
     def __init__(self) -> None:
         self.last: StepRecord | None = None
@@ -32,7 +32,7 @@ class History:
         self.layer_norms: dict[str, LayerNorms] | None = None
         self._unlogged_layers: dict[str, float] = {}
         self._skipped_steps = 0
-        self._peak_norm: float | None = None  # the largest finite one since a logger last asked
+        self._peak_norm: float | None = None  # This is the largest finite norm since a logger last asked.
 
     def add(self, step: Step, skipped_steps: int) -> None:
         before, after = step.norms()
@@ -46,7 +46,7 @@ class History:
                 self.recent.add(before, step.clip_limit, step.skipped)
 
     def add_layer_norms(self, norms: dict[str, LayerNorms]) -> dict[str, float]:
-        """Returns them as they are logged."""
+        """Returns the values to log."""
         self.layer_norms, self._unlogged_layers = norms, by_block(norms)
         return self._unlogged_layers
 
@@ -61,11 +61,11 @@ class History:
         return {key: value for key, value in values.items() if value is not None}
 
     def finite_values(self) -> dict[str, float]:
-        """For logs that end up as JSON, which has no infinity."""
+        """These are for logs that end up as JSON, which has no infinity."""
         return {key: value for key, value in self.logged_values().items() if math.isfinite(value)}
 
     def close_logging_window(self) -> dict[str, float]:
-        """For a logger that does not log every step: a spike since its last entry still shows, as a skip does."""
+        """Returns the values for a logger that leaves steps out, so that a spike since its last entry still shows."""
         values = self.finite_values()
         if self._peak_norm is not None:
             values["grad_norm_pre_clip_max"], self._peak_norm = self._peak_norm, None

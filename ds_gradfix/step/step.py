@@ -1,29 +1,28 @@
-"""The owner of a step's norm and verdict."""
+"""The state of one optimizer step: its phase, its gradient norm, and the verdict on whether it is skipped."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Optional
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from ..utils.types import Tensor
 
-CLIP_EPSILON = 1e-6  # both PyTorch and DeepSpeed add this to the norm
+CLIP_EPSILON = 1e-6  # Both PyTorch and DeepSpeed add this to the norm.
 
 # "overflow" is a non-finite gradient under a loss scale, and the only reason that lowers the scale.
 SkipReason = Literal["overflow", "nonfinite", "spike"]
 
 
 class Phase(IntEnum):
-    """Every step of every family passes through all of them, in this order."""
+    """Every step, under every optimizer wrapper, passes through all of them, in this order."""
 
     BACKWARD = 0
     GRADIENTS_FINAL = 1
     NORM_KNOWN = 2
     VERDICT = 3
-    DONE = 4  # applied, or skipped
+    DONE = 4  # The step has been applied or skipped.
     RECORDED = 5
 
 
@@ -35,19 +34,16 @@ class Gradient(NamedTuple):
 
     param: Tensor
     values: Tensor
-    start: int = 0  # of that part, in the flattened parameter
+    start: int = 0  # The part begins at this index of the flattened parameter.
 
 
-class Rule(Protocol):
-    def judge(self, step: Step) -> SkipReason | None:
-        """Called once the norm is known. It must give the same answer on every rank."""
-
-
+# A rule is called once the norm is known. It must give the same answer on every rank.
+Rule = Callable[["Step"], Optional[SkipReason]]
 Listener = Callable[["Step"], object]
 
 
 class Step:
-    """Only the family's adapter moves it on. Everybody else reads it."""
+    """Only the optimizer adapter advances a step, so no order of patches can change its verdict. Others read it."""
 
     def __init__(
         self,
@@ -59,13 +55,13 @@ class Step:
         self._phase = Phase.BACKWARD
         self._scaled_norm: float | None = None
         self._skip_reason: SkipReason | None = None
-        self.number, self.clip_limit = 0, 0.0  # counts from 1; 0 for no clipping
-        self.loss_scale, self.scales_loss = 1.0, False  # the scale that this step's gradients carry
-        self.typical_norm: float | None = None  # of recent steps; None while too few are known
-        # It counts only the steps that all ranks take together, so they agree on it. 0 for any other.
+        self.number, self.clip_limit = 0, 0.0  # Steps count from 1. A limit of 0 means no clipping.
+        self.loss_scale, self.scales_loss = 1.0, False  # This step's gradients carry this scale.
+        self.typical_norm: float | None = None  # It is None while too few recent norms are known.
+        # This counts only the steps that all ranks take together, so they agree on it. It is 0 in any other step.
         self.shared_number = 0
         self.was_cleaned = False  # It had a NaN or inf that the script has kept from the update.
-        self.norm_is_shared = True  # it is sure to be the same on every rank
+        self.norm_is_shared = True  # The norm is sure to be the same on every rank.
 
     @property
     def phase(self) -> Phase:
@@ -97,13 +93,13 @@ class Step:
         return "overflow" if self.scales_loss else "nonfinite"
 
     def gradients(self) -> list[Gradient]:
-        """The final gradients, in every family and with offload. Without a wrapper, clipping precedes the norm."""
+        """Returns the final gradients, also with offload. Without a wrapper, clipping comes before the norm."""
         if not Phase.GRADIENTS_FINAL <= self._phase <= Phase.VERDICT:
             raise RuntimeError(f"A step has no final gradients in the phase {self._phase.name}.")
         return self._gradients()
 
     def norms(self) -> tuple[float, float] | tuple[None, None]:
-        """Before and after clipping. None if the config turns the norm off."""
+        """Returns the norms before and after clipping. They are None if the config turns the norm off."""
         if self._scaled_norm is None:
             return None, None
         if self.norm_is_bad:
@@ -113,20 +109,20 @@ class Step:
 
     @property
     def times_typical(self) -> float:
-        """The norm over the recent typical one; 0 if either is unknown or the norm is not finite."""
+        """The norm as a multiple of the typical one. It is 0 if either is unknown, or if the norm is not finite."""
         norm = self.norms()[0]
         return norm / self.typical_norm if norm and self.typical_norm and not self.norm_is_bad else 0.0
 
     def clip_factor(self, norm: float) -> float:
         return min(1.0, self.clip_limit / (norm + CLIP_EPSILON)) if self.clip_limit > 0 else 1.0
 
-    # For the adapter.
+    # Only the adapter calls the methods below.
 
     def begin(self, number: int, clip_limit: float, loss_scale: float, scales_loss: bool) -> None:
         self.number, self.clip_limit, self.loss_scale, self.scales_loss = number, clip_limit, loss_scale, scales_loss
 
     def take_norm(self, scaled_norm: float) -> None:
-        """The same on every rank. The first one counts."""
+        """The norm must be the same on every rank. Only the first call counts."""
         if self._phase < Phase.NORM_KNOWN:
             self.advance(Phase.GRADIENTS_FINAL)
             self._scaled_norm = scaled_norm
@@ -139,11 +135,11 @@ class Step:
             self._scaled_norm, self._skip_reason = math.inf, self.reason_for_bad_gradient
         else:
             self.advance(Phase.NORM_KNOWN)
-            self._skip_reason = next(filter(None, (rule.judge(self) for rule in self._rules)), None)
+            self._skip_reason = next(filter(None, (rule(self) for rule in self._rules)), None)
         self.advance(Phase.VERDICT)
 
     def advance(self, phase: Phase) -> None:
-        """Through any phases in between, and never back."""
+        """Passes through any phases in between, and never goes back."""
         while self._phase < phase:
             self._phase = _PHASES[self._phase + 1]
             for listener in self._listeners.get(self._phase, ()):

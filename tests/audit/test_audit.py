@@ -204,7 +204,7 @@ def test_observe_says_what_it_holds_back_and_lets_a_nan_through():
         return texts, states, bool(trainee.model.head.weight.isfinite().all())
 
     (start, *warnings), states, finite = on_ranks(work)
-    assert "none, as observe is on. Without it: post-clip-norm, frozen-params, nonfinite-skip" in start
+    assert "observe is on, so nothing is changed.\n  grad_norm would be the norm after clipping." in start
     assert "active" not in states and not finite
     assert "the step was applied all the same" in warnings[0] and "nonfinite-skip" in warnings[0]
 

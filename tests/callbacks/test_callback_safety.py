@@ -1,4 +1,4 @@
-"""Diagnosis cannot break training: not when it fails on one rank, and not by what it puts on the model."""
+"""A callback cannot break training: not when it fails on one rank, and not by what it puts on the model."""
 
 import copy
 import io
@@ -12,6 +12,7 @@ import pytest
 from helpers import build, on_ranks
 
 import ds_gradfix
+from ds_gradfix import callbacks
 from ds_gradfix.audit.audited_step import AuditedStep
 from ds_gradfix.audit.capture import window
 from ds_gradfix.audit.checks import patterns, resume
@@ -19,15 +20,10 @@ from ds_gradfix.audit.checks.gradient import GradientLink
 from ds_gradfix.audit.checks.replicas import Replicas
 from ds_gradfix.audit.checks.update import UpdateLink
 from ds_gradfix.audit.checks.weights import WeightsLink
-from ds_gradfix.callbacks import CALLBACKS, BadSteps, ClipLimit, DeadParameters, Handover, Outsiders, ScriptFeatures
-from ds_gradfix.callbacks.auditor import Audit
 from ds_gradfix.callbacks.graph_trace import GraphTrace
-from ds_gradfix.callbacks.journal_fingerprints import JournalFingerprints
-from ds_gradfix.callbacks.journal_recorder import JournalRecorder
-from ds_gradfix.callbacks.layer_norms import LayerNormsCallback
-from ds_gradfix.callbacks.losses import Losses
 from ds_gradfix.callbacks.nan_trace import NanTrace
-from ds_gradfix.callbacks.spikes import Spikes
+from ds_gradfix.journal.writer import Writer
+from ds_gradfix.runtime.state import state_of
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import captured_messages
@@ -35,12 +31,13 @@ from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.scenarios import CLIP
 
-# Every watcher has something to do: a layer is never used, and two steps have a NaN.
+# Every callback has something to do: a layer is never used, and two steps have a NaN.
 EVENTFUL = Case(stage=2, clip=CLIP, steps=22, unused="always")
 NAN_STEPS = (4, 6)
-# Before a collective, between two, after the last, and inside the forward, the backward and the step.
+OPTIONAL = (callbacks.LayerNormsCallback, callbacks.JournalRecorder, callbacks.JournalFingerprints)
+# These fail before a collective, between two, after the last, and inside the forward, the backward and the step.
 FAULTS = {
-    Audit: ["start", "_prepare", "_judge_step", "_agree", "_judge_load"],
+    callbacks.Audit: ["start", "_prepare", "_judge_step", "_agree", "_judge_load"],
     window.Window: ["_see_gradient", "_enter", "_leave", "add_up"],
     AuditedStep: ["begin", "before_inner_step"],
     GradientLink: ["_own_received"],
@@ -49,25 +46,33 @@ FAULTS = {
     WeightsLink: ["judge"],
     Replicas: ["note_bucket", "judge"],
     resume: ["take_state"],
-    DeadParameters: ["start", "_before_update", "_after_update", "_share_signs", "_start_trace", "_report_silent"],
-    GraphTrace: ["attach", "enter", "_see_module_run", "follow_graph", "_see_output", "cuts"],
-    BadSteps: ["_note_culprits", "_loss_was_bad", "_diagnose", "_renew_trace"],
-    NanTrace: ["attach", "_see_forward", "_see_gradient", "first_bad_place"],
-    Outsiders: ["start", "_look"],
-    ClipLimit: ["_repeat_after_resume"],
-    ScriptFeatures: ["_see_loss"],
-    LayerNormsCallback: ["_before_update", "_after_update", "_join", "_publish"],
-    JournalRecorder: [
+    callbacks.DeadParameters: [
         "start",
-        "_note_rate",
+        "_before_update",
+        "_after_update",
+        "_share_signs",
+        "_start_trace",
+        "_report_without_gradient",
+    ],
+    GraphTrace: ["attach", "enter", "_see_module_run", "follow_graph", "_see_output", "cuts"],
+    callbacks.BadSteps: ["_note_culprits", "_loss_was_bad", "_diagnose", "_renew_trace"],
+    NanTrace: ["attach", "_see_forward", "_see_gradient", "first_bad_place"],
+    callbacks.UnoptimizedParameters: ["start", "_look"],
+    callbacks.ClipLimit: ["_repeat_after_resume"],
+    callbacks.ScriptFeatures: ["_see_loss"],
+    callbacks.LayerNormsCallback: ["_before_update", "_after_update", "_join", "_publish"],
+    callbacks.JournalRecorder: [
+        "start",
         "_write_step",
         "_write_warning",
         "_write_audit",
         "_write_origin",
         "_write_resume",
     ],
-    JournalFingerprints: ["_see_inputs", "_before_update", "_write_fingerprints"],
-    Spikes: ["_load_norms"],
+    Writer: ["note_learning_rate"],
+    callbacks.StepLosses: ["_keep"],
+    callbacks.JournalFingerprints: ["_see_inputs", "_before_update", "_write_fingerprints"],
+    callbacks.Spikes: ["_load_norms"],
 }
 
 
@@ -86,7 +91,7 @@ def train_eventfully(case, broken=None, rank=1):
 
     if broken and os.environ["RANK"] == str(rank):
         setattr(*broken, fail)
-    is_recorder = broken and broken[0] in (LayerNormsCallback, JournalRecorder, JournalFingerprints)
+    is_recorder = broken and broken[0] in (Writer, *OPTIONAL)
     records = {"journal": scratch_folder(), "layer_norms_every": 5} if is_recorder else {}
     ds_gradfix.apply(audit_every=10, **records)
     with captured_messages() as warnings:
@@ -106,32 +111,53 @@ def undisturbed():
     return run_ranks(train_eventfully, EVENTFUL)
 
 
-def test_every_watcher_is_made_to_fail():
-    assert {Audit, *CALLBACKS} <= {*FAULTS, Handover}
+def test_every_callback_is_made_to_fail():
+    assert {*callbacks.CALLBACKS} <= {*FAULTS, callbacks.FrameworkSettings}
+
+
+@pytest.mark.parametrize(
+    ("settings", "left_out"),
+    [
+        ({"layer_norms_every": 1}, set()),
+        ({"audit_every": 0}, {callbacks.LayerNormsCallback, callbacks.JournalFingerprints, callbacks.Audit}),
+        ({"journal": None}, {*OPTIONAL}),
+    ],
+)
+def test_only_the_callbacks_that_the_settings_want_are_made(settings, left_out):
+    def work():
+        ds_gradfix.apply(**{"journal": scratch_folder(), **settings})
+        with captured_messages() as warnings:
+            (trainee := build(Case(ranks=1))).step(0)
+        assert ds_gradfix.last_step(trainee.engine).step == 1 and warnings == []
+        assert (ds_gradfix.last_audit(trainee.engine) is None) == (callbacks.Audit in left_out)
+        return [type(each) for each in state_of(trainee.engine).callbacks]
+
+    assert on_ranks(work, ranks=1) == [each for each in callbacks.CALLBACKS if each not in left_out]
 
 
 @pytest.mark.parametrize("method", ["_compare_settings", "_check_first_backward"])
-def test_the_handover_fails_alone(method, monkeypatch):
-    original = getattr(Handover, method)
+def test_the_comparison_with_the_frameworks_settings_fails_alone(method, monkeypatch):
+    original = getattr(callbacks.FrameworkSettings, method)
 
     def fail_on_one_rank(*args):
         return original(*args) if os.environ["RANK"] == "0" else 1 / 0
 
     job = FrameworkJob("accumulate")
     sound = trial._on_ranks(job, True, {}, False)[0].outcome
-    monkeypatch.setattr(Handover, method, fail_on_one_rank)
+    monkeypatch.setattr(callbacks.FrameworkSettings, method, fail_on_one_rank)
     quiet, failed = (each.outcome for each in trial._on_ranks(job, True, {}, False))
     assert quiet.digest == sound.digest and quiet.warnings == [] and "failed on rank 1" in failed.warnings[0]
 
 
-def test_losses_that_cannot_be_kept_turn_off_both_watchers_that_read_them(undisturbed):
-    (weights, _, quiet), (_, _, said) = run_ranks(train_eventfully, EVENTFUL, (Losses, "keep"))
-    assert weights == undisturbed[0][0] and quiet == [] and ["is off" in text for text in said] == [True, True]
+def test_losses_that_cannot_be_kept_turn_off_their_readers_with_one_warning(undisturbed):
+    (weights, _, quiet), (_, _, (said,)) = run_ranks(train_eventfully, EVENTFUL, (callbacks.StepLosses, "_keep"))
+    assert weights == undisturbed[0][0] and quiet == []
+    assert said.startswith("The diagnosis of skipped steps and spikes failed on rank 1")
 
 
 @pytest.mark.parametrize(("owner", "method"), [(owner, each) for owner, methods in FAULTS.items() for each in methods])
 @pytest.mark.slow
-def test_a_watcher_that_fails_on_one_rank_says_so_once_and_steps_aside(owner, method, undisturbed):
+def test_a_callback_that_fails_on_one_rank_says_so_once_and_steps_aside(owner, method, undisturbed):
     (weights, collectives, quiet), (_, its_collectives, (said,)) = run_ranks(
         train_eventfully, EVENTFUL, (owner, method)
     )
@@ -139,17 +165,19 @@ def test_a_watcher_that_fails_on_one_rank_says_so_once_and_steps_aside(owner, me
     assert weights == undisturbed[0][0] and collectives == its_collectives
 
 
-@pytest.mark.parametrize("broken", [(Replicas, "judge"), (DeadParameters, "_share_signs"), (BadSteps, "_diagnose")])
+@pytest.mark.parametrize(
+    "broken", [(Replicas, "judge"), (callbacks.DeadParameters, "_share_signs"), (callbacks.BadSteps, "_diagnose")]
+)
 def test_a_failure_on_one_rank_of_a_pipeline(broken):
     case = replace(EVENTFUL, stage=1, pipeline=2, ranks=4, steps=7)
     results = run_ranks(train_eventfully, case, broken, 3, ranks=4)
     assert [len(warnings) for _, _, warnings in results] == [0, 0, 0, 1]
 
 
-def test_a_dead_run_still_stops_when_its_diagnosis_has_failed():
+def test_a_run_that_skips_every_step_still_stops_when_its_diagnosis_has_failed():
     def work():
         if os.environ["RANK"] == "1":
-            BadSteps._note_culprits = None
+            callbacks.BadSteps._note_culprits = None
         ds_gradfix.apply(max_skipped_steps=3)
         trainee = build(Case(stage=2, fault=InjectedFault(math.nan, 0)))
         with pytest.raises(ds_gradfix.GradfixError) as error:
@@ -158,11 +186,11 @@ def test_a_dead_run_still_stops_when_its_diagnosis_has_failed():
         return str(error.value)
 
     first, second = run_ranks(work)
-    assert first == second and "3 steps in a row were skipped.\n  The cause could not be looked for." in first
+    assert first == second and "3 steps in a row were skipped.\n  The cause is unknown." in first
 
 
 def traced(adjust=None):
-    """A trainee whose model both probes are following."""
+    """Returns a trainee whose model both probes are following."""
     ds_gradfix.apply()
     trainee = build(replace(EVENTFUL, stage=0, ranks=1, fault=InjectedFault(math.nan, 2)), adjust=adjust)
     for step in range(4):
@@ -183,7 +211,7 @@ def test_nothing_stays_in_a_pickle_or_a_deep_copy(moment):
             layer, file = trainee.model.optional, io.BytesIO()
             assert bool(layer._forward_hooks) == (moment == "inside the forward")
             torch.save(layer, file)
-            assert b"gradfix.diagnose" not in file.getvalue()
+            assert b"gradfix.callbacks" not in file.getvalue()
             copies.extend([copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))])
 
         trainee = traced()

@@ -135,24 +135,24 @@ def test_every_fp16_step_overflows():
     assert "each of the first 20 steps overflowed. Lower fp16's loss_scale" in warnings_of(case)[-1]
 
 
-def train_with_rates(rate_at, steps=20, idle=False, groups=1):
+def train_with_lr(lr_at, steps=20, idle=False, groups=1):
     trainee = build(long("zero2", groups=2))
     if idle:
         sys.modules["torch.optim.sgd"].sgd = lambda *args, **kwargs: None
     for step in range(steps):
         for group in trainee.adapter.inner.param_groups[:groups]:
-            group["lr"] = rate_at(step)
+            group["lr"] = lr_at(step)
         trainee.step(step)
 
 
 def test_a_learning_rate_of_zero_is_named_only_if_nothing_learns():
-    assert all_warnings(train_with_rates, lambda step: 0.0) == []
-    (text,) = all_warnings(train_with_rates, lambda step: 0.0, 20, False, 2)
+    assert all_warnings(train_with_lr, lambda step: 0.0) == []
+    (text,) = all_warnings(train_with_lr, lambda step: 0.0, 20, False, 2)
     assert "no movement in 20 steps: stem.weight, stem.bias" in text and "learning rate is 0" in text
 
 
 def test_an_optimizer_that_does_nothing_is_named_once_the_warm_up_is_over():
-    texts = all_warnings(train_with_rates, lambda step: min(step, 24) / 240, 30, True, settings={"audit_every": 0})
+    texts = all_warnings(train_with_lr, lambda step: min(step, 24) / 240, 30, True, settings={"audit_every": 0})
     without_warm_up, warmed_up = texts
     assert "no movement in 20 steps: stem.bias" in without_warm_up
     assert "in 26 steps: stem.weight, early.weight, optional.bias, middle.bias, head.weight." in warmed_up
@@ -160,7 +160,7 @@ def test_an_optimizer_that_does_nothing_is_named_once_the_warm_up_is_over():
 
 
 def test_a_warm_up_that_has_not_got_far_is_quiet():
-    assert all_warnings(train_with_rates, lambda step: step * 1e-15) == []
+    assert all_warnings(train_with_lr, lambda step: step * 1e-15) == []
 
 
 @pytest.mark.parametrize("case", [long("zero3", unused="always"), long("zero2", experts=2), long("pipeline")], ids=repr)
@@ -169,7 +169,7 @@ def test_healthy_runs_are_quiet(case):
 
 
 def test_unfreezing_is_quiet_where_the_wrapper_holds_frozen_parameters(release):
-    held = within(release, "<=0.19.1")  # later ones leave them out, as ZeRO does
+    held = within(release, "<=0.19.1")  # Later releases leave them out, as ZeRO does.
 
     def work():
         trainee = build(long("unfused", frozen=("middle",)))

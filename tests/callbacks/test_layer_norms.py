@@ -39,7 +39,7 @@ def test_they_are_pytorchs_on_every_rank(name):
     case = CASES[name]
     (norms, wanted), *others = run_ranks(measured_and_wanted, case, ranks=case.ranks)
     assert all(each == norms for each, _ in others)
-    if norms.keys() != wanted.keys():  # a split model has other names, and its parts share them
+    if norms.keys() != wanted.keys():  # A split model has other names, and its parts share them.
         assert case.pipeline or case.tensor_parallel or case.experts
         norms, wanted = ({"all": [math.hypot(*column) for column in zip(*each.values())]} for each in (norms, wanted))
     for key, values in wanted.items():

@@ -10,7 +10,7 @@ from helpers import all_warnings, on_ranks
 import ds_gradfix
 from ds_gradfix.errors import SettingsError
 from ds_gradfix.runtime.lifecycle import read_settings
-from ds_gradfix.step.recent import RecentNorms, is_extreme
+from ds_gradfix.step.recent import RecentNorms, spike_size
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay import probe
@@ -49,7 +49,8 @@ def test_the_warning_gives_the_size_the_batch_and_the_layer(case):
 def spikes_among(norms, clip_limit=1.0):
     recent, found = RecentNorms(), []
     for step, norm in enumerate(norms):
-        found += [step] * is_extreme(norm, recent.typical, clip_limit)
+        if spike_size(norm, recent.typical, clip_limit):
+            found.append(step)
         recent.add(norm, clip_limit, skipped=False)
     return found
 

@@ -121,7 +121,7 @@ def test_watchers_stand_in_a_step_only_while_they_have_work():
             if number > 4:
                 audit = ["Audit"] * (number % 8 == 0)
                 assert callbacks_at(points.INNER_STEP) == callbacks_at(points.ZERO_GRAD) == audit, number
-                assert callbacks_at(points.BACKWARD) == ["Spikes", "BadSteps", "Audit"]
+                assert callbacks_at(points.BACKWARD) == ["StepLosses", "Audit"]
                 assert not callbacks_at(points.FORWARD)
             trainee.step(number - 1)
         audit = ds_gradfix.last_audit(trainee.engine)

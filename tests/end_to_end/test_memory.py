@@ -112,10 +112,10 @@ def test_backwards_without_a_step_are_not_kept_for_ever(monkeypatch):
             loss = trainee.engine(*trainee.batch(step, 0))
             trainee.engine.backward(loss)
             storages.append(StorageWeakRef(loss.untyped_storage()))
-        kept = [len(each._losses.read()) for each in state_of(trainee.engine).callbacks if hasattr(each, "_losses")]
+        kept = [len(each._under_way) for each in state_of(trainee.engine).callbacks if hasattr(each, "_under_way")]
         return sum(not each.expired() for each in storages[:-1]), kept
 
-    assert on_ranks(work) == (0, [3, 3])
+    assert on_ranks(work) == (0, [3])
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=3), st.booleans(), st.integers(1, 20))

@@ -1,4 +1,4 @@
-"""Through the real frameworks, on two ranks: Trainer, TRL, accelerate and Lightning."""
+"""The plugin works on two ranks under the real Trainer, TRL, accelerate and Lightning."""
 
 import importlib.metadata
 import json
@@ -19,7 +19,7 @@ from ds_gradfix.versions import within
 
 @pytest.fixture(scope="module", autouse=True)
 def imported_once():
-    """Or each forked rank would spend seconds on it."""
+    """Each forked rank would otherwise spend seconds on these imports."""
     prepare_cpu()
     from lightning import Trainer  # noqa: F401
     from peft import get_peft_model  # noqa: F401
@@ -28,7 +28,7 @@ def imported_once():
 
 
 def patched(work, *args, audited=True):
-    """Rank 0's result, start-up block and later messages, but for the audit's all-clear, which must be among them."""
+    """Returns rank 0's result, start-up block and later messages. The audit's all-clear is checked and left out."""
 
     def watched():
         ds_gradfix.apply()
@@ -37,7 +37,9 @@ def patched(work, *args, audited=True):
 
     (result, (block, *messages)), (_, elsewhere) = run_ranks(watched, seconds=120)
     clear = [text for text in messages if text.startswith("Audit of the first 3 updates: no fault found.")]
-    assert elsewhere == [] and ["Passed: gradient, update" in text for text in clear] == [True] * audited, clear
+    assert elsewhere == [] and ["Passed: gradient, update" in text for text in clear] == ([True] if audited else []), (
+        clear
+    )
     return result, block, [text for text in messages if text not in clear]
 
 
@@ -81,7 +83,7 @@ def test_a_skip_and_a_spike_inside_a_logging_window_show():
     assert [entry["skipped_steps"] for entry in logs] == [0, 1, 1] and "Step 7 was skipped" in warning
     assert [entry["grad_norm_pre_clip_max"] > 50 for entry in logs] == [False, True, False]
     assert logs[1]["grad_norm_pre_clip"] < 50
-    assert logs[2]["learning_rate"] == pytest.approx(1e-2 * (12 - 10) / 12)  # one step behind: the scheduler was held
+    assert logs[2]["learning_rate"] == pytest.approx(1e-2 * (12 - 10) / 12)  # The skip has held the scheduler.
 
 
 def test_the_logs_of_a_skipped_step_are_valid_json():
@@ -107,10 +109,10 @@ def test_the_logs_of_a_skipped_step_are_valid_json():
 def test_lora_under_reentrant_checkpointing():
     def adjust(model):
         model.gradient_checkpointing_enable({"use_reentrant": True})
-        model.get_input_embeddings()._forward_hooks.clear()  # newer transformers make the input need a gradient
+        model.get_input_embeddings()._forward_hooks.clear()  # Newer transformers make the input need a gradient.
 
     _, _, (text,) = patched(run_trainer, adjust, {"modules_to_save": ["lm_head"]})
-    # The outermost module whose hooks run inside the checkpoint.
+    # This is the outermost module whose hooks run inside the checkpoint.
     cut = "h.* (GPT2Block)" if within(importlib.metadata.version("transformers"), "<5") else "h.*.attn (GPT2Attention)"
     assert "h.*.attn.c_attn.lora_A.default.weight (2)" in text and f"{cut} (2)" in text
     assert "use_reentrant=False" in text

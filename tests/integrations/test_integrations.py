@@ -46,7 +46,7 @@ def test_trainers_clip_limit_is_handed_on_unless_that_or_every_patch_is_disabled
 def break_fairscale():
     from importlib import import_module
 
-    del import_module(FSDP).FullyShardedDataParallel.params_with_grad  # as a later version might
+    del import_module(FSDP).FullyShardedDataParallel.params_with_grad  # A later version might lack it.
 
 
 def test_a_library_that_cannot_be_hooked_is_named_and_strict_refuses_to_go_on():

@@ -39,7 +39,7 @@ def test_layouts_and_precisions_agree(changes, base, tmp_path, capsys):
 
 def test_steps_without_fingerprints_are_compared_by_their_norms(base, tmp_path, capsys):
     code, text = command(capsys, "diff", base, record_regression(tmp_path, replace(BASE, steps=5), audit_every=5))
-    assert code == 0 and "from step 1 to 5" in text and "compared in 4 of" in text and "A has 1 steps" in text
+    assert code == 0 and "from step 1 to 5" in text and "compared in 4 of" in text and "A has 1 step that" in text
 
 
 def hooked(change, from_step=1):

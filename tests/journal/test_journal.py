@@ -1,4 +1,4 @@
-"""The journal, and `ds-gradfix report`."""
+"""What a journal holds, and what `ds-gradfix report` makes of it."""
 
 import json
 import math
@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 from helpers import all_warnings, build, on_ranks, run_python, train
-from journals import VERSION_1, command, lines_of, record
+from journals import VERSION_1, command, lines_of, record, write_journal
 
 import ds_gradfix
 from ds_gradfix.verify.harness.ranks import RanksFailed
@@ -39,6 +39,14 @@ def test_the_report(folder, capsys):
     assert code == 0 and len(text.splitlines()) < 10
     assert "1 nonfinite, in step 2" in text and "100% of the applied steps" in text and "3, no fault found" in text
     assert command(capsys, "report", folder, "--json")[1]["engines"][0]["repairs"] == {"nonfinite-skip": 1}
+
+
+def test_only_the_json_lists_the_precautions(folder, tmp_path, capsys):
+    start, step = lines_of(folder)[0], next(each for each in lines_of(folder) if each["type"] == "step")
+    path = write_journal(tmp_path / "engine-1.jsonl", [{**start, "patches": {"precautions": ["overlap-comm"]}}, step])
+    text = command(capsys, "report", path)[1]
+    assert "ZeRO-2, fp32" in text and "none is known to have changed" in text and "overlap-comm" not in text
+    assert command(capsys, "report", path, "--json")[1]["engines"][0]["precautions"] == ["overlap-comm"]
 
 
 @pytest.mark.parametrize("name", ["zero2", "zero3", "unfused"])
@@ -146,7 +154,7 @@ def test_a_long_journal_is_streamed(folder, tmp_path, capsys):
     step = next(each for each in lines_of(folder) if each["type"] == "step")
     with (tmp_path / "engine-1.jsonl").open("a") as file:
         file.writelines(json.dumps({**step, "step": number}) + "\n" for number in range(6, 10001))
-    command(capsys, "diff", folder, folder)  # for the imports
+    command(capsys, "diff", folder, folder)  # This keeps the imports out of the measurement.
     tracemalloc.start()
     try:
         results = [command(capsys, *arguments, tmp_path, "--json")[1] for arguments in (["report"], ["diff", tmp_path])]

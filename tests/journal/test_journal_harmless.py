@@ -3,12 +3,16 @@
 import math
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import on_ranks
 from journals import lines_of
 
 import ds_gradfix
+from ds_gradfix.journal.writer import Writer
+from ds_gradfix.settings import Settings
+from ds_gradfix.step import StepRecord
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay import probe
@@ -104,13 +108,15 @@ def test_an_os_error_from_a_signal_handler_is_not_taken_for_the_disks(method, tm
     on_ranks(work, ranks=1)
 
 
-def test_a_rate_that_is_no_number_is_unknown():
+def test_the_largest_learning_rate_is_recorded_unless_one_is_no_number(tmp_path):
     import torch
 
-    from ds_gradfix.journal.describing import largest_rate
-
-    assert largest_rate([{"lr": 0.5}, {"lr": torch.tensor(2.0)}]) == 2
-    assert largest_rate([{"lr": 0.5}, {"lr": math.sqrt}]) is None
+    writer, record = Writer(Settings(journal=str(tmp_path))), StepRecord(1, 1.0, 1.0, 0.0, False, 1.0)
+    writer.start(None, {}, {}, {})
+    for second in (torch.tensor(2.0), math.sqrt):
+        writer.note_learning_rate(SimpleNamespace(param_groups=[{"lr": 0.5}, {"lr": second}]))
+        writer.write_step(record, None)
+    assert [each["rate"] for each in lines_of(tmp_path)[1:]] == [2, None]
 
 
 @pytest.mark.parametrize("switch", ["older", "newer", "off"])

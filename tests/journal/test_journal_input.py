@@ -160,7 +160,7 @@ def test_the_work_grows_linearly(story, tmp_path, capsys, monkeypatch):
             return trace
 
         content = [START, STEP, FINGERPRINTS, *(each for index in range(1, size) for each in STORIES[story](index))]
-        # With spaces, so that each line goes through the parser.
+        # It is written with spaces, so that each line goes through the parser.
         (path := tmp_path / "engine-1.jsonl").write_text("".join(json.dumps(each) + "\n" for each in content))
         earlier = sys.gettrace()
         sys.settrace(trace)

@@ -135,7 +135,7 @@ def test_a_journal_that_is_taken_away_in_mid_run_begins_anew(disturb, tmp_path, 
 
     on_ranks(work, ranks=1)
     *others, own = summaries_of(capsys, tmp_path / "run")
-    assert (own["first_step"], own["steps"]) == (3, 3) and "stage 2" in own["run"]
+    assert (own["first_step"], own["steps"]) == (3, 3) and "ZeRO-2" in own["run"]
     assert [each["steps"] for each in others] == ([2] if disturb is replace_with_another_jobs else [])
     with open(tmp_path / "earlier", "ab") as earlier, open(own["path"], "rb") as later:
         shutil.copyfileobj(later, earlier)

@@ -93,9 +93,9 @@ def test_one_rank_loads_alone_and_all_train_on(loader, tmp_path):
 FAULTS = [
     (plain_journal, "describe_run"),
     (plain_journal, "write_origins"),
-    (plain_journal._Kept, "load_origins"),
-    (data.DataPrint, "see"),
-    (data.DataPrint, "table"),
+    (plain_journal._Journals, "load_origins"),
+    (data.InputFingerprint, "see"),
+    (data.InputFingerprint, "table"),
     (PlainRecorder, "before_update"),
     (PlainRecorder, "note_clipping"),
 ]
@@ -117,7 +117,7 @@ def test_a_failure_on_one_rank_costs_one_warning(fault, tmp_path):
         return warnings
 
     (said,), quiet = run_ranks(work, seconds=60)
-    assert said.startswith("The journal failed, and is off (ZeroDivisionError") and quiet == []
+    assert said.startswith("The journal failed on rank 0, and is off (ZeroDivisionError") and quiet == []
 
 
 def test_an_exception_from_a_signal_handler_reaches_the_script(tmp_path):

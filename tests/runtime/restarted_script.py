@@ -9,7 +9,7 @@ from pathlib import Path
 import deepspeed
 import torch
 
-importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # CPU only: 45 s of compiling
+importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # It takes 45 s to compile.
 host, failed = os.environ["HOST_NAME"], Path("failed")
 first_attempt = not failed.exists()
 model = torch.nn.Linear(3, 3)
@@ -21,6 +21,6 @@ if first_attempt and host == "second":
     failed.touch()
     os._exit(1)
 if first_attempt:
-    signal.pause()  # as a rank waits in a collective, until its agent ends it
+    signal.pause()  # So a rank waits in a collective, until its agent ends it.
 sys.stdout.write(f"{host} took {engine.global_steps} step after {os.environ['TORCHELASTIC_RESTART_COUNT']} restarts\n")
 torch.distributed.destroy_process_group()

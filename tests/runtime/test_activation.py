@@ -1,4 +1,4 @@
-"""DS_GRADFIX, through the installed start-up hook and the real launchers."""
+"""DS_GRADFIX turns the plugin on, through the installed start-up hook and the real launchers."""
 
 import json
 import sys
@@ -26,7 +26,7 @@ def test_start_up_imports_nothing_heavy():
         ("import ds_gradfix; ds_gradfix.unapply()", "1", False),
         # transformers and accelerate look for it before they import it.
         ("import importlib.util; importlib.util.find_spec('deepspeed')", "true", True),
-        # As where no .pth file ran.
+        # This is what happens where no .pth file has run.
         ("import os, deepspeed; os.environ['DS_GRADFIX'] = '1'; import ds_gradfix", "", True),
     ],
 )
@@ -55,7 +55,7 @@ def test_launchers_activate_an_unchanged_script(launcher, tmp_path):
     done = run_command(*launcher.format(port=free_port()).split(), SCRIPT, cwd=tmp_path, DS_GRADFIX="1", **CPU)
     assert done.returncode == 0, done.stderr
     assert "rank 0 of 2 skipped 1" in done.stdout and "rank 1 of 2 skipped 1" in done.stdout
-    assert done.stderr.count("patches: post-clip-norm") == 1
+    assert done.stderr.count("(post-clip-norm)") == 1
 
 
 def test_the_multi_node_launcher_forwards_the_variables(tmp_path):

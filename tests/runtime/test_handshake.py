@@ -1,3 +1,5 @@
+"""The start-up handshake stops a job whose ranks do not run the plugin alike, and no other."""
+
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -52,7 +54,7 @@ def test_a_rank_that_arrives_late_is_waited_for():
 
 
 def test_a_rank_that_signs_in_late_is_waited_for_at_the_first_step():
-    """As where building is no meeting."""
+    """That can happen where building an engine makes no collective."""
 
     def work():
         handshake.PATIENCE_SECONDS = 0.3
@@ -65,7 +67,7 @@ def test_a_rank_that_signs_in_late_is_waited_for_at_the_first_step():
 
 
 @pytest.mark.parametrize("rank_1", ["is late", "builds none"])
-def test_a_reference_model_that_is_built_first_is_no_roll_call(rank_1):
+def test_a_reference_model_that_is_built_first_takes_no_part_in_the_handshake(rank_1):
     def work():
         import deepspeed
         import torch
@@ -75,7 +77,7 @@ def test_a_reference_model_that_is_built_first_is_no_roll_call(rank_1):
         config = Case(stage=3).deepspeed_config()
         with deepspeed.zero.Init(config_dict_or_path=config):
             reference = torch.nn.Linear(3, 3)
-        deepspeed.utils.groups._clone_world_group()  # NCCL makes this group lazily, so it is no meeting there
+        deepspeed.utils.groups._clone_world_group()  # NCCL makes this group lazily, so no rank waits for it there.
         time.sleep(1.5 * int(os.environ["RANK"]))
         if rank_1 == "is late" or os.environ["RANK"] == "0":
             deepspeed.initialize(model=reference, config=config)
@@ -94,7 +96,7 @@ def test_an_engine_on_some_ranks_only_counts_its_own():
         pair, alone = dist.new_group([0, 1]), [dist.new_group([rank]) for rank in range(3)]
         rank = dist.get_rank()
         if rank == 2:
-            return 0  # a rollout worker, without the plugin
+            return 0  # This is a rollout worker, without the plugin.
 
         class Groups:
             def __getattr__(self, name):
@@ -151,7 +153,7 @@ def test_a_restart_under_two_torchrun_agents(tmp_path):
     assert (
         "first took 1 step after 0 restarts" in first.stdout and "second took 1 step after 1 restarts" in second.stdout
     )
-    assert (first.stderr + second.stderr).count("patches: post-clip-norm") == 2
+    assert (first.stderr + second.stderr).count("(post-clip-norm)") == 2
 
 
 def test_the_launcher_reports_a_hang_with_each_stack():

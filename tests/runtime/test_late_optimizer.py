@@ -81,4 +81,4 @@ def test_a_proxy_around_deepspeeds_optimizer_is_named_only_if_steps_go_past_that
             probe.train(engine, [1.0]), probe.train(engine, [1.0])
         return ["neither repaired nor checked" in text for text in warnings]
 
-    assert on_ranks(work) == [True] * (proxy is GoingPast)
+    assert on_ranks(work) == ([True] if proxy is GoingPast else [])

@@ -116,7 +116,7 @@ def test_an_install_that_fails_half_way_leaves_deepspeed_stock():
         from deepspeed import DeepSpeedEngine
         from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
-        del DeepSpeedZeroOptimizer_Stage3._get_norm_groups  # as a later release might
+        del DeepSpeedZeroOptimizer_Stage3._get_norm_groups  # A later release might lack it.
         stock = point_functions()
         with captured_messages() as warnings:
             ds_gradfix.apply()
@@ -195,7 +195,7 @@ def test_a_destroyed_engine_is_freed(case, release):
         reference = weakref.ref(engine)
         engine.destroy()
         del engine
-        build(Case())  # DeepSpeed's debug tables hold on to the latest model
+        build(Case())  # DeepSpeed's debug tables hold on to the latest model.
         gc.collect()
         return reference() is None
 

@@ -9,6 +9,9 @@ import pytest
 from helpers import build, on_ranks, train
 
 import ds_gradfix
+from ds_gradfix.run_info import Family, Run
+from ds_gradfix.runtime.announcing import describe_changes
+from ds_gradfix.settings import Settings
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay.case import LOSS_SCALE, Case, InjectedFault
@@ -37,15 +40,7 @@ def test_last_step_holds_plain_numbers():
     ]
     assert norms == [each.grad_norm_pre_clip for each in records] and norms[0] > 5 * CLIP
     assert [each.grad_norm_post_clip for each in records] == pytest.approx([CLIP, math.inf, CLIP], rel=1e-4)
-    assert [type(value) for value in dataclasses.astuple(records[0])] == [
-        int,
-        float,
-        float,
-        float,
-        bool,
-        float,
-        type(None),
-    ]
+    assert list(map(type, dataclasses.astuple(records[0]))) == [int, float, float, float, bool, float, type(None)]
     assert status["patches"]["nonfinite-skip"]["times_acted"] == 1
     assert status["patches"]["init-step"]["state"] in ("not needed for this config", "active")
 
@@ -74,7 +69,42 @@ def test_a_healthy_run_prints_one_block_and_one_line_from_one_rank():
 
     (block, line), others = run_ranks(work)
     assert line.startswith("Audit of the first 3 updates: no fault found.")
-    assert others == [] and "nonfinite-skip" in block and f"clip limit: {CLIP}" in block
+    assert others == [] and block.splitlines()[0].endswith(": ZeRO-2, bf16") and f"clip limit: {CLIP}" in block
+    assert "grad_norm is the norm after clipping. (post-clip-norm)" in block and "nonfinite-skip" not in block
+
+
+def changes_in(settings, **facts):
+    run = Run("0.17.6", Family.ZERO12, **{"stage": 2, "precision": "bf16", "overlap_comm": True, **facts})
+    return list(describe_changes(run, Settings(**settings)))
+
+
+def test_the_block_names_what_surely_changes_and_no_patch_that_is_merely_armed():
+    assert changes_in({}) == ["grad_norm is the norm after clipping. (post-clip-norm)"]
+    _, repair = changes_in({}, accumulation_steps=4)
+    assert repair.startswith("Repaired: ") and repair.endswith("(zero2-accumulation)")
+    assert changes_in({"grad_norm": "pre_clip", "disable": ("zero2-accumulation",)}, accumulation_steps=4) == [
+        "grad_norm is the norm before clipping. (post-clip-norm)"
+    ]
+
+
+def test_under_observe_the_block_says_what_would_change():
+    headline, norm, repair = changes_in({"observe": True}, accumulation_steps=4)
+    assert headline == "observe is on, so nothing is changed." and norm.startswith("grad_norm would be")
+    assert repair.startswith("Would be repaired: ") and repair.endswith("(zero2-accumulation)")
+
+
+def test_the_summary_of_status_names_only_the_patches_that_have_acted():
+    def work():
+        ds_gradfix.apply()
+        trainee = train(Case(steps=1, ranks=1, fault=InjectedFault(math.nan, rank=0)))
+        before = str(ds_gradfix.status())
+        trainee.step(1)
+        return before, str(ds_gradfix.status()), ds_gradfix.status().table()
+
+    before, after, table = on_ranks(work, ranks=1)
+    assert "No repair is known to have changed" in before and "nonfinite-skip" not in before
+    assert "Made a difference: nonfinite-skip (1x)." in after and "frozen-params" not in after
+    assert "frozen-params" in table
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,7 +1,7 @@
 """One Step owns the norm and the verdict, in every family."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 from helpers import build, on_ranks
@@ -23,7 +23,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 def listen(listeners):
-    """As a new watcher is added: one class, and one list."""
+    """Adding a callback takes one class, and one entry in the list."""
     chains.CALLBACKS = (*chains.CALLBACKS, type("Listening", (Callback,), {"listeners": lambda self: listeners}))
 
 
@@ -47,7 +47,7 @@ def test_every_step_passes_every_phase_and_a_skip_has_its_reason(family):
 
 
 def final_gradients(case, phase, nvme=False):
-    """This rank's parts, and PyTorch's whole gradients."""
+    """Returns this rank's parts, and PyTorch's whole gradients."""
     from ds_gradfix.verify.harness.ranks import scratch_folder
     from ds_gradfix.verify.replay.reference import Reference
 
@@ -83,12 +83,8 @@ def test_the_final_gradients_are_pytorchs(family, phase):
         assert math.dist(whole[name], wanted) <= case.tolerance * math.hypot(*wanted), name
 
 
-@dataclass
-class SecondStep:
-    settings: object
-
-    def judge(self, step):
-        return "planted" if step.number == 2 else None
+def skip_second_step(settings, step):
+    return "planted" if step.number == 2 else None
 
 
 @each_family
@@ -96,7 +92,7 @@ def test_another_rule_skips_with_the_true_norm_and_leaves_the_loss_scale_alone(f
     case = replace(FAMILIES[family], clip=CLIP, optimizer="momentum")
 
     def work():
-        chains.RULES = (*chains.RULES, SecondStep)
+        chains.RULES = (*chains.RULES, skip_second_step)
         ds_gradfix.apply()
         trainee, snapshots = build(case), []
         with captured_messages() as warnings:
@@ -106,12 +102,8 @@ def test_another_rule_skips_with_the_true_norm_and_leaves_the_loss_scale_alone(f
         return snapshots, warnings
 
     for (first, second, third), warnings in run_ranks(work, ranks=case.ranks):
-        assert (second.record.skip_reason, second.applied, second.scheduler_steps, warnings) == (
-            "planted",
-            False,
-            1,
-            [],
-        )
+        assert (second.record.skip_reason, second.applied, second.scheduler_steps) == ("planted", False, 1)
+        assert warnings == []
         assert CLIP < second.record.grad_norm_pre_clip < 1 and third.record.loss_scale == first.record.loss_scale
         assert all((second.masters[name][1] == part).all() for name, (_, part) in first.masters.items())
         assert (third.applied, third.skipped_steps) == (True, 1) and third.record.grad_norm_pre_clip < 1
@@ -120,12 +112,12 @@ def test_another_rule_skips_with_the_true_norm_and_leaves_the_loss_scale_alone(f
 @each_family
 @pytest.mark.parametrize("fault", [None, InjectedFault(math.nan)], ids=["healthy", "nan"])
 def test_with_every_patch_disabled_a_run_is_stocks(family, fault, release):
-    """Its weights, the norm that it reports, and its crashes."""
+    """That covers its weights, the norm that it reports, and its crashes."""
     # ZeRO-1 of these releases hangs when one rank alone overflows.
     ranks = 1 if family == "zero1" and within(release, ">=0.17.1,<=0.17.6") else FAMILIES[family].ranks
     case = replace(FAMILIES[family], clip=CLIP, optimizer="adam", accumulation=2, fault=fault, ranks=ranks)
     stock, ours = (run_trial(case, plugin, check_norm=True) for plugin in (None, {"disable": PATCH_NAMES}))
-    own_record = "reports pre-clip norm"  # which stock does not have
+    own_record = "reports pre-clip norm"  # Stock has no such record.
     assert (stock.digest, stock.problems) == (
         ours.digest,
         [each for each in ours.problems if own_record not in each.text],
@@ -143,7 +135,7 @@ def test_accumulation_that_is_raised_in_mid_run_gets_its_patch(release):
         engine.set_train_batch_size(4 * engine.train_batch_size())
         before = weight.detach().clone()
         for micro in range(4):
-            engine.backward(0 * engine(*trainee.batch(0, micro)) + weight.sum())  # a term from outside the forward
+            engine.backward(0 * engine(*trainee.batch(0, micro)) + weight.sum())  # The forward never sees this term.
             engine.step()
         states.append(ds_gradfix.status().patches["gas-scaling"].state)
         return states, torch.allclose(before - weight, torch.tensor(2 / 3))

@@ -28,7 +28,7 @@ def add_callback(hook, chosen=None, inner=False):
             ]
 
     setattr(Added, "inner_hooks" if inner else "outer_hooks", Added.hooks)
-    chains.CALLBACKS = (*chains.CALLBACKS, Added)
+    chains.CALLBACKS = (*chains.CALLBACKS[:-1], Added, chains.CALLBACKS[-1])  # The audit stays last.
 
 
 @contextmanager

@@ -106,9 +106,9 @@ def _train(job: FrameworkJob, with_deepspeed: bool, plugin: Plugin | None) -> _E
     changes = {name: (_whole(params[name]) - weight).numpy() for name, weight in before.items()}
     digest = hashlib.sha256(b"".join(change.tobytes() for change in changes.values())).hexdigest()
     outcome = Outcome(digest=digest, warnings=warnings)
-    if (state := state_of(trained.engine)) is not None and state.audit is not None:
+    if (state := state_of(trained.engine)) is not None and state.callbacks:
         outcome.run = state.run
-        outcome.take_audits([state.audit.last])
+        outcome.take_audits([state.audit.last if state.audit else None])
         outcome.acted = {name: patch.times_acted for name, patch in status(trained.engine).patches.items()}
     return _End(changes, trained.engine.global_steps if with_deepspeed else trained.steps, outcome)
 

@@ -1,10 +1,9 @@
-"""Names parameters that get gradients, and that no optimizer steps."""
+"""Warns of parameters that get gradients, and that no optimizer updates."""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Mapping
-from typing import Any
 
 from ..compat import parallel
 from ..compat.optimizers.adapter import OptimizerAdapter, full_size
@@ -12,12 +11,14 @@ from ..step import Listener, Phase
 from ..utils.lazy import torch
 from ..utils.naming import grouped
 from ..utils.tensors import any_nonzero, as_floats, checksum
+from ..utils.types import Tensor
 from .base import Callback
 
-_STEPS_WATCHED = 20  # while trainable. One that has had no gradient by then, such as an EMA copy, loses no update
+# A parameter that is trainable this long without a gradient, such as an EMA copy, loses no update.
+_STEPS_WATCHED = 20
 
 
-class Outsiders(Callback):
+class UnoptimizedParameters(Callback):
     subject = "The search for parameters outside the optimizer"
 
     def start(self) -> None:
@@ -26,13 +27,13 @@ class Outsiders(Callback):
         self._names = {param: name for param, name in self.names().items() if speaks and param not in held}
         self._frozen_at_first = {param for param in self._names if not param.requires_grad}
         self._steps_left = {param: _STEPS_WATCHED for param in self._names if full_size(param)}
-        self._checksums: dict[Any, int | None] = {}  # of those that had a gradient in the previous step
+        self._checksums: dict[Tensor, int | None] = {}  # These had a gradient in the previous step.
 
     def listeners(self) -> Mapping[Phase, Listener]:
         return {Phase.GRADIENTS_FINAL: lambda step: self.run_local(self._look)}
 
     def _look(self) -> None:
-        """At any step, since unfreezing is often part of a schedule."""
+        """This runs in every step, since a schedule may unfreeze a parameter at any time."""
         if self._checksums:
             self._report_unmoved()
         trainable = [param for param in self._steps_left if param.requires_grad]
@@ -45,7 +46,7 @@ class Outsiders(Callback):
                 del self._steps_left[param]
         self._checksums = {param: self._checksum(param) for param, flag in zip(trainable, flags) if flag}
 
-    def _checksum(self, param: Any) -> int | None:
+    def _checksum(self, param: Tensor) -> int | None:
         weight = self.adapter.own_weight(param)[0]
         return None if weight is None or not weight.numel() else int(checksum(weight))
 
@@ -56,11 +57,11 @@ class Outsiders(Callback):
             stepped = _stepped_by_any_optimizer()
             self._report([param for param in unmoved if id(param) not in stepped])
 
-    def _report(self, params: list[Any]) -> None:
+    def _report(self, params: list[Tensor]) -> None:
         if late := [self._names[param] for param in params if param in self._frozen_at_first]:
             self.warn_for_stage(
                 f"Unfrozen after deepspeed.initialize(), and so never updated: {grouped(late)}. "
-                "Have them trainable and in the optimizer when the engine is built, and freeze them after that."
+                "Keep them trainable and in the optimizer until the engine is built, and freeze them after that."
             )
         if left_out := [self._names[param] for param in params if param not in self._frozen_at_first]:
             self.warn_for_stage(
@@ -70,7 +71,7 @@ class Outsiders(Callback):
 
 
 def _stepped_by_any_optimizer() -> set[int]:
-    """A script may have a second optimizer or engine, and nothing lists those. This is slow, and precedes a warning."""
+    """Finds a script's other optimizers and engines too. That is slow, so it runs only just before a warning."""
     params, optimizer_class = [], torch.optim.Optimizer
     for each in gc.get_objects():
         bases = type(each).__mro__

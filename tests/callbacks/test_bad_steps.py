@@ -1,4 +1,4 @@
-"""What the watchers say about bad steps, on the small model."""
+"""A skipped step is explained, and a run that skips every step is stopped."""
 
 import logging
 import math
@@ -60,7 +60,7 @@ def test_a_second_nan_names_the_rank_and_the_module(family):
 
 def test_a_nan_from_a_backward_names_the_module():
     def adjust(model):
-        model.late.forward = lambda x: x + (x - x.detach()).sqrt() * model.late.weight.sum()  # its slope at 0 is inf
+        model.late.forward = lambda x: x + (x - x.detach()).sqrt() * model.late.weight.sum()  # Its slope at 0 is inf.
 
     _, second = warnings_of(Case(stage=2, steps=2), adjust=adjust)
     assert "loss was finite" in second and "first appeared on ranks 0, 1, in the backward of late (Block)." in second
@@ -71,7 +71,7 @@ def test_a_nan_in_a_pipeline_is_traced_to_its_stage():
     assert "first appeared on rank 1, in the forward of 3 (Block)." in second
 
 
-def dead_run(case, **settings):
+def error_of_endless_nan(case, **settings):
     def work():
         ds_gradfix.apply(**settings)
         trainee = build(case, adjust=nan_forward(1))
@@ -90,18 +90,20 @@ def dead_run(case, **settings):
 
 
 @pytest.mark.parametrize("family", ["plain", "bf16-optimizer", "zero3", "pipeline"])
-def test_a_dead_run_stops_alike_on_every_rank(family):
-    text = dead_run(replace(FAMILIES[family], steps=6), max_skipped_steps=5)
+def test_a_run_that_skips_every_step_stops_alike_on_every_rank(family):
+    text = error_of_endless_nan(replace(FAMILIES[family], steps=6), max_skipped_steps=5)
     assert "stops at step 5: 5 steps in a row" in text and "on rank 1, in the forward of" in text
 
 
 def test_the_default_is_50_and_0_is_never():
-    assert "stops at step 50:" in dead_run(Case(steps=51))
-    assert dead_run(Case(stage=2, precision="fp16", scale_window=100, steps=51), max_skipped_steps=0) is None
+    assert "stops at step 50:" in error_of_endless_nan(Case(steps=51))
+    assert (
+        error_of_endless_nan(Case(stage=2, precision="fp16", scale_window=100, steps=51), max_skipped_steps=0) is None
+    )
 
 
 def test_a_loss_scale_at_its_minimum_gets_the_diagnosis():
-    text = dead_run(Case(stage=2, precision="fp16", scale_window=100, steps=20))
+    text = error_of_endless_nan(Case(stage=2, precision="fp16", scale_window=100, steps=20))
     assert "stops at step 8" in text and "at its minimum of 1" in text and "forward of middle" in text
 
 
@@ -123,7 +125,7 @@ def test_the_trace_comes_off_again(monkeypatch):
     monkeypatch.setattr("ds_gradfix.callbacks.bad_steps.TRACED_STEPS", 2)
 
     def work():
-        ds_gradfix.apply(audit_every=0)  # its hooks would be counted too
+        ds_gradfix.apply(audit_every=0)  # The audit's hooks would be counted too.
         trainee, counts = build(Case(fault=InjectedFault(math.nan))), []
         for step in range(5):
             trainee.step(step)

@@ -13,7 +13,7 @@ from ds_gradfix.verify.harness.ranks import scratch_folder
 
 pytestmark = pytest.mark.any_stack
 
-STACK = installed_libraries()
+LIBRARIES = installed_libraries()
 AUTO = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps"), "auto")
 WARMUP = {"scheduler": {"type": "WarmupLR", "params": AUTO}}
 LINEAR_WARMUP = {"scheduler": {"type": "WarmupLR", "params": {**AUTO, "warmup_type": "linear"}}}
@@ -46,12 +46,12 @@ def fit(sections=None, job=None, subclass=None, edit_rows=None, **given):
     kind(model=model, args=arguments, train_dataset=rows).train()
 
 
-def with_own_rates(base):
-    class OwnRates(base):
+def with_own_optimizer(base):
+    class OwnOptimizer(base):
         def create_optimizer(self, *args):
             return super().create_optimizer(*args)
 
-    return OwnRates
+    return OwnOptimizer
 
 
 OFFLOAD = FrameworkJob(accumulation=1, micro_batches=2, offload=True)
@@ -65,7 +65,7 @@ OFFLOAD = FrameworkJob(accumulation=1, micro_batches=2, offload=True)
         (dict(sections=LINEAR_WARMUP, lr_scheduler_type="constant_with_warmup", warmup_steps=3), None),
         (dict(sections=ADAMW, weight_decay=0.1), "exemption from weight decay of 3 biases and norms"),
         (dict(sections=ADAMW, optim="sgd"), "lost: optim=sgd, as the optimizer is AdamW."),
-        (dict(sections=ADAMW, subclass=with_own_rates), "OwnRates.create_optimizer"),
+        (dict(sections=ADAMW, subclass=with_own_optimizer), "OwnOptimizer.create_optimizer"),
         (dict(sections=ADAMW), None),
         (dict(job=OFFLOAD, optim="sgd"), "replaced SGD with DeepSpeedCPUAdam, which is another algorithm"),
         (dict(job=OFFLOAD, weight_decay=0.1), None),
@@ -95,7 +95,7 @@ def test_a_nan_loss_with_a_finite_gradient_is_named(everywhere):
     assert f"In step 1 the loss is NaN or inf on {where}." in warning and "every label of a batch is masked" in warning
 
 
-def test_the_audit_sees_a_rate_that_stands_still_although_deepspeed_has_dropped_an_empty_group():
+def test_the_audit_sees_a_stuck_learning_rate_although_deepspeed_has_dropped_an_empty_group():
     def work():
         import accelerate
         import torch
@@ -169,7 +169,7 @@ def test_two_counts_that_differ_are_both_named(given):
 def test_a_loop_without_accumulate_is_named_where_it_no_longer_accumulates(script_count):
     warnings = all_warnings(lambda: loop(4, script_count, accumulate=False))
     named = ["accelerate will step it after each one" in text for text in warnings]
-    assert named == ([True] if STACK.meets("accelerate>=1.8") else [])
+    assert named == ([True] if LIBRARIES.meets("accelerate>=1.8") else [])
 
 
 def test_leaving_the_count_to_deepspeed_is_no_fault():

@@ -1,0 +1,117 @@
+"""Warns of settings that a script has given to Trainer or accelerate, and that do not reach DeepSpeed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..compat.engine import Engine
+from ..compat.hooks import points
+from ..compat.hooks.call import Call
+from ..compat.hooks.points import Hooks
+from ..compat.training_loop import TrainingLoop
+from ..terminal import inert
+from ..utils.types import Optimizer
+from .base import Callback
+
+# For each of DeepSpeed's schedules, these values of Trainer's lr_scheduler_type mean the same.
+_SAME_SHAPE = {
+    "WarmupLR": ("constant", "constant_with_warmup"),
+    "WarmupDecayLR": ("linear",),
+    "WarmupCosineLR": ("cosine", "cosine_with_min_lr"),
+}
+
+
+class FrameworkSettings(Callback):
+    """Looks once after `accelerator.prepare()`, and once at the first backward."""
+
+    subject = "The comparison with the framework's settings"
+    _has_had_backward = False
+
+    def inner_hooks(self) -> Hooks:
+        hooks = [points.PREPARED.on(self.observing(self._compare_settings))]
+        if not self._has_had_backward:
+            hooks.append(points.BACKWARD.on(self.observing(self._check_first_backward)))
+        return hooks if self.adapter.training_loop is not None else ()
+
+    def _compare_settings(self, prepared: Call) -> None:
+        engine, loop = self.adapter.engine, self.adapter.training_loop
+        assert loop is not None
+        asked, given = loop.facts.accumulation_steps, engine.accumulation_steps
+        # Trainer refuses such a config by itself. An Accelerator that counts 1 leaves accumulating to DeepSpeed.
+        if not loop.is_trainer and asked > 1 and {given, loop.accumulation_steps} != {asked}:
+            self.warn(
+                f"The script asks accelerate to accumulate {asked} micro-batches, but DeepSpeed accumulates {given}. "
+                f"Set gradient_accumulation_steps to {asked} in DeepSpeed's config and in the launch config, "
+                'or to "auto".'
+            )
+        for section, lost_in in (("optimizer", _lost_in_optimizer), ("scheduler", _lost_in_scheduler)):
+            if loop.is_trainer and engine.section(section) and (lost := list(lost_in(loop, engine))):
+                self.warn(
+                    f"The \"{section}\" section of DeepSpeed's config replaces Trainer's {section}, so this is lost: "
+                    f"{'; '.join(lost)}. Delete that section to use Trainer's."
+                )
+        if loop.optimizer is not None and (change := _change_of_algorithm(loop.optimizer, engine.user_optimizer)):
+            self.warn(
+                f"For optimizer offload, accelerate has replaced {type(loop.optimizer).__name__} with "
+                f"{type(engine.user_optimizer).__name__}, {change}. "
+                'To keep yours, set "zero_force_ds_cpu_optimizer": false.'
+            )
+
+    def _check_first_backward(self, backward: Call) -> None:
+        engine, loop = self.adapter.engine, self.adapter.training_loop
+        self._has_had_backward = True
+        self.renew_hooks()
+        if loop is None or loop.is_trainer:
+            return
+        if (steps := engine.accumulation_steps) > 1 and engine.at_boundary and not loop.has_used_accumulate:
+            self.warn(
+                f"DeepSpeed is set to accumulate {steps} micro-batches, but accelerate will step it after each one, "
+                "since this loop does not use accelerator.accumulate(). Put the forward and the backward inside "
+                "`with accelerator.accumulate(model):`."
+            )
+
+
+def _text(choice: object) -> str:
+    return str(getattr(choice, "value", choice))
+
+
+def _lost_in_optimizer(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
+    trainer, section = loop.trainer, engine.section("optimizer")
+    if not (optim := _text(trainer.args.optim)).startswith("adamw") or "8bit" in optim:
+        yield f"optim={optim}, as the optimizer is {section.get('type')}"
+    if any(group.get("weight_decay") for group in engine.user_optimizer.param_groups):
+        decaying = set(trainer.get_decay_parameter_names(engine.model))
+        trainable = (name for name, param in engine.model.named_parameters() if param.requires_grad)
+        if spared := [name for name in trainable if name not in decaying]:
+            yield f"the exemption from weight decay of {len(spared)} biases and norms, such as {inert(spared[0])}"
+    if loop.overrides("create_optimizer"):
+        yield f"any learning rates and groups that {type(trainer).__name__}.create_optimizer would set"
+
+
+def _lost_in_scheduler(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
+    trainer, section = loop.trainer, engine.section("scheduler")
+    kind, values = section.get("type"), section.get("params", {})
+    if (asked := _text(trainer.args.lr_scheduler_type)) not in _SAME_SHAPE.get(str(kind), ()):
+        yield f"lr_scheduler_type={asked}, as the schedule is {kind}"
+    warms_up = trainer.args.warmup_steps or getattr(trainer.args, "warmup_ratio", 0)
+    if kind in _SAME_SHAPE and warms_up and values.get("warmup_type") != "linear":
+        yield 'the linear warm-up, as DeepSpeed\'s is logarithmic without "warmup_type": "linear"'
+    if isinstance(values.get("warmup_max_lr"), (int, float)) and len(loop.initial_lrs) > 1:
+        yield "the groups' own learning rates, as warmup_max_lr holds for all"
+    if loop.overrides("create_scheduler"):
+        yield f"any schedule that {type(trainer).__name__}.create_scheduler would build"
+
+
+def _change_of_algorithm(given: Optimizer, used: Optimizer) -> str | None:
+    if given is used:
+        return None
+    name = type(given).__name__.lower()
+    if not any(rule in name and rule in type(used).__name__.lower() for rule in ("adam", "adagrad", "lion")):
+        return "which is another algorithm"
+    if name.startswith(("adamax", "nadam", "radam")) or any(group.get("amsgrad") for group in given.param_groups):
+        return "which is plain Adam"
+    decoupled = "adamw" in name or getattr(given, "adam_w_mode", given.defaults.get("decoupled_weight_decay", False))
+    decays = any(group.get("weight_decay") for group in given.param_groups)
+    if decays and bool(getattr(used, "adam_w_mode", decoupled)) != bool(decoupled):
+        return f"which {'adds weight decay to the gradient' if decoupled else 'decouples the weight decay'}"
+    return None
