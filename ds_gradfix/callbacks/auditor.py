@@ -56,6 +56,10 @@ class Audit(Callback):
         self._mid_step = False  # A backward has run since the last step.
         self._paused = False
 
+    @staticmethod
+    def is_wanted(settings: Settings) -> bool:
+        return settings.audit_every > 0
+
     def start(self) -> None:
         if self.settings.audit_every:
             self._carried = [AuditReport()]

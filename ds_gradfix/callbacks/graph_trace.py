@@ -9,7 +9,8 @@ from ..utils.graph import walk
 from ..utils.lazy import torch
 from ..utils.naming import describe_module
 from ..utils.types import Module, Node, Tensor
-from .probe import Attempt, ModelProbe, tensors_in
+from .base import RunLocal
+from .probe import ModelProbe, tensors_in
 
 CHECKPOINTED = (
     "Reentrant activation checkpointing drops the gradients of a block whose input needs none. "
@@ -26,7 +27,7 @@ class GraphTrace(ModelProbe):
     it also finds where the graph ends for the rest.
     """
 
-    def __init__(self, model: Module, run_local: Attempt, suspects: dict[Tensor, str]) -> None:
+    def __init__(self, model: Module, run_local: RunLocal, suspects: dict[Tensor, str]) -> None:
         super().__init__(model, run_local)
         self.reached: set[Tensor] = set()  # A gradient of zeros counts too.
         self._suspects = suspects
