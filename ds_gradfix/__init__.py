@@ -11,7 +11,7 @@ from . import startup
 from .errors import GradfixError
 from .version import __version__ as __version__
 
-TYPE_CHECKING = False  # importing typing would cost more than the rest of this module
+TYPE_CHECKING = False  # Importing typing would cost more than the rest of this module.
 if TYPE_CHECKING:
     from .gradients import params_with_grad
     from .runtime.lifecycle import apply, unapply
@@ -34,7 +34,7 @@ __all__ = [
     "unapply",
 ]
 
-_HOMES = {
+_DEFINED_IN = {
     "apply": "runtime.lifecycle",
     "unapply": "runtime.lifecycle",
     "status": "runtime.status",
@@ -51,9 +51,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
 
 
 def __dir__() -> list[str]:
@@ -66,4 +66,4 @@ def _activate() -> None:
     apply_from_environment()
 
 
-startup.honour_variable(_activate)
+startup.activate_if_asked(_activate)

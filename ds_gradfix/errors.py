@@ -1,10 +1,10 @@
-"""What the plugin raises."""
+"""The errors that the plugin raises."""
 
 from .terminal import inert_message
 
 
 class GradfixError(RuntimeError):
-    """Base of every error that the plugin raises. Its text cannot steer the terminal."""
+    """The base of all our errors. Control characters in its text are spelt out, so they cannot steer the terminal."""
 
     def __init__(self, message: object = "") -> None:
         super().__init__(inert_message(str(message)))

@@ -1,18 +1,21 @@
-"""The one rule for which parameters have a gradient."""
+"""Decides which parameters have a gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-Parameter = TypeVar("Parameter")
+if TYPE_CHECKING:
+    from torch import Tensor
 
-# PyTorch's own, Megatron's and fairscale's, and ZeRO-1's.
+Parameter = TypeVar("Parameter", bound="Tensor")
+
+# PyTorch keeps a gradient in the first, Megatron and fairscale in the second, and ZeRO-1 in the third.
 GRADIENT_ATTRIBUTES = ("grad", "main_grad", "grad_accum")
 
 
 def params_with_grad(params: Iterable[Parameter]) -> list[Parameter]:
-    """The trainable parameters that hold a gradient. A frozen one never counts, even with a leftover gradient."""
+    """Return the trainable parameters that hold a gradient. A frozen one never counts, even with a leftover one."""
     return [
         param
         for param in params

@@ -1,4 +1,4 @@
-"""The plugin's voice: the logger `ds_gradfix`, once per job."""
+"""Sends the plugin's messages to the logger `ds_gradfix`. Most come from the first rank only."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .terminal import inert_message
 
 
 class _StderrUnlessConfigured(logging.Handler):
-    """Steps aside where the application's own logging shows the message, so that nothing prints twice."""
+    """Prints a message unless the application's own logging shows it, so that nothing prints twice."""
 
     def emit(self, record: logging.LogRecord) -> None:
         inherited = logging.root.handlers if logger.propagate else ()
@@ -31,7 +31,7 @@ def _shows(handler: logging.Handler, record: logging.LogRecord) -> bool:
 _is_new = "ds_gradfix" not in logging.root.manager.loggerDict
 logger = logging.getLogger("ds_gradfix")
 if _is_new:
-    logger.filters.clear()  # axolotl's class of loggers brings one that drops other packages' messages
+    logger.filters.clear()  # axolotl's logger class adds a filter that drops other packages' messages.
 logger.addHandler(_StderrUnlessConfigured())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
@@ -45,8 +45,8 @@ def is_first_rank() -> bool:
 
 
 def say(level: int, text: str) -> None:
-    """From this rank, whichever it is. Every message passes through here."""
-    logger.disabled = False  # logging.config turns off every logger that it does not list
+    """Log from this rank, whichever it is. Every message passes through here."""
+    logger.disabled = False  # logging.config turns off every logger that it does not list.
     logger.log(level, inert_message(text))
 
 

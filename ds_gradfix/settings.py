@@ -1,4 +1,4 @@
-"""Arguments and environment variables -> one frozen object."""
+"""Reads the settings from the arguments of apply() and from environment variables."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ PREFIX = f"{VARIABLE}_"
 
 @dataclass(frozen=True)
 class Settings:
+    """Each field is an argument of apply(), and in capitals after "DS_GRADFIX_" an environment variable."""
+
     disable: tuple[str, ...] = ()
     enable: tuple[str, ...] = ()
     grad_norm: str = "post_clip"
@@ -49,7 +51,7 @@ def load_settings(
         "journal": _folder,
     }
     variables = {PREFIX + field.name.upper(): field.name for field in fields(Settings)}
-    _switch(VARIABLE, environ.get(VARIABLE, ""))
+    _switch(VARIABLE, environ.get(VARIABLE, ""))  # Start-up takes any unknown value for "on", so it is refused here.
     values = {}
     for variable, text in environ.items():
         if variable.startswith(PREFIX) and text.strip():

@@ -1,4 +1,4 @@
-"""Activation by DS_GRADFIX. This runs in every Python process of a job, so it uses the standard library only."""
+"""Turns the plugin on if DS_GRADFIX is set. It runs in every Python process, so it uses only the standard library."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 _PATCHED_LIBRARIES = ("deepspeed", "transformers", "accelerate", "fairscale")
 
 
-class _Tripwire:
-    """Loads the plugin when somebody first looks for a library that it patches."""
+class _ActivateOnImport:
+    """An import finder that loads the plugin when a library that it patches is first looked for, and then leaves."""
 
     activate: Callable[[], None]
 
@@ -31,24 +31,25 @@ class _Tripwire:
         return importlib.util.find_spec(name)
 
 
-_TRIPWIRE = _Tripwire()
+_FINDER = _ActivateOnImport()
 
 
-def honour_variable(activate: Callable[[], None]) -> None:
-    """`activate` imports the rest of the plugin, and applies it."""
+def activate_if_asked(activate: Callable[[], None]) -> None:
+    """If the variable is on, call `activate` now or on the first import of a library that the plugin patches."""
     if os.environ.get(VARIABLE, "").strip().lower() in OFF:
         return
     if any(name in sys.modules for name in _PATCHED_LIBRARIES):
         activate()
     elif not is_armed():
-        _TRIPWIRE.activate = activate
-        sys.meta_path.insert(0, _TRIPWIRE)
+        _FINDER.activate = activate
+        sys.meta_path.insert(0, _FINDER)
 
 
 def is_armed() -> bool:
-    return _TRIPWIRE in sys.meta_path
+    """Whether the plugin is waiting for the first import of a library that it patches."""
+    return _FINDER in sys.meta_path
 
 
 def disarm() -> None:
-    # A new list, because an import that is under way may be iterating over the old one.
-    sys.meta_path = [finder for finder in sys.meta_path if finder is not _TRIPWIRE]
+    # The list is replaced, because an import that is under way may be iterating over the old one.
+    sys.meta_path = [finder for finder in sys.meta_path if finder is not _FINDER]

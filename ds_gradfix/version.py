@@ -1,3 +1,3 @@
-"""Apart from __init__, which stands above every layer."""
+"""The version has its own module so that every layer can import it, which none can do with __init__."""
 
 __version__ = "0.1.0"

@@ -13,13 +13,13 @@ OLDEST_RELEASE = "0.12.3"
 
 
 class LibraryVersions(NamedTuple):
-    """The versions of the libraries above DeepSpeed; None for one that is not there."""
+    """The versions of the libraries above DeepSpeed. A library that is not installed has None."""
 
     transformers: str | None = None
     accelerate: str | None = None
 
     def meets(self, requirement: str) -> bool:
-        """Such as "accelerate<1.8". A version that cannot be read may have any defect."""
+        """Test a requirement such as "accelerate<1.8". An unreadable version meets all, as it may have any defect."""
         name = next(name for name in self._fields if requirement.startswith(name))
         version = getattr(self, name)
         return version is not None and (not within(version, ">=0") or within(version, requirement.removeprefix(name)))
@@ -55,11 +55,11 @@ def _number_of(release: str) -> Version:
 
 @functools.cache
 def may_be_within(release: str, *ranges: str) -> bool:
-    """An untested build may have the defects of the tested releases on either side of it."""
+    """Like `within`, but an untested build also counts as the tested releases on either side of it."""
     if is_tested(release):
         return within(release, *ranges)
     if not within(release, ">=0"):
-        return True  # nothing can be told from its version
+        return True  # Its version cannot be read, so it may have any defect.
     earlier = [each for each in tested_releases() if within(release, f">{each}")]
     later = [each for each in tested_releases() if within(release, f"<={each}")]
     return any(within(each, *ranges) for each in (release, *earlier[-1:], *later[:1]))

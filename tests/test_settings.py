@@ -44,7 +44,7 @@ def test_a_wrong_setting_lists_the_right_ones(environ, arguments, expected):
         load(environ, **arguments)
 
 
-def test_params_with_grad_knows_every_home_of_a_gradient_and_never_a_frozen_one():
+def test_params_with_grad_finds_a_gradient_under_each_name_and_skips_frozen_parameters():
     holders = [SimpleNamespace(requires_grad=True, **{name: 0.0}) for name in ("grad", "main_grad", "grad_accum")]
     others = [SimpleNamespace(requires_grad=False, grad=1.0), SimpleNamespace(requires_grad=True, grad=None), object()]
     assert ds_gradfix.params_with_grad(iter(others + holders)) == holders

@@ -1,4 +1,8 @@
-"""The `ds-gradfix` command."""
+"""The `ds-gradfix` command.
+
+Each subcommand is a module with SUMMARY, EPILOG, add_arguments() and run(). All of them are imported to build the help,
+so they import the larger parts of the package only when they run.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,12 @@ from . import check, diff, report, status, verify
 from .output import UNUSABLE_INPUT, print_error
 
 COMMANDS = {"status": status, "check": check, "verify": verify, "report": report, "diff": diff}
-INTERRUPTED = 130
+INTERRUPTED, BROKEN_PIPE = 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(inert(message))  # it may quote an argument
+        super().error(inert(message))  # The message may quote an argument.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,5 +55,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        return 141
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+        return BROKEN_PIPE

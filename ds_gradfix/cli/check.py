@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
 from typing import TYPE_CHECKING
 
+from packaging.version import InvalidVersion, Version
+
 from ..errors import GradfixError
-from .output import UNUSABLE_INPUT, print_error, print_lines
+from ..versions import OLDEST_RELEASE, LibraryVersions, is_too_old, tested_releases, within
+from .output import UNUSABLE_INPUT, print_error, print_json, print_lines
 
 if TYPE_CHECKING:
     from ..configs.checkpoint import PastRun
     from ..configs.report import ConfigReport
-    from ..versions import LibraryVersions
 
 SUMMARY = "Say whether a config, a recipe or a past run trains wrongly, without the plugin and with it."
 EPILOG = """examples:
@@ -34,13 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "config",
         metavar="CONFIG",
         nargs="+",
-        help="DeepSpeed's JSON, accelerate's YAML, a front end's recipe, a checkpoint's folder, or - for stdin",
+        help="DeepSpeed's JSON, accelerate's YAML, a training recipe, a checkpoint's folder, or - for stdin",
     )
     parser.add_argument("--deepspeed", metavar="X.Y.Z", help="the release to judge by (default: the installed one)")
-    parser.add_argument("--transformers", metavar="X.Y.Z", help="likewise, for the defects under Trainer")
-    parser.add_argument("--accelerate", metavar="X.Y.Z", help="likewise, for the defects under Trainer and accelerate")
+    for library in LibraryVersions._fields:
+        parser.add_argument(f"--{library}", metavar="X.Y.Z", help="its version (default: the installed one)")
     parser.add_argument(
-        "--driver", choices=("trainer", "accelerate", "deepspeed"), help="whose loop trains (default: any that fits)"
+        "--driver", choices=("trainer", "accelerate", "deepspeed"), help="the training loop (default: any that fits)"
     )
     parser.add_argument("--steps", type=int, metavar="N", help="the run's length, to judge a 1-bit freeze_step by")
     parser.add_argument("--verbose", action="store_true", help="also list what could happen, and when")
@@ -64,11 +65,12 @@ def run(options: argparse.Namespace) -> int:
             code = UNUSABLE_INPUT
             continue
         if not options.json:
-            print_lines(["", ""] * bool(entries) + render(report, options.verbose).split("\n"))
+            lines = render(report, options.verbose)
+            print_lines(["", "", *lines] if entries else lines)
         entries.append(report.to_dict())
         code = max(code, int(bool(report.failures)))
     if options.json:
-        print(json.dumps(entries[0] if is_single else entries, indent=2))
+        print_json(entries[0] if is_single else entries)
     return code
 
 
@@ -81,15 +83,14 @@ def _check(source: str, options: argparse.Namespace, asked: dict[str, str]) -> C
 
     settings, loaded = load_settings({}, os.environ, PATCH_NAMES, INTEGRATION_NAMES), read_config(source)
     past = loaded.past_run
-    release = _release(
-        past.release.removesuffix("+unknown") if past and options.deepspeed is None else options.deepspeed
-    )
-    return check_config(loaded, release, settings, options.steps, _stack(past)._replace(**asked), options.driver)
+    release = options.deepspeed
+    if release is None and past:
+        release = past.release.removesuffix("+unknown")
+    versions = _default_versions(past)._replace(**asked)
+    return check_config(loaded, _release(release), settings, options.steps, versions, options.driver)
 
 
 def _asked_versions(options: argparse.Namespace) -> dict[str, str]:
-    from ..versions import LibraryVersions, within
-
     asked = {name: version for name in LibraryVersions._fields if (version := getattr(options, name)) is not None}
     for name, version in asked.items():
         if not within(version, ">=0"):
@@ -97,10 +98,9 @@ def _asked_versions(options: argparse.Namespace) -> dict[str, str]:
     return asked
 
 
-def _stack(past: PastRun | None) -> LibraryVersions:
-    """What is installed today says nothing of a past run."""
+def _default_versions(past: PastRun | None) -> LibraryVersions:
+    """Return the installed versions, or for a past run only what its checkpoint tells."""
     from ..runtime.status import installed_libraries
-    from ..versions import LibraryVersions, within
 
     if past is None:
         return installed_libraries()
@@ -108,10 +108,7 @@ def _stack(past: PastRun | None) -> LibraryVersions:
 
 
 def _release(asked: str | None) -> str:
-    from packaging.version import InvalidVersion, Version
-
     from ..runtime.status import installed_release
-    from ..versions import OLDEST_RELEASE, is_too_old, tested_releases
 
     example = f"--deepspeed {tested_releases()[-1]}"
     if asked is None:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from ..errors import GradfixError
-from .output import print_lines
+from ..terminal import table
+from .output import print_json, print_lines
 
 if TYPE_CHECKING:
     from ..journal.diff import Diff
     from ..journal.reader import JobJournal
 
-SUMMARY = "Say whether two runs made the same updates, and if not, where and how they first part."
+SUMMARY = "Say whether two runs made the same updates, and if not, where and how they first diverge."
 EPILOG = """examples:
   DS_GRADFIX=1 DS_GRADFIX_JOURNAL=ddp torchrun --nproc_per_node 2 train.py
   DS_GRADFIX=1 DS_GRADFIX_JOURNAL=zero torchrun --nproc_per_node 2 train.py --deepspeed ds_config.json
@@ -28,14 +28,14 @@ exit codes:
   2  unusable input"""
 
 _HEADLINES = {
-    "parameters": "other parameters",
-    "initial weights": "other initial weights",
-    "weights": "other weights",
-    "data": "other data",
+    "parameters": "different trainable parameters",
+    "initial weights": "different initial weights",
+    "weights": "different weights",
+    "data": "different data",
     "skip": "a skipped step",
-    "rate": "another learning rate",
-    "gradient": "other arithmetic in the gradient",
-    "update": "other arithmetic in the optimizer",
+    "rate": "different learning rates",
+    "gradient": "different gradients",
+    "update": "different updates from the optimizer",
 }
 
 
@@ -51,16 +51,18 @@ def run(options: argparse.Namespace) -> int:
     result = compare(_job_in(options.a, choices), _job_in(options.b, choices))
     result.notes += choices
     if options.json:
-        print(json.dumps(asdict(result), indent=2))
+        print_json(asdict(result))
     else:
-        keys = result.config_differences
-        notes = [*result.notes, f"The configs differ in {', '.join(keys)}."] if keys else result.notes
-        print_lines([*_verdict(result), *(f"  {note}" for note in notes), f"A: {result.a}", f"B: {result.b}"])
+        headline, details = _verdict(result)
+        details += result.notes
+        if result.config_differences:
+            details.append(f"The configs differ in {', '.join(result.config_differences)}.")
+        print_lines(table([headline, *((line,) for line in details), f"A: {result.a}", f"B: {result.b}"], indent="  "))
     return int(not result.agree)
 
 
 def _job_in(place: str, notes: list[str]) -> JobJournal:
-    """The one that is named, as in FILE#2, or else the latest that has taken a step."""
+    """Return the job that is named, as in FILE#2, or else the latest one that has taken a step."""
     from ..journal.reader import JobJournal, journals_in
 
     numbered = None if os.path.exists(place) else re.fullmatch(r"(.+)#([0-9]{1,9})", place, re.DOTALL)
@@ -79,7 +81,8 @@ def _job_in(place: str, notes: list[str]) -> JobJournal:
     return latest
 
 
-def _verdict(result: Diff) -> list[str]:
+def _verdict(result: Diff) -> tuple[str, list[str]]:
+    """Return the headline, and the lines below it."""
     from ..utils.naming import groups_of
 
     if (divergence := result.parting) is not None:
@@ -87,13 +90,14 @@ def _verdict(result: Diff) -> list[str]:
         lines = [divergence.text] if divergence.cause == "skip" else re.split(r"(?<=\.) ", divergence.text)
         if names := groups_of(divergence.parameters, most=3):
             lines += ("The worst first: " + ",\n  ".join(names) + ".").split("\n")
-        headline = f"The runs part at step {divergence.step:,}: {_HEADLINES[divergence.cause]}."
-        return [headline, *(f"  {line}" for line in lines)]
+        return f"The runs diverge at step {divergence.step:,}: {_HEADLINES[divergence.cause]}.", lines
+    percent = max(100 * result.largest_error, 0.01)
     lines = [
-        f"The runs agree within rounding, from step {result.first_step:,} to {result.norms_compared_until:,}.",
-        f"  Every tensor was compared in {result.fingerprinted_steps:,} of these steps, and its gradient is within "
-        f"{result.largest_error:.2g} of the other's.",
+        f"Every tensor was compared in {result.fingerprinted_steps:,} of these steps, and the gradients are within "
+        f"{percent:.2g}% of each other."
     ]
     if result.norms_compared_until != result.last_step:
-        lines.append(f"  From there to step {result.last_step:,}, only the rates and skips were compared, and agree.")
-    return lines
+        lines.append(
+            f"From there to step {result.last_step:,}, only learning rates and skips were compared, and agree."
+        )
+    return f"The runs agree within rounding, from step {result.first_step:,} to {result.norms_compared_until:,}.", lines

@@ -1,11 +1,12 @@
-"""Every command prints through here, whatever a user's files hold and whatever the terminal can show."""
+"""Prints for all commands, so that no text from a user's file can steer the terminal or fail to encode."""
 
 from __future__ import annotations
 
+import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ..terminal import inert
+from ..terminal import fill, inert
 
 UNUSABLE_INPUT = 2
 
@@ -17,3 +18,12 @@ def print_error(error: object) -> None:
 def print_lines(lines: Iterable[str]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print("\n".join(map(inert, lines)).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def notes_section(notes: Sequence[str]) -> list[str]:
+    lines = [line for note in notes for line in fill(note, "  - ", "    ").split("\n")]
+    return ["", "Notes:", *lines] if notes else []

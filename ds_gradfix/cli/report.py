@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import json
 from dataclasses import asdict
 
-from .output import print_lines
+from ..terminal import table
+from .output import print_json, print_lines
 
 SUMMARY = "Sum up a run's journal: what happened, and did the plugin change anything?"
 EPILOG = """examples:
@@ -37,10 +37,10 @@ def run(options: argparse.Namespace) -> int:
         summaries += summarise(journal, plot.passing(journal, own) if figure else journal)
         pictures += own
     if options.json:
-        print(json.dumps({"engines": list(map(asdict, summaries))}, indent=2))
+        print_json({"engines": list(map(asdict, summaries))})
     else:
-        blocks = (["", f"{each.path}: {each.run}", *(f"  {a:11}{b}" for a, b in rows_of(each))] for each in summaries)
-        print_lines([line for block in blocks for line in block][1:])
+        rows = [row for each in summaries for row in ("", f"{each.path}: {each.run}", *rows_of(each))]
+        print_lines(table(rows[1:], indent="  "))
     if figure:
         plot.save(figure, pictures, options.plot)
     return 0

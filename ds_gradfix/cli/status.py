@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import json
 
-from .output import print_lines
+from .output import print_json, print_lines
 
 SUMMARY = "Show which patches the installed DeepSpeed release needs."
 EPILOG = """examples:
@@ -23,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
 
     report = status()
     if options.json:
-        print(json.dumps(report.to_dict(), indent=2))
+        print_json(report.to_dict())
     else:
         print_lines((report.table() if options.verbose else str(report)).split("\n"))
     return 0

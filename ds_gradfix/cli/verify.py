@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import atexit
-import json
 import os
 import shutil
 import signal
@@ -14,8 +13,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from ..errors import GradfixError
-from ..terminal import fill
-from .output import print_lines
+from ..terminal import table
+from .output import notes_section, print_json, print_lines
 
 if TYPE_CHECKING:
     from ..settings import Settings
@@ -50,8 +49,8 @@ def run(options: argparse.Namespace) -> int:
     release, settings = installed_release(), read_settings({})
     if release is None or is_too_old(release):
         raise GradfixError(f"verify needs DeepSpeed {OLDEST_RELEASE} or later, and found {release or 'none'}.")
-    unapply()  # under DS_GRADFIX=1; each trial switches the plugin on or off for itself
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks are cleaned up
+    unapply()  # DS_GRADFIX may be set, but each trial turns the plugin on or off for itself.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The ranks are then cleaned up, as after Ctrl-C.
     _use_temporary_caches()
     with reusing_ranks():
         verify = _verify_patches if options.config is None else _verify_config
@@ -61,9 +60,9 @@ def run(options: argparse.Namespace) -> int:
     if not results:
         raise GradfixError(f"No scenario for DeepSpeed {release} has {options.only!r} in its name.")
     if options.json:
-        print(json.dumps(_as_data(release, results, notes), indent=2))
+        print_json(_as_data(release, results, notes))
     else:
-        print_lines(_as_table(release, results, notes))
+        print_lines(_as_text(release, results, notes))
     if all(result.could_not_run for result in results):
         raise GradfixError(f"Nothing was proved: stock DeepSpeed stops in every scenario ({results[0].stock}).")
     return int(any(result.failed for result in results))
@@ -79,7 +78,7 @@ def _count_devices() -> tuple[int, list[str]]:
 
 
 def _use_temporary_caches() -> None:
-    """They are removed at exit, and last of all: where Triton is installed, DeepSpeed writes to one as Python ends."""
+    """Keep compilers' caches in a folder that is removed last of all, since DeepSpeed writes to Triton's at exit."""
     caches = tempfile.mkdtemp(prefix="ds_gradfix_")
     atexit.register(shutil.rmtree, caches, ignore_errors=True)
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
@@ -102,12 +101,14 @@ def _verify_patches(
     scenarios = [
         each for each in SCENARIOS if each.patch in names and each.can_run(release) and options.only in each.id
     ]
-    # All of these: they show that the installed frameworks train as under DDP, whatever the catalogue expects.
-    driven = [each for each in STACK_SCENARIOS if each.job and is_installed(each.job) and options.only in each.id]
+    # These all run, whatever the catalogue expects, to show that the installed frameworks train as under DDP.
+    under_frameworks = [
+        each for each in STACK_SCENARIOS if each.job and is_installed(each.job) and options.only in each.id
+    ]
     unrepaired = [each for each in decisions if each.state is PatchState.UNSUPPORTED]
     notes = [f"Not repaired on this release, with {in_words(each.affects)}: {each.reason}" for each in unrepaired]
-    results, moves = _run_all([*scenarios, *driven], devices, settings)
-    return results, [*moves, *notes]
+    results, device_notes = _run_all([*scenarios, *under_frameworks], devices, settings)
+    return results, [*device_notes, *notes]
 
 
 def _verify_config(
@@ -117,13 +118,16 @@ def _verify_config(
     from ..verify.own_config import ScaledConfig
 
     scaled = ScaledConfig(read_config(options.config).config, release)
-    results, moves = _run_all([each for each in scaled.scenarios() if options.only in each.id], devices, settings)
+    results, device_notes = _run_all(
+        [each for each in scaled.scenarios() if options.only in each.id], devices, settings
+    )
     if runs := [result.patched.run for result in results if result.patched.run]:
         special = [each for each in scaled.special_scenarios(runs[0]) if options.only in each.id]
-        # Once the CPU has been set up, the devices are hidden.
-        more, more_moves = _run_all(special, devices * all(result.on_device for result in results), settings)
-        results, moves = results + more, moves + more_moves
-    return results, [*moves, *scaled.changes]
+        if not all(result.on_device for result in results):
+            devices = 0  # Setting up CPU ranks has hidden the GPUs.
+        more, more_notes = _run_all(special, devices, settings)
+        results, device_notes = results + more, device_notes + more_notes
+    return results, [*device_notes, *scaled.changes]
 
 
 def _run_all(scenarios: list[Scenario], devices: int, settings: Settings) -> tuple[list[Proof], list[str]]:
@@ -162,30 +166,26 @@ def _as_data(release: str, results: list[Proof], notes: list[str]) -> dict[str, 
     return {"deepspeed": release, "scenarios": scenarios, "notes": notes}
 
 
-def _as_table(release: str, results: list[Proof], notes: list[str]) -> list[str]:
-    width = max(len(result.scenario.id) for result in results) + 2
+def _as_text(release: str, results: list[Proof], notes: list[str]) -> list[str]:
     on_devices = sum(result.on_device for result in results)
     on_cpu = len(results) - on_devices
-    lines = [
-        f"DeepSpeed {release} against plain PyTorch: {on_devices} scenarios on GPUs, {on_cpu} on CPU ranks",
-        "",
-        f"{'scenario':{width}}{'patched':22}stock",
-    ]
-    for each in results:
-        verdict = (
-            each.patched.verdict.upper() if each.failed else "could not run" if each.could_not_run else each.patched
-        )
-        lines.append(f"{each.scenario.id:{width}}{verdict!s:22}{each.stock}")
+    headline = f"DeepSpeed {release} against plain PyTorch: {on_devices} scenarios on GPUs, {on_cpu} on CPU ranks"
+    rows = [(each.scenario.id, _patched_cell(each), str(each.stock)) for each in results]
+    lines = table([headline, "", ("scenario", "patched", "stock"), *rows])
     failures = [result for result in results if result.failed]
     for scenario, _, _, patched in failures:
         lines += ["", f"{scenario.id}, patched: {patched}", *patched.warnings[:1]]
         lines += ["    " + line for line in patched.traceback.splitlines()[-12:]]
-    if notes:
-        lines += ["", "Notes:", *(line for note in notes for line in fill(note, "  - ", "    ").split("\n"))]
-    lines.append("")
+    lines += [*notes_section(notes), ""]
     ran = [result for result in results if not result.could_not_run]
     if len(ran) < len(results):
         lines.append(f"{len(results) - len(ran)} could not run, with or without the plugin, and prove nothing.")
     wrong = sum(bool(result.stock.problems) for result in ran)
     lines.append(f"Of {len(ran)} scenarios, stock fails {wrong} and patched fails {len(failures)}.")
     return lines
+
+
+def _patched_cell(result: Proof) -> str:
+    if result.failed:
+        return result.patched.verdict.upper()
+    return "could not run" if result.could_not_run else str(result.patched)

@@ -1,6 +1,6 @@
 """Reads DeepSpeed configs as people keep them, and judges them without importing torch."""
 
-from .limits import ConfigError
+from .errors import ConfigError
 from .reader import LoadedConfig, read_config
 
 __all__ = ["ConfigError", "LoadedConfig", "read_config"]

@@ -1,15 +1,15 @@
-"""accelerate's launch config -> the DeepSpeed config that it stands for."""
+"""Builds the DeepSpeed config that accelerate makes of its launch config."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from .limits import ConfigError, listed, quoted
+from .errors import ConfigError, listed, quoted
 from .sources import find_named_file
 from .values import AUTO, Config, lookup, put
 
 SECTION = "deepspeed_config"
-# What accelerate carries over into DeepSpeed's config, and where to.
+# accelerate copies each of these keys to a place in DeepSpeed's config.
 _PLACES = {
     "zero_stage": "zero_optimization.stage",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
@@ -27,7 +27,8 @@ KEYS = (
     "deepspeed_moe_layer_cls_names",
     "zero3_init_flag",
 )
-_PRECISIONS = {"no": None, "false": None, "fp16": "fp16", "bf16": "bf16", "fp8": "bf16"}  # YAML reads no as false
+# YAML reads an unquoted "no" as false.
+_PRECISIONS = {"no": None, "false": None, "fp16": "fp16", "bf16": "bf16", "fp8": "bf16"}
 
 
 def is_launch_config(tree: Config) -> bool:

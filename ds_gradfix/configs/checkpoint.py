@@ -1,4 +1,4 @@
-"""The release and the config that a checkpoint holds. It runs no code from the pickle, and reads no tensor."""
+"""Reads the release and the config from a checkpoint. It runs no code from the pickle, and reads no tensor."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ from typing import Any
 from ..audit import state_file
 from ..compat import config_rules as rules
 from ..utils.saved_files import Anything
-from .limits import MAX_BYTES, TOO_LARGE, ConfigError
+from .errors import MAX_BYTES, TOO_LARGE, ConfigError
 
-_LARGEST_PICKLE = 2**28  # the tensors lie beside it
-_DEEPEST = 3  # as in output/checkpoint-500/global_step500
+_LARGEST_PICKLE = 2**28  # The tensors are stored beside the pickle, and do not count.
+_MAX_SUBFOLDERS = 3  # This is enough for output/checkpoint-500/global_step500.
 
 
 @dataclass(frozen=True)
 class PastRun:
+    """What a checkpoint tells about the run that saved it. The fields are keys of `check --json`."""
+
     release: str
     steps: int | None
     had_plugin: bool
@@ -29,11 +31,16 @@ class PastRun:
     transformers: str | None
 
 
-# The one in Python, since the one in C sizes a table by an index that the file gives.
 class _InertUnpickler(pickle._Unpickler):
+    """Builds a harmless stand-in for every class and function that the pickle names.
+
+    It derives from the unpickler in Python, since the one in C sizes a table by an index that the file gives.
+    """
+
     def find_class(self, module: str, name: str) -> Any:
         is_mapping = (module, name) == ("collections", "OrderedDict")
-        return type("Inert", (OrderedDict if is_mapping else Anything,), {})  # a new one, as a pickle can change it
+        # Each call gets a new class, because a pickle can change the one that it is given.
+        return type("Inert", (OrderedDict if is_mapping else Anything,), {})
 
     def persistent_load(self, identifier: object) -> None:
         return None
@@ -44,7 +51,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def read_checkpoint(place: Path) -> tuple[Path, str, PastRun]:
-    """The file that was read, and the config as it is stored: JSON, or the argument that DeepSpeed was given."""
+    """Return the file that was read, its config (as JSON, or as the argument that DeepSpeed got), and the run."""
     path = _latest_file(place) if place.is_dir() else place
     state = _unpickle(path)
     release, config, steps = (state.get(key) for key in rules.CHECKPOINT_KEYS)
@@ -62,7 +69,7 @@ def read_checkpoint(place: Path) -> tuple[Path, str, PastRun]:
 
 
 def _latest_file(folder: Path) -> Path:
-    patterns = ("*/" * depth + name for depth in range(_DEEPEST + 1) for name in rules.FIRST_MODEL_FILES)
+    patterns = ("*/" * depth + name for depth in range(_MAX_SUBFOLDERS + 1) for name in rules.FIRST_MODEL_FILES)
     found = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
     if not found:
         raise ConfigError(
@@ -79,14 +86,14 @@ def _unpickle(path: Path) -> dict[Any, Any]:
             if entry.file_size > _LARGEST_PICKLE:
                 raise ValueError(f"its pickle has {entry.file_size:,} bytes")
             state = _InertUnpickler(io.BytesIO(archive.read(entry))).load()
-    except Exception as error:  # a damaged pickle can raise nearly anything
+    except Exception as error:  # A damaged pickle can raise nearly anything.
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {str(error)[:100]}"
         raise ConfigError(f"{path} cannot be read as a file of torch.save ({cause}). Was it copied whole?") from None
     return state if isinstance(state, dict) else {}
 
 
 def _as_json(config: dict[Any, Any], path: Path) -> str:
-    """Piece by piece, since a few shared references can stand for billions of values."""
+    """Encode it piece by piece, since a few shared references can stand for billions of values."""
     text = io.StringIO()
     try:
         for piece in json.JSONEncoder(skipkeys=True, default=lambda value: None).iterencode(config):

@@ -1,111 +1,125 @@
-"""Runs the plan on every completion of a config, and sums up each patch."""
+"""Finds the defects of a config, by trying each patch's conditions on every possible run under every possible loop."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..patches.patch import Patch
-from ..patches.patch import in_words as conditions_of
+from ..patches.patch import Patch, in_words
 from ..plan import Decision, PatchState, plan
 from ..run_info import Harm, Run
 from ..settings import Settings
-from .completions import Completion
-from .conditions import Conditions, in_words
-from .training_loops import PossibleLoop, name_training_loops
+from .conditions import Conditions, describe_cases
+from .possible_runs import PossibleRun
+from .training_loops import PossibleLoop, describe_loops
 
 
 @dataclass(frozen=True)
 class Defect:
+    """One patch's defect, as it bears on a config. The fields are keys of `check --json`.
+
+    `certain` and `condition` tell which runs contain the faulty code. `outlook` and `strikes_when` tell which ordinary
+    runs it harms: those with nothing special in their model, script or data.
+    """
+
     name: str
     effect: str
-    certain: bool  # every completion of the config meets it
-    condition: str  # if not, which ones do
-    depends_on: tuple[str, ...]  # the facts that the condition names
-    occasion: str  # what must also happen while it trains
-    needs_parallelism: bool  # MoE, a pipeline, or tensor or sequence parallelism that the config does not show
+    certain: bool  # Every possible run contains it.
+    condition: str  # If not, these do.
+    depends_on: tuple[str, ...]  # The condition names these facts.
+    occasion: str  # This must also happen in the run.
+    needs_parallelism: bool  # It takes MoE, or a kind of parallelism, that the config does not show.
     repaired: bool
-    remedy: str  # if not, what to do
-    needs_trait: bool = False  # something in the model or the script that no config shows; `occasion` says what
-    harm: str = "wrong"  # ruin, wrong, slight or report
-    outlook: str = "could"  # "will" in every ordinary run of the config, "depends" in some, "could" in none
-    strikes_when: str = ""  # for "depends": in which
+    remedy: str  # This is what to do if it is not repaired.
+    needs_trait: bool  # It takes a runtime feature, which no config shows. `occasion` says which.
+    harm: str  # "ruin", "wrong", "slight" or "report"
+    outlook: str  # It harms all ordinary runs ("will"), some ("depends") or none ("could").
+    strikes_when: str  # If only some, it harms these.
 
     @property
     def fails(self) -> bool:
-        # Or every config on such a release would fail, for a kind of model that few train.
+        # Special models do not count, or every config on such a release would fail for a model that few train.
         return not (self.repaired or self.needs_parallelism or self.needs_trait)
 
 
-class _Meeting(NamedTuple):
-    position: int  # of the completion
-    driver: PossibleLoop
+class _RunInLoop(NamedTuple):
+    position: int  # in the list of possible runs
+    loop: PossibleLoop
     run: Run
 
 
 def find_defects(
-    completions: Sequence[Completion], release: str, settings: Settings, drivers: Sequence[PossibleLoop]
+    runs: Sequence[PossibleRun], loops: Sequence[PossibleLoop], release: str, settings: Settings
 ) -> list[Defect]:
-    """The surest come first, and among equals the worst."""
-    runs = [_Meeting(index, it, it.drive(each.run)) for index, each in enumerate(completions) for it in drivers]
-    conditions, defects = Conditions(completions), []
-    ordinary = [each for each in runs if completions[each.position].plain_model]
-    # Default settings tell which defects are met, since the plan does not ask that about a disabled patch.
+    """Return the surest defects first, and among equals the worst."""
+    every = [_RunInLoop(index, loop, loop.around(each.run)) for index, each in enumerate(runs) for loop in loops]
+    ordinary = [each for each in every if runs[each.position].plain_model]
+    conditions, defects = Conditions(runs), []
+    # The plan does not ask whether a disabled patch is needed, so this one is made with the default settings.
     for patch in (each.patch for each in plan(release, None, Settings()) if each.affects):
-        met = [each for each in runs if _meets(patch, each.run)]
-        if met:
-            defect = _describe(patch, met, completions, conditions, settings)
-            defects.append(replace(defect, **_outlook(patch, ordinary, conditions, drivers)))
-    return sorted(defects, key=_rank)
+        affected = [each for each in every if _has_defect(patch, each.run)]
+        if not affected:
+            continue
+        positions = _positions(affected)
+        examples = [each.run for each in affected if each.position == positions[0]]
+        (decision,) = (each for each in plan(release, examples[0], settings) if each.patch is patch)
+        cases = conditions.cases(positions)
+        precondition, needs_feature = _precondition(patch, examples)
+        outlook, harmed_runs = _outlook(patch, ordinary, conditions, loops)
+        defect = Defect(
+            name=patch.name,
+            effect=patch.summary,
+            certain=not cases,
+            condition=describe_cases(cases),
+            depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
+            occasion=precondition,
+            needs_parallelism=bool(cases) and not any(runs[index].plain_model for index in positions),
+            repaired=decision.state is PatchState.ACTIVE,
+            remedy=_remedy(decision),
+            needs_trait=needs_feature,
+            harm=patch.harm.name.lower(),
+            outlook=outlook,
+            strikes_when=harmed_runs,
+        )
+        defects.append(defect)
+    return sorted(defects, key=_sort_key)
 
 
-def _meets(patch: Patch, run: Run) -> bool:
+def _positions(some: Sequence[_RunInLoop]) -> list[int]:
+    return list(dict.fromkeys(each.position for each in some))
+
+
+def _has_defect(patch: Patch, run: Run) -> bool:
     return patch.always_affects_run(run) if patch.spares_trainer and run.under_trainer else patch.needed(run)
 
 
-def _describe(
-    patch: Patch, met: Sequence[_Meeting], completions: Sequence[Completion], conditions: Conditions, settings: Settings
-) -> Defect:
-    positions = list(dict.fromkeys(each.position for each in met))
-    first = [each.run for each in met if each.position == positions[0]]
-    (decision,) = (each for each in plan(first[0].release, first[0], settings) if each.patch is patch)
-    affects = [each for each in patch.affects if any(map(each.holds_for, first))]
-    needs_trait = all(each.feature for each in affects)
-    preconditions = [
-        ", or ".join(dict.fromkeys(each.feature.value for each in affects if each.feature)) * needs_trait,
-        f"the run uses {conditions_of(affects)}" * bool(patch.libraries),
-        patch.precondition,
-    ]
-    cases = conditions.cases(positions)
-    return Defect(
-        name=patch.name,
-        effect=patch.summary,
-        certain=not cases,
-        condition=in_words(cases),
-        depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
-        occasion=", and ".join(filter(None, preconditions)),
-        needs_trait=needs_trait,
-        needs_parallelism=bool(cases) and not any(completions[index].plain_model for index in positions),
-        repaired=decision.state is PatchState.ACTIVE,
-        remedy=_remedy(decision),
-        harm=patch.harm.name.lower(),
-    )
+def _precondition(patch: Patch, runs: Sequence[Run]) -> tuple[str, bool]:
+    """Say what must also be true for the defect to harm these runs, and whether that includes a runtime feature."""
+    affects = [each for each in patch.affects if any(map(each.holds_for, runs))]
+    needs_feature = all(each.feature for each in affects)
+    parts = []
+    if needs_feature:
+        parts.append(", or ".join(dict.fromkeys(each.feature.value for each in affects if each.feature)))
+    if patch.libraries:
+        parts.append(f"the run uses {in_words(affects)}")
+    return ", and ".join(filter(None, [*parts, patch.precondition])), needs_feature
 
 
 def _outlook(
-    patch: Patch, ordinary: Sequence[_Meeting], conditions: Conditions, drivers: Sequence[PossibleLoop]
-) -> dict[str, Any]:
-    struck = [each for each in ordinary if patch.always_affects_run(each.run)]
-    if len(struck) in (0, len(ordinary)):
-        return {"outlook": "will" if struck else "could"}
-    positions, among = (list(dict.fromkeys(each.position for each in some)) for some in (struck, ordinary))
-    condition = in_words(conditions.cases(positions, among))
-    limits = [name_training_loops([each.driver for each in struck], drivers), condition and f"with {condition}"]
-    return {"outlook": "depends", "strikes_when": ", and only ".join(filter(None, limits)) or "in some of its runs"}
+    patch: Patch, ordinary: Sequence[_RunInLoop], conditions: Conditions, loops: Sequence[PossibleLoop]
+) -> tuple[str, str]:
+    harmed = [each for each in ordinary if patch.always_affects_run(each.run)]
+    if not harmed:
+        return "could", ""
+    if len(harmed) == len(ordinary):
+        return "will", ""
+    condition = describe_cases(conditions.cases(_positions(harmed), among=_positions(ordinary)))
+    limits = [describe_loops([each.loop for each in harmed], loops), condition and f"with {condition}"]
+    return "depends", ", and only ".join(filter(None, limits)) or "in some of its runs"
 
 
-def _rank(each: Defect) -> tuple[int, ...]:
+def _sort_key(each: Defect) -> tuple[int, ...]:
     is_special = each.needs_parallelism or each.needs_trait
     outlook = ("will", "depends", "could").index(each.outlook)
     return outlook, is_special, -Harm[each.harm.upper()], not each.certain, each.repaired

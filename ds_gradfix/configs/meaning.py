@@ -9,12 +9,12 @@ from ..compat import config_rules as rules
 from ..run_info import Precision
 from .values import AUTO, Config, lookup
 
-MANY_STEPS = 3  # stands for any longer accumulation: it has a first, a middle and a last micro-batch
+MANY_STEPS = 3  # This stands for any longer accumulation, as it has a first, a middle and a last micro-batch.
 EITHER = (False, True)
 
 
 def setting(config: Config, path: str, default: Any) -> Any:
-    """For keys that no framework fills in: DeepSpeed takes their "auto" for the default."""
+    """Read a key that no framework fills in. DeepSpeed takes its "auto" for the default."""
     value = lookup(config, path, default)
     return default if value == AUTO else value
 
@@ -56,7 +56,7 @@ def accumulation_steps(config: Config) -> tuple[int, ...]:
     if steps is not None and steps != AUTO:
         return (int(steps),)
     if steps is None and (total is None or micro is None or total == AUTO):
-        return (1,)  # accelerate writes that in, whatever the script asks for
+        return (1,)  # accelerate writes that in, whatever the script asks for.
     if total is None or micro is None or AUTO in (total, micro):
         return (1, 2, MANY_STEPS)
     # DeepSpeed shares this ratio out between accumulation and the ranks, whose number no config holds.

@@ -1,23 +1,32 @@
-"""Settings that do not do what they seem to."""
+"""Finds settings that do not do what they seem to."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from ..compat import config_rules as rules
 from ..plan import PatchState, plan
 from ..run_info import Family
 from ..settings import Settings
-from .completions import Completion
-from .finding import Mistake
-from .limits import quoted
+from .errors import quoted
+from .possible_runs import PossibleRun
 from .values import AUTO, Config, is_number, lookup
 
-WARM_UP_PERCENT = 15  # the least that a 1-bit optimizer needs for its variance to settle
+WARM_UP_PERCENT = 15  # A 1-bit optimizer needs at least this share of the run for its variance to settle.
 _RACE_PATCH = "overlap-comm"
 _RACE_WORKAROUNDS = ("overlap_comm", "use_multi_rank_bucket_allreduce", "contiguous_gradients")
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A remark about one key of a config. The fields are keys of `check --json`."""
+
+    kind: str
+    key: str
+    message: str
+    fails: bool = True  # It is False where the config may well be meant that way.
 
 
 def check_clipping(config: Config, release: str) -> Iterator[Mistake]:
@@ -57,19 +66,15 @@ def check_freeze_step(config: Config, steps: int | None) -> Iterator[Mistake]:
         yield Mistake("early-freeze", path, message)
 
 
-def check_workarounds(
-    config: Config, completions: Sequence[Completion], release: str, settings: Settings
-) -> Iterator[str]:
-    keys = [key for key in _RACE_WORKAROUNDS if lookup(config, f"zero_optimization.{key}") is False]
-    run = next((each.run for each in completions if each.run.family is Family.ZERO12 and each.plain_model), None)
-    if not keys or run is None:
+def check_workarounds(config: Config, runs: Sequence[PossibleRun], release: str, settings: Settings) -> Iterator[str]:
+    """Note the settings that people turn off to avoid a stream race, where a patch closes that race."""
+    turned_off = [f"{key}=false" for key in _RACE_WORKAROUNDS if lookup(config, f"zero_optimization.{key}") is False]
+    run = next((each.run for each in runs if each.run.family is Family.ZERO12 and each.plain_model), None)
+    if not turned_off or run is None:
         return
-    without = dataclasses.replace(run, overlap_comm=True, contiguous_gradients=True)
-    if any(
-        each.patch.name == _RACE_PATCH and each.state is PatchState.ACTIVE for each in plan(release, without, settings)
-    ):
+    decisions = plan(release, replace(run, overlap_comm=True, contiguous_gradients=True), settings)
+    if any(each.patch.name == _RACE_PATCH and each.state is PatchState.ACTIVE for each in decisions):
         yield (
-            f"{', '.join(f'{key}=false' for key in keys)}: if that is there against NaN, the {_RACE_PATCH} "
-            "patch closes the races that a model of a GPU shows. No real GPU has confirmed that, so run "
-            "`ds-gradfix verify` on yours before you change it."
+            f"{', '.join(turned_off)}: if you set this to avoid NaN, the {_RACE_PATCH} patch may make it unnecessary. "
+            "No real GPU has confirmed that, so run `ds-gradfix verify` on yours before you change it."
         )

@@ -1,11 +1,11 @@
-"""Names what people paste in place of a config."""
+"""Gives a clear error for the things that people paste in place of a config."""
 
 from __future__ import annotations
 
 import re
 
 from ..compat.config_keys import known_keys
-from .limits import ConfigError, listed
+from .errors import ConfigError, listed
 from .values import Config
 
 _ENVIRONMENT = re.compile(r"^- `(Accelerate|transformers)` version:", re.MULTILINE)
@@ -22,7 +22,7 @@ def refuse_environment_report(text: str) -> None:
 
 
 def refuse_bare_members(text: str) -> None:
-    """For a text that could not be read as a config."""
+    """Call this only for a text that could not be read as a config."""
     if _BARE_MEMBER.match(text):
         raise ConfigError(
             "line 1: this is a fragment of a JSON config, without the outer { and }. Give the whole file."
@@ -30,7 +30,7 @@ def refuse_bare_members(text: str) -> None:
 
 
 def refuse_lone_section(config: Config) -> None:
-    """For a mapping with none of DeepSpeed's top-level keys."""
+    """Call this only for a mapping with none of DeepSpeed's top-level keys."""
     for section in _SECTIONS:
         if keys := [key for key in config if key in known_keys(section)]:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""Whatever the user hands over -> one plain DeepSpeed config."""
+"""Turns any input that `check` accepts into one plain DeepSpeed config."""
 
 from __future__ import annotations
 
@@ -13,32 +13,36 @@ from ..compat.config_keys import known_keys
 from ..terminal import inert
 from . import accelerate, pasted, recipe
 from .checkpoint import PastRun, is_checkpoint, read_checkpoint
+from .errors import ConfigError, quoted
 from .json_text import parse_json
-from .limits import ConfigError, quoted
 from .sources import Source, find_named_file, is_base64, open_file, open_source, text_of
 from .training_loops import TRAINER
 from .values import Config, normalise, validate
+from .yaml_text import parse_yaml
 
-_STARTS_AS_JSON = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\n)*\s?[ \t]*(?:[{\[]|//|/\*)")
+# This decides where no suffix does. A comment with "#" may open either format.
+_STARTS_AS_JSON = re.compile(r"(?:\s|#.*\n)*(?:[{\[]|//|/\*)")
 
 
 @dataclass(frozen=True)
 class LoadedConfig:
+    """A DeepSpeed config, with whatever else its source tells about the run."""
+
     name: str
-    config: Config  # numeric strings are numbers, and "auto" is kept
-    notes: tuple[str, ...]  # where DeepSpeed's or Hugging Face's own loader would stumble over the form
-    accelerate_keys: tuple[str, ...] = ()  # those under deepspeed_config, in an accelerate config
-    driver: str | None = None  # "trainer" for a recipe and for Trainer's checkpoint
-    asked_steps: int | None = None  # a recipe's accumulation
-    past_run: PastRun | None = None  # for a checkpoint
+    config: Config  # Numeric strings have become numbers, and "auto" is kept.
+    notes: tuple[str, ...]  # They say where DeepSpeed's or Hugging Face's own loader would refuse the form.
+    accelerate_keys: tuple[str, ...] = ()  # An accelerate config has these keys under deepspeed_config.
+    driver: str | None = None  # The training loop is "trainer" for a recipe and for Trainer's checkpoint.
+    asked_steps: int | None = None  # A recipe asks for this many accumulation steps.
+    past_run: PastRun | None = None  # Only a checkpoint has one.
 
 
 def read_config(source: str) -> LoadedConfig:
-    """`source` is a file, a checkpoint's folder, "-" for standard input, JSON or base64. Raises ConfigError."""
+    """Read a file, a checkpoint's folder, "-" for standard input, JSON or base64. Raise ConfigError if unusable."""
     if os.path.exists(source) and is_checkpoint(Path(source)):
         return _read_stored_config(Path(source))
     opened, notes = open_source(source), list[str]()
-    with _errors_naming(opened):
+    with _errors_naming(opened.name):
         tree = _read_tree(opened, notes)
         loaded = LoadedConfig(inert(opened.name), tree, ())
         if accelerate.is_launch_config(tree):
@@ -53,11 +57,11 @@ def read_config(source: str) -> LoadedConfig:
 
 
 @contextmanager
-def _errors_naming(source: Source) -> Iterator[None]:
+def _errors_naming(name: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{source.name}: {error}") from None
+        raise ConfigError(f"{name}: {error}") from None
 
 
 def _read_recipe(tree: Config, source: Source, notes: list[str]) -> Config:
@@ -69,14 +73,14 @@ def _read_recipe(tree: Config, source: Source, notes: list[str]) -> Config:
         config = _read_named(Source(recipe.KEY, named.encode(errors="replace")), notes)
     else:
         config = _read_named(open_file(find_named_file(named, recipe.KEY, source.path, notes)), notes)
-    recipe.resolve(config, tree)
+    recipe.fill_in_auto(config, tree)
     return config
 
 
 def _read_stored_config(place: Path) -> LoadedConfig:
     path, stored, past = read_checkpoint(place)
     notes: list[str] = []
-    with _errors_naming(Source(str(path), b"")):
+    with _errors_naming(str(path)):
         if stored.lstrip().startswith("{") or is_base64(stored):
             source = Source("its config", stored.encode(errors="replace"))
         else:
@@ -88,9 +92,9 @@ def _read_stored_config(place: Path) -> LoadedConfig:
 
 
 def _read_named(source: Source, notes: list[str]) -> Config:
-    """What another file names must be DeepSpeed's own config."""
+    """Read a config that another file names or holds. It must be DeepSpeed's own, and so cannot name a third."""
     own_notes: list[str] = []
-    with _errors_naming(source):
+    with _errors_naming(source.name):
         config = _read_tree(source, own_notes)
         if accelerate.is_launch_config(config) or recipe.is_recipe(config):
             kind = "an accelerate config" if accelerate.is_launch_config(config) else "a recipe"
@@ -108,12 +112,7 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
     suffix = source.path.suffix.lower() if source.path else ""
     is_json = suffix in (".json", ".hjson") or (suffix not in (".yaml", ".yml") and _STARTS_AS_JSON.match(text))
     try:
-        if is_json:
-            tree = parse_json(text, notes)
-        else:
-            from .yaml_text import parse_yaml
-
-            tree = parse_yaml(text)
+        tree = parse_json(text, notes) if is_json else parse_yaml(text)
     except ConfigError:
         pasted.refuse_bare_members(text)
         raise
@@ -121,9 +120,9 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
         found = "a list" if isinstance(tree, list) else "no keys"
         raise ConfigError(f"line 1: it holds {found}, but a config is keys with values, in JSON or YAML.")
     if accelerate.is_launch_config(tree) or recipe.is_recipe(tree):
-        return normalise(tree, [])  # these values reach DeepSpeed through a parser, so quotes do no harm
+        return normalise(tree, [])  # These values reach DeepSpeed through a parser, so quotes do no harm.
     config = normalise(tree, notes)
-    if not is_json and not any(key in config for key in recipe.TELLING_KEYS):
+    if not is_json and not any(key in config for key in recipe.DEEPSPEED_ONLY_KEYS):
         pasted.refuse_bare_members(text)
         raise ConfigError(f"this YAML has neither accelerate's {accelerate.SECTION} nor zero_optimization.")
     if not is_json:

@@ -1,19 +1,23 @@
-"""A front end's recipe -> the DeepSpeed config that it names, with "auto" resolved as far as the recipe tells."""
+"""Reads a recipe of LLaMA-Factory, axolotl or ms-swift: the DeepSpeed config that it names, and its "auto" values."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .limits import ConfigError, quoted
+from .errors import ConfigError, quoted
 from .values import AUTO, Config, is_count, is_number, lookup, put
 
 KEY = "deepspeed"
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
 # Recipes share keys such as bf16 and optimizer with DeepSpeed, but none of these.
-TELLING_KEYS = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
-_MODEL_KEYS = ("model_name_or_path", "base_model", "model")  # of LLaMA-Factory, axolotl and ms-swift
-# ms-swift's, each with its stage and whether it offloads.
-_PRESETS = {**{f"zero{n}": (n, False) for n in range(4)}, **{f"zero{n}_offload": (n, True) for n in (2, 3)}}
-PRESET_NAMES = ", ".join(_PRESETS)
+DEEPSPEED_ONLY_KEYS = ("zero_optimization", "gradient_clipping", *_BATCH_KEYS)
+_MODEL_KEYS = ("model_name_or_path", "base_model", "model")  # Each of the three has its own.
+# Each preset of ms-swift has a stage, and the sections that it offloads to the CPU.
+_PRESETS: dict[str, tuple[int, tuple[str, ...]]] = {
+    **{f"zero{stage}": (stage, ()) for stage in range(4)},
+    "zero2_offload": (2, ("offload_optimizer",)),
+    "zero3_offload": (3, ("offload_optimizer", "offload_param")),
+}
 _PRECISION_KEYS = {"bf16": ("bf16", "pure_bf16", "bfloat16"), "fp16": ("fp16", "float16")}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 # LLaMA-Factory keeps Trainer's defaults. The other two choose by the model and the hardware.
@@ -21,15 +25,15 @@ _TRAINER_DEFAULTS = {"gradient_accumulation_steps": 1, "max_grad_norm": 1.0, "bf
 
 
 def is_recipe(tree: Config) -> bool:
-    """A DeepSpeed config may hold a script's own keys too."""
+    """A key such as "model" is not enough to tell, since a DeepSpeed config may hold a script's own keys too."""
     if isinstance(tree.get(KEY), (str, dict)):
         return "zero_optimization" not in tree
     names_model = any(isinstance(tree.get(key), str) for key in _MODEL_KEYS)
-    return (names_model or KEY in tree) and not any(key in tree for key in TELLING_KEYS)
+    return (names_model or KEY in tree) and not any(key in tree for key in DEEPSPEED_ONLY_KEYS)
 
 
 def named_config(recipe: Config) -> Config | str:
-    """The config itself, or the text that stands for it."""
+    """Return the config itself, or the path or JSON that stands for it."""
     value = recipe.get(KEY)
     if not value:
         raise ConfigError(
@@ -37,20 +41,13 @@ def named_config(recipe: Config) -> Config | str:
             "config, check that file."
         )
     if not isinstance(value, (dict, str)):
-        raise ConfigError(f"{KEY} is {quoted(value)}, but takes a path, a mapping or one of {PRESET_NAMES}.")
+        raise ConfigError(f"{KEY} is {quoted(value)}, but takes a path, a mapping or one of {', '.join(_PRESETS)}.")
     return _preset(*_PRESETS[value]) if isinstance(value, str) and value in _PRESETS else value
 
 
-def _preset(stage: int, offloads: bool) -> Config:
-    zero: Config = {"stage": stage, "overlap_comm": False}
-    for key in ("offload_optimizer", "offload_param")[: offloads * (stage - 1)]:
-        zero[key] = {"device": "cpu"}
-    left_open = (
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-    )
+def _preset(stage: int, offloads: tuple[str, ...]) -> Config:
+    zero = {"stage": stage, "overlap_comm": False, **{section: {"device": "cpu"} for section in offloads}}
+    left_open = ("gradient_accumulation_steps", "gradient_clipping", *_BATCH_KEYS)
     precisions = {name: {"enabled": AUTO} for name in _PRECISION_KEYS}
     return {"zero_optimization": zero, **precisions, **dict.fromkeys(left_open, AUTO)}
 
@@ -67,7 +64,7 @@ def asked_steps(recipe: Config) -> int | None:
     return None if steps == AUTO else int(steps)
 
 
-def resolve(config: Config, recipe: Config) -> None:
+def fill_in_auto(config: Config, recipe: Config) -> None:
     given = _with_defaults(recipe)
     micro_batch = given.get("per_device_train_batch_size", given.get("micro_batch_size"))
     values: dict[str, Any] = {
@@ -84,10 +81,7 @@ def resolve(config: Config, recipe: Config) -> None:
 
 def _precision_switches(given: Config) -> dict[str, bool]:
     chosen = [name for name, keys in _PRECISION_KEYS.items() if any(given.get(key) is True for key in keys)]
-    if (
-        not chosen
-        and (dtype := _DTYPES.get(str(given.get("torch_dtype"))))
-        and given.keys().isdisjoint(_PRECISION_KEYS)
-    ):
+    dtype = _DTYPES.get(str(given.get("torch_dtype")))
+    if dtype and not chosen and given.keys().isdisjoint(_PRECISION_KEYS):
         chosen = [dtype]
     return {f"{name}.enabled": name in chosen for name in _PRECISION_KEYS if chosen or given.get(name) is False}

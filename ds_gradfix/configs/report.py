@@ -1,4 +1,4 @@
-"""Everything that `check` has to say about one config on one release."""
+"""Collects everything that `check` has to say about one config on one release."""
 
 from __future__ import annotations
 
@@ -10,39 +10,40 @@ from ..compat.config_rules import Refused
 from ..settings import Settings
 from ..versions import LibraryVersions, is_tested
 from .checkpoint import PastRun
-from .completions import complete, uncovered_optimizer
 from .defects import Defect, find_defects
-from .finding import Mistake
-from .mistakes import check_clipping, check_freeze_step, check_workarounds
+from .mistakes import Mistake, check_clipping, check_freeze_step, check_workarounds
+from .possible_runs import possible_runs, uncovered_optimizer
 from .reader import LoadedConfig
 from .spelling import check_keys, check_optimizer_type
-from .training_loops import ACCELERATE, SCRIPT, TRAINER, possible_kinds, training_loops_of
+from .training_loops import ACCELERATE, LIBRARIES, SCRIPT, possible_kinds, possible_loops
 
 _NO_FRAMEWORK = LibraryVersions()
 
 
 @dataclass(frozen=True)
 class ConfigReport:
+    """The result of `check` for one config. The fields are keys of its JSON."""
+
     config: str
     deepspeed: str
     mistakes: list[Mistake]
     defects: list[Defect]
     notes: list[str]
-    stack: dict[str, str | None] = dataclasses.field(default_factory=dict)  # as far as a driver uses it
-    drivers: tuple[str, ...] = ()
-    past_run: PastRun | None = None
+    stack: dict[str, str | None]  # These are the versions of the libraries that the training loops use.
+    drivers: tuple[str, ...]  # These are the kinds of training loop that the run may have.
+    past_run: PastRun | None
 
     @property
     def verdict(self) -> dict[str, str]:
         kinds = {each.kind for each in self.mistakes if each.fails}
-        if ended := kinds & {"refused", "not-covered"}:
-            return dict.fromkeys(("without_plugin", "with_plugin"), ended.pop().replace("-", " "))
+        if blocking := kinds & {"refused", "not-covered"}:
+            return dict.fromkeys(("without_plugin", "with_plugin"), blocking.pop().replace("-", " "))
         left = [each for each in self.defects if not each.repaired]
         return {"without_plugin": _judge(self.defects, bool(kinds)), "with_plugin": _judge(left, bool(kinds))}
 
     @property
     def failures(self) -> int:
-        """How many findings the user has to deal with."""
+        """The number of findings that the user has to deal with."""
         return sum(each.fails for each in self.mistakes) + sum(each.fails for each in self.defects)
 
     def to_dict(self) -> dict[str, Any]:
@@ -69,13 +70,18 @@ def check_config(
     release: str,
     settings: Settings,
     steps: int | None = None,
-    stack: LibraryVersions = _NO_FRAMEWORK,
-    driver: str | None = None,
+    versions: LibraryVersions = _NO_FRAMEWORK,
+    loop_kind: str | None = None,
 ) -> ConfigReport:
     """`steps` is the length of the run, where the config's scheduler does not give it."""
-    config, notes, driver = loaded.config, list(loaded.notes), driver or loaded.driver
-    untold = (ACCELERATE, SCRIPT) if loaded.past_run else possible_kinds(config, stack, bool(loaded.accelerate_keys))
-    kinds = (driver,) if driver else untold
+    config, notes = loaded.config, list(loaded.notes)
+    kinds: tuple[str, ...]
+    if known_kind := loop_kind or loaded.driver:
+        kinds = (known_kind,)
+    elif loaded.past_run:
+        kinds = (ACCELERATE, SCRIPT)  # Trainer would have left its files beside the checkpoint.
+    else:
+        kinds = possible_kinds(config, versions, bool(loaded.accelerate_keys))
     if not is_tested(release):
         notes.append(
             f"DeepSpeed {release} has not been tested with this plugin, so every defect that it may still have "
@@ -87,7 +93,7 @@ def check_config(
     mistakes += check_freeze_step(config, steps)
     defects = []
     try:
-        completions = complete(config, release)
+        runs = possible_runs(config, release)
     except Refused as refusal:
         mistakes.insert(0, Mistake("refused", "", f"DeepSpeed {release} will not start with this config. {refusal}"))
     else:
@@ -96,11 +102,9 @@ def check_config(
             message = f"The plugin does not cover {name}, so it repairs nothing in this run. Use plain ZeRO."
             mistakes.insert(0, Mistake("not-covered", key, message))
         else:
-            defects = find_defects(
-                completions, release, settings, list(training_loops_of(kinds, config, stack, loaded.asked_steps))
-            )
-            notes += check_workarounds(config, completions, release, settings)
+            loops = list(possible_loops(kinds, config, versions, loaded.asked_steps))
+            defects = find_defects(runs, loops, release, settings)
+            notes += check_workarounds(config, runs, release, settings)
     mistakes.sort(key=lambda each: not each.fails)
-    used = {"transformers": TRAINER in kinds, "accelerate": kinds != (SCRIPT,)}
-    versions = {name: version for name, version in stack._asdict().items() if used[name]}
-    return ConfigReport(loaded.name, release, mistakes, defects, notes, versions, kinds, loaded.past_run)
+    used = {name: getattr(versions, name) for kind in kinds for name in LIBRARIES[kind]}
+    return ConfigReport(loaded.name, release, mistakes, defects, notes, used, kinds, loaded.past_run)

@@ -1,4 +1,4 @@
-"""A path, standard input or the argument itself -> text."""
+"""Gets the text of a config from a file, from standard input, or from the argument itself."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .limits import MAX_BYTES, TOO_LARGE, ConfigError, clipped
+from .errors import MAX_BYTES, TOO_LARGE, ConfigError, clipped, error_at
 
 STANDARD_INPUT = "-"
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]+={0,2}")
@@ -18,10 +18,12 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/_-]+={0,2}")
 
 @dataclass(frozen=True)
 class Source:
+    """The bytes of a config, up to one past the limit, with the name that messages call it by."""
+
     name: str
     data: bytes
     path: Path | None = None
-    inline: bool = False  # given as the argument itself
+    inline: bool = False  # It was given as the argument itself.
 
 
 def open_source(argument: str) -> Source:
@@ -46,7 +48,7 @@ def open_file(path: Path) -> Source:
 
 
 def find_named_file(name: str, key: str, naming_file: Path | None, notes: list[str]) -> Path:
-    """The path is meant from the folder that the job is launched in, which is usually one above the naming file."""
+    """Find the file that another one names. The path starts at the job's working directory, which is often above it."""
     path = Path(name)
     if os.path.exists(path):
         return path
@@ -58,19 +60,31 @@ def find_named_file(name: str, key: str, naming_file: Path | None, notes: list[s
 
 
 def text_of(source: Source, notes: list[str]) -> str:
+    """Return the text, and add a note for each thing about its form that DeepSpeed or Hugging Face would refuse."""
     if len(source.data) > MAX_BYTES:
         raise ConfigError(f"{TOO_LARGE}.")
-    text = _decode(source.data, notes)
-    inner = _from_base64(text)
-    if inner is not None:
+    text = _decode(source.data)
+    if text.encode() != source.data:
+        notes.append(
+            "The file is not plain UTF-8. Hugging Face refuses JSON with a byte-order mark, and both it and "
+            "DeepSpeed refuse other encodings. Save it as UTF-8 without a mark."
+        )
+    if inner := _from_base64(text):
         if not source.inline:
             notes.append("Base64: DeepSpeed and Hugging Face decode it as the config argument, but not from a file.")
         elif len("".join(text.split())) % 4:
             notes.append("The base64 lacks its closing '=', so DeepSpeed and Hugging Face would refuse it.")
-        text = _decode(inner, notes)
-    elif source.inline:
+        return text_of(Source(source.name, inner), notes)
+    if source.inline:
         notes.append("JSON as the argument: Hugging Face takes that, but DeepSpeed wants a path, a dict or base64.")
+    if "\0" in text:
+        raise error_at(text, text.index("\0"), "a NUL byte. This is not a text file.")
     return _without_fence(text.replace("\r\n", "\n").replace("\r", "\n"), notes)
+
+
+def _decode(data: bytes) -> str:
+    # Keys and numbers are ASCII, so a byte that cannot be decoded matters only to a comment or a name.
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _without_fence(text: str, notes: list[str]) -> str:
@@ -80,25 +94,6 @@ def _without_fence(text: str, notes: list[str]) -> str:
         return text
     notes.append("A Markdown code fence: DeepSpeed and Hugging Face would refuse it. Delete the two ``` lines.")
     return re.sub(r"```.*", "", text.rstrip().removesuffix("```"), count=1)
-
-
-def _decode(data: bytes, notes: list[str]) -> str:
-    encoding = json.detect_encoding(data)
-    text = data.decode(encoding, errors="replace")
-    if "\ufffd" in text:
-        line = text.count("\n", 0, text.index("\ufffd")) + 1
-        if not encoding.startswith("utf-8"):
-            raise ConfigError(f"line {line}: broken {encoding.upper()}. Save it as UTF-8.")
-        # Keys and numbers are ASCII, so a code page only matters to comments and names.
-        notes.append(f"Line {line} is not UTF-8, so Hugging Face, and DeepSpeed on Linux, would refuse the file.")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ConfigError(f"line {line}: a NUL byte. This is not a text file.")
-    if not encoding.startswith("utf-8"):
-        notes.append(f"{encoding[:6].upper()}: DeepSpeed and Hugging Face would refuse it. Save the file as UTF-8.")
-    elif encoding == "utf-8-sig":
-        notes.append("A byte-order mark: DeepSpeed skips it, but Hugging Face refuses JSON that starts with one.")
-    return text
 
 
 def is_base64(text: str) -> bool:
@@ -111,7 +106,8 @@ def _from_base64(text: str) -> bytes | None:
         return None
     try:
         data = base64.urlsafe_b64decode(packed + "==")
-        # A mistyped file name is often valid base64 too, but not of a text with keys.
-        return data if ":" in data.decode(json.detect_encoding(data)) else None
     except ValueError:
         return None
+    # A mistyped file name is often valid base64 too, but not of a text with keys.
+    decoded = _decode(data)
+    return data if ":" in decoded and "\ufffd" not in decoded else None

@@ -1,4 +1,4 @@
-"""Names that DeepSpeed or accelerate does not know."""
+"""Finds keys and names that DeepSpeed or accelerate does not know, and suggests the right ones."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from collections.abc import Collection, Iterator
 from ..compat.config_keys import SECTION_ALIASES, known_keys, release_reads
 from ..compat.config_rules import OPTIMIZER_TYPES, refuses_unknown_keys
 from . import accelerate
-from .finding import Mistake
-from .limits import clipped, listed, quoted
+from .errors import clipped, listed, quoted
+from .mistakes import Mistake
 from .reader import LoadedConfig
 from .values import AUTO, Config, lookup
 
-# Scripts keep keys of their own where DeepSpeed ignores them, so only a close one counts as a slip there.
+# Scripts keep keys of their own where DeepSpeed ignores them, so only a close one counts as misspelt there.
 _CLOSE = 0.8
 _CLOSE_WHERE_REFUSED = 0.6
-_MOST_JUDGED = 100  # a search for the nearest key takes a millisecond
-_HOMES = ("", "zero_optimization", "fp16")  # sections whose keys get put one level off
-_COMMENT_MARKS = ("_", "#", "//")  # strict JSON has no other way to comment
+_MOST_JUDGED = 100  # Each search for the nearest key takes a millisecond.
+_OFTEN_CONFUSED = ("", "zero_optimization", "fp16")  # People put the keys of these sections one level off.
+_COMMENT_MARKS = ("_", "#", "//")  # Strict JSON has no comments, so people put these in front of a key.
 _JUDGED_ELSEWHERE = ("max_grad_norm",)
-# Slips that are too far from the right key in spelling.
+# These wrong keys are too far from the right one in spelling to be found by it.
 _MEANT = dict.fromkeys(
     ("grad_clip", "grad_clipping", "gradient_clip_val", "clip_grad", "clip_grad_norm", "clip_gradients"),
     "gradient_clipping",
@@ -29,8 +29,7 @@ _MEANT = dict.fromkeys(
 
 
 def check_keys(loaded: LoadedConfig, release: str, notes: list[str]) -> list[Mistake]:
-    mistakes, ignored, other_release = [], [], []
-    unknown = []
+    mistakes, unknown, ignored, other_release = [], [], [], []
     for section, key, value in _keys(loaded.config, ""):
         if key not in known_keys(section):
             unknown.append((section, key, value))
@@ -83,7 +82,7 @@ def _keys(node: Config, section: str) -> Iterator[tuple[str, str, object]]:
 def _judge(section: str, key: str, refused: bool) -> Mistake | None:
     path = clipped(_path(section, key))
     effect = "DeepSpeed refuses this key" if refused else "DeepSpeed ignores this key"
-    for home in _HOMES:
+    for home in _OFTEN_CONFUSED:
         if key in known_keys(home) and key != "enabled" and (refused or "" in (home, section)):
             place = f"in {home}" if home else "at the top level"
             return Mistake("misplaced-key", path, f"{effect} here. It belongs {place}.")
@@ -94,7 +93,7 @@ def _judge(section: str, key: str, refused: bool) -> Mistake | None:
 
 def _nearest(key: str, choices: Collection[str], cutoff: float) -> str | None:
     if key.startswith(_COMMENT_MARKS):
-        return None  # switched off on purpose
+        return None  # It was switched off on purpose.
     word = unicodedata.normalize("NFKC", key[:100]).strip().lower()
     if _MEANT.get(word) in choices:
         return _MEANT[word]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat.config_rules import DTYPES
-from .limits import MAX_DEPTH, TOO_DEEP, ConfigError, clipped, listed, quoted
+from .errors import MAX_DEPTH, TOO_DEEP, ConfigError, clipped, listed, quoted
 
 AUTO = "auto"
 Config = dict[str, Any]
@@ -20,7 +20,7 @@ _SWITCHES = {"true": True, "false": False}
 
 
 def lookup(config: Config, path: str, default: Any = None) -> Any:
-    """The value at a dotted path, or `default` where it is absent or null."""
+    """Return the value at a dotted path, or `default` where it is absent or null."""
     node: Any = config
     for key in path.split("."):
         node = node.get(key) if isinstance(node, dict) else None
@@ -41,7 +41,7 @@ def is_number(value: object) -> bool:
 
 
 def normalise(tree: Config, notes: list[str]) -> Config:
-    """Numbers and switches that are written as strings become what they mean."""
+    """Convert numbers and booleans that are written as strings, except under keys that take text, such as a name."""
     numbers: list[str] = []
     switches: list[str] = []
 
@@ -57,7 +57,7 @@ def normalise(tree: Config, notes: list[str]) -> Config:
             raise ConfigError(f"{clipped('.'.join(path))}: the number is too large.")
         if node is None or isinstance(node, (int, float)):
             return node
-        if not isinstance(node, str):  # YAML also has dates, sets and bytes
+        if not isinstance(node, str):  # YAML also has dates, sets and bytes.
             return f"<{type(node).__name__}>"
         word = node.strip().lower()
         if _TEXT_KEY.search(path[-1]):
@@ -88,6 +88,7 @@ def is_count(value: Any) -> bool:
     return is_number(value) and 1 <= value < math.inf and value == int(value)
 
 
+# A rule tests a value, and says in words what it accepts.
 _Rule = tuple[Callable[[Any], bool], str]
 _SECTION: _Rule = (lambda value: isinstance(value, dict), "a section in braces")
 _SWITCH: _Rule = (lambda value: value in (True, False, AUTO), "true or false")

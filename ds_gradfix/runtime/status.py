@@ -14,7 +14,7 @@ from ..compat import engines
 from ..integrations import INTEGRATIONS, Integration
 from ..plan import Decision, PatchState, plan, uniform_plan
 from ..settings import Settings
-from ..terminal import fill
+from ..terminal import fill, table
 from ..version import __version__
 from ..versions import OLDEST_RELEASE, LibraryVersions, is_too_old
 from . import lifecycle
@@ -88,16 +88,12 @@ class Status:
         yield "For each patch's state and reason: status().table(), or `ds-gradfix status --verbose`."
 
     def table(self) -> str:
-        lines = [self._headline(), ""]
-        rows = [("patch", "state", "acted", "why")]
+        """List every patch and integration, with its state and the reason for it."""
+        rows = [self._headline(), "", ("patch", "state", "acted", "why")]
         rows += [(name, each.state, str(each.times_acted), each.reason) for name, each in self.patches.items()]
-        rows += [("", "", "", ""), ("integration", "state", "", "why")]
+        rows += ["", ("integration", "state", "", "why")]
         rows += [(name, each.state, "", each.reason) for name, each in self.integrations.items()]
-        widths = [max(len(row[column]) for row in rows) for column in range(3)]
-        for *cells, reason in rows:
-            lead = "".join(cell.ljust(width + 2) for cell, width in zip(cells, widths))
-            lines.append(fill(reason, lead, " " * len(lead)))
-        return "\n".join(lines)
+        return "\n".join(table(rows, wrap=True))
 
 
 def installed_release() -> str | None:

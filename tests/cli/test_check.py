@@ -1,3 +1,5 @@
+"""What `ds-gradfix check` finds in a config, and how it says so."""
+
 import json
 import subprocess
 import sys
@@ -8,8 +10,8 @@ from hypothesis import strategies as st
 
 from ds_gradfix.cli import main
 from ds_gradfix.compat.config_keys import known_keys
-from ds_gradfix.configs.completions import complete
 from ds_gradfix.configs.conditions import Conditions
+from ds_gradfix.configs.possible_runs import possible_runs
 from ds_gradfix.patches import Affected, Patch
 from ds_gradfix.run_info import Family
 
@@ -89,7 +91,7 @@ def test_no_repair_of_edits_is_claimed_for_quantized_weights(check, stage, quant
         ({**AUTO, **NO_ZERO}, lambda run: run.precision == "fp16" or run.pipeline, "fp16, or with a pipeline"),
         ({"train_batch_size": 8}, lambda run: run.accumulation_steps > 1, "gradient accumulation"),
         ({"gradient_clipping": "auto"}, lambda run: run.clipping, "clipping"),
-        ({"zero_optimization": {"stage": "auto"}}, lambda run: run.family is Family.ZERO12, "ZeRO stage 1 or 2"),
+        ({"zero_optimization": {"stage": "auto"}}, lambda run: run.family is Family.ZERO12, "ZeRO-1/2"),
         ({}, lambda run: run.moe, "DeepSpeed's MoE layers"),
         ({"tensor_parallel": {"autotp_size": 2}}, lambda run: run.tensor_parallel, ""),
         ({}, lambda run: run.pipeline, None),
@@ -103,7 +105,7 @@ def test_what_is_open_becomes_a_condition(check, use_patches, changes, needed, c
     assert found == ([] if condition is None else [(condition, not condition)])
 
 
-OPEN = complete({**BASE, **AUTO, **NO_ZERO}, "0.18.9")
+OPEN = possible_runs({**BASE, **AUTO, **NO_ZERO}, "0.18.9")
 
 
 @given(st.sets(st.integers(0, len(OPEN) - 1), min_size=1), st.booleans())
@@ -140,7 +142,7 @@ def test_exit_code_tells_repaired_from_not(run, use_patches):
         ("5.1.0", "1.12.0", {"resume-schedule": "an accelerate loop"}),
     ],
 )
-def test_the_defects_of_a_stack_are_listed(transformers, accelerate, expected, capsys):
+def test_the_defects_of_the_library_versions_are_listed(transformers, accelerate, expected, capsys):
     config = {
         "gradient_accumulation_steps": 4,
         "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
@@ -152,7 +154,7 @@ def test_the_defects_of_a_stack_are_listed(transformers, accelerate, expected, c
     assert all(preconditions[name].startswith(f"the run uses {first}") for name, first in expected.items())
 
 
-def test_a_version_that_is_none_is_refused(capsys):
+def test_an_unreadable_version_is_refused(capsys):
     assert main(["check", "{}", "--accelerate", "new"]) == 2
     assert "'new' is not a version of accelerate" in capsys.readouterr().err
 

@@ -8,7 +8,7 @@ import pytest
 from ds_gradfix.compat import config_rules, engines
 from ds_gradfix.compat.config_keys import known_keys, release_reads
 from ds_gradfix.compat.engine import Engine
-from ds_gradfix.configs.completions import complete
+from ds_gradfix.configs.possible_runs import possible_runs
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.trial import run_trial
@@ -18,12 +18,12 @@ pytestmark = pytest.mark.any_release
 
 
 def expected_run(config, release, **facts):
-    """None where check says that DeepSpeed refuses the config."""
+    """Return None where check says that DeepSpeed refuses the config."""
     try:
-        completions = complete(config, release)
+        possible = possible_runs(config, release)
     except config_rules.Refused:
         return None
-    runs = [each.run for each in completions if all(facts.get(k, False) == v for k, v in each.assumed.items())]
+    runs = [each.run for each in possible if all(facts.get(k, False) == v for k, v in each.assumed.items())]
     assert len(runs) <= 1
     return runs[0] if runs else None
 
@@ -44,7 +44,7 @@ def test_models_and_client_optimizers(case, release):
     facts = dict(moe=bool(case.experts), pipeline=bool(case.pipeline), tensor_parallel=bool(case.tensor_parallel))
     expected = expected_run(case.deepspeed_config(), release, fused=case.fused, **facts)
     assert outcome.run is not None, outcome.traceback
-    assert dataclasses.replace(expected, optimizer=outcome.run.optimizer) == outcome.run  # no config names that class
+    assert dataclasses.replace(expected, optimizer=outcome.run.optimizer) == outcome.run  # No config names that class.
 
 
 def configs():
@@ -104,7 +104,7 @@ def names_in_deepspeed():
             return super().__contains__(key)
 
         def keys(self):
-            return self  # so that `in config.keys()` is seen too
+            return self  # This way, `in config.keys()` is seen too.
 
     config.DeepSpeedConfig(Watched(train_batch_size=1))
     fields = getattr(DeepSpeedZeroConfig, "model_fields", None) or DeepSpeedZeroConfig.__fields__

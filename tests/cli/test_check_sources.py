@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import ds_gradfix
 from ds_gradfix.cli import main
 from ds_gradfix.configs import ConfigError, read_config
-from ds_gradfix.configs.completions import complete
+from ds_gradfix.configs.possible_runs import possible_runs
 from ds_gradfix.verify.own_config import ScaledConfig
 from ds_gradfix.verify.replay.case import Case
 
@@ -81,7 +81,7 @@ def test_a_config_with_a_scripts_own_keys_is_no_recipe(read):
         ("a.txt", "Copy-and-paste\n\n- `Accelerate` version: 1.2.1\n- Platform: Linux", "output of `accelerate env`"),
     ],
 )
-def test_what_is_no_config_is_named(read, name, text, cause):
+def test_the_error_says_what_was_given_in_place_of_a_config(read, name, text, cause):
     with pytest.raises(ConfigError, match=cause):
         read(text, name)
 
@@ -99,7 +99,7 @@ def test_verify_runs_one_of_the_runs_that_check_plans(config):
     def facts(it, steps):
         return it.stage, it.precision, it.autocast, it.offload, min(steps, 3)
 
-    case, runs = ScaledConfig(config, "0.20.3").case, [each.run for each in complete(config, "0.20.3")]
+    case, runs = ScaledConfig(config, "0.20.3").case, [each.run for each in possible_runs(config, "0.20.3")]
     longest = max(run.accumulation_steps for run in runs)
     assert facts(case, case.accumulation) in {facts(run, longest) for run in runs}
 

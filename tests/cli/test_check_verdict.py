@@ -19,15 +19,15 @@ ZERO2 = {"gradient_accumulation_steps": 4, "gradient_clipping": 1, "zero_optimiz
 AUTO = {**ZERO2, "gradient_accumulation_steps": "auto"}
 
 
-def verdict_on(job, release, stack):
+def verdict_on(job, release, versions):
     config = job.deepspeed_config()
     if job.count_in_config:
         config["gradient_accumulation_steps"] = job.accumulation
     loaded = LoadedConfig("recipe", config, (), driver="trainer", asked_steps=job.accumulation)
-    return check_config(loaded, release, Settings(), stack=stack).verdict
+    return check_config(loaded, release, Settings(), versions=versions).verdict
 
 
-def test_under_trainer_it_agrees_with_the_matrix_of_stacks():
+def test_under_trainer_it_agrees_with_the_matrix_of_library_versions():
     ordinary = [each for each in STACK_SCENARIOS if each.proves == "trainer" and each.patch != "resume-schedule"]
     allowed = {"right": ("no known defect", "slightly off"), "wrong": ("wrong",)}
     for target, rows in read_matrix().items():
@@ -52,7 +52,7 @@ def test_it_calls_no_run_wrong_that_the_matrix_found_right(release):
 
 @pytest.mark.any_stack
 @pytest.mark.parametrize("offload", [False, True])
-def test_it_foretells_a_real_trainer_run(offload, release):
+def test_it_predicts_a_real_trainer_run(offload, release):
     job = FrameworkJob(offload=offload)
     stock = Scenario("", "", Case(), job=job).run(None)
     assert (verdict_on(job, release, installed_libraries())["without_plugin"] == "wrong") == (stock.verdict == "wrong")

@@ -63,7 +63,7 @@ def test_a_crash_that_stock_shares_is_not_the_plugins_and_proves_nothing(tmp_pat
     assert done.returncode == 2 and "could not run" in done.stdout and "Nothing was proved" in done.stderr
 
 
-def test_a_failed_search_for_gpus_is_told(tmp_path):
+def test_a_failed_search_for_gpus_is_reported(tmp_path):
     done = verify(tmp_path, "--only", "plain-unclipped-inf", DS_ACCELERATOR="no-such-kind")
     assert done.returncode == 0 and "The search for GPUs failed" in done.stdout and "no-such-kind" in done.stdout
 
@@ -102,7 +102,7 @@ def test_a_crash_of_the_patched_run_alone_is_a_failure():
     )
 
 
-def test_a_users_config_is_scaled_down_and_the_changes_are_told(tmp_path):
+def test_a_users_config_is_scaled_down_and_the_changes_are_listed(tmp_path):
     (tmp_path / "config.json").write_text(TRAINER_CONFIG)
     done = verify(tmp_path, "--cpu", "--json", "config.json")
     assert done.returncode == 0, done.stderr
@@ -155,12 +155,12 @@ def test_unusable_input(tmp_path, content, arguments, cause):
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_process_or_file(tmp_path, interrupt):
     options = dict(cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True)
-    options["preexec_fn"] = lambda: signal.signal(interrupt, signal.SIG_DFL)  # a background job inherits it as ignored
+    options["preexec_fn"] = lambda: signal.signal(interrupt, signal.SIG_DFL)  # A background job inherits it as ignored.
     with subprocess.Popen([SCRIPTS / "ds-gradfix", "verify", "--cpu"], start_new_session=True, **options) as process:
         try:
             assert any(line.startswith("[3/") for line in process.stderr)
             ranks = psutil.Process(process.pid).children(recursive=True)
-            os.killpg(process.pid, interrupt)  # as a terminal does
+            os.killpg(process.pid, interrupt)  # A terminal signals the whole group too.
             assert process.wait(60) == 130 and "Traceback" not in process.stderr.read()
         finally:
             process.kill()

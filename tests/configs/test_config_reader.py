@@ -1,3 +1,5 @@
+"""read_config() gives the same config for every form of a file, and a clear error for a broken one."""
+
 import base64
 import io
 import json
@@ -12,7 +14,7 @@ from ds_gradfix import GradfixError
 from ds_gradfix.cli.check_text import render
 from ds_gradfix.compat.config_keys import known_keys
 from ds_gradfix.configs import ConfigError, read_config
-from ds_gradfix.configs.limits import MAX_BYTES, MAX_DEPTH
+from ds_gradfix.configs.errors import MAX_BYTES, MAX_DEPTH
 from ds_gradfix.configs.report import check_config
 from ds_gradfix.settings import Settings
 
@@ -53,13 +55,16 @@ FORMS = {
     "leading comments": (f"# one\n\n/* two */\n{CLEAN}", "Hugging Face would refuse"),
     "trailing comma": (CLEAN.replace("true", "true,"), "Hugging Face would refuse"),
     "single quotes": (CLEAN.replace('"', "'"), "Hugging Face would refuse"),
+    "no quotes or commas": (CLEAN.replace('"auto"', "auto").replace(",", ""), "Hugging Face would refuse"),
+    "typing error in a comment": (CLEAN.replace("0.5,", '0.5, /* "a": True, */'), "Hugging Face would refuse"),
     "number as string": (CLEAN.replace("500000000", '"5e8"'), "strings: zero_optimization.reduce_bucket_size"),
     "switch as string": (CLEAN.replace("true", '"True"'), "string: bf16.enabled"),
     "repeated key": (CLEAN.replace("{", '{"gradient_clipping": 9,', 1), "twice: gradient_clipping"),
     "byte-order mark": (CLEAN.encode("utf-8-sig"), "byte-order mark"),
-    "utf-16": (CLEAN.encode("utf-16"), "UTF-16"),
-    "utf-16 without a mark": (CLEAN.encode("utf-16-be"), "UTF-16"),
-    "code page": (f"{CLEAN} // caf\xe9".encode("cp1252"), "not UTF-8"),
+    "utf-16": (CLEAN.encode("utf-16"), "other encodings"),
+    "utf-16 without a mark": (CLEAN.encode("utf-16-be"), "other encodings"),
+    "utf-32": (CLEAN.encode("utf-32"), "other encodings"),
+    "code page": (f"{CLEAN} // caf\xe9".encode("cp1252"), "not plain UTF-8"),
     "base64 in a file": (base64.encodebytes(CLEAN.encode()), "not from a file"),
     "code fence": (f"```json\n{CLEAN}\n```\n", "code fence"),
 }
@@ -129,6 +134,7 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}
 BROKEN = {
     "python literal": ("a.json", CLEAN.replace('"auto"', "True"), "line 2: `True,`"),
     "python number": ("a.json", CLEAN.replace("0.5", "1."), r"line 3: `1\.,`"),
+    "python literals in a list": ("a.json", '{\n"a": [True, False]\n}', "line 2: `True, False]`"),
     "missing comma": ("a.json", '{\n"fp16": {},\n"a": 1 "b": 2\n}', "line 3: .*missing comma"),
     "missing colon": ("a.json", CLEAN.replace('"stage":', '"stage"'), "line 11: .*':'"),
     "open string": ("a.json", CLEAN.replace('"2024"', '"2024'), "line 8: .*closing quote"),
@@ -138,9 +144,11 @@ BROKEN = {
     "curly quotes": ("a.json", CLEAN.replace('"stage"', "\u201cstage\u201d"), r"line 11: .*U\+201C"),
     "huge number": ("a.json", '{\n"a": 1e999,\n}', "line 2: .*too large"),
     "endless number": ("a.json", "{a: " + "1" * 500 + "x\n}", "line 1: .*too large"),
+    "endless integer": ("a.json", '{"a": ' + "1" * 5000 + "}", "a: the number is too large"),
+    "endless number before commas": ("a.json", "{a: " + "1" * 30000 + "x" + "," * 30000, "line 1: .*too large"),
     "endless yaml number": ("a.yaml", "a: " + "1:" * 2000 + "1", "(line 1|too large)"),
     "binary": ("a.json", b"PK\x03\x04\x00\x00", "not a text file"),
-    "broken utf-16": ("a.json", CLEAN.encode("utf-16")[:-1], "broken UTF-16"),
+    "broken utf-16": ("a.json", CLEAN.encode("utf-16")[:-1], "line 14: the text ends early"),
     "empty": ("a.json", " \n", "empty"),
     "list": ("a.json", "[1]", "a list"),
     "another kind of json": ("a.json", '{"hidden_size": 8}', "not a DeepSpeed config.*hidden_size"),
@@ -153,6 +161,7 @@ BROKEN = {
     "deep yaml": ("a.yaml", "[" * 50000, "limit of 32 levels"),
     "alias bomb": ("a.yaml", ALIASES, "aliases expanded"),
     "alias loop": ("a.yaml", "a: &a [*a]", "aliases expanded"),
+    "escape beyond unicode": ("a.yaml", 'a: 1\nb: "\\UFFFFFFFF"', "line 2: .*out of range"),
     "python tag": ("a.yaml", "a: 1\nb: !!python/name:len ''", "line 2: .*constructor"),
     "impossible date": ("a.yaml", "a: 1\nb: 2024-13-45", "line 2: not a valid timestamp"),
     "tab": ("a.yaml", LAUNCH.replace("  zero", "\tzero"), "line 5: .*tabs"),
@@ -183,6 +192,12 @@ def test_paths_that_are_not_files(tmp_path):
 def test_the_limits_themselves_are_allowed(read):
     assert read(CLEAN.ljust(MAX_BYTES)).config == CONFIG
     assert "aio" in read('{"aio":' * MAX_DEPTH + "1" + "}" * MAX_DEPTH).config
+    assert "aio" in read("{gradient_clipping: 1, aio: " * MAX_DEPTH + "1" + "}" * MAX_DEPTH, "a.yaml").config
+
+
+def test_yaml_aliases_within_the_limit_are_expanded(read):
+    loaded = read("gradient_clipping: 1\nfp16: &off {enabled: false}\nbf16: {<<: *off}", "a.yaml")
+    assert loaded.config["bf16"] == {"enabled": False}
 
 
 numbers = st.integers(-(10**12), 10**12) | st.floats(-1e12, 1e12)
@@ -218,7 +233,7 @@ def test_a_number_in_quotes_is_that_number(read, number):
 
 def assert_report_or_clear_error(read, content, name):
     try:
-        lines = render(check_config(read(content, name), "0.18.9", Settings())).split("\n")
+        lines = render(check_config(read(content, name), "0.18.9", Settings()))
     except ConfigError as error:
         lines = [str(error)]
     assert name in lines[0]

@@ -53,8 +53,8 @@ def hooked(change, from_step=1):
 @pytest.mark.parametrize(
     ("how", "step", "cause", "words"),
     [
-        (dict(seed=1), 1, "initial weights", "other initial weights"),
-        (dict(data_seed=1), 1, "data", "other data"),
+        (dict(seed=1), 1, "initial weights", "different initial weights"),
+        (dict(data_seed=1), 1, "data", "different data"),
         (dict(rate=0.02), 1, "rate", "0.01 in A, and 0.02 in B"),
         (dict(meddle=hooked(lambda grad: grad.flip(0), 3)), 3, "gradient", "differs in 1 of 4 tensors"),
         (dict(meddle=hooked(lambda grad: -grad)), 1, "gradient", "B's is -1 times A's"),

@@ -1,4 +1,4 @@
-"""What the reader refuses, and how it quotes a user's text."""
+"""The limits on a config, the error for an unusable one, and how messages quote a user's text."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..terminal import inert
 # Real configs stay under a tenth of each.
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 32
-MAX_YAML_VALUES = 5000  # with aliases expanded
+MAX_YAML_VALUES = 5000  # An alias counts as all the values that it stands for.
 
 TOO_LARGE = f"larger than the limit of {MAX_BYTES // 1024} KiB"
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
@@ -22,6 +22,11 @@ class ConfigError(GradfixError, ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(inert(message))
+
+
+def error_at(text: str, position: int, cause: str) -> ConfigError:
+    line = text.count("\n", 0, position) + 1
+    return ConfigError(f"line {line}: {cause}")
 
 
 def clipped(text: str) -> str:

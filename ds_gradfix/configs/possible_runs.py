@@ -1,4 +1,4 @@
-"""A config -> every run that it can become, once "auto", the optimizer and the model are known."""
+"""Lists every run that a config can become, once its "auto" values, the optimizer and the model are known."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ MODEL_FACTS = ("moe", "pipeline", "tensor_parallel", "sequence_parallel")
 
 
 @dataclass(frozen=True)
-class Completion:
-    assumed: dict[str, Any]  # a value for each fact that the config leaves open
+class PossibleRun:
+    """A run, with the value that it assumes for each fact that the config leaves open."""
+
+    assumed: dict[str, Any]
     run: Run
 
     @property
@@ -27,24 +29,24 @@ class Completion:
         return not any(self.assumed.get(fact) for fact in MODEL_FACTS)
 
 
-def complete(config: Config, release: str) -> list[Completion]:
-    """Only combinations that DeepSpeed accepts. Raises Refused if there is none."""
+def possible_runs(config: Config, release: str) -> list[PossibleRun]:
+    """Return the combinations that DeepSpeed accepts. Raise Refused if there is none."""
     choices = _choices(config, release)
     open_facts = [fact for fact, values in choices.items() if len(values) > 1]
-    completions, refusals = [], []
+    runs, refusals = [], []
     for values in itertools.product(*choices.values()):
         chosen = dict(zip(choices, values))
         try:
-            completions.append(Completion({fact: chosen[fact] for fact in open_facts}, _run(config, release, chosen)))
+            runs.append(PossibleRun({fact: chosen[fact] for fact in open_facts}, _run(config, release, chosen)))
         except rules.Refused as refusal:
             refusals.append(str(refusal))
-    if not completions:
+    if not runs:
         raise rules.Refused(refusals[0])
-    return completions
+    return runs
 
 
 def uncovered_optimizer(config: Config, release: str) -> tuple[str, str] | None:
-    """The key and the name of a feature under which the plugin leaves the engine stock."""
+    """Return the key and the name of a feature under which the plugin leaves the engine stock."""
     for path, name in rules.OTHER_OPTIMIZERS.items():
         if lookup(config, path, False) not in (False, AUTO) and release_reads(release, path):
             return path, name
@@ -67,7 +69,7 @@ def _choices(config: Config, release: str) -> dict[str, tuple[Any, ...]]:
         "stage": stages,
         "precision": meaning.precisions(config),
         "offload": meaning.offload_devices(config),
-        "fused": (False,) if lookup(config, "optimizer.type") else EITHER,  # of the script's own optimizer
+        "fused": (False,) if lookup(config, "optimizer.type") else EITHER,  # The script may bring FusedAdam.
         "accumulation": meaning.accumulation_steps(config),
         "autocast": meaning.switch(config, "torch_autocast.enabled")
         if release_reads(release, "torch_autocast")
@@ -112,6 +114,6 @@ def _run(config: Config, release: str, chosen: dict[str, Any]) -> Run:
         optimizer=optimizer,
         config=config,
         features=None,
-        initial_lrs=(rate,) if is_number(rate := lookup(config, "optimizer.params.lr")) else (),
+        initial_lrs=(lr,) if is_number(lr := lookup(config, "optimizer.params.lr")) else (),
         **{fact: chosen[fact] for fact in MODEL_FACTS},
     )
