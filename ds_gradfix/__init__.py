@@ -34,26 +34,19 @@ __all__ = [
     "unapply",
 ]
 
-_DEFINED_IN = {
-    "apply": "runtime.lifecycle",
-    "unapply": "runtime.lifecycle",
-    "status": "runtime.status",
-    "Status": "runtime.status",
-    "last_step": "runtime.records",
-    "StepRecord": "runtime.records",
-    "last_audit": "runtime.records",
-    "AuditRecord": "runtime.records",
-    "Finding": "runtime.records",
-    "layer_norms": "runtime.records",
-    "LayerNorms": "runtime.records",
-    "params_with_grad": "gradients",
+_EXPORTS_OF = {
+    "gradients": ("params_with_grad",),
+    "runtime.lifecycle": ("apply", "unapply"),
+    "runtime.records": ("AuditRecord", "Finding", "LayerNorms", "StepRecord", "last_audit", "last_step", "layer_norms"),
+    "runtime.status": ("Status", "status"),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _DEFINED_IN:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
+    for module, names in _EXPORTS_OF.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

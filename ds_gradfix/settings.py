@@ -41,7 +41,7 @@ def load_settings(
     parsers: dict[str, Callable[[str, object], Any]] = {
         "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations]),
         "enable": lambda label, value: _patch_names(label, value, patches),
-        "grad_norm": lambda label, value: _one_of(label, value, ("post_clip", "pre_clip")),
+        "grad_norm": _norm_kind,
         "max_skipped_steps": _count,
         "audit_every": _count,
         "strict": _switch,
@@ -82,8 +82,8 @@ def _patch_names(label: str, value: object, patches: Collection[str]) -> tuple[s
     return tuple(sorted({_known(f"patch in {label}:", str(name), patches) for name in names if name}))
 
 
-def _one_of(label: str, value: object, choices: tuple[str, ...]) -> str:
-    return _known(f"value of {label}:", str(value).strip().lower(), choices)
+def _norm_kind(label: str, value: object) -> str:
+    return _known(f"value of {label}:", str(value).strip().lower(), ("post_clip", "pre_clip"))
 
 
 def _count(label: str, value: object) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,6 @@ from ..versions import OLDEST_RELEASE, LibraryVersions, is_too_old, tested_relea
 from .output import UNUSABLE_INPUT, print_error, print_json, print_lines
 
 if TYPE_CHECKING:
-    from ..configs.checkpoint import PastRun
     from ..configs.report import ConfigReport
 
 SUMMARY = "Say whether a config, a recipe or a past run trains wrongly, without the plugin and with it."
@@ -77,17 +75,15 @@ def run(options: argparse.Namespace) -> int:
 def _check(source: str, options: argparse.Namespace, asked: dict[str, str]) -> ConfigReport:
     from ..configs import read_config
     from ..configs.report import check_config
-    from ..integrations import INTEGRATION_NAMES
-    from ..patches import PATCH_NAMES
-    from ..settings import load_settings
+    from ..runtime.lifecycle import read_settings
+    from ..runtime.status import installed_libraries
 
-    settings, loaded = load_settings({}, os.environ, PATCH_NAMES, INTEGRATION_NAMES), read_config(source)
-    past = loaded.past_run
-    release = options.deepspeed
-    if release is None and past:
-        release = past.release.removesuffix("+unknown")
-    versions = _default_versions(past)._replace(**asked)
-    return check_config(loaded, _release(release), settings, options.steps, versions, options.driver)
+    settings, loaded = read_settings({}), read_config(source)
+    release, versions = options.deepspeed, installed_libraries()
+    if past := loaded.past_run:  # What is installed today says nothing about a past run.
+        release = past.release.removesuffix("+unknown") if release is None else release
+        versions = LibraryVersions(past.transformers if within(past.transformers or "", ">=0") else None)
+    return check_config(loaded, _release(release), settings, options.steps, versions._replace(**asked), options.driver)
 
 
 def _asked_versions(options: argparse.Namespace) -> dict[str, str]:
@@ -96,15 +92,6 @@ def _asked_versions(options: argparse.Namespace) -> dict[str, str]:
         if not within(version, ">=0"):
             raise GradfixError(f"{version!a} is not a version of {name}. Give one like 1.2.3.")
     return asked
-
-
-def _default_versions(past: PastRun | None) -> LibraryVersions:
-    """Return the installed versions, or for a past run only what its checkpoint tells."""
-    from ..runtime.status import installed_libraries
-
-    if past is None:
-        return installed_libraries()
-    return LibraryVersions(past.transformers if past.transformers and within(past.transformers, ">=0") else None)
 
 
 def _release(asked: str | None) -> str:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from .errors import ConfigError, listed, quoted
-from .sources import find_named_file
-from .values import AUTO, Config, lookup, put
+from .values import AUTO, Config, left_open, lookup, put
 
-SECTION = "deepspeed_config"
+SECTION, FILE_KEY = "deepspeed_config", "deepspeed_config_file"
 # accelerate copies each of these keys to a place in DeepSpeed's config.
 _PLACES = {
     "zero_stage": "zero_optimization.stage",
@@ -20,13 +17,8 @@ _PLACES = {
     "offload_param_nvme_path": "zero_optimization.offload_param.nvme_path",
     "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
 }
-_LAUNCH_KEYS = ("config_file", "hostfile", "multinode_launcher", "exclusion_filter", "inclusion_filter")
-KEYS = (
-    *_PLACES,
-    *(f"deepspeed_{name}" for name in _LAUNCH_KEYS),
-    "deepspeed_moe_layer_cls_names",
-    "zero3_init_flag",
-)
+_LAUNCH_KEYS = ("hostfile", "multinode_launcher", "exclusion_filter", "inclusion_filter", "moe_layer_cls_names")
+KEYS = (*_PLACES, FILE_KEY, "zero3_init_flag", *(f"deepspeed_{name}" for name in _LAUNCH_KEYS))
 # YAML reads an unquoted "no" as false.
 _PRECISIONS = {"no": None, "false": None, "fp16": "fp16", "bf16": "bf16", "fp8": "bf16"}
 
@@ -44,13 +36,6 @@ def section_of(launch: Config) -> Config:
     return section
 
 
-def named_file(launch: Config, launch_path: Path | None, notes: list[str]) -> Path | None:
-    name = section_of(launch).get("deepspeed_config_file")
-    if name in (None, "none"):
-        return None
-    return find_named_file(str(name), "deepspeed_config_file", launch_path, notes)
-
-
 def build_config(launch: Config, named: Config | None, notes: list[str]) -> Config:
     """`named` is the content of deepspeed_config_file. What a flag or Trainer may still set stays "auto"."""
     given = {key: value for key, value in section_of(launch).items() if key in _PLACES and value is not None}
@@ -58,9 +43,7 @@ def build_config(launch: Config, named: Config | None, notes: list[str]) -> Conf
     if mixed is not None and str(mixed).lower() not in _PRECISIONS:
         raise ConfigError(f"mixed_precision is {quoted(mixed)}, but takes no, fp16, bf16 or fp8.")
     if named is None:
-        config: Config = {"zero_optimization": {"stage": 2}, "fp16": {"enabled": AUTO}, "bf16": {"enabled": AUTO}}
-        config.update(dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), AUTO))
-        config.update(dict.fromkeys(("gradient_accumulation_steps", "gradient_clipping"), AUTO))
+        config = left_open({"stage": 2})
     else:
         config = named
         if clashes := [*given, *(["mixed_precision"] if mixed is not None else [])]:

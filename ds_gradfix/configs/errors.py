@@ -38,5 +38,6 @@ def quoted(value: object) -> str:
 
 
 def listed(names: list[str], most: int = 4) -> str:
+    names = list(dict.fromkeys(names))
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(clipped, names[:most])) + rest

@@ -15,7 +15,7 @@ from . import accelerate, pasted, recipe
 from .checkpoint import PastRun, is_checkpoint, read_checkpoint
 from .errors import ConfigError, quoted
 from .json_text import parse_json
-from .sources import Source, find_named_file, is_base64, open_file, open_source, text_of
+from .sources import Source, from_base64, open_named_file, open_source, text_of
 from .training_loops import TRAINER
 from .values import Config, normalise, validate
 from .yaml_text import parse_yaml
@@ -46,9 +46,11 @@ def read_config(source: str) -> LoadedConfig:
         tree = _read_tree(opened, notes)
         loaded = LoadedConfig(inert(opened.name), tree, ())
         if accelerate.is_launch_config(tree):
-            path = accelerate.named_file(tree, opened.path, notes)
-            config = accelerate.build_config(tree, _read_named(open_file(path), notes) if path else None, notes)
-            loaded = replace(loaded, config=config, accelerate_keys=tuple(accelerate.section_of(tree)))
+            section, named = accelerate.section_of(tree), None
+            if (name := section.get(accelerate.FILE_KEY)) not in (None, "none"):
+                named = _read_named(open_named_file(str(name), accelerate.FILE_KEY, opened.path, notes), notes)
+            config = accelerate.build_config(tree, named, notes)
+            loaded = replace(loaded, config=config, accelerate_keys=tuple(section))
         elif recipe.is_recipe(tree):
             config = _read_recipe(tree, opened, notes)
             loaded = replace(loaded, config=config, driver=TRAINER, asked_steps=recipe.asked_steps(tree))
@@ -72,7 +74,7 @@ def _read_recipe(tree: Config, source: Source, notes: list[str]) -> Config:
     elif named.lstrip().startswith("{"):
         config = _read_named(Source(recipe.KEY, named.encode(errors="replace")), notes)
     else:
-        config = _read_named(open_file(find_named_file(named, recipe.KEY, source.path, notes)), notes)
+        config = _read_named(open_named_file(named, recipe.KEY, source.path, notes), notes)
     recipe.fill_in_auto(config, tree)
     return config
 
@@ -81,10 +83,10 @@ def _read_stored_config(place: Path) -> LoadedConfig:
     path, stored, past = read_checkpoint(place)
     notes: list[str] = []
     with _errors_naming(str(path)):
-        if stored.lstrip().startswith("{") or is_base64(stored):
+        if stored.lstrip().startswith("{") or from_base64(stored):
             source = Source("its config", stored.encode(errors="replace"))
         else:
-            source = open_file(find_named_file(stored, "its config", path, []))
+            source = open_named_file(stored, "its config", path, [])
             notes.append(f"The checkpoint holds only the path of its config, so {source.name} was read as it is today.")
         config = _read_named(source, [])
     driver = TRAINER if past.under_trainer else None

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from .errors import ConfigError, quoted
-from .values import AUTO, Config, is_count, is_number, lookup, put
+from .values import AUTO, Config, is_count, is_number, left_open, lookup, put
 
 KEY = "deepspeed"
-_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
 # Recipes share keys such as bf16 and optimizer with DeepSpeed, but none of these.
-DEEPSPEED_ONLY_KEYS = ("zero_optimization", "gradient_clipping", *_BATCH_KEYS)
+DEEPSPEED_ONLY_KEYS = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
 _MODEL_KEYS = ("model_name_or_path", "base_model", "model")  # Each of the three has its own.
 # Each preset of ms-swift has a stage, and the sections that it offloads to the CPU.
 _PRESETS: dict[str, tuple[int, tuple[str, ...]]] = {
@@ -42,14 +41,10 @@ def named_config(recipe: Config) -> Config | str:
         )
     if not isinstance(value, (dict, str)):
         raise ConfigError(f"{KEY} is {quoted(value)}, but takes a path, a mapping or one of {', '.join(_PRESETS)}.")
-    return _preset(*_PRESETS[value]) if isinstance(value, str) and value in _PRESETS else value
-
-
-def _preset(stage: int, offloads: tuple[str, ...]) -> Config:
-    zero = {"stage": stage, "overlap_comm": False, **{section: {"device": "cpu"} for section in offloads}}
-    left_open = ("gradient_accumulation_steps", "gradient_clipping", *_BATCH_KEYS)
-    precisions = {name: {"enabled": AUTO} for name in _PRECISION_KEYS}
-    return {"zero_optimization": zero, **precisions, **dict.fromkeys(left_open, AUTO)}
+    if isinstance(value, dict) or value not in _PRESETS:
+        return value
+    stage, offloads = _PRESETS[value]
+    return left_open({"stage": stage, "overlap_comm": False, **{section: {"device": "cpu"} for section in offloads}})
 
 
 def _with_defaults(recipe: Config) -> Config:

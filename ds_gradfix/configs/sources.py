@@ -33,13 +33,13 @@ def open_source(argument: str) -> Source:
         return Source("standard input", sys.stdin.buffer.read(MAX_BYTES + 1))
     if not os.path.exists(argument):
         text = argument.strip()
-        if len(text) > MAX_BYTES or text.startswith("{") or is_base64(text):
+        if len(text) > MAX_BYTES or text.startswith("{") or from_base64(text):
             return Source("the argument", text.encode(errors="replace"), inline=True)
         raise ConfigError(f"{clipped(argument) or 'the empty name'}: no such file, and neither JSON nor base64.")
-    return open_file(Path(argument))
+    return _open_file(Path(argument))
 
 
-def open_file(path: Path) -> Source:
+def _open_file(path: Path) -> Source:
     try:
         with path.open("rb") as file:
             return Source(str(path), file.read(MAX_BYTES + 1), path)
@@ -47,15 +47,15 @@ def open_file(path: Path) -> Source:
         raise ConfigError(f"{path}: {error.strerror}.") from None
 
 
-def find_named_file(name: str, key: str, naming_file: Path | None, notes: list[str]) -> Path:
-    """Find the file that another one names. The path starts at the job's working directory, which is often above it."""
+def open_named_file(name: str, key: str, naming_file: Path | None, notes: list[str]) -> Source:
+    """Open the file that another one names. The path starts at the job's working directory, which is often above it."""
     path = Path(name)
     if os.path.exists(path):
-        return path
+        return _open_file(path)
     for folder in naming_file.absolute().parents if naming_file else ():
         if os.path.exists(folder / path):
             notes.append(f"The job looks for {path} in the working directory, so launch from {folder}.")
-            return folder / path
+            return _open_file(folder / path)
     raise ConfigError(f"{key} names {clipped(name)}, and there is no such file.")
 
 
@@ -69,7 +69,7 @@ def text_of(source: Source, notes: list[str]) -> str:
             "The file is not plain UTF-8. Hugging Face refuses JSON with a byte-order mark, and both it and "
             "DeepSpeed refuse other encodings. Save it as UTF-8 without a mark."
         )
-    if inner := _from_base64(text):
+    if inner := from_base64(text):
         if not source.inline:
             notes.append("Base64: DeepSpeed and Hugging Face decode it as the config argument, but not from a file.")
         elif len("".join(text.split())) % 4:
@@ -96,11 +96,8 @@ def _without_fence(text: str, notes: list[str]) -> str:
     return re.sub(r"```.*", "", text.rstrip().removesuffix("```"), count=1)
 
 
-def is_base64(text: str) -> bool:
-    return _from_base64(text) is not None
-
-
-def _from_base64(text: str) -> bytes | None:
+def from_base64(text: str) -> bytes | None:
+    """Return the decoded config, or None if the text is not one in base64."""
     packed = "".join(text.split())
     if not _BASE64.fullmatch(packed):
         return None

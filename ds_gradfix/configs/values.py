@@ -36,6 +36,13 @@ def put(config: Config, path: str, value: object) -> None:
     config[key] = value
 
 
+def left_open(zero: Config) -> Config:
+    """Return a config with this ZeRO section, and "auto" for all that a framework fills in."""
+    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    precisions = {name: {"enabled": AUTO} for name in ("fp16", "bf16")}
+    return {"zero_optimization": zero, **precisions, **dict.fromkeys(keys, AUTO)}
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool) and not math.isnan(value)
 
@@ -73,12 +80,12 @@ def normalise(tree: Config, notes: list[str]) -> Config:
     config: Config = visit(tree, (), 1)
     if numbers:
         notes.append(
-            f"Numbers written as strings: {listed(list(dict.fromkeys(numbers)))}. "
+            f"Numbers written as strings: {listed(numbers)}. "
             "Hugging Face converts none of them, and DeepSpeed fails on most. Write plain numbers."
         )
     if switches:
         notes.append(
-            f"true or false written as a string: {listed(list(dict.fromkeys(switches)))}. "
+            f"true or false written as a string: {listed(switches)}. "
             'DeepSpeed takes "false" for true in some places. Write it in lower case, without quotes.'
         )
     return config

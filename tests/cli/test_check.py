@@ -28,7 +28,7 @@ def patch(name="sample", needed=lambda run: True, **fields):
 def use_patches(monkeypatch):
     def use_patches(*patches):
         monkeypatch.setattr("ds_gradfix.plan.PATCHES", patches)
-        monkeypatch.setattr("ds_gradfix.patches.PATCH_NAMES", [each.name for each in patches])
+        monkeypatch.setattr("ds_gradfix.runtime.lifecycle.PATCH_NAMES", [each.name for each in patches])
 
     return use_patches
 
