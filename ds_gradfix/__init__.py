@@ -11,7 +11,7 @@ from . import startup
 from .errors import GradfixError
 from .version import __version__ as __version__
 
-TYPE_CHECKING = False  # importing typing would cost more than the rest of this module
+TYPE_CHECKING = False  # Importing typing would cost more than the rest of this module.
 if TYPE_CHECKING:
     from .gradients import params_with_grad
     from .runtime.lifecycle import apply, unapply
@@ -34,26 +34,19 @@ __all__ = [
     "unapply",
 ]
 
-_HOMES = {
-    "apply": "runtime.lifecycle",
-    "unapply": "runtime.lifecycle",
-    "status": "runtime.status",
-    "Status": "runtime.status",
-    "last_step": "runtime.records",
-    "StepRecord": "runtime.records",
-    "last_audit": "runtime.records",
-    "AuditRecord": "runtime.records",
-    "Finding": "runtime.records",
-    "layer_norms": "runtime.records",
-    "LayerNorms": "runtime.records",
-    "params_with_grad": "gradients",
+_EXPORTS_OF = {
+    "gradients": ("params_with_grad",),
+    "runtime.lifecycle": ("apply", "unapply"),
+    "runtime.records": ("AuditRecord", "Finding", "LayerNorms", "StepRecord", "last_audit", "last_step", "layer_norms"),
+    "runtime.status": ("Status", "status"),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS_OF.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
@@ -66,4 +59,4 @@ def _activate() -> None:
     apply_from_environment()
 
 
-startup.honour_variable(_activate)
+startup.activate_if_asked(_activate)

@@ -1,4 +1,4 @@
-"""Arguments and environment variables -> one frozen object."""
+"""Reads the settings from the arguments of apply() and from environment variables."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ PREFIX = f"{VARIABLE}_"
 
 @dataclass(frozen=True)
 class Settings:
+    """Each field is an argument of apply(), and in capitals after "DS_GRADFIX_" an environment variable."""
+
     disable: tuple[str, ...] = ()
     enable: tuple[str, ...] = ()
     grad_norm: str = "post_clip"
@@ -39,7 +41,7 @@ def load_settings(
     parsers: dict[str, Callable[[str, object], Any]] = {
         "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations]),
         "enable": lambda label, value: _patch_names(label, value, patches),
-        "grad_norm": lambda label, value: _one_of(label, value, ("post_clip", "pre_clip")),
+        "grad_norm": _norm_kind,
         "max_skipped_steps": _count,
         "audit_every": _count,
         "strict": _switch,
@@ -49,7 +51,7 @@ def load_settings(
         "journal": _folder,
     }
     variables = {PREFIX + field.name.upper(): field.name for field in fields(Settings)}
-    _switch(VARIABLE, environ.get(VARIABLE, ""))
+    _switch(VARIABLE, environ.get(VARIABLE, ""))  # Start-up takes any unknown value for "on", so it is refused here.
     values = {}
     for variable, text in environ.items():
         if variable.startswith(PREFIX) and text.strip():
@@ -80,8 +82,8 @@ def _patch_names(label: str, value: object, patches: Collection[str]) -> tuple[s
     return tuple(sorted({_known(f"patch in {label}:", str(name), patches) for name in names if name}))
 
 
-def _one_of(label: str, value: object, choices: tuple[str, ...]) -> str:
-    return _known(f"value of {label}:", str(value).strip().lower(), choices)
+def _norm_kind(label: str, value: object) -> str:
+    return _known(f"value of {label}:", str(value).strip().lower(), ("post_clip", "pre_clip"))
 
 
 def _count(label: str, value: object) -> int:
