@@ -1,1 +1,1 @@
-"""The proofs: real DeepSpeed on real ranks, against plain PyTorch. Nothing here loads in a training job."""
+"""Proves the patches by comparing real DeepSpeed with plain PyTorch. Nothing here loads in a training job."""

@@ -17,8 +17,9 @@ from .frameworks.trial import is_installed
 from .replay.case import BUCKET, LOSS_SCALE, Case, InjectedFault
 from .scenarios import CLIP, SCENARIOS, Scenario
 
-OWN = "your config"  # in place of a patch's name
+OWN = "your config"  # This stands in place of a patch's name in the scenarios' ids.
 
+# The case takes over the kept keys as they are, and has fields for the translated ones. Others are left out.
 _KEPT = ("communication_data_type", "prescale_gradients", "gradient_predivide_factor", "wall_clock_breakdown")
 _KEPT_IN_ZERO = (
     *("overlap_comm", "contiguous_gradients", "reduce_scatter", "use_multi_rank_bucket_allreduce"),
@@ -34,6 +35,8 @@ _SIZES = ("_size", "_threshold", "_parameters", "_distance")
 
 
 class ScaledConfig:
+    """A user's config as a `case`. `changes` tells the user, in sentences, how the two differ."""
+
     def __init__(self, config: Config, release: str) -> None:
         zero = config.get("zero_optimization")
         self._config = {**config, "zero_optimization": zero if isinstance(zero, dict) else {"stage": int(bool(zero))}}
@@ -64,7 +67,7 @@ class ScaledConfig:
 
     @property
     def _trainer_job(self) -> FrameworkJob:
-        """Its second window is a short one."""
+        """Each epoch ends with a step that has fewer micro-batches than the others."""
         case, steps = self.case, self.case.accumulation
         return FrameworkJob(
             stage=case.stage,
@@ -77,13 +80,13 @@ class ScaledConfig:
         )
 
     def special_scenarios(self, run: Run) -> list[Scenario]:
-        """Races, 1-bit compression and Muon do not show in a replay, so their patches' own scenarios stand in."""
+        """A replay cannot show races, 1-bit compression or Muon, so those patches' own scenarios run instead."""
         run = replace(run, optimizer=self.optimizer or run.optimizer)
         needed = {patch.name for patch in PATCHES if patch.needed(run)}
         return [each for each in SCENARIOS if each.runner and each.patch in needed and each.can_run(run.release)]
 
     def _pick(self, what: str, values: tuple[Any, ...], preferred: Any = None) -> Any:
-        """Of the values that the config leaves open: the preferred one, or else the last."""
+        """Picks one of the values that the config leaves open: the preferred one, or else the last."""
         value = preferred if preferred in values else values[-1]
         if len(values) > 1:
             self.changes.append(f"{what} is left open; taken as {str(value).lower()}.")
@@ -144,7 +147,7 @@ class ScaledConfig:
         if not is_number(limit):
             self.changes.append("gradient_clipping is not a number, and is left out.")
         elif limit > 0:
-            self.changes.append(f"gradient_clipping is {CLIP} instead of {limit:g}, so that it sets in.")
+            self.changes.append(f"gradient_clipping is {CLIP} instead of {limit:g}, so that every step is clipped.")
             return CLIP
         return 0.0
 

@@ -1,4 +1,4 @@
-"""Runs scenarios stock and patched, on the GPUs where that proves something, and says what each pair shows."""
+"""Runs each scenario stock and patched, on GPUs where there are enough, and else on CPU ranks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Proof(NamedTuple):
 
     @property
     def could_not_run(self) -> bool:
-        """Both stop in the same way, so the cause is DeepSpeed's or the machine's. That proves nothing."""
+        """Both runs stop in the same way, so the cause is DeepSpeed or the machine, and nothing is proved."""
         return fails_as_stock(self.patched, self.stock)
 
     @property
@@ -30,9 +30,11 @@ class Proof(NamedTuple):
         return bool(self.patched.problems) and not self.could_not_run
 
 
-def _cut_down(scenario: Scenario, devices: int) -> Iterator[Scenario]:
-    """A plain replay also runs on as many ranks as there are devices. It stands beside the whole one, since a defect
-    between ranks may not show in it."""
+def _on_fewer_ranks(scenario: Scenario, devices: int) -> Iterator[Scenario]:
+    """Yields the scenario with one rank per device, if it is a data-parallel replay that needs more.
+
+    The whole scenario still runs on the CPU, since a defect between ranks may not show with fewer.
+    """
     case, is_replay = scenario.case, scenario.runner is None and scenario.job is None
     if 0 < devices < case.ranks and is_replay and case.replicas == case.ranks and not case.experts:
         yield replace(scenario, name=f"{scenario.name}@{devices}-gpu", case=replace(case, ranks=devices))
@@ -41,29 +43,29 @@ def _cut_down(scenario: Scenario, devices: int) -> Iterator[Scenario]:
 def prove(
     scenarios: list[Scenario], devices: int, plugin: Plugin, show: Callable[[str], None]
 ) -> tuple[list[Proof], list[str]]:
-    """The proofs, and notes on those that had to leave the devices."""
+    """Returns the proofs, and notes on the scenarios that had to move from the GPUs to the CPU."""
     on_devices = [each for each in scenarios if each.case.ranks <= devices]
     on_cpu = [each for each in scenarios if each.case.ranks > devices]
-    extras = [cut for each in on_cpu for cut in _cut_down(each, devices)]
+    extras = [cut for each in on_cpu for cut in _on_fewer_ranks(each, devices)]
     proofs: list[Proof] = []
     moved: dict[str, list[str]] = {}
 
-    def attempt(scenario: Scenario, on_device: bool) -> Proof:
+    def run_both(scenario: Scenario, on_device: bool) -> Proof:
         show(f"[{len(proofs) + 1}/{len(scenarios) + len(extras)}] {scenario.id}")
         return Proof(scenario, on_device, scenario.run(None, on_device), scenario.run(plugin, on_device))
 
-    # Devices first: setting up for the CPU hides them.
+    # The GPUs come first, because setting up for the CPU hides them.
     for scenario in [*on_devices, *extras]:
-        proof = attempt(scenario, True)
+        proof = run_both(scenario, True)
         if proof.could_not_run and scenario in on_devices:
             on_cpu.append(scenario)
             moved.setdefault(str(proof.stock), []).append(scenario.id)
         else:
             proofs.append(proof)
     for scenario in on_cpu:
-        with contextlib.redirect_stdout(io.StringIO()):  # older releases log there as they are imported
+        with contextlib.redirect_stdout(io.StringIO()):  # Older releases print while they are imported.
             prepare_cpu()
-        proofs.append(attempt(scenario, False))
+        proofs.append(run_both(scenario, False))
     notes = [
         f"Run on CPU ranks, since stock DeepSpeed fails on the GPUs too ({cause}): {', '.join(names)}."
         for cause, names in moved.items()

@@ -31,7 +31,7 @@ def test_the_table_shows_stock_wrong_and_patched_right(tmp_path):
     done = verify(tmp_path, "--only", "nonfinite-skip/plain-unclipped", DS_GRADFIX="1")
     assert done.returncode == 0, done.stderr
     (row,) = [line for line in done.stdout.splitlines() if line.startswith("nonfinite-skip")]
-    assert "right: error" in row and "wrong: step 2" in row
+    assert "right: within" in row and "wrong: step 2" in row
     assert done.stdout.startswith("DeepSpeed") and done.stdout.endswith("stock fails 1 and patched fails 0.\n")
     assert "[1/1]" in done.stderr and "\x1b" not in done.stdout + done.stderr
     assert list(tmp_path.iterdir()) == []

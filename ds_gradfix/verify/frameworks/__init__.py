@@ -1,1 +1,1 @@
-"""Trains through the installed Trainer or accelerate, and holds the result against the same run under DDP."""
+"""Trains through the installed Trainer or accelerate, and compares the result with the same run under DDP."""

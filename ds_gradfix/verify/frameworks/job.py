@@ -1,4 +1,4 @@
-"""One small run under a framework, as data."""
+"""Describes one small run under Trainer or accelerate."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ RANKS = 2
 
 @dataclass(frozen=True)
 class FrameworkJob:
-    # trainer.  accumulate: a loop inside accelerator.accumulate().  by_hand: one that divides and counts by itself.
+    """The stored results are keyed by these fields' names and values, so renaming one discards its results."""
+
+    # "trainer", "accumulate" for a loop inside accelerator.accumulate(), or "by_hand" for one that accumulates itself.
     loop: str = "trainer"
-    subclass: Callable[[Any], Any] | None = None  # makes one of Trainer
+    subclass: Callable[[Any], Any] | None = None  # Given Trainer, it returns the subclass to train with.
     stage: int = 2
     lora: bool = False
-    moe: bool = False  # Qwen3-MoE in place of Llama
-    offload: bool = False  # with AdamW, which accelerate replaces; the others use SGD
+    moe: bool = False  # The model is Qwen3-MoE instead of Llama.
+    offload: bool = False  # Such a job uses AdamW, which accelerate replaces. The others use SGD.
     accumulation: int = 3
     count_in_config: bool = True
-    micro_batches: int = 9  # in a rank's epoch
+    micro_batches: int = 9  # per rank and epoch
     epochs: int = 1
     clip: float = 0.0
     schedule: str = "linear"
@@ -30,7 +32,8 @@ class FrameworkJob:
 
     @property
     def libraries(self) -> tuple[str, ...]:
-        return ("accelerate", *["transformers"] * (self.loop == "trainer"), *["peft"] * self.lora)
+        needed = {"accelerate": True, "transformers": self.loop == "trainer", "peft": self.lora}
+        return tuple(name for name, is_needed in needed.items() if is_needed)
 
     @property
     def learning_rate(self) -> float:

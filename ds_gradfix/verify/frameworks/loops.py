@@ -1,4 +1,4 @@
-"""Runs a job inside one rank, as a user's script would. With `config` None, that is under DDP."""
+"""Runs a job inside one rank, as a user's script would. Without a DeepSpeed config, it runs under DDP."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ from typing import Any, NamedTuple, Optional
 import torch
 
 from ...utils.lazy import accelerator as device_interface
+from ...utils.types import Module
 from ...versions import within
 from ..harness.ranks import scratch_folder
 from . import workload
 from .job import MICRO_BATCH, FrameworkJob
 
-_BETAS, _EPS = (0.5, 0.9), 1.0  # an eps above the gradients, or Adam would hide errors of scale
+_BETAS, _EPS = (0.5, 0.9), 1.0  # With the usual small eps, Adam would hide errors of scale.
 
 Config = Optional[dict[str, Any]]
 
 
 class Trained(NamedTuple):
-    model: Any
-    engine: Any  # or DDP's wrapper
-    steps: int  # by the framework's count
-    owner: Any  # the engine holds it only weakly
+    model: Module
+    engine: Any  # DeepSpeed's engine, or DDP's wrapper
+    steps: int  # as the framework counts them
+    owner: Any  # This keeps the Trainer or Accelerator alive, as the engine refers to it only weakly.
 
 
 def _on_cpu() -> bool:
@@ -32,31 +33,31 @@ def _on_cpu() -> bool:
 
 
 def start_afresh(config: Config) -> None:
-    """accelerate keeps its set-up in globals."""
+    """Resets the set-up that accelerate keeps in globals."""
     from accelerate import state
 
     for kind in (state.AcceleratorState, state.GradientState, state.PartialState):
         kind._shared_state.clear()
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
-    if _on_cpu():  # on a CPU, accelerate would take DeepSpeed for a single process, or for DDP
+    if _on_cpu():  # On a CPU, accelerate would choose a single process or DDP instead of DeepSpeed.
         made = state.PartialState(cpu=True)
         if config is not None:
             made.distributed_type = state.DistributedType.DEEPSPEED
 
 
 def insist_on_deepspeed(arguments: Any) -> None:
-    """On a CPU, older versions of Trainer have just set accelerate up anew, for DDP."""
+    """Selects DeepSpeed again. On a CPU, older versions of TrainingArguments reset accelerate to DDP."""
     state = arguments.distributed_state
     state.distributed_type = type(state.distributed_type).DEEPSPEED
 
 
-def train(job: FrameworkJob, config: Config, model: Any, save: bool = False, resume: bool = False) -> Trained:
-    """With `save`, it stops at `job.resume_at`."""
+def train(job: FrameworkJob, config: Config, model: Module, save: bool = False, resume: bool = False) -> Trained:
+    """With `save`, it saves and stops at `job.resume_at`. With `resume`, it goes on from that checkpoint."""
     start_afresh(config)
     return (_with_trainer if job.loop == "trainer" else _with_accelerate)(job, config, model, save, resume)
 
 
-def _with_trainer(job: FrameworkJob, config: Config, model: Any, save: bool, resume: bool) -> Trained:
+def _with_trainer(job: FrameworkJob, config: Config, model: Module, save: bool, resume: bool) -> Trained:
     import transformers
 
     class InOrder(transformers.Trainer):
@@ -93,7 +94,7 @@ def _with_trainer(job: FrameworkJob, config: Config, model: Any, save: bool, res
     if config is not None:
         insist_on_deepspeed(arguments)
     kind = job.subclass(InOrder) if job.subclass else InOrder
-    trainer = kind(model=model, args=arguments, train_dataset=workload.rows(job), callbacks=[Stop()] * save)
+    trainer = kind(model=model, args=arguments, train_dataset=workload.rows(job), callbacks=[Stop()] if save else [])
     if config is None:
         _mend_ddp(trainer)
     trainer.train(resume_from_checkpoint=str(scratch_folder() / f"checkpoint-{job.resume_at}") if resume else None)
@@ -101,16 +102,16 @@ def _with_trainer(job: FrameworkJob, config: Config, model: Any, save: bool, res
 
 
 def _mend_ddp(trainer: Any) -> None:
-    """DDP stands for the truth, and Trainer has had faults of its own there."""
+    """Works around Trainer's own bugs under DDP, since that run is the reference."""
     import transformers
 
-    if within(transformers.__version__, ">=4.46,<4.47"):  # it steps after micro-batches that it has not reduced
+    if within(transformers.__version__, ">=4.46,<4.47"):  # It steps without having reduced the gradients.
         trainer.accelerator.no_sync = lambda model: contextlib.nullcontext()
-    if within(transformers.__version__, ">=5.2,<5.5"):  # it has accelerate divide the averaged loss again
+    if within(transformers.__version__, ">=5.2,<5.5"):  # It has accelerate divide the averaged loss again.
         trainer.accelerator.gradient_accumulation_steps = 1
 
 
-def _with_accelerate(job: FrameworkJob, config: Config, model: Any, save: bool, resume: bool) -> Trained:
+def _with_accelerate(job: FrameworkJob, config: Config, model: Module, save: bool, resume: bool) -> Trained:
     import accelerate
 
     by_hand, folder = job.loop == "by_hand", str(scratch_folder() / "state")
@@ -124,7 +125,8 @@ def _with_accelerate(job: FrameworkJob, config: Config, model: Any, save: bool, 
     )
     windows = job.epochs * math.ceil(job.micro_batches / job.accumulation)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / windows))
-    loader = torch.utils.data.DataLoader(workload.rows(job), MICRO_BATCH)
+    rows: Any = workload.rows(job)  # DataLoader takes a list, although its annotation asks for a Dataset.
+    loader = torch.utils.data.DataLoader(rows, MICRO_BATCH)
     engine, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     steps = to_skip = 0
     if resume and job.resume_at:

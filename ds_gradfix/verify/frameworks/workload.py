@@ -1,8 +1,6 @@
-"""The tiny models and their data. Sequences are of unequal length, so a mean of means is not the window's mean."""
+"""The tiny models and their data. The sequences differ in length, so a mean of means is not the mean over tokens."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
@@ -21,7 +19,7 @@ def rows(job: FrameworkJob) -> list[dict[str, torch.Tensor]]:
     return made
 
 
-def language_model(job: FrameworkJob) -> Any:
+def language_model(job: FrameworkJob) -> torch.nn.Module:
     import transformers
 
     torch.manual_seed(0)
@@ -44,7 +42,7 @@ def language_model(job: FrameworkJob) -> Any:
 
 
 class Bigrams(torch.nn.Module):
-    """For a loop under accelerate, which may be installed without transformers."""
+    """The model for a loop under accelerate, which may be installed without transformers."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Lets every supported release run on today's torch, and on the CPU as on a GPU. Stock and patched get it alike."""
+"""Lets every supported release run on today's torch, and on the CPU as on a GPU. It applies to stock runs too."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...runtime.status import installed_release
+from ...utils.types import Dtype, Tensor
 from ...versions import within
 
 _INTEL_MODULES = ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch")
@@ -24,11 +25,11 @@ _INTEL_MODULES = ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch")
 def prepare_cpu() -> None:
     """Imports DeepSpeed for gloo ranks on the CPU. Call it before anything else imports torch or DeepSpeed."""
     os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-    os.environ.setdefault("LOCAL_SIZE", "1")  # or counting devices runs numactl
+    os.environ.setdefault("LOCAL_SIZE", "1")  # Without it, counting the devices runs numactl.
     if "lo" in dict(socket.if_nameindex()).values():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     import torch
-    import torch._dynamo  # an optimizer imports it on first use, which would happen in every forked rank
+    import torch._dynamo  # Otherwise the first optimizer of every forked rank would import it.
 
     torch.set_num_threads(1)
     release = installed_release() or ""
@@ -36,15 +37,15 @@ def prepare_cpu() -> None:
     _import_deepspeed(release)
     _widen_accelerator(release)
     _mend_cpu_paths(release)
-    with contextlib.suppress(ImportError):  # newer releases load this, and torch's compiler, with their first engine
+    with contextlib.suppress(ImportError):  # Newer releases import this with their first engine, which is slow.
         importlib.import_module("deepspeed.runtime.zero.muon.original_muon")
     gc.collect()
-    gc.freeze()  # DeepSpeed collects often while it builds an engine
+    gc.freeze()  # DeepSpeed collects garbage often while it builds an engine.
 
 
 def prepare_torch() -> None:
-    """All that a rank on a GPU gets. Call it before DeepSpeed is imported."""
-    os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # old releases pickle their loss scaler
+    """Lets old releases run on a new torch, which is all that a GPU rank needs. Call it before importing DeepSpeed."""
+    os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # Old releases pickle their loss scaler.
     if within(installed_release() or "", "<0.15"):
         _supply_removed_names()
 
@@ -81,19 +82,19 @@ def _widen_accelerator(release: str) -> None:
     accelerator._communication_backend_name = "gloo"
     accelerator.is_fp16_supported = lambda: True
     accelerator.supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
-    if within(release, "<0.15"):  # ZeRO-3 on a single rank waits for it
+    if within(release, "<0.15"):  # ZeRO-3 on a single rank waits for the current stream.
         type(accelerator).current_stream = lambda *args: types.SimpleNamespace(synchronize=lambda: None)
-    if within(release, "==0.14.2"):  # FP16_Optimizer takes the rank, as text, for a device
+    if within(release, "==0.14.2"):  # FP16_Optimizer uses current_device(), here the rank's number, as a device.
         accelerator.current_device = lambda: "cpu"
     # As on a GPU, this must take a bare number too.
     type(accelerator).FloatTensor = property(lambda self: functools.partial(torch.tensor, dtype=torch.float32))
-    # The attribute deepspeed.comm.torch is torch itself. The op takes 45 s to compile.
+    # These ops take 45 s to compile. The module needs import_module, as the attribute deepspeed.comm.torch is torch.
     vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
     vars(importlib.import_module("deepspeed.comm.ccl"))["build_ccl_op"] = lambda: None
 
 
-def _by_dtype(tensors: Iterable[Any]) -> dict[Any, list[Any]]:
-    found: dict[Any, list[Any]] = {}
+def _by_dtype(tensors: Iterable[Tensor]) -> dict[Dtype, list[Tensor]]:
+    found: dict[Dtype, list[Tensor]] = {}
     for tensor in tensors:
         found.setdefault(tensor.dtype, []).append(tensor)
     return dict(sorted(found.items(), key=lambda item: str(item[0])))
@@ -110,22 +111,22 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 def _mend_cpu_paths(release: str) -> None:
-    """Faults that only CPU tensors meet, and that would hide or mimic the real defects."""
+    """Works around bugs that only CPU tensors meet, and that would hide or mimic the real defects."""
     import torch
     from deepspeed.runtime import engine
     from deepspeed.runtime.zero import partition_parameters, stage_1_and_2
 
-    # These match type names that CPU tensors lack, and so reduce nothing.
+    # These functions match type names that CPU tensors lack, so nothing would be reduced.
     stage_1_and_2.split_half_float_double = lambda tensors: list(_by_dtype(tensors).values())
     if within(release, "<0.13.2"):
         _wrap(engine, "split_half_float_double_sparse", _split_for_old_engine)
 
-    if within(release, "<0.20"):  # it asks for a stream that it does not use, of an accelerator that has none
+    if within(release, "<0.20"):  # Activation checkpointing creates a stream, and the CPU has none.
         checkpointing = importlib.import_module("deepspeed.runtime.activation_checkpointing.checkpointing")
         with_stream = _WithStream(checkpointing.get_accelerator())
         vars(checkpointing)["get_accelerator"] = lambda: with_stream
 
-    # Moving the flat buffer to the device would detach it.
+    # On a GPU, the move to the device detaches the flat buffer.
     def detached(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs).detach()
 
@@ -139,7 +140,7 @@ def _mend_cpu_paths(release: str) -> None:
     _wrap(partition_parameters.Init, "_allgather_params_coalesced", one_by_one)
 
     # gloo fills the output on a thread of its own, where older torch has autograd on.
-    def gather_detached(original: Callable[..., Any], output_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def gather_detached(original: Callable[..., Any], output_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return original(output_tensor.detach(), *args, **kwargs)
 
     if within(torch.__version__, "<2.6"):

@@ -1,4 +1,4 @@
-"""The few cupy calls of DeepSpeed's 1-bit compression, served by numpy, so that the real code runs on CPU ranks."""
+"""Serves the few cupy calls of DeepSpeed's 1-bit compression with numpy, so that it runs on CPU ranks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 
 class _Array(numpy.ndarray):
-    """Exchanges memory with torch without a copy, as the collectives rely on."""
+    """An array that shares its memory with torch, which the collectives rely on."""
 
     def toDlpack(self) -> Any:
         return self.__dlpack__()
@@ -49,7 +49,7 @@ def _let_gloo_gather_scalars() -> None:
     """NCCL gathers a 0-d tensor into tensors of one element. gloo wants equal shapes."""
     original = torch.distributed.all_gather
 
-    def all_gather(tensor_list: list[Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def all_gather(tensor_list: list[torch.Tensor], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return original(tensor_list, tensor.reshape(tensor_list[0].shape), *args, **kwargs)
 
     torch.distributed.all_gather = all_gather

@@ -1,7 +1,8 @@
-"""How a trial ended."""
+"""Describes how a trial ended. A trial is one run of a case, stock or patched."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from ...audit import AuditRecord, Finding
 from ...run_info import Run
 from .ranks import RanksFailed, RanksHung
 
-LOUD = ("crash", "hang")
+LOUD = ("crash", "hang")  # the verdicts that a user would notice without our help
 _FRAME = re.compile(r'  File "(.*)", line \d+, in (.*)')
 # Scratch folders, addresses, ranks and sizes differ between two runs that meet the same error.
 _VARYING = re.compile(r"ds_gradfix_\w{8}\b|0x[0-9a-f]+|\d+")
@@ -31,16 +32,16 @@ class RankError(NamedTuple):
 class Outcome:
     problems: list[Problem] = field(default_factory=list)
     worst_error: float = 0.0
-    digest: str = ""  # of the weights after every step
+    digest: str = ""  # a hash of the weights after every step
     run: Run | None = None
     warnings: list[str] = field(default_factory=list)  # the plugin's own
-    acted: dict[str, int] = field(default_factory=dict)
+    acted: dict[str, int] = field(default_factory=dict)  # how often each patch has made a difference
     traceback: str = ""
     reported: list[str] = field(default_factory=list)  # the defects that the plugin has named, and not repaired
-    findings: list[Finding] = field(default_factory=list)  # the live audit's, of all steps
-    audit_error: float = 0.0  # the largest that it has measured
-    audit_failed: bool = False  # some applied step got no audit
-    rank_errors: list[RankError] = field(default_factory=list)  # of a crash; the first rank to fail comes first
+    findings: list[Finding] = field(default_factory=list)  # those of the live audit, from all steps
+    audit_error: float = 0.0  # the largest error that the audit has measured
+    audit_failed: bool = False  # Some applied step was not audited.
+    rank_errors: list[RankError] = field(default_factory=list)  # After a crash, in the order in which ranks failed.
 
     def take_audits(self, records: Iterable[AuditRecord | None]) -> None:
         for record in filter(None, records):
@@ -49,7 +50,7 @@ class Outcome:
 
     @property
     def verdict(self) -> str:
-        """right, wrong, crash or hang."""
+        """One of "right", "wrong", "crash" and "hang"."""
         if not self.problems:
             return "right"
         return self.problems[0].kind if self.problems[0].kind in LOUD else "wrong"
@@ -57,7 +58,7 @@ class Outcome:
     def __str__(self) -> str:
         if self.problems:
             return f"{self.verdict}: {self.problems[0].text}"
-        return f"right: error {self.worst_error:.1e}"
+        return f"right: within {max(1, math.ceil(self.worst_error * 10_000)) / 100:g}%"
 
 
 def failed_outcome(failure: RanksFailed) -> Outcome:
@@ -68,7 +69,7 @@ def failed_outcome(failure: RanksFailed) -> Outcome:
 
 
 def fails_as_stock(patched: Outcome, stock: Outcome) -> bool:
-    """Whether both runs hang, or both raise the same error in the same function. Only then is a failure stock's."""
+    """Whether both runs hang, or raise the same error in the same function. Only then is the plugin cleared."""
     if patched.verdict not in LOUD or patched.verdict != stock.verdict:
         return False
     # Ranks can meet different errors, and which of them fails first is a race.
@@ -81,7 +82,7 @@ def _signatures(outcome: Outcome) -> list[RankError]:
 
 
 def _rank_error(report: str) -> RankError:
-    """A traceback's first unindented line names the error. A rank that died has only left its log."""
+    """Reads the error from a traceback's first unindented line. A rank that died has left no traceback."""
     header, *lines = report.strip().splitlines()
     raised_in = ""
     for line in lines if header.startswith("Traceback") else ():

@@ -1,4 +1,4 @@
-"""Switches the plugin on and off inside a rank, and listens to it."""
+"""Switches the plugin on and off inside a rank, and collects what it reports."""
 
 from __future__ import annotations
 
@@ -43,11 +43,15 @@ def switch_plugin(plugin: Plugin | None) -> None:
 
 
 def latest_audit(engine: Any) -> AuditRecord | None:
-    """None for a stock engine too."""
+    """Like `last_audit`, but it returns None for a stock engine."""
     state = state_of(engine)
     return state.audit.last if state and state.audit else None
 
 
+def times_acted(engine: Any) -> dict[str, int]:
+    return {name: patch.times_acted for name, patch in status(engine).patches.items()}
+
+
 def reported_defects(engine: Any) -> list[str]:
-    """Those that this engine meets, and that the plugin only names."""
+    """The defects that this engine meets, and that the plugin names but does not repair."""
     return [name for name, patch in status(engine).patches.items() if patch.state == PatchState.UNSUPPORTED]

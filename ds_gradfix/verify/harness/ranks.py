@@ -21,20 +21,21 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ...errors import GradfixError
 from ...utils.lazy import accelerator, torch
 from .cpu import prepare_cpu, prepare_torch
 from .reuse import ProcessWideState
 
-Result = TypeVar("Result")
-Job = tuple[Callable[..., Any], tuple, float]  # the work, its arguments and its time limit
+Value = TypeVar("Value")
 
 _GRACE_SECONDS = 0.5  # for the other ranks to fail in turn, or to print their stacks
 _SPAWN_SECONDS = 300  # for importing torch and DeepSpeed
-_JOBS_PER_GROUP = 150  # engines pile up in a rank
+_TASKS_PER_GROUP = 150  # A rank never frees its engines, so a group is replaced after so many.
+_LOG_TAIL = 20_000  # characters, which hold a whole stack
 _COUNT_DEVICES = """
 from ds_gradfix.verify.harness.cpu import prepare_torch
 prepare_torch()
@@ -42,14 +43,20 @@ from deepspeed.accelerator import get_accelerator
 accelerator = get_accelerator()
 print("devices:", 0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
 _scratch: Path | None = None
-_pool: dict[tuple[int, bool], _Group] | None = None
+_pool: dict[tuple[int, bool], _Group] | None = None  # the idle groups, by their size and whether they are on GPUs
+
+
+class _Task(NamedTuple):
+    work: Callable[..., Any]
+    arguments: tuple
+    seconds: float
 
 
 class RanksFailed(GradfixError):
     def __init__(self, errors: dict[int, str]) -> None:
         lines = (line for rank, text in errors.items() for line in (f"--- rank {rank} ---", *text.split("\n")))
         super().__init__("\n  ".join(lines))
-        self.errors = errors  # the first to fail comes first
+        self.errors = errors  # They are in the order in which the ranks failed.
 
 
 class RanksHung(RanksFailed):
@@ -57,7 +64,7 @@ class RanksHung(RanksFailed):
 
 
 def device_count() -> int:
-    """Asked in another process, since this one must import DeepSpeed for CPU ranks if there are none."""
+    """Counts the GPUs in another process. If there are none, this one must still import DeepSpeed for the CPU."""
     done = subprocess.run([sys.executable, "-c", _COUNT_DEVICES], capture_output=True, text=True)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
@@ -66,35 +73,43 @@ def device_count() -> int:
 
 
 def scratch_folder() -> Path:
-    """Inside a rank: a folder that the group shares, and that is removed after it."""
+    """A folder that the ranks of this call share, and that is removed afterwards. Call it inside a rank."""
     assert _scratch is not None
     return _scratch
 
 
+def from_all_ranks(value: Value) -> list[Value]:
+    gathered = [value] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(gathered, value)
+    return gathered
+
+
 def run_ranks(
-    work: Callable[..., Result],
+    work: Callable[..., Value],
     *args: Any,
     ranks: int = 2,
     seconds: float = 60,
     on_device: bool = False,
     reusable: bool = False,
-) -> list[Result]:
-    """Each rank's result, from fresh processes.
+) -> list[Value]:
+    """Runs `work(*args)` in fresh processes, and returns each rank's result.
 
-    CPU ranks are forked, with DeepSpeed already imported. Ranks on a device are spawned, so `work` must pickle.
-    They share GPUs if there are too few.
-    `reusable` work pickles too, and leaves nothing patched. Inside `reusing_ranks()` it may get a used group.
+    CPU ranks are forked, with DeepSpeed already imported. GPU ranks are spawned, so `work` must pickle. They share GPUs
+    if there are too few.
+
+    Set `reusable` if `work` pickles and leaves nothing patched. Inside `reusing_ranks()`, it may then run on ranks that
+    have run other work before.
     """
     pool = _pool if reusable else None
     group = pool.pop((ranks, on_device), None) if pool is not None else None
     try:
         if group is None:
             group = _Group(ranks, on_device)
-            group.start((work, args, seconds))
+            group.start(_Task(work, args, seconds))
         else:
-            group.send((work, args, seconds))
+            group.send(_Task(work, args, seconds))
         results = group.collect(seconds)
-        if pool is not None and group.jobs < _JOBS_PER_GROUP:
+        if pool is not None and group.tasks < _TASKS_PER_GROUP:
             pool[ranks, on_device], group = group, None
         return results
     finally:
@@ -104,7 +119,7 @@ def run_ranks(
 
 @contextmanager
 def reusing_ranks() -> Iterator[None]:
-    """Starting a group costs several times as much as a small trial. One that failed is never used again."""
+    """Keeps groups alive between calls, as a start costs more than a small trial. A group that failed is closed."""
     global _pool
     pool: dict[tuple[int, bool], _Group] = {}
     _pool = pool
@@ -117,35 +132,37 @@ def reusing_ranks() -> Iterator[None]:
 
 
 class _Group:
+    """The processes of a group of ranks, and their folder. Each rank runs one task after another."""
+
     def __init__(self, ranks: int, on_device: bool) -> None:
         if not on_device:
             prepare_cpu()
-        self.ranks, self.on_device, self.jobs = ranks, on_device, 1
+        self.ranks, self.on_device, self.tasks = ranks, on_device, 1
         self.folder = Path(tempfile.mkdtemp(prefix="ds_gradfix_"))
         self.processes: list[Any] = []
-        self.pipes: list[Any] = []
+        self.pipes: list[Connection] = []
 
-    def start(self, job: Job) -> None:
+    def start(self, task: _Task) -> None:
         context: Any = multiprocessing.get_context("spawn" if self.on_device else "fork")
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()
-            arguments = (job, theirs, rank, self.ranks, self.folder, self.on_device)
+            arguments = (task, theirs, rank, self.ranks, self.folder, self.on_device)
             process = context.Process(target=_rank_main, args=arguments)
             process.start()
             theirs.close()
             self.processes.append(process)
             self.pipes.append(ours)
 
-    def send(self, job: Job) -> None:
-        self.jobs += 1
+    def send(self, task: _Task) -> None:
+        self.tasks += 1
         for pipe in self.pipes:
-            pipe.send(job)
+            pipe.send(task)
 
     def collect(self, seconds: float) -> list[Any]:
-        waiting = {pipe: rank for rank, pipe in enumerate(self.pipes)}
+        waiting: dict[Any, int] = {pipe: rank for rank, pipe in enumerate(self.pipes)}
         results: dict[int, Any] = {}
         errors: dict[int, tuple[float, str]] = {}
-        deadline = time.monotonic() + seconds + (_SPAWN_SECONDS if self.on_device and self.jobs == 1 else 0)
+        deadline = time.monotonic() + seconds + (_SPAWN_SECONDS if self.on_device and self.tasks == 1 else 0)
         while waiting and (left := deadline - time.monotonic()) > 0:
             for pipe in multiprocessing.connection.wait(list(waiting), left):
                 rank = waiting.pop(pipe)
@@ -177,16 +194,16 @@ class _Group:
 
     def _output(self, rank: int) -> str:
         log = self.folder / f"{rank}.log"
-        return log.read_text(errors="replace")[-6000:] if log.exists() else ""
+        return log.read_text(errors="replace")[-_LOG_TAIL:] if log.exists() else ""
 
 
-def _rank_main(job: Job, pipe: Any, rank: int, ranks: int, folder: Path, on_device: bool) -> None:
+def _rank_main(task: _Task, pipe: Connection, rank: int, ranks: int, folder: Path, on_device: bool) -> None:
     global _scratch
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends the group
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent ends the group.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if not on_device:
         _run_as_batch()
-        gc.freeze()  # or the first collection copies every page of the parent's
+        gc.freeze()  # Otherwise the first collection would copy all of the parent's memory.
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     with open(folder / f"{rank}.log", "w", buffering=1) as log:
         for descriptor in (1, 2):
@@ -194,13 +211,13 @@ def _rank_main(job: Job, pipe: Any, rank: int, ranks: int, folder: Path, on_devi
         sys.stdout = sys.stderr = log
         faulthandler.register(signal.SIGUSR1, file=log, all_threads=False)
         try:
-            _join_group(rank, ranks, folder, job[2], on_device)
+            _join_group(rank, ranks, folder, task.seconds, on_device)
             as_new = ProcessWideState()
             for number in itertools.count():
                 _scratch = folder / f"job{number}"
                 _scratch.mkdir(exist_ok=True)
-                pipe.send_bytes(pickle.dumps((None, job[0](*job[1]))))
-                job = pipe.recv()  # also keeps the connections open for a rank that is still receiving
+                pipe.send_bytes(pickle.dumps((None, task.work(*task.arguments))))
+                task = pipe.recv()  # Waiting here also keeps the connections open for a rank that is still receiving.
                 as_new.restore()
         except BaseException:
             pipe.send_bytes(pickle.dumps((time.time(), traceback.format_exc())))
@@ -209,7 +226,7 @@ def _rank_main(job: Job, pipe: Any, rank: int, ranks: int, folder: Path, on_devi
 
 
 def _run_as_batch() -> None:
-    """gloo's polling thread would preempt the thread that holds its lock, and spin. Later threads inherit this."""
+    """Keeps gloo's polling thread from preempting the holder of its lock and spinning. New threads inherit this."""
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # type: ignore[attr-defined, unused-ignore]
 

@@ -1,4 +1,4 @@
-"""Lets a rank run one job after another, each as if in a fresh process."""
+"""Lets a rank run one task after another, each as if in a fresh process."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ from collections import Counter
 from typing import Any
 
 from ...utils.lazy import torch
+from ...utils.types import ProcessGroup
 
-# What pipelines, experts and autocast leave their state in.
+# Pipelines, experts and autocast keep their state in these modules of DeepSpeed.
 _MODULES = ("utils.groups", "runtime.torch_autocast", "runtime.pipe.p2p", "runtime.utils")
 
 
 class ProcessWideState:
+    """Remembers DeepSpeed's globals so that it can restore them, and recycles process groups between tasks."""
+
     def __init__(self) -> None:
         modules = filter(None, (sys.modules.get(f"deepspeed.{name}") for name in _MODULES))
         self._saved = {module: _copied(vars(module)) for module in modules}
-        self._groups: dict[tuple[str, int], Any] = {}
+        self._groups: dict[tuple[str, int], ProcessGroup] = {}
         self._asked: Counter[str] = Counter()
         self._new_group, torch.distributed.new_group = torch.distributed.new_group, self._recycled_group
 
@@ -27,8 +30,8 @@ class ProcessWideState:
         self._asked.clear()
         gc.freeze()
 
-    def _recycled_group(self, *args: Any, **kwargs: Any) -> Any:
-        """A group's threads poll for as long as it lives. Within one job, no group is handed out twice."""
+    def _recycled_group(self, *args: Any, **kwargs: Any) -> ProcessGroup:
+        """Reuses an earlier task's group, whose threads keep polling anyway. One task never gets a group twice."""
         request = repr((args, kwargs))
         self._asked[request] += 1
         key = request, self._asked[request]

@@ -1,4 +1,4 @@
-"""One small training run, as data: the config, the model's quirks, the way it is driven, and the fault."""
+"""Describes one small training run: its config, its model, its training loop and its fault."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 MICRO_BATCH = 4
-BUCKET = 64  # elements: a few buckets per backward, and the head is larger than one
+BUCKET = 64  # elements. A backward fills a few buckets, and the head does not fit into one.
 LOSS_SCALE = 128
-# Relative error of a tensor's update, by the coarsest precision on the gradient's way.
+# The allowed relative error of a tensor's update, by the lowest precision that the gradient passes through.
 TOLERANCES = {"fp32": 2e-4, "fp16": 2.5e-3, "bf16": 2e-2}
 
 
@@ -28,9 +28,11 @@ class InjectedFault:
 
 @dataclass(frozen=True)
 class Case:
+    """The stored results are keyed by these fields' names and values, so renaming one discards its results."""
+
     stage: int = 0
     precision: str = "fp32"
-    fused: bool = False  # an optimizer that DeepSpeed takes for FusedAdam
+    fused: bool = False  # DeepSpeed treats the optimizer as FusedAdam.
     offload: bool = False
     ranks: int = 2
     steps: int = 3
@@ -40,26 +42,33 @@ class Case:
     weight_decay: float = 0.0
     groups: int = 1
     clip: float = 0.0
-    scale_window: int | None = None  # fp16: None for a static loss scale
-    # None for the script's own. Or one of DeepSpeed's Warmup schedulers, or "inherited" for WarmupLR without rates.
+    scale_window: int | None = None  # In fp16, None makes the loss scale static.
+    # One of DeepSpeed's Warmup schedulers, "inherited" for WarmupLR without learning rates, or None for a LambdaLR.
     scheduler: str | None = None
 
     accumulation: int = 1
-    # auto: the engine counts.  manual: set_gradient_accumulation_boundary.  no_sync: its context manager.
-    # trainer: manual, and the caller divides the loss.  unconfigured: trainer, with 1 step in the config.
-    # repeated: several backwards that all count as the boundary.
+    # How the engine learns which micro-batch is the last of a step:
+    #   auto          It counts them.
+    #   manual        The script calls set_gradient_accumulation_boundary.
+    #   no_sync       The script also runs the other micro-batches under no_sync().
+    #   trainer       As manual, but the script divides the loss itself.
+    #   unconfigured  As trainer, but the config says that there is no accumulation.
+    #   repeated      It does not. Every backward counts as the last, and the script steps after several.
     boundaries: str = "auto"
     accumulation_dtype: str | None = None
     communication_dtype: str | None = None
     autocast: str | None = None
-    # inside: the forward returns the loss.  outside: it is computed from the output.
-    # penalty: outside, plus a term on a weight.  twice: two forwards, of which one uses the optional layer.
+    # Where the loss comes from:
+    #   inside   The forward returns it.
+    #   outside  The script computes it from the output.
+    #   penalty  As outside, plus a term on a weight.
+    #   twice    It averages two forwards, of which only one uses the optional layer.
     loss: str = "inside"
 
-    frozen: tuple[str, ...] = ()  # layers frozen before initialize, and still given to the optimizer
-    frozen_group: bool = False  # they make up the first group
-    frozen_later: tuple[str, ...] = ()  # layers frozen in step 1 only
-    # For which part of it: step, first_micro, last_micro, or after_backward (until the engine has stepped).
+    frozen: tuple[str, ...] = ()  # These layers are frozen before initialize(), and still given to the optimizer.
+    frozen_group: bool = False  # They make up the first parameter group.
+    frozen_later: tuple[str, ...] = ()  # These layers are frozen in step 1 only.
+    # The part of that step in which they are: step, first_micro, last_micro, or after_backward (until the update).
     frozen_during: str = "step"
     # When the optional layer is left out: step, first_micro, last_micro, rank, rank_and_last_micro or always.
     unused: str | None = None
@@ -69,18 +78,18 @@ class Case:
     pipeline: int = 0  # stages
     experts: int = 0  # expert-parallel size
     tensor_parallel: int = 0
-    routed: bool = False  # experts as ordinary modules, of which a forward calls only the chosen ones
+    routed: bool = False  # The experts are ordinary modules, and a forward calls only the chosen ones.
 
     fault: InjectedFault | None = None
     zero_loss_at: int | None = None
-    resume_at: int | None = None  # save, build a new engine and load before this step
+    resume_at: int | None = None  # Before this step, the script saves, builds a new engine, and loads.
     resume_clip: float | None = None
-    load: str = "whole"  # or weights (without the optimizer's state), module (that alone), or universal
-    earlier_tag: bool = False  # a later checkpoint stands beside the one that is loaded
+    load: str = "whole"  # or weights (no optimizer state), module (load_module_only), or universal
+    earlier_tag: bool = False  # The folder also holds a later checkpoint than the one that is loaded.
     saved_ranks: int | None = None  # the world size until the resume
-    edit_at: int | None = None  # the script writes to some weights before this step
+    edit_at: int | None = None  # Before this step, the script writes to some weights.
     edit: str = "set"  # or swap, which puts the weights back as an EMA does
-    earlier_engine: Case | None = None  # built first, in the same process
+    earlier_engine: Case | None = None  # This engine is built first, in the same process.
 
     zero: Mapping[str, Any] = field(default_factory=dict)  # merged into zero_optimization
     config: Mapping[str, Any] = field(default_factory=dict)  # merged into the top level
@@ -109,7 +118,7 @@ class Case:
         return self.resume_clip if resumed and self.resume_clip is not None else self.clip
 
     def is_frozen(self, step: int, micro: int, after_backward: bool) -> bool:
-        """For the layers in `frozen_later`."""
+        """Whether the layers in `frozen_later` are frozen at this moment."""
         last = micro == self.accumulation - 1
         parts = {"step": True, "first_micro": micro == 0, "last_micro": last, "after_backward": after_backward}
         return step == 1 and parts[self.frozen_during]

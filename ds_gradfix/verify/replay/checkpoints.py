@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ...compat.hooks.call import positional_names
 from ...utils.lazy import torch
 from ...utils.shadow import shadowed
+from ...utils.types import Module
 from .case import Case
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def save(trainee: Trainee, step: int, folder: Path) -> None:
 
 
 def save_universal(engine: Any, folder: Path) -> None:
-    """With DeepSpeed's own converter, which expects these two entries from the script."""
+    """Saves, and converts with DeepSpeed's own tool. That expects two entries in the client state."""
     from deepspeed.checkpoint import ds_to_universal as converter
 
     expected = {"universal_checkpoint_info": {"universal_checkpoint_version": 0.2}, "iteration": engine.global_steps}
@@ -40,12 +41,15 @@ def save_universal(engine: Any, folder: Path) -> None:
     if torch.distributed.get_rank() == 0:
         folders = [f"--input_folder={folder / TAG}", f"--output_folder={folder / UNIVERSAL_TAG}"]
         with shadowed(sys, argv=["ds_to_universal", *folders, "--num_extract_workers=1", "--num_merge_workers=1"]):
-            converter.main(*[converter.parse_arguments()][: len(positional_names(converter.main))])
+            if positional_names(converter.main):
+                converter.main(converter.parse_arguments())
+            else:  # Older releases parse the arguments inside main().
+                converter.main()
     torch.distributed.barrier()
 
 
 def mpu_for(case: Case) -> Any:
-    """Older releases load a universal checkpoint only with one."""
+    """Older releases load a universal checkpoint only if the engine has an `mpu` object."""
     from .splitting import TensorParallelGroups
 
     return TensorParallelGroups(1) if case.load == "universal" else None
@@ -54,7 +58,7 @@ def mpu_for(case: Case) -> Any:
 def resume(case: Case, step: int, folder: Path) -> Trainee:
     from .trainee import Trainee
 
-    def forget_weights(model: Any) -> None:
+    def forget_weights(model: Module) -> None:
         for param in model.parameters():
             param.data += 1
 

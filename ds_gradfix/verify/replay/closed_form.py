@@ -1,4 +1,4 @@
-"""Runs with one matrix and a loss that is linear in it, so that the right update is known in closed form."""
+"""Judges runs whose right result is known in closed form, so that they need no reference run."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 from ...utils.lazy import accelerator, torch
+from ...utils.types import Tensor
 from ..harness.outcome import Outcome, Problem, failed_outcome
 from ..harness.plugin import Plugin, captured_messages, latest_audit, reported_defects, switch_plugin
-from ..harness.ranks import RanksFailed, run_ranks
+from ..harness.ranks import RanksFailed, from_all_ranks, run_ranks
 from .case import Case
 
 _SIZE = 12
 WHOLE_GRADIENTS = {"reduce_scatter": False, "reduce_bucket_size": 1000}
 
-Measured = tuple[Any, Any, Any, float]  # the engine, its update, the right one, and the tolerance
+Measured = tuple[Any, Tensor, Tensor, float]  # the engine, its result, the right result, and the tolerance
 Measure = Callable[[Case], Measured]
 
 
-def _gradient(rank: int, micro: int) -> Any:
-    """Well conditioned as a mean. Each of two ranks has a large part of its own, which the other's cancels."""
+def _gradient(rank: int, micro: int) -> Tensor:
+    """Each of two ranks gets a large part that cancels in the mean. That mean is well conditioned."""
     noise, shared, own = (
         torch.linalg.qr(torch.randn(_SIZE, _SIZE, generator=torch.Generator().manual_seed(seed))).Q
         for seed in (10 * rank + micro, 98, 99)
@@ -27,13 +28,13 @@ def _gradient(rank: int, micro: int) -> Any:
     return (0.1 * noise + shared + 4 * (-1) ** rank * own) / 8
 
 
-def _update(case: Case, make_mpu: Callable[[], Any] | None = None) -> tuple[Any, Any]:
+def _update(case: Case, make_mpu: Callable[[], Any] | None = None) -> tuple[Any, Tensor]:
     import deepspeed
 
     from .model import DTYPES
 
-    layer = torch.nn.Sequential(torch.nn.Linear(_SIZE, _SIZE, bias=False))
-    torch.nn.init.zeros_(layer[0].weight)
+    layer = torch.nn.Sequential(linear := torch.nn.Linear(_SIZE, _SIZE, bias=False))
+    torch.nn.init.zeros_(linear.weight)
     optimizer = torch.optim.SGD(layer.parameters(), lr=1)
     arguments = dict(model_parameters=list(layer.parameters()), mpu=make_mpu and make_mpu())
     engine, *_ = deepspeed.initialize(model=layer, optimizer=optimizer, config=case.deepspeed_config(), **arguments)
@@ -45,7 +46,7 @@ def _update(case: Case, make_mpu: Callable[[], Any] | None = None) -> tuple[Any,
         return engine, -engine(identity).T.float().cpu()
 
 
-def _mean_gradient(case: Case) -> Any:
+def _mean_gradient(case: Case) -> Tensor:
     return torch.stack(
         [_gradient(rank, micro) for rank in range(case.ranks) for micro in range(case.accumulation)]
     ).mean(0)
@@ -68,23 +69,23 @@ def sparse(case: Case) -> Measured:
     engine.backward((engine(torch.arange(_SIZE, device=engine.device).repeat(2)) * halves).sum())
     engine.step()
     wanted = _mean_gradient(case)
-    return engine, -table.weight.detach().float().cpu(), wanted * min(1, case.clip / wanted.norm()), case.tolerance
+    clipped = wanted * (case.clip / wanted.norm()).clamp(max=1)
+    return engine, -table.weight.detach().float().cpu(), clipped, case.tolerance
+
+
+def is_off_by(error: float, update: Tensor, wanted: Tensor) -> str:
+    return f"is off by {error:.1%} (norm {float(update.norm()):.3g}, expected {float(wanted.norm()):.3g})"
 
 
 def _compare(measure: Measure, case: Case, plugin: Plugin | None) -> Outcome:
     switch_plugin(plugin)
     with captured_messages() as warnings:
         engine, update, wanted, tolerance = measure(case)
-    errors: list[Any] = [None] * case.ranks  # a fault may show on one rank alone
-    torch.distributed.all_gather_object(errors, float(((update - wanted).norm() / wanted.norm()).nan_to_num(1e9)))
-    error = max(errors)
-    text = f"the update is off by {error:.1%} (size {float(update.norm()):.3g} for {float(wanted.norm()):.3g})"
-    outcome = Outcome(
-        [] if error <= tolerance else [Problem("update", text)],
-        error,
-        warnings=warnings,
-        reported=reported_defects(engine),
-    )
+    # A fault may show on one rank alone.
+    error = max(from_all_ranks(float(((update - wanted).norm() / wanted.norm()).nan_to_num(1e9))))
+    outcome = Outcome(worst_error=error, warnings=warnings, reported=reported_defects(engine))
+    if error > tolerance:
+        outcome.problems.append(Problem("update", f"the update {is_off_by(error, update, wanted)}"))
     outcome.take_audits([latest_audit(engine)])
     return outcome
 

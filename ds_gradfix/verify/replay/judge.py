@@ -10,13 +10,19 @@ import torch
 from ..harness.outcome import Outcome, Problem
 from . import model
 from .case import Case
+from .closed_form import is_off_by
 from .reference import ExpectedStep, Reference, Weights
 from .trainee import Pieces, Snapshot
 
-_FP32_ROUNDING = 2.0**-22  # of the weights themselves, relative
+_FP32_ROUNDING = 2.0**-22  # The weights' own rounding, relative to their norm, does not count as an error.
 
 
 class Judge:
+    """Follows a run on the first rank, and collects in `outcome` each way in which it leaves the reference.
+
+    Call a `see_` method after each event of the run, in order.
+    """
+
     def __init__(self, case: Case, device: str, check_norm: bool) -> None:
         self.case, self.check_norm = case, check_norm
         self.reference = Reference(case, device)
@@ -26,17 +32,21 @@ class Judge:
         self._moment = ""
 
     def see_edit(self) -> None:
-        for name, weight in self.weights.items() if self.case.edit == "set" else ():
+        if self.case.edit != "set":
+            return
+        for name, weight in self.weights.items():
             edited = (rounded := self._rounded(weight)).clone()
             model.edit(name, edited)
             weight.copy_(weight.where(edited == rounded, edited))
 
     def see_resume(self, case: Case, snapshots: list[Snapshot]) -> None:
         self.case = self.reference.case = case
-        if partial := case.load in ("weights", "module"):
-            self._skips *= case.load == "weights"
-            self.reference.start_optimizer(self.reference.scheduler.last_epoch * (case.load == "weights"))
-        self.see_no_change("resume", snapshots, may_round=partial)
+        if case.load == "weights":
+            self.reference.start_optimizer(self.reference.scheduler.last_epoch)
+        elif case.load == "module":
+            self._skips = 0
+            self.reference.start_optimizer()
+        self.see_no_change("resume", snapshots, may_round=case.load in ("weights", "module"))
 
     def _rounded(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.to(model.DTYPES[self.case.precision]).float()
@@ -71,13 +81,13 @@ class Judge:
         self.outcome.problems.append(Problem(kind, f"{self._moment}: {text}"))
 
     def _assemble(self, snapshots: list[Snapshot]) -> Weights:
-        """The master weights, or the model's own where a parameter has none."""
+        """Joins the ranks' master weights. A parameter without any gets the model's own weights."""
         whole = {}
         for name, template in self.weights.items():
             weight = self._joined(name, template, [each.weights for each in snapshots])
             whole[name] = self._joined(name, weight, [each.masters for each in snapshots])
             if not _same(self._rounded(whole[name]), weight):
-                self._problem("ranks", f"{name} differs from its master copy")
+                self._problem("ranks", f"{name} differs from its master weights")
         return whole
 
     def _joined(self, name: str, fallback: torch.Tensor, by_rank: list[Pieces]) -> torch.Tensor:
@@ -101,19 +111,22 @@ class Judge:
                     return self._problem("update", f"{name} moved by {float(update.abs().max()):.3g} {why}")
                 continue
             excess = float((update - wanted).norm()) - _FP32_ROUNDING * float(weight.norm())
-            error = excess / (max(float(wanted.norm()), expected.yardstick[name]) or float(update.norm()) or 1)
+            error = excess / (max(float(wanted.norm()), expected.error_scale[name]) or float(update.norm()) or 1)
             if error > worst:
-                sizes = f"size {float(update.norm()):.3g} for {float(wanted.norm()):.3g}"
-                worst, culprit = error, f"the update of {name} is off by {error:.1%} ({sizes})"
+                worst, culprit = error, f"the update of {name} {is_off_by(error, update, wanted)}"
         self.outcome.worst_error = max(self.outcome.worst_error, worst)
         if worst > self.case.tolerance:
             self._problem("update", culprit)
 
     def _compare_bookkeeping(self, rank: int, snapshot: Snapshot, expected: ExpectedStep) -> None:
-        seen = (snapshot.applied, snapshot.skipped_steps, snapshot.scheduler_steps)
-        wanted = (not expected.skipped, self._skips, expected.scheduler_steps)
-        if seen != wanted:
-            self._problem("skip", f"rank {rank} has (applied, skips, scheduler steps) = {seen} for {wanted}")
+        counters = {
+            "was_step_applied()": (snapshot.applied, not expected.skipped),
+            "skipped_steps": (snapshot.skipped_steps, self._skips),
+            "the scheduler's step": (snapshot.scheduler_steps, expected.scheduler_steps),
+        }
+        wrong = [f"{name} is {seen}, expected {right}" for name, (seen, right) in counters.items() if seen != right]
+        if wrong:
+            self._problem("skip", f"on rank {rank}, {'; '.join(wrong)}")
 
     def _compare_norms(self, rank: int, snapshot: Snapshot, expected: ExpectedStep) -> None:
         reported = [("norm", snapshot.norm, expected.norm_post_clip)]
@@ -126,7 +139,8 @@ class Judge:
             else:
                 right = math.isclose(number, wanted, rel_tol=self.case.tolerance)
             if not right:
-                self._problem(label, f"rank {rank} reports {label} {value and round(number, 5)} for {wanted:.4g}")
+                shown = None if value is None else round(value, 5)
+                self._problem(label, f"rank {rank} reports {label} {shown}, expected {wanted:.4g}")
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from ...utils.shadow import shadowed
 from .case import MICRO_BATCH, Case
@@ -16,7 +18,7 @@ from .case import MICRO_BATCH, Case
 INPUTS, WIDTH, OUTPUTS = 5, 7, 11
 EXPERTS = 4
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-# Keeps gradients below 1, where even GradScaler's first scale of 65536 does not overflow fp16.
+# This keeps the gradients below 1, where even GradScaler's first scale of 65536 does not overflow fp16.
 _LOSS_WEIGHT = 0.1
 
 
@@ -25,7 +27,7 @@ class Block(nn.Linear):
         super().__init__(WIDTH, WIDTH, bias=bias)
         self.active = True
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return x + torch.tanh(super().forward(x)) if self.active else x * 1
 
 
@@ -36,21 +38,23 @@ class WithEmptyParam(Block):
 
 
 class Mixture(nn.Module):
-    """Top-1 routing that drops no token."""
+    """A mixture of experts with top-1 routing, which drops no token."""
 
     def __init__(self) -> None:
         super().__init__()
         self.gate = nn.Linear(WIDTH, EXPERTS, bias=False)
         self.experts = nn.ModuleList(Block() for _ in range(EXPERTS))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         weights, chosen = nn.functional.linear(x.float(), self.gate.weight.float()).softmax(1).max(1)
         outputs = torch.stack([expert(x) for expert in self.experts], 1)[torch.arange(len(x)), chosen]
         return x + weights.to(x.dtype)[:, None] * outputs
 
 
 class Routed(Mixture):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    """A mixture of experts that calls only the chosen ones, so the others get no gradient."""
+
+    def forward(self, x: Tensor) -> Tensor:
         # Neighbouring rows would all choose alike, so each one's own digits pick its expert.
         chosen = (x.detach().float().abs().sum(1) * 3).long() % EXPERTS
         output = x * self.gate(x).sigmoid().mean(1, keepdim=True)
@@ -60,14 +64,14 @@ class Routed(Mixture):
 
 
 class Branches(nn.Module):
-    """A sum that tensor parallelism can split, one branch to a rank."""
+    """A mean over branches, which tensor parallelism splits into one branch per rank."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
         self.branches = nn.ModuleList(Block() for _ in range(count))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return sum(branch(x) for branch in self.branches) / len(self.branches)
+    def forward(self, x: Tensor) -> Tensor:
+        return functools.reduce(torch.add, (branch(x) for branch in self.branches)) / len(self.branches)
 
 
 class Model(nn.Module):
@@ -80,11 +84,11 @@ class Model(nn.Module):
         self.optional = Block()
         self.middle = WithEmptyParam() if case.empty_param else Block()
         if case.experts:
-            self.mixture = Mixture()
+            self.mixture: nn.Module = Mixture()
         if case.routed:
             self.routed = Routed()
         if case.tensor_parallel:
-            self.sliced = Branches(case.tensor_parallel)
+            self.sliced: nn.Module = Branches(case.tensor_parallel)
         self.late = Block(bias=False)
         self.head = nn.Linear(WIDTH, OUTPUTS)
         if case.tied:
@@ -93,7 +97,7 @@ class Model(nn.Module):
         for layer in case.frozen:
             getattr(self, layer).requires_grad_(False)
 
-    def forward(self, x: torch.Tensor, target: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, x: Tensor, target: Tensor | None = None) -> Tensor:
         for layer in self.children():
             if self.checkpointing and layer is self.middle and x.requires_grad:
                 x = checkpoint(layer, x, use_reentrant=self.checkpointing == "reentrant")
@@ -102,12 +106,12 @@ class Model(nn.Module):
         return x if target is None else error(x, target)
 
 
-def error(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+def error(output: Tensor, target: Tensor) -> Tensor:
     """The last column of the target weights the row."""
     return _LOSS_WEIGHT * ((output.float() - target[:, :-1]).square() * target[:, -1:]).mean()
 
 
-def batch(case: Case, step: int, micro: int, replica: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+def batch(case: Case, step: int, micro: int, replica: int, device: str) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(((case.seed * 1000 + step) * 100 + micro) * 100 + replica)
     x = torch.randn(MICRO_BATCH, INPUTS, generator=generator) + 0.5
     target = torch.randn(MICRO_BATCH, OUTPUTS + 1, generator=generator) + 1
@@ -115,7 +119,7 @@ def batch(case: Case, step: int, micro: int, replica: int, device: str) -> tuple
     return x.to(device, DTYPES[case.precision]), target.to(device)
 
 
-def loss_of(case: Case, forward: Callable[..., Any], model: Model, x: torch.Tensor, target: torch.Tensor) -> Any:
+def loss_of(case: Case, forward: Callable[..., Tensor], model: Model, x: Tensor, target: Tensor) -> Tensor:
     if case.loss == "inside":
         return forward(x, target)
     if case.loss == "twice":
@@ -133,18 +137,20 @@ def freeze(case: Case, params: Mapping[str, nn.Parameter], step: int, micro: int
             param.requires_grad_(not case.is_frozen(step, micro, after_backward))
 
 
-def inject_fault(case: Case, params: Mapping[str, nn.Parameter], step: int, micro: int, replica: int) -> Any:
+def inject_fault(
+    case: Case, params: Mapping[str, nn.Parameter], step: int, micro: int, replica: int
+) -> RemovableHandle | None:
     """Returns the hook's handle, or None if this micro-batch is healthy."""
     fault = case.fault
     if fault is None or step != fault.step:
         return None
-    if replica != fault.rank % case.replicas and "experts" not in fault.param:  # an expert serves every rank
+    if replica != fault.rank % case.replicas and "experts" not in fault.param:  # An expert serves every rank.
         return None
     param = params.get(fault.param)
     if param is None or not param.requires_grad or fault.micro not in (None, micro):
         return None
 
-    def spoil(gradient: torch.Tensor) -> torch.Tensor:
+    def spoil(gradient: Tensor) -> Tensor:
         spoiled = gradient.float().flatten().clone()
         spoiled[fault.element] = fault.value
         return spoiled.to(gradient.dtype).view_as(gradient)
@@ -152,9 +158,9 @@ def inject_fault(case: Case, params: Mapping[str, nn.Parameter], step: int, micr
     return param.register_hook(spoil)
 
 
-def parameter_groups(case: Case, params: Mapping[str, Any], all_names: list[str]) -> list[dict[str, Any]]:
+def parameter_groups(case: Case, params: Mapping[str, Tensor], all_names: list[str]) -> list[dict[str, Any]]:
     """`params` may be one rank's share of `all_names`. Each group has its own learning rate."""
-    members: dict[int, list[Any]] = {}
+    members: dict[int, list[Tensor]] = {}
     for name, param in params.items():
         layer = name.partition(".")[0]
         if case.frozen_group and layer in case.frozen:
@@ -167,16 +173,16 @@ def parameter_groups(case: Case, params: Mapping[str, Any], all_names: list[str]
     return [{"params": members[index], "lr": 1 / (1 + index / 2)} for index in sorted(members)]
 
 
-def optimizer_factory(case: Case) -> functools.partial[torch.optim.Optimizer]:
+def make_optimizer(case: Case, groups: list[dict[str, Any]], adam: Callable[..., Optimizer] = AdamW) -> Optimizer:
     if case.optimizer == "adam":
-        # An eps above the gradients, or Adam would hide errors of scale.
-        return functools.partial(torch.optim.AdamW, lr=1, betas=(0.5, 0.9), eps=1.0, weight_decay=case.weight_decay)
+        # With the usual small eps, Adam would hide errors of scale.
+        return adam(groups, lr=1, betas=(0.5, 0.9), eps=1.0, weight_decay=case.weight_decay)
     momentum = 0.5 if case.optimizer == "momentum" else 0.0
-    return functools.partial(torch.optim.SGD, lr=1, momentum=momentum, weight_decay=case.weight_decay)
+    return SGD(groups, lr=1, momentum=momentum, weight_decay=case.weight_decay)
 
 
-def edit(name: str, weight: torch.Tensor) -> None:
-    """In place. Some elements of a matrix, and all of a vector."""
+def edit(name: str, weight: Tensor) -> None:
+    """Overwrites some elements of one matrix and all of one vector, in place."""
     if name == "middle.weight":
         weight.view(-1)[::3] = 0.25
     elif name == "head.bias":

@@ -37,11 +37,11 @@ class Classifier(nn.Module):
 
 
 @dataclass
-class History:
-    """One rank's view of each step."""
+class OnebitHistory:
+    """What one rank has seen in each step."""
 
     digests: list[str] = field(default_factory=list)
-    largest_moves: list[float] = field(default_factory=list)  # of any one weight
+    largest_moves: list[float] = field(default_factory=list)  # the largest change of any one weight
     audits: list[AuditRecord | None] = field(default_factory=list)
     compressions: int = 0
     skipped_steps: int = 0
@@ -49,14 +49,14 @@ class History:
 
 
 class OnebitTrainee:
-    """Of the case it takes the precision, the accumulation and the rest of the config, and `empty_param`."""
+    """Trains the classifier inside one rank. It takes its config and `empty_param` from the case."""
 
     def __init__(self, case: Case) -> None:
         import deepspeed
 
         if accelerator().device_name() == "cpu":
             cupy_stand_in.install()
-        self.case, self.history = case, History()
+        self.case, self.history = case, OnebitHistory()
         self.model = Classifier(case.empty_param).to(DTYPES[case.precision])
         config = case.deepspeed_config()
         config["optimizer"]["params"].setdefault("lr", _LEARNING_RATES[config["optimizer"]["type"]])
@@ -80,7 +80,7 @@ class OnebitTrainee:
     def weights(self) -> torch.Tensor:
         return torch.cat([piece.of(piece.master).flatten().float().cpu() for piece in self.adapter.master_slices])
 
-    def train_to(self, last_step: int) -> History:
+    def train_to(self, last_step: int) -> OnebitHistory:
         engine, history = self.engine, self.history
         for step in range(engine.global_steps, last_step):
             before = self.weights()
@@ -100,5 +100,6 @@ class OnebitTrainee:
 
     def _fault_factor(self, step: int) -> float:
         fault = self.case.fault
-        struck = fault is not None and (step, self.engine.global_rank) == (fault.step, fault.rank % self.case.ranks)
-        return fault.value if fault is not None and struck else 1.0
+        if fault is not None and (step, self.engine.global_rank) == (fault.step, fault.rank % self.case.ranks):
+            return fault.value
+        return 1.0

@@ -1,4 +1,4 @@
-"""What plain PyTorch does with the same global batch. No DeepSpeed is involved."""
+"""Computes what plain PyTorch does with the same global batch. No DeepSpeed is involved."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ Weights = Mapping[str, torch.Tensor]
 @dataclass
 class ExpectedStep:
     weights: Weights
-    # Per tensor, the size of the update if its terms had not cancelled. Rounding errors grow with this.
-    yardstick: Mapping[str, float]
+    # For each tensor, the norm that its update would have if no terms cancelled. Rounding errors grow with this.
+    error_scale: Mapping[str, float]
     frozen: set[str]
     skipped: bool
     norm_pre_clip: float
@@ -37,44 +37,44 @@ class Reference:
         self.start_optimizer()
 
     def start_optimizer(self, scheduler_steps: int = 0) -> None:
-        """As in PyTorch, a loaded scheduler sets no rate before its next step."""
+        """As in PyTorch, a loaded scheduler sets no learning rate before its next step."""
         case = self.case
-        self.optimizer = model.optimizer_factory(case)(model.parameter_groups(case, self.masters, list(self.params)))
+        self.optimizer = model.make_optimizer(case, model.parameter_groups(case, self.masters, list(self.params)))
         self.scheduler = schedules.in_pytorch(case.scheduler, self.optimizer)
         self.scheduler.last_epoch = scheduler_steps
-        self.yardstick = dict.fromkeys(self.params, 0.0)
+        self.error_scale = dict.fromkeys(self.params, 0.0)
 
     def step(self, index: int, weights: Weights, unmoved: Collection[str] = ()) -> ExpectedStep:
         for name, param in self.params.items():
             self.masters[name].copy_(weights[name].view_as(param)).grad = None
             param.data.copy_(self.masters[name])
         terms = self._micro_batch_gradients(index, unmoved)
-        for name, gradients in terms.items():
-            self.masters[name].grad = gradients.mean(0)
+        means = {name: gradients.mean(0) for name, gradients in terms.items()}
+        for name, mean in means.items():
+            self.masters[name].grad = mean  # Clipping then scales it in place.
         trained = [self.masters[name] for name in terms]
 
         norm = float(torch.nn.utils.clip_grad_norm_(trained, self.case.clip_at(index) or float("inf")))
         skipped = not norm < float("inf")
-        clipped = norm if skipped else float(torch.cat([master.grad.flatten() for master in trained]).norm())
+        clipped = norm if skipped else float(torch.cat([mean.flatten() for mean in means.values()]).norm())
         if not skipped:
-            rates = {master: group["lr"] for group in self.optimizer.param_groups for master in group["params"]}
+            lrs = {master: group["lr"] for group in self.optimizer.param_groups for master in group["params"]}
             for name, gradients in terms.items():
-                size = (
-                    rates[self.masters[name]] * float(gradients.abs().mean(0).norm()) * (clipped / norm if norm else 1)
-                )
-                carried = 0 if self.case.optimizer == "sgd" else self.yardstick[name] / 2  # momentum carries old errors
-                self.yardstick[name] = size + carried
+                size = lrs[self.masters[name]] * float(gradients.abs().mean(0).norm()) * (clipped / norm if norm else 1)
+                # Momentum carries earlier errors along.
+                carried = 0 if self.case.optimizer == "sgd" else self.error_scale[name] / 2
+                self.error_scale[name] = size + carried
             self.optimizer.step()
             self.scheduler.step()
         after = {name: master.flatten().clone() for name, master in self.masters.items()}
         frozen = set(self.params) - set(terms)
-        return ExpectedStep(after, self.yardstick, frozen, skipped, norm, clipped, self.scheduler.last_epoch)
+        return ExpectedStep(after, self.error_scale, frozen, skipped, norm, clipped, self.scheduler.last_epoch)
 
     def _micro_batch_gradients(self, step: int, unmoved: Collection[str] = ()) -> dict[str, torch.Tensor]:
-        """One row per micro-batch and rank. As in DeepSpeed, an unused parameter gets zeros rather than None.
+        """Returns one row per micro-batch and rank. As in DeepSpeed, an unused parameter gets zeros, not None.
 
-        Without ZeRO, most wrappers leave the None of one that is frozen by the last backward, as PyTorch does. So
-        either is right for it, and `unmoved` tells which the engine has done.
+        A parameter that is unused and frozen at the last backward is an exception. Without ZeRO, most wrappers leave
+        its gradient None, as PyTorch does. Both are right, so `unmoved` tells which the engine has done.
         """
         case = self.case
         scale = LOSS_SCALE if "fp16" in (case.precision, case.autocast) else 1

@@ -1,4 +1,4 @@
-"""A case's learning-rate schedule: as DeepSpeed's config asks for it, and written out for plain PyTorch."""
+"""Writes a case's learning-rate schedule in two ways: for DeepSpeed's config, and for plain PyTorch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _WARMUP, _TOTAL, _LOWEST = 2, 10, 0.25
 def in_config(kind: str | None, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     if kind is None:
         return {}
-    rates = [group["lr"] for group in optimizer.param_groups]
-    bounds = {"warmup_min_lr": [_LOWEST * rate for rate in rates], "warmup_max_lr": rates}
+    lrs = [group["lr"] for group in optimizer.param_groups]
+    bounds = {"warmup_min_lr": [_LOWEST * lr for lr in lrs], "warmup_max_lr": lrs}
     by_kind: dict[str, dict[str, Any]] = {
         "inherited": {},
         "WarmupLR": bounds,
@@ -31,7 +31,7 @@ def in_pytorch(kind: str | None, optimizer: torch.optim.Optimizer) -> torch.opti
 
 
 def _factor(kind: str | None, steps_taken: int) -> float:
-    """DeepSpeed's schedules begin to count after the first step, which gets their lowest rate."""
+    """DeepSpeed's schedules begin to count after the first step, which gets their lowest learning rate."""
     if kind is None:
         return 1 / (1 + steps_taken / 2)
     count, lowest = steps_taken - 1, 0.0 if kind == "inherited" else _LOWEST

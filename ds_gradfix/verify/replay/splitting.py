@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
+from torch.distributed import ProcessGroup
 
 from . import model
 from .case import MICRO_BATCH, Case
@@ -14,8 +15,8 @@ from .case import MICRO_BATCH, Case
 class _Groups:
     """The `mpu` object that Megatron hands to DeepSpeed."""
 
-    def offer(self, kind: str, members: torch.Tensor) -> Any:
-        """Each row of `members` is one group."""
+    def offer(self, kind: str, members: torch.Tensor) -> ProcessGroup:
+        """Adds the getters for one kind of group, and returns this rank's group. Each row of `members` is a group."""
         group, _ = distributed.new_subgroups_by_enumeration(members.tolist())
         for what, answer in {"group": group, "rank": distributed.get_rank(group), "world_size": group.size()}.items():
             setattr(self, f"get_{kind}_parallel_{what}", lambda answer=answer: answer)
@@ -41,11 +42,11 @@ class SequenceParallelGroups(_Groups):
             self.offer(kind, everyone.T)
 
 
-class _Share(torch.autograd.Function):
-    """Sums over the group, either the value or its gradient."""
+class _AllReduce(torch.autograd.Function):
+    """Sums either the value or its gradient over the group."""
 
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, group: Any, sum_value: bool) -> torch.Tensor:
+    def forward(context: Any, x: torch.Tensor, group: ProcessGroup, sum_value: bool) -> torch.Tensor:
         context.group = None if sum_value else group
         return _summed(x, group if sum_value else None)
 
@@ -54,7 +55,7 @@ class _Share(torch.autograd.Function):
         return _summed(gradient, context.group), None, None
 
 
-def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+def _summed(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
     tensor = tensor.clone()
     if group is not None:
         distributed.all_reduce(tensor, group=group)
@@ -62,14 +63,16 @@ def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
 
 
 class _OneBranch(nn.Module):
-    def __init__(self, whole: model.Branches, group: Any) -> None:
+    def __init__(self, whole: model.Branches, group: ProcessGroup) -> None:
         super().__init__()
         self.group, self.branch = group, whole.branches[distributed.get_rank(group)]
         for param in self.branch.parameters():
-            param.model_parallel = param.tensor_model_parallel = True
+            vars(param).update(model_parallel=True, tensor_model_parallel=True)  # Megatron marks them in this way.
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _Share.apply(self.branch(_Share.apply(x, self.group, False)), self.group, True) / self.group.size()
+        return (
+            _AllReduce.apply(self.branch(_AllReduce.apply(x, self.group, False)), self.group, True) / self.group.size()
+        )
 
 
 class _OwnExperts(nn.Module):
@@ -77,7 +80,7 @@ class _OwnExperts(nn.Module):
         from deepspeed.moe.layer import MoE
 
         super().__init__()
-        torch._dynamo.config.disable = True  # newer releases compile the router, which takes longer than the trial
+        torch._dynamo.config.disable = True  # Newer releases compile the router, which takes longer than the trial.
         room = dict(capacity_factor=model.EXPERTS, min_capacity=MICRO_BATCH, use_rts=False)
         self.moe = MoE(model.WIDTH, model.Block(), model.EXPERTS, ep_size=size, **room)
         layer, count = self.moe.deepspeed_moe, model.EXPERTS // size
@@ -85,14 +88,14 @@ class _OwnExperts(nn.Module):
         own = whole.experts[distributed.get_rank() % size * count :]
         for slot, expert in zip(layer.experts.deepspeed_experts, own):
             for name, param in expert.named_parameters():
-                vars(param).update(vars(getattr(slot, name)))  # DeepSpeed's marks of an expert
+                vars(param).update(vars(getattr(slot, name)))  # This copies DeepSpeed's marks of an expert.
                 setattr(slot, name, param)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + self.moe(x)[0]
 
 
-def _as_pipeline(case: Case, whole: model.Model, names: dict[Any, str]) -> nn.Module:
+def _as_pipeline(case: Case, whole: model.Model, names: dict[nn.Parameter, str]) -> nn.Module:
     from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
     tied = (whole.early, whole.late) if case.tied else ()
@@ -106,12 +109,12 @@ def _as_pipeline(case: Case, whole: model.Model, names: dict[Any, str]) -> nn.Mo
 
 
 def share_of(case: Case, whole: model.Model) -> tuple[nn.Module, dict[str, nn.Parameter], Any]:
-    """The module for DeepSpeed, its parameters under their names in the whole model, and the mpu."""
+    """Returns the module for DeepSpeed, its parameters by their names in the whole model, and the `mpu` object."""
     names = {param: name for name, param in whole.named_parameters()}
     mpu = TensorParallelGroups(case.tensor_parallel) if case.tensor_parallel else None
-    if mpu is not None:
+    if mpu is not None and isinstance(whole.sliced, model.Branches):
         whole.sliced = _OneBranch(whole.sliced, mpu.model_group)
-    if case.experts:
+    if case.experts and isinstance(whole.mixture, model.Mixture):
         whole.mixture = _OwnExperts(whole.mixture, case.experts)
     module = _as_pipeline(case, whole, names) if case.pipeline else whole
     return module, {names[param]: param for param in module.parameters()}, mpu

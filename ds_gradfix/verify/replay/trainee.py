@@ -15,6 +15,7 @@ from ...compat.engine import Engine
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...errors import GradfixError
 from ...runtime.state import adapter_of
+from ...step.record import StepRecord
 from ...utils.lazy import accelerator
 from . import model, schedules
 from .case import Case
@@ -25,10 +26,12 @@ Pieces = dict[str, tuple[int, Any]]  # by parameter: where this rank's part star
 
 @dataclass
 class Snapshot:
+    """What one rank holds after a step."""
+
     weights: Pieces
     masters: Pieces
     norm: float | None
-    record: Any  # last_step(), in a patched run
+    record: StepRecord | None  # last_step(), in a patched run
     applied: bool
     skipped_steps: int
     scheduler_steps: int
@@ -37,16 +40,17 @@ class Snapshot:
 def make_optimizer(case: Case, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
-    factory = model.optimizer_factory(case)
     if case.fused and case.optimizer == "adam" and accelerator().device_name() != "cpu":
-        return (DeepSpeedCPUAdam if case.offload else FusedAdam)(groups, **factory.keywords)
-    optimizer = factory(groups)
-    if case.fused:  # the engine only asks isinstance
+        return model.make_optimizer(case, groups, DeepSpeedCPUAdam if case.offload else FusedAdam)
+    optimizer = model.make_optimizer(case, groups)
+    if case.fused:  # The engine only checks isinstance(optimizer, FusedAdam).
         optimizer.__class__ = type(type(optimizer).__name__, (type(optimizer), FusedAdam), {"set_grad_none": True})
     return optimizer
 
 
 class Trainee:
+    """One rank's engine for a case. `adjust` may change the model before the engine is built."""
+
     def __init__(self, case: Case, first_step: int = 0, adjust: Callable[[model.Model], object] | None = None) -> None:
         import deepspeed
 
@@ -69,7 +73,7 @@ class Trainee:
 
     @functools.cached_property
     def adapter(self) -> OptimizerAdapter:
-        """Only for reading. A stock engine has none of its own."""
+        """An adapter of our own, since a stock engine has none. Use it only for reading."""
         adapter = engines.adapter_for(Engine(self.engine))
         if adapter is None:
             raise GradfixError(f"{type(self.engine.optimizer).__name__} is not covered.")
@@ -92,16 +96,16 @@ class Trainee:
     def edit_weights(self) -> None:
         from deepspeed.runtime.zero import GatheredParameters
 
-        def write(name: str, param: Any, change: Callable[[str, Any], object]) -> None:
+        def write(name: str, param: Any, change: Callable[[str, torch.Tensor], object]) -> None:
             with GatheredParameters([param], modifier_rank=0, enabled=hasattr(param, "ds_id")), torch.no_grad():
                 if self.replica == 0 or not hasattr(param, "ds_id"):
                     change(name, param)
 
-        def edit(name: str, weight: Any) -> None:
+        def edit(name: str, weight: torch.Tensor) -> None:
             kept[name] = weight.clone()
             model.edit(name, weight)
 
-        kept: dict[str, Any] = {}
+        kept: dict[str, torch.Tensor] = {}
         for name, param in self.params.items():
             if name in ("middle.weight", "head.bias"):
                 write(name, param, edit)
@@ -120,7 +124,7 @@ class Trainee:
             x, target = self.batch(step, micro)
             if not case.caller_divides:
                 engine.backward(model.loss_of(case, engine, self.model, x, target))
-            elif case.loss == "inside":  # as in Trainer, the forward divides, and its output is passed on as it is
+            elif case.loss == "inside":  # As in Trainer, the forward divides, and its output is the loss.
                 target[:, -1] /= case.accumulation
                 engine.backward(engine(x, target), scale_wrt_gas=False)
             else:
@@ -132,7 +136,7 @@ class Trainee:
 
     def snapshot(self) -> Snapshot:
         def copied(tensor: torch.Tensor) -> Any:
-            return tensor.detach().flatten().to("cpu", torch.float32, copy=True).numpy()  # tensors pickle slowly
+            return tensor.detach().flatten().to("cpu", torch.float32, copy=True).numpy()  # Tensors pickle slowly.
 
         weights = {}
         for name, param in self.params.items():
@@ -149,7 +153,7 @@ class Trainee:
             weights,
             masters,
             None if (norm := engine.get_global_grad_norm()) is None else float(norm),
-            adapter and adapter.history.last,
+            adapter.history.last if adapter else None,
             engine.was_step_applied(),
             engine.skipped_steps,
             self.scheduler.last_batch_iteration + 1 if self.case.scheduler else self.scheduler.last_epoch,

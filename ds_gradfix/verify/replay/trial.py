@@ -6,15 +6,21 @@ import pickle
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ...compat import engines
-from ...runtime.status import status
 from ...utils.lazy import torch
-from ..harness.cpu import prepare_cpu
 from ..harness.outcome import Outcome, failed_outcome
-from ..harness.plugin import PATCHED, Plugin, captured_messages, latest_audit, reported_defects, switch_plugin
-from ..harness.ranks import RanksFailed, run_ranks, scratch_folder
+from ..harness.plugin import (
+    PATCHED,
+    Plugin,
+    captured_messages,
+    latest_audit,
+    reported_defects,
+    switch_plugin,
+    times_acted,
+)
+from ..harness.ranks import RanksFailed, from_all_ranks, run_ranks, scratch_folder
 from . import checkpoints
 from .case import Case
 
@@ -29,12 +35,13 @@ def run_trial(
     seconds: float = 30,
     on_device: bool = False,
 ) -> Outcome:
-    """`plugin` is None for stock. Stock's norm is judged only on request, or every case would fail for it."""
-    if not on_device:
-        prepare_cpu()
+    """`plugin` is None for stock. Stock's norm is judged only on request, since it would fail every case.
 
+    With `switch_at_resume`, a stock run resumes with the plugin, and a patched run without it.
+    """
     check_norm = plugin is not None if check_norm is None else check_norm
-    seconds += _COMPILE_SECONDS * (on_device and case.fused)
+    if on_device and case.fused:
+        seconds += _COMPILE_SECONDS
 
     def on_ranks(part: Case, *where: Any) -> list[Outcome]:
         arguments = (part, plugin, check_norm, switch_at_resume, *where)
@@ -60,20 +67,19 @@ def _train(
     check_norm: bool,
     switch_at_resume: bool,
     folder: Path | None = None,
-    part: str = "whole",
+    part: Literal["whole", "until the save", "from the load"] = "whole",
 ) -> Outcome:
-    """A run whose world size changes has two parts, and the first leaves its judge in the folder."""
+    """Runs in each rank. If the world size changes, the run has two parts, and the first stores its judge."""
     from .judge import Judge
-    from .trainee import Trainee
+    from .trainee import Snapshot, Trainee
 
-    def snapshots() -> list[Any]:
-        gathered: list[Any] = [None] * case.ranks
-        torch.distributed.all_gather_object(gathered, trainee.snapshot())
-        return gathered
+    def snapshots() -> list[Snapshot]:
+        return from_all_ranks(trainee.snapshot())
 
     switch_plugin(plugin)
     folder, is_first = folder or scratch_folder(), torch.distributed.get_rank() == 0
-    audits, unaudited, first_step = [], False, (case.resume_at or 0) * (part == "from the load")
+    audits, unaudited = [], False
+    first_step = (case.resume_at or 0) if part == "from the load" else 0
     with captured_messages() as warnings:
         if case.earlier_engine is not None:
             Trainee(case.earlier_engine)
@@ -115,5 +121,5 @@ def _train(
     outcome.take_audits(audits)
     outcome.audit_failed = unaudited
     outcome.reported = reported_defects(trainee.engine)
-    outcome.acted = {name: patch.times_acted for name, patch in status(trainee.engine).patches.items()}
+    outcome.acted = times_acted(trainee.engine)
     return outcome

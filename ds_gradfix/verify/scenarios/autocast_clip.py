@@ -1,7 +1,3 @@
-"""Scenarios for autocast-clip."""
-
-from __future__ import annotations
-
 from math import inf
 
 from ..replay.case import Case, InjectedFault

@@ -1,7 +1,3 @@
-"""Scenarios for bf16-clearing."""
-
-from __future__ import annotations
-
 from dataclasses import replace
 
 from .scenario import FAMILIES, Scenario, on_family

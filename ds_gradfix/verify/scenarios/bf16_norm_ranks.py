@@ -1,7 +1,3 @@
-"""Scenarios for bf16-norm-ranks."""
-
-from __future__ import annotations
-
 from dataclasses import replace
 from math import nan
 

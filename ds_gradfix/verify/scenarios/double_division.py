@@ -1,18 +1,17 @@
-"""Scenarios for double-division."""
-
 from __future__ import annotations
 
 from typing import Any
 
+from ...utils.types import Module, Tensor
 from ..frameworks.job import FrameworkJob
 from .scenario import under_framework
 
 
 def with_own_step(base: Any) -> Any:
     class OwnStep(base):
-        """As in the many forks that have copied it from before Trainer told DeepSpeed not to divide."""
+        """Many forks copied this method from a Trainer that did not yet tell DeepSpeed not to divide the loss."""
 
-        def training_step(self, model: Any, inputs: Any, *count: Any) -> Any:
+        def training_step(self, model: Module, inputs: dict[str, Tensor], *count: Tensor) -> Tensor:
             model.train()
             counted = {"num_items_in_batch": count[0]} if count else {}
             loss = self.compute_loss(model, self._prepare_inputs(inputs), **counted)

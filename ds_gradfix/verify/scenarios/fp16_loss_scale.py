@@ -1,7 +1,3 @@
-"""Scenarios for fp16-loss-scale."""
-
-from __future__ import annotations
-
 from .scenario import on_family
 
 SCENARIOS = [

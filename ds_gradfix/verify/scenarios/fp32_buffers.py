@@ -1,5 +1,3 @@
-"""Scenarios for fp32-buffers."""
-
 from __future__ import annotations
 
 from ...utils.lazy import torch

@@ -1,7 +1,3 @@
-"""Scenarios for fp32-clip."""
-
-from __future__ import annotations
-
 from .scenario import CLIP, on_family
 
 SCENARIOS = [

@@ -1,7 +1,3 @@
-"""Scenarios for frozen-params."""
-
-from __future__ import annotations
-
 from typing import Any
 
 from .scenario import CLIP, FAMILIES, on_family

@@ -1,5 +1,3 @@
-"""Scenarios for gas-scaling."""
-
 from __future__ import annotations
 
 from dataclasses import replace
@@ -12,7 +10,7 @@ from .scenario import Scenario, measured, on_family
 
 
 def through_second_engine(case: Case) -> Measured:
-    """As through a GAN's discriminator."""
+    """The loss passes through another engine, as a generator's does through a GAN's discriminator."""
     second = torch.nn.Linear(4, 1, bias=False)
     torch.nn.init.ones_(second.weight)
     second = probe.build(replace(case, accumulation=4), second)

@@ -1,5 +1,3 @@
-"""Scenarios for head-norms."""
-
 from __future__ import annotations
 
 from ...utils.lazy import accelerator, torch
@@ -14,7 +12,7 @@ def tensor_parallel_step(case: Case) -> Measured:
 
     plain, model, x = attention.make_model(), attention.make_model(), attention.inputs()
     plain(x).backward()
-    if accelerator().device_name() == "cpu":  # older releases take the rank, as text, for a device
+    if accelerator().device_name() == "cpu":  # Older releases use the rank's number as a device.
         accelerator().current_device = lambda: "cpu"
     model = deepspeed.tp_model_init(model, tp_size=2, dtype=torch.float32)
     engine = probe.build(case, model)

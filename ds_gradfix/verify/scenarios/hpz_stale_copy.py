@@ -1,5 +1,3 @@
-"""Scenarios for hpz-stale-copy."""
-
 from __future__ import annotations
 
 from dataclasses import replace
@@ -12,7 +10,7 @@ from .scenario import Scenario, measured
 
 
 def after_zero_init(case: Case) -> Measured:
-    """As from_pretrained loads them. The gradient of half the squared weights shows which ones the step has seen."""
+    """Loads weights as from_pretrained does. The output and the input's gradient show which ones were used."""
     import deepspeed
 
     with deepspeed.zero.Init(config_dict_or_path=case.deepspeed_config(), dtype=torch.float32):
@@ -23,6 +21,7 @@ def after_zero_init(case: Case) -> Measured:
     engine = probe.build(case, model)
     inputs = torch.ones(1, 8, device=engine.device, requires_grad=True)
     engine.backward((output := engine(inputs)).sum())
+    assert inputs.grad is not None
     return engine, torch.cat([output.detach(), inputs.grad]).flatten().cpu(), torch.ones(16), case.tolerance
 
 

@@ -1,7 +1,3 @@
-"""Scenarios for init-step."""
-
-from __future__ import annotations
-
 from typing import Any
 
 from .scenario import on_family

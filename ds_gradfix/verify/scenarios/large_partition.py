@@ -1,6 +1,4 @@
-"""Scenarios for large-partition. It has none, as the kernel needs a GPU: see tests/end_to_end/test_gpu.py."""
-
-from __future__ import annotations
+"""This patch has no scenario, as the kernel needs a GPU. tests/end_to_end/test_gpu.py proves it."""
 
 from .scenario import Scenario
 

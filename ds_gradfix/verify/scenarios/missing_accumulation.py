@@ -1,7 +1,3 @@
-"""Scenarios for missing-accumulation."""
-
-from __future__ import annotations
-
 from ..frameworks.job import FrameworkJob
 from .scenario import under_framework
 

@@ -1,7 +1,3 @@
-"""Scenarios for model-parallel-norm."""
-
-from __future__ import annotations
-
 from .scenario import CLIP, on_family
 
 _WITHOUT_ZERO = ("plain", "fused", "unfused")

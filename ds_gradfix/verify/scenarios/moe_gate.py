@@ -1,7 +1,3 @@
-"""Scenarios for moe-gate."""
-
-from __future__ import annotations
-
 from .scenario import on_family
 
 SCENARIOS = [

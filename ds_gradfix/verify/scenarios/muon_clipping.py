@@ -1,7 +1,3 @@
-"""Scenarios for muon-clipping."""
-
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..replay import muon

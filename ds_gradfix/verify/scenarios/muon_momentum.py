@@ -1,7 +1,3 @@
-"""Scenarios for muon-momentum."""
-
-from __future__ import annotations
-
 from dataclasses import replace
 from math import nan
 

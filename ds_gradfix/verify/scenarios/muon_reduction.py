@@ -1,7 +1,3 @@
-"""Scenarios for muon-reduction."""
-
-from __future__ import annotations
-
 from ..replay import muon
 from ..replay.case import Case
 from ..replay.muon import CONFIG, HAS_MUON

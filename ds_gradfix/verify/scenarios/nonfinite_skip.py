@@ -1,7 +1,3 @@
-"""Scenarios for nonfinite-skip."""
-
-from __future__ import annotations
-
 from math import inf, nan
 
 from ..replay.case import Case, InjectedFault

@@ -6,15 +6,14 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ...compat import engines
-from ...runtime.status import status
 from ..harness.outcome import Outcome, Problem, failed_outcome
-from ..harness.plugin import Plugin, captured_messages, switch_plugin
+from ..harness.plugin import Plugin, captured_messages, switch_plugin, times_acted
 from ..harness.ranks import RanksFailed, run_ranks
 from ..replay.case import Case
 from .scenario import Scenario
 
 if TYPE_CHECKING:
-    from ..replay.onebit import History
+    from ..replay.onebit import OnebitHistory
 
 HAS_ONEBIT = (">=0.12.3,<=0.19.6",)
 LARGEST_MOVE = 1.0  # of one weight in one step. The weights themselves are of about this size.
@@ -27,7 +26,7 @@ def onebit_case(optimizer: str, freeze: int, **changes: Any) -> Case:
     return Case(config={"optimizer": {"type": optimizer, "params": params}}, **fields)
 
 
-def problems_of(histories: list[History], skips: int = 0) -> list[Problem]:
+def problems_of(histories: list[OnebitHistory], skips: int = 0) -> list[Problem]:
     first, found = histories[0], []
     for step, move in enumerate(first.largest_moves, 1):
         if not move <= LARGEST_MOVE:
@@ -44,14 +43,14 @@ def problems_of(histories: list[History], skips: int = 0) -> list[Problem]:
     return found
 
 
-def _train(case: Case, plugin: Plugin | None) -> tuple[History, Outcome]:
+def _train(case: Case, plugin: Plugin | None) -> tuple[OnebitHistory, Outcome]:
     from ..replay.onebit import OnebitTrainee
 
     switch_plugin(plugin)
     with captured_messages() as warnings:
         trainee = OnebitTrainee(case)
         history = trainee.train_to(case.steps)
-    acted = {name: patch.times_acted for name, patch in status(trainee.engine).patches.items()}
+    acted = times_acted(trainee.engine)
     outcome = Outcome(digest=history.digests[-1], run=engines.describe(trainee.adapter), warnings=warnings, acted=acted)
     outcome.take_audits(history.audits)
     return history, outcome

@@ -1,7 +1,3 @@
-"""Scenarios for overlap-comm."""
-
-from __future__ import annotations
-
 from .races import HEAD_FITS, TWO_STREAMS, overlapping, race
 
 SCENARIOS = [

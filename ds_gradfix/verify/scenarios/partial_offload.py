@@ -1,5 +1,3 @@
-"""Scenarios for partial-offload."""
-
 from __future__ import annotations
 
 from typing import Any
@@ -16,17 +14,17 @@ _SHAPES = ((10,), (10,))
 _STEPS = ([1.0, 1.0], [-0.2, 0.5], [0.1, -3.0])
 
 
-def _rate(step: int) -> float:
+def _lr_factor(step: int) -> float:
     return 1 / (1 + step)
 
 
 def scheduled_and_resumed(case: Case) -> Measured:
-    """DeepSpeed knows the part that stays on the accelerator by a name other than "cpu"."""
+    """Renames the CPU accelerator, since DeepSpeed takes all on a device named "cpu" for offloaded."""
 
     def built() -> Any:
         model = probe.make_model(*_SHAPES)
         optimizer = adam(probe.one_group_each(model), eps=1.0)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, _rate)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, _lr_factor)
         with shadowed(accelerator(), _name=accelerator()._name.replace("cpu", "cpu:0")):
             return probe.build(case, model, optimizer, lr_scheduler=schedule)
 
@@ -36,7 +34,7 @@ def scheduled_and_resumed(case: Case) -> Measured:
             engine.save_checkpoint(str(scratch_folder()))
             (engine := built()).load_checkpoint(str(scratch_folder()))
         probe.train(engine, _STEPS[2])
-    return engine, probe.read(engine), probe.plain_adam(_SHAPES, _STEPS, _rate, eps=1.0), case.tolerance
+    return engine, probe.read(engine), probe.plain_adam(_SHAPES, _STEPS, _lr_factor, eps=1.0), case.tolerance
 
 
 def _offloading(ratio: float, resume_at: int | None = None) -> Case:

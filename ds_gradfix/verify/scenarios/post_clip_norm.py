@@ -1,7 +1,3 @@
-"""Scenarios for post-clip-norm."""
-
-from __future__ import annotations
-
 from math import inf
 
 from ..replay.case import InjectedFault

@@ -1,4 +1,4 @@
-"""For the scenarios of stream races. On the CPU they run in the stream checker; on a GPU the races are forced."""
+"""Helpers for the scenarios of stream races. On the CPU they run in the stream checker, and on a GPU for real."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from .scenario import Scenario
 
 HEAD_FITS = {"reduce_bucket_size": 90}
 TWO_STREAMS = Usage(side_layers=("early", "middle"))
-# A persistent parameter, and the throughput timer, each drain the device between two steps.
+# A persistent parameter, and the throughput timer, each synchronize the device between two steps.
 NOTHING_PERSISTS = {"stage3_param_persistence_threshold": 0}
 UNTIMED = {"timers": {"throughput": {"enabled": False}}}
 
 
 def overlapping(zero: dict[str, Any] | None = None, **changes: Any) -> Case:
-    """ZeRO-2 in bf16 with overlap_comm, and a head that is larger than the bucket."""
+    """Returns a case with ZeRO-2, bf16 and overlap_comm, whose head is larger than the bucket."""
     defaults: dict[str, Any] = {"stage": 2, "precision": "bf16", "steps": 2}
     return Case(zero={"overlap_comm": True, **(zero or {})}, **{**defaults, **changes})
 
 
 def one_reduce_per_rank() -> dict[str, Any]:
-    """The oldest release has no other way, and refuses the key."""
+    """Returns the ZeRO option that reduces to each rank in turn. The oldest release always does, and refuses it."""
     return {"use_multi_rank_bucket_allreduce": False} if within(installed_release() or "", ">=0.12.4") else {}
 
 

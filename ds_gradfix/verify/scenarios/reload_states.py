@@ -1,5 +1,3 @@
-"""Scenarios for reload-states."""
-
 from __future__ import annotations
 
 from ...utils.lazy import torch
@@ -17,7 +15,7 @@ def offload_and_reload(case: Case) -> Measured:
     model = probe.make_model((10,), (10,))
     engine = probe.build(case, model, torch.optim.SGD(probe.one_group_each(model)[::-1]))
     probe.train(engine, [1.0, 4.0])
-    with shadowed(fused_adam, FusedAdam=torch.optim.SGD):  # it insists on that class, whose kernel plays no part here
+    with shadowed(fused_adam, FusedAdam=torch.optim.SGD):  # offload_states() accepts only that class.
         engine.offload_states(include=[OffloadStateTypeEnum.lp_params], pin_memory=False)
     engine.reload_states()
     return engine, -probe.read(engine), torch.tensor([1.0, 2.0]).repeat_interleave(10), case.tolerance

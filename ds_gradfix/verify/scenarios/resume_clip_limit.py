@@ -1,7 +1,3 @@
-"""Scenarios for resume-clip-limit."""
-
-from __future__ import annotations
-
 from .scenario import CLIP, on_family
 
 SCENARIOS = [

@@ -1,7 +1,3 @@
-"""Scenarios for resume-masters."""
-
-from __future__ import annotations
-
 from .scenario import on_family
 
 SCENARIOS = [

@@ -1,7 +1,5 @@
 """Scenarios for resume-schedule, and the same resumes without offload."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..frameworks.job import FrameworkJob

@@ -1,4 +1,4 @@
-"""The shape of a proof."""
+"""Defines a scenario, which is a run that stock DeepSpeed gets wrong and a patch repairs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ FAMILIES = {
     "pipeline": Case(stage=1, pipeline=2, accumulation=2),
 }
 
-# Runs that meet no defect on most releases. Wherever stock gets one right, the plugin must not change a bit of it.
+# These runs meet no defect on most releases. Wherever stock gets one right, the plugin must keep its bits.
 CONTROLS = {
     # Some releases do not divide a pipeline's micro-batches, and clipping hides that from all but the last bit.
     name: replace(case, optimizer="momentum", groups=2, clip=CLIP, accumulation=1 if case.pipeline else 2)
@@ -46,16 +46,20 @@ CONTROLS = {
 
 @dataclass(frozen=True)
 class Scenario:
+    """By default, a scenario trains its `case` and compares each step with plain PyTorch.
+
+    A `runner` or a `job` replaces that. The stored results are keyed by `id`, so renaming a scenario discards them.
+    """
+
     patch: str
     name: str
     case: Case
     runs_on: tuple[str, ...] = EVERY_RELEASE  # the releases that have the features which it uses
-    check_norm: bool = False  # it is about the reported norm, so stock is judged on that too
-    hangs_stock: bool = False  # so a run without the patch is not waited for long
-    # For a proof that is not a replay against the reference. It gets (case, plugin, on_device=...).
-    runner: Callable[..., Outcome] | None = None
+    check_norm: bool = False  # It is about the reported norm, so stock is judged on that too.
+    hangs_stock: bool = False  # A run without the patch then gets a short time limit.
+    runner: Callable[..., Outcome] | None = None  # It is called with (case, plugin, on_device=...).
     proves: str = ""  # the name of one of the patch's `affects`, if it has several
-    job: FrameworkJob | None = None  # it runs this under the installed framework, in place of its case
+    job: FrameworkJob | None = None  # This runs under the installed Trainer or accelerate, and is compared with DDP.
 
     @property
     def id(self) -> str:
@@ -91,7 +95,7 @@ def measured(
     proves: str = "",
     fresh_ranks: bool = False,
 ) -> Scenario:
-    """`fresh_ranks` is for a measure that leaves its mark on DeepSpeed's globals."""
+    """A scenario with a closed-form result. Set `fresh_ranks` if `measure` changes DeepSpeed's globals."""
     runner = functools.partial(run_closed_form, measure, reusable=not fresh_ranks)
     return Scenario(patch, name, case, (runs_on,), runner=runner, proves=proves)
 
@@ -99,6 +103,7 @@ def measured(
 def on_family(
     patch: str, family: str, name: str = "", check_norm: bool = False, proves: str = "", **changes: Any
 ) -> Scenario:
+    """A scenario whose case is one of `FAMILIES`, with these changes."""
     return Scenario(
         patch,
         "-".join(filter(None, [family, name])),

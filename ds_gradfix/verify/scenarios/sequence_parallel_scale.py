@@ -1,7 +1,3 @@
-"""Scenarios for sequence-parallel-scale."""
-
-from __future__ import annotations
-
 import functools
 
 from ..replay.case import Case

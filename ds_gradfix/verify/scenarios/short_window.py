@@ -1,7 +1,5 @@
 """Scenarios for short-window. They are clipped, and run a cosine schedule over several epochs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..frameworks.job import FrameworkJob

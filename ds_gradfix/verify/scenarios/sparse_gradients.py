@@ -1,7 +1,3 @@
-"""Scenarios for sparse-gradients."""
-
-from __future__ import annotations
-
 import functools
 
 from ..replay.case import Case

@@ -1,5 +1,3 @@
-"""Scenarios for stale-gradients."""
-
 from __future__ import annotations
 
 from math import nan
@@ -12,7 +10,7 @@ from .scenario import measured, on_family
 
 
 def gradient_set_by_script(case: Case) -> Measured:
-    """After the last backward, which has not reached that layer."""
+    """After the last backward, the script sets the gradient of a layer that this backward has not reached."""
     from deepspeed.utils import safe_set_local_grad
 
     engine = probe.build(case, model := probe.make_model((10,), (10,)))

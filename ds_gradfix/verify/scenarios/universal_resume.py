@@ -1,23 +1,19 @@
-"""Scenarios for universal-resume."""
-
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...utils.lazy import torch
+from ...utils.types import Module, Optimizer, Tensor
 from ..harness.ranks import scratch_folder
 from ..replay import checkpoints, probe
 from ..replay.case import Case
 from ..replay.closed_form import Measured
 from .scenario import Scenario, measured
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _SHAPES = ((9,), (12,))
-_FACTORS = (1.0, -0.2, 0.5, 0.8)  # of each step's gradient
+_FACTORS = (1.0, -0.2, 0.5, 0.8)  # Each step's gradient is multiplied by its factor.
 _SAVED_AT = 2
 
 
@@ -48,7 +44,7 @@ def buffers(case: Case) -> Measured:
 
 
 def swapped_groups(case: Case) -> Measured:
-    """The first step after the resume shows the optimizer's rates, and the second the scheduler's."""
+    """The first step after the resume shows the optimizer's learning rates, and the second the scheduler's."""
 
     def built(step: int) -> Any:
         groups = probe.one_group_each(model := probe.make_model(*_SHAPES))
@@ -65,10 +61,10 @@ def swapped_groups(case: Case) -> Measured:
 def restarted_group(case: Case) -> Measured:
     """The script starts Adam afresh for its last group, as ReLoRA does, so the groups' counts of steps differ."""
 
-    def adam_for(model: Any) -> Any:
+    def adam_for(model: Module) -> Optimizer:
         return torch.optim.AdamW([{"params": [param]} for param in model.parameters()], lr=1, eps=1.0)
 
-    def restart(optimizer: Any) -> None:
+    def restart(optimizer: Optimizer) -> None:
         for value in [*optimizer.state.values()][-1].values():
             value.zero_()
 
@@ -89,7 +85,7 @@ def restarted_group(case: Case) -> Measured:
     return engine, probe.read(engine), plain().detach(), case.tolerance
 
 
-def build_pipeline(case: Case, step: int, rates: tuple[float, float] = (1.0, 1.0)) -> Any:
+def build_pipeline(case: Case, step: int, lrs: tuple[float, float] = (1.0, 1.0)) -> Any:
     """Each of two stages adds its weight to the input, and counts its forwards in a buffer."""
     from deepspeed.pipe import PipelineModule
 
@@ -100,14 +96,14 @@ def build_pipeline(case: Case, step: int, rates: tuple[float, float] = (1.0, 1.0
             self.register_buffer("forwards", torch.zeros(1))
 
         def forward(self, inputs: Tensor) -> Tensor:
-            self.forwards += 1
+            self.get_buffer("forwards").add_(1)
             return inputs + self.weight
 
     model = PipelineModule(
         [Shift(), Shift()], 2, loss_fn=lambda output, gradient: (output * gradient).sum(), partition_method="uniform"
     )
-    with probe.cpu_adam() as adam:  # older releases cannot take the tensor in which torch's Adam counts its steps
-        return probe.build(case, model, adam(model.parameters(), lr=rates[model.stage_id], eps=1.0), step)
+    with probe.cpu_adam() as adam:  # Older releases cannot convert the step count of torch's Adam, which is a tensor.
+        return probe.build(case, model, adam(model.parameters(), lr=lrs[model.stage_id], eps=1.0), step)
 
 
 def train_pipeline(engine: Any, steps: range) -> None:
@@ -115,15 +111,15 @@ def train_pipeline(engine: Any, steps: range) -> None:
         engine.train_batch(iter([(torch.zeros(_SHAPES[0]), _gradients(step)[0])]))
 
 
-def stage_rates(case: Case) -> Measured:
-    """The second stage has a rate of its own, as with a decay of the rate by layer."""
-    rates = (1.0, 0.25)
-    train_pipeline(first := build_pipeline(case, 0, rates), range(_SAVED_AT))
-    # The rates of the resumed run must come from the checkpoint, and not from the script.
+def stage_lrs(case: Case) -> Measured:
+    """The second stage has a learning rate of its own, as with a layer-wise decay."""
+    lrs = (1.0, 0.25)
+    train_pipeline(first := build_pipeline(case, 0, lrs), range(_SAVED_AT))
+    # The learning rates of the resumed run must come from the checkpoint, and not from the script.
     engine = _resumed(first, lambda step: build_pipeline(case, step, (0.5, 0.5)))
     train_pipeline(engine, range(_SAVED_AT, len(_FACTORS)))
     steps = [_gradients(step)[:1] for step in range(len(_FACTORS))]
-    wanted = probe.plain_adam(_SHAPES[:1], steps, lambda step: rates[engine.stage_id], eps=1.0)
+    wanted = probe.plain_adam(_SHAPES[:1], steps, lambda step: lrs[engine.stage_id], eps=1.0)
     return engine, next(engine.module.parameters()).detach().cpu(), wanted, case.tolerance
 
 
@@ -141,7 +137,7 @@ PIPELINE = replace(_CASE, stage=1, offload=True)
 SCENARIOS = [
     measured(_NAME, "buffers", buffers, replace(_CASE, offload=True), proves="buffers"),
     measured(_NAME, "pipeline-buffers", stage_buffers, PIPELINE, proves="pipeline buffers"),
-    measured(_NAME, "pipeline-rates", stage_rates, PIPELINE, ">=0.14.1", proves="order"),
+    measured(_NAME, "pipeline-rates", stage_lrs, PIPELINE, ">=0.14.1", proves="order"),
     measured(_NAME, "zero2-order", swapped_groups, _CASE, ">=0.14.1", proves="order"),
     Scenario(_NAME, "groups", replace(_ZERO3, groups=2, resume_at=2), (">=0.18.0",), proves="groups"),
     measured(_NAME, "zero3-order", swapped_groups, _ZERO3, ">=0.18.0", proves="groups"),

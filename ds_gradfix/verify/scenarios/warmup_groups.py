@@ -1,7 +1,3 @@
-"""Scenarios for warmup-groups."""
-
-from __future__ import annotations
-
 from ..replay.case import Case
 from .scenario import Scenario
 

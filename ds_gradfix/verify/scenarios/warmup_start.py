@@ -1,7 +1,3 @@
-"""Scenarios for warmup-start."""
-
-from __future__ import annotations
-
 from .scenario import on_family
 
 SCENARIOS = [

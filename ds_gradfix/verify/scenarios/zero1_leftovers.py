@@ -1,7 +1,3 @@
-"""Scenarios for zero1-leftovers."""
-
-from __future__ import annotations
-
 from .scenario import on_family
 
 _OVERLAP = {"overlap_comm": True}

@@ -1,7 +1,3 @@
-"""Scenarios for zero3-predivide."""
-
-from __future__ import annotations
-
 from .scenario import on_family
 
 SCENARIOS = [

@@ -1,7 +1,3 @@
-"""Scenarios for zero3-streams."""
-
-from __future__ import annotations
-
 from ..streams.usage import Usage
 from .races import NOTHING_PERSISTS, TWO_STREAMS, UNTIMED, overlapping, race
 

@@ -1,7 +1,3 @@
-"""Scenarios for zero3-weights-load."""
-
-from __future__ import annotations
-
 from ..replay.case import Case
 from .scenario import Scenario, on_family
 
@@ -11,5 +7,5 @@ SCENARIOS = [
     on_family("zero3-weights-load", "zero3", "module-only", ranks=2, resume_at=1, steps=2, load="module"),
     on_family("zero3-weights-load", "zero3", "split", ranks=2, tensor_parallel=2, resume_at=1, steps=2, load="module"),
     on_family("zero3-weights-load", "zero3", "tag", ranks=2, resume_at=1, steps=2, load="weights", earlier_tag=True),
-    Scenario("zero3-weights-load", "zero3-fewer-ranks", _FEWER_RANKS, ("<=0.19.8",)),  # later releases refuse it
+    Scenario("zero3-weights-load", "zero3-fewer-ranks", _FEWER_RANKS, ("<=0.19.8",)),  # Later releases refuse it.
 ]

@@ -16,12 +16,12 @@ from .collectives import Collectives
 from .device import Device
 from .kernels import Kernels
 
-_HOST_SYNCS = ("tolist", "numpy", "cpu")  # on a CPU tensor these reach no operator
+_HOST_SYNCS = ("tolist", "numpy", "cpu")  # On a CPU tensor, these call no operator that we could see.
 
 
 @contextmanager
 def modelled(late: Collection[str] = ()) -> Iterator[Device]:
-    """Streams and events exist inside. Kernels are followed only inside `watched`."""
+    """Gives the CPU streams and events, of which those in `late` run late. Only `watched` follows the kernels."""
     device = Device(late)
     clocks = device.clocks
     answers: dict[str, Callable[..., Any]] = {
@@ -49,7 +49,7 @@ def modelled(late: Collection[str] = ()) -> Iterator[Device]:
 
 @contextmanager
 def watched(device: Device) -> Iterator[None]:
-    """The device is idle before and after."""
+    """Follows every kernel of the block. The device is idle before and after it."""
     with Kernels(device), device.watch():
         yield
     device.catch_up(device.clocks.end())
@@ -58,7 +58,7 @@ def watched(device: Device) -> Iterator[None]:
 def _host_read(device: Device, name: str) -> Callable[..., Any]:
     original = getattr(torch.Tensor, name)
 
-    def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         device.read_on_host(name, [tensor])
         return original(tensor, *args, **kwargs)
 

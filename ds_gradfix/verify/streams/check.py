@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ..harness.cpu import prepare_cpu
 from ..harness.outcome import Outcome, failed_outcome
 from ..harness.plugin import Plugin, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks
@@ -12,7 +11,7 @@ from .usage import PLAIN_USAGE, Usage
 
 _SCHEDULES_IN_A_TRIAL = 2  # every side stream late, and the default one late
 _SECONDS_IN_THE_MODEL = 60
-_SECONDS_ON_A_DEVICE = 180  # the ranks are spawned, and import everything anew
+_SECONDS_ON_A_DEVICE = 180  # The ranks are spawned, and import everything anew.
 
 
 def check_streams(
@@ -22,20 +21,17 @@ def check_streams(
     schedules: int | None = None,
     on_device: bool = False,
 ) -> list[StreamReport]:
-    """One report per rank. `schedules` is the most bad schedules to execute, the most telling ones first.
+    """Returns one report per rank. `schedules` limits how many bad schedules run, the most telling ones first.
 
-    On a device, the races are forced, and only their damage shows.
+    On a real device, the races are forced, and only their damage shows.
     """
-    if not on_device:
-        prepare_cpu()
-
     seconds = _SECONDS_ON_A_DEVICE if on_device else _SECONDS_IN_THE_MODEL
     arguments = case, plugin, usage, schedules, on_device
     return run_ranks(_check, *arguments, ranks=case.ranks, seconds=seconds, on_device=on_device)
 
 
 def run_stream_trial(case: Case, plugin: Plugin | None, usage: Usage = PLAIN_USAGE, on_device: bool = False) -> Outcome:
-    # An audited step ends with host syncs, which would close a race between two steps in the patch's place.
+    # An audited step ends with host syncs. They would hide a race between two steps that the patch has left open.
     plugin = None if plugin is None else {"audit_every": 0, **plugin}
     try:
         reports = check_streams(case, plugin, usage, _SCHEDULES_IN_A_TRIAL, on_device)

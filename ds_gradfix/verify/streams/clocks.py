@@ -1,4 +1,4 @@
-"""Streams and events as vector clocks: what is sure to have finished, and how early it can have."""
+"""Models streams and events as vector clocks, which tell what is sure to have finished, and how early."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ START = Moment({}, 0.0)
 class Stream:
     def __init__(self, clocks: Clocks, name: str, internal: bool = False) -> None:
         self.clocks, self.name, self.moment = clocks, name, START
-        self.internal = internal  # a process group's own
+        self.internal = internal  # It belongs to a process group.
         clocks.streams.append(self)
 
     def launch(self, cost: float = 0.0, not_before: float = 0.0) -> Moment:
@@ -60,7 +60,7 @@ class Event:
         self.clocks.block_host(self.moment)
 
     def query(self) -> bool:
-        """The device is as far behind as it may be."""
+        """Assumes that the device is as far behind as it may be."""
         return self.clocks.has_finished(self.moment)
 
     def elapsed_time(self, end: Event) -> float:
@@ -68,6 +68,8 @@ class Event:
 
 
 class Clocks:
+    """All streams of a device, and the host. It calls `catch_up` whenever the host has waited for the device."""
+
     def __init__(self, catch_up: Callable[[Moment], None]) -> None:
         self._catch_up = catch_up
         self.streams: list[Stream] = []
@@ -87,7 +89,7 @@ class Clocks:
             self.current = before
 
     def end(self) -> Moment:
-        """Of everything that has been queued."""
+        """The moment at which everything that has been queued has finished."""
         moment = self.host
         for stream in self.streams:
             moment = moment.join(stream.moment)

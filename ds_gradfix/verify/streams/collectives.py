@@ -1,4 +1,4 @@
-"""Collectives as NCCL runs them: on the group's own stream, which first waits for the caller's."""
+"""Models collectives as NCCL runs them: on the group's own stream, which first waits for the caller's."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 
 from ..replay.case import MICRO_BATCH
@@ -20,7 +21,7 @@ _METHODS = (
     *("_allgather_base", "_reduce_scatter_base", "alltoall_base"),
     *("all_gather_single", "reduce_scatter_single", "all_to_all_single"),
 )
-# As much as backward spends on one weight, which is the balance at which overlap matters most.
+# An element costs as much as backward spends on one weight. At that balance, overlap matters most.
 _COST_PER_ELEMENT = 2 * MICRO_BATCH
 
 
@@ -30,14 +31,13 @@ class Collectives:
         self._streams: dict[str, Stream] = {}
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
-        """For ProcessGroup. DeepSpeed keeps references to torch.distributed's functions, but these lie beneath."""
-        group = torch.distributed.ProcessGroup
-        present = {name: self._launch for name in _METHODS if hasattr(group, name)}
+        """Returns methods for ProcessGroup. Replacing torch.distributed's functions would miss DeepSpeed's copies."""
+        present = {name: self._launch for name in _METHODS if hasattr(ProcessGroup, name)}
         models = {**present, "barrier": self._barrier}
-        return {name: self._when_watching(name, getattr(group, name), model) for name, model in models.items()}
+        return {name: self._when_watching(name, getattr(ProcessGroup, name), model) for name, model in models.items()}
 
     def _when_watching(self, name: str, original: Callable[..., Any], model: Callable[..., Any]) -> Callable[..., Any]:
-        def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             real = functools.partial(original, group, **kwargs)
             if not self._device.watching:
                 return real(*args)
@@ -46,12 +46,12 @@ class Collectives:
 
         return method
 
-    def _barrier(self, name: str, group: Any, real: Callable[..., Any], args: tuple) -> Any:
+    def _barrier(self, name: str, group: ProcessGroup, real: Callable[..., Any], args: tuple) -> Any:
         self._device.clocks.synchronize()
         return real(*args)
 
-    def _launch(self, name: str, group: Any, real: Callable[..., Any], args: tuple) -> Event:
-        """The event stands in for the work handle: its wait() orders the current stream, and not the host."""
+    def _launch(self, name: str, group: ProcessGroup, real: Callable[..., Any], args: tuple) -> Event:
+        """Returns an event in place of the work handle. Its wait() blocks the current stream, and not the host."""
         device, clocks = self._device, self._device.clocks
         if group.group_name not in self._streams:
             self._streams[group.group_name] = Stream(clocks, f"process group {len(self._streams)}", internal=True)
@@ -73,7 +73,7 @@ class Collectives:
 
 
 def _run_on_copies(real: Callable[..., Any], *args: Any) -> None:
-    """gloo's worker thread lets go of its tensors late, which would move their release."""
+    """gloo's worker thread holds on to its tensors for a while, which would delay the release of the originals."""
     copies = tree_map_only(torch.Tensor, torch.clone, args)
     real(*copies).wait()
     for tensor, copy in zip(tensors_in(args[0]), tensors_in(copies[0])):

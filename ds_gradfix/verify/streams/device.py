@@ -1,30 +1,30 @@
-"""The modelled device: every kernel passes through here, to be checked, timed, and run now or later."""
+"""The modelled device. Every kernel passes through here to be checked, timed, and run now or later."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
+from ...utils.types import Tensor
 from .clocks import Clocks, Moment, Stream
 from .hazards import here
 from .memory import Memory
-from .schedule import Schedule
+from .schedule import StreamSchedule
 
 
 class Device:
     def __init__(self, late: Collection[str] = ()) -> None:
-        self.schedule = Schedule(late)
+        self.schedule = StreamSchedule(late)
         self.clocks = Clocks(self.catch_up)
         self.memory = Memory(self.clocks)
         self.watching = False
         self.compute = self.communication = 0.0  # total cost so far
         self.collectives_on_side_streams = 0
-        self._link_free_at = 0.0  # process groups share one link, so they do not hide behind each other
+        self._link_free_at = 0.0  # Process groups share one network link, so their collectives never overlap.
 
     @contextmanager
     def watch(self, on: bool = True) -> Iterator[None]:
-        """Off for the model's own work on tensors."""
+        """Turns the following of kernels on or off. It is off for the checker's own work on tensors."""
         before, self.watching = self.watching, on
         try:
             yield
@@ -35,7 +35,9 @@ class Device:
         with self.watch(False):
             self.schedule.run_until(moment)
 
-    def launch(self, name: str, stream: Stream, reads: Sequence[Any], writes: Sequence[Any], cost: float = 0) -> None:
+    def launch(
+        self, name: str, stream: Stream, reads: Sequence[Tensor], writes: Sequence[Tensor], cost: float = 0
+    ) -> None:
         """Accounts for one kernel. The caller runs it, or defers it."""
         if stream.internal:
             self._link_free_at = stream.launch(cost, not_before=self._link_free_at).time
@@ -47,13 +49,13 @@ class Device:
         self.memory.touch(reads, stream, site, writes=False)
         self.memory.touch(writes, stream, site, writes=True)
 
-    def defer(self, stream: Stream, work: Callable[..., object], arguments: tuple, tensors: Sequence[Any]) -> None:
+    def defer(self, stream: Stream, work: Callable[..., object], arguments: tuple, tensors: Sequence[Tensor]) -> None:
         self.schedule.defer(stream, work, arguments, [self.memory.block(tensor) for tensor in tensors])
 
-    def record_stream(self, tensor: Any, stream: Stream) -> None:
+    def record_stream(self, tensor: Tensor, stream: Stream) -> None:
         self.memory.block(tensor).recorded.add(stream)
 
-    def read_on_host(self, name: str, tensors: Sequence[Any]) -> None:
+    def read_on_host(self, name: str, tensors: Sequence[Tensor]) -> None:
         if self.watching:
             self.launch(name, self.clocks.current, tensors, ())
             self.clocks.current.synchronize()

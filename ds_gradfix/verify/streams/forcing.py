@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -14,14 +13,14 @@ from ...utils.lazy import accelerator
 from ...utils.shadow import shadowed
 from .workload import Workload
 
-STALL_SIZE = 4096  # a few products of this size take a GPU tens of milliseconds, far longer than the host needs
+STALL_SIZE = 4096  # A few products of this size take a GPU tens of milliseconds, far longer than the host needs.
 _STALL_PRODUCTS = 8
-_SCRIBBLES = 32  # more than the free blocks that the allocator might prefer
+_ALLOCATIONS = 32  # This is more than the free blocks that the allocator might prefer.
 
 
 @contextmanager
 def held_in_order() -> Iterator[None]:
-    """Inside, the device drains at every change of stream."""
+    """Synchronizes the device at every change of stream, so that no race can happen."""
     device = accelerator()
     use_stream = device.stream
 
@@ -37,10 +36,12 @@ def held_in_order() -> Iterator[None]:
 
 
 class Pressure:
+    """Ways to slow one stream of a workload down, so that a missing wait does visible damage."""
+
     def __init__(self, workload: Workload, size: int) -> None:
         self._workload = workload
         self._factor = torch.zeros(size, size, device=workload.trainee.device)
-        self._products: dict[Any, Any] = {}
+        self._products: dict[Any, torch.Tensor] = {}  # by stream
 
     def stall(self, *ignored: object) -> None:
         """Keeps the current stream busy, without blocking the host."""
@@ -52,21 +53,20 @@ class Pressure:
 
     @contextmanager
     def slow_reduction(self) -> Iterator[None]:
-        """For the refill and the early release."""
-        self._workload.after_gradients(self._workload.trainee.params.values(), self._scribble)
-        names = ("all_reduce", "reduce")
-        with mock.patch.multiple(torch.distributed, **{name: self._after_stall(name) for name in names}):
+        """Exposes a bucket that is refilled, or a gradient that is released, before its reduction has ended."""
+        self._workload.after_gradients(self._workload.trainee.params.values(), self._overwrite_released)
+        with shadowed(torch.distributed, **{name: self._after_stall(name) for name in ("all_reduce", "reduce")}):
             yield
 
     @contextmanager
     def slow_compute(self) -> Iterator[None]:
-        """For a reader that does not wait: for a gradient on the second stream, or for the updated weights."""
+        """Exposes a reader that does not wait for a gradient on the second stream, or for the updated weights."""
         for param in self._workload.side_params:
             param.register_hook(self.stall)
         with self._workload.trainee.adapter.inner.register_step_post_hook(self.stall):
             yield
 
-    def _after_stall(self, name: str) -> Any:
+    def _after_stall(self, name: str) -> Callable[..., Any]:
         original = getattr(torch.distributed, name)
 
         def collective(*args: Any, **kwargs: Any) -> Any:
@@ -75,11 +75,11 @@ class Pressure:
 
         return collective
 
-    def _scribble(self) -> None:
-        """Takes over any gradient's block that has just been released."""
+    def _overwrite_released(self) -> None:
+        """Fills the memory of any gradient that has just been released with NaN."""
         head = self._workload.trainee.model.head
-        like = {"dtype": head.weight.dtype, "device": self._workload.trainee.device}
-        taken = [torch.empty(head.in_features * head.out_features, **like) for _ in range(_SCRIBBLES)]
+        size, device = head.in_features * head.out_features, self._workload.trainee.device
+        taken = [torch.empty(size, dtype=head.weight.dtype, device=device) for _ in range(_ALLOCATIONS)]
         for tensor in taken:
             tensor.fill_(math.nan)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 CONFLICT, REUSE = "conflict", "reuse"
 
-# Frames that only pass a call on.
+# Frames in these files only pass a call on, so they are never blamed.
 _PLUMBING = ("/torch/", "/deepspeed/comm/", "/deepspeed/utils/nvtx.py", "/contextlib.py", "/typing_extensions.py")
 _MODEL_FILES = ("hazards.py", "clocks.py", "memory.py", "device.py", "kernels.py", "collectives.py", "accelerator.py")
 
@@ -42,7 +42,7 @@ def here(action: str, stream: str) -> Site:
     frame: FrameType | None = sys._getframe()
     while frame is not None and _is_plumbing(frame.f_code.co_filename):
         frame = frame.f_back
-    if frame is None:  # one of torch's own threads
+    if frame is None:  # This is one of torch's own threads.
         return Site(action, stream, "unknown", 0, "unknown")
     return Site(action, stream, frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 

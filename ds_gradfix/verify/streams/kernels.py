@@ -6,6 +6,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...errors import GradfixError
@@ -22,11 +23,11 @@ class _Operator(NamedTuple):
     touches_data: bool
     reads: bool
     blocks_host: bool
-    repeatable: bool  # it can run once for the shape of its result, and again for the values
+    repeatable: bool  # It can run once for the shape of its result, and again for the values.
 
 
 @functools.cache
-def _describe(func: Any) -> _Operator:
+def _describe(func: OpOverload) -> _Operator:
     schema, tags = func._schema, func.tags
     name = schema.name.partition("::")[2]
     written = frozenset(each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write)
@@ -43,7 +44,7 @@ def _describe(func: Any) -> _Operator:
     )
 
 
-def tensors_in(value: Any) -> list[Any]:
+def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, (list, tuple)):
         return [tensor for each in value for tensor in tensors_in(each)]
     return [value] if isinstance(value, torch.Tensor) else []
@@ -54,7 +55,9 @@ class Kernels(TorchDispatchMode):
         super().__init__()
         self._device = device
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if self._device.watching and func.namespace == "c10d":
             raise GradfixError(f"The stream checker has no model of {func}.")
@@ -62,7 +65,7 @@ class Kernels(TorchDispatchMode):
             return func(*args, **kwargs)
         return self._launch(func, _describe(func), args, kwargs)
 
-    def _launch(self, func: Any, operator: _Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _launch(self, func: OpOverload, operator: _Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         device, stream = self._device, self._device.clocks.current
         named = [*zip(operator.arguments, args), *kwargs.items()]
         reads = tensors_in([value for name, value in named if operator.reads and name not in operator.written])
@@ -86,17 +89,17 @@ class Kernels(TorchDispatchMode):
         unfilled = "empty" in operator.name
         if late or unfilled:
             for tensor in fresh:
-                tensor.zero_()  # what a reader finds who comes too early, the same in every run
+                tensor.zero_()  # A reader that comes too early then finds the same values in every run.
         if late and not unfilled:
             device.defer(stream, functools.partial(_run, func), (args, kwargs, fresh), reads + writes + fresh)
         return result
 
 
-def _run(func: Any, args: tuple, kwargs: dict[str, Any], results: list[Any]) -> None:
+def _run(func: OpOverload, args: tuple, kwargs: dict[str, Any], results: list[torch.Tensor]) -> None:
     for result, value in zip(results, tensors_in(func(*args, **kwargs))):
         result.copy_(value)
 
 
-def _cost(operator: _Operator, reads: list[Any], results: list[Any]) -> float:
-    """Multiply-adds of matrix products. All else is free, so that the figure does not move with DeepSpeed's copies."""
+def _cost(operator: _Operator, reads: list[torch.Tensor], results: list[torch.Tensor]) -> float:
+    """Counts a matrix product's multiply-adds. All else is free, so DeepSpeed's copies do not move the figure."""
     return results[0].numel() * reads[-1].shape[-2] if operator.name in _MATRIX_PRODUCTS and results else 0

@@ -1,12 +1,13 @@
-"""Which stream touched which bytes, and when a caching allocator may hand them out again."""
+"""Tracks which stream touched which bytes, and when a caching allocator may hand them out again."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ...utils.types import Tensor
 from .clocks import START, Clocks, Moment, Stream
 from .hazards import CONFLICT, REUSE, Hazard, Site, here
 
@@ -23,16 +24,16 @@ class Access(NamedTuple):
 
 @dataclass(eq=False)
 class Block:
-    """One storage. It refers to it weakly, or no release would ever be seen."""
+    """The record of one storage. The reference to it is weak, so that its release can be seen."""
 
-    owner: Stream  # the allocator keeps one pool per stream
+    owner: Stream  # The allocator keeps one pool per stream.
     size: int
     storage: weakref.ref
     accesses: dict[Access, tuple[int, Site]] = field(default_factory=dict)  # the latest of each kind
     recorded: set[Stream] = field(default_factory=set)
 
     def held_until(self) -> Moment:
-        """If it were released now: record_stream keeps it until those streams have run what they have queued."""
+        """When the block could be reused if it were released now. It waits for the streams given to record_stream."""
         moment = START
         for stream in self.recorded:
             moment = moment.join(stream.moment)
@@ -40,6 +41,8 @@ class Block:
 
 
 class Memory:
+    """Follows every storage, and collects in `hazards` the accesses that no wait puts in order."""
+
     def __init__(self, clocks: Clocks) -> None:
         self._clocks = clocks
         self._blocks: dict[int, Block] = {}
@@ -48,8 +51,8 @@ class Memory:
         self.hazards: dict[Hazard, None] = {}  # an ordered set
         self.peak_held = 0  # bytes that were released, and that record_stream kept from reuse
 
-    def block(self, tensor: Any, owner: Stream | None = None) -> Block:
-        """A storage that turns up with no owner is older than the watch, and belongs to the default stream."""
+    def block(self, tensor: Tensor, owner: Stream | None = None) -> Block:
+        """Returns the tensor's block. One without a known owner was made earlier, on the default stream."""
         storage = tensor.untyped_storage()
         key = storage._cdata
         if key not in self._blocks:
@@ -57,8 +60,8 @@ class Memory:
             self._blocks[key] = Block(owner or self._clocks.default, storage.nbytes(), reference)
         return self._blocks[key]
 
-    def touch(self, tensors: Iterable[Any], stream: Stream, site: Site, writes: bool) -> None:
-        """For the kernel that was last launched on the stream."""
+    def touch(self, tensors: Iterable[Tensor], stream: Stream, site: Site, writes: bool) -> None:
+        """Records the accesses of the kernel that was last launched on the stream."""
         now = stream.moment
         for tensor in tensors:
             if tensor.numel():
@@ -68,7 +71,7 @@ class Memory:
                         self.hazards[Hazard(CONFLICT, earlier_site, site)] = None
                 block.accesses[access] = now.ticks[stream], site
 
-    def allocate(self, tensors: Iterable[Any], stream: Stream) -> None:
+    def allocate(self, tensors: Iterable[Tensor], stream: Stream) -> None:
         """Any block that has gone back to this stream's pool may be the one that is handed out."""
         now = stream.moment.join(self._clocks.host)
         for block, held_until, release in self._released.pop(stream, ()):
@@ -92,8 +95,8 @@ class Memory:
             self.peak_held = max(self.peak_held, sum(size for _, size in self._held))
 
 
-def _byte_range(tensor: Any) -> tuple[int, int]:
-    """From the first element to the last, with any gaps between them."""
-    first = tensor.storage_offset()
+def _byte_range(tensor: Tensor) -> tuple[int, int]:
+    """The bytes from the first element to the last, with any gaps between them."""
+    first = int(tensor.storage_offset())
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return first * tensor.element_size(), (last + 1) * tensor.element_size()

@@ -10,7 +10,7 @@ from ..harness.outcome import Problem
 from .hazards import Hazard, Site
 
 
-class Training(NamedTuple):
+class TrainingResult(NamedTuple):
     losses: list[float]  # one for each forward
     weights: dict[str, list[float]]  # this rank's master weights at the end
     accused: tuple[str, ...] = ()  # the parameters in the live audit's findings
@@ -19,11 +19,11 @@ class Training(NamedTuple):
     def finite(self) -> bool:
         return all(math.isfinite(value) for values in (self.losses, *self.weights.values()) for value in values)
 
-    def departure_from(self, expected: Training) -> str | None:
-        """In words, or None if there is none. Order does not change arithmetic, so there is no tolerance."""
+    def departure_from(self, expected: TrainingResult) -> str | None:
+        """Describes the first difference, if any. The order of streams changes no bit, so there is no tolerance."""
         for index, (loss, wanted) in enumerate(zip(self.losses, expected.losses)):
             if not _same(loss, wanted):
-                return f"the loss of forward {index + 1} is {loss:.6g} for {wanted:.6g}"
+                return f"the loss of forward {index + 1} is {loss:.6g}, expected {wanted:.6g}"
         for name, values in self.weights.items():
             if not all(map(_same, values, expected.weights[name])):
                 return f"{name} ends up different"
@@ -32,17 +32,17 @@ class Training(NamedTuple):
 
 @dataclass
 class StreamReport:
-    """Of one rank."""
+    """What the checker has found on one rank."""
 
-    in_order: Training
-    disturbed: dict[str, Training] = field(default_factory=dict)  # by what was done to the schedule
+    in_order: TrainingResult
+    disturbed: dict[str, TrainingResult] = field(default_factory=dict)  # by what was done to the schedule
     acted: dict[str, int] = field(default_factory=dict)
     # The rest comes from the model, and stays empty on hardware.
     hazards: list[Hazard] = field(default_factory=list)
     overlap: float = 0.0  # the mean over the backward passes that communicate
     host_syncs: list[Site] = field(default_factory=list)
     held_bytes: int = 0  # the most that record_stream keeps from reuse, with the device as far behind as it may be
-    collectives_on_side_streams: int = 0  # without any, a clean report says nothing about overlap_comm
+    collectives_on_side_streams: int = 0  # Without any, a clean report says nothing about overlap_comm.
 
     @property
     def problems(self) -> list[Problem]:

@@ -1,12 +1,12 @@
-"""Inside one rank: trains once in order, and again under each disturbed schedule."""
+"""Trains inside one rank: once in order, and again under each disturbed schedule."""
 
 from __future__ import annotations
 
 import statistics
 from typing import Any
 
-from ...runtime.status import status
 from ...utils.shadow import shadowed
+from ..harness.plugin import times_acted
 from ..replay.case import Case
 from .accelerator import modelled, watched
 from .forcing import PRESSURES, STALL_SIZE, Pressure, held_in_order
@@ -61,5 +61,4 @@ def on_hardware(case: Case, usage: Usage, stall_size: int = STALL_SIZE) -> Strea
 
 
 def _report(workload: Workload) -> StreamReport:
-    patches = status(workload.trainee.engine).patches
-    return StreamReport(workload.result(), acted={name: patch.times_acted for name, patch in patches.items()})
+    return StreamReport(workload.result(), acted=times_acted(workload.trainee.engine))

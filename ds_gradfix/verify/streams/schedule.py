@@ -11,17 +11,17 @@ from torch.utils._pytree import tree_map_only
 from .clocks import Moment, Stream
 from .memory import Block
 
-_NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point type
+_NAN_BYTE = 0xFF  # Repeated, it is a NaN in every floating-point type.
 
 
 class _View:
-    """Stands in for a tensor in the queue. It is no user of the storage, and it ignores a later `.data =`."""
+    """Stands in for a tensor in the queue. It does not count as a user of the storage, and ignores `.data =`."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
         self.storage, self._dtype = tensor.untyped_storage(), tensor.dtype
         self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
 
-    def tensor(self) -> Any:
+    def tensor(self) -> torch.Tensor:
         return torch.empty(0, dtype=self._dtype).set_(self.storage, *self._layout)
 
 
@@ -33,18 +33,19 @@ class _Task(NamedTuple):
     blocks: list[Block]
 
 
-class Schedule:
+class StreamSchedule:
+    """Queues the kernels of the streams named in `late`. With none, everything runs in the host's order."""
+
     def __init__(self, late: Collection[str]) -> None:
-        """`late` names streams. With none, everything runs in the host's order."""
         self._late = late
         self._queue: list[_Task] = []
 
     def delays(self, stream: Stream) -> bool:
-        # A prompt collective would pull the late stream along.
+        # Collectives run late too. One that ran at once would force the late stream to catch up.
         return bool(self._late) and (stream.internal or stream.name in self._late)
 
     def defer(self, stream: Stream, work: Callable[..., object], arguments: tuple, blocks: list[Block]) -> None:
-        """For the kernel that was last launched on the stream."""
+        """Queues the kernel that was last launched on the stream."""
         self._queue.append(_Task(stream, stream.moment, work, tree_map_only(torch.Tensor, _View, arguments), blocks))
 
     def run_until(self, moment: Moment) -> None:
@@ -64,7 +65,7 @@ class Schedule:
                 task.work(*tree_map_only(_View, _View.tensor, task.arguments))
 
     def reuse_released(self, stream: Stream) -> None:
-        """The stream allocates: the next owner of each released block that is still wanted fills it with NaN."""
+        """Plays an allocation on the stream: it fills each released block with NaN that a queued kernel needs."""
         wanted = {
             block: None
             for task in self._queue
@@ -74,6 +75,6 @@ class Schedule:
         }
         for block in wanted:
             storage = block.storage()
-            if storage is not None and torch._C._storage_Use_Count(storage._cdata) == 1:  # only the queue has it
+            if storage is not None and torch._C._storage_Use_Count(storage._cdata) == 1:  # Only the queue has it.
                 end = stream.launch().join(block.held_until())
                 self._queue.append(_Task(stream, end, storage.fill_, (_NAN_BYTE,), []))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 
 class Usage(NamedTuple):
-    side_layers: tuple[str, ...] = ()  # their gradients are made on a second stream
-    own_stream: bool = False  # the whole training loop runs on a stream other than the default one
-    scalar_param: bool = False  # a parameter so small that a ZeRO-3 rank owns none of it
+    side_layers: tuple[str, ...] = ()  # Their gradients are computed on a second stream.
+    own_stream: bool = False  # The whole training loop runs on a stream other than the default one.
+    scalar_param: bool = False  # One parameter is so small that a ZeRO-3 rank owns none of it.
 
 
 PLAIN_USAGE = Usage()

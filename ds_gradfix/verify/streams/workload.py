@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
 from ...utils.lazy import accelerator
 from ...utils.shadow import shadowed
+from ...utils.types import Node, Tensor
 from ..harness.plugin import latest_audit
 from ..replay.case import Case
+from ..replay.model import Model
 from ..replay.trainee import Trainee
-from .report import Training
+from .report import TrainingResult
 from .usage import Usage
 
 
-def _shrink_bias(model: Any) -> None:
+def _shrink_bias(model: Model) -> None:
     model.head.bias = torch.nn.Parameter(model.head.bias.detach()[:1].clone())
 
 
@@ -27,29 +29,31 @@ class Workload:
         self.case = case
         self.trainee = Trainee(case, adjust=_shrink_bias if usage.scalar_param else None)
         self._loop_stream = accelerator().Stream() if usage.own_stream else accelerator().current_stream()
-        # Loaded ahead, as a prefetching loader would: a blocking copy to the device drains the stream.
+        # The batches are loaded ahead, because a blocking copy to the device would synchronize the stream.
         micro_steps = itertools.product(range(case.steps), range(case.accumulation))
         self._batches = {each: self.trainee.batch(*each) for each in micro_steps}
-        self._losses: list[Any] = []
+        self._losses: list[Tensor] = []
         self._accused: set[str] = set()
-        self._accumulators: list[Any] = []
+        self._accumulators: list[Node] = []
         self.side_stream: Any = accelerator().Stream() if usage.side_layers else None
         self.side_params = [each for name, each in self.trainee.params.items() if name.startswith(usage.side_layers)]
         self.trainee.model.register_forward_hook(self._after_forward)
         for param in self.side_params:
             self._move_to_side_stream(param)
 
-    def after_gradients(self, params: Iterable[Any], action: Callable[[], object]) -> None:
-        """Calls the action behind DeepSpeed's own hook on each parameter."""
+    def after_gradients(self, params: Iterable[Tensor], action: Callable[[], object]) -> None:
+        """Calls the action after DeepSpeed's own hook on each parameter."""
 
         def hook(*gradients: object) -> None:
             action()
 
         for param in params:
-            with _whole(param):
-                accumulator = param.expand_as(param).grad_fn.next_functions[0][0]
+            with _gathered(param):
+                expand = param.expand_as(param).grad_fn
+            accumulator = expand.next_functions[0][0] if expand else None
+            assert accumulator is not None
             accumulator.register_hook(hook)
-            self._accumulators.append(accumulator)  # a parameter holds its own only weakly
+            self._accumulators.append(accumulator)  # The parameter refers to it only weakly.
 
     def train(self) -> None:
         self._loop_stream.wait_stream(accelerator().current_stream())
@@ -59,17 +63,17 @@ class Workload:
                 if record := latest_audit(self.trainee.engine):
                     self._accused.update(name for finding in record.findings for name in finding.parameters)
 
-    def result(self) -> Training:
+    def result(self) -> TrainingResult:
         accelerator().synchronize()
         masters = self.trainee.snapshot().masters
         weights = {name: part.tolist() for name, (_, part) in masters.items()}
-        return Training([float(loss) for loss in self._losses], weights, tuple(sorted(self._accused)))
+        return TrainingResult([float(loss) for loss in self._losses], weights, tuple(sorted(self._accused)))
 
-    def _move_to_side_stream(self, param: Any) -> None:
-        """The gradient is made, and its hooks run, on the side stream, as for a layer whose forward ran there."""
+    def _move_to_side_stream(self, param: Tensor) -> None:
+        """Computes the gradient and runs its hooks on the side stream, as if the layer's forward had run there."""
         stack = ExitStack()
 
-        def enter(gradient: Any) -> Any:
+        def enter(gradient: Tensor) -> Tensor:
             self.side_stream.wait_stream(accelerator().current_stream())
             gradient.record_stream(self.side_stream)
             stack.enter_context(accelerator().stream(self.side_stream))
@@ -78,7 +82,7 @@ class Workload:
         param.register_hook(enter)
         self.after_gradients([param], stack.close)
 
-    def _after_forward(self, module: Any, inputs: Any, output: Any) -> None:
+    def _after_forward(self, module: torch.nn.Module, inputs: object, output: Tensor) -> None:
         self._losses.append(output.detach().float().mean())
         if self.side_stream is not None:
             # Autograd joins the leaves' streams ahead of all final callbacks, so this one is queued first.
@@ -88,7 +92,7 @@ class Workload:
         accelerator().current_stream().wait_stream(self.side_stream)
 
 
-def _whole(param: Any) -> Any:
+def _gathered(param: Tensor) -> AbstractContextManager[None]:
     """Under ZeRO-3 a parameter is empty between uses, and its accumulator would remember that shape."""
     import deepspeed
 
