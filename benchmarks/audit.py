@@ -10,15 +10,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 from peak_memory import peak_mib, reset_peak, return_freed_memory
+from shared import half_matmul_in_fp32, use_release
 from step_time import keep_freed_memory, summary, take_own_cores
 
 import ds_gradfix
@@ -26,15 +25,11 @@ from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import accelerator, torch
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 
-sys.path.append(str(Path(__file__).parent.parent / "scripts"))
-from maintenance.releases import use_release
-from maintenance.wide_matmul import half_matmul_in_fp32
-
-MICRO_BATCHES = {10: 4, 20: 4, 30: 16, 40: 64}  # by step; the others have one
+MICRO_BATCHES = {10: 4, 20: 4, 30: 16, 40: 64}  # by step. All other steps have one.
 
 
 def make_step(options: argparse.Namespace) -> tuple[Any, Callable[[int], float]]:
-    """The engine, and a function that takes a step with so many micro-batches, on Python's manual."""
+    """Returns the engine, and a function that trains one step of so many micro-batches on Python's manual."""
     import deepspeed
     import transformers
 
@@ -86,7 +81,7 @@ def errors(options: argparse.Namespace) -> list[str]:
 
 
 def cost(options: argparse.Namespace, of_memory: bool) -> dict[bool, list[float]]:
-    """By whether the step was audited. Each audited step is charged with the one before it, which prepares it."""
+    """Returns the figures by whether the step was audited. An audited step also pays for its preparation."""
     if accelerator().device_name() == "cpu":
         return_freed_memory() if of_memory else keep_freed_memory()
         take_own_cores()
@@ -101,7 +96,7 @@ def cost(options: argparse.Namespace, of_memory: bool) -> dict[bool, list[float]
             seconds = step(1)
             measured.append(peak_mib() if of_memory else seconds)
         ordinary, preparing, audited = measured
-        if number >= 2:  # past the first audits, and the search for dead parameters
+        if number >= 2:  # The first audits and the search for dead parameters are over.
             figures[False].append(ordinary)
             figures[True].append(max(preparing, audited) if of_memory else audited + preparing - ordinary)
     return figures
@@ -121,7 +116,7 @@ def main() -> None:
     if options.deepspeed:
         use_release(options.deepspeed)
     limits = {"seconds": 7200, "on_device": device_count() > 0}
-    print(f"{options.model}, DeepSpeed {installed_release()}, stage {options.stage}, {options.precision}, 2 ranks")
+    print(f"{options.model}, DeepSpeed {installed_release()}, ZeRO-{options.stage}, {options.precision}, 2 ranks")
     if options.what == "error":
         return print(*run_ranks(errors, options, **limits)[0], sep="\n")
     times = run_ranks(cost, options, False, **limits)[0]

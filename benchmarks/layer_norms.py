@@ -14,7 +14,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from audit import half_matmul_in_fp32, make_step
+from audit import make_step
+from shared import half_matmul_in_fp32
 from step_time import keep_freed_memory, summary, take_own_cores
 
 import ds_gradfix
@@ -23,7 +24,7 @@ from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import accelerator, torch
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 
-GRADIENTS = ("_see_gradients", "_after_step")  # the second holds the all-reduce, of all three kinds
+GRADIENTS = ("_see_gradients", "_after_step")  # The second holds the all-reduce for all three kinds of norm.
 WEIGHTS_AND_UPDATES = ("_before_update", "_after_update")
 
 
@@ -76,7 +77,7 @@ def main() -> None:
     parser.set_defaults(precision="bf16", tokens=32, what="cost")
     options = parser.parse_args()
     seconds, difference = run_ranks(measure, options, seconds=3600, on_device=device_count() > 0)[0]
-    print(f"{options.model}, DeepSpeed {installed_release()}, stage {options.stage}, bf16, 2 ranks")
+    print(f"{options.model}, DeepSpeed {installed_release()}, ZeRO-{options.stage}, bf16, 2 ranks")
     rows = {
         "gradients": (["gradient loop"], GRADIENTS),
         "all three, against loops over gradients and weights": (

@@ -12,16 +12,14 @@ import argparse
 import math
 import statistics
 import sys
-from pathlib import Path
 from typing import NamedTuple
+
+from shared import print_table, use_release
 
 from ds_gradfix.patches import onebit_variance
 from ds_gradfix.verify.harness.cpu import prepare_cpu
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks
-
-sys.path.append(str(Path(__file__).parent.parent / "scripts"))
-from maintenance.releases import use_release
 
 STEPS = 200
 DEAD_AFTER = 10  # skipped steps in a row
@@ -57,7 +55,7 @@ def train(setting: Setting, seed: int, variant: str, floor: float, earliest_free
     switch_plugin({} if variant == "patched" else None)
     torch.manual_seed(seed)
     task = getattr(onebit_tasks, setting.model)(setting.rare)
-    rate, batch, held_out = RECIPES[setting.model]
+    lr, batch, held_out = RECIPES[setting.model]
     freeze_step = 10 * STEPS if variant == "uncompressed" else setting.freeze_step
     engine, *_ = deepspeed.initialize(
         model=task,
@@ -68,7 +66,7 @@ def train(setting: Setting, seed: int, variant: str, floor: float, earliest_free
             "steps_per_print": 10**9,
             "gradient_clipping": 1.0,
             "fp16": {"enabled": True, "initial_scale_power": 10},
-            "optimizer": {"type": "OneBitAdam", "params": {"lr": rate, "freeze_step": freeze_step}},
+            "optimizer": {"type": "OneBitAdam", "params": {"lr": lr, "freeze_step": freeze_step}},
         },
     )
     generator, skipped = torch.Generator().manual_seed(10 * seed + engine.global_rank), 0
@@ -113,20 +111,22 @@ def main() -> int:
             found.append(by_rank[0])
         return found
 
-    print("| Model | `freeze_step` | Uncompressed | Stock | Patched | Patched is |\n|---|---|---|---|---|---|")
     baselines: dict[str, list[float]] = {}
-    all_hold = True
-    for setting in (each for each in SETTINGS if options.only in each.name):
+    failed: list[Setting] = []
+
+    def row(setting: Setting) -> list[object]:
         if setting.name not in baselines:
             baselines[setting.name] = losses(setting, "uncompressed")
         columns = [baselines[setting.name], losses(setting, "stock"), losses(setting, "patched")]
         text, holds = verdict(*columns)
-        all_hold &= holds
+        if not holds:
+            failed.append(setting)
         cells = [", ".join(f"{loss:.3f}" for loss in column) for column in columns]
-        print(
-            "|", " | ".join([setting.name, str(setting.freeze_step), *cells, text + ("" if holds else ": FAILS")]), "|"
-        )
-    return 0 if all_hold else 1
+        return [setting.name, setting.freeze_step, *cells, text if holds else f"{text}: FAILS"]
+
+    header = ["Model", "`freeze_step`", "Uncompressed", "Stock", "Patched", "Patched is"]
+    print_table(header, (row(each) for each in SETTINGS if options.only in each.name))
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

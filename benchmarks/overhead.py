@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from shared import print_table, use_release
+
 import ds_gradfix
 from ds_gradfix.runtime import dispatch
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.ranks import run_ranks
-
-sys.path.append(str(Path(__file__).parent.parent / "scripts"))
-from maintenance.releases import use_release
 
 PACKAGE = Path(ds_gradfix.__file__).parent
 TENSOR_SIZE = 8
@@ -47,7 +46,8 @@ class OwnClock:
 
     def _switch(self, ours: bool) -> None:
         now = time.thread_time()
-        self.seconds += (now - self._since) * self._ours
+        if self._ours:
+            self.seconds += now - self._since
         self._since, self._ours = now, ours
 
     def of(self, work: Callable[[], Any]) -> float:
@@ -96,9 +96,9 @@ def make_step(tensors: int, stage: int) -> Callable[[], None]:
 
 
 def own_times(tensors: int, stage: int) -> tuple[float, float]:
-    """Of an audited step, and of an ordinary one."""
+    """Returns the plugin's own seconds in an audited step, and in an ordinary one."""
     clock, step = OwnClock(), make_step(tensors, stage)
-    gc.disable()  # a collection is charged to whoever happens to allocate
+    gc.disable()  # A collection would be charged to whoever happens to allocate.
     _, *audited, one, two, three = (clock.of(step) for _ in range(6))
     return min(audited), min(one, two, three)
 
@@ -138,14 +138,18 @@ def main() -> None:
     print(f"start-up: {1000 * start_up(''):.2f} ms with DS_GRADFIX unset, {1000 * start_up('1'):.2f} ms with it set")
     if options.deepspeed:
         use_release(options.deepspeed)
-    print(f"\n{'tensors':>8}{'step, ms':>12}{'audited, ms':>14}{'memory, KiB':>14}")
-    for tensors in options.tensors:
+
+    def row(tensors: int) -> list[object]:
         audited, ordinary = run_ranks(own_times, tensors, options.stage, seconds=3600)[0]
         memory = run_ranks(own_memory, tensors, options.stage, seconds=3600)[0]
-        print(f"{tensors:8}{1000 * ordinary:12.2f}{1000 * audited:14.1f}{memory / 1024:14.0f}", flush=True)
-    print(f"\n{'steps':>8}{'step, ms':>12}{'memory, KiB':>14}   (4 tensors, slowed by tracemalloc)")
-    for step, seconds, memory in run_ranks(long_run, options.steps, options.stage, seconds=3600)[0]:
-        print(f"{step:8}{1000 * seconds:12.2f}{memory / 1024:14.1f}")
+        return [tensors, f"{1000 * ordinary:.2f}", f"{1000 * audited:.1f}", f"{memory / 1024:.0f}"]
+
+    print()
+    print_table(["Tensors", "Step, ms", "Audited, ms", "Memory, KiB"], map(row, options.tensors))
+    print("\nA long run with 4 tensors, slowed by tracemalloc:\n")
+    tenths = run_ranks(long_run, options.steps, options.stage, seconds=3600)[0]
+    rows = ([step, f"{1000 * seconds:.2f}", f"{memory / 1024:.1f}"] for step, seconds, memory in tenths)
+    print_table(["Steps", "Step, ms", "Memory, KiB"], rows)
 
 
 if __name__ == "__main__":

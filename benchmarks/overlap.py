@@ -7,17 +7,14 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
-from pathlib import Path
 from typing import Any
+
+from shared import print_table, use_release
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import Plugin
 from ds_gradfix.verify.scenarios.races import HEAD_FITS, one_reduce_per_rank, overlapping
 from ds_gradfix.verify.streams.check import check_streams
-
-sys.path.append(str(Path(__file__).parent.parent / "scripts"))
-from maintenance.releases import use_release
 
 
 def settings() -> dict[str, dict[str, Any]]:
@@ -56,11 +53,12 @@ def main() -> None:
         print(json.dumps(rows))
         return
     print(f"DeepSpeed {installed_release()}, {' -> '.join(plugins)}")
-    print(f"{'':30}{'overlap':>14}{'bytes held':>14}{'hazards':>14}")
     columns = {"overlap": ".0%", "held_bytes": "d", "hazards": "d"}
-    for row in rows:
-        cells = [" -> ".join(format(row[label][key], style) for label in plugins) for key, style in columns.items()]
-        print(f"{row['name']:30}{''.join(f'{cell:>14}' for cell in cells)}")
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        return [" -> ".join(format(row[label][key], style) for label in plugins) for key, style in columns.items()]
+
+    print_table(["Setting", "Overlap", "Bytes held", "Hazards"], ([row["name"], *cells(row)] for row in rows))
 
 
 if __name__ == "__main__":

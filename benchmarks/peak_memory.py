@@ -9,24 +9,22 @@ import argparse
 import ctypes
 import math
 import re
-import sys
 from pathlib import Path
+
+from shared import print_table, use_release
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import accelerator, torch
 from ds_gradfix.verify.harness.plugin import Plugin, switch_plugin
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 
-sys.path.append(str(Path(__file__).parent.parent / "scripts"))
-from maintenance.releases import use_release
-
-WORDS, WIDTH = 48000, 1024  # the embedding is 98% of the model
+WORDS, WIDTH = 48000, 1024  # The embedding is 98% of the model.
 KINDS = ("first", "audited", "audited", "ordinary", "skipped", "traced", "98% frozen", "98% frozen")
 _MMAP_THRESHOLD = -3
 
 
 def return_freed_memory() -> None:
-    """So that what is freed leaves the process."""
+    """Makes freed memory leave the process, so that the resident size follows the tensors."""
     ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**16)
 
 
@@ -89,10 +87,11 @@ def main() -> None:
         print(
             f"DeepSpeed {installed_release()}, ZeRO-{stage}, {options.precision}, 2 {'GPU' if devices else 'CPU'} ranks"
         )
-        print(f"  {'step':12}{'stock, MiB':>12}{'patched':>10}{'more':>8}")
+        rows = []
         for kind in stock[0]:
             theirs, ours = (max(rank[kind] for rank in ranks) for ranks in (stock, patched))
-            print(f"  {kind:12}{theirs:12.0f}{ours:10.0f}{ours - theirs:+8.0f}", flush=True)
+            rows.append([kind, f"{theirs:.0f}", f"{ours:.0f}", f"{ours - theirs:+.0f}"])
+        print_table(["Step", "Stock, MiB", "Patched", "More"], rows)
 
 
 if __name__ == "__main__":

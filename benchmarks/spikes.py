@@ -20,10 +20,10 @@ from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.ranks import run_ranks
 
 ROWS, LENGTH, WARM_UP = 4, 64, 30
-CORRUPTIONS = ("padding", "noise", "none")  # of rank 1's batch: one byte that the text lacks, or random bytes
+CORRUPTIONS = ("padding", "noise", "none")  # Rank 1's batch is filled with a byte that the text lacks, or random ones.
 
 
-class Result(NamedTuple):
+class SpikeResult(NamedTuple):
     held_out_loss: float
     corrupted: int
     corrupted_skipped: int
@@ -35,7 +35,7 @@ def batch_of(text: Any, rows: int, generator: Any) -> Any:
     return torch.stack([text[start : start + LENGTH] for start in starts])
 
 
-def train(options: argparse.Namespace, corruption: str, factor: float, seed: int) -> Result:
+def train(options: argparse.Namespace, corruption: str, factor: float, seed: int) -> SpikeResult:
     import deepspeed
     import transformers
 
@@ -59,7 +59,7 @@ def train(options: argparse.Namespace, corruption: str, factor: float, seed: int
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)
     rank, skipped = torch.distributed.get_rank(), set()
     data, damage = (torch.Generator().manual_seed(100 * seed + offset) for offset in (rank, 50))
-    count = options.steps // 25 * (corruption != "none")
+    count = 0 if corruption == "none" else options.steps // 25
     corrupted = set(random.Random(seed).sample(range(WARM_UP, options.steps), count))
     for step in range(options.steps):
         ids = batch_of(training, ROWS, data)
@@ -72,7 +72,7 @@ def train(options: argparse.Namespace, corruption: str, factor: float, seed: int
     with torch.no_grad():
         ids = batch_of(held_out, 256, torch.Generator().manual_seed(0))
         loss = model.eval()(input_ids=ids, labels=ids).loss.item()
-    return Result(loss, len(corrupted), len(skipped & corrupted), len(skipped - corrupted))
+    return SpikeResult(loss, len(corrupted), len(skipped & corrupted), len(skipped - corrupted))
 
 
 def main() -> None:
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--corruptions", nargs="+", choices=CORRUPTIONS, default=CORRUPTIONS)
     parser.add_argument("--journals", metavar="DIR", help="keep each run's journal in there")
     options = parser.parse_args()
-    print(f"DeepSpeed {installed_release()}, stage 2, fp32, 2 ranks, {options.steps} steps, clip {options.clip:g}")
+    print(f"DeepSpeed {installed_release()}, ZeRO-2, fp32, 2 ranks, {options.steps} steps, clip {options.clip:g}")
     for corruption in options.corruptions:
         for factor in options.factors:
             runs = [run_ranks(train, options, corruption, factor, it, seconds=1800)[0] for it in range(options.seeds)]

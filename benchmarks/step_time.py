@@ -19,11 +19,11 @@ import os
 import platform
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from shared import half_matmul_in_fp32, use_release
 
 import ds_gradfix
 from ds_gradfix.compat.hooks.points import HOOK_POINTS
@@ -32,14 +32,10 @@ from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import accelerator, torch
 from ds_gradfix.verify.harness.ranks import device_count, run_ranks
 
-sys.path.append(str(Path(__file__).parent.parent / "scripts"))
-from maintenance.releases import use_release
-from maintenance.wide_matmul import half_matmul_in_fp32
-
 VARIANTS = ("stock", "control", "patched", "guard")
 LAYERS, WIDTH, ROWS, TOKENS = 120, 256, 4, 32
-WARM_UP = 4  # past the audited first steps, and ZeRO-3's trace
-GUARD_ROUNDS = 12  # its cost is too large to need more
+WARM_UP = 4  # By then, the first audits and ZeRO-3's trace are over.
+GUARD_ROUNDS = 12  # The guard's cost is so large that it needs no more.
 
 
 def make_model(options: argparse.Namespace) -> tuple[Any, Callable[[Any], Any]]:
@@ -48,7 +44,7 @@ def make_model(options: argparse.Namespace) -> tuple[Any, Callable[[Any], Any]]:
     device = accelerator().current_device_name()
     if options.model is None:
         model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
-        for layer in model:  # or the gradients vanish, and the CPU crawls through denormals
+        for layer in model:  # Otherwise the gradients vanish, and the CPU crawls through denormals.
             torch.nn.init.eye_(layer.weight)
         dtype = torch.float16 if options.precision == "fp16" else torch.bfloat16
         rows = torch.randn(ROWS, WIDTH).to(device, dtype)
@@ -78,7 +74,7 @@ def make_iteration(options: argparse.Namespace, guard: bool) -> Callable[[], Non
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(trainable, 1e-6), config=config)
     bad: list[bool] = []
-    for param in trainable if guard else ():  # under ZeRO, a hook is the only place where the gradient can be seen
+    for param in trainable if guard else ():  # Under ZeRO, only a hook can see the gradient.
         param.register_hook(lambda gradient: bad.append(not gradient.isfinite().all()))
 
     def iteration() -> None:
@@ -103,7 +99,7 @@ def point_functions() -> list[tuple[Any, str, Any]]:
 
 
 def keep_freed_memory() -> None:
-    """As an accelerator's caching allocator does. Page faults would otherwise be a tenth of an iteration."""
+    """Keeps it as a GPU's caching allocator does. Page faults would otherwise be a tenth of an iteration."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
@@ -111,7 +107,7 @@ def keep_freed_memory() -> None:
 
 
 def take_own_cores() -> None:
-    """Or gloo's polling thread spins on the other rank's core, which is half of a ZeRO-3 iteration's noise."""
+    """Keeps gloo's polling thread off the other rank's core, where it causes half of a ZeRO-3 iteration's noise."""
     if platform.system() == "Linux":
         cores = sorted(os.sched_getaffinity(0))
         own = cores[torch.distributed.get_rank() :: torch.distributed.get_world_size()] or cores
@@ -138,19 +134,19 @@ def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
     patched_functions = point_functions()
 
     def switch_to(variant: str) -> None:
-        """So that the stock engines do not pay even for the plugin's idle wrappers."""
+        """Swaps DeepSpeed's methods, so that the stock engines do not pay even for the plugin's idle wrappers."""
         for owner, name, function in patched_functions if variant == "patched" else stock_functions:
             setattr(owner, name, function)
 
     chance, iterations = random.Random(seed), {}
-    first = seed % len(VARIANTS)  # an engine's place in memory can be worth 1%, so each has each place in turn
+    first = seed % len(VARIANTS)  # An engine's place in memory can be worth 1%, so each has each place in turn.
     for variant in VARIANTS[first:] + VARIANTS[:first]:
         switch_to(variant)
         iterations[variant] = make_iteration(options, guard=variant == "guard")
         if variant == "patched":
-            patched_functions = point_functions()  # some are wrapped only now
+            patched_functions = point_functions()  # Some are wrapped only now.
     seconds: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
-    gc.freeze()  # a full collection would charge one engine for the objects of all four
+    gc.freeze()  # A full collection would charge one engine for the objects of all four.
     with half_matmul_in_fp32() if options.model and on_cpu else contextlib.nullcontext():
         for number in range(WARM_UP + options.rounds):
             playing = VARIANTS if number < WARM_UP + GUARD_ROUNDS else VARIANTS[:-1]
@@ -196,10 +192,11 @@ def main() -> None:
         run_ranks(measure, options, seed, ranks=ranks, seconds=600 + 60 * options.rounds, on_device=devices > 0)[0]
         for seed in range(options.builds)
     ]
+    lora = " with LoRA" if options.lora else ""
     stock_ms = 1000 * statistics.median(each for build in builds for each in build["stock"])
     print(
         f"DeepSpeed {installed_release()}, ZeRO-{options.stage}, {options.precision}, {options.model or 'linear'}"
-        f"{' with LoRA' * options.lora}, {ranks} {'GPU' if devices else 'CPU'} ranks: stock takes {stock_ms:.0f} ms"
+        f"{lora}, {ranks} {'GPU' if devices else 'CPU'} ranks: stock takes {stock_ms:.0f} ms"
     )
     for variant in VARIANTS[1:]:
         ratios = [[own / stock for own, stock in zip(build[variant], build["stock"])] for build in builds]

@@ -23,8 +23,8 @@ ACCUMULATION = 4
 
 
 def train(options: argparse.Namespace, observe: bool) -> tuple[list[str], ds_gradfix.AuditRecord]:
-    """One rank's part. Returns what the audit has said, and its last record."""
-    ds_gradfix.apply(observe=observe)  # the only difference between the two runs
+    """Runs in each rank. Returns what the audit has said, and its last record."""
+    ds_gradfix.apply(observe=observe)  # This is the only difference between the two runs.
     trainer = make_trainer(options, read_text(None), ACCUMULATION)
     with captured_messages(logging.INFO) as messages, half_matmul_in_fp32():
         trainer.train()

@@ -100,11 +100,11 @@ def make_trainer(options: argparse.Namespace, text: str, accumulation: int = 1):
 
 
 def train(options: argparse.Namespace, text: str, patched: bool) -> tuple[list[dict], bool]:
-    """One rank's part. Returns Trainer's logs, and whether the weights ended finite."""
+    """Runs in each rank. Returns Trainer's logs, and whether the weights ended finite."""
     import torch
 
     if patched:
-        ds_gradfix.apply()  # the only difference between the two runs
+        ds_gradfix.apply()  # This is the only difference between the two runs.
     trainer = make_trainer(options, text)
 
     def spoil(gradient):

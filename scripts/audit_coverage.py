@@ -1,7 +1,7 @@
-"""Measures how many of stock's silently wrong scenarios the live audit flags, with observe, at every step.
+"""Measures how many of the scenarios that stock silently gets wrong are flagged by the audit, under `observe`.
 
-The replay in plain PyTorch says which are wrong. Exits with 1 if the audit accuses a run that is right, or if the
-weights or the error are not those of a run without the plugin.
+The replay in plain PyTorch says which are wrong. It exits with 1 if the audit accuses a run that is right, or if
+observing changes a run's weights or its error.
 """
 
 import argparse
@@ -20,7 +20,7 @@ CHANGED = "changed by observe"
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--deepspeed", metavar="X.Y.Z", help="default: the installed release")
-    parser.add_argument("--only", default="", metavar="PREFIX", help="of the scenarios' names")
+    parser.add_argument("--only", default="", metavar="PREFIX", help="only the scenarios whose name starts so")
     parser.add_argument("--verbose", action="store_true", help="print every finding")
     options = parser.parse_args()
     if options.deepspeed:

@@ -25,7 +25,7 @@ from front_ends.recipes import CANNOT_RESUME, RECIPES
 _SECONDS = 400
 _VARIABLES = dict(DS_GRADFIX="1", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", LOCAL_SIZE="2", GLOO_SOCKET_IFNAME="lo")
 _OFFLINE = dict(HF_HUB_OFFLINE="1", AXOLOTL_DO_NOT_TRACK="1", WANDB_MODE="disabled", USE_HF="1")
-# What the user must see, by phase.
+# The user must see these texts in each phase.
 _EXPECTED = {
     "train": {
         "the start-up block": "patches: post-clip-norm",
@@ -72,9 +72,8 @@ def check(name: str, verbose: bool) -> bool:
                 problems.append(f"{phase}: exit code {code}")
                 break
             problems += [f"{phase}: {what} does not show" for what, text in expected.items() if text not in output]
-            problems += [f"{phase}: a finding of the audit"] * (
-                "Audit of step" in output or "Audit of the res" in output
-            )
+            if "Audit of step" in output or "Audit of the res" in output:
+                problems.append(f"{phase}: a finding of the audit")
         problems += invalid_json(folder)
     print(f"{name} ({versions}): {'; '.join(problems) or 'all is shown'}", flush=True)
     return not problems

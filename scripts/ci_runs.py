@@ -10,7 +10,9 @@ from maintenance.ci import JOBS, TURNS, runs_of, turn_of
 def main() -> None:
     parser = argparse.ArgumentParser(prog=".ci/run", description=__doc__)
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--all", action="store_true", help="share nothing out, which takes three times as long")
+    choice.add_argument(
+        "--all", action="store_true", help="run every test on every version, which takes three times as long"
+    )
     choice.add_argument("--turn", type=int, choices=range(TURNS), metavar="N", help="default: drawn from the sources")
     options = parser.parse_args()
     if options.all:

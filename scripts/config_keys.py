@@ -20,7 +20,7 @@ from maintenance.releases import install_release
 from ds_gradfix.compat.config_keys import SECTION_ALIASES, TABLE
 from ds_gradfix.versions import tested_releases, within
 
-# Sections that a pydantic model describes.
+# These pydantic models each describe a section of the config.
 MODELS = {
     "DeepSpeedZeroConfig": "zero_optimization",
     "DeepSpeedZeroOffloadOptimizerConfig": "zero_optimization.offload_optimizer",
@@ -32,7 +32,7 @@ MODELS = {
     "CSVConfig": "csv_monitor",
     "TPTrainingConfig": "tensor_parallel",
 }
-# What the variables hold that DeepSpeed reads keys from by hand. "" is the whole config.
+# DeepSpeed reads other keys by hand, from these variables. Each holds a section, and "" is the whole config.
 VARIABLES = {
     "param_dict": "",
     "_param_dict": "",
@@ -42,7 +42,7 @@ VARIABLES = {
     "act_chkpt_config_dict": "activation_checkpointing",
     "flops_profiler_dict": "flops_profiler",
 }
-# The sections whose keys are all found. The others are left free-form.
+# All keys of these sections are found. The other sections are left free-form.
 SECTIONS = {*MODELS.values(), *VARIABLES.values(), "optimizer", "scheduler", "torch_autocast"}
 # In these files param_dict also stands for a section, so only the named functions see the top level.
 MIXED = {
@@ -57,7 +57,7 @@ SECTION_READERS = ("get_sparse_attention_mode", "get_sparse_attention_type")
 OTHER_READERS = ("__init__.py", "runtime/determinism.py", "elasticity/elasticity.py")
 
 Names = dict[str, set[str]]
-parse = functools.cache(ast.parse)  # most files stay the same from one release to the next
+parse = functools.cache(ast.parse)  # Most files stay the same from one release to the next.
 
 
 def constants_in(tree: ast.Module) -> Names:
@@ -111,7 +111,7 @@ def keys_read_by(function: ast.FunctionDef, names: Names, variables: dict[str, s
         if isinstance(node, (ast.For, ast.comprehension)) and isinstance(node.target, ast.Name):
             names[node.target.id] = strings(node.iter, names)
         if isinstance(node, ast.Call) and [getattr(each, "id", "") for each in node.args[:1]] == ["param_dict"]:
-            # A getter that is handed the config and a key, as for the two communication types.
+            # This is a getter that takes the config and a key, like that of the two communication types.
             yield from (key for each in node.args[1:2] for key in strings(each, names))
     for node in ast.walk(function):
         if access(node):
@@ -162,7 +162,11 @@ def main() -> None:
     lines = ["# Written by scripts/config_keys.py: a key, and its releases unless all have it."]
     for key, (first, *later) in sorted(found.items()):
         last = later[-1] if later else first
-        bounds = [f">={first}"] * (first != releases[0]) + [f"<={last}"] * (last != releases[-1])
+        bounds = []
+        if first != releases[0]:
+            bounds.append(f">={first}")
+        if last != releases[-1]:
+            bounds.append(f"<={last}")
         lines.append(f"{key} {','.join(bounds)}".rstrip())
     TABLE.write_text("\n".join(lines) + "\n", encoding="ascii")
     print(f"{len(found)} keys from {len(releases)} releases")

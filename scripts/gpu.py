@@ -1,12 +1,12 @@
 """Runs everything that needs a GPU, the most valuable first, in parts of under eight minutes. It needs no network.
 
-It goes on where the results file ends, and writes docs/gpu.md from a real run's results.
+It goes on where the results file ends, and writes patches/gpu.md from a real run's results.
 
 examples:
   python scripts/gpu.py                 all of it
   python scripts/gpu.py --parts 1       the next part
   python scripts/gpu.py --workers 5     five tests at a time, where a job can share the GPU
-  python scripts/gpu.py --rehearse      on the CPU, with a few of the tests' twins and short benchmarks
+  python scripts/gpu.py --rehearse      on the CPU, with a few of the tests and short benchmarks
   python scripts/gpu.py --parts 0       only write the page
 
 exit codes: 0 if nothing has failed so far, 1 if something has, 2 for unusable input
@@ -31,11 +31,12 @@ from typing import Any, NamedTuple
 
 from maintenance import gpu_log
 from maintenance.fingerprint import fingerprint
+from maintenance.markdown import table
 
 ROOT = Path(__file__).resolve().parent.parent
-RESULTS, PAGE = ROOT / "benchmarks" / "gpu-results.json", ROOT / "docs" / "gpu.md"
-MARK = "<!-- Everything below is written by scripts/gpu.py. -->\n"
-LAST_START, PART = 300, 460  # seconds into a part: for the start of a test, and for the end of everything
+RESULTS, PAGE = ROOT / "benchmarks" / "gpu-results.json", ROOT / "patches" / "gpu.md"
+_HEADING = "# Results on a GPU\n\n<!-- Written by scripts/gpu.py. -->\n"
+LAST_START, PART = 300, 460  # In a part, no test starts after LAST_START seconds, and all end by PART.
 _LAST_BENCHMARK_START, _REHEARSED = 150, 2
 _PROBE = """
 import importlib.metadata as m, json, torch
@@ -45,11 +46,11 @@ print(json.dumps({"gpus": gpus, "torch": torch.__version__, "deepspeed": m.versi
 Results = dict[str, Any]
 
 
-class Job(NamedTuple):
+class GpuJob(NamedTuple):
     title: str
     arguments: str  # of pytest, or of Python for a benchmark
-    in_rehearsal: str = ""
-    shares_gpu: bool = False  # its tests depend neither on timing nor on most of the GPU's memory
+    in_rehearsal: str = ""  # These arguments are added to shorten a benchmark.
+    shares_gpu: bool = False  # Its tests depend neither on timing nor on most of the GPU's memory.
 
     @property
     def is_benchmark(self) -> bool:
@@ -59,30 +60,30 @@ class Job(NamedTuple):
 _SHORT = "--builds 1 --rounds 2"
 _ALONE = "test_forced_race or test_a_partition"
 JOBS = (
-    Job(
+    GpuJob(
         "The live audit with FusedAdam and CPU Adam", "tests/end_to_end/test_gpu.py -k test_the_audit", shares_gpu=True
     ),
-    Job("Forced stream races, and a huge partition", f"tests/end_to_end/test_gpu.py -k '{_ALONE}'"),
-    Job(
+    GpuJob("Forced stream races, and a huge partition", f"tests/end_to_end/test_gpu.py -k '{_ALONE}'"),
+    GpuJob(
         "Healthy runs keep their bits, and their counts",
         "tests/end_to_end/test_harmless.py tests/end_to_end/test_cost.py",
         shares_gpu=True,
     ),
-    Job("Iteration time, ZeRO-2", "benchmarks/step_time.py --builds 2 --rounds 50", _SHORT),
-    Job("Every repair, red and green", "tests/patches/test_scenarios.py", shares_gpu=True),
-    Job("Peak memory", "benchmarks/peak_memory.py", "--stages 2"),
-    Job("Iteration time, ZeRO-3", "benchmarks/step_time.py --stage 3 --builds 2 --rounds 50", _SHORT),
-    Job(
+    GpuJob("Iteration time, ZeRO-2", "benchmarks/step_time.py --builds 2 --rounds 50", _SHORT),
+    GpuJob("Every repair, red and green", "tests/patches/test_scenarios.py", shares_gpu=True),
+    GpuJob("Peak memory", "benchmarks/peak_memory.py", "--stages 2"),
+    GpuJob("Iteration time, ZeRO-3", "benchmarks/step_time.py --stage 3 --builds 2 --rounds 50", _SHORT),
+    GpuJob(
         "DeepSpeed's own Adam, Trainer, Lightning",
         f"tests/end_to_end/test_gpu.py -k 'not (test_the_audit or {_ALONE})'",
         shares_gpu=True,
     ),
-    Job("The frameworks against DDP", "tests/patches/test_stacks.py", shares_gpu=True),
+    GpuJob("The frameworks against DDP", "tests/patches/test_stacks.py", shares_gpu=True),
 )
 
 
 def execute(arguments: list[str], seconds: float, **variables: str) -> tuple[int | None, str]:
-    """The exit code, or None if it was killed, and the output."""
+    """Runs Python, and returns its exit code and its output. The code is None if it had to be killed."""
     path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", **variables}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
@@ -96,20 +97,20 @@ def execute(arguments: list[str], seconds: float, **variables: str) -> tuple[int
             code = None
         finally:
             if child.poll() is None:
-                os.killpg(child.pid, signal.SIGKILL)  # with its ranks
+                os.killpg(child.pid, signal.SIGKILL)  # This ends its ranks too.
                 child.wait()
         output.seek(0)
         return code, output.read()
 
 
-def run_tests(job: Job, entry: dict[str, Any], start: float, rehearses: bool, workers: int = 1) -> None:
+def run_tests(job: GpuJob, entry: dict[str, Any], start: float, rehearses: bool, workers: int = 1) -> None:
     with tempfile.TemporaryDirectory() as folder:
         (log := Path(folder, "log")).touch()
         for test, result in entry["results"].items():
             gpu_log.log(log, test, **result)
         marks = "not gpu and not harm and not compiles" if rehearses else "gpu"
         command = ["-m", "pytest", "-q", "-p", gpu_log.__name__, "-m", marks, *shlex.split(job.arguments)]
-        limits = {gpu_log.DEADLINE: str(start + LAST_START), gpu_log.MOST: str(_REHEARSED * rehearses)}
+        limits = {gpu_log.DEADLINE: str(start + LAST_START), gpu_log.MOST: str(_REHEARSED if rehearses else 0)}
 
         def work(_: int) -> tuple[int | None, str]:
             return execute(command, start + PART - time.time(), **limits, **{gpu_log.LOG: str(log)})
@@ -124,13 +125,14 @@ def run_tests(job: Job, entry: dict[str, Any], start: float, rehearses: bool, wo
             entry["results"]["pytest"] = {"outcome": "failed", "text": output[-2000:]}
 
 
-def run_benchmark(job: Job, entry: dict[str, Any], start: float, rehearses: bool) -> None:
-    code, output = execute(shlex.split(f"{job.arguments} {job.in_rehearsal * rehearses}"), start + PART - time.time())
+def run_benchmark(job: GpuJob, entry: dict[str, Any], start: float, rehearses: bool) -> None:
+    arguments = f"{job.arguments} {job.in_rehearsal}" if rehearses else job.arguments
+    code, output = execute(shlex.split(arguments), start + PART - time.time())
     outcome = {0: "passed", None: "killed"}.get(code, "failed")
     entry.update(done=True, results={job.arguments: {"outcome": outcome, "text": output[-2000:]}})
 
 
-def run_part(results: Results, path: Path, jobs: tuple[Job, ...] = JOBS, workers: int = 1) -> bool:
+def run_part(results: Results, path: Path, jobs: tuple[GpuJob, ...] = JOBS, workers: int = 1) -> bool:
     """Returns whether anything is left."""
     start = time.time()
     for job in jobs:
@@ -149,7 +151,8 @@ def run_part(results: Results, path: Path, jobs: tuple[Job, ...] = JOBS, workers
 
 def counts_of(entry: dict[str, Any]) -> str:
     counts = Counter(each["outcome"] for each in entry["results"].values())
-    return ", ".join([*(f"{count} {name}" for name, count in counts.items()), *["unfinished"] * (not entry["done"])])
+    parts = [f"{count} {name}" for name, count in counts.items()]
+    return ", ".join(parts if entry["done"] else [*parts, "unfinished"])
 
 
 def failures(results: Results) -> list[str]:
@@ -166,9 +169,7 @@ def render(results: Results | None) -> str:
         f"Measured on {', '.join(setting['gpus']) or 'the CPU, as a rehearsal'}, with torch {setting['torch']}, "
         f"DeepSpeed {setting['deepspeed']}, and the code of fingerprint {setting['code']}.",
         "",
-        "| What | Result |",
-        "|---|---|",
-        *(f"| {job.title} | {counts_of(entry) if entry else 'not run'} |" for job, entry in entries),
+        *table(["What", "Result"], ([job.title, counts_of(entry) if entry else "not run"] for job, entry in entries)),
     ]
     if failed := failures(results):
         lines += ["", "These did not pass:", "", *(f"- `{name}`" for name in failed)]
@@ -180,6 +181,10 @@ def render(results: Results | None) -> str:
         ):
             lines += ["", f"`python {job.arguments}`", "", "```", result["text"].rstrip(), "```"]
     return "\n".join(lines) + "\n"
+
+
+def render_page(results: Results | None) -> str:
+    return _HEADING + render(results)
 
 
 def stored_results(path: Path) -> Results | None:
@@ -213,9 +218,10 @@ def main() -> int:
             if not run_part(results, path, workers=max(1, options.workers)):
                 break
     if path == RESULTS:
-        manual = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-        PAGE.write_text(manual + MARK + render(results), encoding="utf-8")
-    print(render(results), f"The results are in {path}." * bool(results), sep="\n")
+        PAGE.write_text(render_page(results), encoding="utf-8")
+    print(render(results))
+    if results:
+        print(f"The results are in {path}.")
     return int(bool(results and failures(results)))
 
 

@@ -8,10 +8,11 @@ import re
 import sys
 from collections import Counter
 
-from harm.search import draw_script, shrink
+from harm.search import draw_script, is_valid
 from harm.suite import SUITE
 from harm.verdict import HARMED, NO_YARDSTICK, judge
 from maintenance.releases import use_release
+from maintenance.shrinking import shrink
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.ranks import reusing_ranks
@@ -39,11 +40,12 @@ def main() -> int:
         kind, detail, not_judged = judge(script)
         counts[kind] += 1
         if kind == HARMED and counts[kind] <= options.shrink:
-            script = shrink(script, release, lambda simpler: judge(simpler).kind == HARMED)
+            script = shrink(script, lambda each: is_valid(each, release), lambda each: judge(each).kind == HARMED)
             detail = judge(script).detail
         shown = f"\n    {script}" if kind in (HARMED, NO_YARDSTICK) else ""
         audit = f" (the audit left out: {', '.join(not_judged)})" if not_judged else ""
-        print(f"{name}: {kind}{detail and ': '}{detail}{audit}{shown}", flush=True)
+        verdict = f"{kind}: {detail}" if detail else kind
+        print(f"{name}: {verdict}{audit}{shown}", flush=True)
     print(f"DeepSpeed {release}, {len(scripts)} scripts:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()))
     return 1 if counts[HARMED] else 0
 

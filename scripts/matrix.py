@@ -23,7 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from maintenance import matrix, matrix_pages, results
 from maintenance.measuring import measure_target
 from maintenance.releases import install_release
-from maintenance.results import BY_ID, ROOT, Target, read_results, scenarios_on
+from maintenance.results import BY_ID, ROOT, MatrixTarget, read_results, scenarios_on
 from maintenance.stacks import find_stack, install_stack
 from packaging.version import Version
 
@@ -34,15 +34,15 @@ from ds_gradfix.versions import tested_releases
 TESTED = ROOT / "ds_gradfix" / "tested_releases.txt"
 
 
-def find_target(name: str) -> Target:
+def find_target(name: str) -> MatrixTarget:
     try:
         stack = find_stack(name)
     except ValueError:
-        return Target(str(Version(name)))
-    return Target(stack.deepspeed, stack)
+        return MatrixTarget(str(Version(name)))
+    return MatrixTarget(stack.deepspeed, stack)
 
 
-def ids_to_measure(target: Target, redo: list[str]) -> list[str]:
+def ids_to_measure(target: MatrixTarget, redo: list[str]) -> list[str]:
     stored = read_results(target)
     if not redo:
         return matrix.missing_ids(target, stored)
@@ -50,8 +50,8 @@ def ids_to_measure(target: Target, redo: list[str]) -> list[str]:
     return [each.id for each in scenarios_on(target) if names & {"all", each.patch, each.id}]
 
 
-def run_worker(target: Target, ids: list[str], stock_too: bool) -> bool:
-    """A process can import only one DeepSpeed. Returns whether it has finished."""
+def run_worker(target: MatrixTarget, ids: list[str], stock_too: bool) -> bool:
+    """Measures one target in a process of its own, which can import its DeepSpeed. Returns whether it finished."""
     command = [sys.executable, __file__, "--worker", str(target), *(["--stock"] if stock_too else []), "--redo", *ids]
     done = subprocess.run(command, capture_output=True, text=True)
     details = [line for line in done.stdout.splitlines() if line.startswith(matrix.FAILED)]
@@ -60,7 +60,7 @@ def run_worker(target: Target, ids: list[str], stock_too: bool) -> bool:
     return not done.returncode
 
 
-def measure(targets: list[Target], options: argparse.Namespace, commit: str) -> bool:
+def measure(targets: list[MatrixTarget], options: argparse.Namespace, commit: str) -> bool:
     """Given a commit, it notes each target that passes on it, so that an interrupted run can go on."""
     passed = ROOT / "build" / "matrix" / commit
     left = (each for each in targets if not (commit and (passed / str(each)).exists()))
@@ -68,7 +68,7 @@ def measure(targets: list[Target], options: argparse.Namespace, commit: str) -> 
     for target in work:  # Stacks share libraries, so they are installed one after another.
         install_stack(target.stack) if target.stack else install_release(target.release)
 
-    def run(target: Target) -> bool:
+    def run(target: MatrixTarget) -> bool:
         finished = run_worker(target, work[target], options.stock)
         if commit and finished and not matrix.failed_ids(read_results(target)):
             passed.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,8 @@ import sys
 from collections import Counter
 
 from maintenance.releases import use_release
-from maintenance.search import SEARCHED, classify, draw_case, shrink
+from maintenance.search import SEARCHED, classify, draw_case, is_valid
+from maintenance.shrinking import shrink
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.ranks import reusing_ranks
@@ -31,7 +32,7 @@ def main() -> int:
 
     counts: Counter[str] = Counter()
     loud: dict[str, list[int]] = {}
-    worst: dict[float, float] = {}  # by the replay's tolerance, which stands for the coarsest precision
+    worst: dict[float, float] = {}  # by the replay's tolerance, which stands for the lowest precision
     findings = 0
     for seed in range(options.first_seed, options.first_seed + options.cases):
         case = draw_case(seed, release)
@@ -44,7 +45,9 @@ def main() -> int:
         elif kind in ("silent", "broken by the plugin", "accused"):
             findings += 1
             if findings <= options.shrink:
-                case = shrink(case, release, lambda simpler, kind=kind: classify(simpler)[0] == kind)
+                case = shrink(
+                    case, lambda each: is_valid(each, release), lambda each, kind=kind: classify(each)[0] == kind
+                )
                 outcome = run_trial(case, SEARCHED)
             print(f"seed {seed}, {kind}: {case}", outcome, *outcome.warnings, sep="\n    ", flush=True)
     for text, seeds in loud.items():

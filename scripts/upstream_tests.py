@@ -40,13 +40,13 @@ SIDES = {"stock": [False], "plugin": [True], "both": [False, True]}
 def use_versions(options: argparse.Namespace) -> None:
     if options.stack:
         use_stack(options.stack)
-        del sys.modules["datasets"]  # a stack hides it, but the tests of transformers import it
+        del sys.modules["datasets"]  # A stack hides it, but the tests of transformers import it.
     if options.deepspeed:
         use_release(options.deepspeed)
 
 
 def run_side(options: argparse.Namespace, areas: dict[Path, str], patched: bool) -> Selection:
-    """In a fresh process, so that the plugin is there before the tests are imported, or not at all."""
+    """Runs in a fresh process, so that the plugin is there before the tests are imported, or not at all."""
     use_versions(options)
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
@@ -57,13 +57,13 @@ def run_side(options: argparse.Namespace, areas: dict[Path, str], patched: bool)
         build_kernel(builder)
     if patched:
         ds_gradfix.apply()
-    sys.path.append(str(options.tests.parent))  # the tests of transformers import each other from there
+    sys.path.append(str(options.tests.parent))  # The tests of transformers import each other from there.
     results = results_file(options.project, options.tests, patched)
     session = Session(areas, results, options.sample, options.seconds, options.again)
     # An error may name this folder. With this prefix, it still counts as the same error on both sides.
     with tempfile.TemporaryDirectory(prefix="ds_gradfix_") as scratch:
         os.chdir(scratch)
-        tempfile.tempdir = scratch  # a test that is killed leaves its files here
+        tempfile.tempdir = scratch  # A test that is killed leaves its files here.
         is_deepspeed = options.project == "deepspeed"
         on_cpu = DeepSpeedOnCpu(session.run_on_ranks) if is_deepspeed else HuggingFaceOnCpu(Path(scratch))
         arguments = [f"--rootdir={options.tests}", f"--confcutdir={options.tests}", f"--basetemp={scratch}/pytest"]

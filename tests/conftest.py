@@ -1,3 +1,4 @@
+import faulthandler
 import os
 import subprocess
 import sys
@@ -17,7 +18,11 @@ settings.load_profile("quick")
 
 # Read now, before the test harness hides the GPUs from this process and its children.
 DEVICE_VARIABLES = {name: os.environ.get(name) for name in ("DS_ACCELERATOR", "CUDA_VISIBLE_DEVICES")}
-PROOFS = "test_stock_is_wrong_"
+PROOFS = "test_stock_is_wrong_"  # On an older version, every share runs the tests whose names start so.
+
+# gloo aborts ranks whose collectives do not match, which is what stock does in some scenarios. pytest's fault handler
+# would print their stacks on the terminal. This sends them to the rank's own log, which a failure shows.
+os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))
 
 
 def pytest_addoption(parser):
@@ -58,7 +63,7 @@ def release():
 
 @pytest.fixture
 def known_miss(request):
-    """After `known_miss(True, reason)`, an assertion of the test must fail. One that fails earlier is a failure."""
+    """After `known_miss(True, reason)`, an assertion of the test must fail. A failure before that call counts."""
 
     def expect(condition, reason):
         request.applymarker(pytest.mark.xfail(condition, reason=reason, raises=AssertionError, strict=True))

@@ -1,4 +1,4 @@
-"""The design's rules, as far as neither mypy nor import-linter holds the code to them."""
+"""Checks the design's rules that neither mypy nor import-linter can check."""
 
 import ast
 import operator
@@ -6,8 +6,9 @@ import sys
 from importlib import import_module
 
 import pytest
-from helpers import ROOT, on_ranks, run_command
-from maintenance.chains import MARK, render_chains
+from helpers import on_ranks, run_command
+from maintenance.chains import PAGE, render_chains
+from sources import modules_in, modules_outside, nodes_of
 
 from ds_gradfix import plan
 from ds_gradfix.compat.hooks import points
@@ -17,28 +18,24 @@ from ds_gradfix.run_info import Role
 from ds_gradfix.verify.replay import trial
 from ds_gradfix.verify.scenarios import SCENARIOS
 
-PACKAGE = ROOT / "ds_gradfix"
 
-
-def must_stand_outside(one, other):
+def must_wrap(one, other):
     return bool(set(one.wraps) & set(other.provides))
 
 
-def test_the_written_order_is_the_declared_one():
-    wrong = [
-        (b.name, a.name) for index, a in enumerate(PATCHES) for b in PATCHES[index + 1 :] if must_stand_outside(b, a)
-    ]
+def test_the_order_of_the_patches_satisfies_what_each_wraps():
+    wrong = [(b.name, a.name) for index, a in enumerate(PATCHES) for b in PATCHES[index + 1 :] if must_wrap(b, a)]
     assert wrong == []
 
 
-def test_every_job_is_done_by_some_patch():
+def test_every_role_is_provided_by_some_patch():
     assert {role for patch in PATCHES for role in patch.provides} == set(Role)
 
 
 def most_reversed_order():
     order, left = [], list(reversed(PATCHES))
     while left:
-        order.append(next(each for each in left if not any(must_stand_outside(other, each) for other in left)))
+        order.append(next(each for each in left if not any(must_wrap(other, each) for other in left)))
         left.remove(order[-1])
     return tuple(order)
 
@@ -57,48 +54,53 @@ def test_no_other_order_matters(release):
     } == {}
 
 
-def nodes_in(*folders):
-    for path in (path for folder in folders for path in (PACKAGE / folder).rglob("*.py") if path.stem != "__init__"):
-        tree = ast.parse(path.read_bytes())
-        docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
-        yield from ((path.stem, node) for node in ast.walk(tree) if id(node) not in docstrings)
+def uses_of(attributes, modules):
+    return {(module, node.attr) for module, node in nodes_of(modules, ast.Attribute) if node.attr in attributes}
 
 
-def attributes_in(*folders):
-    return {(module, node.attr) for module, node in nodes_in(*folders) if isinstance(node, ast.Attribute)}
+def test_a_rule_cannot_pass_on_a_folder_that_has_moved():
+    assert {"compat/hooks/points", "utils/lazy", "plan"} <= modules_outside("verify").keys()
+    for read in (modules_in, modules_outside):
+        with pytest.raises(AssertionError, match="has moved"):
+            read("diagnose")
 
 
 def test_no_patch_names_another():
-    modules = {name.replace("-", "_"): name for name in WITH_PAGES}
-    for module, node in (each for each in nodes_in("patches") if each[0] != "notices"):  # those have no hooks
+    names = {name.replace("-", "_"): name for name in WITH_PAGES}
+    nodes = nodes_of(modules_in("patches"))
+    docstrings = {node.value for _, node in nodes if isinstance(node, ast.Expr)}
+    for path, node in nodes:
+        module = path.removeprefix("patches/")
+        if module in ("__init__", "notices") or node in docstrings:  # Those two modules have no hooks.
+            continue
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            assert {name for name in PATCH_NAMES if name in node.value} <= {modules.get(module)}, module
+            assert {name for name in PATCH_NAMES if name in node.value} <= {names.get(module)}, module
         elif isinstance(node, ast.ImportFrom) and node.level == 1:
-            assert not {node.module, *(each.name for each in node.names)} & set(modules), module
+            assert not {node.module, *(each.name for each in node.names)} & set(names), module
 
 
 def test_no_patch_reads_the_release_or_what_is_disabled():
-    reads = {each for each in attributes_in("patches") if each[1] in ("release", "disable", "enable", "__version__")}
-    assert reads == {("patch", "release")}  # where the declarations are held against it
+    reads = uses_of({"release", "disable", "enable", "__version__"}, modules_in("patches"))
+    assert reads == {("patches/patch", "release")}  # There, the declared ranges are compared with it.
 
 
 def test_deepspeeds_objects_stay_in_compat():
-    """Without these two, only the adapter's and the engine's own typed names are within reach."""
-    assert [
-        each for each in attributes_in("patches", "callbacks", "integrations", "step") if each[1] in ("raw", "wrapper")
-    ] == []
-    on_parameters = [
-        each for each in attributes_in("patches", "callbacks") if each[1].startswith(("ds_", "grad_accum"))
-    ]
-    assert on_parameters == []
+    """Without `raw` and `wrapper`, only the adapter's and the engine's own typed names are within reach."""
+    handles = {"raw", "wrapper"}
+    assert {name for _, name in uses_of(handles, modules_in("compat"))} == handles
+    assert uses_of(handles, modules_outside("compat", "runtime", "verify")) == set()
+    nodes = nodes_of(modules_outside("compat", "verify"), ast.Attribute)
+    assert [(module, node.attr) for module, node in nodes if node.attr.startswith(("ds_", "grad_accum"))] == []
 
 
 def test_only_adapters_move_a_step_on():
-    moves = ("begin", "take_norm", "take_verdict", "advance", "decide", "reach_verdict", "leave_if_skipped")
-    assert [each for each in attributes_in("patches", "callbacks", "integrations", "runtime") if each[1] in moves] == []
+    moves = {"begin", "take_norm", "take_verdict", "advance", "decide", "reach_verdict", "leave_if_skipped"}
+    assert moves <= {node.name for _, node in nodes_of(modules_in("step", "compat"), ast.FunctionDef)}
+    of_the_audit = {("callbacks/auditor", "begin")}  # This is AuditedStep.begin, and not that of a Step.
+    assert uses_of(moves, modules_outside("step", "compat", "verify")) <= of_the_audit
 
 
-def test_two_seams_without_a_target_are_two():
+def test_hook_points_without_a_target_are_distinct():
     assert (
         len({*points.HOOK_POINTS.values(), points.HookPoint(Call), points.HookPoint(Call)})
         == len(points.HOOK_POINTS) + 2
@@ -106,7 +108,7 @@ def test_two_seams_without_a_target_are_two():
 
 
 @pytest.mark.any_release
-def test_each_named_argument_is_deepspeeds():
+def test_each_argument_that_we_read_by_name_exists_in_deepspeed():
     def work():
         missing = []
         for name, point in points.HOOK_POINTS.items():
@@ -174,6 +176,5 @@ def test_mypy_refuses_a_misplaced_hook_and_a_misspelt_name(tmp_path):
     assert refused == {number for number, line in enumerate(MISTAKES.splitlines(), 1) if "# wrong" in line}, done.stdout
 
 
-def test_the_architecture_page_is_up_to_date():
-    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    assert page.partition(MARK)[2] == render_chains(), "run scripts/architecture.py"
+def test_the_page_of_hook_chains_is_up_to_date():
+    assert PAGE.read_text(encoding="utf-8") == render_chains(), "run scripts/hook_chains.py"

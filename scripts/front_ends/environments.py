@@ -1,4 +1,4 @@
-"""A virtual environment for each front end. It sees this one's packages after its own, so torch is shared."""
+"""Makes a virtual environment for each front end. It sees this one's packages after its own, so torch is shared."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from maintenance.releases import cache_folder
 
 from ds_gradfix.errors import GradfixError
 
-# The front end without its dependencies, which include GPU kernels and web servers; and those that training needs.
+# The first string is installed without its dependencies, which include GPU kernels and web servers. The second holds
+# those that training needs.
 REQUIREMENTS = {
     "llama-factory": (
         "llamafactory==0.9.5",

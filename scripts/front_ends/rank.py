@@ -16,7 +16,7 @@ BAD_STEP = 2
 
 
 def spoil_one_step() -> None:
-    """A NaN in one gradient on rank 1, in whichever engine trains."""
+    """Puts a NaN into one gradient on rank 1, in whichever engine trains."""
     import deepspeed
 
     original = deepspeed.initialize
@@ -48,7 +48,7 @@ def main(name: str, folder: str, phase: str) -> None:
     spoil_one_step()
     start(Path(folder), phase == "resume")
     sys.stdout.flush()
-    os._exit(0)  # gloo's threads can abort a process that ends with its group open
+    os._exit(0)  # gloo's threads can abort a process that ends with its group open.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How each front end is started inside a rank: through its own entry point, with its own options."""
+"""Starts each front end inside a rank, through its own entry point and with its own options."""
 
 from __future__ import annotations
 
@@ -151,10 +151,11 @@ def openrlhf(folder: Path, resume: bool) -> None:
         "ckpt.save_steps": STEPS - 3,
         "max_norm": CLIP,
     }
-    _run_module("openrlhf.cli.train_sft", *["--ckpt.load_enable"] * resume, **options)
+    flags = ["--ckpt.load_enable"] if resume else []
+    _run_module("openrlhf.cli.train_sft", *flags, **options)
 
 
-# By name: the environment, or None for this one; the distribution; and how it is started.
+# Each front end has an environment (None for this one), a distribution, and a function that starts it.
 RECIPES: dict[str, tuple[str | None, str, Callable[[Path, bool], None]]] = {
     "llama-factory": ("llama-factory", "llamafactory", llama_factory),
     "ms-swift": ("ms-swift", "ms-swift", ms_swift),

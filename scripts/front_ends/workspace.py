@@ -10,7 +10,7 @@ CHAT = "{% for m in messages %}{{ m['content'] }} {% if m['role'] == 'assistant'
 
 
 def write_workspace(folder: Path) -> None:
-    """Run in the front end's own environment, so that its transformers can read the files."""
+    """Call it in the front end's own environment, so that its version of transformers can read the files."""
     import tokenizers
     import torch
     import transformers

@@ -1,4 +1,4 @@
-"""What scripts do beside the plain loop. Each habit acts at some of a run's moments, and notes what it has seen."""
+"""What scripts do beside the plain loop."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from torch import nn
 from torch.utils import checkpoint
 
 if TYPE_CHECKING:
-    from .training import Training
+    from .training import ScriptRun
 
 
 class Habit:
-    def __init__(self, run: Training) -> None:
+    """Something that a script does at some moments of its run. What it passes to `run.note` must match stock."""
+
+    def __init__(self, run: ScriptRun) -> None:
         self.run = run
 
     def on_model(self) -> None: ...
@@ -31,7 +33,7 @@ class Habit:
 
 
 class SpareHead(Habit):
-    """The forward never uses it, so the plugin traces the model until its verdict."""
+    """Adds a layer that the forward never uses, so that the plugin traces the model in search of the cause."""
 
     def on_model(self) -> None:
         self.run.model.spare = nn.Linear(5, 3)
@@ -47,7 +49,7 @@ class Evaluate(Habit):
 
 
 class Ema(Habit):
-    """The copy is taken while the plugin may be tracing."""
+    """Keeps an average in a deep copy, which it takes while the plugin may be tracing the model."""
 
     def after_step(self, step: int) -> None:
         if step == 8:
@@ -60,7 +62,7 @@ class Ema(Habit):
 
 
 class EmaInside(Habit):
-    """As in many a LightningModule: a submodule that nobody has frozen, and that is in no optimizer."""
+    """Adds a submodule that is neither frozen nor in an optimizer, as many a LightningModule does."""
 
     def on_parameters(self, params: list[Any]) -> None:
         self.run.model.average = nn.Linear(5, 3)
@@ -69,7 +71,8 @@ class EmaInside(Habit):
 class ReferenceEngine(Habit):
     def on_model(self) -> None:
         config = self.run.script.deepspeed_config("")
-        config["zero_optimization"] = {"stage": 3 * (self.run.script.stage == 3), "stage3_prefetch_bucket_size": 0}
+        stage = 3 if self.run.script.stage == 3 else 0
+        config["zero_optimization"] = {"stage": stage, "stage3_prefetch_bucket_size": 0}
         self.engine = deepspeed.initialize(model=self.run.new_model().eval(), config=config)[0]
 
     def on_loss(self, loss: Any) -> Any:
@@ -79,7 +82,7 @@ class ReferenceEngine(Habit):
 
 
 class SecondEngine(Habit):
-    """A critic that takes turns with the model, and is frozen in between."""
+    """Trains a critic in turns with the model, and freezes it in between."""
 
     def on_engine(self) -> None:
         self.critic = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
@@ -98,7 +101,7 @@ class SecondEngine(Habit):
 
 
 class SecondOptimizer(Habit):
-    """For a temperature that lies in the model."""
+    """Trains a temperature inside the model with an optimizer of its own."""
 
     def on_parameters(self, params: list[Any]) -> None:
         self.temperature = self.run.model.temperature = nn.Parameter(torch.ones(1))
@@ -142,7 +145,7 @@ class ZeroGrad(Habit):
 
 
 class MoveData(Habit):
-    """As cuDNN's flatten_parameters and the hybrid engine do."""
+    """Gives a weight new storage, as cuDNN's flatten_parameters and the hybrid engine do."""
 
     def on_engine(self) -> None:
         param = self.run.trainable[0]
@@ -185,7 +188,7 @@ class SwapAdapters(Habit):
 
 
 class Checkpointing(Habit):
-    """Selective, so that the recomputation must meet the very operations of the forward."""
+    """The checkpointing is selective, so the recomputation must run exactly the operations of the forward."""
 
     def on_model(self) -> None:
         contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
@@ -217,7 +220,7 @@ HABITS: dict[str, type[Habit]] = {
     "optimize_frozen": OptimizeFrozen,
     "swap_adapters": SwapAdapters,
     "checkpointing": Checkpointing,
-    # The loop itself heeds these.
+    # The training loop itself looks for these.
     "bare_backward": Habit,
     "call_model_directly": Habit,
 }

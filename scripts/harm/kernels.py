@@ -16,7 +16,7 @@ from maintenance.releases import cache_folder
 
 @functools.cache
 def build_kernel(builder_name: str) -> None:
-    """Once for each release, ahead of the ranks and their time limit."""
+    """Compiles an op once for each release. Call it before the ranks start, or their time limit would count it."""
     import deepspeed
 
     builder = getattr(importlib.import_module("deepspeed.ops.op_builder"), builder_name)
@@ -65,7 +65,7 @@ def _pinned(tensor: Any, *args: object, **kwargs: object) -> Any:
 
 
 def use_files_for_nvme() -> None:
-    """It lasts as long as the process."""
+    """Replaces libaio for the rest of this process."""
     from deepspeed.accelerator import get_accelerator
 
     builder = SimpleNamespace(load=lambda **kwargs: SimpleNamespace(aio_handle=_Files))
@@ -73,6 +73,6 @@ def use_files_for_nvme() -> None:
         vars(importlib.import_module(f"deepspeed.runtime.swap_tensor.{name}_swapper"))["AsyncIOBuilder"] = lambda: (
             builder
         )
-    # Or a small model would stay in memory.
+    # Otherwise a small model would stay in memory.
     vars(importlib.import_module("deepspeed.runtime.swap_tensor.optimizer_utils"))["MIN_AIO_BYTES"] = 0
     vars(get_accelerator()).update(pin_memory=_pinned, is_pinned=_Files().is_pinned)

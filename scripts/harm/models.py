@@ -1,4 +1,4 @@
-"""Small real architectures, and PEFT's variants on them. Dropout is on, so a stolen random number shows."""
+"""Small real architectures, and PEFT's variants of them. Dropout is on, so any use of the random state shows."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _vit() -> nn.Module:
 
 class Architecture(NamedTuple):
     build: Callable[[], nn.Module]
-    shape: tuple[int, ...] | None = (WIDTH,)  # of a sample; None for words
+    shape: tuple[int, ...] | None = (WIDTH,)  # the shape of a sample, or None for tokens
     argument: str = "x"
 
 
@@ -152,7 +152,7 @@ def batch(name: str, seed: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
 
 
 def import_lazy_modules() -> None:
-    """Before the ranks are forked, so that each need not do it again."""
+    """Call it before the ranks are forked, so that they inherit the imports."""
     for name in ARCHITECTURES:
         build(name, None)
     build("llama", "lora")

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from maintenance.releases import cache_folder, install_aside
 
-# Kept out of the environment, where transformers would load some of them into every process.
+# These are kept out of the environment, where transformers would load some of them into every process.
 _PACKAGES = (
     *("badam==1.4", "bitsandbytes==0.51.0", "lion-pytorch==0.2.5"),
     *("prodigyopt==1.1.2", "schedulefree==1.4.1", "torchao==0.18.0"),
 )
 
-# By name: the class, and its arguments.
+# Each optimizer has the path of its class, and its arguments.
 OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "adamw": ("torch.optim.AdamW", {"lr": 1e-2}),
     "sgd": ("torch.optim.SGD", {"lr": 0.1, "momentum": 0.5}),
@@ -53,10 +53,10 @@ def build(name: str, model: torch.nn.Module, params: list[Any]) -> Any:
 
 
 def _by_blocks(optimizer: Any, model: torch.nn.Module) -> Any:
-    """BAdam trains one block at a time, and rebuilds ZeRO-3's masters at each change."""
+    """BAdam trains one block at a time, and rebuilds ZeRO-3's master weights at each change."""
     from transformers.integrations import HfDeepSpeedConfig
 
-    zero3 = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})  # BAdam asks transformers, while this lives
+    zero3 = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})  # While this lives, BAdam sees ZeRO-3.
     import badam
 
     named = list(model.named_parameters())

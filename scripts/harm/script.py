@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any
 
-STEPS = 25  # every watcher has come and gone
+STEPS = 25  # By then, every callback that acts only in the first steps has finished.
 NAN_STEP = 6  # counts from 0
 
 
@@ -23,7 +23,7 @@ class Script:
     clip: float = 1.0
     compiled: str | None = None  # what torch.compile is applied to
     habits: tuple[str, ...] = ()
-    nan: bool = False  # the last rank's loss is NaN in one step
+    nan: bool = False  # The last rank's loss is NaN in one step.
     seed: int = 0
 
     def __repr__(self) -> str:
@@ -47,11 +47,12 @@ class Script:
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": zero,
-            "aio": {"block_size": 256},  # anything smaller is not swapped out
+            "aio": {"block_size": 256},  # Anything smaller is not swapped out.
             **{name: section for name, section in half.items() if name == self.precision},
         }
 
     def true_warnings(self) -> list[str]:
+        """Parts of the warnings that this script deserves. Any other warning counts as harm."""
         # BF16_Optimizer goes on updating the flat buffer that the weight has left.
         cut_off = "move_data" in self.habits and self.stage == 0 and self.precision == "bf16"
         met = {
@@ -70,8 +71,8 @@ class Script:
             "init-step fp16-loss-scale fp16-early-return bf16-stage0 unreduced-gradients fp32-clip": True,
             "zero2-accumulation offload-accumulation gas-scaling": self.accumulation > 1,
             "frozen-params stale-gradients": freezes,
-            "stale-gradients": self.offload == "nvme" and "spare_head" in habits,  # swap buffers are shared
-            "nonfinite-skip": self.nan and self.precision != "fp16",  # an optimizer that goes by signs survives it
+            "stale-gradients": self.offload == "nvme" and "spare_head" in habits,  # The swap buffers are shared.
+            "nonfinite-skip": self.nan and self.precision != "fp16",  # An optimizer that uses signs survives it.
             "sparse-gradients": self.model == "sparse",
         }
         return {name for names, condition in met.items() if condition for name in names.split()}

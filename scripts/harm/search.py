@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
-from dataclasses import fields, replace
 from typing import Any
 
 from ds_gradfix.verify.harness.cpu import prepare_cpu
@@ -37,7 +35,7 @@ def _draw(chance: random.Random, seed: int) -> Script:
         optimizer=chance.choice(["adamw", "sgd", *OPTIMIZERS]),
         stage=stage,
         precision=chance.choice(("fp32", "bf16", "fp16", "fp16")),
-        offload=sometimes(0.3 * bool(stage), "cpu", "nvme" if stage == 3 else "cpu"),
+        offload=sometimes(0.3 if stage else 0, "cpu", "nvme" if stage == 3 else "cpu"),
         hpz=hpz,
         ranks=4 if hpz else chance.choice((1, 2)),
         accumulation=chance.choice((1, 1, 2)),
@@ -50,34 +48,24 @@ def _draw(chance: random.Random, seed: int) -> Script:
 
 
 def is_valid(script: Script, release: str) -> bool:
-    """False for what makes no sense, or what the release lacks."""
+    """Is false for what makes no sense, and for what the release lacks."""
     habits, stage = set(script.habits), script.stage
     refused = (
         script.adapter and script.model != "llama",
         script.offload and stage < (3 if script.offload == "nvme" else 1),
         script.hpz and (stage != 3 or script.ranks != 4),
-        script.model in ("channels_last", "transposed") and stage,  # ZeRO flattens them
+        script.model in ("channels_last", "transposed") and stage,  # ZeRO flattens them.
         script.model in ("scripted", "vmap") and stage == 3,
         script.model == "sparse" and (stage or script.optimizer != "sgd"),
         script.optimizer == "badam" and (stage != 3 or script.adapter or script.offload or habits - {"evaluate"}),
         script.optimizer == "torchao_8bit" and script.compiled,
-        script.compiled and script.model in ("llama", "moe", "t5", "vit") and stage == 3,  # takes minutes
+        script.compiled and script.model in ("llama", "moe", "t5", "vit") and stage == 3,  # That takes minutes.
         "swap_adapters" in habits and (script.adapter != "lora" or script.accumulation != 2),
         "bare_backward" in habits and (not stage or "call_model_directly" in habits or within(release, "<0.18.3")),
         # A weight is whole only inside its own layer's forward.
         stage == 3 and habits & {"ema", "second_optimizer", "move_data"},
-        "second_optimizer" in habits and script.ranks > 1,  # nothing would reduce its gradient
-        # The plugin rightly warns: CPU Adam steps a copy of a tensor that is not contiguous, which so never moves.
+        "second_optimizer" in habits and script.ranks > 1,  # Nothing would reduce its gradient.
+        # The plugin rightly warns: CPU Adam steps a copy of a non-contiguous tensor, so the weight never moves.
         script.model in ("channels_last", "transposed") and script.optimizer == "cpu_adam",
     )
     return not any(refused)
-
-
-def shrink(script: Script, release: str, still_fails: Callable[[Script], bool]) -> Script:
-    for habit in script.habits:
-        simpler = replace(script, habits=tuple(each for each in script.habits if each != habit))
-        script = simpler if still_fails(simpler) else script
-    for each in fields(script):
-        simpler = replace(script, **{each.name: each.default})
-        script = simpler if simpler != script and is_valid(simpler, release) and still_fails(simpler) else script
-    return script

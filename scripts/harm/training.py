@@ -25,14 +25,14 @@ from .script import NAN_STEP, STEPS, Script
 
 
 @dataclass
-class Result:
-    digest: str  # of every loss, of what the habits have seen, and of the last weights and buffers
+class ScriptResult:
+    digest: str  # a hash of every loss, of what the habits have noted, and of the last weights and buffers
     finite: bool
     graphs: set[str]  # the operations of each graph that was compiled
     messages: list[str]  # the plugin's warnings
     python_warnings: set[str]
     active: set[str]
-    not_judged: set[str]  # the links that some audit has left out
+    not_judged: set[str]  # the checks that some audit has left out
 
 
 def _zeroed_padding() -> Any:
@@ -47,7 +47,9 @@ def _zeroed_padding() -> Any:
     return mock.patch.object(Init, "_partition_param", partition_and_zero)
 
 
-class Training:
+class ScriptRun:
+    """Builds a script's model and engine in one rank, and calls its habits at each moment of the training."""
+
     def __init__(self, script: Script) -> None:
         self.script, self.dtype, self.rank = script, DTYPES[script.precision], torch.distributed.get_rank()
         self.folder, self.graphs, self.not_judged = str(scratch_folder()), set(), set()
@@ -130,13 +132,13 @@ class Training:
             return torch.compile(model, backend=self._backend, fullgraph=way == "whole_graph")
         if way == "layer":
             next(model.children()).compile(backend=self._backend)
-        elif way == "function":  # nothing on the model shows that its layers run inside a graph
+        elif way == "function":  # Nothing on the model then shows that its layers run inside a graph.
             compiled = torch.compile(model.forward, backend=self._backend)
             model.forward = lambda **inputs: compiled(**inputs)
         return model
 
 
-def _trains_to_the_end(training: Training) -> bool:
+def _trains_to_the_end(training: ScriptRun) -> bool:
     """With NaN in the weights, fp16's loss scaler gives up on all ranks at once. That is a ruined run, not a crash."""
     try:
         training.train()
@@ -147,18 +149,18 @@ def _trains_to_the_end(training: Training) -> bool:
     return True
 
 
-def run(script: Script, plugin: Plugin | None) -> Result:
+def run(script: Script, plugin: Plugin | None) -> ScriptResult:
     switch_plugin(plugin)
     torch.compiler.reset()
-    if "torchao_8bit" in optimizers.RUNNABLE:  # it would spend a minute on compiling its step
+    if "torchao_8bit" in optimizers.RUNNABLE:  # It would spend a minute on compiling its step.
         torch.compiler.set_stance("default" if script.compiled else "force_eager")
     with captured_messages() as messages, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        training = Training(script)
+        training = ScriptRun(script)
         ended = _trains_to_the_end(training)
     for weight in (*training.weights(), *training.model.buffers()):
         training.note(weight)
-    return Result(
+    return ScriptResult(
         training.hash.hexdigest(),
         ended and all(weight.isfinite().all() for weight in training.weights()),
         training.graphs,

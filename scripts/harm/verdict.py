@@ -1,4 +1,4 @@
-"""Holds a patched run to the stock one."""
+"""Compares a script's patched run with its stock run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 from .script import Script
 
 if TYPE_CHECKING:
-    from .training import Result
+    from .training import ScriptResult
 
 SAME, REPAIRED, RESCUED, NO_YARDSTICK, HARMED = (
     "same bits",
@@ -24,14 +24,15 @@ SAME, REPAIRED, RESCUED, NO_YARDSTICK, HARMED = (
     "HARMED",
 )
 ONLY_STOCK_FAILS = "only stock stops with an error"
-PLUGIN: Plugin = {"audit_every": 3}  # so that each habit meets both audited and ordinary steps
-_SECONDS = 240  # tracing a transformer for torch.compile can take a minute on a busy machine
+PLUGIN: Plugin = {"audit_every": 3}  # Each habit then meets both audited and ordinary steps.
+_SECONDS = 240  # Tracing a transformer for torch.compile can take a minute on a busy machine.
 
 
-class Verdict(NamedTuple):
+class HarmVerdict(NamedTuple):
     kind: str
     detail: str = ""
-    not_judged: tuple[str, ...] = ()  # by the live audit, apart from the rate, since no script gives a scheduler
+    # The checks that the audit has left out. That of the learning rate always is, as no script gives a scheduler.
+    not_judged: tuple[str, ...] = ()
 
 
 @functools.cache
@@ -40,21 +41,21 @@ def _prepare() -> None:
     from . import kernels, models, optimizers, training  # noqa: F401  (imported once here, and not again in each forked rank)
 
     models.import_lazy_modules()
-    for name in optimizers.RUNNABLE:  # a missing library is an error, and not stock's failure
+    for name in optimizers.RUNNABLE:  # A missing library must be an error here, and not count as stock's failure.
         optimizers.optimizer_class(name)
     kernels.use_files_for_nvme()
     gc.freeze()
 
 
-def _run(script: Script, plugin: Plugin | None) -> list[Result]:
+def _run(script: Script, plugin: Plugin | None) -> list[ScriptResult]:
     from . import training
 
-    # A used group would not have CPU Adam. A pool of them is no gain either, as its kernel keeps state.
+    # CPU Adam needs fresh ranks: older ones were forked before it was compiled, and its kernel keeps state.
     reusable = script.optimizer != "cpu_adam"
     return run_ranks(training.run, script, plugin, ranks=script.ranks, seconds=_SECONDS, reusable=reusable)
 
 
-def judge(script: Script) -> Verdict:
+def judge(script: Script) -> HarmVerdict:
     _prepare()
     from . import kernels
 
@@ -70,50 +71,50 @@ def judge(script: Script) -> Verdict:
     return _judge_where_stock_fails(script, crash)
 
 
-def _judge_against(script: Script, stock: list[Result]) -> Verdict:
+def _judge_against(script: Script, stock: list[ScriptResult]) -> HarmVerdict:
     try:
         patched = _run(script, PLUGIN)
         return _compare(script, stock, patched)._replace(not_judged=tuple(sorted(patched[0].not_judged - {"rate"})))
     except RanksFailed as failure:
-        return Verdict(HARMED, f"{failed_outcome(failure)}\n{failure}")
+        return HarmVerdict(HARMED, f"{failed_outcome(failure)}\n{failure}")
 
 
-def _judge_where_stock_fails(script: Script, stock: Outcome) -> Verdict:
+def _judge_where_stock_fails(script: Script, stock: Outcome) -> HarmVerdict:
     try:
         patched = _run(script, PLUGIN)
     except RanksFailed as failure:
         if fails_as_stock(failed_outcome(failure), stock):
-            return Verdict(NO_YARDSTICK, str(stock))
-        return Verdict(HARMED, f"{failed_outcome(failure)}, where stock has {stock}\n{failure}")
+            return HarmVerdict(NO_YARDSTICK, str(stock))
+        return HarmVerdict(HARMED, f"{failed_outcome(failure)}, where stock has {stock}\n{failure}")
     if not all(each.finite for each in patched):
-        return Verdict(HARMED, f"the weights are not finite, where stock has {stock}")
-    return Verdict(ONLY_STOCK_FAILS, str(stock))
+        return HarmVerdict(HARMED, f"the weights are not finite, where stock has {stock}")
+    return HarmVerdict(ONLY_STOCK_FAILS, str(stock))
 
 
-def _compare(script: Script, stock: list[Result], patched: list[Result]) -> Verdict:
+def _compare(script: Script, stock: list[ScriptResult], patched: list[ScriptResult]) -> HarmVerdict:
     ruined = not all(each.finite for each in stock)
     if ruined and not script.nan:
-        return Verdict(NO_YARDSTICK, "its weights are not finite")
+        return HarmVerdict(NO_YARDSTICK, "its weights are not finite")
     for theirs, ours in zip(stock, patched):
         if false := [text for text in ours.messages if not any(each in text for each in script.true_warnings())]:
-            return Verdict(HARMED, f"a false warning: {false[0]}")
+            return HarmVerdict(HARMED, f"a false warning: {false[0]}")
         if new := ours.python_warnings - theirs.python_warnings:
-            return Verdict(HARMED, f"a new warning: {new.pop()}")
+            return HarmVerdict(HARMED, f"a new warning: {new.pop()}")
         if not ours.finite:
-            return Verdict(HARMED, "the weights are not finite")
+            return HarmVerdict(HARMED, "the weights are not finite")
         if ours.graphs != theirs.graphs and not ruined:
-            return Verdict(HARMED, f"other compiled graphs: {ours.graphs ^ theirs.graphs}")
+            return HarmVerdict(HARMED, f"other compiled graphs: {ours.graphs ^ theirs.graphs}")
     if ruined:
-        return Verdict(RESCUED)
+        return HarmVerdict(RESCUED)
     if _digests(stock) == _digests(patched):
-        return Verdict(SAME)
+        return HarmVerdict(SAME)
     repairs = sorted(script.repairs() & patched[0].active)
     if repairs and _digests(stock) == _digests(_run(script, {**PLUGIN, "disable": repairs})):
-        return Verdict(REPAIRED, ", ".join(repairs))
+        return HarmVerdict(REPAIRED, ", ".join(repairs))
     if any(_digests(stock) != _digests(_run(script, None)) for _ in range(2)):
-        return Verdict(NO_YARDSTICK, "its bits change from run to run")
-    return Verdict(HARMED, "other bits")
+        return HarmVerdict(NO_YARDSTICK, "its bits change from run to run")
+    return HarmVerdict(HARMED, "other bits")
 
 
-def _digests(results: list[Result]) -> list[str]:
+def _digests(results: list[ScriptResult]) -> list[str]:
     return [each.digest for each in results]

@@ -1,4 +1,4 @@
-"""Holds the live audit's verdict on stock DeepSpeed against that of the replay in plain PyTorch."""
+"""Compares the live audit's verdict on stock DeepSpeed with that of the replay in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ FLAGGED, MISSED, QUIET, FALSE, STOCK_IS_LOUD = (
 )
 BROKEN = "stopped by an error that stock does not have"
 HIDDEN = "flagged where clipping hides a wrong gradient"
-# A race changes no update unless its schedule is bad. tests/audit/test_audit_faults.py runs the audit under that.
-_NAMED = [each.name for each in NOTICES]  # these are warned of with `observe` too
+_NAMED = [each.name for each in NOTICES]  # These get their warning under `observe` too.
+# A race changes no update unless its schedule is bad. tests/audit/test_audit_faults.py runs the audit under one.
 _RACES = ("overlap-comm", "zero3-streams")
 
 
@@ -28,7 +28,7 @@ def audited_scenarios(release: str) -> list[Scenario]:
 def compare_judges(outcome: Outcome) -> str:
     if outcome.verdict in LOUD:
         return STOCK_IS_LOUD
-    kinds = {problem.kind for problem in outcome.problems} - {"norm"}  # stock reports the one before clipping
+    kinds = {problem.kind for problem in outcome.problems} - {"norm"}  # Stock reports the norm before clipping.
     if kinds - {"pre-clip norm"}:
         return FLAGGED if outcome.findings else MISSED
     return QUIET if not outcome.findings else HIDDEN if kinds else FALSE

@@ -1,4 +1,4 @@
-"""Names the state of the plugin's code, so that an interrupted run of the GPU or upstream tests resumes only on it."""
+"""Hashes the plugin's code, so that an interrupted run of the GPU or upstream tests resumes only on the same code."""
 
 import functools
 import hashlib

@@ -15,13 +15,13 @@ from typing import Any
 import pytest
 
 LOG, DEADLINE, MOST = "GPU_RUN_LOG", "GPU_RUN_DEADLINE", "GPU_RUN_MOST"
-OUT_OF_TIME = 9  # an exit code that pytest does not use
+OUT_OF_TIME = 9  # pytest does not use this exit code.
 _WORST_FIRST = ("failed", "skipped", "passed")
 _outcomes: list[Any] = []
 
 
 def read_log(path: Path) -> dict[str, dict[str, str]]:
-    """By test. One that was begun and never ended has been killed."""
+    """Returns each test's latest entry. A test that began and never ended stays "killed"."""
     entries = map(json.loads, path.read_text(encoding="utf-8").splitlines())
     return {entry.pop("test"): entry for entry in entries}
 

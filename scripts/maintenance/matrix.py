@@ -6,7 +6,7 @@ from ds_gradfix.patches import PATCHES, Affected, Patch
 from ds_gradfix.verify.harness.outcome import LOUD, Outcome
 from ds_gradfix.versions import within
 
-from .results import BY_ID, Matrix, Results, Row, Target, scenarios_on
+from .results import BY_ID, Matrix, MatrixTarget, Results, Row, scenarios_on
 
 MEASURED = [patch for patch in PATCHES if patch.on_cpu]  # The others need a GPU.
 OF_DEEPSPEED = [patch for patch in MEASURED if not patch.libraries]
@@ -34,7 +34,7 @@ def failed_ids(results: Results) -> list[str]:
     return [name for name, row in results.items() if is_failure(row)]
 
 
-def missing_ids(target: Target, results: Results) -> list[str]:
+def missing_ids(target: MatrixTarget, results: Results) -> list[str]:
     return [each.id for each in scenarios_on(target) if each.id not in results]
 
 
@@ -43,15 +43,15 @@ def _belongs(name: str, patch: str, affected: str | None) -> bool:
 
 
 def rows_of(results: Results, patch: str, affected: str | None = None) -> list[Row]:
-    """The rows of a patch, or of one of its pairs of releases and condition."""
+    """Returns the rows of a patch, or only those that prove one of its `affects`."""
     return [row for name, row in results.items() if _belongs(name, patch, affected)]
 
 
-def is_declared(affected: Affected, target: Target) -> bool:
-    return within(target.release, *affected.releases) and affected.fits(target.stack and target.stack.frameworks)
+def is_declared(affected: Affected, target: MatrixTarget) -> bool:
+    return within(target.release, *affected.releases) and affected.fits(target.stack and target.stack.library_versions)
 
 
-def cell(target: Target, results: Results, patch: str, affected: str | None = None) -> str:
+def cell(target: MatrixTarget, results: Results, patch: str, affected: str | None = None) -> str:
     rows = rows_of(results, patch, affected)
     if any(map(is_failure, rows)):
         return FAILED
@@ -83,7 +83,7 @@ def disagreements(patch: Patch, matrix: Matrix) -> list[str]:
     return [f"{patch.name} {what} {', '.join(map(str, targets))}" for what, targets in findings.items() if targets]
 
 
-def _is_needless(patch: Patch, affected: Affected, target: Target, results: Results) -> bool:
+def _is_needless(patch: Patch, affected: Affected, target: MatrixTarget, results: Results) -> bool:
     if not is_declared(affected, target):
         return False
     # A defect that is only named goes on warning once DeepSpeed has fixed it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from ds_gradfix.patches import NOTICES, PATCHES, Affected, Patch
@@ -10,6 +11,7 @@ from ds_gradfix.verify.harness.outcome import LOUD
 from ds_gradfix.versions import within
 
 from . import upstream
+from .markdown import table
 from .matrix import COULD_NOT_RUN, FAILED, NOT_AFFECTED, NOT_MEASURED, OF_DEEPSPEED, OF_FRAMEWORKS, REPAIRED, cell
 from .results import CONTROL, ROOT, STAMP, Matrix
 
@@ -25,14 +27,14 @@ def _where(patch: Patch) -> str:
     return "<br>".join(f"{ranges_of(each)}: {each.condition}" for each in patch.affects)
 
 
-def _row(patch: Patch) -> str:
+def _row(patch: Patch) -> list[str]:
     effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
-    return f"| [{patch.name}]({patch.name}.md) | {effect} | {_where(patch)} |"
+    return [f"[{patch.name}]({patch.name}.md)", effect, _where(patch)]
 
 
-def _notice_row(patch: Patch) -> str:
+def _notice_row(patch: Patch) -> list[str]:
     unmeasured = "" if patch.on_cpu else " It needs GPUs, so its releases are inferred from upstream, not measured."
-    return f"| `{patch.name}` | {patch.summary}{unmeasured} | {_where(patch)} | {patch.workaround} |"
+    return [f"`{patch.name}`", patch.summary + unmeasured, _where(patch), patch.workaround]
 
 
 def _totals(matrix: Matrix, kind: str) -> list[str]:
@@ -47,8 +49,7 @@ def _totals(matrix: Matrix, kind: str) -> list[str]:
     ]
 
 
-def _by_release(matrix: Matrix) -> list[str]:
-    lines = ["| Release | Also wrong here | No longer wrong here |", "|---|---|---|"]
+def _changes_by_release(matrix: Matrix) -> Iterator[list[str]]:
     above: list[str] = []
     for target, rows in matrix.items():
         cells = {name: cell(target, rows, name) for name in (*(each.name for each in OF_DEEPSPEED), CONTROL)}
@@ -59,39 +60,32 @@ def _by_release(matrix: Matrix) -> list[str]:
             if (name in declared if found in (COULD_NOT_RUN, NOT_MEASURED) else found != NOT_AFFECTED)
         ]
         new, gone = [each for each in wrong if each not in above], [each for each in above if each not in wrong]
-        lines.append(f"| {target} | {', '.join(new)} | {', '.join(gone)} |")
+        yield [str(target), ", ".join(new), ", ".join(gone)]
         above = wrong
-    return lines
 
 
-def _patches_page(matrix: Matrix) -> str:
+def _patches_page(matrix: Matrix) -> list[str]:
     own = [patch for patch in PATCHES if not patch.libraries and patch not in NOTICES]
-    lines = [
+    return [
         "# Patches",
         "",
         _MARK,
         "",
         "`ds-gradfix check CONFIG` picks from these tables what concerns your release and your run.",
         "",
-        "| Patch | Without it | Releases and runs |",
-        "|---|---|---|",
-        *map(_row, own),
+        *table(["Patch", "Without it", "Releases and runs"], map(_row, own)),
         "",
         "## Between a framework and DeepSpeed",
         "",
         "These are measured on [stacks of versions](stacks.md).",
         "",
-        "| Patch | Without it | Libraries and runs |",
-        "|---|---|---|",
-        *(_row(patch) for patch in PATCHES if patch.libraries),
+        *table(["Patch", "Without it", "Libraries and runs"], (_row(patch) for patch in PATCHES if patch.libraries)),
         "",
         "## Named, and not repaired",
         "",
         "A run that meets one of these gets a warning, which `strict` makes an error and `disable=NAME` turns off.",
         "",
-        "| Name | What happens | Releases and runs | What to do |",
-        "|---|---|---|---|",
-        *map(_notice_row, NOTICES),
+        *table(["Name", "What happens", "Releases and runs", "What to do"], map(_notice_row, NOTICES)),
         "",
         "## What is wrong on my release",
         "",
@@ -101,15 +95,18 @@ def _patches_page(matrix: Matrix) -> str:
         "",
         *_totals(matrix, "releases"),
         "",
-        *_by_release(matrix),
+        *table(["Release", "Also wrong here", "No longer wrong here"], _changes_by_release(matrix)),
     ]
-    return "\n".join(lines) + "\n"
 
 
-def _stacks_page(matrix: Matrix) -> str:
+def _stacks_page(matrix: Matrix) -> list[str]:
     columns = [(patch.name, each.name) for patch in OF_FRAMEWORKS for each in patch.affects]
     titles = [f"{name} ({affected})" if affected else name for name, affected in columns]
-    lines = [
+    rows = (
+        [*str(target).split("-"), *(_SIGNS[cell(target, results, *column)] for column in columns)]
+        for target, results in matrix.items()
+    )
+    return [
         "# The matrix of stacks",
         "",
         _MARK,
@@ -121,17 +118,12 @@ def _stacks_page(matrix: Matrix) -> str:
         "",
         ", ".join(f"`{sign}` {text}" for text, sign in _SIGNS.items()) + ".",
         "",
-        f"| transformers | accelerate | DeepSpeed | {' | '.join(titles)} |",
-        "|---" * (len(columns) + 3) + "|",
+        *table(["transformers", "accelerate", "DeepSpeed", *titles], rows),
     ]
-    for target, rows in matrix.items():
-        signs = (_SIGNS[cell(target, rows, *column)] for column in columns)
-        lines.append(f"| {' | '.join([*str(target).split('-'), *signs])} |")
-    return "\n".join(lines) + "\n"
 
 
 def render(matrix: Matrix) -> dict[Path, str]:
     releases = {target: rows for target, rows in matrix.items() if not target.stack}
     stacks = {target: rows for target, rows in matrix.items() if target.stack}
-    pages = {ROOT / "patches/README.md": _patches_page(releases), ROOT / "patches/stacks.md": _stacks_page(stacks)}
-    return {**pages, **upstream.render()}
+    pages = {"README": _patches_page(releases), "stacks": _stacks_page(stacks), "upstream": upstream.page_lines()}
+    return {ROOT / "patches" / f"{name}.md": "\n".join(lines) + "\n" for name, lines in pages.items()}

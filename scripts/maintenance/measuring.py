@@ -14,14 +14,14 @@ from ds_gradfix.verify.scenarios import Scenario
 
 from . import matrix
 from .releases import count_as_tested, use_release
-from .results import CONTROL, Results, Row, Stock, Target, read_results, scenarios_on, write_results
+from .results import CONTROL, MatrixTarget, Results, Row, Stock, read_results, scenarios_on, write_results
 from .stacks import use_stack
 
 _FOLDERS = re.compile(r"/(?:[\w.+=-]+/)+")
 
 
-def measure_target(target: Target, ids: Collection[str], stock_too: bool) -> None:
-    """Needs a process of its own. Each row stays on record until its successor is measured."""
+def measure_target(target: MatrixTarget, ids: Collection[str], stock_too: bool) -> None:
+    """Call it in a process of its own. An old row stays on record until its new one is measured."""
     if target.stack:
         use_stack(target.stack)
     else:
@@ -82,12 +82,12 @@ def _is_ordinary(scenario: Scenario) -> bool:
 
 
 def _portable_errors(outcome: Outcome) -> list[RankError]:
-    """The errors without the folders of their paths, which differ between machines."""
+    """Returns the errors without the folders of their paths, which differ between machines."""
     errors = outcome.rank_errors or [RankError(outcome.problems[0].text)]
     return [RankError(*(_FOLDERS.sub("", part) for part in error)) for error in errors]
 
 
-def _lacks_proof(scenario: Scenario, target: Target, results: Results) -> bool:
+def _lacks_proof(scenario: Scenario, target: MatrixTarget, results: Results) -> bool:
     return any(
         matrix.is_declared(affected, target)
         and not any(map(matrix.proves_patch, matrix.rows_of(results, patch.name, affected.name)))

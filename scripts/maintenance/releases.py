@@ -10,10 +10,11 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from ds_gradfix import run_info
+from ds_gradfix import versions
 from ds_gradfix.errors import GradfixError
 
-PINNED = ("0.13.5", "0.15.4", "0.17.6", "0.18.9", "0.20.4")
+OLD_RELEASES = ("0.15.4", "0.18.9", "0.17.6", "0.13.5")  # CI tests these, and starts them in this order.
+PINNED = (*sorted(OLD_RELEASES, key=Version), "0.20.4")
 
 
 def cache_folder() -> Path:
@@ -21,7 +22,7 @@ def cache_folder() -> Path:
 
 
 def install_release(release: str) -> Path:
-    """The folder that holds this release, without its dependencies. Installs it on first use."""
+    """Returns the folder that holds this release without its dependencies, and installs it on first use."""
     try:
         Version(release)
     except InvalidVersion:
@@ -30,7 +31,7 @@ def install_release(release: str) -> Path:
 
 
 def install_aside(folder: Path, *requirements: str, with_dependencies: bool = False) -> Path:
-    """Into a folder of their own, unless it exists."""
+    """Installs the requirements into a folder of their own, unless that exists."""
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +46,7 @@ def install_aside(folder: Path, *requirements: str, with_dependencies: bool = Fa
             lines = [f"Could not install {' '.join(requirements)}:", *done.stderr[-1500:].splitlines()]
             raise GradfixError("\n  ".join(lines))
         if not folder.is_dir():
-            target.rename(folder)  # in one move, so that an interrupted install is never taken for a whole one
+            target.rename(folder)  # With one move, an interrupted install is never taken for a whole one.
     return folder
 
 
@@ -58,9 +59,9 @@ def use_release(release: str) -> None:
 
 def count_as_tested(release: str) -> None:
     """Makes the plugin treat this release as it will once it is listed, in this process and in its forked ranks."""
-    listed = tuple(sorted({*run_info.tested_releases(), release}, key=Version))
-    run_info.tested_releases = lambda: listed
-    run_info.may_be_within.cache_clear()
+    listed = tuple(sorted({*versions.tested_releases(), release}, key=Version))
+    versions.tested_releases = lambda: listed
+    versions.may_be_within.cache_clear()
 
 
 def put_first_on_path(folder: Path) -> None:

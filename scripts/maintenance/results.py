@@ -26,7 +26,7 @@ _CONTROLS = [Scenario(CONTROL, name, case) for name, case in CONTROLS.items()]
 BY_ID = {each.id: each for each in (*_CONTROLS, *SCENARIOS, *STACK_SCENARIOS)}
 
 
-class Target(NamedTuple):
+class MatrixTarget(NamedTuple):
     """What the scenarios run on: a DeepSpeed release, alone or under a stack of libraries."""
 
     release: str
@@ -37,12 +37,12 @@ class Target(NamedTuple):
 
 
 @functools.cache
-def scenarios_on(target: Target) -> list[Scenario]:
+def scenarios_on(target: MatrixTarget) -> list[Scenario]:
     return [each for each in BY_ID.values() if bool(each.job) == bool(target.stack) and each.can_run(target.release)]
 
 
 class Stock(NamedTuple):
-    """A fact about DeepSpeed, which no edit of the plugin changes."""
+    """Stock's result in one scenario. It is a fact about DeepSpeed, which no edit of the plugin changes."""
 
     verdict: str  # right, wrong, crash or hang
     evidence: str = ""  # the digest of a right run's weights, or a crash's errors as JSON
@@ -55,18 +55,18 @@ class Row(NamedTuple):
 
 
 Results = dict[str, Row]  # by scenario id
-Matrix = dict[Target, Results]
+Matrix = dict[MatrixTarget, Results]
 
 
-def all_targets() -> list[Target]:
+def all_targets() -> list[MatrixTarget]:
     """The releases and then the stacks, each from the newest to the oldest."""
-    stacks = [Target(each.deepspeed, each) for each in reversed(listed_stacks())]
+    stacks = [MatrixTarget(each.deepspeed, each) for each in reversed(listed_stacks())]
     stored = {path.stem for path in (FOLDER / "stock").glob("*.csv") if "-" not in path.stem}
-    return [*map(Target, sorted({*stored, *tested_releases()}, key=Version, reverse=True)), *stacks]
+    return [*map(MatrixTarget, sorted({*stored, *tested_releases()}, key=Version, reverse=True)), *stacks]
 
 
-def pinned_targets() -> list[Target]:
-    return [*map(Target, PINNED), *(Target(each.deepspeed, each) for each in pinned_stacks())]
+def pinned_targets() -> list[MatrixTarget]:
+    return [*map(MatrixTarget, PINNED), *(MatrixTarget(each.deepspeed, each) for each in pinned_stacks())]
 
 
 def definition_of(scenario: Scenario) -> str:
@@ -92,7 +92,7 @@ def _plain(value: object) -> object:
 _DEFINITIONS = {name: definition_of(scenario) for name, scenario in BY_ID.items()}
 
 
-def read_results(target: Target) -> Results:
+def read_results(target: MatrixTarget) -> Results:
     """The rows of a scenario that was changed or removed since they were measured do not count."""
     stock, patched = (_read(FOLDER / side / f"{target}.csv") for side in ("stock", "patched"))
     return {
@@ -106,7 +106,7 @@ def read_matrix() -> Matrix:
     return {target: read_results(target) for target in all_targets()}
 
 
-def write_results(target: Target, results: Results) -> None:
+def write_results(target: MatrixTarget, results: Results) -> None:
     _write(FOLDER / "stock" / f"{target}.csv", Stock._fields, {name: row.stock for name, row in results.items()})
     _write(FOLDER / "patched" / f"{target}.csv", Row._fields[1:], {name: row[1:] for name, row in results.items()})
 

@@ -1,10 +1,9 @@
-"""A seeded random search for cases in which DeepSpeed disagrees with plain PyTorch, and their shrinking."""
+"""Draws seeded random cases, and tells whether patched DeepSpeed agrees with plain PyTorch in them."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import MISSING, fields, replace
+from dataclasses import replace
 from math import inf, nan
 from typing import Any
 
@@ -107,7 +106,7 @@ def _draw(chance: random.Random, seed: int) -> Case:
 
 
 def is_valid(case: Case, release: str) -> bool:
-    """False for what the release refuses outright or lacks, and for the documented differences."""
+    """Is false for what the release refuses or lacks, and for the documented differences from PyTorch."""
     split = case.pipeline or case.experts or case.tensor_parallel
     half = case.precision != "fp32"
     wide_accumulation = half and case.accumulation_dtype == "fp32"
@@ -152,15 +151,16 @@ def _can_resume(case: Case, release: str) -> bool:
         # The converter takes ZeRO's Adam state, and nothing that is frozen or split.
         case.load == "universal" and (split or not case.stage or case.optimizer != "adam" or case.frozen),
         case.load == "universal" and within(release, "<0.14.5" if case.stage == 3 else "<0.14.1"),
-        case.scheduler == "inherited" and within(release, "<0.17.2"),  # see default-max-rate
+        case.scheduler == "inherited" and within(release, "<0.17.2"),  # That is the defect default-max-rate.
     )
     return not any(refused)
 
 
 def classify(case: Case) -> tuple[str, Outcome]:
-    """The patched run is: right, warned of, silent, broken by the plugin, or loud where "stock fails too", alike.
+    """Runs the case patched, and returns the kind of result with the outcome.
 
-    The live audit is a second judge, at every step. Where only that objects, the run is "accused".
+    A wrong run is "silent" or "warned of". A crash or a hang is "broken by the plugin", unless "stock fails too" in the
+    same way. The live audit also judges every step. A right run to which it objects is "accused".
     """
     outcome = run_trial(case, SEARCHED, seconds=_SECONDS)
     if outcome.verdict == "right" and _must_not_show_resume(case):
@@ -178,30 +178,3 @@ def classify(case: Case) -> tuple[str, Outcome]:
 def _must_not_show_resume(case: Case) -> bool:
     same_run = case.saved_ranks is None and case.resume_clip is None
     return case.resume_at is not None and case.load in ("whole", "universal") and same_run
-
-
-def shrink(case: Case, release: str, still_fails: Callable[[Case], bool]) -> Case:
-    """Puts one field after another back to its default, for as long as the failure stays."""
-    while True:
-        simpler = case
-        for change in _simplifications(case):
-            candidate = change(simpler)
-            if candidate != simpler and is_valid(candidate, release) and still_fails(candidate):
-                simpler = candidate
-        if simpler == case:
-            return case
-        case = simpler
-
-
-def _simplifications(case: Case) -> Iterator[Callable[[Case], Case]]:
-    def without(mapping: str, key: str) -> Callable[[Case], Case]:
-        return lambda case: replace(case, **{mapping: {k: v for k, v in getattr(case, mapping).items() if k != key}})  # type: ignore[arg-type]
-
-    def reset(name: str, default: Any) -> Callable[[Case], Case]:
-        return lambda case: replace(case, **{name: default})
-
-    for each in fields(case):
-        if each.default is MISSING:
-            yield from (without(each.name, key) for key in getattr(case, each.name))
-        else:
-            yield reset(each.name, each.default)

@@ -11,18 +11,21 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from ds_gradfix import run_info
+from ds_gradfix.versions import LibraryVersions
 
 from .releases import cache_folder, install_aside, install_release, put_first_on_path
 
 LIST = Path(__file__).resolve().parents[2] / "patches" / "stacks.csv"
-# transformers refuses to be imported beside other versions of these.
-_COMPANIONS = {"tokenizers": False, "numpy": False, "huggingface-hub": True}  # whether it needs its dependencies too
-# They are too new for an old transformers, which imports them if it finds them.
+OLD_STACKS = ("4.47.1", "4.38.2", "4.57.6")  # CI tests these, and starts them in this order.
+# transformers refuses to be imported beside other versions of these. The value says whether one needs its dependencies.
+_COMPANIONS = {"tokenizers": False, "numpy": False, "huggingface-hub": True}
+# These are too new for an old transformers, which imports them if it finds them.
 _HIDDEN = ("datasets", "kernels", "trl")
 
 
 class Stack(NamedTuple):
+    """One row of patches/stacks.csv: library versions that were current together."""
+
     transformers: str
     accelerate: str
     deepspeed: str
@@ -32,8 +35,8 @@ class Stack(NamedTuple):
         return f"{self.transformers}-{self.accelerate}-{self.deepspeed}"
 
     @property
-    def frameworks(self) -> run_info.Stack:
-        return run_info.Stack(self.transformers, self.accelerate)
+    def library_versions(self) -> LibraryVersions:
+        return LibraryVersions(self.transformers, self.accelerate)
 
 
 def listed_stacks() -> list[Stack]:
@@ -42,7 +45,7 @@ def listed_stacks() -> list[Stack]:
 
 
 def find_stack(name: str) -> Stack:
-    """By its whole name, or the first with that version of transformers."""
+    """Finds a stack by its whole name, or the first one with that version of transformers."""
     found = [each for each in listed_stacks() if name in (str(each), each.transformers)]
     if not found:
         raise ValueError(f"{name!r} is not a stack of {LIST.name}. Give one like {listed_stacks()[0]}.")
@@ -51,7 +54,7 @@ def find_stack(name: str) -> Stack:
 
 def pinned_stacks() -> list[Stack]:
     """The old stacks that CI runs, and the newest."""
-    return [*map(find_stack, ("4.38.2", "4.47.1", "4.57.6")), listed_stacks()[-1]]
+    return [*map(find_stack, OLD_STACKS), listed_stacks()[-1]]
 
 
 def install_stack(stack: Stack) -> list[Path]:
@@ -66,7 +69,7 @@ def install_stack(stack: Stack) -> list[Path]:
 
 
 def use_stack(stack: Stack) -> None:
-    """Before any of its libraries is imported."""
+    """Makes imports find this stack. Call it before any of its libraries is imported."""
     for folder in install_stack(stack):
         put_first_on_path(folder)
     sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]

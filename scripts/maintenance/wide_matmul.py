@@ -10,7 +10,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def half_matmul_in_fp32() -> Iterator[None]:
-    """Most CPUs multiply bf16 matrices very slowly; an accelerator also sums in fp32.
+    """Multiplies half-precision matrices in fp32. Most CPUs are very slow in bf16, and a GPU also sums in fp32.
 
     It replaces three kernels. A dispatch mode would add a Python call to every other operator, and so distort timings.
     """
@@ -26,7 +26,7 @@ def half_matmul_in_fp32() -> Iterator[None]:
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about replacing a kernel
+        warnings.simplefilter("ignore")  # torch warns when a kernel is replaced.
         for name in ("mm", "addmm", "bmm"):
             library.impl(name, widened(getattr(torch, name)), "CPU")
     try:

@@ -39,4 +39,4 @@ def _lead(work: Callable[[], object], pipe: Connection, parents_end: Connection)
     try:
         pipe.send(work())
     finally:
-        os.killpg(os.getpid(), signal.SIGKILL)  # for the case that the parent has been killed
+        os.killpg(os.getpid(), signal.SIGKILL)  # The parent may have been killed before it could do this.

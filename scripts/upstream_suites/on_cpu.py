@@ -35,10 +35,10 @@ class DeepSpeedOnCpu:
         def launch(test: Any, ranks: int, *_: object) -> None:
             self._run_on_ranks(lambda: test.run(**test._fixture_kwargs), ranks)
 
-        # It asks for NCCL.
+        # This check asks for NCCL.
         vars(importlib.import_module("unit.util"))["bf16_required_version_check"] = lambda *args, **kwargs: True
         base = importlib.import_module("unit.common").DistributedExec
-        base._launch_procs = base._launch_daemonic_procs = launch  # some tests override the first, and call the second
+        base._launch_procs = base._launch_daemonic_procs = launch  # Some tests override the first, and call the second.
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Some tests spawn ranks through a helper. Those would import everything anew, and lack the plugin."""

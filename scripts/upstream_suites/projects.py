@@ -44,7 +44,7 @@ PROJECTS = {
 
 
 def download_tests(name: str, repository: str, version: str) -> Path:
-    """The folder `tests` of that version's tag, which the published packages leave out. It is kept in the cache."""
+    """Returns the folder `tests` of that version's tag, which the published packages leave out. It is cached."""
     checkout = cache_folder() / "upstream-tests" / "sources" / f"{name}-{version}"
     if not checkout.is_dir():
         checkout.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ def download_tests(name: str, repository: str, version: str) -> Path:
             draft = Path(scratch) / name
             _git("clone", "--depth=1", "--filter=blob:none", "--sparse", f"--branch=v{version}", repository, str(draft))
             _git("-C", str(draft), "sparse-checkout", "set", "tests")
-            draft.rename(checkout)  # in one move, so that an interrupted clone is never taken for a whole one
+            draft.rename(checkout)  # With one move, an interrupted clone is never taken for a whole one.
     return checkout / "tests"
 
 

@@ -1,4 +1,4 @@
-"""Sets the results with the plugin against those without it."""
+"""Compares the results with the plugin and those without it."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from .results import FAILED, HUNG, PASSED, SKIPPED, Result
+from maintenance.markdown import table
+
+from .results import FAILED, HUNG, PASSED, SKIPPED, UpstreamResult
 from .session import Selection
 
-Results = dict[str, Result]
+Results = dict[str, UpstreamResult]
 _VERDICTS = (PASSED, SKIPPED, FAILED, HUNG)
+_HEADER = ("Area", "Cases", "Sampled", "Stock passes", "Skips", "Fails", "Hangs", "Run with the plugin", "Differ")
 
 
 def differences(selection: Selection, stock: Results, patched: Results) -> list[str]:
@@ -20,13 +23,13 @@ def differences(selection: Selection, stock: Results, patched: Results) -> list[
 
 def report_lines(selection: Selection, stock: Results, patched: Results) -> Iterator[str]:
     differing = differences(selection, stock, patched)
-    yield "| Area | Cases | Sampled | Stock passes | Skips | Fails | Hangs | Run with the plugin | Differ |"
-    yield "|---" * 9 + "|"
+    rows = []
     for area, cases in selection.cases.items():
         tests = {test for test, own in selection.areas.items() if own == area}
         verdicts = Counter(stock[test].verdict for test in tests & stock.keys())
         counts = (cases, len(tests), *(verdicts[each] for each in _VERDICTS), len(tests & patched.keys()))
-        yield f"| {area} | {' | '.join(map(str, counts))} | {len(tests.intersection(differing))} |"
+        rows.append([area, *counts, len(tests.intersection(differing))])
+    yield from table(_HEADER, rows)
     for test in differing:
         yield f"\n{test}"
         for side, results in (("without:", stock), ("with:   ", patched)):

@@ -18,7 +18,7 @@ PASSED, SKIPPED, FAILED, HUNG = "passed", "skipped", "failed", "hung"
 _LIBRARIES = ("deepspeed", "transformers", "accelerate", "torch")
 
 
-class Result(NamedTuple):
+class UpstreamResult(NamedTuple):
     verdict: str
     text: str = ""  # the error, or the reason to skip
     rank_errors: Sequence[Sequence[str]] = ()
@@ -26,7 +26,7 @@ class Result(NamedTuple):
     warnings: Sequence[str] = ()  # the plugin's
     cpu_seconds: float = 0.0
 
-    def differs_from(self, stock: Result) -> bool:
+    def differs_from(self, stock: UpstreamResult) -> bool:
         """Two failures differ too, unless they are the same error."""
         if self.verdict == stock.verdict == FAILED:
             return not fails_as_stock(self._as_crash(), stock._as_crash())
@@ -44,14 +44,14 @@ def results_file(project: str, tests: Path, patched: bool) -> Path:
     return cache_folder() / "upstream-tests" / "results" / f"{project}-{sources}-{versions}" / f"{name}.jsonl"
 
 
-def read_results(path: Path) -> dict[str, Result]:
-    """By test. A later line replaces an earlier one, and a line that an interrupt has cut short does not count."""
+def read_results(path: Path) -> dict[str, UpstreamResult]:
+    """A later line for a test replaces an earlier one. A line that an interrupt has cut short does not count."""
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     entries = (json.loads(line) for line in lines if line.endswith("\t"))
-    return {entry.pop("test"): Result(**entry) for entry in entries}
+    return {entry.pop("test"): UpstreamResult(**entry) for entry in entries}
 
 
-def add_result(path: Path, test: str, result: Result) -> None:
+def add_result(path: Path, test: str, result: UpstreamResult) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
         # JSON escapes every tab in a text, so this one marks a whole line.

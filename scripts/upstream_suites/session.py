@@ -20,15 +20,15 @@ from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import RanksFailed, RanksHung, run_ranks
 
 from .isolation import in_own_process_group
-from .results import FAILED, HUNG, PASSED, SKIPPED, Result, add_result, read_results
+from .results import FAILED, HUNG, PASSED, SKIPPED, UpstreamResult, add_result, read_results
 
-STARTS_RANKS = pytest.StashKey[bool]()  # marks a test that calls `run_on_ranks` itself
-_GROUPS_PER_TEST = 4  # a test and its fixtures can start ranks several times
+STARTS_RANKS = pytest.StashKey[bool]()  # This marks a test that calls `run_on_ranks` itself.
+_GROUPS_PER_TEST = 4  # A test and its fixtures can start ranks several times.
 
 
 @dataclass
 class Selection:
-    areas: dict[str, str] = field(default_factory=dict)  # of the tests that were sampled
+    areas: dict[str, str] = field(default_factory=dict)  # the area of each test that was sampled
     cases: dict[str, int] = field(default_factory=dict)  # by area, before sampling
     not_importable: dict[str, str] = field(default_factory=dict)  # by file, the error
 
@@ -38,7 +38,7 @@ class Session:
         self.selection = Selection()
         self._areas, self._results, self._sample, self._seconds = areas, results, sample, seconds
         self._done = {} if again else read_results(results)
-        self._result = Result(PASSED)
+        self._result = UpstreamResult(PASSED)
         self._warnings: list[str] = []
 
     def run_on_ranks(self, test: Callable[[], object], ranks: int) -> None:
@@ -72,14 +72,14 @@ class Session:
             try:
                 result = in_own_process_group(functools.partial(self._run, item), _GROUPS_PER_TEST * self._seconds)
             except TimeoutError as error:
-                result = Result(HUNG, str(error))
+                result = UpstreamResult(HUNG, str(error))
             except EOFError:
-                result = Result(FAILED, "The test's process died.")
+                result = UpstreamResult(FAILED, "The test's process died.")
             add_result(self._results, item.nodeid, result)
             print(f"[{number}/{len(left)}] {result.verdict}: {item.nodeid}", file=sys.stderr, flush=True)
         return True
 
-    def _run(self, item: pytest.Function) -> Result:
+    def _run(self, item: pytest.Function) -> UpstreamResult:
         """A plain test gets a rank too, and with it a process group that needs no port."""
         is_unittest = isinstance(item.instance, unittest.TestCase)
         test = item.instance.debug if is_unittest else item.runtest
@@ -112,11 +112,11 @@ def _run_on_this_rank(test: Callable[[], object]) -> tuple[str | None, list[str]
     return None, warnings
 
 
-def _result_of(report: pytest.TestReport, error: BaseException | None) -> Result:
+def _result_of(report: pytest.TestReport, error: BaseException | None) -> UpstreamResult:
     if report.skipped:
-        return Result(SKIPPED, getattr(report, "wasxfail", str(error)))
+        return UpstreamResult(SKIPPED, getattr(report, "wasxfail", str(error)))
     if isinstance(error, RanksFailed):
         outcome = failed_outcome(error)
         verdict = HUNG if isinstance(error, RanksHung) else FAILED
-        return Result(verdict, outcome.problems[0].text, outcome.rank_errors, outcome.traceback)
-    return Result(FAILED, repr(error)[:200], traceback=report.longreprtext)
+        return UpstreamResult(verdict, outcome.problems[0].text, outcome.rank_errors, outcome.traceback)
+    return UpstreamResult(FAILED, repr(error)[:200], traceback=report.longreprtext)

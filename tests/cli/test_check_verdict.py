@@ -4,7 +4,7 @@ import json
 
 import pytest
 from maintenance.releases import PINNED
-from maintenance.results import Target, read_matrix, read_results
+from maintenance.results import MatrixTarget, read_matrix, read_results
 
 from ds_gradfix.cli import main
 from ds_gradfix.configs import LoadedConfig
@@ -32,7 +32,7 @@ def test_under_trainer_it_agrees_with_the_matrix_of_stacks():
     allowed = {"right": ("no known defect", "slightly off"), "wrong": ("wrong",)}
     for target, rows in read_matrix().items():
         for each in (each for each in ordinary if each.id in rows and rows[each.id].stock.verdict in allowed):
-            verdict = verdict_on(each.job, target.release, target.stack.frameworks)
+            verdict = verdict_on(each.job, target.release, target.stack.library_versions)
             assert verdict["without_plugin"] in allowed[rows[each.id].stock.verdict], (target, each.id)
             assert verdict["with_plugin"] == "no known defect"
 
@@ -41,7 +41,7 @@ def test_under_trainer_it_agrees_with_the_matrix_of_stacks():
 def test_it_calls_no_run_wrong_that_the_matrix_found_right(release):
     cases = {f"control/{name}": case for name, case in CONTROLS.items()}
     cases.update({each.id: each.case for each in SCENARIOS if not (each.runner or each.case.experts)})
-    right = [name for name, row in read_results(Target(release)).items() if row.stock.verdict == "right"]
+    right = [name for name, row in read_results(MatrixTarget(release)).items() if row.stock.verdict == "right"]
     verdicts = {
         name: check_config(LoadedConfig(name, cases[name].deepspeed_config(), ()), release, Settings()).verdict
         for name in right

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.any_release
 
 HOST_SYNCS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"}
 UNDER_ZERO = {
-    f"zero{stage}-{precision}{'-offload' * offload}": Case(stage, precision, offload=offload, scale_window=100)
+    f"zero{stage}-{precision}{'-offload' if offload else ''}": Case(stage, precision, offload=offload, scale_window=100)
     for stage, offload in [(1, False), (2, False), (2, True), (3, False), (3, True)]
     for precision in ("bf16", "fp16")
 }
@@ -33,12 +33,16 @@ UNDER_ZERO["zero1-fp16-overlapped"] = OVERLAPPED_ZERO1
 
 @contextmanager
 def waits_for_the_gpu(counts):
-    """As CUDA sees them, so a blocking copy to the GPU counts too."""
+    """Counts host syncs as CUDA sees them, so a blocking copy to the GPU counts too."""
     import torch
+
+    def count(text, *where):
+        if "synchronizing CUDA" in str(text):
+            counts["host syncs"] += 1
 
     with warnings.catch_warnings():
         warnings.simplefilter("always")
-        warnings.showwarning = lambda text, *where: counts.update(["host syncs"] * ("synchronizing CUDA" in str(text)))
+        warnings.showwarning = count
         torch.cuda.set_sync_debug_mode("warn")
         yield
         torch.cuda.set_sync_debug_mode("default")
@@ -71,7 +75,7 @@ def count_step(case, plugin, on_device):
     reads = waits_for_the_gpu(counts) if on_device else Reads()
     with shadowed(get_accelerator(), synchronize=lambda *args: counts.update(["host syncs"])), reads, Kernels():
         trainee.step(4)
-        float(trainee.engine.get_global_grad_norm() or 0)  # as Trainer and accelerate do after every step
+        float(trainee.engine.get_global_grad_norm() or 0)  # Trainer and accelerate do this after every step.
     return counts
 
 
@@ -108,7 +112,7 @@ def test_only_reads_of_the_norm_are_added_without_zero(name, reads, release, on_
     assert more["host syncs"] <= reads
 
 
-def test_watchers_stand_in_a_step_only_while_they_have_work():
+def test_callbacks_hook_a_step_only_while_they_have_work():
     def work():
         ds_gradfix.apply(audit_every=8)
         trainee = build(Case(2, "bf16", clip=CLIP))
@@ -119,7 +123,7 @@ def test_watchers_stand_in_a_step_only_while_they_have_work():
 
         for number in range(1, 18):
             if number > 4:
-                audit = ["Audit"] * (number % 8 == 0)
+                audit = ["Audit"] if number % 8 == 0 else []
                 assert callbacks_at(points.INNER_STEP) == callbacks_at(points.ZERO_GRAD) == audit, number
                 assert callbacks_at(points.BACKWARD) == ["Spikes", "BadSteps", "Audit"]
                 assert not callbacks_at(points.FORWARD)

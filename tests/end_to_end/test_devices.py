@@ -16,7 +16,7 @@ from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES, SCENARIOS
 
-# One replayed scenario of each patch, and for each family a run in which every watcher has something to do.
+# The cases are one replayed scenario of each patch, and for each family a run in which every callback has work.
 EVENTFUL = dict(
     steps=5,
     clip=CLIP,

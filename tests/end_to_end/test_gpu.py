@@ -21,7 +21,7 @@ from ds_gradfix.versions import within
 
 RELEASE = installed_release()
 
-# One NCCL rank, because gloo blocks the host. With the releases on which stock DeepSpeed takes damage.
+# Each race runs on one NCCL rank, because gloo blocks the host. The ranges are where stock DeepSpeed takes damage.
 RACES = {
     "refill": (overlapping(HEAD_FITS, ranks=1), PLAIN_USAGE, ("<=0.14.2", ">=0.17.2,<=0.17.4")),
     "oversized": (overlapping({"reduce_scatter": False}, ranks=1), PLAIN_USAGE, ("<=0.17.4", ">=0.18.5,<=0.19.9")),
@@ -38,7 +38,7 @@ def fused_adam_cases():
     for scenario in SCENARIOS:
         case = replace(scenario.case, ranks=1, fused=True, optimizer="adam")
         if case.frozen_later:
-            # Up to the thaw. A flat buffer has one Adam step count, where PyTorch's stands still for a frozen layer.
+            # Stop before the layer thaws. A flat buffer has one Adam step count, which cannot pause for one layer.
             case = replace(case, steps=2)
         fits = not (case.pipeline or case.experts or case.tensor_parallel)
         if fits and scenario.runner is None and scenario.patch in repairs and scenario.can_run(RELEASE):
@@ -62,7 +62,7 @@ def test_forced_race(gpus, case, usage, damaged):
 @pytest.mark.any_release
 @each_race
 def test_forced_race_rehearsal(case, usage, damaged):
-    """The code for hardware, run in the model. A stall means nothing there, so the side streams are made late."""
+    """Runs the code for real GPUs on the modelled device, with late side streams in place of the stalls."""
 
     def rehearse(plugin):
         from ds_gradfix.verify.streams.accelerator import modelled, watched

@@ -10,16 +10,16 @@ from harm.verdict import HARMED, NO_YARDSTICK, ONLY_STOCK_FAILS, RESCUED, judge
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.versions import within
 
-# Where stock cannot run a script, with or without its NaN step: the pinned releases, and a part of the error.
+# Stock cannot run these scripts, with or without the NaN step. Each has the pinned releases and a part of the error.
 STOCK_FAILS = {
     "bare-backward": [("<0.18.3", "no attribute 'scale'")],
     "badam": [("==0.13.5", "get_param_coordinator")],
     "channels_last": [(">=0.20.3", "stride")],
     "transposed": [(">=0.20.3", "stride")],
 }
-# Where the NaN step ruins stock alone. Here the frozen weight's part of the swapped gradient keeps that NaN.
+# The NaN step ruins these only on stock. The frozen weight's part of the swapped gradient keeps that NaN.
 STOCK_IS_RUINED = {"nvme-frozen-nan": "<=0.18.9"}
-# The links that the live audit must leave out. In every other script it judges them all.
+# The live audit must leave out these checks. In every other script it judges them all.
 NOT_JUDGED = {
     **dict.fromkeys(
         ("rprop", "adafactor", "schedule_free", "prodigy", "lion", "torchao_8bit", "bnb_8bit"), ("update",)
@@ -59,7 +59,7 @@ def unmoved_and_warnings(script, plugin):
 
     training.switch_plugin(plugin)
     with training.captured_messages() as messages:
-        run = training.Training(script)
+        run = training.ScriptRun(script)
         before = [weight.clone() for weight in run.weights()]
         run.train()
     names = [name for name, _ in run.model.named_parameters()]

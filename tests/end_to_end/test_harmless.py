@@ -34,7 +34,7 @@ def test_a_patch_forced_on_leaves_its_scenario_right(name, release, assert_right
 
 
 def is_fixed_here(scenario, release):
-    """Its patch is not declared for it on this release, and promises to leave such a release right."""
+    """Whether this release lacks the scenario's defect, and its patch promises to leave such a release right."""
     patch = next(each for each in PATCHES if each.name == scenario.patch)
     affected = next(each for each in patch.affects if each.name == scenario.proves)
     can_be_forced = patch.repairs and patch.harmless and not affected.exact

@@ -17,7 +17,7 @@ from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.replay.case import InjectedFault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
 
-ROWS, WIDTH = 2**13, 2**10  # 8M elements in one tensor: 32 MiB in fp32, against a budget scaled down to 12
+ROWS, WIDTH = 2**13, 2**10  # One tensor of this size takes 32 MiB in fp32, so a copy of it exceeds the budget.
 BUDGET = 12 * 2**20
 KINDS = ["first", "audited", "audited", "ordinary", "skipped", "traced", "mostly frozen", "mostly frozen"]
 
@@ -58,7 +58,8 @@ def peaks_by_step(case, plugin, frozen_at_first):
         peaks.append(0)
         with Allocations():
             loss = engine(torch.tensor([1, 2])).float().square().mean()
-            survives = plugin is not None or case.precision == "fp16"  # else stock's ordinary step is the yardstick
+            # Where stock would not survive the NaN, its ordinary step is the baseline.
+            survives = plugin is not None or case.precision == "fp16"
             engine.backward(loss * (math.nan if kind == "skipped" and survives else 1))
             engine.step()
     return peaks[1:]
@@ -92,10 +93,11 @@ def test_no_tensor_outlives_its_step_without_the_collector(family):
         gc.disable()
         for step in range(17):
             trainee.step(step)
-            counts += [live_tensors()] if step in (4, 16) else []
+            if step in (4, 16):
+                counts.append(live_tensors())
         return (counts[1] - counts[0]) / 12
 
-    # Tensors per step. gloo's threads hold those of a finished collective for a moment, so this is not a whole number.
+    # The leak per step is rounded, as gloo's threads hold the tensors of a finished collective for a moment.
     case = replace(FAMILIES[family], clip=CLIP, unused="always")
     assert round(on_ranks(work, {}, ranks=case.ranks)) <= max(0, round(on_ranks(work, None, ranks=case.ranks)))
 

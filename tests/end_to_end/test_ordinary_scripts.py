@@ -84,7 +84,7 @@ def load_in_inference_mode():
     return go_on(trainee)
 
 
-# Code of the script's in and around DeepSpeed's.
+# Scripts that wrap or replace DeepSpeed's code.
 
 
 def add_a_side_loss_in_backward():
@@ -267,7 +267,7 @@ def run(name, plugin):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_it_gives_what_it_gives_on_stock(name, release):
     if name == "wrapper_that_adds_to_the_loss" and within(release, ">=0.18.3,<=0.19.5"):
-        pytest.skip("stock does not divide that term, so it is no yardstick")
+        pytest.skip("stock does not divide that term, so there is nothing to compare with")
     assert run_ranks(run, name, AUDITED) == run_ranks(run, name, None)
 
 

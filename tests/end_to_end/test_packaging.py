@@ -38,7 +38,7 @@ def targets(tmp_path_factory):
 
 def test_the_wheel_has_none_of_the_maintainers_tools(targets):
     stems = {Path(name).stem for name in zipfile.ZipFile(*targets["wheel"]).namelist()}
-    assert "proofs" in stems and not stems & {"matrix", "search", "releases", "wide_matmul", "fingerprint", "chains"}
+    assert "proofs" in stems and not stems & {"matrix", "search", "releases", "wide_matmul", "shrinking"}
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git", "editable"])

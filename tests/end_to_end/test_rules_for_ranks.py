@@ -6,8 +6,9 @@ import os
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, build, on_ranks, train
+from helpers import build, on_ranks, train
 from rules import add_callback, bits, counting_collectives, evaluate, everything_on
+from sources import modules_in, modules_outside, nodes_of
 
 import ds_gradfix
 from ds_gradfix.compat import parallel
@@ -25,8 +26,8 @@ from ds_gradfix.versions import within
 pytestmark = pytest.mark.any_release
 
 
-def meet_everywhere(callback, name, call):
-    """As careless as a later watcher could be."""
+def communicate_everywhere(callback, name, call):
+    """Asks for a collective at every hook point, as a careless callback might."""
     callback.run_collective(lambda: callback.exchange(parallel.on_any_rank, False))
     result = call.proceed()
     callback.run_collective(lambda: callback.exchange(parallel.on_any_rank, False))
@@ -36,7 +37,7 @@ def meet_everywhere(callback, name, call):
 def turn_on(patched):
     rendezvous.PATIENCE_SECONDS = 0.2
     if patched:
-        add_callback(meet_everywhere)
+        add_callback(communicate_everywhere)
         ds_gradfix.apply(**everything_on())
 
 
@@ -64,7 +65,7 @@ def test_one_rank_evaluates_and_loads_alone(name):
 
 
 def step_apart(case, way, patched):
-    """The replicas take different numbers of steps of their own, of which one is bad. Then they meet again."""
+    """The replicas take different numbers of steps of their own, of which one is bad. Then they train together."""
     turn_on(patched)
     with captured_messages() as warnings:
         trainee = train(replace(case, steps=1))
@@ -92,7 +93,8 @@ def test_replicas_that_are_not_reduced_take_steps_of_their_own(way, release):
         pytest.skip("there is no no_sync yet")
     first, (counts, warnings, finite) = run_ranks(step_apart, Case(), way, True)
     assert first == ({}, [], True) and counts == {} and finite
-    assert [text.partition("\n")[0] for text in warnings] == ["Step 5 was skipped on rank 1."] * (way == "switch")
+    headlines = [text.partition("\n")[0] for text in warnings]
+    assert headlines == (["Step 5 was skipped on rank 1."] if way == "switch" else [])
 
 
 def load_in_ways(way):
@@ -113,7 +115,7 @@ def load_in_ways(way):
         else:
             engine.load_checkpoint(folder, str(rank) if way == "own tags" else "1")
         record = ds_gradfix.last_audit(engine)
-        torch.distributed.barrier()  # Or one rank's next load could be the partner of the other's first.
+        torch.distributed.barrier()  # Otherwise one rank's next load could pair up with the other's first.
         engine.load_checkpoint(folder, "1")
         trainee.step(3)
     return "resume" in record.passed, warnings
@@ -158,28 +160,21 @@ COLLECTIVES = {"all_reduce", "all_gather", "all_gather_object", "broadcast", "br
 COLLECTIVES |= {"all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "gather_object", "send", "recv"}
 
 
-def functions_of(path):
-    return [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef)]
-
-
 def called_in(node):
     calls = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
     return {getattr(each, "attr", getattr(each, "id", None)) for each in calls}
 
 
-def test_watchers_communicate_only_through_exchange():
-    """That is where a meeting is known to be safe."""
-    communicating, functions = set(COLLECTIVES), functions_of(ROOT / "ds_gradfix" / "compat" / "parallel.py")
+def test_callbacks_communicate_only_through_exchange():
+    """Only there are all ranks known to be in the same call."""
+    communicating, functions = set(COLLECTIVES), nodes_of(modules_in("compat/parallel"), ast.FunctionDef)
     for _ in functions:
-        communicating |= {each.name for each in functions if called_in(each) & communicating}
+        communicating |= {each.name for _, each in functions if called_in(each) & communicating}
     assert {"global_norm", "on_any_rank", "from_first_rank"} < communicating
-    folders = ("audit", "callbacks", "fingerprint", "journal", "integrations")
-    paths = [path for folder in folders for path in (ROOT / "ds_gradfix" / folder).rglob("*.py")]
-    direct = {
-        (path.stem, each.name) for path in paths for each in functions_of(path) if called_in(each) & communicating
-    }
+    observing = nodes_of(modules_outside("compat", "patches", "runtime", "verify"), ast.FunctionDef)
+    direct = {(module, each.name) for module, each in observing if called_in(each) & communicating}
     # The journal of a run without DeepSpeed has no engine. DDP has just reduced wherever it communicates.
-    assert {module for module, _ in direct} <= {"ddp_inputs"}, direct
+    assert {module for module, _ in direct} <= {"callbacks/ddp_inputs"}, direct
 
 
 def unlike_stages():

@@ -65,7 +65,7 @@ def swap_an_average_in_for_each_save(case, plugin):
 
 
 @pytest.mark.any_release
-def test_weights_that_are_swapped_in_for_a_save_leave_the_masters_their_low_bits():
+def test_weights_that_are_swapped_in_for_a_save_leave_the_master_weights_their_low_bits():
     stock, patched = (on_ranks(swap_an_average_in_for_each_save, Case(2, "bf16"), plugin) for plugin in (None, {}))
     assert patched == stock
 
@@ -87,7 +87,11 @@ def with_a_wrong_patch(case, name):
 
     hooks_of = chains.hooks_of
     wrong = [points.HOOK_POINTS[name].on(scale)] if name else []
-    chains.hooks_of = lambda affects, run: [*hooks_of(affects, run), *wrong * (affects[0].condition == "every run")]
+
+    def hooks_with_the_wrong_one(affects, run):
+        return [*hooks_of(affects, run), *(wrong if affects[0].condition == "every run" else [])]
+
+    chains.hooks_of = hooks_with_the_wrong_one
     try:
         switch_plugin(AUDITED)
         with captured_messages():
@@ -112,7 +116,7 @@ def test_the_audit_never_passes_a_patch_that_is_wrong(family):
 
 
 def wrap_every_hook_point():
-    """As a profiler or a fork's monkey patch would."""
+    """Wraps them as a profiler or a fork's monkey patch would."""
     for target in (each for point in points.HOOK_POINTS.values() for each in point.targets if each.exists()):
         *owners, name = target.path.split(".")
         owner = functools.reduce(getattr, owners, importlib.import_module(target.module))
@@ -173,7 +177,7 @@ def seldom_step(trainee):
     trainee.engine.basic_optimizer.step = lambda: None
 
 
-def rate_as_a_function(trainee):
+def learning_rate_as_a_function(trainee):
     class Scheduled(torch.optim.Optimizer):
         def step(self):
             for param in self.param_groups[0]["params"]:
@@ -207,7 +211,7 @@ REPLACEMENTS = {
     own_clipping_under_zero: (2, "gradient"),
     wrapped_step: (2, "update"),
     seldom_step: (0, "update"),
-    rate_as_a_function: (0, "update"),
+    learning_rate_as_a_function: (0, "update"),
     kernel_that_writes_the_gradient: (2, "gradient"),
     copy_on_one_rank: (0, None),
     group_that_starts_late: (2, None),
@@ -253,7 +257,7 @@ def leave_a_buffer_out(model):
 
 
 @pytest.mark.any_release
-@pytest.mark.parametrize("way", ["a hook leaves a buffer out", "an average is saved beside the masters"])
+@pytest.mark.parametrize("way", ["a hook leaves a buffer out", "an average is saved beside the master weights"])
 def test_a_checkpoint_that_differs_on_purpose_is_no_finding(way):
     def work():
         def adjust(model):

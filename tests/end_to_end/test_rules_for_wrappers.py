@@ -6,8 +6,9 @@ import signal
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, build, on_ranks, train
+from helpers import build, on_ranks, train
 from rules import add_callback, everything_on
+from sources import modules_outside, nodes_of
 
 import ds_gradfix
 from ds_gradfix.runtime import lifecycle
@@ -69,13 +70,7 @@ def test_an_exception_from_a_signal_handler_reaches_the_script_from_every_hook_p
 
 BROAD = {"BaseException", "Exception", "OSError", "RuntimeError", "ValueError", "TimeoutError", "UNREADABLE"}
 # The commands are no part of a script, and an import that is under way must not fail.
-OUTSIDE_A_RUN = (
-    "cli/",
-    "configs/",
-    "verify/",
-    "runtime/lifecycle",
-    *(f"journal/{name}" for name in ("reader", "records", "plot")),
-)
+OUTSIDE_A_RUN = ("cli", "configs", "verify", "runtime/lifecycle", "journal/reader", "journal/records", "journal/plot")
 
 
 def swallows(node):
@@ -90,13 +85,9 @@ def swallows(node):
     return not (raises_again or ast.unparse(node.body[0]).startswith("reraise_if_scripts("))
 
 
-def test_no_handler_can_swallow_one():
-    package = ROOT / "ds_gradfix"
-    paths = (
-        path for path in package.rglob("*.py") if not path.relative_to(package).as_posix().startswith(OUTSIDE_A_RUN)
-    )
-    nodes = ((path, node) for path in paths for node in ast.walk(ast.parse(path.read_bytes())))
-    assert [f"{path.name}:{node.lineno}" for path, node in nodes if swallows(node)] == []
+def test_no_handler_of_ours_can_swallow_the_scripts_exception():
+    nodes = nodes_of(modules_outside(*OUTSIDE_A_RUN))
+    assert [f"{module}.py:{node.lineno}" for module, node in nodes if swallows(node)] == []
 
 
 # Rule 7. The wrappers on the last three only log, or are for one class of their library.
@@ -104,7 +95,7 @@ INTEGRATED = ("accelerate", "transformers", "lightning", "pytorch_lightning", "f
 
 
 def without_deepspeed(job, plugin):
-    """The weights, the operators, and the plugin's wrappers on other libraries that this run has not passed through."""
+    """Trains under DDP. Returns the weights, the operators that ran, and the libraries that the plugin wraps."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from ds_gradfix.verify.frameworks import loops, workload

@@ -7,10 +7,10 @@ import pytest
 from helpers import ROOT
 from maintenance import matrix, matrix_pages, results, upstream
 from maintenance.fingerprint import fingerprint
-from maintenance.results import Row, Stock, Target
+from maintenance.results import MatrixTarget, Row, Stock
 from maintenance.stacks import listed_stacks
 
-from ds_gradfix import run_info
+from ds_gradfix import versions
 from ds_gradfix.patches import PATCHES, WITH_PAGES
 from ds_gradfix.verify.harness.outcome import Outcome, Problem
 from ds_gradfix.verify.scenarios import SCENARIOS, STACK_SCENARIOS
@@ -22,7 +22,7 @@ each_page = pytest.mark.parametrize("patch", PATCHES[: len(WITH_PAGES)], ids=WIT
 
 
 def test_the_tested_releases_are_those_with_results():
-    assert run_info.tested_releases() == tuple(
+    assert versions.tested_releases() == tuple(
         each.release for each in reversed(MATRIX) if MATRIX[each] and not each.stack
     )
 
@@ -79,7 +79,7 @@ def test_a_range_that_is_too_narrow_shows():
 
 def test_a_named_defect_that_is_gone_shows_as_a_range_to_correct():
     (patch,) = (each for each in PATCHES if each.name == "flat-shards")
-    fixed = {Target("0.18.9"): {"flat-shards/zero2": Row(Stock("right"), "", "false alarm")}}
+    fixed = {MatrixTarget("0.18.9"): {"flat-shards/zero2": Row(Stock("right"), "", "false alarm")}}
     (finding,) = matrix.disagreements(patch, fixed)
     assert finding.endswith("but not needed for that, on 0.18.9")
 
@@ -127,7 +127,7 @@ def test_every_fix_of_upstreams_ends_in_something_that_exists():
 
 
 def test_no_page_is_left_over():
-    assert {path.stem for path in PAGES.glob("*.md")} == {"README", "stacks", *WITH_PAGES}
+    assert {path.stem for path in PAGES.glob("*.md")} == {"README", "gpu", "stacks", "upstream", *WITH_PAGES}
 
 
 def test_links_between_pages_lead_somewhere():
@@ -151,4 +151,4 @@ def test_links_between_pages_lead_somewhere():
     ],
 )
 def test_what_a_row_says_about_its_patch(row, expected):
-    assert matrix.cell(Target("0.13.2"), {"flat-shards/zero2": row}, "flat-shards") == expected
+    assert matrix.cell(MatrixTarget("0.13.2"), {"flat-shards/zero2": row}, "flat-shards") == expected

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from maintenance.results import Target, read_results
+from maintenance.results import MatrixTarget, read_results
 from maintenance.stacks import Stack
 
 import ds_gradfix
@@ -28,14 +28,17 @@ def free_port():
 
 @functools.cache
 def recorded_crashes():
-    """The scenarios that the matrices list as stopping on the installed versions, with and without the plugin."""
+    """The scenarios that crash or hang on the installed versions with and without the plugin, by stored results."""
     release, stack = installed_release(), installed_libraries()
-    targets = Target(release), Target(release, Stack(stack.transformers, stack.accelerate, release, peft=""))
+    targets = (
+        MatrixTarget(release),
+        MatrixTarget(release, Stack(stack.transformers, stack.accelerate, release, peft="")),
+    )
     return {name for target in targets for name, row in read_results(target).items() if row.patched in LOUD}
 
 
 def on_ranks(work, *args, ranks=2, seconds=60):
-    """Rank 0's result. The ranks are fresh processes, so whatever `work` patches is gone afterwards."""
+    """Returns rank 0's result. The ranks are fresh processes, so whatever `work` patches is gone afterwards."""
     return run_ranks(work, *args, ranks=ranks, seconds=seconds)[0]
 
 

@@ -24,7 +24,7 @@ def record(folder, case, adjust=None, **settings):
 
 
 def record_regression(folder, case, seed=0, data_seed=0, rate=0.01, meddle=None, **settings):
-    """Adam on one batch of 12 rows in each step, however many ranks and micro-batches share it."""
+    """Trains with Adam on 12 rows in each step, however many ranks and micro-batches share them."""
 
     def work():
         import torch

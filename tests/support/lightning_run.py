@@ -22,7 +22,7 @@ def train_with_lightning():
         def __init__(self):
             super().__init__()
             self.layer = torch.nn.Linear(5, 5)
-            torch.nn.init.eye_(self.layer.weight)  # a random one may give a norm under the clip limit
+            torch.nn.init.eye_(self.layer.weight)  # A random weight may give a norm under the clip limit.
             torch.nn.init.ones_(self.layer.bias)
 
         def training_step(self, batch, index):
@@ -32,7 +32,7 @@ def train_with_lightning():
             return torch.optim.AdamW(self.parameters())
 
     class OnAnyDevice(DeepSpeedStrategy):
-        setup_environment = DDPStrategy.setup_environment  # its own does nothing more than refuse all but CUDA
+        setup_environment = DDPStrategy.setup_environment  # DeepSpeedStrategy's only adds a check for CUDA.
 
     ranks, on_cpu = torch.distributed.get_world_size(), accelerator().device_name() == "cpu"
     strategy = (OnAnyDevice if on_cpu else DeepSpeedStrategy)(

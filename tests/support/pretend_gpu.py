@@ -1,6 +1,6 @@
 """Lets a tensor on the wrong device fail on a CPU: `cpu:0` plays the GPU, and `cpu` the host.
 
-The place is a tag on each storage. It cannot see branches on `is_cuda`.
+A tag on each storage says where it lies. Code that branches on `is_cuda` is not covered.
 """
 
 import traceback
@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 from ds_gradfix.utils.shadow import shadowed
 
 GPU, HOST = torch.device("cpu:0"), torch.device("cpu")
+_FACTORIES = ("tensor", "as_tensor", "zeros", "ones", "empty", "full", "arange", "eye")
+_FACTORIES += ("zeros_like", "empty_like", "full_like")
 _MAY_MIX = {"copy_", "_to_copy", "index", "index_put", "index_put_", "_index_put_impl_", "set_", "_foreach_copy_"}
 
 
@@ -39,7 +41,7 @@ def _is_gpu(device):
 
 
 class _Kernels(TorchDispatchMode):
-    """A result lies where its operands do."""
+    """Refuses operands on different devices, and puts each result where its operands lie."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
@@ -57,11 +59,8 @@ class _Kernels(TorchDispatchMode):
                     raise WrongDevice(f"{name} was given tensors on the GPU and on the host")
             result = operator(*args, **kwargs)
             if not any(each.alias_info for each in operator._schema.returns) and operator.namespace != "c10d":
-                asked = kwargs.get("device")  # zeros_like and its kin pass on the real one, which is the host
-                _place(
-                    result,
-                    gpu or (asked is not None and _is_gpu(asked)),
-                )
+                asked = kwargs.get("device")  # zeros_like and the like pass on the real device, which is the host.
+                _place(result, gpu or (asked is not None and _is_gpu(asked)))
         return result
 
 
@@ -93,27 +92,15 @@ def _factory(original):
 
 @contextmanager
 def pretend_gpu():
-    """For a fresh rank. What it does to torch.Tensor lasts as long as the process."""
+    """Use it in a fresh rank, because its changes to torch last as long as the process."""
     from deepspeed.accelerator import get_accelerator
 
     torch.Tensor.device = property(lambda tensor: GPU if on_gpu(tensor) else HOST)
     torch.Tensor.is_cpu = property(lambda tensor: not on_gpu(tensor))
     torch.Tensor.to, torch.Tensor.cpu = _to, lambda tensor: _moved(tensor, HOST)
-    for name in [
-        "tensor",
-        "as_tensor",
-        "zeros",
-        "ones",
-        "empty",
-        "full",
-        "arange",
-        "eye",
-        "zeros_like",
-        "empty_like",
-        "full_like",
-    ]:
+    for name in _FACTORIES:
         setattr(torch, name, _factory(getattr(torch, name)))
-    one_hot = torch.nn.functional.one_hot  # it asks for its input's device in C++
+    one_hot = torch.nn.functional.one_hot  # It asks for its input's device in C++.
     torch.nn.functional.one_hot = lambda x, *args, **kwargs: _place(one_hot(x.cpu(), *args, **kwargs), on_gpu(x))
     accelerator = get_accelerator()
     for name, dtype in {"Float": torch.float32, "Byte": torch.uint8, "Int": torch.int32, "Long": torch.int64}.items():

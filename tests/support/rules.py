@@ -1,4 +1,4 @@
-"""What the tests of the design's rules share. They go through `HOOK_POINTS`, so they cover later ones too."""
+"""Helpers for the tests of the design's rules. They go through `HOOK_POINTS`, so they cover later ones too."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -11,15 +11,15 @@ from ds_gradfix.verify.harness.ranks import scratch_folder
 
 
 def everything_on():
-    """The settings with which every watcher has work in every step."""
+    """The settings with which every callback has work in every step."""
     return {"audit_every": 1, "layer_norms_every": 1, "skip_spikes": 1000, "journal": scratch_folder() / "journal"}
 
 
 def add_callback(hook, chosen=None, inner=False):
-    """A watcher with hook(watcher, the hook point's name, call) on these hook points, or on all. For a fresh rank."""
+    """In a fresh rank, adds a callback that runs hook(callback, name, call) at the chosen hook points, or at all."""
 
     class Added(Callback):
-        subject = "The test's watcher"
+        subject = "The test's callback"
 
         def hooks(self):
             names = points.HOOK_POINTS if chosen is None else chosen
@@ -39,7 +39,8 @@ def counting_collectives():
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            counts.update([str(operator)] * (operator.namespace == "c10d"))
+            if operator.namespace == "c10d":
+                counts[str(operator)] += 1
             return operator(*args, **kwargs or {})
 
     with Counting():

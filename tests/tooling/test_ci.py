@@ -79,7 +79,7 @@ def test_a_crash_is_stocks_only_with_the_same_error_in_the_same_function():
     assert not fails_as_stock(crash_of(raises_elsewhere, KeyError("step")), stock)
 
 
-def test_folders_and_addresses_make_no_other_error():
+def test_errors_that_differ_only_in_folders_and_addresses_are_the_same():
     def work():
         raise FileNotFoundError(scratch_folder(), object())
 

@@ -1,4 +1,4 @@
-"""scripts/gpu.py's bookkeeping, on a few tests of its own."""
+"""Tests the bookkeeping of scripts/gpu.py on a few made-up tests."""
 
 import json
 import time
@@ -19,11 +19,11 @@ def test_skips(): pytest.skip("no cupy")
 @pytest.fixture
 def job(tmp_path):
     (path := tmp_path / "test_some.py").write_text(TESTS)
-    return gpu.Job(gpu.JOBS[0].title, f"{path} -p no:cacheprovider")
+    return gpu.GpuJob(gpu.JOBS[0].title, f"{path} -p no:cacheprovider")
 
 
 @pytest.mark.slow
-def test_a_part_ends_in_time_and_the_next_goes_on_behind_the_test_that_hung(job, tmp_path, monkeypatch):
+def test_a_part_ends_in_time_and_the_next_goes_on_after_the_test_that_hung(job, tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "PART", 15)
     monkeypatch.setattr(gpu, "LAST_START", 14)
     setting = {"gpus": ["a GPU"], "torch": "2", "deepspeed": "0", "code": "abc"}
@@ -41,7 +41,7 @@ def test_workers_run_each_test_once(tmp_path):
         f"def test_it(n): open(f'{tmp_path}/{{n}}', 'x').close()\n"
     )
     entry = {"done": False, "results": {}}
-    gpu.run_tests(gpu.Job("many", f"{path} -p no:cacheprovider", shares_gpu=True), entry, time.time(), False, 2)
+    gpu.run_tests(gpu.GpuJob("many", f"{path} -p no:cacheprovider", shares_gpu=True), entry, time.time(), False, 2)
     assert gpu.counts_of(entry) == "9 passed"
 
 
@@ -54,4 +54,4 @@ def test_no_test_begins_after_the_deadline_and_a_broken_run_is_a_failure(job):
 
 
 def test_the_page_is_that_of_the_stored_results():
-    assert gpu.PAGE.read_text().partition(gpu.MARK)[2] == gpu.render(gpu.stored_results(gpu.RESULTS))
+    assert gpu.PAGE.read_text() == gpu.render_page(gpu.stored_results(gpu.RESULTS))

@@ -10,7 +10,16 @@ import pytest
 from helpers import ROOT, run_command
 from maintenance import matrix, results
 from maintenance.measuring import judge, measure, stock_row
-from maintenance.results import BY_ID, Row, Stock, Target, definition_of, read_results, scenarios_on, write_results
+from maintenance.results import (
+    BY_ID,
+    MatrixTarget,
+    Row,
+    Stock,
+    definition_of,
+    read_results,
+    scenarios_on,
+    write_results,
+)
 
 from ds_gradfix.verify.harness.outcome import Outcome, Problem, RankError
 from ds_gradfix.verify.scenarios import STACK_SCENARIOS, Scenario
@@ -23,7 +32,7 @@ NEWEST = results.all_targets()[0]
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    for name in ("ds_gradfix", "scripts", "patches", "docs"):
+    for name in ("ds_gradfix", "scripts", "patches"):
         shutil.copytree(ROOT / name, tmp_path / name)
     monkeypatch.setattr(results, "FOLDER", tmp_path / "patches" / "results")
     return tmp_path
@@ -41,7 +50,7 @@ def unlist(checkout, release):
 
 @pytest.mark.slow
 def test_a_release_that_is_not_listed_yet_is_measured_as_a_listed_one_and_then_listed(checkout, release):
-    listed, target = unlist(checkout, release), Target(release)
+    listed, target = unlist(checkout, release), MatrixTarget(release)
     write_results(target, {name: row for name, row in read_results(target).items() if name != CONTROL.id})
     done = run_matrix(checkout, release)
     row = read_results(target)[CONTROL.id]
@@ -52,7 +61,7 @@ def test_a_release_that_is_not_listed_yet_is_measured_as_a_listed_one_and_then_l
 
 
 def test_a_failure_stays_on_record_and_keeps_its_release_off_the_list(checkout, release):
-    listed, target = unlist(checkout, release), Target(release)
+    listed, target = unlist(checkout, release), MatrixTarget(release)
     write_results(target, {**read_results(target), CONTROL.id: FAILURE})
     done = run_matrix(checkout, release)
     assert done.returncode == 1 and f"{release} {CONTROL.id}: changed" in done.stdout
@@ -133,7 +142,6 @@ def test_only_a_whole_run_without_a_failure_is_stamped_and_it_goes_on_where_it_s
     for module in (command, command.matrix_pages):
         monkeypatch.setattr(module, "ROOT", checkout)
     monkeypatch.setattr(results, "STAMP", stamp)
-    monkeypatch.setattr(command.matrix_pages.upstream, "render", dict)
     monkeypatch.setattr(command, "install_stack", lambda stack: None)
     monkeypatch.setattr(command, "install_release", lambda release: None)
     monkeypatch.setattr(command, "committed_code", lambda: "abc1234")

@@ -1,7 +1,9 @@
 """A short slice of the random search, and the search's own parts."""
 
 import pytest
-from maintenance.search import classify, draw_case, shrink
+from harm.script import Script
+from maintenance.search import classify, draw_case, is_valid
+from maintenance.shrinking import shrink
 
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.trial import run_trial
@@ -24,4 +26,15 @@ def test_a_finding_shrinks_to_its_trigger(release):
         return run_trial(case, {"disable": ["scale-growth"]}).verdict == "wrong"
 
     found = Case(stage=2, precision="fp16", scale_window=1, groups=3, tied=True, zero={"reduce_scatter": False})
-    assert shrink(found, release, fails) == Case(precision="fp16", scale_window=1)
+    assert shrink(found, lambda case: is_valid(case, release), fails) == Case(precision="fp16", scale_window=1)
+
+
+def test_shrinking_drops_single_items_and_never_runs_what_is_not_valid():
+    def fails(script):
+        assert script.stage == 3
+        return "ema" in script.habits
+
+    found = Script(stage=3, nan=True, habits=("resume", "ema", "evaluate"))
+    assert shrink(found, lambda script: script.stage == 3, fails) == Script(stage=3, habits=("ema",))
+    found = Case(zero={"a": 1, "b": 2, "c": 3})
+    assert shrink(found, lambda case: True, lambda case: "b" in case.zero) == Case(zero={"b": 2})

@@ -11,7 +11,7 @@ from helpers import run_command
 from maintenance.releases import cache_folder
 from upstream_suites.isolation import in_own_process_group
 from upstream_suites.projects import download_tests
-from upstream_suites.results import FAILED, PASSED, Result, add_result, read_results
+from upstream_suites.results import FAILED, PASSED, UpstreamResult, add_result, read_results
 
 from ds_gradfix.errors import GradfixError
 
@@ -44,7 +44,7 @@ def test_it_samples_resumes_and_lists_what_differs(tmp_path):
     (tmp_path / "tests" / "deepspeed").mkdir(parents=True)
     (tmp_path / "tests" / "deepspeed" / "test_it.py").write_text(SUITE)
     (tmp_path / "ds_gradfix").mkdir()
-    for shared in ("kernels", "libraries"):  # they take minutes to make
+    for shared in ("kernels", "libraries"):  # They take minutes to make.
         (cache_folder() / shared).mkdir(parents=True, exist_ok=True)
         (tmp_path / "ds_gradfix" / shared).symlink_to(cache_folder() / shared)
 
@@ -58,7 +58,7 @@ def test_it_samples_resumes_and_lists_what_differs(tmp_path):
     assert both.returncode == 1 and "| accelerator | 9 | 6 | 3 | 1 | 2 | 0 | 6 | 2 |" in both.stdout, both.stderr
     listed = [line.rpartition("::")[2] for line in both.stdout.splitlines() if "::" in line]
     assert listed == ["test_fails_otherwise", "test_fails_with_the_plugin"]
-    assert "[1/1] passed" in both.stderr  # stock had only the new case left
+    assert "[1/1] passed" in both.stderr  # Stock had only the new case left.
 
 
 @pytest.mark.parametrize(
@@ -84,10 +84,10 @@ def test_a_worker_ends_with_its_test(end, error, tmp_path):
 
 def test_a_result_that_was_cut_short_is_run_again(tmp_path):
     path = tmp_path / "results.jsonl"
-    add_result(path, "first", Result(PASSED))
-    add_result(path, "second", Result(FAILED, "a tab\tand a line\n"))
+    add_result(path, "first", UpstreamResult(PASSED))
+    add_result(path, "second", UpstreamResult(FAILED, "a tab\tand a line\n"))
     path.write_text(path.read_text()[:-20])
-    add_result(path, "third", Result(PASSED))
+    add_result(path, "third", UpstreamResult(PASSED))
     assert list(read_results(path)) == ["first", "third"]
 
 

@@ -14,7 +14,7 @@ SIDE, DEFAULT = ("side 1",), ("default",)
 PROGRAMS = {}
 
 
-class Verdict(NamedTuple):
+class Observed(NamedTuple):
     hazards: list
     values: list
     overlap: list
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 class Expected(NamedTuple):
     kinds: set
     in_order: list
-    damage: dict  # by late streams; any other schedule must give `in_order`
+    damage: dict  # The result when these streams run late. Any other schedule must give `in_order`.
 
 
 def program(in_order, *kinds, damage=None):
@@ -218,7 +218,7 @@ def judge(function, late=()):
         kept = function(accelerator().current_stream(), accelerator().Stream())
     memory = device.memory
     values = kept[0].flatten().tolist()
-    return Verdict(list(memory.hazards), values, overlap, memory.peak_held, len(device.clocks.host_syncs))
+    return Observed(list(memory.hazards), values, overlap, memory.peak_held, len(device.clocks.host_syncs))
 
 
 @pytest.fixture(scope="module")

@@ -90,7 +90,7 @@ def plain_adam(
     return model().detach()
 
 
-def _adam_kernel(_: int, step: int, lr: float, beta1: float, beta2: float, eps: float, *others: Tensor) -> None:
+def _adam_kernel(handle: int, step: int, lr: float, beta1: float, beta2: float, eps: float, *others: Tensor) -> None:
     decay, _, weight, gradient, mean, square = others
     mean.lerp_(gradient.to(mean), 1 - beta1)
     square.lerp_(gradient.to(square) ** 2, 1 - beta2)
