@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 from maintenance import matrix, matrix_pages, results, upstream
 from maintenance.fingerprint import fingerprint
-from maintenance.results import Row, Stock, Target
+from maintenance.results import MatrixTarget, Row, Stock
 from maintenance.stacks import listed_stacks
 
 from ds_gradfix import versions
@@ -81,7 +81,7 @@ def test_a_range_that_is_too_narrow_is_reported():
 
 def test_a_named_defect_that_is_gone_shows_as_a_range_to_correct():
     (patch,) = (each for each in PATCHES if each.name == "flat-shards")
-    fixed = {Target("0.18.9"): {"flat-shards/zero2": Row(Stock("right"), "", "false alarm")}}
+    fixed = {MatrixTarget("0.18.9"): {"flat-shards/zero2": Row(Stock("right"), "", "false alarm")}}
     (finding,) = matrix.disagreements(patch, fixed)
     assert finding.endswith("but not needed for that, on 0.18.9")
 
@@ -129,7 +129,7 @@ def test_every_upstream_fix_maps_to_a_patch_a_test_or_a_limit():
 
 
 def test_no_page_is_left_over():
-    assert {path.stem for path in PAGES.glob("*.md")} == {"README", "stacks", *WITH_PAGES}
+    assert {path.stem for path in PAGES.glob("*.md")} == {"README", "gpu", "stacks", "upstream", *WITH_PAGES}
 
 
 def test_links_between_pages_lead_somewhere():
@@ -153,4 +153,4 @@ def test_links_between_pages_lead_somewhere():
     ],
 )
 def test_what_a_row_says_about_its_patch(row, expected):
-    assert matrix.cell(Target("0.13.2"), {"flat-shards/zero2": row}, "flat-shards") == expected
+    assert matrix.cell(MatrixTarget("0.13.2"), {"flat-shards/zero2": row}, "flat-shards") == expected
