@@ -7,7 +7,7 @@ import traceback
 from types import FrameType
 
 
-def reraise_if_scripts(error: BaseException) -> None:
+def reraise_if_from_script(error: BaseException) -> None:
     """Raise the error again if the script's signal handler raised it. Call this first wherever an error is swallowed.
 
     A signal handler runs inside whatever code is under way, and may raise anything, even an OSError. We recognise it by

@@ -96,9 +96,9 @@ class Symptom(Enum):
     MUON_SIZE = auto()
     LEAP = auto()  # A step is far larger than the learning rate allows.
     COPIES = auto()  # Tensor-parallel ranks give one weight different gradients.
-    FIRST_RATE = auto()  # The first step's learning rate ignores the warm-up.
+    FIRST_LEARNING_RATE = auto()  # The first step's learning rate ignores the warm-up.
     EDIT = auto()  # A step undoes a change to the weights.
-    RATE = auto()  # The learning rate does not follow the scheduler.
+    LEARNING_RATE = auto()  # The learning rate does not follow the scheduler.
     RESUME = auto()
     CLIP_LIMIT = auto()
     ORDER = auto()  # The ranks reduce their gradients in different orders.

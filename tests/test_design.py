@@ -14,7 +14,6 @@ from ds_gradfix import plan
 from ds_gradfix.compat.hooks import points
 from ds_gradfix.compat.hooks.call import Call, Named, positional_names
 from ds_gradfix.patches import PATCH_NAMES, PATCHES, WITH_PAGES
-from ds_gradfix.patches.table import TOPICS
 from ds_gradfix.run_info import Role
 from ds_gradfix.verify.replay import trial
 from ds_gradfix.verify.scenarios import SCENARIOS

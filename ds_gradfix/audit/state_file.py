@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..compat.checkpoints import save_load
-from ..interrupts import reraise_if_scripts
+from ..interrupts import reraise_if_from_script
 from ..utils.side_files import VERSION, SideFileError, read_json, write_atomically
 from .state import StateFingerprints, TensorFingerprint
 
@@ -79,5 +79,5 @@ def path_for(folder: Path) -> Path:
             beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
             folder = save_load.source_of_universal(folder, beside) or folder
     except OSError as error:
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
     return folder / NAME

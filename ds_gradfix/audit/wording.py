@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..compat import engines, parallel
+from ..compat import adapters, parallel
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..plan import PatchState, plan
 from ..run_info import ZERO_FAMILIES, Run, Symptom
@@ -13,7 +13,7 @@ from ..utils.lazy import accelerator, torch
 from .record import AuditRecord, AuditReport, Discrepancy, Finding, percent
 
 # The script brings these about, and their explanations say what to do.
-_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.RATE, Symptom.STEPS)
+_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.LEARNING_RATE, Symptom.STEPS)
 
 
 def distinct_faults(reports: Sequence[AuditReport]) -> list[Discrepancy]:
@@ -46,7 +46,7 @@ def make_findings(
 def _make_finding(
     fault: Discrepancy, occasion: str, adapter: OptimizerAdapter, settings: Settings, to_report: bool
 ) -> Finding:
-    run = engines.describe(adapter)
+    run = adapters.describe(adapter)
     known = [
         each
         for each in plan(run.release, run, settings)

@@ -12,7 +12,7 @@ from ..compat.engine import Engine
 from ..compat.hooks.call import Call, HookContext
 from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..interrupts import reraise_if_scripts
+from ..interrupts import reraise_if_from_script
 from ..plan import Decision
 from ..run_info import Run
 from ..settings import Settings
@@ -60,7 +60,7 @@ class Observer:
         return None
 
     def turn_off(self, error: Exception) -> None:
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
         if not (self.is_off or isinstance(error, FailedElsewhere)):
             cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
             distributed = torch.distributed

@@ -16,7 +16,7 @@ from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..run_info import Run
 from ..settings import Settings
 from ..step import Listener, Phase, Step
-from ..utils.introspection import has_librarys_step, has_step_hooks
+from ..utils.introspection import has_builtin_step, has_step_hooks
 from ..utils.lazy import torch
 from ..utils.naming import grouped
 from ..utils.tensors import any_nonzero, as_floats, checksum
@@ -199,7 +199,7 @@ class DeadParameters(ProbingCallback):
             if self._some_have_moved and (lr == 0 or self._is_scheduled()):
                 return  # A schedule may hold one group back while the others learn.
             why = f"They get gradients, but their group's learning rate is {lr:.3g}, too small to change them."
-        elif has_step_hooks(optimizer) or not has_librarys_step(optimizer):
+        elif has_step_hooks(optimizer) or not has_builtin_step(optimizer):
             return  # A script's own optimizer may update seldom.
         else:
             why = (

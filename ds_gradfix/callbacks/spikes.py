@@ -60,7 +60,7 @@ class Spikes(Callback):
     def _before_verdict(self, step: Step) -> None:
         """The first step after a load broadcasts the saved norms, since only the first rank may see that file."""
         if self._awaits_saved and step.shared_number:
-            self._awaits_saved, own = False, self._saved and self._saved.to_dict()
+            self._awaits_saved, own = False, self._saved.to_dict() if self._saved else None
             if (saved := self.run_collective(lambda: self.exchange(parallel.from_first_rank, own))) is not None:
                 self.adapter.history.recent = RecentNorms(**saved)
                 step.typical_norm = self.adapter.history.recent.typical

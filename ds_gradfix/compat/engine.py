@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import messages
 from ..run_info import Feature, Run
-from ..utils.introspection import has_own, learning_rate_of
+from ..utils.introspection import learning_rate_of, script_overrides
 from ..utils.shadow import shadowed
 from ..utils.types import Module, Optimizer, Tensor
 
@@ -255,10 +255,10 @@ class Engine:
         return bool(self.raw.enable_backward_allreduce and not vars(self.raw).get("inside_no_sync_ctxt"))
 
     @property
-    def steps_past_us(self) -> bool:
+    def step_bypasses_hooks(self) -> bool:
         """Says whether the script's own step has bypassed our hooks. Ask only while no step has been recorded."""
         has_stepped = self.steps_taken > 0 and self.raw.micro_steps >= self.accumulation_steps
-        return has_stepped and has_own(self.raw, "_take_model_step")
+        return has_stepped and script_overrides(self.raw, "_take_model_step")
 
     @property
     def quantizes_after_step(self) -> bool:

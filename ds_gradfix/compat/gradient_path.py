@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..run_info import Role, Symptom
 from ..step import Step
-from ..utils.introspection import has_own
+from ..utils.introspection import script_overrides
 from ..utils.lazy import torch
 from ..utils.types import Dtype, Tensor
 from . import parallel
@@ -44,7 +44,7 @@ def smallest_scale(adapter: OptimizerAdapter, step: Step) -> float:
     return step.loss_scale / max(1.0, adapter.engine.raw.gradient_predivide_factor())
 
 
-def telling_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, float, Symptom]]:
+def suspect_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, float, Symptom]]:
     """Lists the factors by which a gradient is likely to be off, each with its name and symptom."""
     engine = adapter.engine
     return [
@@ -60,7 +60,9 @@ def telling_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, fl
 def has_own_way_to_optimizer(adapter: OptimizerAdapter) -> bool:
     """A script that wraps the reduction or DeepSpeed's step may change the gradients there."""
     has_wrapper = adapter.wrapper is not adapter.inner
-    return has_own(adapter.engine.raw, "allreduce_gradients") or (has_wrapper and has_own(adapter.wrapper, "step"))
+    return script_overrides(adapter.engine.raw, "allreduce_gradients") or (
+        has_wrapper and script_overrides(adapter.wrapper, "step")
+    )
 
 
 def is_quantised(engine: Engine) -> bool:

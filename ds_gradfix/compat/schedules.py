@@ -29,7 +29,7 @@ def groups_ahead_of_warmup(engine: Engine) -> dict[int, float]:
     return {index: rate for index, (group, rate) in enumerate(zip(groups, rates)) if float(group["lr"]) != rate}
 
 
-def put_in_force(scheduler: Any, rates: Mapping[int, float]) -> None:
+def set_learning_rates(scheduler: Any, rates: Mapping[int, float]) -> None:
     groups = scheduler.optimizer.param_groups
     for index, rate in rates.items():
         groups[index]["lr"] = groups[index]["lr"] * 0 + rate  # A tensor must stay a tensor.

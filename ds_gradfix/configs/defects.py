@@ -82,6 +82,7 @@ def find_defects(
             harm=patch.harm.name.lower(),
             outlook=outlook,
             strikes_when=harmed_runs,
+            stops=decision.stops,
         )
         defects.append(defect)
     return sorted(defects, key=_sort_key)

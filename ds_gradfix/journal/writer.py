@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .. import messages
 from ..fingerprint.parameter_stats import Rows
-from ..interrupts import reraise_if_scripts
+from ..interrupts import reraise_if_from_script
 from ..settings import Settings
 from ..step import StepRecord
 from ..step.recent import spike_size
@@ -149,7 +149,7 @@ class Writer:
                 _jobs_of_this_process.add(self._file.job)
             self._file.append(line)
         except OSError as error:
-            reraise_if_scripts(error)
+            reraise_if_from_script(error)
             self._warn_once(error.strerror or str(error))
 
     def _warn_once(self, cause: str) -> None:

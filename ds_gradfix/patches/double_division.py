@@ -17,7 +17,7 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.training_loop import LABEL_COUNT, TrainingLoop
 from ..run_info import Role, Run, Symptom
 from ..utils import loss_graph
-from ..utils.introspection import is_scripts_own
+from ..utils.introspection import is_user_code
 from ..utils.lazy import torch
 from ..utils.types import Module, Node, Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
@@ -60,7 +60,7 @@ def _has_librarys_forward(wrapped: Module) -> bool:
     if not hasattr(type(model), "loss_function"):
         return False
     parts = (model.forward, model.loss_function, *model._forward_hooks.values())
-    return not any(is_scripts_own(each, "transformers", "liger_kernel", "accelerate") for each in parts)
+    return not any(is_user_code(each, "transformers", "liger_kernel", "accelerate") for each in parts)
 
 
 def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object:
@@ -109,7 +109,7 @@ def _is_divided_by_trainer(last: Node, loop: TrainingLoop) -> bool:
 
 def _may_be_made_up_for(loss: Tensor, loop: TrainingLoop) -> bool:
     """A hook, or any factor above 1 but Trainer's own, may be the script's way to undo DeepSpeed's division."""
-    if any(map(is_scripts_own, (loss._backward_hooks or {}).values())):
+    if any(map(is_user_code, (loss._backward_hooks or {}).values())):
         return True
     nodes = (node for node, _ in loss_graph.terms(loss.grad_fn) if _OF_ROUTER not in _marks_of(node))
     factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node in nodes)

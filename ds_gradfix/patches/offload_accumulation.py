@@ -41,7 +41,7 @@ def accumulate(keep: OfParameter, adapter: Zero12Adapter) -> object:
 def publish_the_rest(step: Call, adapter: Zero12Adapter) -> object:
     memory = step.memory(_Published)
     if parked := [param for param, published in memory.items() if not published]:
-        OffloadedSums(adapter).hand_in_zeros(parked)
+        OffloadedSums(adapter).submit_zero_gradients(parked)
         step.acted()
     memory.clear()
     return step.proceed()

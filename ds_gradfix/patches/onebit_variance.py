@@ -30,7 +30,7 @@ class _Memory:
     told: bool = False
 
     def has_checked(self, variances: list[Variance]) -> bool:
-        return [variance.edition for variance in variances] == self.editions
+        return [variance.version for variance in variances] == self.editions
 
 
 def _postpone_freeze(call: Call, onebit: OnebitOptimizer) -> None:
@@ -66,7 +66,7 @@ def _keep_floor(step: Call, onebit: OnebitOptimizer, warn: Callable[[str], None]
     if memory.has_checked(variances):
         return
     raised = _raise_to_floor(variances)
-    memory.checked, memory.editions = variances, [variance.edition for variance in variances]
+    memory.checked, memory.editions = variances, [variance.version for variance in variances]
     step.acted(raised)
     # A run that resumes after the freeze was told at the time.
     is_postponed = memory.asked_freeze is not None and onebit.steps_taken <= onebit.freeze_step

@@ -23,13 +23,17 @@ def copy_settings(step: Call, adapter: Zero3Adapter) -> object:
 
 
 def save_state(save: Call, adapter: Zero3Adapter) -> object:
+    if adapter.backup is None:
+        return save.proceed()
     with save_load.state_lent(adapter.backup, adapter.inner, adapter.masters_of_backup()):
         return save.proceed()
 
 
 def load_state(load: Load, adapter: Zero3Adapter) -> object:
     result = load.proceed()
-    for group in adapter.backup.param_groups if adapter.backup else ():
+    if adapter.backup is None:
+        return result
+    for group in adapter.backup.param_groups:
         group["params"] = []  # The load leaves the master weights in the groups that it has replaced.
     for master in adapter.masters_of_backup():
         if state := adapter.inner.state.pop(master, None):

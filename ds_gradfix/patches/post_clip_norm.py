@@ -14,7 +14,7 @@ def report_true_norm(step: Call, adapter: OptimizerAdapter) -> object:
     result = step.proceed()
     before, after = adapter.step.norms()
     norm = after if step.settings.grad_norm == "post_clip" else before
-    stocks = adapter.stocks_norm_tensor()
+    stocks = adapter.stock_norm_tensor()
     # Unlike a copy from the host, a fill does not wait for the device.
     adapter.engine.reported_norm = norm if norm is None or stocks is None else torch.full_like(stocks, norm)
     return result

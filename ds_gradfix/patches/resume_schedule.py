@@ -51,5 +51,5 @@ PATCH = Patch(
         ),
     ),
     precondition="the run resumes",
-    symptoms=(Symptom.RATE,),
+    symptoms=(Symptom.LEARNING_RATE,),
 )

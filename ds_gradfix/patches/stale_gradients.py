@@ -25,7 +25,7 @@ def _count_if_stale(step: Call, unwritten: list[Tensor]) -> None:
 def clear_unwritten_slices(step: Call, adapter: Zero12Adapter) -> object:
     unwritten = [piece for piece in adapter.master_slices if not adapter.was_offloaded(piece.param)]
     for piece in unwritten:
-        piece.of(piece.master.grad).zero_()
+        piece.gradient.zero_()
     _count_if_stale(step, [piece.param for piece in unwritten])
     return step.proceed()
 
@@ -66,7 +66,7 @@ def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
         if missing := [param for param in adapter.parameters() if not fresh.get(id(param))]:
             unwritten = [param for param in missing if id(param) not in fresh]
             step.acted(len(missing) > len(unwritten))
-            adapter.hand_in_zeros([param for param in missing if id(param) in fresh])
+            adapter.submit_zero_gradients([param for param in missing if id(param) in fresh])
             adapter.clear_offloaded(unwritten)
     elif 0 < len(fresh) < sum(map(len, adapter.parameter_groups())):
         unwritten = [param for param in adapter.parameters() if id(param) not in fresh]
@@ -83,7 +83,7 @@ def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
     if fresh and param.requires_grad and not adapter.offloads:
         fresh.setdefault(id(param), True)
     elif fresh and param.requires_grad and adapter.at_boundary and not fresh.get(id(param)):
-        adapter.hand_in_zeros([param])
+        adapter.submit_zero_gradients([param])
     return edit.proceed()
 
 

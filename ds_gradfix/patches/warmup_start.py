@@ -12,7 +12,7 @@ from .patch import Affected, Patch
 
 def start_low(built: Call, adapter: OptimizerAdapter) -> object:
     if misplaced := schedules.groups_ahead_of_warmup(adapter.engine):
-        schedules.put_in_force(adapter.engine.scheduler, misplaced)
+        schedules.set_learning_rates(adapter.engine.scheduler, misplaced)
         built.acted()
     return built.proceed()
 
@@ -42,6 +42,6 @@ PATCH = Patch(
             name="later groups",
         ),
     ),
-    symptoms=(Symptom.FIRST_RATE,),
+    symptoms=(Symptom.FIRST_LEARNING_RATE,),
     harm=Harm.SLIGHT,
 )

@@ -25,7 +25,7 @@ class _Writes:
 def ignore_own_writes(call: Call, adapter: OptimizerAdapter) -> object:
     """What a build or a step writes is no edit."""
     result = call.proceed()
-    call.memory(_Writes).marks = adapter.write_marks()
+    call.memory(_Writes).marks = adapter.weight_versions()
     return result
 
 
@@ -48,7 +48,7 @@ def forget_edits_if_loaded(load: Load, adapter: OptimizerAdapter) -> object:
     result = load.proceed()
     if load.found_checkpoint(result):
         writes = load.memory(_Writes)
-        writes.marks, writes.has_loaded = adapter.write_marks(), True
+        writes.marks, writes.has_loaded = adapter.weight_versions(), True
     return result
 
 
@@ -58,12 +58,12 @@ def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> obj
     Later, only a step shows that an edit is meant to last. At a save, it may be an EMA that is only swapped in.
     """
     if adapter.history.last is None and not save.memory(_Writes).has_loaded:
-        _follow_edits(save, adapter, adapter.write_marks())
+        _follow_edits(save, adapter, adapter.weight_versions())
     return save.proceed()
 
 
 def keep_edits(step: Call, adapter: OptimizerAdapter) -> object:
-    writes, marks = step.memory(_Writes), adapter.write_marks()
+    writes, marks = step.memory(_Writes), adapter.weight_versions()
     if writes.steps_leave_no_mark and marks == writes.marks:
         return step.proceed()  # This saves a second pass over the parameters.
     _follow_edits(step, adapter, marks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..compat.hooks import points
@@ -17,8 +18,8 @@ from .patch import Affected, Patch
 class _Sums:
     """Keeps each group's sum, of which the step's gradients are views. DeepSpeed drops its own at a boundary."""
 
-    at_boundary: dict[int, list[Tensor]] = field(default_factory=dict)
-    being_cut: dict[int, list[Tensor]] = field(default_factory=dict)
+    at_boundary: dict[int, Sequence[Tensor]] = field(default_factory=dict)
+    being_cut: dict[int, Sequence[Tensor]] = field(default_factory=dict)
 
 
 def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
@@ -42,9 +43,8 @@ def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
 
 
 def note_sum(cut: CutPartition, adapter: Zero12Adapter) -> object:
-    group = cut.group
-    if adapter.sums.get(group) is not None:
-        cut.memory(_Sums).being_cut[group] = adapter.sums[group]
+    if (group := cut.group) is not None and (running := adapter.sums.get(group)) is not None:
+        cut.memory(_Sums).being_cut[group] = running
     return cut.proceed()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from types import MethodType
 from typing import Any
 
 from .. import messages
-from ..compat import engines, features, parallel
+from ..compat import adapters, features, parallel
 from ..compat.engine import Engine
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
@@ -114,12 +115,12 @@ class Builder:
     def _follow_assignment(self, engine: Engine, state: EngineState) -> None:
         """The script has put another optimizer into the engine."""
         state.optimizer = optimizer = engine.optimizer
-        is_wrapper, adapter = engines.is_deepspeeds_wrapper(optimizer), state.adapter
+        is_wrapper, adapter = adapters.is_deepspeeds_wrapper(optimizer), state.adapter
         if not hasattr(optimizer, "param_groups") or (adapter is not None and optimizer is adapter.wrapper):
             return
         if not (is_wrapper or adapter is None or isinstance(adapter, PlainAdapter)):
             return  # It may only pass each call on to DeepSpeed's wrapper. The next step shows that.
-        engine.note_assigned_optimizer(engines.user_optimizer_in(optimizer))
+        engine.note_assigned_optimizer(adapters.user_optimizer_in(optimizer))
         if isinstance(adapter, PlainAdapter) and not is_wrapper:
             # One rank may do this alone, so the callbacks go on with their counts.
             adapter.take_over(optimizer)
@@ -142,7 +143,7 @@ class Builder:
             raw = _engine_being_built.get()
             state = state_of(raw)
             if state is not None and state.adapter is None and (engine := Engine(raw)).user_optimizer is not None:
-                adapter = engines.adapter_for(engine, wrapper)
+                adapter = adapters.adapter_for(engine, wrapper)
                 if adapter is not None:
                     vars(wrapper)[KEY] = state
                     chains.make_plan(state, adapter)
@@ -156,7 +157,7 @@ class Builder:
             return
         engine.note_launch_config()
         features.note_built(engine)
-        identity = {"ds_gradfix": __version__, "deepspeed": engines.running_release()}
+        identity = {"ds_gradfix": __version__, "deepspeed": adapters.running_release()}
         journal = {"journal": bool(state.settings.journal)}  # A script may name the folder after each rank's clock.
         handshake = Handshake(engine, {**identity, **dataclasses.asdict(state.settings), **journal})
         if not handshake.at_build():
@@ -165,13 +166,13 @@ class Builder:
             state.handshake_hooks = [*state.handshake_hooks, points.MODEL_STEP.on(self._share_facts_of_stages)]
         self._states.add(state)
         self.latest = weakref.ref(engine.raw)
-        adapter = state.adapter or engines.adapter_for(engine)
+        adapter = state.adapter or adapters.adapter_for(engine)
         if adapter is not None:
-            if engines.has_wrapper(engine):
+            if adapters.has_wrapper(engine):
                 vars(engine.optimizer)[KEY] = state
             chains.make_plan(state, adapter)  # A wrapper has a plan already, but the features are known only now.
         if state.adapter is None:
-            what = engines.name_of_wrapper(engine)
+            what = adapters.name_of_wrapper(engine)
             state.decisions = uniform_plan(PatchState.UNSUPPORTED, f"{what} is not covered")
             text = f"{what} is not covered, so this engine runs stock DeepSpeed. Use plain ZeRO to get the repairs."
             return messages.warn_or_raise(text, state.settings.strict)
@@ -196,7 +197,7 @@ class Builder:
         if state is not None and vars(raw).get("optimizer") is not state.optimizer:
             self._follow_assignment(Engine(raw), state)
             state = state_of(raw)
-        if state and state.adapter and state.adapter.history.last is None and state.adapter.engine.steps_past_us:
+        if state and state.adapter and state.adapter.history.last is None and state.adapter.engine.step_bypasses_hooks:
             announcing.warn_of_bypass(
                 state, "The script has replaced the engine's _take_model_step", "Call the original from it."
             )

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..callbacks import CALLBACKS
 from ..callbacks.base import Host
-from ..compat import engines
+from ..compat import adapters
 from ..compat.hooks import points
 from ..compat.hooks.call import Chain, HookContext
 from ..compat.hooks.points import HookPoint, Hooks
@@ -27,14 +27,14 @@ from .state import KEY, EngineState
 
 
 def make_plan(state: EngineState, adapter: OptimizerAdapter) -> None:
-    run = engines.describe(adapter)
+    run = adapters.describe(adapter)
     state.adapter, state.run, state.decisions = adapter, run, plan(run.release, run, state.settings)
     build_chains(state)
 
 
 def patches_for_any_run(state: EngineState) -> list[Patch]:
     """Returns those that the release and the settings allow, before anything is known of the run."""
-    decisions = plan(engines.running_release(), None, state.settings)
+    decisions = plan(adapters.running_release(), None, state.settings)
     return [each.patch for each in decisions if each.state is PatchState.PENDING]
 
 
@@ -53,7 +53,7 @@ def start_training(state: EngineState) -> None:
             listeners[phase].append(listener)
     may_skip = any(Role.SKIP in each.patch.provides for each in state.decisions if each.state is PatchState.ACTIVE)
     rules = [functools.partial(rule, settings) for rule in RULES] if may_skip else []
-    adapter.serve(rules, dict(listeners), roles_disabled(settings))
+    adapter.configure(rules, dict(listeners), roles_disabled(settings))
     build_chains(state)
 
 

@@ -46,10 +46,10 @@ class Handshake:
 
     def at_build(self) -> bool:
         """Returns whether all are present. Raises only for a rank that has signed in with something else."""
-        if not self._missing or default_store() is None:
+        if not self._missing or (store := default_store()) is None:
             return True
-        default_store().set(f"ds_gradfix/{self._rank}/{self._text}", "present")
-        default_store().set(f"ds_gradfix/{self._rank}", self._text)
+        store.set(f"ds_gradfix/{self._rank}/{self._text}", "present")
+        store.set(f"ds_gradfix/{self._rank}", self._text)
         _signed_before.add(self._text)
         self._wait(PATIENCE_SECONDS)
         # A signature that this rank has used too is that of an earlier engine.
@@ -85,7 +85,8 @@ class Handshake:
 
 def _read(key: object) -> str:
     """Unlike get, compare_set does not wait. An absent key comes back empty."""
-    return str(default_store().compare_set(f"ds_gradfix/{key}", "", "").decode())
+    store = default_store()
+    return store.compare_set(f"ds_gradfix/{key}", "", "").decode() if store else ""
 
 
 def _name_differences(answers: dict[int, str]) -> str:

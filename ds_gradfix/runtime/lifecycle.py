@@ -11,7 +11,7 @@ from typing import Any
 import wrapt
 
 from .. import messages, startup
-from ..compat import engines
+from ..compat import adapters
 from ..compat.hooks.points import ENGINE
 from ..errors import GradfixError, SettingsError
 from ..integrations import INTEGRATION_NAMES, INTEGRATIONS, Integration
@@ -40,7 +40,7 @@ class Activation:
 
     def start(self) -> None:
         self._when_imported("deepspeed", self._patch_deepspeed)
-        self._when_imported("deepspeed.launcher.runner", lambda it: engines.forward_variables(it, VARIABLE))
+        self._when_imported("deepspeed.launcher.runner", lambda it: adapters.forward_variables(it, VARIABLE))
         for integration in INTEGRATIONS:
             self._when_imported(integration.module, functools.partial(self._integrate, integration))
 
@@ -67,7 +67,7 @@ class Activation:
 
     def _patch_deepspeed(self, deepspeed: Any) -> None:
         if self.problem is None:
-            self.problem = self._try_patching(engines.running_release())
+            self.problem = self._try_patching(adapters.running_release())
             self.fatal = self.settings.strict
         if self.problem is None:
             return

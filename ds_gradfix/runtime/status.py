@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import startup
-from ..compat import engines
+from ..compat import adapters
 from ..integrations import INTEGRATIONS, Integration
 from ..plan import Decision, PatchState, plan, uniform_plan
 from ..settings import Settings
@@ -96,7 +96,7 @@ class Status:
 def installed_release() -> str | None:
     """This avoids importing DeepSpeed, which takes seconds."""
     if "deepspeed" in sys.modules:
-        return engines.running_release()
+        return adapters.running_release()
     return _installed_version("deepspeed")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..compat import engines
+from ..compat import adapters
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.points import Hooks
@@ -29,7 +29,7 @@ def around_config_parser(
     @functools.wraps(original)
     def parse(parser: Any, config: Config) -> Any:
         if replacements.live:
-            config = config_with_switches_off(config, engines.running_release(), settings)
+            config = config_with_switches_off(config, adapters.running_release(), settings)
         return original(parser, config)
 
     return parse

@@ -28,7 +28,7 @@ def stepping_class(optimizer: Optimizer) -> str:
     return f"{_library_of(step)}.{name}"
 
 
-def has_librarys_step(optimizer: Optimizer) -> bool:
+def has_builtin_step(optimizer: Optimizer) -> bool:
     """Only torch's and DeepSpeed's own optimizers are known to move the weights in every step."""
     return stepping_class(optimizer).partition(".")[0] in ("torch", "deepspeed")
 
@@ -46,7 +46,7 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     )
 
 
-def is_scripts_own(function: object, *libraries: str) -> bool:
+def is_user_code(function: object, *libraries: str) -> bool:
     """Returns whether it, or anything that it wraps, comes from outside DeepSpeed, torch, us and `libraries`."""
     while _library_of(function) in ("deepspeed", "torch", "ds_gradfix", *libraries):
         if (function := getattr(function, "__wrapped__", None)) is None:
@@ -54,6 +54,6 @@ def is_scripts_own(function: object, *libraries: str) -> bool:
     return True
 
 
-def has_own(owner: object, *methods: str) -> bool:
+def script_overrides(owner: object, *methods: str) -> bool:
     """Returns whether the script has replaced or wrapped any of these methods. The owner need not have them all."""
-    return any(is_scripts_own(getattr(owner, name)) for name in methods if hasattr(type(owner), name))
+    return any(is_user_code(getattr(owner, name)) for name in methods if hasattr(type(owner), name))

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Container, Iterator
 from typing import Any
 
-from ..interrupts import reraise_if_scripts
+from ..interrupts import reraise_if_from_script
 from .graph import metadata_of
 from .lazy import torch
 from .types import Node, Tensor
@@ -95,7 +95,7 @@ def _saved(node: Node, name: str) -> Any:
     try:
         return getattr(node, name, None)
     except RuntimeError as error:  # The graph has been freed, which the backward will say.
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
         return None
 
 
@@ -109,7 +109,7 @@ def _can_be_read_twice(node: Node, raw_name: str) -> bool:
         saved.register_hooks(lambda tensor: (tensor, tensor._version), _unpack_checked)
         metadata_of(node)[_HOOKS_ARE_OURS] = True
     except RuntimeError as error:
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
     return _HOOKS_ARE_OURS in metadata_of(node)
 
 

@@ -30,7 +30,7 @@ def default_store() -> torch.distributed.Store | None:
 
 
 @contextmanager
-def among(ranks: int, request: str) -> Iterator[Callable[[str], bool]]:
+def join_round(ranks: int, request: str) -> Iterator[Callable[[str], bool]]:
     """Joins a round for the length of the block. `request` describes the call.
 
     It yields a function to call at the block's end, which says whether all ranks have finished with the same subject.

@@ -11,7 +11,7 @@ USUAL_WEIGHT = 0.01  # A temporary change to a weight near 0 may be this large.
 _CHUNK_ELEMENTS = 2**20
 
 
-def slack_of(weight: Tensor) -> float:
+def rounding_tolerance(weight: Tensor) -> float:
     """Returns the relative error that adding something and taking it off again can leave, as SAM does."""
     return 2 * torch.finfo(weight.dtype).eps
 
@@ -34,12 +34,12 @@ def unrounded(weight: Tensor, source: Tensor, dtype: Dtype) -> Tensor:
     if dtype == weight.dtype:
         return weight
     exact = source.to(weight.dtype)
-    return exact.where(is_close(weight, exact.to(dtype), slack_of(weight)), weight)
+    return exact.where(is_close(weight, exact.to(dtype), rounding_tolerance(weight)), weight)
 
 
 def is_only_rounded(weight: Tensor, master: Tensor, dtype: Dtype) -> bool:
     """Returns whether a gather in `dtype` explains all of the difference between the two."""
     if dtype == weight.dtype:
         return False
-    slack = slack_of(weight)
+    slack = rounding_tolerance(weight)
     return all(is_close(unrounded(it, ours, dtype), ours, slack).all() for ours, it in side_by_side(master, weight))

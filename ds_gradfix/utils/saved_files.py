@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..interrupts import reraise_if_scripts
+from ..interrupts import reraise_if_from_script
 from .lazy import torch
 
 _DAMAGED_FILE = (OSError, EOFError, struct.error, pickle.UnpicklingError, RuntimeError)
@@ -27,7 +27,7 @@ def unless_unreadable() -> Iterator[None]:
     try:
         yield
     except UNREADABLE as error:
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
 
 
 class Anything:

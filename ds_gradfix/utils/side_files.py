@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import messages
-from ..interrupts import reraise_if_scripts
+from ..interrupts import reraise_if_from_script
 from ..terminal import inert
 
 VERSION = 1
@@ -36,7 +36,7 @@ def write_atomically(path: Path, text: str) -> None:
             shutil.copymode(path, draft)
         draft.replace(path)
     except OSError as error:
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
         discard(path)  # An earlier file would describe a checkpoint that has been overwritten.
         raise SideFileError(f"Could not write {path} ({error.strerror})") from None
     finally:
@@ -48,7 +48,7 @@ def discard(path: Path) -> None:
     try:
         path.unlink()
     except (OSError, ValueError) as error:
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
 
 
 def read_json(path: Path, parse: Callable[[dict[str, Any]], Content]) -> Content | None:
@@ -61,10 +61,10 @@ def read_json(path: Path, parse: Callable[[dict[str, Any]], Content]) -> Content
     except FileNotFoundError:
         return None
     except OSError as error:
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
         raise SideFileError(f"{path} cannot be read ({error.strerror})") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        reraise_if_scripts(error)
+        reraise_if_from_script(error)
         reason = error if isinstance(error, ValueError) else "a value is missing or of the wrong type"
         raise SideFileError(f"{path} is damaged ({reason})") from None
 

@@ -58,7 +58,7 @@ def spoil(function, replacement):
 
 def test_it_catches_a_patch_that_takes_an_edit_for_rounding():
     def work():
-        spoil(rounding.slack_of, lambda weight: 1e3)
+        spoil(rounding.rounding_tolerance, lambda weight: 1e3)
         ds_gradfix.apply()
         trainee = train(Case(stage=2, precision="bf16", steps=1))
         with torch.no_grad():

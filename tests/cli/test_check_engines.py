@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from ds_gradfix.compat import config_rules, engines
+from ds_gradfix.compat import adapters, config_rules
 from ds_gradfix.compat.config_keys import known_keys, release_reads
 from ds_gradfix.compat.engine import Engine
 from ds_gradfix.configs.possible_runs import possible_runs
@@ -75,7 +75,7 @@ def build_engines(configs):
         except (AssertionError, NotImplementedError):
             results.append(None)
         else:
-            results.append(engines.describe(engines.adapter_for(Engine(engine))))
+            results.append(adapters.describe(adapters.adapter_for(Engine(engine))))
     return results
 
 

@@ -135,7 +135,7 @@ def test_a_round_in_which_an_earlier_job_died_is_not_taken_for_this_ones():
         ds_gradfix.apply()
         build(Case())
         if os.environ["RANK"] == "0":
-            with rendezvous.among(2, "it") as all_have:
+            with rendezvous.join_round(2, "it") as all_have:
                 return all_have("it")
 
     assert on_ranks(work) is False

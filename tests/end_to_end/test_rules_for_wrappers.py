@@ -82,7 +82,7 @@ def swallows(node):
     if not (isinstance(node, ast.ExceptHandler) and is_broad(node.type)):
         return False
     raises_again = isinstance(node.body[-1], ast.Raise) and node.body[-1].exc is None
-    return not (raises_again or ast.unparse(node.body[0]).startswith("reraise_if_scripts("))
+    return not (raises_again or ast.unparse(node.body[0]).startswith("reraise_if_from_script("))
 
 
 def test_no_handler_of_ours_can_swallow_the_scripts_exception():

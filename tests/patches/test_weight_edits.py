@@ -116,10 +116,10 @@ def test_a_late_edit_stays_and_a_step_without_marks_needs_one_pass(stage, layers
         engine = probe.build(replace(BF16, stage=stage), model := probe.make_model(*[(4,)] * layers))
         probe.train(engine, *([gradient] * layers for gradient in (float("nan"), -4.0, -4.0)))
         adapter = state_of(engine).adapter
-        before = adapter.write_marks()
-        with mock.patch.object(adapter, "write_marks", wraps=adapter.write_marks) as looks:
+        before = adapter.weight_versions()
+        with mock.patch.object(adapter, "weight_versions", wraps=adapter.weight_versions) as looks:
             probe.train(engine, [-4.0] * layers)
-        has_marked = adapter.write_marks() != before
+        has_marked = adapter.weight_versions() != before
         with torch.no_grad():
             model.layers[0].weight.clamp_(max=2)
         probe.train(engine, [0.5] * layers, [0.5] * layers)

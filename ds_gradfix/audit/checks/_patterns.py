@@ -64,7 +64,7 @@ def explain(exchange: Exchange, window: Window, found: Comparison, backwards: in
     fit = _Fit(found, rows)
     return (
         _evident(found, window.adapter.partitioned)
-        or _factor(fit, found, gradient_path.telling_factors(window.adapter, step))
+        or _factor(fit, found, gradient_path.suspect_factors(window.adapter, step))
         or _micro_batches(fit, parts[:backwards])
         or _ranks(fit, parts[backwards:], parallel.ranks_in(parallel.data_parallel_group(engine)))
         or _leftover(fit, found)

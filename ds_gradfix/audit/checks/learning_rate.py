@@ -41,7 +41,7 @@ class LearningRateCheck(Check):
         its_groups = self._scheduler_and_groups()[1]
         if its_groups is None or all(map(operator.is_, its_groups, self.adapter.inner.param_groups)):
             return None
-        if (self.name, Symptom.RATE) in self.host.reported:
+        if (self.name, Symptom.LEARNING_RATE) in self.host.reported:
             return None
         verdict = self._compare(None)
         return verdict if isinstance(verdict, Discrepancy) else None
@@ -79,7 +79,7 @@ class LearningRateCheck(Check):
                 f"but the scheduler reports {float(reported[lost[0]]):.4g}."
             )
             advice = "The scheduler holds the groups of another optimizer. Build it for the one that the engine steps."
-            return Discrepancy(self.name, Symptom.RATE, self._names_in(lost, names), headline, advice)
+            return Discrepancy(self.name, Symptom.LEARNING_RATE, self._names_in(lost, names), headline, advice)
         if differing:  # As in plain PyTorch, the later write wins.
             return "the script or a load has overwritten the scheduler's learning rate"
         return None if last else "the scheduler has not reported a learning rate yet"
@@ -103,7 +103,7 @@ class LearningRateCheck(Check):
             f"group {first} is stepped at a learning rate of {own:.4g}, but its warm-up starts at {float(low):.4g}."
         )
         explanation = "The scheduler sets that group's learning rate only after the first step."
-        return Discrepancy(self.name, Symptom.FIRST_RATE, self._names_in(unset, names), headline, explanation)
+        return Discrepancy(self.name, Symptom.FIRST_LEARNING_RATE, self._names_in(unset, names), headline, explanation)
 
     def _names_in(self, groups: Container[int | None], names: Mapping[Tensor, str] | None) -> list[str]:
         count, names = len(self.adapter.inner.param_groups), names or self.host.names()

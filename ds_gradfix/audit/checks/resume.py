@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import messages
-from ...compat import engines
+from ...compat import adapters
 from ...compat.checkpoints import save_load
 from ...compat.checkpoints.state_dicts import has_own_state_dict
 from ...compat.hooks import points
@@ -86,7 +86,7 @@ class ResumeCheck(Check):
         state = take_state(self.host.exchange, adapter, names, as_saved=True)
         if not messages.is_first_rank():
             return
-        releases = {"ds_gradfix": __version__, "deepspeed": engines.running_release(), "torch": str(torch.__version__)}
+        releases = {"ds_gradfix": __version__, "deepspeed": adapters.running_release(), "torch": str(torch.__version__)}
         step, observed = adapter.engine.steps_taken, save.settings.observe
         saved = state_file.Saved(step, releases, state, left_out(adapter), observed, self._launch_limit)
         try:

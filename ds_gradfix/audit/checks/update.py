@@ -15,7 +15,7 @@ from ...fingerprint.layout import Layout, all_reduce_tables, host_vector
 from ...fingerprint.sketch import can_read
 from ...run_info import Symptom
 from ...step import Step
-from ...utils.introspection import has_librarys_step, learning_rate_of
+from ...utils.introspection import has_builtin_step, learning_rate_of
 from ...utils.lazy import torch
 from ...utils.naming import grouped
 from ...utils.types import Optimizer, Tensor
@@ -138,7 +138,7 @@ class UpdateCheck(Check):
 
     def _gross_faults(self, layout: Layout, found: Evidence, step: Step) -> Iterator[Discrepancy]:
         adapter = self.adapter
-        must_move = has_librarys_step(adapter.inner) and step.number > _QUIET_STEPS
+        must_move = has_builtin_step(adapter.inner) and step.number > _QUIET_STEPS
         if (names := layout.names_where(found.should_move)) and not found.squared_move.any() and must_move:
             headline = f"no weight moved, although these have a gradient and a learning rate: {grouped(names)}."
             yield Discrepancy(self.name, Symptom.UPDATE, names, headline)

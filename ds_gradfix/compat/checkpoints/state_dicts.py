@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...utils.introspection import has_own
+from ...utils.introspection import script_overrides
 from ..optimizers.adapter import OptimizerAdapter
 
 _ENGINE_METHODS = ("save_checkpoint", "load_checkpoint", "module_state_dict", "load_module_state_dict")
@@ -16,8 +16,8 @@ _HOOKS = (
 def has_own_state_dict(adapter: OptimizerAdapter) -> bool:
     """A script that has one may save or load other values than those in use, or leave some out."""
     owners = (*adapter.engine.model.modules(), adapter.wrapper, *adapter.inner_optimizers)
-    return has_own(adapter.engine.raw, *_ENGINE_METHODS) or any(map(_is_customised, owners))
+    return script_overrides(adapter.engine.raw, *_ENGINE_METHODS) or any(map(_is_customised, owners))
 
 
 def _is_customised(owner: object) -> bool:
-    return any(vars(owner).get(hooks) for hooks in _HOOKS) or has_own(owner, *_METHODS)
+    return any(vars(owner).get(hooks) for hooks in _HOOKS) or script_overrides(owner, *_METHODS)

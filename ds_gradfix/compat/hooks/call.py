@@ -11,7 +11,7 @@ from types import MethodType
 from typing import Any, Generic, TypeVar
 
 from ...settings import Settings
-from ...utils.introspection import is_scripts_own
+from ...utils.introspection import is_user_code
 
 Memory = TypeVar("Memory")
 Value = TypeVar("Value")
@@ -71,7 +71,7 @@ class Call:
     @property
     def is_wrapped(self) -> bool:
         """Says whether the script has wrapped DeepSpeed's method. Its wrapper expects the arguments as given."""
-        return is_scripts_own(self._original)
+        return is_user_code(self._original)
 
     @property
     def settings(self) -> Settings:

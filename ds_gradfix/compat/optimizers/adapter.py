@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 from ...step import Gradient
-from ...utils.introspection import has_own, learning_rate_of
+from ...utils.introspection import learning_rate_of, script_overrides
 from ...utils.lazy import dist, torch
 from ...utils.types import Dtype, Optimizer, ProcessGroup, Tensor
 from ..engine import Engine
@@ -88,9 +88,9 @@ class OptimizerAdapter(StepOwner):
     @property
     def has_own_clipping(self) -> bool:
         """Says whether the script has replaced DeepSpeed's clipping."""
-        return has_own(self.wrapper, "unscale_and_clip_grads", "scaled_global_norm", "_get_norm_groups")
+        return script_overrides(self.wrapper, "unscale_and_clip_grads", "scaled_global_norm", "_get_norm_groups")
 
-    def stocks_norm_tensor(self) -> Tensor | None:
+    def stock_norm_tensor(self) -> Tensor | None:
         """After a step, returns a tensor like the norm that stock would report, or None if that is no tensor."""
         norm = self.engine.reported_norm
         return norm if torch.is_tensor(norm) else None
@@ -142,7 +142,7 @@ class OptimizerAdapter(StepOwner):
             return weight
         return weight.detach().reshape(-1).narrow(0, piece.param_start - start, piece.length)
 
-    def write_marks(self) -> list[int]:
+    def weight_versions(self) -> list[int]:
         """Returns for each of parameters() a number that grows with every write in place, except through `.data`."""
         return [param._version for group in self.parameter_groups() for param in group]
 

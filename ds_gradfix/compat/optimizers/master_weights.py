@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from ...utils.rounding import is_close, side_by_side, slack_of, unrounded
+from ...utils.rounding import is_close, rounding_tolerance, side_by_side, unrounded
 from ...utils.types import Tensor
 from .adapter import MasterSlice, OptimizerAdapter
 
@@ -30,7 +30,7 @@ def _follow(adapter: OptimizerAdapter, piece: MasterSlice, is_edit: bool) -> boo
     weight = adapter.edited_weight(piece) if is_edit else own
     if weight is None:
         return False
-    dtype, slack = (adapter.gathered_dtype(piece.param), slack_of(weight)) if is_edit else (weight.dtype, 0.0)
+    dtype, slack = (adapter.gathered_dtype(piece.param), rounding_tolerance(weight)) if is_edit else (weight.dtype, 0.0)
     # A gather rounds the rank's own part, and GatheredParameters can write that rounding back to it.
     sources = [] if own is None or dtype == weight.dtype else [own]
 

@@ -9,7 +9,7 @@ from ...utils.lazy import accelerator, torch
 from ...utils.shadow import shadowed
 from ...utils.types import Tensor
 from ...versions import within
-from ..engines import running_release
+from ..adapters import running_release
 from .zero12 import Zero12Adapter
 
 DROPS_MIDDLE = ">=0.15.2,<=0.18.9"  # These drop the micro-batches between the first and the last.
@@ -62,7 +62,7 @@ class OffloadedSums:
     def own_accumulation_off(self) -> AbstractContextManager[None]:
         return shadowed(self.wrapper, async_accumulate_grad_in_cpu_via_gpu=lambda *args, **kwargs: None)
 
-    def hand_in_zeros(self, params: list[Any]) -> None:
+    def submit_zero_gradients(self, params: list[Any]) -> None:
         """Passes zeros to DeepSpeed as these parameters' reduced gradients of the last micro-batch."""
         with self.adapter.boundary_set(True), torch.no_grad():
             for param in params:

@@ -22,7 +22,7 @@ class Variance(NamedTuple):
     mask: Tensor | None  # The user's mask is 0 where the momentum is held at 0.
 
     @property
-    def edition(self) -> tuple[int, int]:
+    def version(self) -> tuple[int, int]:
         """This changes when the values are written to or replaced by a load, provided that they are kept alive."""
         return id(self.values), self.values._version
 

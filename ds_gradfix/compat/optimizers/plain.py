@@ -10,7 +10,7 @@ from typing import Any
 
 from ...run_info import Family
 from ...step import Gradient, Phase
-from ...utils.introspection import is_scripts_own
+from ...utils.introspection import is_user_code
 from ...utils.lazy import torch
 from ...utils.types import Optimizer, Tensor
 from ...versions import is_tested
@@ -80,7 +80,7 @@ class PlainAdapter(OptimizerAdapter):
     @property
     def has_own_clipping(self) -> bool:
         functions = (self.engine.raw.clip_fp32_gradients, sys.modules[ENGINE.module].clip_grad_norm_)
-        return self._clipping_was_bypassed or any(map(is_scripts_own, functions))
+        return self._clipping_was_bypassed or any(map(is_user_code, functions))
 
     @property
     def _engine_clips(self) -> bool:

@@ -46,7 +46,7 @@ class StepOwner(ABC):
         self.has_stepped_apart = False  # The replicas may then differ on purpose.
         self.has_reduced = False
 
-    def serve(
+    def configure(
         self, rules: Sequence[Rule], listeners: Mapping[Phase, Sequence[Listener]], roles_disabled: Collection[Role]
     ) -> None:
         """Call this once the engine is built. Without rules, only DeepSpeed itself skips a step."""

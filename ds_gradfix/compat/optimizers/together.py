@@ -30,7 +30,7 @@ def _see_who_else_loads(load: Load, adapter: StepOwner) -> object:
     """One rank may load alone, the ranks may take turns, and each may load another checkpoint or fail."""
     engine, adapter.ranks_are_together = adapter.engine, False
     request = f"{load.folder} {load.tag} {load.with_optimizer} {load.module_only} {load.own_loader is None}"
-    with rendezvous.among(parallel.rank_count(engine), request) as all_have:
+    with rendezvous.join_round(parallel.rank_count(engine), request) as all_have:
         result = load.proceed()
         folder = save_load.folder_of_load(load, result)
         # A load of nothing waits too, or a slower rank's would meet the next load of this one.

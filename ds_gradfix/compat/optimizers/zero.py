@@ -11,7 +11,7 @@ from typing import Any
 
 from ...run_info import OptimizerKind
 from ...step import Gradient
-from ...utils.introspection import has_own
+from ...utils.introspection import script_overrides
 from ...utils.lazy import accelerator, torch
 from ...utils.shadow import shadowed
 from ...utils.tensors import as_floats, sum_of_squares
@@ -120,7 +120,9 @@ class ZeroAdapter(OptimizerAdapter):
     @property
     def has_own_scan(self) -> bool:
         """The script may have reasons of its own to skip a step."""
-        return has_own(self.wrapper, "has_overflow_partitioned_grads_serial", "has_overflow_serial", "_has_inf_or_nan")
+        return script_overrides(
+            self.wrapper, "has_overflow_partitioned_grads_serial", "has_overflow_serial", "_has_inf_or_nan"
+        )
 
     def scan_in_chunks(self) -> bool:
         squares = sum_of_squares([gradient for _, gradient in self.reduced_gradients()])
@@ -143,9 +145,9 @@ class ZeroAdapter(OptimizerAdapter):
         marked = any(value < 0 for value in values)
         return parallel.combine_norms(values if marked else values[: len(parts)])
 
-    def stocks_norm_tensor(self) -> Tensor | None:
+    def stock_norm_tensor(self) -> Tensor | None:
         """Where the first steps are skipped by our rules alone, DeepSpeed still has the 0.0 that it starts with."""
-        stocks, step = super().stocks_norm_tensor(), self.step
+        stocks, step = super().stock_norm_tensor(), self.step
         if stocks is not None or not step.skipped or step.scales_loss or self.engine.reported_norm:
             return stocks
         norm = self._norm_result[0] if isinstance(self._norm_result, list) else self._norm_result

@@ -59,7 +59,7 @@ class Zero3Adapter(ZeroAdapter):
         """Makes the wrapper see a model with just the parameters of its flat buffer, in their order there."""
         return shadowed(self.wrapper, module=SimpleNamespace(parameters=self.parameters))
 
-    def write_marks(self) -> list[int]:
+    def weight_versions(self) -> list[int]:
         """GatheredParameters writes to the whole on one rank, and then to the part on all."""
         parts = chain.from_iterable(self.wrapper.fp16_partitioned_groups)
         return [param._version + part._version for param, part in zip(self.parameters(), parts)]
@@ -90,7 +90,7 @@ class Zero3Adapter(ZeroAdapter):
         """Makes partition_grads add to the buffers, or overwrite them."""
         return shadowed(self.wrapper, micro_step_id=int(add))
 
-    def hand_in_zeros(self, params: list[Tensor]) -> None:
+    def submit_zero_gradients(self, params: list[Tensor]) -> None:
         """Passes zeros to DeepSpeed as these parameters' reduced gradients of the last micro-batch."""
         device = accelerator().current_device_name()
         with self.boundary_set(True), torch.no_grad():
@@ -101,9 +101,9 @@ class Zero3Adapter(ZeroAdapter):
         accelerator().synchronize()  # The copies to the CPU are asynchronous.
 
     def clear_offloaded(self, params: list[Tensor]) -> None:
-        """Zeroes the gradients in place, since hand_in_zeros() makes copies. Only that reaches the disk, though."""
+        """Zeroes the gradients in place, to spare copies. Only submit_zero_gradients() reaches the disk, though."""
         if self.wrapper.swap_optimizer:
-            return self.hand_in_zeros(params)
+            return self.submit_zero_gradients(params)
         unwritten = set(params)
         for param in params:
             self.gradient_buffer(param).zero_()

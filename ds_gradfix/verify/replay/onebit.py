@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ...audit import AuditRecord
-from ...compat import engines
+from ...compat import adapters
 from ...compat.engine import Engine
 from ...compat.optimizers.onebit import OnebitOptimizer
 from ...utils.lazy import accelerator
@@ -63,7 +63,7 @@ class OnebitTrainee:
         self.engine, *_ = deepspeed.initialize(
             model=self.model, model_parameters=[{"params": list(self.model.parameters())}], config=config
         )
-        adapter = engines.adapter_for(Engine(self.engine))
+        adapter = adapters.adapter_for(Engine(self.engine))
         assert adapter is not None
         self.adapter, self.onebit = adapter, OnebitOptimizer(adapter)
         self._count_compressions(self.engine.basic_optimizer.comm_backend_handle)

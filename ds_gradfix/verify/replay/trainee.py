@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from ...compat import engines
+from ...compat import adapters
 from ...compat.engine import Engine
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...errors import GradfixError
 from ...runtime.state import adapter_of
 from ...step.record import StepRecord
 from ...utils.lazy import accelerator
+from ...utils.types import Tensor
 from . import model, schedules
 from .case import Case
 from .splitting import share_of
@@ -74,7 +75,7 @@ class Trainee:
     @functools.cached_property
     def adapter(self) -> OptimizerAdapter:
         """An adapter of our own, since a stock engine has none. Use it only for reading."""
-        adapter = engines.adapter_for(Engine(self.engine))
+        adapter = adapters.adapter_for(Engine(self.engine))
         if adapter is None:
             raise GradfixError(f"{type(self.engine.optimizer).__name__} is not covered.")
         return adapter
@@ -143,7 +144,7 @@ class Trainee:
             part = getattr(param, "ds_tensor", param)
             start = self.replica * part.numel() if part is not param else 0
             weights[name] = start, copied(part)[: max(0, getattr(param, "ds_numel", part.numel()) - start)]
-        names = {param: name for name, param in self.params.items()}
+        names: dict[Tensor, str] = {param: name for name, param in self.params.items()}
         masters = {
             names[piece.param]: (piece.param_start, copied(piece.of(piece.master)))
             for piece in self.adapter.master_slices

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ...compat import engines
+from ...compat import adapters
 from ...utils.lazy import torch
 from ..harness.outcome import Outcome, failed_outcome
 from ..harness.plugin import (
@@ -117,7 +117,7 @@ def _train(
             if judge:
                 judge.see_step(index, seen)
     outcome = judge.outcome if judge else Outcome()
-    outcome.run, outcome.warnings = engines.describe(trainee.adapter), warnings
+    outcome.run, outcome.warnings = adapters.describe(trainee.adapter), warnings
     outcome.take_audits(audits)
     outcome.audit_failed = unaudited
     outcome.reported = reported_defects(trainee.engine)

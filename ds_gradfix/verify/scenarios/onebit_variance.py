@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from ...compat import engines
+from ...compat import adapters
 from ..harness.outcome import Outcome, Problem, failed_outcome
 from ..harness.plugin import Plugin, captured_messages, switch_plugin, times_acted
 from ..harness.ranks import RanksFailed, run_ranks
@@ -51,7 +51,9 @@ def _train(case: Case, plugin: Plugin | None) -> tuple[OnebitHistory, Outcome]:
         trainee = OnebitTrainee(case)
         history = trainee.train_to(case.steps)
     acted = times_acted(trainee.engine)
-    outcome = Outcome(digest=history.digests[-1], run=engines.describe(trainee.adapter), warnings=warnings, acted=acted)
+    outcome = Outcome(
+        digest=history.digests[-1], run=adapters.describe(trainee.adapter), warnings=warnings, acted=acted
+    )
     outcome.take_audits(history.audits)
     return history, outcome
 
