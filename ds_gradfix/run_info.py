@@ -73,6 +73,7 @@ class Harm(IntEnum):
     REPORT = auto()  # The updates are right, but a logged number is not.
     SLIGHT = auto()  # It costs some rounding, or a single step now and then.
     WRONG = auto()  # The updates are not those that were asked for.
+    CRASH = auto()  # The run hangs, or ends with an error.
     RUIN = auto()  # Next to nothing is learnt, or what was learnt is lost.
 
 

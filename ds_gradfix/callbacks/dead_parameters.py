@@ -213,9 +213,9 @@ class DeadParameters(ProbingCallback):
         return has_torch_scheduler or self.adapter.engine.scheduler is not None
 
     def _in_merged_adapter(self, name: str) -> bool:
-        module = self.adapter.engine.model
+        module: object = self.adapter.engine.model
         for part in name.split(".")[:-1]:
-            module = getattr(module, part)
+            module = getattr(module, part, None)  # The script may have deleted it since.
             if getattr(module, "merged", False) is True or getattr(module, "disable_adapters", False) is True:
                 return True
         return False

@@ -77,7 +77,8 @@ def _text(choice: object) -> str:
 
 def _lost_in_optimizer(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
     trainer, section = loop.trainer, engine.section("optimizer")
-    if not (optim := _text(trainer.args.optim)).startswith("adamw") or "8bit" in optim:
+    optim = _text(trainer.args.optim)
+    if optim != str(section.get("type")).lower() and (not optim.startswith("adamw") or "8bit" in optim):
         yield f"optim={optim}, as the optimizer is {section.get('type')}"
     if any(group.get("weight_decay") for group in engine.user_optimizer.param_groups):
         decaying = set(trainer.get_decay_parameter_names(engine.model))

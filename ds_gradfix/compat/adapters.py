@@ -7,6 +7,7 @@ from typing import Any
 
 from ..run_info import MUON, Run
 from ..utils import routing
+from ..utils.introspection import algorithm_of
 from ..utils.lazy import torch
 from ..utils.types import Optimizer
 from . import parallel
@@ -69,7 +70,7 @@ def describe(adapter: OptimizerAdapter) -> Run:
     weights, accumulation = (DTYPES.get(str(dtype), "fp32") for dtype in engine.get_data_types())
     autocast = adapter.engine.is_enabled("torch_autocast_enabled")
     offload = engine.zero_offload_optimizer()
-    name = type(adapter.engine.user_optimizer).__name__.lower()
+    name = algorithm_of(adapter.engine.user_optimizer)
     return Run(
         release=running_release(),
         family=adapter.family,

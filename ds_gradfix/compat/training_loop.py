@@ -15,6 +15,7 @@ from ..versions import LibraryVersions
 from .engine import Engine
 
 TRAINER_MODULE = "transformers.trainer"
+STEPS_ASKED = "ds_gradfix_steps_asked"
 LABEL_COUNT = "num_items_in_batch"
 _ASKED_BY_TRAINER = "ds_gradfix_asked_by_trainer"
 
@@ -101,6 +102,11 @@ class TrainingLoop:
     def steps_taken(self) -> int | None:
         """Returns None without a Trainer, since a script's own loop keeps its count to itself."""
         return None if self.trainer is None else int(self.trainer.state.global_step)
+
+    @property
+    def steps_asked(self) -> int:
+        """How often the loop has called optimizer.step() at the end of a window. It may never do so."""
+        return sum(vars(each).get(STEPS_ASKED, 0) for each in getattr(self._accelerator(), "_optimizers", ()))
 
     @property
     def ranks_in_label_count(self) -> int:

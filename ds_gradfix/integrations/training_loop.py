@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.hooks import points
-from ..compat.training_loop import LABEL_COUNT, TRAINER_MODULE, Counts, TrainingLoop, preparing
+from ..compat.training_loop import LABEL_COUNT, STEPS_ASKED, TRAINER_MODULE, Counts, TrainingLoop, preparing
 from ..utils.lazy import torch
 from ..utils.shadow import around_method
 from .integration import Function, Host, Integration
@@ -59,6 +59,12 @@ def _note_missing_count(original: Function, config: Any, *args: Any, **kwargs: A
         _configs_without_count.add(config)
 
 
+def _count_step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under DeepSpeed this call does nothing. Under DDP it would be an update."""
+    vars(optimizer)[STEPS_ASKED] = vars(optimizer).get(STEPS_ASKED, 0) + optimizer.gradient_state.sync_gradients
+    return original(optimizer, *args, **kwargs)
+
+
 def _follow_count(accelerator: Any) -> _Count:
     now = accelerator.gradient_accumulation_steps
     count = _counts.get(accelerator)
@@ -97,6 +103,7 @@ def integrate_accelerator(module: Any, host: Host) -> None:
 
     host.wrap(module, "Accelerator.__init__", _note_first_count)
     host.wrap("accelerate.utils.deepspeed", "HfDeepSpeedConfig.__init__", _note_missing_count)
+    host.wrap("accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper.step", _count_step)
     host.wrap(module, "Accelerator._prepare_deepspeed", introduce_training_loop)
     host.wrap(module, "Accelerator.accumulate", announce_micro_batch)
 

@@ -42,13 +42,15 @@ def integrate_trainer(module: Any, host: Host) -> None:
         if logs.get("grad_norm") is not None:
             logs["grad_norm"] = _as_recorded(float(logs["grad_norm"]), logs)  # Trainer 4.38 logs the tensor.
         not_finite = [key for key in adapter.history.logged_values() if key not in logs]
-        if not_finite and logs.get("grad_norm") == math.inf:  # Trainer also leaves out a norm that it does not have.
+        if not_finite and logs.get("grad_norm") == math.inf:
             not_finite.append("grad_norm")
-            del logs["grad_norm"]
+            # An fp16 overflow is part of a healthy run, and its callbacks may count on the key.
+            if not adapter.scales_loss:
+                del logs["grad_norm"]
         entries = len(trainer.state.log_history)
         with _layers_kept_off_console(trainer, logs):
             result = original(trainer, logs, *args, **kwargs)
-        # Reporters take only numbers, and JSON has no infinity. The history keeps these keys, with None.
+        # The history is saved as JSON, which has no infinity.
         for entry in trainer.state.log_history[entries:]:
             entry.update(dict.fromkeys(not_finite))
         return result

@@ -24,7 +24,7 @@ class InputFingerprint:
         """Takes the (args, kwargs) of a training forward. Where there are input_ids, only the unmasked ones count."""
         given = next((each for each in (inputs[1], *inputs[0]) if isinstance(each, Mapping) and each), {})
         tokens, mask = given.get("input_ids"), given.get("attention_mask")
-        if isinstance(tokens, torch.Tensor):
+        if isinstance(tokens, torch.Tensor) and list(dense_tensors_in(tokens)):
             is_kept = mask != 0 if isinstance(mask, torch.Tensor) and mask.shape == tokens.shape else None
             self._parts.append(_of_integers(tokens, is_kept))
         else:

@@ -10,12 +10,19 @@ from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Backward
 from ..compat.optimizers.half import HalfAdapter
 from ..run_info import HALF_FAMILIES, Harm, Symptom
+from ..utils import loss_graph
+from ..utils.types import Tensor
 from .patch import Affected, Patch
+
+
+def _may_be_scaled(loss: Tensor, scale: float) -> bool:
+    """A factor that equals the scale may be the script's own remedy, and the run is then right on stock."""
+    return scale > 1 and any(loss_graph.factor_of(node) == scale for node, _ in loss_graph.terms(loss.grad_fn))
 
 
 def scale_gradients(backward: Backward, adapter: HalfAdapter) -> object:
     loss, scale = backward.loss, adapter.loss_scale
-    if not getattr(loss, "requires_grad", False):
+    if not getattr(loss, "requires_grad", False) or _may_be_scaled(loss, scale):
         return backward.proceed()
     # Scaling the gradient leaves the value alone, which DeepSpeed logs and returns.
     alias = loss.view_as(loss)

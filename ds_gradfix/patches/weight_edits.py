@@ -40,7 +40,8 @@ def _follow_edits(call: Call, adapter: OptimizerAdapter, marks: list[int]) -> No
     writes = call.memory(_Writes)
     if marks != writes.marks and len(marks) == len(writes.marks):  # BAdam replaces the parameters.
         edited = {param for param, now, before in zip(adapter.parameters(), marks, writes.marks) if now != before}
-        if master_weights.follow_weights(adapter, edited - writes.left_alone):
+        # A weight also differs from a master weight that the script has set, and the latter must win.
+        if master_weights.follow_weights(adapter, edited - writes.left_alone - master_weights.set_by_script(adapter)):
             call.acted()
 
 
@@ -64,9 +65,11 @@ def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> obj
 
 def keep_edits(step: Call, adapter: OptimizerAdapter) -> object:
     writes, marks = step.memory(_Writes), adapter.weight_versions()
+    if marks != writes.marks:
+        _follow_edits(step, adapter, marks)
+    master_weights.set_by_script(adapter, forget=True)
     if writes.steps_leave_no_mark and marks == writes.marks:
         return step.proceed()  # This saves a second pass over the parameters.
-    _follow_edits(step, adapter, marks)
     result = ignore_own_writes(step, adapter)
     writes.steps_leave_no_mark = writes.marks == marks and not (adapter.step.skipped or adapter.found_overflow)
     return result

@@ -17,6 +17,7 @@ from ..compat.engine import Engine
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import EngineBuild
+from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.plain import PlainAdapter
 from ..plan import PatchState, uniform_plan
@@ -50,6 +51,7 @@ class Builder:
             replacements,
             {
                 points.PARSE_CONFIG: functools.partial(table_rows.around_config_parser, replacements, settings),
+                points.SET_MASTER_WEIGHT: master_weights.noting_writes,
                 points.ENGINE_INIT: self._around_engine_init,
                 points.MAKE_OPTIMIZER: self._around_late_optimizer,
                 points.MAKE_SCHEDULER: self._before_scheduler,

@@ -12,6 +12,11 @@ class GradientHook:
     def __init__(self, param: Tensor, hook: Callable[[Tensor], None]) -> None:
         self._param, self._handle = param, param.register_hook(hook)
 
+    @property
+    def is_on(self) -> bool:
+        """A script may reset a parameter's table of hooks."""
+        return self._handle.id in (self._param._backward_hooks or ())
+
     def remove(self) -> None:
         """Also drops the emptied table of hooks, for which torch would enter Python in every later backward."""
         self._handle.remove()

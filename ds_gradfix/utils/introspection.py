@@ -28,6 +28,13 @@ def stepping_class(optimizer: Optimizer) -> str:
     return f"{_library_of(step)}.{name}"
 
 
+def algorithm_of(optimizer: object) -> str:
+    """Returns its class's name in lower case. A script's subclass that keeps its parent's step goes by the parent's."""
+    kinds = type(optimizer).__mro__
+    known = (each for each in kinds if "step" in vars(each) or each.__module__.startswith(("torch.", "deepspeed.")))
+    return next(known, kinds[0]).__name__.lower()
+
+
 def has_builtin_step(optimizer: Optimizer) -> bool:
     """Only torch's and DeepSpeed's own optimizers are known to move the weights in every step."""
     return stepping_class(optimizer).partition(".")[0] in ("torch", "deepspeed")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .lazy import torch
+from .tensors import sum_of_squares
 from .types import Dtype, Tensor
 
 USUAL_WEIGHT = 0.01  # A temporary change to a weight near 0 may be this large.
@@ -16,8 +17,13 @@ def rounding_tolerance(weight: Tensor) -> float:
     return 2 * torch.finfo(weight.dtype).eps
 
 
-def is_close(weight: Tensor, other: Tensor, slack: float) -> Tensor:
-    return torch.isclose(weight, other.to(weight.dtype), slack, slack * USUAL_WEIGHT, equal_nan=True)
+def typical_size(weight: Tensor) -> float:
+    """Returns twice the root mean square. Noise that a script adds for a while is of the order of the weights."""
+    return 2 * float(sum_of_squares([weight]).nan_to_num(0, 0) / weight.numel()) ** 0.5
+
+
+def is_close(weight: Tensor, other: Tensor, slack: float, size: float = 0.0) -> Tensor:
+    return torch.isclose(weight, other.to(weight.dtype), slack, slack * max(size, USUAL_WEIGHT), equal_nan=True)
 
 
 def side_by_side(master: Tensor, *weights: Tensor) -> Iterator[tuple[Tensor, ...]]:

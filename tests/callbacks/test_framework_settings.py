@@ -139,7 +139,7 @@ def test_two_updates_in_one_of_trainers_steps_are_named():
     assert "DeepSpeed has made 2 updates where Trainer has taken one step." in warning
 
 
-def loop(config_count, script_count, accumulate=True, launch_count=None):
+def loop(config_count, script_count, accumulate=True, launch_count=None, steps_in_block=0):
     import contextlib
 
     import accelerate
@@ -155,10 +155,17 @@ def loop(config_count, script_count, accumulate=True, launch_count=None):
         os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(launch_count)
     accelerator = accelerate.Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=script_count)
     loader = torch.utils.data.DataLoader(workload.rows(job), 2)
-    engine, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+    engine, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
     for batch in loader:
         with accelerator.accumulate(engine) if accumulate else contextlib.nullcontext():
-            accelerator.backward(engine(**batch))
+            for _ in range(steps_in_block or 1):
+                accelerator.backward(engine(**batch))
+                if steps_in_block:
+                    optimizer.step()
+
+
+def test_two_steps_that_the_script_takes_in_one_block_are_no_fault():
+    assert all_warnings(lambda: loop(1, 1, steps_in_block=2)) == []
 
 
 @pytest.mark.parametrize("given", [dict(config_count=1), dict(config_count="auto", launch_count=1)])

@@ -10,6 +10,8 @@ from rules import bits
 
 import ds_gradfix
 from ds_gradfix.compat.hooks import points
+from ds_gradfix.compat.optimizers.adapter import full_size
+from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils import rendezvous
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
@@ -42,6 +44,87 @@ def save_and_load(engine, **options):
 
 def engine_class():
     return importlib.import_module(points.ENGINE.module).DeepSpeedEngine
+
+
+# Weights, master weights and hooks.
+
+
+def masters_halved_after_an_idle_write(stage):
+    import deepspeed
+
+    trainee = build(Case(stage, "bf16"))
+    go_on(trainee, 1)
+    # ZeRO-3's own setter fails for a size that the ranks do not divide.
+    for param in (each for each in trainee.params.values() if full_size(each) % 2 == 0):
+        with deepspeed.zero.GatheredParameters([param], modifier_rank=0, enabled=stage == 3), torch.no_grad():
+            param.clamp_(-9, 9)
+        deepspeed.utils.safe_set_full_fp32_param(param, deepspeed.utils.safe_get_full_fp32_param(param) / 2)
+    return go_on(trainee)
+
+
+@script()
+def masters_that_are_set_under_zero2():
+    return masters_halved_after_an_idle_write(2)
+
+
+@script()
+def noise_as_large_as_the_weights():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(32, 32, bias=False)
+    engine = probe.build(Case(2, "bf16"), model, torch.optim.SGD(model.parameters(), 1e-3))
+    for _ in range(3):
+        with torch.no_grad():
+            model.weight += (noise := 0.075 * torch.randn_like(model.weight))
+        engine.backward(engine(torch.ones(1, 32).bfloat16()).mean())
+        with torch.no_grad():
+            model.weight -= noise
+        engine.step()
+    return model.weight.tolist()
+
+
+@script()
+def table_of_hooks_that_is_reset():
+    trainee = build(Case(2))
+    trainee.model.head.weight._backward_hooks = None
+    return go_on(trainee)
+
+
+@script()
+def module_hook_that_scales_a_gradient():
+    def scale(module, *gradients):
+        if (gradient := trainee.model.head.bias.grad) is not None:
+            gradient.mul_(0.1)
+
+    trainee = build(Case(1))
+    trainee.model.middle.register_full_backward_hook(scale)
+    return go_on(trainee)
+
+
+@script()
+def optimizer_whose_name_holds_that_of_another():
+    model = probe.make_model((4,))
+    optimizer = type("LambdaAdamW", (torch.optim.AdamW,), {})(model.parameters())
+    probe.train(engine := probe.build(Case(2), model, optimizer), [1.0])
+    return probe.read(engine).tolist()
+
+
+@pytest.mark.skipif(not within(installed_release(), ">=0.18.3"), reason="stock scales the loss itself")
+def test_a_loss_that_the_script_scales_for_fp16_is_not_scaled_again():
+    def work(plugin):
+        switch_plugin(plugin)
+        engine = probe.build(Case(0, "fp16"), probe.make_model((4,)))
+        scale = vars(engine.optimizer).get("loss_scale_config", engine.optimizer).cur_scale
+        with captured_messages() as warnings:
+            engine.backward(engine([0.25]) * scale), engine.step()
+        return scale > 1, probe.read(engine).tolist(), warnings
+
+    assert run_ranks(work, AUDITED) == run_ranks(work, None) == [(True, [-0.25] * 4, [])] * 2
+
+
+def test_master_weights_that_the_script_sets_win_under_zero3():
+    assert run_ranks(lambda: (ds_gradfix.apply(), masters_halved_after_an_idle_write(3))) == run_ranks(
+        lambda: (ds_gradfix.apply(disable="weight-edits"), masters_halved_after_an_idle_write(3))
+    )
 
 
 # Buffers, and inference mode.

@@ -1,5 +1,6 @@
 """get_global_grad_norm() has the type that stock gives, and the value after clipping."""
 
+import functools
 import json
 import math
 from dataclasses import replace
@@ -64,3 +65,26 @@ def test_trainers_logs_are_valid_json():
     job = FrameworkJob(accumulation=1, micro_batches=3, clip=1.0)
     logs = json.loads(json.dumps(on_ranks(work, seconds=120), allow_nan=False))
     assert [type(entry["grad_norm"]) for entry in logs] == [float, type(None), float]
+
+
+@pytest.mark.any_stack
+def test_a_callback_finds_the_norm_after_an_fp16_overflow():
+    def work():
+        import transformers
+
+        from ds_gradfix.verify.frameworks import loops, workload
+
+        ds_gradfix.apply()
+        transformers.ProgressCallback.on_log = transformers.PrinterCallback.on_log = note
+        arguments = transformers.TrainingArguments
+        arguments.__init__ = functools.partialmethod(arguments.__init__, fp16=True)
+        scale_gradient(model := workload.language_model(job), {2: math.inf})
+        loops.train(job, {**job.deepspeed_config(), "fp16": {"enabled": True, "initial_scale_power": 4}}, model)
+        return norms
+
+    def note(callback, *arguments, logs, **others):
+        if "loss" in logs:
+            norms.append(logs["grad_norm"])
+
+    job, norms = FrameworkJob(accumulation=1, micro_batches=3, clip=1.0), []
+    assert list(map(math.isfinite, on_ranks(work, seconds=120))) == [True, False, True]

@@ -19,7 +19,14 @@ _UNDIVIDED = (1.0,)
 
 
 def expected_factors(backward: Backward, loss_node: Node, adapter: OptimizerAdapter) -> tuple[float, ...]:
-    """Return the one right factor, or both candidates if that cannot be told."""
+    """Return the one right factor, or all candidates if that cannot be told."""
+    factors, scale = _for_accumulation(backward, loss_node, adapter), adapter.loss_scale
+    if scale > 1 and not adapter.partitioned and any(total == scale for _, total in loss_graph.terms(loss_node)):
+        return (*factors, *(each / scale for each in factors))  # The script may have applied the loss scale itself.
+    return factors
+
+
+def _for_accumulation(backward: Backward, loss_node: Node, adapter: OptimizerAdapter) -> tuple[float, ...]:
     engine, training_loop = adapter.engine, adapter.training_loop
     divided = (1 / engine.accumulation_steps,)
     if engine.division_override is not None:

@@ -20,7 +20,8 @@ class ParameterHooks:
 
     def __init__(self, params: Iterable[Tensor], see: Callable[[Tensor, Tensor | None], None]) -> None:
         """`see(param, gradient)` must be a method. The hooks hold it weakly, since a model can outlive its engine."""
-        self._handles: list[GradientHook | RemovableHandle] = []
+        self._handles: dict[int, GradientHook] = {}
+        self._taken_off: set[int] = set()
         self._node_handles: dict[int, RemovableHandle] = {}
         # torch cannot swap the contents of a tensor that has a weak reference, so the hooks go by its id.
         self._params = {id(param): (param, param._cdata) for param in params}
@@ -29,12 +30,12 @@ class ParameterHooks:
             signs_on(param.device)  # Copying them there later would drain a stream inside the backward.
             trainable = param.requires_grad
             param.requires_grad_(True)  # A frozen parameter may be unfrozen before the forward.
-            self._handles.append(GradientHook(param, _hook_for(id(param), weakref.ref(self), self._node_handles)))
+            self._handles[id(param)] = GradientHook(param, _hook_for(id(param), weakref.ref(self), self._node_handles))
             param.requires_grad_(trainable)
 
     def lost(self) -> list[Tensor]:
-        """Return the parameters whose contents torch has swapped since, which takes their hooks away."""
-        return [param for param, contents in self._params.values() if param._cdata != contents]
+        """Return the parameters that have lost their hook: to the script, or as torch has swapped their contents."""
+        return [it for key, (it, contents) in self._params.items() if it._cdata != contents or key in self._taken_off]
 
     def _hand_on(self, key: int, gradient: Tensor | None) -> None:
         see, param = self._see(), self._params[key][0]
@@ -42,7 +43,9 @@ class ParameterHooks:
             see(param, gradient)
 
     def remove(self) -> None:
-        for handle in [*self._handles, *self._node_handles.values()]:
+        self._taken_off.update(key for key, hook in self._handles.items() if not hook.is_on)
+        handles: list[GradientHook | RemovableHandle] = [*self._handles.values(), *self._node_handles.values()]
+        for handle in handles:
             handle.remove()
         self._handles.clear()
         self._node_handles.clear()

@@ -28,6 +28,7 @@ class Doubt(Enum):
     """A reason why the gradient may differ from autograd's without any fault. A match still counts as passed."""
 
     EDITED = "the script changes gradients itself"
+    MODULE_HOOK = "a module has a backward hook, which may change gradients"
     CLEARED = "the script called zero_grad() in the middle of the step"
     BARE = "a backward did not go through engine.backward()"
     INTERRUPTED = "the audit saw only a part of the step"
@@ -180,6 +181,8 @@ class Window:
         """Stop recording, just before optimizer.step(). Later changes to gradients count as DeepSpeed's."""
         self.remove_hooks()
         self._enter(None, ends_bare=False)
+        if any(module._backward_hooks for module in self.adapter.engine.model.modules()):
+            self.doubts.add(Doubt.MODULE_HOOK)
         self._depth += 1
 
     def add_up(self, loss_scale: float) -> None:

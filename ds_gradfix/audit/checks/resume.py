@@ -161,6 +161,8 @@ def _error(saved: TensorFingerprint, loaded: TensorFingerprint | None) -> float:
     """Return the relative error, or 0 if it is within rounding. A missing tensor counts as zeros."""
     loaded = loaded or TensorFingerprint(saved.dtype, [0.0] * (WIDTH + 1))
     pair = compare(saved.values, loaded.values)
+    if not math.isfinite(pair.distance):
+        return math.inf if all(map(math.isfinite, saved.values)) else 0.0
     size = max(pair.size, pair.estimated_size)
     allowed = _SUMMATION if loaded.dtype == saved.dtype else _SUMMATION + 3 * _ROUNDOFF[loaded.dtype]
     return 0.0 if pair.distance <= allowed * size else pair.distance / size

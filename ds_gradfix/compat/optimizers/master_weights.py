@@ -2,11 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-from ...utils.rounding import is_close, rounding_tolerance, side_by_side, unrounded
+from ...utils.rounding import is_close, rounding_tolerance, side_by_side, typical_size, unrounded
 from ...utils.types import Tensor
+from ..hooks.call import positional_names
 from .adapter import MasterSlice, OptimizerAdapter
+
+_set_by_script: set[int] = set()  # It holds ids, since torch cannot swap a tensor that has a weak reference.
+
+
+def noting_writes(original: Callable[..., None], dispatch: object) -> Callable[..., None]:
+    """Wraps a setter of master weights or optimizer state. ZeRO-3's are the optimizer's, the other is a parameter's."""
+
+    def set_and_note(owner: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(owner, *args, **kwargs)
+        given = {**dict(zip(positional_names(original)[1:], args)), **kwargs}
+        if given.get("optim_state_key") is None:
+            _set_by_script.add(id(given.get("param", owner)))
+
+    return set_and_note
+
+
+def set_by_script(adapter: OptimizerAdapter, forget: bool = False) -> set[Tensor]:
+    """Returns the parameters whose master weights the script has written to."""
+    found = {param for param in adapter.parameters() if id(param) in _set_by_script} if _set_by_script else set()
+    if forget:
+        _set_by_script.difference_update(map(id, found))
+    return found
 
 
 def follow_weights(adapter: OptimizerAdapter, edited: Collection[Tensor] | None = None) -> bool:
@@ -40,7 +64,8 @@ def _follow(adapter: OptimizerAdapter, piece: MasterSlice, is_edit: bool) -> boo
                 theirs = unrounded(theirs, source, dtype)
             yield ours, theirs
 
-    if all(is_close(theirs, ours, slack).all() for ours, theirs in pairs()):
+    size = typical_size(piece.of(piece.master)) if is_edit else 0.0
+    if all(is_close(theirs, ours, slack, size).all() for ours, theirs in pairs()):
         return False
     for ours, theirs in pairs():
         ours.copy_(ours.where(ours.to(theirs.dtype) == theirs, theirs.to(ours.dtype)))

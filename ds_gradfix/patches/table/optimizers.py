@@ -6,7 +6,7 @@ from ...compat.config_rules import CPU_ADAM
 from ...run_info import MUON, ZERO_FAMILIES, Family, Feature, Harm
 from .rows import notice
 
-_NOT_ELEMENTWISE = re.compile("adafactor|lamb|lars|came|novograd|shampoo|soap|galore|adamp|sgdp|stableadamw")
+_NOT_ELEMENTWISE = re.compile("adafactor|novograd|shampoo|galore|stableadamw|(lamb|lars|came|soap|adamp|sgdp)(?![a-z])")
 
 ROWS = (
     notice(
