@@ -11,7 +11,7 @@ from .table import TABLE
 
 __all__ = ["NOTICES_AND_STOPS", "PATCHES", "PATCH_NAMES", "WITH_PAGES", "Affected", "Patch"]
 
-# Each name is that of a module here, of a module in verify/scenarios/, and of a page in the repository's patches/.
+# Each name is that of a module here, and of a page in the repository's patches/.
 WITH_PAGES = (
     "post-clip-norm",
     "weight-edits",

@@ -13,7 +13,7 @@ from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import AUDITED
-from ds_gradfix.verify.scenarios.double_division import with_own_step
+from ds_gradfix.verify.scenarios.frameworks import with_own_step
 
 STEPS = LABELS = 4  # They are equal, as with one label in each micro-batch.
 

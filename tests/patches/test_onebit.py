@@ -11,7 +11,7 @@ from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import PATCHED, captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay.case import InjectedFault
-from ds_gradfix.verify.scenarios.onebit_variance import LARGEST_MOVE, onebit_case, problems_of
+from ds_gradfix.verify.scenarios.onebit import LARGEST_MOVE, onebit_case, problems_of
 from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release

@@ -25,8 +25,8 @@ from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.scenarios.optimizers import lamb_like
 from ds_gradfix.verify.scenarios.scenario import measured
-from ds_gradfix.verify.scenarios.table.optimizers import lamb_like
 from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release

@@ -1,7 +1,4 @@
-"""The table of defects that need no hooks of their own. rows.py explains its three kinds of row.
-
-Each topic has a module here, and a module of the same name with its scenarios in verify/scenarios/table/.
-"""
+"""The table of defects that need no hooks of their own. rows.py explains its three kinds of row."""
 
 from importlib import import_module
 

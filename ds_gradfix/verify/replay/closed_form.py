@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...utils.lazy import accelerator, torch
+from ...utils.lazy import torch
 from ...utils.types import Tensor
 from ..harness.outcome import Outcome, Problem, failed_outcome
 from ..harness.plugin import Plugin, captured_messages, latest_audit, reported_defects, switch_plugin
 from ..harness.ranks import RanksFailed, from_all_ranks, run_ranks
+from . import probe
 from .case import Case
 
 _SIZE = 12
@@ -28,24 +29,6 @@ def _gradient(rank: int, micro: int) -> Tensor:
     return (0.1 * noise + shared + 4 * (-1) ** rank * own) / 8
 
 
-def _update(case: Case, make_mpu: Callable[[], Any] | None = None) -> tuple[Any, Tensor]:
-    import deepspeed
-
-    from .model import DTYPES
-
-    layer = torch.nn.Sequential(linear := torch.nn.Linear(_SIZE, _SIZE, bias=False))
-    torch.nn.init.zeros_(linear.weight)
-    optimizer = torch.optim.SGD(layer.parameters(), lr=1)
-    arguments = dict(model_parameters=list(layer.parameters()), mpu=make_mpu and make_mpu())
-    engine, *_ = deepspeed.initialize(model=layer, optimizer=optimizer, config=case.deepspeed_config(), **arguments)
-    identity = torch.eye(_SIZE, dtype=DTYPES[case.precision], device=accelerator().current_device_name())
-    for micro in range(case.accumulation):
-        engine.backward((engine(identity).T * _gradient(torch.distributed.get_rank(), micro).to(identity.device)).sum())
-        engine.step()
-    with torch.no_grad():
-        return engine, -engine(identity).T.float().cpu()
-
-
 def _mean_gradient(case: Case) -> Tensor:
     return torch.stack(
         [_gradient(rank, micro) for rank in range(case.ranks) for micro in range(case.accumulation)]
@@ -53,19 +36,25 @@ def _mean_gradient(case: Case) -> Tensor:
 
 
 def sequence_parallel(case: Case) -> Measured:
+    from .model import DTYPES
     from .splitting import SequenceParallelGroups
 
-    return *_update(case, SequenceParallelGroups), _mean_gradient(case) * case.ranks, case.tolerance
+    layer = torch.nn.Sequential(linear := torch.nn.Linear(_SIZE, _SIZE, bias=False))
+    torch.nn.init.zeros_(linear.weight)
+    engine = probe.build(case, layer, mpu=SequenceParallelGroups())
+    identity = torch.eye(_SIZE, dtype=DTYPES[case.precision], device=engine.device)
+    for micro in range(case.accumulation):
+        engine.backward((engine(identity).T * _gradient(probe.rank(), micro).to(engine.device)).sum())
+        engine.step()
+    with torch.no_grad():
+        return engine, -engine(identity).T.float().cpu(), _mean_gradient(case) * case.ranks, case.tolerance
 
 
 def sparse(case: Case) -> Measured:
     """Each row is looked up twice, and the gradient lists the two parts apart."""
-    import deepspeed
-
     table = torch.nn.Embedding(_SIZE, _SIZE, sparse=True, _weight=torch.zeros(_SIZE, _SIZE))
-    optimizer = torch.optim.SGD(table.parameters(), lr=1)
-    engine, *_ = deepspeed.initialize(model=table, optimizer=optimizer, config=case.deepspeed_config())
-    halves = _gradient(torch.distributed.get_rank(), 0).repeat(2, 1).to(engine.device) / 2
+    engine = probe.build(case, table)
+    halves = _gradient(probe.rank(), 0).repeat(2, 1).to(engine.device) / 2
     engine.backward((engine(torch.arange(_SIZE, device=engine.device).repeat(2)) * halves).sum())
     engine.step()
     wanted = _mean_gradient(case)

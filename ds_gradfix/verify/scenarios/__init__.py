@@ -1,14 +1,22 @@
-"""The scenarios that prove each patch. The tests, the matrix and `ds-gradfix verify` all run them."""
+"""The scenarios that prove each patch. The tests, the matrix and `ds-gradfix verify` all run them.
+
+Stock must be wrong in a scenario on just the releases that its patch declares. With the plugin, a repair must then make
+the run right, a notice must warn, and a stop must raise on every rank. Everywhere else, the plugin must say nothing.
+"""
 
 from importlib import import_module
 
-from ...patches import WITH_PAGES
-from ...patches.table import TOPICS
+from ...patches import PATCH_NAMES
 from .scenario import CLIP, CONTROLS, FAMILIES, Scenario
 
 __all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
 
-_MODULES = (*(name.replace("-", "_") for name in WITH_PAGES), *(f"table.{topic}" for topic in TOPICS))
-_ALL: list[Scenario] = [each for module in _MODULES for each in import_module(f"{__name__}.{module}").SCENARIOS]
+# Each is a module with a list named SCENARIOS. Their order does not matter, as the scenarios get that of the patches.
+_TOPICS = (
+    *("autotp", "checkpoints", "frameworks", "gradients", "layers", "loading", "norms", "onebit", "optimizers"),
+    *("precision", "races", "reduction", "schedules"),
+)
+_ALL: list[Scenario] = [each for topic in _TOPICS for each in import_module(f"{__name__}.{topic}").SCENARIOS]
+_ALL.sort(key=lambda each: PATCH_NAMES.index(each.patch))
 SCENARIOS = tuple(each for each in _ALL if each.job is None)  # These need only DeepSpeed.
 STACK_SCENARIOS = tuple(each for each in _ALL if each.job is not None)  # These need Trainer or accelerate.

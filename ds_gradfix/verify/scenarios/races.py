@@ -1,4 +1,4 @@
-"""Helpers for the scenarios of stream races. On the CPU they run in the stream checker, and on a GPU for real."""
+"""Scenarios for stream races. On the CPU they run in the stream checker, and on a GPU for real."""
 
 from __future__ import annotations
 
@@ -32,3 +32,25 @@ def one_reduce_per_rank() -> dict[str, Any]:
 
 def race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE, proves: str = "") -> Scenario:
     return Scenario(patch, name, case, runner=functools.partial(run_stream_trial, usage=usage), proves=proves)
+
+
+SCENARIOS = [
+    race("overlap-comm", "refill", overlapping(HEAD_FITS), proves="order"),
+    race("overlap-comm", "oversized", overlapping(), proves="order"),
+    race("overlap-comm", "oversized-no-reduce-scatter", overlapping({"reduce_scatter": False}), proves="order"),
+    race("overlap-comm", "two-streams", overlapping(), TWO_STREAMS, proves="order"),
+    race(
+        "zero3-streams",
+        "early-gather",
+        overlapping(NOTHING_PERSISTS, stage=3, steps=3, config=UNTIMED),
+        proves="order",
+    ),
+    race("zero3-streams", "two-streams", overlapping(stage=3, steps=1), TWO_STREAMS, proves="producer"),
+    race(
+        "zero3-streams",
+        "unowned-scalar",
+        overlapping({"contiguous_gradients": False}, stage=3, steps=1),
+        Usage(scalar_param=True),
+        proves="order",
+    ),
+]

@@ -20,7 +20,6 @@ from ..replay.trial import run_trial
 
 CLIP = 0.01  # well below the model's gradient norm
 _OPT_IN = {patch.name for patch in PATCHES if patch.opt_in}
-TIMERS = {"wall_clock_breakdown": True}
 
 # One case for each path through DeepSpeed's step.
 FAMILIES = {

@@ -1,3 +1,5 @@
+"""Scenarios for universal and elastic checkpoints."""
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -29,6 +31,24 @@ def _resumed(first: Any, build: Callable[[int], Any]) -> Any:
     checkpoints.save_universal(first, scratch_folder())
     (engine := build(_SAVED_AT)).load_checkpoint(str(scratch_folder()), checkpoints.UNIVERSAL_TAG)
     return engine
+
+
+def resumed_adam(case: Case) -> Measured:
+    def built(step: int) -> Any:
+        model = probe.make_model(*_SHAPES)
+        with probe.cpu_adam() as adam:  # Older releases cannot load the step count of torch's Adam, a tensor.
+            optimizer = adam(probe.one_group_each(model), eps=1.0)
+            return probe.build(case, model, optimizer, step, mpu=checkpoints.mpu_for(case))
+
+    steps = [_gradients(step) for step in range(_SAVED_AT + 1)]
+    probe.train(first := built(0), *steps[:_SAVED_AT])
+    if case.load == "universal":
+        checkpoints.save_universal(first, scratch_folder())
+    else:
+        first.save_checkpoint(str(scratch_folder()))
+    (engine := built(_SAVED_AT)).load_checkpoint(str(scratch_folder()))
+    probe.train(engine, steps[_SAVED_AT])
+    return engine, probe.read(engine), probe.plain_adam(_SHAPES, steps, eps=1.0), case.tolerance
 
 
 def buffers(case: Case) -> Measured:
@@ -133,6 +153,7 @@ _NAME = "universal-resume"
 _CASE = Case(stage=2, optimizer="adam", load="universal")
 _ZERO3 = replace(_CASE, stage=3)
 PIPELINE = replace(_CASE, stage=1, offload=True)
+_ELASTIC = Case(stage=2, offload=True, zero={"elastic_checkpoint": True})
 
 SCENARIOS = [
     measured(_NAME, "buffers", buffers, replace(_CASE, offload=True), proves="buffers"),
@@ -142,4 +163,6 @@ SCENARIOS = [
     Scenario(_NAME, "groups", replace(_ZERO3, groups=2, resume_at=2), (">=0.18.0",), proves="groups"),
     measured(_NAME, "zero3-order", swapped_groups, _ZERO3, ">=0.18.0", proves="groups"),
     measured(_NAME, "zero3-counts", restarted_group, _ZERO3, ">=0.18.0", proves="groups"),
+    measured("elastic-offsets", "zero2", resumed_adam, _ELASTIC, "<=0.13.1"),
+    measured("universal-step", "zero2", resumed_adam, Case(stage=2, offload=True, load="universal")),
 ]

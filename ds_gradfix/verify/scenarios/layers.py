@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 
-from ....compat.hooks.call import positional_names
-from ....utils.lazy import torch
-from ....utils.types import Module, Tensor
-from ...replay import probe
-from ...replay.case import Case
-from ...replay.closed_form import Measured
-from ..scenario import measured
+from ...compat.hooks.call import positional_names
+from ...utils.lazy import torch
+from ...utils.types import Module, Tensor
+from ..replay import probe
+from ..replay.case import Case
+from ..replay.closed_form import Measured
+from .scenario import measured
 
 
 def _tiled_step(case: Case, loss_of: Callable[[Module, Tensor, bool], Tensor]) -> Measured:

@@ -1,17 +1,18 @@
-"""Scenarios for particular optimizers."""
+"""Scenarios for particular optimizers: Muon, CPU Adam and LAMB."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from math import nan
 from typing import Any
 
-from ....utils.lazy import torch
-from ....utils.types import Tensor
-from ...harness.ranks import scratch_folder
-from ...replay import muon, probe
-from ...replay.case import Case
-from ...replay.closed_form import WHOLE_GRADIENTS, Measured
-from ..scenario import measured
+from ...utils.lazy import torch
+from ...utils.types import Tensor
+from ..harness.ranks import scratch_folder
+from ..replay import muon, probe
+from ..replay.case import Case, InjectedFault
+from ..replay.closed_form import WHOLE_GRADIENTS, Measured
+from .scenario import Scenario, measured
 
 _SHAPES = ((10,), (10,))
 
@@ -70,19 +71,35 @@ def muon_with_groups(case: Case) -> Measured:
     return engine, probe.read(engine), muon.reference(case, rates), muon.TOLERANCE
 
 
-_MUON = Case(stage=2, steps=1, zero=WHOLE_GRADIENTS, config=muon.CONFIG)
-_BF16_MASTERS = {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}
+def _muon_scenario(patch: str, name: str, proves: str = "", **changes: Any) -> Scenario:
+    case = replace(_MUON, **changes)
+    releases = muon.HAS_MUON_UNDER_ZERO3 if case.stage == 3 else muon.HAS_MUON
+    return measured(patch, name, muon.measure, case, releases, proves)
+
+
+_MUON = Case(stage=2, zero=WHOLE_GRADIENTS, config=muon.CONFIG)
+_ONE_STEP = replace(_MUON, steps=1)
+_WIDE = replace(_MUON, stage=1, precision="bf16", accumulation_dtype="fp32")
+_BF16_MASTERS = Case(stage=2, offload=True, config={"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}})
 
 SCENARIOS = [
+    _muon_scenario("muon-clipping", "zero2", precision="bf16", clip=1.0),
+    _muon_scenario("muon-clipping", "zero3", precision="bf16", clip=1.0, stage=3, ranks=3),
+    _muon_scenario("muon-clipping", "offload", precision="bf16", clip=1.0, offload=True),
+    _muon_scenario("muon-scale", "fp16", precision="fp16"),
+    _muon_scenario("muon-scale", "zero3", stage=3, accumulation=3),
+    _muon_scenario("muon-reduction", "zero2", zero={"reduce_bucket_size": 1000}),
+    _muon_scenario("muon-momentum", "zero2", "zero12", precision="bf16", fault=InjectedFault(nan)),
+    _muon_scenario("muon-momentum", "zero3", "zero3", precision="bf16", fault=InjectedFault(nan), stage=3),
+    _muon_scenario("muon-skipped", "plain", "without zero", stage=0),
+    _muon_scenario("muon-skipped", "fp16", "without zero", stage=0, precision="fp16", clip=1.0),
+    _muon_scenario("muon-skipped", "offload", "offload", offload=True),
+    measured("muon-skipped", "bf16-optimizer", muon.measure, _WIDE, f"{muon.HAS_MUON},!=0.19.7", "bf16"),
     measured("flat-shards", "zero2", lamb_like, Case(stage=2)),
     measured("cpu-adam-amsgrad", "offload", amsgrad, Case(stage=2, offload=True), "<=0.19.7"),  # Later ones refuse it.
+    measured("cpu-adam-moments", "resume", state_after_resume, _BF16_MASTERS, ">=0.18.3"),
     measured(
-        "cpu-adam-moments",
-        "resume",
-        state_after_resume,
-        Case(stage=2, offload=True, config=_BF16_MASTERS),
-        ">=0.18.3",
+        "muon-zero-init", "zero3", muon_under_zero_init, replace(_ONE_STEP, stage=3), ">=0.18.9", fresh_ranks=True
     ),
-    measured("muon-zero-init", "zero3", muon_under_zero_init, replace(_MUON, stage=3), ">=0.18.9", fresh_ranks=True),
-    measured("muon-groups", "zero2", muon_with_groups, _MUON, ">=0.19.2"),
+    measured("muon-groups", "zero2", muon_with_groups, _ONE_STEP, ">=0.19.2"),
 ]

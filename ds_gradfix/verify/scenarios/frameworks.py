@@ -1,0 +1,44 @@
+"""Scenarios for the defects between a framework and DeepSpeed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ...utils.types import Module, Tensor
+from ..frameworks.job import FrameworkJob
+from .scenario import under_framework
+
+_UNEVEN = FrameworkJob(micro_batches=5, epochs=3, clip=0.3, schedule="cosine")
+_OFFLOADED = FrameworkJob(offload=True, accumulation=1, micro_batches=4, resume_at=1)
+
+
+def with_own_step(base: Any) -> Any:
+    class OwnStep(base):
+        """Many forks copied this method from a Trainer that did not yet tell DeepSpeed not to divide the loss."""
+
+        def training_step(self, model: Module, inputs: dict[str, Tensor], *count: Tensor) -> Tensor:
+            model.train()
+            counted = {"num_items_in_batch": count[0]} if count else {}
+            loss = self.compute_loss(model, self._prepare_inputs(inputs), **counted)
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    return OwnStep
+
+
+SCENARIOS = [
+    under_framework("missing-accumulation", "trainer", FrameworkJob(count_in_config=False), "trainer"),
+    under_framework("missing-accumulation", "accelerate", FrameworkJob("accumulate", count_in_config=False), "loop"),
+    under_framework("short-window", "lora-zero2", replace(_UNEVEN, lora=True)),
+    under_framework("short-window", "full-zero3", replace(_UNEVEN, stage=3)),
+    under_framework("short-window", "accelerate", replace(_UNEVEN, loop="accumulate", stage=2)),
+    under_framework("double-division", "full-zero2", FrameworkJob(), "trainer"),
+    under_framework("double-division", "lora-zero3", FrameworkJob(stage=3, lora=True), "trainer"),
+    under_framework("double-division", "own-step", FrameworkJob(subclass=with_own_step), "own"),
+    under_framework("resume-schedule", "full-zero2-offload", _OFFLOADED, "trainer"),
+    under_framework("resume-schedule", "lora-zero3-offload", replace(_OFFLOADED, stage=3, lora=True), "trainer"),
+    under_framework("resume-schedule", "lora-zero2", FrameworkJob(stage=2, lora=True, resume_at=1), "trainer"),
+    under_framework("resume-schedule", "full-zero3", FrameworkJob(stage=3, resume_at=1), "trainer"),
+    under_framework("resume-schedule", "accelerate-offload", replace(_OFFLOADED, loop="accumulate"), "loop"),
+]

@@ -1,0 +1,86 @@
+"""Scenarios for the gradients that a step has, and the weights that it moves.
+
+large-partition has none, as its kernel needs a GPU. tests/end_to_end/test_gpu.py proves it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import nan
+from typing import Any
+
+from ...utils.lazy import torch
+from ..replay import probe
+from ..replay.case import Case, InjectedFault
+from ..replay.closed_form import Measured
+from .scenario import CLIP, FAMILIES, Scenario, measured, on_family
+
+_OFFLOAD = Case(stage=3, offload=True)
+_ACCUMULATING = replace(_OFFLOAD, accumulation=2)
+_OVERLAP = {"overlap_comm": True}
+_DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
+_FROZEN_LATER = {"frozen_later": ("middle", "head"), **_DRIFTING}
+
+
+def gradient_set_by_script(case: Case) -> Measured:
+    """After the last backward, the script sets the gradient of a layer that this backward has not reached."""
+    from deepspeed.utils import safe_set_local_grad
+
+    engine = probe.build(case, model := probe.make_model((10,), (10,)))
+    probe.train(engine, [1.0, 8.0])
+    engine.backward(engine([1.0]))
+    safe_set_local_grad(model.layers[1].weight, torch.full((5,), 0.125, device=engine.device))
+    engine.step()
+    return engine, -probe.read(engine), torch.tensor([1.0, 0.125]).repeat_interleave(10), case.tolerance
+
+
+def edited_gradient(case: Case) -> Measured:
+    """The first micro-batch's gradient is replaced by a small one."""
+    from deepspeed.utils import safe_set_local_grad
+
+    engine = probe.build(case, model := probe.make_model((10,)))
+    for micro in range(case.accumulation):
+        engine.backward(engine([0.0 if micro else 8.0]))
+        if not micro:
+            safe_set_local_grad(model.layers[0].weight, torch.full((5,), 0.125, device=engine.device))
+        engine.step()
+    return engine, -probe.read(engine), torch.full((10,), 0.125), case.tolerance
+
+
+SCENARIOS = [
+    *(on_family("weight-edits", family, edit_at=1, steps=2) for family in ("zero2", "zero3", "fused")),
+    Scenario("routed-experts", "zero2", Case(stage=2, routed=True, accumulation=2), hangs_stock=True),
+    Scenario("routed-experts", "zero1", Case(stage=1, routed=True), hangs_stock=True),
+    on_family("zero1-leftovers", "zero1", accumulation=2, unused="last_micro", zero=_OVERLAP),
+    on_family("zero1-leftovers", "zero1", "one-rank", accumulation=2, unused="rank_and_last_micro", zero=_OVERLAP),
+    on_family("zero2-accumulation", "zero2", accumulation=3),
+    on_family("zero2-accumulation", "zero2", "repeated", accumulation=2, boundaries="repeated"),
+    on_family("offload-accumulation", "zero2-offload", accumulation=3),
+    on_family("offload-accumulation", "zero2-offload", "unconfigured", accumulation=2, boundaries="unconfigured"),
+    on_family("offload-accumulation", "zero2-offload", "last-unused", accumulation=2, unused="last_micro"),
+    measured("stale-gradients", "set-by-script", gradient_set_by_script, _ACCUMULATING, ">=0.15.3"),
+    on_family("stale-gradients", "zero2-offload", unused="step", fault=InjectedFault(nan, param="optional.weight")),
+    on_family("stale-gradients", "zero3", unused="step"),
+    on_family("stale-gradients", "zero3", "first-unused", accumulation=2, unused="first_micro"),
+    on_family("stale-gradients", "zero3-offload", "last-unused", accumulation=2, unused="last_micro"),
+    on_family("bf16-norm-ranks", "bf16-optimizer", unused="rank", clip=CLIP),
+    Scenario(
+        "bf16-norm-ranks",
+        "bf16-optimizer-nan",
+        replace(FAMILIES["bf16-optimizer"], unused="rank", fault=InjectedFault(nan, param="optional.weight")),
+        hangs_stock=True,
+    ),
+    *(on_family("frozen-params", family, "later", **_FROZEN_LATER) for family in FAMILIES),
+    *(on_family("frozen-params", family, "before", frozen=("middle",), **_DRIFTING) for family in ("fused", "unfused")),
+    *(
+        on_family("frozen-params", family, "group", frozen=("middle",), frozen_group=True, groups=2, **_DRIFTING)
+        for family in ("fused", "bf16-optimizer", "zero2", "zero3")
+    ),
+    *(
+        on_family("frozen-params", family, "mid-step", accumulation=2, frozen_during="last_micro", **_FROZEN_LATER)
+        for family in ("plain", "unfused", "zero2", "zero3")
+    ),
+    on_family("frozen-params", "zero2", "after-backward", frozen_during="after_backward", **_FROZEN_LATER),
+    measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0), ">=0.15.3"),
+    measured("early-gradient-edit", "offload", edited_gradient, _ACCUMULATING, ">=0.15.3"),
+]
