@@ -4,50 +4,20 @@ from __future__ import annotations
 
 import argparse
 import sys
-from typing import TYPE_CHECKING
 
 from packaging.version import InvalidVersion, Version
 
+from ..configs import read_config
+from ..configs.report import ConfigReport, check_config
 from ..errors import GradfixError
+from ..runtime.lifecycle import read_settings
+from ..runtime.status import installed_libraries, installed_release
 from ..versions import OLDEST_RELEASE, LibraryVersions, is_too_old, tested_releases, within
+from .check_text import render
 from .output import UNUSABLE_INPUT, print_error, print_json, print_lines
-
-if TYPE_CHECKING:
-    from ..configs.report import ConfigReport
-
-SUMMARY = "Say whether a config, a recipe or a past run trains wrongly, without the plugin and with it."
-EPILOG = """examples:
-  ds-gradfix check ds_config.json
-  ds-gradfix check recipe.yaml --deepspeed 0.15.4 --transformers 4.47.1 --accelerate 1.2.1
-  ds-gradfix check output/checkpoint-500
-  ds-gradfix check configs/*.json --driver trainer --json
-
-exit codes:
-  0  clean, or the plugin repairs everything
-  1  findings that the plugin does not repair
-  2  unusable input"""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "config",
-        metavar="CONFIG",
-        nargs="+",
-        help="DeepSpeed's JSON, accelerate's YAML, a training recipe, a checkpoint's folder, or - for stdin",
-    )
-    parser.add_argument("--deepspeed", metavar="X.Y.Z", help="the release to judge by (default: the installed one)")
-    for library in LibraryVersions._fields:
-        parser.add_argument(f"--{library}", metavar="X.Y.Z", help="its version (default: the installed one)")
-    parser.add_argument(
-        "--driver", choices=("trainer", "accelerate", "deepspeed"), help="the training loop (default: any that fits)"
-    )
-    parser.add_argument("--steps", type=int, metavar="N", help="the run's length, to judge a 1-bit freeze_step by")
-    parser.add_argument("--verbose", action="store_true", help="also list what could happen, and when")
 
 
 def run(options: argparse.Namespace) -> int:
-    from .check_text import render
-
     if options.steps is not None and not 0 < options.steps <= sys.maxsize:
         raise GradfixError(f"--steps is {options.steps}, but takes the number of optimizer steps, from 1 up.")
     asked, is_single = _asked_versions(options), len(options.config) == 1
@@ -73,11 +43,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check(source: str, options: argparse.Namespace, asked: dict[str, str]) -> ConfigReport:
-    from ..configs import read_config
-    from ..configs.report import check_config
-    from ..runtime.lifecycle import read_settings
-    from ..runtime.status import installed_libraries
-
     settings, loaded = read_settings({}), read_config(source)
     release, versions = options.deepspeed, installed_libraries()
     if past := loaded.past_run:  # What is installed today says nothing about a past run.
@@ -95,8 +60,6 @@ def _asked_versions(options: argparse.Namespace) -> dict[str, str]:
 
 
 def _release(asked: str | None) -> str:
-    from ..runtime.status import installed_release
-
     example = f"--deepspeed {tested_releases()[-1]}"
     if asked is None:
         release = installed_release()

@@ -6,26 +6,13 @@ import argparse
 import os
 import re
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from ..errors import GradfixError
+from ..journal.diff import Diff, compare
+from ..journal.reader import JobJournal, journals_in
 from ..terminal import table
+from ..utils.naming import groups_of
 from .output import print_json, print_lines
-
-if TYPE_CHECKING:
-    from ..journal.diff import Diff
-    from ..journal.reader import JobJournal
-
-SUMMARY = "Say whether two runs made the same updates, and if not, where and how they first diverge."
-EPILOG = """examples:
-  DS_GRADFIX=1 DS_GRADFIX_JOURNAL=ddp torchrun --nproc_per_node 2 train.py
-  DS_GRADFIX=1 DS_GRADFIX_JOURNAL=zero torchrun --nproc_per_node 2 train.py --deepspeed ds_config.json
-  ds-gradfix diff ddp zero
-
-exit codes:
-  0  they agree within rounding
-  1  they do not
-  2  unusable input"""
 
 _HEADLINES = {
     "parameters": "different trainable parameters",
@@ -39,14 +26,7 @@ _HEADLINES = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for name in "ab":
-        parser.add_argument(name, metavar=name.upper(), help="a journal's folder, or a job as `report` names it")
-
-
 def run(options: argparse.Namespace) -> int:
-    from ..journal.diff import compare
-
     choices: list[str] = []
     result = compare(_job_in(options.a, choices), _job_in(options.b, choices))
     result.notes += choices
@@ -63,8 +43,6 @@ def run(options: argparse.Namespace) -> int:
 
 def _job_in(place: str, notes: list[str]) -> JobJournal:
     """Return the job that is named, as in FILE#2, or else the latest one that has taken a step."""
-    from ..journal.reader import JobJournal, journals_in
-
     numbered = None if os.path.exists(place) else re.fullmatch(r"(.+)#([0-9]{1,9})", place, re.DOTALL)
     journals = journals_in(numbered[1] if numbered else place)
     jobs = [JobJournal(journal, job) for journal in journals for job in journal.jobs]
@@ -83,8 +61,6 @@ def _job_in(place: str, notes: list[str]) -> JobJournal:
 
 def _verdict(result: Diff) -> tuple[str, list[str]]:
     """Return the headline, and the lines below it."""
-    from ..utils.naming import groups_of
-
     if (divergence := result.parting) is not None:
         # The text about a skip quotes the journal, which must not be able to begin a line.
         lines = [divergence.text] if divergence.cause == "skip" else re.split(r"(?<=\.) ", divergence.text)

@@ -10,42 +10,27 @@ import signal
 import sys
 import tempfile
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..configs import read_config
 from ..errors import GradfixError
+from ..patches.patch import in_words
+from ..plan import PatchState, plan
+from ..runtime.lifecycle import read_settings, unapply
+from ..runtime.status import installed_libraries, installed_release
+from ..settings import Settings
 from ..terminal import table
+from ..verify.frameworks.trial import is_installed
+from ..verify.harness.outcome import Outcome
+from ..verify.harness.ranks import device_count, reusing_ranks
+from ..verify.own_config import ScaledConfig
+from ..verify.proofs import Proof, prove
+from ..verify.scenarios import SCENARIOS, STACK_SCENARIOS, Scenario
+from ..versions import OLDEST_RELEASE, is_too_old
 from .output import notes_section, print_json, print_lines
-
-if TYPE_CHECKING:
-    from ..settings import Settings
-    from ..verify.harness.outcome import Outcome
-    from ..verify.proofs import Proof
-    from ..verify.scenarios import Scenario
-
-SUMMARY = "Train a tiny model with plain PyTorch, stock DeepSpeed and patched DeepSpeed, and compare every step."
-EPILOG = """examples:
-  ds-gradfix verify                        the scenarios of every patch for the installed release
-  ds-gradfix verify ds_config.json         your settings, scaled down, healthy and with faults
-  ds-gradfix verify --only nonfinite-skip --json
-
-exit codes:
-  0  every patched run is right, apart from those in which stock DeepSpeed stops in the same way
-  1  a patched run is wrong, crashes or hangs
-  2  unusable input, or no scenario could run"""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", nargs="?", help="anything that `ds-gradfix check` reads")
-    parser.add_argument("--only", metavar="TEXT", default="", help="run only the scenarios whose name contains this")
-    parser.add_argument("--cpu", action="store_true", help="use CPU ranks even if there are GPUs")
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..runtime.lifecycle import read_settings, unapply
-    from ..runtime.status import installed_release
-    from ..verify.harness.ranks import reusing_ranks
-    from ..versions import OLDEST_RELEASE, is_too_old
-
     release, settings = installed_release(), read_settings({})
     if release is None or is_too_old(release):
         raise GradfixError(f"verify needs DeepSpeed {OLDEST_RELEASE} or later, and found {release or 'none'}.")
@@ -69,8 +54,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _count_devices() -> tuple[int, list[str]]:
-    from ..verify.harness.ranks import device_count
-
     try:
         return device_count(), []
     except GradfixError as error:
@@ -88,12 +71,6 @@ def _use_temporary_caches() -> None:
 def _verify_patches(
     options: argparse.Namespace, release: str, settings: Settings, devices: int
 ) -> tuple[list[Proof], list[str]]:
-    from ..patches.patch import in_words
-    from ..plan import PatchState, plan
-    from ..runtime.status import installed_libraries
-    from ..verify.frameworks.trial import is_installed
-    from ..verify.scenarios import SCENARIOS, STACK_SCENARIOS
-
     decisions = plan(release, None, settings, installed_libraries())
     names = {
         each.patch.name for each in decisions if each.patch.repairs and each.state is not PatchState.NOT_ON_RELEASE
@@ -114,9 +91,6 @@ def _verify_patches(
 def _verify_config(
     options: argparse.Namespace, release: str, settings: Settings, devices: int
 ) -> tuple[list[Proof], list[str]]:
-    from ..configs import read_config
-    from ..verify.own_config import ScaledConfig
-
     scaled = ScaledConfig(read_config(options.config).config, release)
     results, device_notes = _run_all(
         [each for each in scaled.scenarios() if options.only in each.id], devices, settings
@@ -131,8 +105,6 @@ def _verify_config(
 
 
 def _run_all(scenarios: list[Scenario], devices: int, settings: Settings) -> tuple[list[Proof], list[str]]:
-    from ..verify.proofs import prove
-
     # The reference expects the norm after clipping, and a reported defect must be seen and not raised.
     plugin = {**asdict(settings), "grad_norm": "post_clip", "strict": False}
     try:

@@ -286,7 +286,7 @@ def test_text_from_the_file_stays_inert(run):
 def test_release_defaults_to_the_installed_one(check, run, release, monkeypatch):
     assert check({}, release=None)["deepspeed"] == release
     assert check({}, release="v0.18")["deepspeed"] == "0.18.0"
-    monkeypatch.setattr(sys.modules["ds_gradfix.runtime.status"], "installed_release", lambda: None)
+    monkeypatch.setattr("ds_gradfix.cli.check.installed_release", lambda: None)
     for asked, words in [(None, "not installed"), ("latest", "not a DeepSpeed release"), ("0.9.5", "too old")]:
         code, output = run({}, release=asked)
         assert code == 2
