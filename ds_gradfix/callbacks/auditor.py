@@ -61,11 +61,10 @@ class Audit(Callback):
         return settings.audit_every > 0
 
     def start(self) -> None:
-        if self.settings.audit_every:
-            self._carried = [AuditReport()]
-            for check in self._checks:
-                check.start(self._carried[0])
-            self._audit_coming_step(first=True)
+        self._carried = [AuditReport()]
+        for check in self._checks:
+            check.start(self._carried[0])
+        self._audit_coming_step(first=True)
 
     def detach(self) -> None:
         if self._audited is not None:
@@ -75,11 +74,10 @@ class Audit(Callback):
             check.reset()
 
     def listeners(self) -> Mapping[Phase, Listener]:
-        listeners = {Phase.GRADIENTS_FINAL: self._on_final_gradients, Phase.RECORDED: self._after_step}
-        return listeners if self.settings.audit_every else {}
+        return {Phase.GRADIENTS_FINAL: self._on_final_gradients, Phase.RECORDED: self._after_step}
 
     def outer_hooks(self) -> Hooks:
-        hooks = [
+        return [
             points.BACKWARD.on(self._around_backward),
             points.BACKWARD_EPILOGUE.on(self._around_end_of_backward),
             points.REDUCE.on(self._around_end_of_backward),
@@ -87,13 +85,12 @@ class Audit(Callback):
             points.LOAD_CHECKPOINT.on(self._around_load),
             *(hook for check in self._checks for hook in check.outer_hooks(self._audited)),
         ]
-        return hooks if self.settings.audit_every else ()
 
     def inner_hooks(self) -> Hooks:
         hooks = [hook for check in self._checks for hook in check.inner_hooks(self._audited)]
         if self._audited is not None:
             hooks.append(points.INNER_STEP.on(self._around_inner_step))
-        return hooks if self.settings.audit_every else ()
+        return hooks
 
     def _prepare(self) -> None:
         """Drop the step that was audited, and set up the coming one if it is due."""

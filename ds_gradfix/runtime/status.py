@@ -41,7 +41,7 @@ def _unsupported(title: str, entries: Mapping[str, PatchStatus | IntegrationStat
 
 @dataclass(frozen=True)
 class Status:
-    """Prints as a summary. dict(status) and status.to_dict() give plain data."""
+    """Prints as a summary. to_dict() gives plain data."""
 
     version: str
     deepspeed: str | None
@@ -52,9 +52,6 @@ class Status:
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
-
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return iter(self.to_dict().items())
 
     def __repr__(self) -> str:
         return "\n".join([self._headline(), *(fill(line, "  ", "    ") for line in self._summary())])

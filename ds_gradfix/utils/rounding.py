@@ -41,11 +41,3 @@ def unrounded(weight: Tensor, source: Tensor, dtype: Dtype) -> Tensor:
         return weight
     exact = source.to(weight.dtype)
     return exact.where(is_close(weight, exact.to(dtype), rounding_tolerance(weight)), weight)
-
-
-def is_only_rounded(weight: Tensor, master: Tensor, dtype: Dtype) -> bool:
-    """Returns whether a gather in `dtype` explains all of the difference between the two."""
-    if dtype == weight.dtype:
-        return False
-    slack = rounding_tolerance(weight)
-    return all(is_close(unrounded(it, ours, dtype), ours, slack).all() for ours, it in side_by_side(master, weight))

@@ -29,7 +29,7 @@ def test_last_step_holds_plain_numbers():
             trainee.step(step)
             records.append(ds_gradfix.last_step(trainee.engine))
             norms.append(trainee.engine.get_global_grad_norm())
-        return records, norms, dict(ds_gradfix.status())
+        return records, norms, ds_gradfix.status().to_dict()
 
     (nothing, *records), norms, status = on_ranks(work)
     assert nothing is None
