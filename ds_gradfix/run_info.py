@@ -143,7 +143,11 @@ class Framework:
         return "Trainer" if self.is_trainer else "accelerate"
 
 
-def read_setting(config: Config, path: str, default: Any = None) -> Any:
+def name_stage(stage: int | None) -> str:
+    return f"ZeRO-{stage}" if stage else "no ZeRO"
+
+
+def lookup(config: Config, path: str, default: Any = None) -> Any:
     """Returns the value at a dotted path, such as "scheduler.type", or `default` if it is absent or null."""
     value: Any = config
     for key in path.split("."):
@@ -185,7 +189,7 @@ class Run:
     initial_lrs: tuple[float, ...] = field(default=(), compare=False)  # These precede any scheduler's change.
 
     def setting(self, path: str, default: Any = None) -> Any:
-        return read_setting(self.config, path, default)
+        return lookup(self.config, path, default)
 
     def is_on(self, path: str) -> bool:
         """A value of "auto" counts as off."""

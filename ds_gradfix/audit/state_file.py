@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ..compat.checkpoints import save_load
-from ..interrupts import reraise_if_from_script
 from ..utils.side_files import VERSION, SideFileError, read_json, write_atomically
 from .state import StateFingerprints, TensorFingerprint
 
@@ -49,7 +48,7 @@ def write(folder: Path, saved: Saved) -> None:
 
 def read(folder: Path) -> Saved | None:
     """Return None if there is no file, and raise SideFileError if it is unusable."""
-    return read_json(path_for(folder), _parse)
+    return read_json(save_load.side_file(folder, NAME), _parse)
 
 
 def _parse(content: dict[str, Any]) -> Saved:
@@ -70,14 +69,3 @@ def may_be_stocks(folder: Path) -> bool:
     except SideFileError:
         return False  # The resume check warns of that.
     return saved is None or saved.observed
-
-
-def path_for(folder: Path) -> Path:
-    """A universal checkpoint has no file of its own, but the one that it was made from may lie beside it."""
-    try:
-        if not (folder / NAME).exists():
-            beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
-            folder = save_load.source_of_universal(folder, beside) or folder
-    except OSError as error:
-        reraise_if_from_script(error)
-    return folder / NAME

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..compat import adapters, parallel
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..plan import PatchState, plan
-from ..run_info import ZERO_FAMILIES, Run, Symptom
+from ..run_info import ZERO_FAMILIES, Run, Symptom, name_stage
 from ..settings import Settings
 from ..utils.lazy import accelerator, torch
 from .record import AuditRecord, AuditReport, Discrepancy, Finding, percent
@@ -70,7 +70,7 @@ def _make_finding(
 
 def _set_up(run: Run, adapter: OptimizerAdapter) -> str:
     features = ("offload", "overlap_comm", "pipeline", "moe", "tensor_parallel", "sequence_parallel")
-    zero = f"ZeRO-{run.stage}" if run.stage else "no ZeRO"
+    zero = name_stage(run.stage)
     return ", ".join(
         [
             f"DeepSpeed {run.release}",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from ..run_info import lookup
 from .errors import ConfigError, listed, quoted
-from .values import AUTO, Config, left_open, lookup, put
+from .values import AUTO, Config, left_open, put
 
 SECTION, FILE_KEY = "deepspeed_config", "deepspeed_config_file"
 # accelerate copies each of these keys to a place in DeepSpeed's config.

@@ -6,8 +6,8 @@ import itertools
 from typing import Any
 
 from ..compat import config_rules as rules
-from ..run_info import Precision
-from .values import AUTO, Config, lookup
+from ..run_info import Precision, lookup
+from .values import AUTO, Config
 
 MANY_STEPS = 3  # This stands for any longer accumulation, as it has a first, a middle and a last micro-batch.
 EITHER = (False, True)

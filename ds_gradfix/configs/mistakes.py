@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from ..compat import config_rules as rules
 from ..plan import PatchState, plan
-from ..run_info import Family
+from ..run_info import Family, lookup
 from ..settings import Settings
 from .errors import quoted
 from .possible_runs import PossibleRun
-from .values import AUTO, Config, is_number, lookup
+from .values import AUTO, Config, is_number
 
 WARM_UP_PERCENT = 15  # A 1-bit optimizer needs at least this share of the run for its variance to settle.
 _RACE_PATCH = "overlap-comm"

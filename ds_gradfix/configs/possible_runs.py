@@ -8,10 +8,10 @@ from typing import Any
 
 from ..compat import config_rules as rules
 from ..compat.config_keys import release_reads
-from ..run_info import Precision, Run
+from ..run_info import Precision, Run, lookup
 from . import meaning
 from .meaning import EITHER, setting
-from .values import AUTO, Config, is_number, lookup
+from .values import AUTO, Config, is_number
 
 MODEL_FACTS = ("moe", "pipeline", "tensor_parallel", "sequence_parallel")
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..run_info import lookup
 from .errors import ConfigError, quoted
-from .values import AUTO, Config, is_count, is_number, left_open, lookup, put
+from .values import AUTO, Config, is_count, is_number, left_open, put
 
 KEY = "deepspeed"
 # Recipes share keys such as bf16 and optimizer with DeepSpeed, but none of these.

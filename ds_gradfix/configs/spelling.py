@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterator
 
 from ..compat.config_keys import SECTION_ALIASES, known_keys, release_reads
 from ..compat.config_rules import OPTIMIZER_TYPES, refuses_unknown_keys
+from ..run_info import lookup
 from . import accelerate
 from .errors import clipped, listed, quoted
 from .mistakes import Mistake
 from .reader import LoadedConfig
-from .values import AUTO, Config, lookup
+from .values import AUTO, Config
 
 # Scripts keep keys of their own where DeepSpeed ignores them, so only a close one counts as misspelt there.
 _CLOSE = 0.8

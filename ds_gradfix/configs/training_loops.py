@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..run_info import Framework, Run
+from ..run_info import Framework, Run, lookup
 from ..versions import LibraryVersions
 from .meaning import MANY_STEPS
-from .values import AUTO, Config, lookup
+from .values import AUTO, Config
 
 TRAINER, ACCELERATE, SCRIPT = "trainer", "accelerate", "deepspeed"
 KINDS = {TRAINER: "Trainer", ACCELERATE: "an accelerate loop", SCRIPT: "a plain DeepSpeed loop"}

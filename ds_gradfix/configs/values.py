@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat.config_rules import DTYPES
+from ..run_info import lookup
 from .errors import MAX_DEPTH, TOO_DEEP, ConfigError, clipped, listed, quoted
 
 AUTO = "auto"
@@ -17,14 +18,6 @@ Config = dict[str, Any]
 _NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _TEXT_KEY = re.compile(r"(^|_)(name|path|dir|project|group|team|workspace|key|comment)$")
 _SWITCHES = {"true": True, "false": False}
-
-
-def lookup(config: Config, path: str, default: Any = None) -> Any:
-    """Return the value at a dotted path, or `default` where it is absent or null."""
-    node: Any = config
-    for key in path.split("."):
-        node = node.get(key) if isinstance(node, dict) else None
-    return default if node is None else node
 
 
 def put(config: Config, path: str, value: object) -> None:

@@ -23,10 +23,6 @@ def file_name(engine: int, job: int = 1) -> str:
     return f"engine-{engine}.jsonl" if job == 1 else f"engine-{engine}-job-{job}.jsonl"
 
 
-def name_stage(stage: int | None) -> str:
-    return f"ZeRO-{stage}" if stage else "no ZeRO"
-
-
 def compact(value: float | None) -> float | None:
     """Keeps the digits that fp32 has. Returns None for what is not finite, or too large for a reader."""
     return float(f"{value:.7g}") if value is not None and math.fabs(value) < MAX_NUMBER else None

@@ -26,10 +26,7 @@ def write_origins(folder: Path, origins: Sequence[Origin | None]) -> None:
 
 
 def read_origins(folder: Path) -> list[Origin | None]:
-    if not (folder / NAME).exists():  # A universal checkpoint has none, but the one that it was made from may.
-        beside = (path.parent for path in folder.parent.glob(f"*/{NAME}"))
-        folder = save_load.source_of_universal(folder, beside) or folder
-    return read_beside(folder / NAME, _checked, "so the journal goes on in a file of its own") or []
+    return read_beside(save_load.side_file(folder, NAME), _checked, "so the journal goes on in a file of its own") or []
 
 
 def _checked(content: dict[str, Any]) -> list[Origin | None]:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import GradfixError
+from ..run_info import name_stage
 from ..terminal import inert
-from .format import FILE_NAME, MAX_LINE_BYTES, Record, file_name, name_stage
+from .format import FILE_NAME, MAX_LINE_BYTES, Record, file_name
 from .jobs import Job, JobFinder
 from .records import FIELDS, BadLine, NotJson, parse
 

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ..compat.hooks.calls import EngineBuild
 from ..compat.hooks.points import Hooks
-from ..run_info import Config, Feature, Harm, Role, Run, Symptom, read_setting
+from ..run_info import Config, Feature, Harm, Role, Run, Symptom, lookup
 from ..versions import OLDEST_RELEASE, LibraryVersions, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
@@ -58,11 +58,11 @@ class ConfigSwitch:
 
     def applies_to(self, config: Config) -> bool:
         section = self.key.rpartition(".")[0]
-        if section and not isinstance(read_setting(config, section, {}), Mapping):
+        if section and not isinstance(lookup(config, section, {}), Mapping):
             return False  # DeepSpeed still accepts "zero_optimization": true, which cannot hold a key.
-        value = read_setting(config, self.key, "auto")
+        value = lookup(config, self.key, "auto")
         is_on = self.on_by_default if value == "auto" else value != self.off
-        return is_on and all(read_setting(config, key) in values for key, values in self.only_with.items())
+        return is_on and all(lookup(config, key) in values for key, values in self.only_with.items())
 
     def applied_to(self, config: Config) -> Config:
         """Returns a copy, because the config and its sections are the user's own dicts."""

@@ -11,10 +11,9 @@ from ..callbacks.clip_limit import describe_limit
 from ..compat.checkpoints import save_load
 from ..compat.hooks.calls import Load
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..journal.format import name_stage
 from ..patches import post_clip_norm
 from ..plan import Decision, PatchState, plan
-from ..run_info import Run
+from ..run_info import Run, name_stage
 from ..settings import Settings
 from ..terminal import NEXT_LINE
 from ..version import __version__

@@ -9,9 +9,9 @@ from typing import Any
 from ..compat import config_rules
 from ..configs import ConfigError, meaning
 from ..configs.meaning import MANY_STEPS
-from ..configs.values import AUTO, Config, is_number, lookup
+from ..configs.values import AUTO, Config, is_number
 from ..patches import PATCHES
-from ..run_info import Run
+from ..run_info import Run, lookup
 from .frameworks.job import FrameworkJob
 from .frameworks.trial import is_installed
 from .replay.case import BUCKET, LOSS_SCALE, Case, InjectedFault

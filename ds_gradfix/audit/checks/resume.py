@@ -149,8 +149,9 @@ class ResumeCheck(Check):
             extent = f", by up to {percent(worst)}" if math.isfinite(worst) else ""
             headline = f"the loaded {what} differ from the saved ones{extent}: {grouped(names)}."
             if what == differing[-1]:
+                path = save_load.side_file(folder, state_file.NAME)
                 explanation += (
-                    f" {inert(str(state_file.path_for(folder)))} was written at step {saved.step}, with DeepSpeed "
+                    f" {inert(str(path))} was written at step {saved.step}, with DeepSpeed "
                     f"{saved.releases.get('deepspeed')}. If the checkpoint was rewritten since, on purpose, "
                     "delete that file."
                 )

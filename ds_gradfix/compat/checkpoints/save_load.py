@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from ...interrupts import reraise_if_from_script
 from ...utils.lazy import torch
 from ...utils.saved_files import read_untrusted, unless_unreadable
 from ...utils.shadow import shadowed
@@ -55,6 +56,17 @@ def source_of_universal(folder: Path, candidates: Iterable[Path]) -> Path | None
             if (candidate / copy.name).is_file() and _is_source(candidate, copy):
                 return candidate
     return None
+
+
+def side_file(folder: Path, name: str) -> Path:
+    """A universal checkpoint has none of our files, but the one that it was made from may lie beside it."""
+    try:
+        if not (folder / name).exists():
+            beside = (path.parent for path in folder.parent.glob(f"*/{name}"))
+            folder = source_of_universal(folder, beside) or folder
+    except OSError as error:
+        reraise_if_from_script(error)
+    return folder / name
 
 
 def is_of_pipeline(folder: Path) -> bool:
