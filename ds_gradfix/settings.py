@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from .errors import SettingsError
-from .variable import OFF, ON, VARIABLE
+from .startup import OFF, ON, VARIABLE
 
 PREFIX = f"{VARIABLE}_"
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import sys
 
-from .variable import OFF, VARIABLE
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
 
+VARIABLE = "DS_GRADFIX"
+ON = ("1", "true", "yes", "on")
+OFF = ("0", "false", "no", "off", "")
 _PATCHED_LIBRARIES = ("deepspeed", "transformers", "accelerate", "fairscale")
 
 

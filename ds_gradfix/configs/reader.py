@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ..compat.config_keys import known_keys
 from ..terminal import inert
-from . import accelerate, pasted, recipe
+from . import accelerate, recipe
 from .checkpoint import PastRun, is_checkpoint, read_checkpoint
-from .errors import ConfigError, quoted
+from .errors import ConfigError, listed, quoted
 from .json_text import parse_json
 from .sources import Source, from_base64, open_named_file, open_source, text_of
 from .training_loops import TRAINER
@@ -22,6 +22,10 @@ from .yaml_text import parse_yaml
 
 # This decides where no suffix does. A comment with "#" may open either format.
 _STARTS_AS_JSON = re.compile(r"(?:\s|#.*\n)*(?:[{\[]|//|/\*)")
+# These find the things that people paste in place of a config.
+_ENVIRONMENT = re.compile(r"^- `(Accelerate|transformers)` version:", re.MULTILINE)
+_BARE_MEMBER = re.compile(r'\s*"\w+"\s*:')
+_SECTIONS = ("zero_optimization", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -110,13 +114,13 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
     text = text_of(source, notes)
     if not text.strip():
         raise ConfigError("it is empty.")
-    pasted.refuse_environment_report(text)
+    _refuse_environment_report(text)
     suffix = source.path.suffix.lower() if source.path else ""
     is_json = suffix in (".json", ".hjson") or (suffix not in (".yaml", ".yml") and _STARTS_AS_JSON.match(text))
     try:
         tree = parse_json(text, notes) if is_json else parse_yaml(text)
     except ConfigError:
-        pasted.refuse_bare_members(text)
+        _refuse_bare_members(text)
         raise
     if not isinstance(tree, dict):
         found = "a list" if isinstance(tree, list) else "no keys"
@@ -125,7 +129,7 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
         return normalise(tree, [])  # These values reach DeepSpeed through a parser, so quotes do no harm.
     config = normalise(tree, notes)
     if not is_json and not any(key in config for key in recipe.DEEPSPEED_ONLY_KEYS):
-        pasted.refuse_bare_members(text)
+        _refuse_bare_members(text)
         raise ConfigError(f"this YAML has neither accelerate's {accelerate.SECTION} nor zero_optimization.")
     if not is_json:
         notes.append("DeepSpeed's own keys in YAML: neither DeepSpeed nor Hugging Face loads that. Pass it as a dict.")
@@ -134,7 +138,33 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
 
 def _require_deepspeed_config(config: Config) -> None:
     if not any(key in known_keys("") for key in config):
-        pasted.refuse_lone_section(config)
+        _refuse_lone_section(config)
         first = f" The first is {quoted(next(iter(config)))}." if config else ""
         raise ConfigError(f"not a DeepSpeed config: it has none of DeepSpeed's top-level keys.{first}")
     validate(config)
+
+
+def _refuse_environment_report(text: str) -> None:
+    if found := _ENVIRONMENT.search(text):
+        raise ConfigError(
+            f"this is the output of `{found[1].lower()} env`, and not a config. Give the file that it describes, such "
+            "as accelerate's default_config.yaml, and the versions with --transformers and --accelerate."
+        )
+
+
+def _refuse_bare_members(text: str) -> None:
+    """Call this only for a text that could not be read as a config."""
+    if _BARE_MEMBER.match(text):
+        raise ConfigError(
+            "line 1: this is a fragment of a JSON config, without the outer { and }. Give the whole file."
+        )
+
+
+def _refuse_lone_section(config: Config) -> None:
+    """Call this only for a mapping with none of DeepSpeed's top-level keys."""
+    for section in _SECTIONS:
+        if keys := [key for key in config if key in known_keys(section)]:
+            raise ConfigError(
+                f"this is a fragment, not a DeepSpeed config: it has keys of a section such as {section} "
+                f"({listed(keys)}). Give the whole file."
+            )

@@ -26,9 +26,8 @@ from ..utils import rendezvous
 from ..utils.lazy import compile_check
 from ..version import __version__
 from . import announcing, chains, table_rows
-from .dispatch import Function, reach
+from .dispatch import Function, Installer, reach
 from .handshake import Handshake
-from .installer import Installer
 from .replacements import Replacements
 from .state import KEY, EngineState, state_of
 

@@ -6,14 +6,14 @@ A proxy object would not do: torch.compile can drop it silently, and LR schedule
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
 from ..compat.hooks import points
 from ..compat.hooks.call import Call, run_chain
-from ..compat.hooks.points import HookPoint
+from ..compat.hooks.points import HOOK_POINTS, HookPoint, Target
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..utils.shadow import InstanceWrapper
 from ..utils.types import Optimizer
@@ -24,6 +24,7 @@ Function = Callable[..., Any]
 
 # A function has no `self` to say which engine is calling.
 _stepping: ContextVar[EngineState | None] = ContextVar("ds_gradfix_stepping", default=None)
+Decorator = Callable[[Function, Function], Function]  # It gets DeepSpeed's function, and its dispatcher.
 
 
 def method_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, original: Function) -> Function:
@@ -45,6 +46,34 @@ def function_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, 
         return run_chain(point.call, state.chains.get(point, ()), state.adapter, original, args, kwargs)
 
     return dispatch
+
+
+class Installer:
+    """Puts a dispatcher on each of DeepSpeed's hook points."""
+
+    def __init__(self, replacements: Replacements, decorators: Mapping[HookPoint[Any, Any], Decorator]) -> None:
+        self._replacements, self._decorators = replacements, decorators
+        self._wrapped: set[HookPoint[Any, Any]] = set()
+
+    def install(self) -> None:
+        """Checks the on-demand hook points too, so that a missing method raises while DeepSpeed can be left stock."""
+        for target in (target for point in HOOK_POINTS.values() for target in point.targets):
+            if not (target.optional or target.exists()):
+                raise AttributeError(target.path)
+        self.wrap(point for point in HOOK_POINTS.values() if not point.on_demand)
+
+    def wrap(self, points: Iterable[HookPoint[Any, Any]]) -> None:
+        for point in points:
+            if point not in self._wrapped:
+                self._wrapped.add(point)
+                for target in filter(Target.exists, point.targets):
+                    self._replacements.wrap(target.module, target.path, functools.partial(self._make, point, target))
+
+    def _make(self, point: HookPoint[Any, Any], target: Target, original: Function) -> Function:
+        dispatch = (method_dispatcher if target.is_method else function_dispatcher)(point, self._replacements, original)
+        if point in self._decorators:
+            dispatch = self._decorators[point](original, dispatch)
+        return functools.wraps(original)(dispatch)
 
 
 def reach(point: HookPoint[Any, Any], state: EngineState) -> None:

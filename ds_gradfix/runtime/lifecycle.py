@@ -17,7 +17,6 @@ from ..errors import GradfixError, SettingsError
 from ..integrations import INTEGRATION_NAMES, INTEGRATIONS, Integration
 from ..patches import PATCH_NAMES
 from ..settings import Settings, load_settings
-from ..variable import VARIABLE
 from ..versions import OLDEST_RELEASE, is_too_old
 from .builder import Builder
 from .dispatch import Function
@@ -40,7 +39,7 @@ class Activation:
 
     def start(self) -> None:
         self._when_imported("deepspeed", self._patch_deepspeed)
-        self._when_imported("deepspeed.launcher.runner", lambda it: adapters.forward_variables(it, VARIABLE))
+        self._when_imported("deepspeed.launcher.runner", lambda it: adapters.forward_variables(it, startup.VARIABLE))
         for integration in INTEGRATIONS:
             self._when_imported(integration.module, functools.partial(self._integrate, integration))
 

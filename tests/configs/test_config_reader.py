@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_gradfix import GradfixError
-from ds_gradfix.cli.check_text import render
+from ds_gradfix.cli.check import render
 from ds_gradfix.compat.config_keys import known_keys
 from ds_gradfix.configs import ConfigError, read_config
 from ds_gradfix.configs.errors import MAX_BYTES, MAX_DEPTH

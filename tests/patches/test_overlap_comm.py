@@ -18,7 +18,7 @@ from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, one_reduce_per_rank, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.hazards import CONFLICT, REUSE
-from ds_gradfix.verify.streams.usage import PLAIN_USAGE, Usage
+from ds_gradfix.verify.streams.report import PLAIN_USAGE, Usage
 from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release

@@ -18,6 +18,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -27,8 +28,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...errors import GradfixError
 from ...utils.lazy import accelerator, torch
+from ...utils.types import ProcessGroup
 from .cpu import prepare_cpu, prepare_torch
-from .reuse import ProcessWideState
 
 Value = TypeVar("Value")
 
@@ -44,6 +45,8 @@ accelerator = get_accelerator()
 print("devices:", 0 if accelerator.device_name() == "cpu" else accelerator.device_count())"""
 _scratch: Path | None = None
 _pool: dict[tuple[int, bool], _Group] | None = None  # the idle groups, by their size and whether they are on GPUs
+# Pipelines, experts and autocast keep their state in these modules of DeepSpeed.
+_STATEFUL_MODULES = ("utils.groups", "runtime.torch_autocast", "runtime.pipe.p2p", "runtime.utils")
 
 
 class _Task(NamedTuple):
@@ -212,7 +215,7 @@ def _rank_main(task: _Task, pipe: Connection, rank: int, ranks: int, folder: Pat
         faulthandler.register(signal.SIGUSR1, file=log, all_threads=False)
         try:
             _join_group(rank, ranks, folder, task.seconds, on_device)
-            as_new = ProcessWideState()
+            as_new = _ProcessWideState()
             for number in itertools.count():
                 _scratch = folder / f"job{number}"
                 _scratch.mkdir(exist_ok=True)
@@ -259,3 +262,34 @@ def _take_gpu(rank: int, ranks: int) -> None:
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         os.environ.update(LOCAL_RANK=str(rank % gpus))
     accelerator().set_device(rank % gpus)
+
+
+class _ProcessWideState:
+    """Lets each task run as if in a fresh process. It restores DeepSpeed's globals, and recycles process groups."""
+
+    def __init__(self) -> None:
+        modules = filter(None, (sys.modules.get(f"deepspeed.{name}") for name in _STATEFUL_MODULES))
+        self._saved = {module: _copied(vars(module)) for module in modules}
+        self._groups: dict[tuple[str, int], ProcessGroup] = {}
+        self._asked: Counter[str] = Counter()
+        self._new_group, torch.distributed.new_group = torch.distributed.new_group, self._recycled_group
+
+    def restore(self) -> None:
+        for module, values in self._saved.items():
+            vars(module).update(_copied(values))
+        self._asked.clear()
+        gc.freeze()
+
+    def _recycled_group(self, *args: Any, **kwargs: Any) -> ProcessGroup:
+        """Reuses an earlier task's group, whose threads keep polling anyway. One task never gets a group twice."""
+        request = repr((args, kwargs))
+        self._asked[request] += 1
+        key = request, self._asked[request]
+        if key not in self._groups:
+            self._groups[key] = self._new_group(*args, **kwargs)
+        return self._groups[key]
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    own = {name: value for name, value in values.items() if not name.startswith("__")}
+    return {name: value.copy() if isinstance(value, (dict, list)) else value for name, value in own.items()}

@@ -9,7 +9,7 @@ from ...runtime.status import installed_release
 from ...versions import within
 from ..replay.case import Case
 from ..streams.check import run_stream_trial
-from ..streams.usage import PLAIN_USAGE, Usage
+from ..streams.report import PLAIN_USAGE, Usage
 from .scenario import Scenario
 
 HEAD_FITS = {"reduce_bucket_size": 90}

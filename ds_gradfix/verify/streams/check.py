@@ -6,8 +6,7 @@ from ..harness.outcome import Outcome, failed_outcome
 from ..harness.plugin import Plugin, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks
 from ..replay.case import Case
-from .report import StreamReport
-from .usage import PLAIN_USAGE, Usage
+from .report import PLAIN_USAGE, StreamReport, Usage
 
 _SCHEDULES_IN_A_TRIAL = 2  # every side stream late, and the default one late
 _SECONDS_IN_THE_MODEL = 60

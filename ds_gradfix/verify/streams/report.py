@@ -1,4 +1,4 @@
-"""What a check found."""
+"""What a check is given, and what it has found."""
 
 from __future__ import annotations
 
@@ -8,6 +8,17 @@ from typing import NamedTuple
 
 from ..harness.outcome import Problem
 from .hazards import Hazard, Site
+
+
+class Usage(NamedTuple):
+    """How the checked script uses the device, beyond what its Case says."""
+
+    side_layers: tuple[str, ...] = ()  # Their gradients are computed on a second stream.
+    own_stream: bool = False  # The whole training loop runs on a stream other than the default one.
+    scalar_param: bool = False  # One parameter is so small that a ZeRO-3 rank owns none of it.
+
+
+PLAIN_USAGE = Usage()
 
 
 class TrainingResult(NamedTuple):

@@ -10,8 +10,7 @@ from ..harness.plugin import times_acted
 from ..replay.case import Case
 from .accelerator import modelled, watched
 from .forcing import PRESSURES, STALL_SIZE, Pressure, held_in_order
-from .report import StreamReport
-from .usage import Usage
+from .report import StreamReport, Usage
 from .workload import Workload
 
 

@@ -16,8 +16,7 @@ from ..harness.plugin import latest_audit
 from ..replay.case import Case
 from ..replay.model import Model
 from ..replay.trainee import Trainee
-from .report import TrainingResult
-from .usage import Usage
+from .report import TrainingResult, Usage
 
 
 def _shrink_bias(model: Model) -> None:
