@@ -9,11 +9,11 @@ import argparse
 import json
 from typing import Any
 
-from shared import print_table, use_release
+from shared import one_reduce_per_rank, print_table, use_release
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import Plugin
-from ds_gradfix.verify.scenarios.races import HEAD_FITS, one_reduce_per_rank, overlapping
+from ds_gradfix.verify.scenarios.races import HEAD_FITS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 
 
@@ -23,7 +23,7 @@ def settings() -> dict[str, dict[str, Any]]:
         "head fits": HEAD_FITS,
         "every weight oversized": {"reduce_bucket_size": 12},
         "reduce_scatter off": {"reduce_scatter": False},
-        "multi-rank allreduce off": one_reduce_per_rank(),
+        "multi-rank allreduce off": one_reduce_per_rank(installed_release() or ""),
     }
 
 

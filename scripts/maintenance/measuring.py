@@ -59,7 +59,7 @@ def stock_row(scenario: Scenario, outcome: Outcome) -> Stock:
 
 
 def judge(scenario: Scenario, patched: Outcome, stock: Stock) -> str:
-    if scenario.was_stopped(patched):
+    if was_stopped(scenario, patched):
         return "false alarm" if stock.verdict == "right" else "stopped"
     if patched.verdict in LOUD and stock.verdict in LOUD:
         errors = [RankError(*each) for each in json.loads(stock.evidence or "[]")]
@@ -97,3 +97,9 @@ def _lacks_proof(scenario: Scenario, target: MatrixTarget, results: Results) -> 
         for affected in patch.affects
         if patch.repairs and (patch.name, affected.name) == (scenario.patch, scenario.proves)
     )
+
+
+def was_stopped(scenario: Scenario, outcome: Outcome) -> bool:
+    """Whether the scenario's own stop was raised on every rank."""
+    stops = [each for each in outcome.rank_errors if f"set disable={scenario.patch}." in each.text]
+    return len(stops) == scenario.case.ranks

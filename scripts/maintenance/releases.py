@@ -67,3 +67,8 @@ def count_as_tested(release: str) -> None:
 def put_first_on_path(folder: Path) -> None:
     sys.path.insert(0, str(folder))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def one_reduce_per_rank(release: str) -> dict[str, bool]:
+    """Returns the ZeRO option that reduces to each rank in turn. The oldest release always does, and refuses it."""
+    return {"use_multi_rank_bucket_allreduce": False} if versions.within(release, ">=0.12.4") else {}

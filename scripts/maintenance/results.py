@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, STACK_SCENARIOS, Scenario
+from ds_gradfix.verify.scenarios import CLIP, FAMILIES, SCENARIOS, STACK_SCENARIOS, Scenario
 from ds_gradfix.versions import tested_releases
 
 from .releases import PINNED
@@ -22,6 +22,12 @@ ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "patches" / "results"
 STAMP = FOLDER / "stamp.json"
 CONTROL = "control"  # This stands in place of a patch's name for the healthy runs.
+# These runs meet no defect on most releases. Wherever stock gets one right, the plugin must keep its bits.
+CONTROLS = {
+    # Some releases do not divide a pipeline's micro-batches, and clipping hides that from all but the last bit.
+    name: dataclasses.replace(case, optimizer="momentum", groups=2, clip=CLIP, accumulation=1 if case.pipeline else 2)
+    for name, case in FAMILIES.items()
+}
 _CONTROLS = [Scenario(CONTROL, name, case) for name, case in CONTROLS.items()]
 BY_ID = {each.id: each for each in (*_CONTROLS, *SCENARIOS, *STACK_SCENARIOS)}
 

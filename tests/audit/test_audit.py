@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from helpers import build, on_ranks, train, warnings_of
 from maintenance.coverage import BROKEN, FALSE, FLAGGED, MISSED, audit_scenario, audited_scenarios
+from maintenance.results import CONTROLS
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_release
@@ -16,7 +17,7 @@ from ds_gradfix.verify.harness.plugin import AUDITED, OBSERVED, captured_message
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.replay.trial import run_trial
-from ds_gradfix.verify.scenarios import CLIP, CONTROLS, FAMILIES
+from ds_gradfix.verify.scenarios import CLIP, FAMILIES
 from ds_gradfix.versions import within
 
 any_release = pytest.mark.any_release

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from maintenance.releases import PINNED
-from maintenance.results import MatrixTarget, read_matrix, read_results
+from maintenance.results import CONTROLS, MatrixTarget, read_matrix, read_results
 
 from ds_gradfix.cli import main
 from ds_gradfix.configs import LoadedConfig
@@ -13,7 +13,7 @@ from ds_gradfix.runtime.status import installed_libraries
 from ds_gradfix.settings import Settings
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.replay.case import Case
-from ds_gradfix.verify.scenarios import CONTROLS, SCENARIOS, STACK_SCENARIOS, Scenario
+from ds_gradfix.verify.scenarios import SCENARIOS, STACK_SCENARIOS, Scenario
 
 ZERO2 = {"gradient_accumulation_steps": 4, "gradient_clipping": 1, "zero_optimization": {"stage": 2}}
 AUTO = {**ZERO2, "gradient_accumulation_steps": "auto"}

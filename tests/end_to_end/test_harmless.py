@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 from helpers import recorded_crashes
 from maintenance.matrix import OF_DEEPSPEED
+from maintenance.results import CONTROLS
 
 from ds_gradfix.patches import PATCHES
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import PATCHED
 from ds_gradfix.verify.replay.trial import run_trial
-from ds_gradfix.verify.scenarios import CONTROLS, FAMILIES, SCENARIOS, Scenario
+from ds_gradfix.verify.scenarios import FAMILIES, SCENARIOS, Scenario
 from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release

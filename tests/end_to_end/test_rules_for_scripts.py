@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import build, on_ranks, train
+from maintenance.results import CONTROLS
 from rules import bits, evaluate
 
 import ds_gradfix
@@ -18,7 +19,7 @@ from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay.case import Case
-from ds_gradfix.verify.scenarios import CLIP, CONTROLS, SCENARIOS
+from ds_gradfix.verify.scenarios import CLIP, SCENARIOS
 
 # Rule 3. Each patch's first scenario has that patch at work.
 REPLAYED = [each for each in SCENARIOS if each.runner is None and each.can_run(installed_release())]

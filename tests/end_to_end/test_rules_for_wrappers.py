@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import build, on_ranks, train
+from maintenance.results import CONTROLS
 from rules import add_callback, everything_on
 from sources import modules_outside, nodes_of
 
@@ -18,7 +19,6 @@ from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay.case import Case
-from ds_gradfix.verify.scenarios import CONTROLS
 
 # Rule 6.
 

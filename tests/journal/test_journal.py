@@ -9,12 +9,13 @@ import tracemalloc
 import pytest
 from helpers import all_warnings, build, on_ranks, run_python, train
 from journals import VERSION_1, command, lines_of, record, write_journal
+from maintenance.results import CONTROLS
 
 import ds_gradfix
 from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.replay.trial import run_trial
-from ds_gradfix.verify.scenarios import CLIP, CONTROLS
+from ds_gradfix.verify.scenarios import CLIP
 
 CASE = Case(stage=2, clip=CLIP, steps=5, fault=InjectedFault(math.nan))
 

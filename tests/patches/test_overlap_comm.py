@@ -10,12 +10,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from maintenance.releases import one_reduce_per_rank
 
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks
-from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, one_reduce_per_rank, overlapping
+from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.hazards import CONFLICT, REUSE
 from ds_gradfix.verify.streams.report import PLAIN_USAGE, Usage
@@ -38,7 +39,7 @@ CASES = {
     "every-weight-oversized": overlapping({"reduce_bucket_size": 12}, precision="fp32"),
     "one-bucket": overlapping(ONE_BUCKET),
     "three-ranks": overlapping(ranks=3, precision="fp16", scale_window=100),
-    "one-reduce-per-rank": overlapping(one_reduce_per_rank(), ranks=3),
+    "one-reduce-per-rank": overlapping(one_reduce_per_rank(installed_release()), ranks=3),
     "no-reduce-scatter": overlapping({"reduce_scatter": False}),
     "not-contiguous": overlapping({"contiguous_gradients": False}),
     "fp32-communication": overlapping(

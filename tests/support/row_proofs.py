@@ -1,10 +1,12 @@
 """What the scenario of a stop must show. The real rows and the rows that the tests define share this proof."""
 
+from maintenance.measuring import was_stopped
+
 
 def assert_stop_is_right(scenario):
     """The run is stopped on every rank if stock gets it wrong, and only then. Returns whether it was stopped."""
     name, stock, patched = scenario.patch, scenario.run(None), scenario.run({})
-    is_stopped = scenario.was_stopped(patched)
+    is_stopped = was_stopped(scenario, patched)
     assert is_stopped == bool(stock.problems), f"stock is {stock}, and the patched run is {patched}"
     if not is_stopped:
         assert patched.problems == [] and name not in patched.reported
@@ -12,5 +14,5 @@ def assert_stop_is_right(scenario):
     assert all("GradfixError" in error.text for error in patched.rank_errors)
     # No other patch cures it, or the stop would be needless.
     disabled = scenario.run({"disable": [name]})
-    assert disabled.problems and not scenario.was_stopped(disabled)
+    assert disabled.problems and not was_stopped(scenario, disabled)
     return True

@@ -7,9 +7,9 @@ the run right, a notice must warn, and a stop must raise on every rank. Everywhe
 from importlib import import_module
 
 from ...patches import PATCH_NAMES
-from .scenario import CLIP, CONTROLS, FAMILIES, Scenario
+from .scenario import CLIP, FAMILIES, Scenario
 
-__all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
+__all__ = ["CLIP", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
 
 # Each is a module with a list named SCENARIOS. Their order does not matter, as the scenarios get that of the patches.
 _TOPICS = (

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ...runtime.status import installed_release
-from ...versions import within
 from ..replay.case import Case
 from ..streams.check import run_stream_trial
 from ..streams.report import PLAIN_USAGE, Usage
@@ -23,11 +21,6 @@ def overlapping(zero: dict[str, Any] | None = None, **changes: Any) -> Case:
     """Returns a case with ZeRO-2, bf16 and overlap_comm, whose head is larger than the bucket."""
     defaults: dict[str, Any] = {"stage": 2, "precision": "bf16", "steps": 2}
     return Case(zero={"overlap_comm": True, **(zero or {})}, **{**defaults, **changes})
-
-
-def one_reduce_per_rank() -> dict[str, Any]:
-    """Returns the ZeRO option that reduces to each rank in turn. The oldest release always does, and refuses it."""
-    return {"use_multi_rank_bucket_allreduce": False} if within(installed_release() or "", ">=0.12.4") else {}
 
 
 def race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE, proves: str = "") -> Scenario:

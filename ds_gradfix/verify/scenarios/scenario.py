@@ -35,13 +35,6 @@ FAMILIES = {
     "pipeline": Case(stage=1, pipeline=2, accumulation=2),
 }
 
-# These runs meet no defect on most releases. Wherever stock gets one right, the plugin must keep its bits.
-CONTROLS = {
-    # Some releases do not divide a pipeline's micro-batches, and clipping hides that from all but the last bit.
-    name: replace(case, optimizer="momentum", groups=2, clip=CLIP, accumulation=1 if case.pipeline else 2)
-    for name, case in FAMILIES.items()
-}
-
 
 @dataclass(frozen=True)
 class Scenario:
@@ -66,11 +59,6 @@ class Scenario:
 
     def can_run(self, release: str) -> bool:
         return within(release, *self.runs_on)
-
-    def was_stopped(self, outcome: Outcome) -> bool:
-        """Whether this scenario's own stop was raised on every rank."""
-        stops = [each for each in outcome.rank_errors if f"set disable={self.patch}." in each.text]
-        return len(stops) == self.case.ranks
 
     def run(self, plugin: Plugin | None, on_device: bool = False) -> Outcome:
         """`plugin` holds the arguments of apply(), or is None for stock."""
