@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from ..compat.hooks.call import Call
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..fingerprint.layout import Exchange
 from ..run_info import Symptom
 from ..settings import Settings
-from ..utils.types import Tensor
+from ..utils.types import Arguments, Tensor
 from .record import Discrepancy
-
-if TYPE_CHECKING:
-    from typing_extensions import ParamSpec
-
-    Arguments = ParamSpec("Arguments")
 
 Result = TypeVar("Result")
 CallType = TypeVar("CallType", bound=Call)

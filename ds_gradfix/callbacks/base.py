@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from .. import messages
 from ..compat import parallel
@@ -18,12 +18,7 @@ from ..run_info import Run
 from ..settings import Settings
 from ..step import Listener, Phase
 from ..utils.lazy import torch
-from ..utils.types import Tensor
-
-if TYPE_CHECKING:
-    from typing_extensions import Concatenate, ParamSpec
-
-    Arguments = ParamSpec("Arguments")
+from ..utils.types import Arguments, Concatenate, Tensor
 
 Result = TypeVar("Result")
 CallType = TypeVar("CallType", bound=Call)

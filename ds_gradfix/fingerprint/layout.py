@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from ..compat import parallel
 from ..compat.engine import Engine
 from ..compat.experts import expert_slot
 from ..utils.lazy import torch
-from ..utils.types import Tensor
-
-if TYPE_CHECKING:
-    from typing_extensions import Concatenate, ParamSpec
-
-    Arguments = ParamSpec("Arguments")
+from ..utils.types import Arguments, Concatenate, Tensor
 
 Result = TypeVar("Result")
 

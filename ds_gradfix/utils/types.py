@@ -1,8 +1,8 @@
-"""torch's types for annotations. At run time they are all `Any`, so this module does not import torch."""
+"""Types for annotations. At run time they are all `Any`, so this module imports no other library."""
 
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Dtype", "Module", "Node", "Optimizer", "ProcessGroup", "Tensor"]
+__all__ = ["Arguments", "Concatenate", "Dtype", "Module", "Node", "Optimizer", "ProcessGroup", "Tensor"]
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -11,5 +11,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.nn import Module
     from torch.optim import Optimizer
+    from typing_extensions import Concatenate, ParamSpec
+
+    Arguments = ParamSpec("Arguments")
 else:
-    Dtype = Module = Node = Optimizer = ProcessGroup = Tensor = Any
+    Arguments = Concatenate = Dtype = Module = Node = Optimizer = ProcessGroup = Tensor = Any
