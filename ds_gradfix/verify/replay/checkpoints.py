@@ -1,34 +1,17 @@
-"""Saves and resumes a trainee, in each of the ways that DeepSpeed offers."""
+"""Makes universal checkpoints, and the engines that can load them."""
 
 from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...compat.hooks.call import positional_names
 from ...utils.lazy import torch
 from ...utils.shadow import shadowed
-from ...utils.types import Module
 from .case import Case
 
-if TYPE_CHECKING:
-    from .trainee import Trainee
-
 TAG, UNIVERSAL_TAG = "saved", "universal"
-_ARGUMENTS = {"weights": {"load_optimizer_states": False}, "module": {"load_module_only": True}}
-
-
-def save(trainee: Trainee, step: int, folder: Path) -> None:
-    case = trainee.case
-    if case.load == "universal":
-        save_universal(trainee.engine, folder)
-    else:
-        trainee.engine.save_checkpoint(str(folder), TAG)
-    if case.earlier_tag:
-        trainee.step(step)
-        trainee.engine.save_checkpoint(str(folder), "later")
-    torch.distributed.barrier()
 
 
 def save_universal(engine: Any, folder: Path) -> None:
@@ -53,16 +36,3 @@ def mpu_for(case: Case) -> Any:
     from .splitting import TensorParallelGroups
 
     return TensorParallelGroups(1) if case.load == "universal" else None
-
-
-def resume(case: Case, step: int, folder: Path) -> Trainee:
-    from .trainee import Trainee
-
-    def forget_weights(model: Module) -> None:
-        for param in model.parameters():
-            param.data += 1
-
-    trainee = Trainee(case, step, forget_weights)
-    tag = UNIVERSAL_TAG if case.load == "universal" else TAG if case.earlier_tag else None
-    trainee.engine.load_checkpoint(str(folder), tag, **_ARGUMENTS.get(case.load, {}))
-    return trainee

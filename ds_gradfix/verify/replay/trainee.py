@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +21,11 @@ from ...utils.lazy import accelerator
 from ...utils.types import Tensor
 from . import model, schedules
 from .case import Case
+from .checkpoints import TAG, UNIVERSAL_TAG, save_universal
 from .splitting import share_of
 
 Pieces = dict[str, tuple[int, Any]]  # by parameter: where this rank's part starts, and the part, as a numpy array
+_LOAD_ARGUMENTS = {"weights": {"load_optimizer_states": False}, "module": {"load_module_only": True}}
 
 
 @dataclass
@@ -94,6 +97,16 @@ class Trainee:
             if handle is not None:
                 handle.remove()
 
+    def save(self, step: int, folder: Path) -> None:
+        if self.case.load == "universal":
+            save_universal(self.engine, folder)
+        else:
+            self.engine.save_checkpoint(str(folder), TAG)
+        if self.case.earlier_tag:
+            self.step(step)
+            self.engine.save_checkpoint(str(folder), "later")
+        torch.distributed.barrier()
+
     def edit_weights(self) -> None:
         from deepspeed.runtime.zero import GatheredParameters
 
@@ -159,3 +172,14 @@ class Trainee:
             engine.skipped_steps,
             self.scheduler.last_batch_iteration + 1 if self.case.scheduler else self.scheduler.last_epoch,
         )
+
+
+def resume(case: Case, step: int, folder: Path) -> Trainee:
+    def forget_weights(fresh: model.Model) -> None:
+        for param in fresh.parameters():
+            param.data += 1
+
+    trainee = Trainee(case, step, forget_weights)
+    tag = UNIVERSAL_TAG if case.load == "universal" else TAG if case.earlier_tag else None
+    trainee.engine.load_checkpoint(str(folder), tag, **_LOAD_ARGUMENTS.get(case.load, {}))
+    return trainee

@@ -21,7 +21,6 @@ from ..harness.plugin import (
     times_acted,
 )
 from ..harness.ranks import RanksFailed, from_all_ranks, run_ranks, scratch_folder
-from . import checkpoints
 from .case import Case
 
 _COMPILE_SECONDS = 300  # for DeepSpeed's Adam kernels, on first use
@@ -71,7 +70,7 @@ def _train(
 ) -> Outcome:
     """Runs in each rank. If the world size changes, the run has two parts, and the first stores its judge."""
     from .judge import Judge
-    from .trainee import Snapshot, Trainee
+    from .trainee import Snapshot, Trainee, resume
 
     def snapshots() -> list[Snapshot]:
         return from_all_ranks(trainee.snapshot())
@@ -92,7 +91,7 @@ def _train(
                 judge.see_no_change("initialize", seen)
         for index in range(first_step, case.steps):
             if index == case.resume_at and part != "from the load":
-                checkpoints.save(trainee, index, folder)
+                trainee.save(index, folder)
                 if part == "until the save":
                     if judge:
                         (folder / "judge").write_bytes(pickle.dumps(judge))
@@ -100,7 +99,7 @@ def _train(
             if index == case.resume_at:
                 if switch_at_resume:
                     switch_plugin(PATCHED if plugin is None else None)
-                trainee = checkpoints.resume(case, index, folder)
+                trainee = resume(case, index, folder)
                 audits.append(latest_audit(trainee.engine))
                 seen = snapshots()
                 if judge:
