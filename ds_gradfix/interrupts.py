@@ -1,7 +1,5 @@
 """Tells an exception that the script has raised into our code from one that our code has caused."""
 
-from __future__ import annotations
-
 import signal
 import traceback
 from types import FrameType

@@ -1,7 +1,5 @@
 """Sends the plugin's messages to the logger `ds_gradfix`. Most come from the first rank only."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

@@ -1,7 +1,5 @@
 """Makes text safe for the terminal, and lays out paragraphs and tables."""
 
-from __future__ import annotations
-
 import shutil
 import textwrap
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What the checks share during one audited step."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from ..fingerprint.layout import Layout

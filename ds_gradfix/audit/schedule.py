@@ -1,7 +1,5 @@
 """Decides which steps are audited or fingerprinted."""
 
-from __future__ import annotations
-
 FIRST_STEPS = 3
 
 

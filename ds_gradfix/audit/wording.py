@@ -1,7 +1,5 @@
 """Turns the stages' reports into one record, and words it for the user."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..compat import adapters, parallel

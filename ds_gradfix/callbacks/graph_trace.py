@@ -1,7 +1,5 @@
 """Finds out why parameters get no gradient: their module does not run, or the graph is cut after it."""
 
-from __future__ import annotations
-
 import os
 import traceback
 

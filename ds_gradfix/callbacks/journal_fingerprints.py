@@ -1,7 +1,5 @@
 """Adds the fingerprints of a DeepSpeed engine's audited steps to its journal."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from ..audit.schedule import Schedule

@@ -1,7 +1,5 @@
 """Writes the journal of a DeepSpeed engine."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Mapping
 from dataclasses import asdict

@@ -1,7 +1,5 @@
 """Keeps the losses of each step, and names the rank and the micro-batch that stand out."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import deque

@@ -1,7 +1,5 @@
 """Notes the runtime features that show only while a script trains. The plan is then made again with them."""
 
-from __future__ import annotations
-
 from ..compat import features
 from ..compat.hooks import points
 from ..compat.hooks.calls import Backward, SetGradient

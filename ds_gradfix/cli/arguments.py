@@ -1,7 +1,5 @@
 """The commands, with their help and their arguments. The first line of each help is the command's summary."""
 
-from __future__ import annotations
-
 import argparse
 from typing import NoReturn
 

@@ -1,7 +1,5 @@
 """`ds-gradfix diff`"""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

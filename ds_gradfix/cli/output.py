@@ -1,7 +1,5 @@
 """Prints for all commands, so that no text from a user's file can steer the terminal or fail to encode."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterable, Sequence

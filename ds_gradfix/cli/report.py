@@ -1,7 +1,5 @@
 """`ds-gradfix report`"""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import asdict
 

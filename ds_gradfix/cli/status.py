@@ -1,7 +1,5 @@
 """`ds-gradfix status`"""
 
-from __future__ import annotations
-
 import argparse
 
 from ..runtime.status import status

@@ -1,7 +1,5 @@
 """`ds-gradfix verify`"""
 
-from __future__ import annotations
-
 import argparse
 import atexit
 import os

@@ -1,7 +1,5 @@
 """The keys that DeepSpeed reads from a config, and in which releases. scripts/config_keys.py derives the table."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """What each release makes of a config: its defaults, its choice of wrapper, and what it refuses."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

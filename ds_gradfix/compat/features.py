@@ -1,7 +1,5 @@
 """Finds a run's runtime features in the engine's arguments, in the built engine, and in a loss."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Iterator

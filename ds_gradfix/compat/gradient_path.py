@@ -1,7 +1,5 @@
 """What DeepSpeed is meant to do to a gradient between autograd and the optimizer."""
 
-from __future__ import annotations
-
 from ..run_info import Role, Symptom
 from ..step import Step
 from ..utils.introspection import script_overrides

@@ -1,7 +1,5 @@
 """DeepSpeed's own learning-rate schedules."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the defects of a config, by trying each patch's conditions on every possible run under every possible loop."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

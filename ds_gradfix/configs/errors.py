@@ -1,7 +1,5 @@
 """The limits on a config, the error for an unusable one, and how messages quote a user's text."""
 
-from __future__ import annotations
-
 import json
 
 from ..errors import GradfixError

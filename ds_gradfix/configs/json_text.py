@@ -1,7 +1,5 @@
 """Parses JSON with the two libraries that a job would use: Hugging Face's is json, and DeepSpeed's is hjson."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """The values that a config's settings can take in a run. `check` plans them all, and `verify` picks one."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Brings a parsed tree into one form, and refuses values from which no run can be told."""
 
-from __future__ import annotations
-
 import math
 import re
 import sys

@@ -1,7 +1,5 @@
 """Parses YAML as accelerate does, with PyYAML's safe loader."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

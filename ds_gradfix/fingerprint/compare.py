@@ -3,8 +3,6 @@
 It works on plain numbers, so `ds-gradfix diff` needs no torch.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Warns that Accelerator.clip_grad_norm_ ignores its limit under DeepSpeed."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

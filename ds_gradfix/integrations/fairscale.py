@@ -1,7 +1,5 @@
 """Gives fairscale's FSDP the plugin's rule for which parameters have a gradient."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..gradients import params_with_grad

@@ -1,7 +1,5 @@
 """Gives Lightning's loggers both norms and the skip count."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .integration import Function, Host, Integration

@@ -1,7 +1,5 @@
 """Adds both norms and the skip count to the logs in which OpenRLHF has a grad_norm."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Draws a journal's norms, and a heat map of its layers. It keeps a bounded number of points, however long the run."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence

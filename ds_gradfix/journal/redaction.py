@@ -1,7 +1,5 @@
 """What a journal may keep of a config and of free text. People share journals, so all that is not listed stays out."""
 
-from __future__ import annotations
-
 import json
 import math
 import numbers

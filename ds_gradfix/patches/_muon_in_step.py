@@ -1,7 +1,5 @@
 """All of Muon's patches share this repair, which moves the orthogonalising from the reduction into the inner step."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Several patches share this repair for runs without ZeRO. It clips by a norm that is taken over the whole model."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.calls import Clip, CombineNorms
 from ..compat.hooks.points import Hooks

@@ -1,7 +1,5 @@
 """BF16_Optimizer clears its bf16 gradients before they have joined the fp32 sum, or adds them to it twice."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import OfParameter

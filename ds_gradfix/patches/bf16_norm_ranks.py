@@ -1,7 +1,5 @@
 """BF16_Optimizer leaves a layer that this rank did not use out of its norm, although other ranks gave it a gradient."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.optimizers.bf16 import Bf16Adapter

@@ -3,8 +3,6 @@
 They keep a loss scale, are never asked to clear the gradients, and are left out of checkpoints.
 """
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Load

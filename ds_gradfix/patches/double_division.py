@@ -4,8 +4,6 @@ A constant in the graph is no evidence, since one of the script's own may have t
 division by the very tensor in which Trainer has counted the labels, and a division that Trainer's own code has made.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """FP16_Optimizer.step returns before the update on every step, or crashes because it has no timers."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.optimizers.half import FusedAdapter

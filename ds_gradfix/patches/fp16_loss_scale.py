@@ -3,8 +3,6 @@
 DeepSpeed sees a scale of 1 while we apply the real one, so a release that does scale the loss is left right.
 """
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Backward

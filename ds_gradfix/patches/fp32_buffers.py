@@ -1,7 +1,5 @@
 """The engine casts the whole model to half precision, and with it fp32 buffers such as RoPE's frequencies."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -3,8 +3,6 @@
 We divide it once, at the loss, and switch off each of DeepSpeed's own ways of doing so.
 """
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Backward, OutputGradient

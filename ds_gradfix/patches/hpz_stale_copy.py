@@ -1,7 +1,5 @@
 """hpZ gathers from a second copy of each weight, which a load does not renew."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.optimizers.zero3 import Zero3Adapter

@@ -1,7 +1,5 @@
 """initialize() takes a dummy optimizer step, which decays the weights and puts Adam's count one ahead."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from ..compat.hooks import points

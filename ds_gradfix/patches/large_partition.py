@@ -1,7 +1,5 @@
 """The fused CUDA kernels hold a tensor's size in 32 bits, and leave a larger tensor as it is."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 

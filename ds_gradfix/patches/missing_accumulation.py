@@ -1,7 +1,5 @@
 """accelerate takes a config without gradient_accumulation_steps to mean 1, whatever the script has asked for."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.optimizers.adapter import OptimizerAdapter

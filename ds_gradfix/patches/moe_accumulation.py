@@ -1,7 +1,5 @@
 """Without ZeRO, each reduction divides the experts' whole gradient, also the part that an earlier one has divided."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from ..compat.hooks import points

@@ -1,7 +1,5 @@
 """A bucket that holds an expert's gradient is divided by the number of ranks before the reduction, and again in it."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.calls import ReduceSlices
 from ..compat.optimizers.zero12 import Zero12Adapter

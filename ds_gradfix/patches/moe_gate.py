@@ -1,7 +1,5 @@
 """The router converts its own weight to fp32 in every forward, which cuts it off from ZeRO's reduction hook."""
 
-from __future__ import annotations
-
 from ..compat.experts import router_widening_a_copy
 from ..compat.hooks import points
 from ..compat.hooks.calls import Route

@@ -1,7 +1,5 @@
 """Without contiguous_gradients, ZeRO-1 averages each expert with the different experts of the other ranks."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.calls import Build
 from ..compat.optimizers.zero12 import Zero12Adapter

@@ -1,7 +1,5 @@
 """Expert gradients sum the tokens of all ranks, but are divided only by the number of the expert's copies."""
 
-from __future__ import annotations
-
 from ..compat import parallel
 from ..compat.experts import expert_parallel_size
 from ..compat.hooks import points

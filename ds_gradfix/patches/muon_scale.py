@@ -1,7 +1,5 @@
 """Muon's update replaces the gradient inside the reduction, and is then unscaled and accumulated like one."""
 
-from __future__ import annotations
-
 from ..run_info import ZERO_FAMILIES, Family, Run
 from ._muon_in_step import affecting, muon_patch
 

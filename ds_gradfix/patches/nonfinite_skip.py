@@ -3,8 +3,6 @@
 This patch turns the step's rules on. They use the norm that the step computes anyway, which all ranks share.
 """
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Load, Scan

@@ -3,8 +3,6 @@
 That drops middle micro-batches, and is wrong for a parameter that misses one. We track each parameter instead.
 """
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import OfParameter

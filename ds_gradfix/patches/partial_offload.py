@@ -1,7 +1,5 @@
 """With an offload ratio under 1, a second optimizer steps the part on the GPU. No scheduler or checkpoint sees it."""
 
-from __future__ import annotations
-
 from ..compat.checkpoints import save_load
 from ..compat.hooks import points
 from ..compat.hooks.call import Call

@@ -1,7 +1,5 @@
 """DeepSpeed reports the norm before clipping. In some runs it reports None, a scaled norm or the previous step's."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.optimizers.adapter import OptimizerAdapter

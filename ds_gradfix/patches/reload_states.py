@@ -1,7 +1,5 @@
 """reload_states() cuts the flat buffer up in the model's order, although it was filled in that of the groups."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.optimizers.zero3 import Zero3Adapter

@@ -1,7 +1,5 @@
 """load_checkpoint brings back the clip limit of the run that saved it, and reports the new one."""
 
-from __future__ import annotations
-
 from ..compat.checkpoints import save_load
 from ..compat.hooks import points
 from ..compat.hooks.calls import Load, Save

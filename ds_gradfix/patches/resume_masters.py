@@ -1,7 +1,5 @@
 """A load without the optimizer state leaves the old master weights, and the first step puts those back."""
 
-from __future__ import annotations
-
 from ..compat.checkpoints import save_load
 from ..compat.hooks import points
 from ..compat.hooks.calls import Load

@@ -3,8 +3,6 @@
 Loading a checkpoint replaces those groups. We keep the old ones, and give them the loaded values.
 """
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.optimizers.adapter import OptimizerAdapter

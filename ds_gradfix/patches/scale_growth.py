@@ -1,7 +1,5 @@
 """DeepSpeed grows the loss scale before it unscales, so that step gets half its gradient."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import ScaleUpdate

@@ -1,7 +1,5 @@
 """ZeRO-3 partitions the weights over the data-parallel ranks, but the gradients over the sequence-parallel too."""
 
-from __future__ import annotations
-
 from ..compat import parallel
 from ..compat.hooks import points
 from ..compat.hooks.call import Call

@@ -1,7 +1,5 @@
 """The framework steps after an epoch's last micro-batch, while DeepSpeed goes on counting to a full window."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.optimizers.adapter import OptimizerAdapter

@@ -1,7 +1,5 @@
 """Without ZeRO, DeepSpeed unscales and clips through `.data`, which leaves a sparse gradient as it is."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Clip, CombineNorms

@@ -3,8 +3,6 @@
 A parameter that misses a step, or its first or last micro-batch, gets an old gradient, even an overflowed one.
 """
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Partition, SetGradient, ZeroGrad

@@ -1,7 +1,5 @@
 """With a wider accumulation dtype, what is reduced across the ranks is not the sum that the step uses."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Allreduce, OfParameter

@@ -1,7 +1,5 @@
 """Without warmup_max_lr, WarmupLR should rise to each group's own learning rate. It takes the first group's."""
 
-from __future__ import annotations
-
 from ..compat import schedules
 from ..compat.hooks import points
 from ..compat.hooks.call import Call

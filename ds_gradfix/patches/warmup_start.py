@@ -1,7 +1,5 @@
 """A warm-up scheduler sets the learning rate only after the first step, which therefore runs at the full one."""
 
-from __future__ import annotations
-
 from ..compat import schedules
 from ..compat.hooks import points
 from ..compat.hooks.call import Call

@@ -1,7 +1,5 @@
 """A step copies the master weights over the model's, and so undoes whatever the script has written to those."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from ..compat.hooks import points

@@ -1,7 +1,5 @@
 """With overlap_comm, ZeRO-1 reduces a sum when the last backward reaches its parameter, and so may never reduce it."""
 
-from __future__ import annotations
-
 from ..compat import parallel
 from ..compat.hooks import points
 from ..compat.hooks.call import Call

@@ -1,7 +1,5 @@
 """ZeRO-1/2 starts a new sum of gradients where it should add to the running one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """ZeRO-3 divides by gradient_predivide_factor, and does not multiply it back when it equals the number of ranks."""
 
-from __future__ import annotations
-
 from ..compat import parallel
 from ..compat.hooks import points
 from ..compat.hooks.calls import Build

@@ -1,7 +1,5 @@
 """ZeRO-3's side streams gather weights before the step has written them, and read gradients too early or too late."""
 
-from __future__ import annotations
-
 from ..compat.hooks import points
 from ..compat.hooks.call import Call
 from ..compat.hooks.calls import Partition

@@ -1,7 +1,5 @@
 """Tells the user what the plugin changes for an engine, and what it cannot repair."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Plans an engine's patches, makes its callbacks, and puts all their hooks in order."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterator

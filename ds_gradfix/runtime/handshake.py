@@ -5,8 +5,6 @@ when it has built an engine that trains. A missing signature may only mean a slo
 that rank has taken part in the reduction, and so has built its engine.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import time

@@ -1,7 +1,5 @@
 """Replaces attributes of other people's classes and modules, and takes the replacements back."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Carries out the stops and the config switches of patches/table/."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The norms of single parameters, and their grouping into as many blocks as a chart can show."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Finds out whether the user's optimizer can step a part of a flat tensor, and makes it do so."""
 
-from __future__ import annotations
-
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

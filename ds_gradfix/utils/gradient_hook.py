@@ -1,7 +1,5 @@
 """A hook on a parameter's gradient that costs nothing once it is off."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from .routing import current_backward

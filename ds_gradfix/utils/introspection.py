@@ -1,7 +1,5 @@
 """Inspects optimizers and functions, including those that the script has written or wrapped."""
 
-from __future__ import annotations
-
 import inspect
 import numbers
 import sys

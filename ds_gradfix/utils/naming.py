@@ -1,7 +1,5 @@
 """Names parameters and modules in messages."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Tells a weight that was only rounded from one that a script has changed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from .lazy import torch

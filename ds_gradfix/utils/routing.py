@@ -1,7 +1,5 @@
 """Finds experts that are ordinary modules, and tells which of them a backward reaches."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from .lazy import torch

@@ -1,7 +1,5 @@
 """Changes an object's attributes for the length of a block."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

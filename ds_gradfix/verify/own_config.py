@@ -1,7 +1,5 @@
 """Scales a user's config down to cases for the tiny model, and says what it had to change."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from math import inf, nan
 from typing import Any

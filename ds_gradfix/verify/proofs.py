@@ -1,7 +1,5 @@
 """Runs each scenario stock and patched, on GPUs where there are enough, and else on CPU ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 from collections.abc import Callable, Iterator

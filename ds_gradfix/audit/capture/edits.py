@@ -1,7 +1,5 @@
 """Notices gradients that the script changes between its calls into DeepSpeed."""
 
-from __future__ import annotations
-
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.sketch import Readings, can_read
 from ...utils.tensors import checksum

@@ -1,7 +1,5 @@
 """Records how often and in which order ZeRO reduces the parameters."""
 
-from __future__ import annotations
-
 _MODULUS = 2**31 - 1
 _MOST_KEYS_HELD = 2**15  # A model that routes its batches may never fill the same bucket twice.
 

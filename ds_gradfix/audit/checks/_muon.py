@@ -1,7 +1,5 @@
 """Bounds the size of the orthogonalised matrix that ZeRO hands to Muon, which is not linear in the gradient."""
 
-from __future__ import annotations
-
 import math
 
 from ...compat import gradient_path

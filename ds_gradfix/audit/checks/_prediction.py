@@ -1,7 +1,5 @@
 """Predicts one step of SGD or Adam. A real torch.optim would run the script's global optimizer hooks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from ...compat.optimizers.hyperparameters import Adam, Hyperparameters, Sgd

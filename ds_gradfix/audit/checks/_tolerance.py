@@ -1,7 +1,5 @@
 """Bounds how far rounding alone can take a gradient from the exact sum of its parts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import dataclass

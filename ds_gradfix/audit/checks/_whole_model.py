@@ -1,7 +1,5 @@
 """The parts of the gradient check that need the reports of all pipeline stages and tensor-parallel ranks."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence

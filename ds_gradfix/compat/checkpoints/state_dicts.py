@@ -1,7 +1,5 @@
 """Finds out whether the script has customised what a checkpoint holds, or what a load restores."""
 
-from __future__ import annotations
-
 from ...utils.introspection import script_overrides
 from ..optimizers.adapter import OptimizerAdapter
 

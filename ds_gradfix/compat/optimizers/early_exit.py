@@ -1,7 +1,5 @@
 """Skips a step in the wrappers without ZeRO. They have no branch for that after their norm, so we leave from there."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 
 from ..hooks import points

@@ -1,7 +1,5 @@
 """Defects in DeepSpeed's learning-rate schedulers."""
 
-from __future__ import annotations
-
 from ...compat.schedules import DEFAULT_MAX_RATE
 from ...run_info import Feature, Harm, Run
 from ..patch import Affected

@@ -1,7 +1,5 @@
 """Runs a job inside one rank, as a user's script would. Without a DeepSpeed config, it runs under DDP."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

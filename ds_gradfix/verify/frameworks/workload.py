@@ -1,7 +1,5 @@
 """The tiny models and their data. The sequences differ in length, so a mean of means is not the mean over tokens."""
 
-from __future__ import annotations
-
 import torch
 
 from .job import MICRO_BATCH, RANKS, FrameworkJob

@@ -1,7 +1,5 @@
 """Lets every supported release run on today's torch, and on the CPU as on a GPU. It applies to stock runs too."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc

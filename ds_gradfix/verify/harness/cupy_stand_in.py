@@ -1,7 +1,5 @@
 """Serves the few cupy calls of DeepSpeed's 1-bit compression with numpy, so that it runs on CPU ranks."""
 
-from __future__ import annotations
-
 import importlib.machinery
 import sys
 from types import ModuleType, SimpleNamespace

@@ -1,7 +1,5 @@
 """Makes universal checkpoints, and the engines that can load them."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Compares what the ranks hold after each step with what the reference expects."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 

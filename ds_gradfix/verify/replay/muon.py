@@ -1,7 +1,5 @@
 """Compares DeepSpeed's Muon, over several steps, with Muon written out from its definition in fp64."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Computes what plain PyTorch does with the same global batch. No DeepSpeed is involved."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Scenarios for AutoTP, on the smallest transformer that it splits."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Any
 

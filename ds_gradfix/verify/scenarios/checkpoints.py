@@ -1,7 +1,5 @@
 """Scenarios for universal and elastic checkpoints."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Scenarios for the defects between a framework and DeepSpeed."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -3,8 +3,6 @@
 large-partition has none, as its kernel needs a GPU. tests/end_to_end/test_gpu.py proves it.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from math import nan
 from typing import Any

@@ -1,7 +1,5 @@
 """Scenarios for building an engine, fetching its weights and loading a checkpoint."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Scenarios for particular optimizers: Muon, CPU Adam and LAMB."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from math import nan
 from typing import Any

@@ -1,7 +1,5 @@
 """Scenarios for half precision and autocast, with their loss scale and their skipped steps."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from math import inf, nan
 

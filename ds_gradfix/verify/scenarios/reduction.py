@@ -1,7 +1,5 @@
 """Scenarios for the backward and the reduction."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import replace
 

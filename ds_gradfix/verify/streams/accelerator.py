@@ -1,7 +1,5 @@
 """Puts the modelled device behind DeepSpeed's CPU accelerator and behind torch, for the length of a block."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager

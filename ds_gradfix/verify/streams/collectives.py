@@ -1,7 +1,5 @@
 """Models collectives as NCCL runs them: on the group's own stream, which first waits for the caller's."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

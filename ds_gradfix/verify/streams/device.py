@@ -1,7 +1,5 @@
 """The modelled device. Every kernel passes through here to be checked, timed, and run now or later."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Widens each race's window on a real device, by keeping one stream busy at the worst moment."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What the checker reports, and how it finds the source line to blame."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -1,7 +1,5 @@
 """Executes a legal bad schedule: some streams run as late as their waits allow, and the others run at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 

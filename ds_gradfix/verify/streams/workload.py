@@ -1,7 +1,5 @@
 """The training run that is checked. It reads nothing back between steps, because that would order the streams."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
