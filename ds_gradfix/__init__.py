@@ -13,10 +13,11 @@ from .version import __version__ as __version__
 
 TYPE_CHECKING = False  # Importing typing would cost more than the rest of this module.
 if TYPE_CHECKING:
+    from .audit import AuditRecord, Finding
     from .gradients import params_with_grad
     from .runtime.lifecycle import apply, unapply
-    from .runtime.records import AuditRecord, Finding, LayerNorms, StepRecord, last_audit, last_step, layer_norms
-    from .runtime.status import Status, status
+    from .runtime.status import Status, last_audit, last_step, layer_norms, status
+    from .step import LayerNorms, StepRecord
 
 __all__ = [
     "AuditRecord",
@@ -35,10 +36,11 @@ __all__ = [
 ]
 
 _EXPORTS_OF = {
+    "audit": ("AuditRecord", "Finding"),
     "gradients": ("params_with_grad",),
     "runtime.lifecycle": ("apply", "unapply"),
-    "runtime.records": ("AuditRecord", "Finding", "LayerNorms", "StepRecord", "last_audit", "last_step", "layer_norms"),
-    "runtime.status": ("Status", "status"),
+    "runtime.status": ("Status", "last_audit", "last_step", "layer_norms", "status"),
+    "step": ("LayerNorms", "StepRecord"),
 }
 
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict
 
 from ..errors import GradfixError
-from ..journal.diff import Diff, compare
+from ..journal.diff import Diff, diff_of
 from ..journal.reader import JobJournal, journals_in
 from ..terminal import table
 from ..utils.naming import groups_of
@@ -26,7 +26,7 @@ _HEADLINES = {
 
 def run(options: argparse.Namespace) -> int:
     choices: list[str] = []
-    result = compare(_job_in(options.a, choices), _job_in(options.b, choices))
+    result = diff_of(_job_in(options.a, choices), _job_in(options.b, choices))
     result.notes += choices
     if options.json:
         print_json(asdict(result))

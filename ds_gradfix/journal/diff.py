@@ -6,14 +6,15 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Optional
 
+from ..fingerprint.compare import Pair, compare
 from . import data
 from .format import Record
 from .reader import JobJournal, JournalError, counted, name_run
 from .redaction import differing_keys, redacted_config
-from .tensors import Pair, beyond, factor_between, floor_of, pairs_of
 
 # In each precision, rounding may change a first step's gradient, and a weight, by these shares.
 _ROUNDING = {"fp32": (1e-3, 1e-5), "tf32": (0.02, 1e-5), "fp16": (0.02, 2**-10), "bf16": (0.1, 2**-7)}
@@ -23,6 +24,10 @@ _LR_TOLERANCE = 1e-4
 _KNOWN_FACTORS = {"ranks": "the number of ranks", "accumulation_steps": "the accumulation steps"}
 
 Step = dict[str, Record]  # It holds one step's records by their type.
+Stored = Sequence[Optional[float]]  # A journal has None for a number that is not finite.
+Tensors = Mapping[str, Mapping[str, Stored]]  # The keys are a parameter's name, and then the kind of tensor.
+_SMALL = 0.01  # A gradient below this share of the whole model's norm may be all rounding.
+_ALIKE = 0.98  # Above this cosine, two tensors differ only by a factor.
 
 
 @dataclass
@@ -82,7 +87,7 @@ def _config_differences(*starts: Record) -> list[str]:
     return list(differing_keys(one, other))
 
 
-def compare(a: JobJournal, b: JobJournal) -> Diff:
+def diff_of(a: JobJournal, b: JobJournal) -> Diff:
     starts, unshared = (_start_of(a), _start_of(b)), Counter[str]()
     result = Diff(name_run(starts[0]), name_run(starts[1]), config_differences=_config_differences(*starts))
     comparison = _Comparison(starts[0]["run"], starts[1]["run"], result)
@@ -153,19 +158,21 @@ class _Comparison:
         self, number: int, tolerance: float, prints: list[Record], of_lr: Divergence | None
     ) -> Divergence | None:
         one, other = (each["tensors"] for each in prints)
-        weights, gradients, updates = (pairs_of(one, other, kind) for kind in ("weight", "gradient", "update"))
+        weights, gradients, updates = (_pairs_of(one, other, kind) for kind in ("weight", "gradient", "update"))
         if not weights:
             names = " and ".join(ascii(next(iter(each), "none")) for each in (one, other))
             raise JournalError(f"The runs have no parameter's name in common. Their first ones are {names}.")
         own = {**one, **other}
         if lone := [name for name in own if name not in weights and any(own[name]["update"])]:
             return Divergence(number, "parameters", "Only one of the runs updates these.", lone)
-        if off := beyond(weights, {name: self._drift(name, pair, number, tolerance) for name, pair in weights.items()}):
+        if off := _beyond(
+            weights, {name: self._drift(name, pair, number, tolerance) for name, pair in weights.items()}
+        ):
             if number == 1:
                 return Divergence(number, "initial weights", "The runs start from different weights.", list(off))
             return Divergence(number, "weights", "They differ before the step, as after a load or an edit.", list(off))
-        floor = floor_of(gradients)
-        if off := beyond(gradients, {name: tolerance * max(pair.size, floor) for name, pair in gradients.items()}):
+        floor = _floor_of(gradients)
+        if off := _beyond(gradients, {name: tolerance * max(pair.size, floor) for name, pair in gradients.items()}):
             if all(each["data"] for each in prints) and data.differ(prints[0]["data"], prints[1]["data"]):
                 text = "The weights are the same, but not the inputs. Check the sampler and the batch size."
                 return Divergence(number, "data", text, list(off))
@@ -177,7 +184,7 @@ class _Comparison:
         if of_lr is not None:
             return of_lr
         allowed = {name: self._allowed_update(name, pair, weights[name], tolerance) for name, pair in updates.items()}
-        if off := beyond(updates, allowed):
+        if off := _beyond(updates, allowed):
             return self._explain(number, "update", off, len(updates), True)
         for name, pair in updates.items():
             self._moved_apart[name] += pair.distance
@@ -196,7 +203,7 @@ class _Comparison:
         return (tolerance + flips) * update.size + 2**-22 * weight.size if flips < math.inf else math.inf
 
     def _explain(self, number: int, kind: str, off: Mapping[str, Pair], total: int, same_data: bool) -> Divergence:
-        factor = factor_between(off)
+        factor = _factor_between(off)
         same = {
             "gradient": "The weights and the inputs are" if same_data else "The weights are",
             "update": "The gradients are",
@@ -238,3 +245,41 @@ def _pattern(pairs: Iterable[Pair]) -> str:
         if not any(norms):
             return f"In {name} it is 0."
     return f"It is off by up to {pairs[0].error:.1%}, and not by a common factor."
+
+
+def _pairs_of(one: Tensors, other: Tensors, kind: str) -> dict[str, Pair]:
+    return {name: _pair(one[name][kind], other[name][kind]) for name in one if name in other}
+
+
+def _pair(one: Stored, other: Stored) -> Pair:
+    """Two tensors that are both not finite count as equal. No two are closer than their norms are."""
+    pair = compare(_numbers(one), _numbers(other))
+    if math.inf in (pair.one, pair.other):
+        return pair._replace(distance=0.0 if pair.one == pair.other else math.inf, cosine=0.0)
+    return pair._replace(distance=max(pair.distance, abs(pair.one - pair.other)))
+
+
+def _numbers(values: Stored) -> list[float]:
+    *linear, squares = (math.inf if each is None else each for each in values)
+    return [*linear, squares if all(map(math.isfinite, linear)) else math.inf]
+
+
+def _floor_of(gradients: Mapping[str, Pair]) -> float:
+    """Return the norm below which a gradient is too small to be judged against its own size."""
+    return _SMALL * math.hypot(*(pair.size for pair in gradients.values() if math.isfinite(pair.size)))
+
+
+def _beyond(pairs: Mapping[str, Pair], allowed: Mapping[str, float]) -> dict[str, Pair]:
+    """Return the pairs that are further apart than is allowed, the worst first."""
+    off = (name for name, pair in pairs.items() if pair.distance > allowed[name] or pair.distance == math.inf)
+    return {name: pairs[name] for name in sorted(off, key=lambda name: -pairs[name].error)}
+
+
+def _factor_between(pairs: Mapping[str, Pair]) -> float | None:
+    """Return the factor from the first run's tensors to the second's, if it is the same for all."""
+    if not all(0 < pair.one < math.inf and abs(pair.cosine) > _ALIKE for pair in pairs.values()):
+        return None
+    factors = sorted(math.copysign(pair.other / pair.one, pair.cosine) for pair in pairs.values())
+    middle = factors[len(factors) // 2]
+    is_common = factors[-1] - factors[0] <= 0.2 * abs(middle)
+    return middle if is_common and abs(middle - 1) > min(pair.error for pair in pairs.values()) / 2 else None

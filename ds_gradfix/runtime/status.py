@@ -1,4 +1,4 @@
-"""status(): what each patch is doing, and why."""
+"""Answers a script's questions: what each patch is doing, and what the latest step and audit have shown."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import startup
+from ..audit import AuditRecord
 from ..compat import adapters
+from ..errors import GradfixError
 from ..integrations import INTEGRATIONS, Integration
 from ..plan import Decision, PatchState, plan, uniform_plan
 from ..settings import Settings
+from ..step import History, LayerNorms, StepRecord
 from ..terminal import fill, table
 from ..version import __version__
 from ..versions import OLDEST_RELEASE, LibraryVersions, is_too_old
 from . import lifecycle
 from .integration_host import why_disabled
-from .state import state_of
+from .state import EngineState, state_of
 
 
 @dataclass(frozen=True)
@@ -151,3 +154,36 @@ def _integration_status(
     problem = activation.integrated[integration.name]
     state = PatchState.UNSUPPORTED if problem else PatchState.ACTIVE
     return IntegrationStatus(state.value, problem or integration.summary)
+
+
+def last_step(engine: Any) -> StepRecord | None:
+    """The engine's latest optimizer step, or None before the first."""
+    return _history_of(engine).last
+
+
+def last_audit(engine: Any) -> AuditRecord | None:
+    """The engine's latest audit, of a step or of a load, or None before the first. The same on every rank."""
+    audit = _patched_state(engine).audit
+    return None if audit is None else audit.last
+
+
+def layer_norms(engine: Any) -> dict[str, LayerNorms] | None:
+    """Each parameter's norms in the latest step that `layer_norms_every` measured, or None. The same on every rank."""
+    return _history_of(engine).layer_norms
+
+
+def _history_of(engine: Any) -> History:
+    adapter = _patched_state(engine).adapter
+    assert adapter is not None
+    return adapter.history
+
+
+def _patched_state(engine: Any) -> EngineState:
+    state = state_of(engine)
+    if state is None or not state.callbacks:
+        raise GradfixError(
+            f"This {type(engine).__name__} is not a patched DeepSpeed engine. Call ds_gradfix.apply() before "
+            "deepspeed.initialize(), and pass the engine (in Trainer: trainer.model_wrapped). "
+            "ds_gradfix.status(engine) says more."
+        )
+    return state
