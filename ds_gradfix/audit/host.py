@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping
 from typing import Protocol, TypeVar
 
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..fingerprint.layout import Exchange
 from ..run_info import Symptom

@@ -15,10 +15,8 @@ from ..audit.record import AuditRecord, AuditReport, Discrepancy
 from ..audit.schedule import FIRST_STEPS, Schedule
 from ..compat import parallel
 from ..compat.checkpoints import save_load
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Backward, InnerStep, Load
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..errors import GradfixError
 from ..run_info import Run, Symptom

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from .. import messages
 from ..compat import parallel
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import ScaleUpdate
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..errors import GradfixError
 from ..run_info import Run

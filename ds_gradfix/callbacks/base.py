@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from .. import messages
 from ..compat import parallel
 from ..compat.engine import Engine
+from ..compat.hooks import Hooks
 from ..compat.hooks.call import Call, HookContext
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..interrupts import reraise_if_from_script
 from ..plan import Decision

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from .. import messages
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Load
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from .base import Callback
 

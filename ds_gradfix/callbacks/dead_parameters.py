@@ -9,9 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ..compat import parallel
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
-from ..compat.hooks.points import Hooks
+from ..compat.hooks import Call, Hooks, points
 from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..run_info import Run
 from ..settings import Settings

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..compat.engine import Engine
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
-from ..compat.hooks.points import Hooks
+from ..compat.hooks import Call, Hooks, points
 from ..compat.training_loop import TrainingLoop
 from ..terminal import inert
 from ..utils.types import Optimizer

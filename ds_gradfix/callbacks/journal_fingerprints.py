@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from ..audit.schedule import Schedule
 from ..compat import parallel
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Forward, InnerStep, Load
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter
 from ..fingerprint.parameter_stats import FINGERPRINTS, ParameterStats, join, stepped_slices
 from ..journal import data

@@ -7,9 +7,8 @@ from typing import Any
 
 from ..audit import AuditRecord
 from ..compat.checkpoints import save_load
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Load, Save
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..journal.format import compact
 from ..journal.origin import read_origins, write_origins

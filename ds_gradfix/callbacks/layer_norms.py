@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
-from ..compat.hooks.points import Hooks
+from ..compat.hooks import Call, Hooks, points
 from ..fingerprint.parameter_stats import KINDS, SQUARES, ParameterStats, join, norms_by_name, stepped_slices
 from ..settings import Settings
 from ..step import LayerNorms, Listener, Phase, Step

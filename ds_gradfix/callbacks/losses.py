@@ -5,9 +5,8 @@ import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Backward
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..messages import name_ranks
 from ..run_info import Run

@@ -6,9 +6,8 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Forward
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..journal.data import dense_tensors_in
 from ..utils.gradient_hook import GradientHook

@@ -1,9 +1,8 @@
 """Notes the runtime features that show only while a script trains. The plan is then made again with them."""
 
 from ..compat import features
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Backward, SetGradient
-from ..compat.hooks.points import Hooks
 from ..run_info import Feature
 from .base import Callback
 

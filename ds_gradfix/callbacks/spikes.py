@@ -10,9 +10,8 @@ from typing import Any
 from .. import messages
 from ..compat import parallel
 from ..compat.checkpoints import save_load
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Load, Save
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..fingerprint.parameter_stats import SQUARES, ParameterStats, join, norms_by_name
 from ..run_info import Run

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..compat.hooks.points import HookPoint
+from ..compat.hooks import HookPoint
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Role
 from ..settings import Settings

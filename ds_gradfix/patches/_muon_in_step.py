@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers import muon
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import MUON, Role, Run, Symptom

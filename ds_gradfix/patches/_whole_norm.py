@@ -1,8 +1,7 @@
 """Several patches share this repair for runs without ZeRO. It clips by a norm that is taken over the whole model."""
 
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Clip, CombineNorms
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.half import HalfAdapter
 from ..compat.optimizers.plain import PlainAdapter
 from ..utils.lazy import accelerator, torch

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.zero import ZeroAdapter
 from ..run_info import ZERO_FAMILIES, Harm, Role, Symptom
 from ..utils.lazy import accelerator, torch

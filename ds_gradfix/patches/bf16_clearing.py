@@ -1,7 +1,6 @@
 """BF16_Optimizer clears its bf16 gradients before they have joined the fp32 sum, or adds them to it twice."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import OfParameter
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Family, Symptom

@@ -1,7 +1,6 @@
 """BF16_Optimizer leaves a layer that this rank did not use out of its norm, although other ranks gave it a gradient."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Family, Role, Symptom
 from .patch import Affected, Patch

@@ -3,8 +3,7 @@
 They keep a loss scale, are never asked to clear the gradients, and are left out of checkpoints.
 """
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Load
 from ..compat.optimizers import master_weights
 from ..compat.optimizers.half import HalfAdapter

@@ -8,8 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward, Forward
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.training_loop import LABEL_COUNT, TrainingLoop

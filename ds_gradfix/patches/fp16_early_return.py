@@ -1,7 +1,6 @@
 """FP16_Optimizer.step returns before the update on every step, or crashes because it has no timers."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.half import FusedAdapter
 from ..run_info import Family, Harm, Role, Symptom
 from .patch import Affected, Patch

@@ -3,8 +3,7 @@
 DeepSpeed sees a scale of 1 while we apply the real one, so a release that does scale the loss is left right.
 """
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward
 from ..compat.optimizers.half import HalfAdapter
 from ..run_info import HALF_FAMILIES, Harm, Symptom

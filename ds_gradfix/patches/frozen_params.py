@@ -12,10 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..compat import parallel
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import InnerStep
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter, full_size
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..run_info import HALF_FAMILIES, Family, Role, Run, Symptom

@@ -3,8 +3,7 @@
 We divide it once, at the loss, and switch off each of DeepSpeed's own ways of doing so.
 """
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward, OutputGradient
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Role, Symptom

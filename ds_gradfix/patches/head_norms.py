@@ -6,8 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from ..compat import features
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Symptom
 from ..utils.lazy import dist, torch

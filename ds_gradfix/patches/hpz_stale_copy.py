@@ -1,7 +1,6 @@
 """hpZ gathers from a second copy of each weight, which a load does not renew."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..run_info import Family, Harm, Role
 from .patch import Affected, Patch

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import HALF_FAMILIES, ZERO_FAMILIES, Family, Harm, Symptom
 from ..utils.elementwise import moves_without_gradient

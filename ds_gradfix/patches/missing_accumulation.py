@@ -1,7 +1,6 @@
 """accelerate takes a config without gradient_accumulation_steps to mean 1, whatever the script has asked for."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch

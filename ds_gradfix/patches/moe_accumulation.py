@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import AllreduceExperts
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import ZERO_FAMILIES, Symptom

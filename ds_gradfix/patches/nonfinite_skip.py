@@ -3,8 +3,7 @@
 This patch turns the step's rules on. They use the norm that the step computes anyway, which all ranks share.
 """
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Load, Scan
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.bf16 import Bf16Adapter

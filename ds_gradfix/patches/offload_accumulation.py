@@ -3,8 +3,7 @@
 That drops middle micro-batches, and is wrong for a parameter that misses one. We track each parameter instead.
 """
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import OfParameter
 from ..compat.optimizers.offload import DROPS_MIDDLE, SUMS_BY_OWN_COUNT, OffloadedSums
 from ..compat.optimizers.zero12 import Zero12Adapter

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.onebit import OnebitOptimizer, Variance
 from ..run_info import HALF_FAMILIES, Family, Harm, Role, Run, Symptom

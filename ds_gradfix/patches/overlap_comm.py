@@ -9,8 +9,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import OfParameter, ReduceBucket
 from ..compat.optimizers import streams
 from ..compat.optimizers.zero12 import Zero12Adapter

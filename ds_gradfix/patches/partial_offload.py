@@ -1,8 +1,7 @@
 """With an offload ratio under 1, a second optimizer steps the part on the GPU. No scheduler or checkpoint sees it."""
 
 from ..compat.checkpoints import save_load
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Load
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..run_info import Family, Run, Symptom

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ..compat.hooks import Hooks
 from ..compat.hooks.calls import EngineBuild
-from ..compat.hooks.points import Hooks
 from ..run_info import Config, Feature, Harm, Role, Run, Symptom, lookup
 from ..versions import OLDEST_RELEASE, LibraryVersions, may_be_within, tested_releases, within
 

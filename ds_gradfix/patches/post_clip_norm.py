@@ -1,7 +1,6 @@
 """DeepSpeed reports the norm before clipping. In some runs it reports None, a scaled norm or the previous step's."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Harm
 from ..utils.lazy import torch

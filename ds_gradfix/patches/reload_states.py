@@ -1,7 +1,6 @@
 """reload_states() cuts the flat buffer up in the model's order, although it was filled in that of the groups."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..run_info import Family, Harm, Symptom
 from .patch import Affected, Patch

@@ -3,8 +3,7 @@
 Loading a checkpoint replaces those groups. We keep the old ones, and give them the loaded values.
 """
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch

@@ -8,8 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import OfParameter
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.zero12 import Zero12Adapter

@@ -1,7 +1,6 @@
 """DeepSpeed grows the loss scale before it unscales, so that step gets half its gradient."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import ScaleUpdate
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Harm, Role, Symptom

@@ -1,8 +1,7 @@
 """ZeRO-3 partitions the weights over the data-parallel ranks, but the gradients over the sequence-parallel too."""
 
 from ..compat import parallel
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..run_info import Family, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch

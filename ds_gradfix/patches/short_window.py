@@ -1,7 +1,6 @@
 """The framework steps after an epoch's last micro-batch, while DeepSpeed goes on counting to a full window."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Symptom
 from .patch import EVERY_RELEASE, Affected, Patch

@@ -1,7 +1,6 @@
 """Without ZeRO, DeepSpeed unscales and clips through `.data`, which leaves a sparse gradient as it is."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Clip, CombineNorms
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.half import HalfAdapter, UnfusedAdapter

@@ -3,8 +3,7 @@
 A parameter that misses a step, or its first or last micro-batch, gets an old gradient, even an overflowed one.
 """
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Partition, SetGradient, ZeroGrad
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter

@@ -1,7 +1,6 @@
 """With a wider accumulation dtype, what is reduced across the ranks is not the sum that the step uses."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Allreduce, OfParameter
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter

@@ -1,8 +1,7 @@
 """Without warmup_max_lr, WarmupLR should rise to each group's own learning rate. It takes the first group's."""
 
 from ..compat import schedules
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Run
 from .patch import Affected, Patch

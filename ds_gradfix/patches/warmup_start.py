@@ -1,8 +1,7 @@
 """A warm-up scheduler sets the learning rate only after the first step, which therefore runs at the full one."""
 
 from ..compat import schedules
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Harm, Run, Symptom
 from .patch import Affected, Patch

@@ -1,8 +1,7 @@
 """With overlap_comm, ZeRO-1 reduces a sum when the last backward reaches its parameter, and so may never reduce it."""
 
 from ..compat import parallel
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
 from .patch import Affected, Patch

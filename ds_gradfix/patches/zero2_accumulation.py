@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import CutPartition
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom

@@ -1,9 +1,7 @@
 """ZeRO-3's side streams gather weights before the step has written them, and read gradients too early or too late."""
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Partition
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers import streams
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..run_info import Family, Role, Run, Symptom

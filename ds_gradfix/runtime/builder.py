@@ -14,8 +14,7 @@ from typing import Any
 from .. import messages
 from ..compat import adapters, features, parallel
 from ..compat.engine import Engine
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import EngineBuild
 from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter

@@ -8,9 +8,8 @@ from typing import Any
 from ..callbacks import CALLBACKS
 from ..callbacks.base import Host
 from ..compat import adapters
-from ..compat.hooks import points
+from ..compat.hooks import HookPoint, Hooks, points
 from ..compat.hooks.call import Chain, HookContext
-from ..compat.hooks.points import HookPoint, Hooks
 from ..compat.optimizers import together
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..patches import PATCH_NAMES

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from ..compat import parallel
 from ..compat.engine import Engine
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..errors import GradfixError
 from ..messages import name_ranks, say

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..compat.hooks.points import HookPoint
+from ..compat.hooks import HookPoint
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..integrations import Integration
 from ..plan import repairs_nothing, roles_disabled

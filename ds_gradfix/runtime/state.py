@@ -7,8 +7,8 @@ from typing import Any
 
 from ..callbacks.auditor import Audit
 from ..callbacks.base import Callback
+from ..compat.hooks import HookPoint, Hooks
 from ..compat.hooks.call import Chain, HookContext
-from ..compat.hooks.points import HookPoint, Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..plan import Decision, PatchState, uniform_plan
 from ..run_info import Run

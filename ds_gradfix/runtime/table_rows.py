@@ -6,9 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..compat import adapters
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
-from ..compat.hooks.points import Hooks
+from ..compat.hooks import Call, Hooks, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..errors import GradfixError
 from ..plan import config_with_switches_off

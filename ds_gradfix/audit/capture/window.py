@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from enum import Enum
 
 from ...compat import gradient_path
-from ...compat.hooks.call import Call
+from ...compat.hooks import Call
 from ...compat.hooks.calls import Backward, SetGradient
 from ...fingerprint.layout import Layout, host_vector
 from ...fingerprint.sketch import WIDTH, Readings, can_read, fingerprint

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ...compat.hooks import Hooks
 from ...compat.hooks.calls import InnerStep, Load
-from ...compat.hooks.points import Hooks
 from ...step import Step
 from ..audited_step import AuditedStep
 from ..host import Host

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...compat.hooks import points
-from ...compat.hooks.call import Call
-from ...compat.hooks.points import Hooks
+from ...compat.hooks import Call, Hooks, points
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...run_info import Symptom
 from ...step import Step

@@ -8,9 +8,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from ...compat import gradient_path, parallel
-from ...compat.hooks import points
+from ...compat.hooks import Hooks, points
 from ...compat.hooks.calls import InnerStep, OutputGradient
-from ...compat.hooks.points import Hooks
 from ...compat.optimizers.adapter import OptimizerAdapter, full_size
 from ...fingerprint.compare import distances
 from ...fingerprint.layout import Layout, all_reduce_tables, host_vector

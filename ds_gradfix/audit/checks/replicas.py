@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from ...compat import parallel
-from ...compat.hooks import points
+from ...compat.hooks import Hooks, points
 from ...compat.hooks.calls import Partition, ReduceBucket
-from ...compat.hooks.points import Hooks
 from ...compat.optimizers.zero import ZeroAdapter
 from ...compat.optimizers.zero12 import Zero12Adapter
 from ...fingerprint.layout import all_reduce_tables

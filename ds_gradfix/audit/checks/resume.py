@@ -11,9 +11,8 @@ from ... import messages
 from ...compat import adapters
 from ...compat.checkpoints import save_load
 from ...compat.checkpoints.state_dicts import has_own_state_dict
-from ...compat.hooks import points
+from ...compat.hooks import Hooks, points
 from ...compat.hooks.calls import Load, Save
-from ...compat.hooks.points import Hooks
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.compare import compare
 from ...fingerprint.sketch import WIDTH

@@ -12,9 +12,7 @@ from ...utils.shadow import shadowed
 from ...utils.tensors import sum_of_squares
 from ...utils.types import Tensor
 from .. import parallel
-from ..hooks import points
-from ..hooks.call import Call
-from ..hooks.points import Hooks
+from ..hooks import Call, Hooks, points
 from .adapter import MasterSlice
 from .early_exit import EarlyExitAdapter
 

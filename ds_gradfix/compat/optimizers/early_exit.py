@@ -2,9 +2,7 @@
 
 from abc import abstractmethod
 
-from ..hooks import points
-from ..hooks.call import Call
-from ..hooks.points import Hooks
+from ..hooks import Call, Hooks, points
 from .adapter import OptimizerAdapter
 from .step_owner import LeaveStep
 

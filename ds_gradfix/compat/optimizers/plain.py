@@ -16,8 +16,7 @@ from ...utils.types import Optimizer, Tensor
 from ...versions import is_tested
 from .. import parallel
 from ..engine import Engine
-from ..hooks import points
-from ..hooks.call import Call
+from ..hooks import Call, points
 from ..hooks.calls import Clip, InnerStep
 from ..hooks.points import ENGINE, Hooks
 from .adapter import MasterSlice, OptimizerAdapter

@@ -11,10 +11,8 @@ from ...run_info import Family, OptimizerKind, Role
 from ...step import Gradient, History, Listener, Phase, Rule, Step
 from .. import parallel
 from ..engine import Engine
-from ..hooks import points
-from ..hooks.call import Call
+from ..hooks import Call, HookPoint, Hooks, points
 from ..hooks.calls import InnerStep, ScaleUpdate
-from ..hooks.points import HookPoint, Hooks
 from . import together
 
 

@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 from ...utils import rendezvous
 from .. import parallel
 from ..checkpoints import save_load
-from ..hooks import points
-from ..hooks.call import Call
+from ..hooks import Call, Hooks, points
 from ..hooks.calls import Load
-from ..hooks.points import Hooks
 
 if TYPE_CHECKING:
     from .step_owner import StepOwner

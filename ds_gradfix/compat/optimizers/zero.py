@@ -18,10 +18,8 @@ from ...utils.tensors import as_floats, sum_of_squares
 from ...utils.types import Tensor
 from .. import parallel
 from ..engine import Engine
-from ..hooks import points
-from ..hooks.call import Call
+from ..hooks import Call, Hooks, points
 from ..hooks.calls import ScaleUpdate, Scan
-from ..hooks.points import Hooks
 from .adapter import MasterSlice, OptimizerAdapter, full_size
 
 _LARGE_TENSOR = 2**22  # This many elements take 32 MiB in fp64.

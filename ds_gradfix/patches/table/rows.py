@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...compat.hooks import points
-from ...compat.hooks.call import Call
+from ...compat.hooks import Call, points
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...run_info import Feature, Run
 from ..patch import Affected, ConfigSwitch, Patch
