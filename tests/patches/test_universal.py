@@ -17,7 +17,7 @@ from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay import checkpoints, probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.checkpoints import TAG, UNIVERSAL_TAG
-from ds_gradfix.verify.scenarios.checkpoints import PIPELINE, build_pipeline, train_pipeline
+from ds_gradfix.verify.scenarios.loading import PIPELINE, build_pipeline, train_pipeline
 from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release

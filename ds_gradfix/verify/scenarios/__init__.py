@@ -4,19 +4,15 @@ Stock must be wrong in a scenario on just the releases that its patch declares. 
 the run right, a notice must warn, and a stop must raise on every rank. Everywhere else, the plugin must say nothing.
 """
 
-from importlib import import_module
-
 from ...patches import PATCH_NAMES
+from . import frameworks, gradients, layers, loading, onebit, optimizers, precision, races, reduction, schedules
 from .scenario import CLIP, FAMILIES, Scenario
 
 __all__ = ["CLIP", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
 
-# Each is a module with a list named SCENARIOS. Their order does not matter, as the scenarios get that of the patches.
-_TOPICS = (
-    *("autotp", "checkpoints", "frameworks", "gradients", "layers", "loading", "norms", "onebit", "optimizers"),
-    *("precision", "races", "reduction", "schedules"),
-)
-_ALL: list[Scenario] = [each for topic in _TOPICS for each in import_module(f"{__name__}.{topic}").SCENARIOS]
+# Each has a list named SCENARIOS. Their order does not matter, as the scenarios get that of the patches.
+_TOPICS = (frameworks, gradients, layers, loading, onebit, optimizers, precision, races, reduction, schedules)
+_ALL: list[Scenario] = [each for topic in _TOPICS for each in topic.SCENARIOS]
 _ALL.sort(key=lambda each: PATCH_NAMES.index(each.patch))
 SCENARIOS = tuple(each for each in _ALL if each.job is None)  # These need only DeepSpeed.
 STACK_SCENARIOS = tuple(each for each in _ALL if each.job is not None)  # These need Trainer or accelerate.

@@ -1,23 +1,18 @@
-"""Scenarios for the gradients that a step has, and the weights that it moves.
+"""Scenarios for the gradients that a step has, their norm, and the weights that it moves.
 
 large-partition has none, as its kernel needs a GPU. tests/end_to_end/test_gpu.py proves it.
 """
 
+import functools
 from dataclasses import replace
-from math import nan
+from math import inf, nan
 from typing import Any
 
 from ...utils.lazy import torch
 from ..replay import probe
 from ..replay.case import Case, InjectedFault
-from ..replay.closed_form import Measured
+from ..replay.closed_form import Measured, run_closed_form, sparse
 from .scenario import CLIP, FAMILIES, Scenario, measured, on_family
-
-_OFFLOAD = Case(stage=3, offload=True)
-_ACCUMULATING = replace(_OFFLOAD, accumulation=2)
-_OVERLAP = {"overlap_comm": True}
-_DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
-_FROZEN_LATER = {"frozen_later": ("middle", "head"), **_DRIFTING}
 
 
 def gradient_set_by_script(case: Case) -> Measured:
@@ -45,6 +40,19 @@ def edited_gradient(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.full((10,), 0.125), case.tolerance
 
 
+_OFFLOAD = Case(stage=3, offload=True)
+_ACCUMULATING = replace(_OFFLOAD, accumulation=2)
+_OVERLAP = {"overlap_comm": True}
+_DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
+_FROZEN_LATER = {"frozen_later": ("middle", "head"), **_DRIFTING}
+# With these frozen, the experts make up the norm.
+_DENSE_LAYERS = ("stem", "early", "optional", "middle", "late", "head")
+_WITHOUT_ZERO = ("plain", "fused", "unfused")
+_SPARSE = functools.partial(run_closed_form, sparse)
+_NAN_ON_ONE_RANK = replace(FAMILIES["bf16-optimizer"], unused="rank", fault=InjectedFault(nan, param="optional.weight"))
+# Stock measures the experts' weights instead of their gradients. At the usual loss scale, the two are about equal.
+_LOW_SCALE = {"fp16": {"enabled": True, "initial_scale_power": 4}}
+
 SCENARIOS = [
     *(on_family("weight-edits", family, edit_at=1, steps=2) for family in ("zero2", "zero3", "fused")),
     Scenario("routed-experts", "zero2", Case(stage=2, routed=True, accumulation=2), hangs_stock=True),
@@ -62,12 +70,7 @@ SCENARIOS = [
     on_family("stale-gradients", "zero3", "first-unused", accumulation=2, unused="first_micro"),
     on_family("stale-gradients", "zero3-offload", "last-unused", accumulation=2, unused="last_micro"),
     on_family("bf16-norm-ranks", "bf16-optimizer", unused="rank", clip=CLIP),
-    Scenario(
-        "bf16-norm-ranks",
-        "bf16-optimizer-nan",
-        replace(FAMILIES["bf16-optimizer"], unused="rank", fault=InjectedFault(nan, param="optional.weight")),
-        hangs_stock=True,
-    ),
+    Scenario("bf16-norm-ranks", "bf16-optimizer-nan", _NAN_ON_ONE_RANK, hangs_stock=True),
     *(on_family("frozen-params", family, "later", **_FROZEN_LATER) for family in FAMILIES),
     *(on_family("frozen-params", family, "before", frozen=("middle",), **_DRIFTING) for family in ("fused", "unfused")),
     *(
@@ -81,4 +84,23 @@ SCENARIOS = [
     on_family("frozen-params", "zero2", "after-backward", frozen_during="after_backward", **_FROZEN_LATER),
     measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0), ">=0.15.3"),
     measured("early-gradient-edit", "offload", edited_gradient, _ACCUMULATING, ">=0.15.3"),
+    *(on_family("post-clip-norm", family, check_norm=True, clip=CLIP, groups=2) for family in FAMILIES),
+    on_family("post-clip-norm", "plain", "unclipped", check_norm=True),
+    on_family("post-clip-norm", "zero1", "skipped", check_norm=True, fault=InjectedFault(inf)),
+    on_family("moe-norm", "plain", proves="plain or fused", experts=2, clip=CLIP, frozen=_DENSE_LAYERS),
+    on_family("moe-norm", "unfused", proves="unfused", experts=2, clip=CLIP, frozen=_DENSE_LAYERS),
+    on_family("moe-norm", "fused", "experts-only", proves="plain or fused", experts=2, clip=CLIP, frozen=_DENSE_LAYERS),
+    on_family("moe-norm", "fused", proves="plain or fused", experts=2, clip=CLIP, config=_LOW_SCALE),
+    *(
+        on_family("model-parallel-norm", each, "pipeline", proves=each, pipeline=2, tied=True, clip=CLIP)
+        for each in _WITHOUT_ZERO
+    ),
+    *(
+        on_family("model-parallel-norm", each, "tensor", proves=each, tensor_parallel=2, clip=CLIP)
+        for each in _WITHOUT_ZERO[1:]
+    ),
+    on_family("fp32-clip", "plain", "large", clip=CLIP),
+    on_family("fp32-clip", "plain", "small", clip=10.0),
+    Scenario("sparse-gradients", "plain", Case(clip=0.1), runner=_SPARSE, proves="plain"),
+    Scenario("sparse-gradients", "unfused", Case(precision="fp16", clip=0.1), runner=_SPARSE, proves="unfused"),
 ]

@@ -10,12 +10,6 @@ from ..replay.case import Case, InjectedFault
 from ..replay.closed_form import Measured
 from .scenario import CLIP, FAMILIES, Scenario, measured, on_family
 
-_TIMERS = {"wall_clock_breakdown": True}
-_AUTOCAST = (">=0.17.2",)
-# Up to 0.18.1, DeepSpeed raises for a weight that is larger than the bucket and is reduced in another dtype.
-_FP16_AUTOCAST = Case(stage=2, autocast="fp16", clip=CLIP, groups=2, zero={"reduce_bucket_size": 100})
-_BF16_WITHOUT_ZERO = (">=0.17.6",)
-
 
 def small_terms(case: Case) -> Measured:
     """In bf16, a term of 1/512 is lost beside one of 1. The last micro-batch cancels the large one."""
@@ -59,25 +53,22 @@ def fp8_storage(case: Case) -> Measured:
     return engine, torch.tensor(float(model.stored.element_size())), torch.tensor(1.0), 0.0
 
 
+_TIMERS = {"wall_clock_breakdown": True}
+_AUTOCAST = (">=0.17.2",)
+# Up to 0.18.1, DeepSpeed raises for a weight that is larger than the bucket and is reduced in another dtype.
+_FP16_AUTOCAST = Case(stage=2, autocast="fp16", clip=CLIP, groups=2, zero={"reduce_bucket_size": 100})
+_AUTOCAST_OVERFLOW = Case(stage=3, autocast="fp16", clip=CLIP, fault=InjectedFault(inf))
+_AFTER_AUTOCAST = Case(stage=2, clip=CLIP, earlier_engine=_FP16_AUTOCAST)
+_FUSED_BF16_NAN = Case(precision="bf16", fused=True, fault=InjectedFault(nan), config=_TIMERS)
+_UNFUSED_BF16_HUGE = Case(precision="bf16", fault=InjectedFault(1e25))
+_BF16_WITHOUT_ZERO = (">=0.17.6",)
 _BF16 = Case(stage=2, precision="bf16")
 _WIDE_REDUCTION = replace(_BF16, stage=3, ranks=3, communication_dtype="fp32", zero={"reduce_scatter": False})
 
 SCENARIOS = [
     Scenario("autocast-clip", "zero2", _FP16_AUTOCAST, _AUTOCAST, proves="own scaler"),
-    Scenario(
-        "autocast-clip",
-        "zero3-overflow",
-        Case(stage=3, autocast="fp16", clip=CLIP, fault=InjectedFault(inf)),
-        _AUTOCAST,
-        proves="own scaler",
-    ),
-    Scenario(
-        "autocast-clip",
-        "second-engine",
-        Case(stage=2, clip=CLIP, earlier_engine=_FP16_AUTOCAST),
-        _AUTOCAST,
-        proves="leaked scaler",
-    ),
+    Scenario("autocast-clip", "zero3-overflow", _AUTOCAST_OVERFLOW, _AUTOCAST, proves="own scaler"),
+    Scenario("autocast-clip", "second-engine", _AFTER_AUTOCAST, _AUTOCAST, proves="leaked scaler"),
     *(
         on_family("nonfinite-skip", each, fault=InjectedFault(nan), clip=CLIP, groups=3, optimizer="adam")
         for each in FAMILIES
@@ -87,21 +78,14 @@ SCENARIOS = [
     on_family("nonfinite-skip", "zero2", "huge", fault=InjectedFault(1e25), ranks=3),
     on_family("nonfinite-skip", "zero3", "huge", fault=InjectedFault(1e25, param="stem.bias")),
     on_family("nonfinite-skip", "bf16-optimizer", "zero-gradient", zero_loss_at=1, clip=CLIP),
-    Scenario(
-        "nonfinite-skip",
-        "fused-bf16",
-        Case(precision="bf16", fused=True, fault=InjectedFault(nan), config=_TIMERS),
-        _BF16_WITHOUT_ZERO,
-    ),
-    Scenario(
-        "nonfinite-skip", "unfused-bf16-huge", Case(precision="bf16", fault=InjectedFault(1e25)), _BF16_WITHOUT_ZERO
-    ),
+    Scenario("nonfinite-skip", "fused-bf16", _FUSED_BF16_NAN, _BF16_WITHOUT_ZERO),
+    Scenario("nonfinite-skip", "unfused-bf16-huge", _UNFUSED_BF16_HUGE, _BF16_WITHOUT_ZERO),
     *(on_family("scale-growth", family, scale_window=1, steps=4) for family in ("fused", "unfused", "zero1")),
     on_family("scale-growth", "zero3", precision="fp16", scale_window=1, steps=4),
     on_family("fp16-early-return", "fused", fault=InjectedFault(inf), proves="early return"),
     on_family("fp16-early-return", "fused", "timed", fault=InjectedFault(inf), config=_TIMERS, proves="early return"),
     on_family("fp16-early-return", "fused", "static-scale", scale_window=None, proves="no timers"),
-    Scenario("bf16-stage0", "unfused", Case(precision="bf16", optimizer="momentum", resume_at=2), (">=0.17.6",)),
+    Scenario("bf16-stage0", "unfused", Case(precision="bf16", optimizer="momentum", resume_at=2), _BF16_WITHOUT_ZERO),
     measured("accumulation-dtype", "zero2", small_terms, replace(_BF16, accumulation=4, accumulation_dtype="fp32")),
     measured("communication-dtype", "zero3", cancelling_ranks, _WIDE_REDUCTION),
     measured("autocast-unscaled", "plain", tiny_gradient, Case(autocast="fp16"), ">=0.17.2"),

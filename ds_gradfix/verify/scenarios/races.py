@@ -12,9 +12,6 @@ from .scenario import Scenario
 
 HEAD_FITS = {"reduce_bucket_size": 90}
 TWO_STREAMS = Usage(side_layers=("early", "middle"))
-# A persistent parameter, and the throughput timer, each synchronize the device between two steps.
-NOTHING_PERSISTS = {"stage3_param_persistence_threshold": 0}
-UNTIMED = {"timers": {"throughput": {"enabled": False}}}
 
 
 def overlapping(zero: dict[str, Any] | None = None, **changes: Any) -> Case:
@@ -27,23 +24,17 @@ def race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE, proves: 
     return Scenario(patch, name, case, runner=functools.partial(run_stream_trial, usage=usage), proves=proves)
 
 
+# A persistent parameter, and the throughput timer, each synchronize the device between two steps.
+_UNTIMED = {"timers": {"throughput": {"enabled": False}}}
+_WITHOUT_SYNCS = overlapping({"stage3_param_persistence_threshold": 0}, stage=3, steps=3, config=_UNTIMED)
+_NOT_CONTIGUOUS = overlapping({"contiguous_gradients": False}, stage=3, steps=1)
+
 SCENARIOS = [
     race("overlap-comm", "refill", overlapping(HEAD_FITS), proves="order"),
     race("overlap-comm", "oversized", overlapping(), proves="order"),
     race("overlap-comm", "oversized-no-reduce-scatter", overlapping({"reduce_scatter": False}), proves="order"),
     race("overlap-comm", "two-streams", overlapping(), TWO_STREAMS, proves="order"),
-    race(
-        "zero3-streams",
-        "early-gather",
-        overlapping(NOTHING_PERSISTS, stage=3, steps=3, config=UNTIMED),
-        proves="order",
-    ),
+    race("zero3-streams", "early-gather", _WITHOUT_SYNCS, proves="order"),
     race("zero3-streams", "two-streams", overlapping(stage=3, steps=1), TWO_STREAMS, proves="producer"),
-    race(
-        "zero3-streams",
-        "unowned-scalar",
-        overlapping({"contiguous_gradients": False}, stage=3, steps=1),
-        Usage(scalar_param=True),
-        proves="order",
-    ),
+    race("zero3-streams", "unowned-scalar", _NOT_CONTIGUOUS, Usage(scalar_param=True), proves="order"),
 ]

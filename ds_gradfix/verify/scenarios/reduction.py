@@ -10,6 +10,8 @@ from ..replay.closed_form import WHOLE_GRADIENTS, Measured, run_closed_form, seq
 from .scenario import FAMILIES, Scenario, measured, on_family
 
 _IMMEDIATE = {"bf16": {"enabled": True, "immediate_grad_update": True}}
+_ADDED_AT_ONCE = replace(FAMILIES["bf16-optimizer"], loss="twice", checkpointing="reentrant", config=_IMMEDIATE)
+_ALL_REDUCE = {"reduce_scatter": False, "reduce_bucket_size": 16}
 _OVER_SEQUENCE = functools.partial(run_closed_form, sequence_parallel)
 
 
@@ -37,12 +39,7 @@ SCENARIOS = [
     on_family("fp16-loss-scale", "unfused", loss="outside"),
     on_family("fp16-loss-scale", "unfused", "pipeline", pipeline=2, accumulation=2),
     on_family("bf16-clearing", "bf16-optimizer", "two-forwards", loss="twice", accumulation=2),
-    Scenario(
-        "bf16-clearing",
-        "bf16-optimizer-immediate",
-        replace(FAMILIES["bf16-optimizer"], loss="twice", checkpointing="reentrant", config=_IMMEDIATE),
-        (">=0.13.3",),
-    ),
+    Scenario("bf16-clearing", "bf16-optimizer-immediate", _ADDED_AT_ONCE, (">=0.13.3",)),
     on_family("unreduced-gradients", "zero1", accumulation=2, accumulation_dtype="fp32", proves="zero1"),
     on_family("unreduced-gradients", "bf16-optimizer", accumulation=2, proves="bf16"),
     on_family("moe-gate", "zero2", experts=2),
@@ -51,12 +48,7 @@ SCENARIOS = [
     on_family("moe-scale", "zero2", experts=2, ranks=4, proves="zero"),
     on_family("moe-bucket-scale", "zero2", experts=2, zero={"reduce_bucket_size": 1000}),
     on_family("moe-reduction", "zero1", experts=2, zero={"contiguous_gradients": False}),
-    on_family(
-        "zero3-predivide",
-        "zero3",
-        zero={"reduce_scatter": False, "reduce_bucket_size": 16},
-        config={"gradient_predivide_factor": 3.0},
-    ),
+    on_family("zero3-predivide", "zero3", zero=_ALL_REDUCE, config={"gradient_predivide_factor": 3.0}),
     Scenario("sequence-parallel-groups", "zero3", Case(stage=3, zero=WHOLE_GRADIENTS), runner=_OVER_SEQUENCE),
     Scenario("sequence-parallel-scale", "plain", Case(), runner=_OVER_SEQUENCE, proves="without zero"),
     Scenario("sequence-parallel-scale", "zero3", Case(stage=3), runner=_OVER_SEQUENCE, proves="zero3"),
