@@ -11,10 +11,9 @@ from ..settings import Settings
 from ..versions import LibraryVersions, is_tested
 from .checkpoint import PastRun
 from .defects import Defect, find_defects
-from .mistakes import Mistake, check_clipping, check_freeze_step, check_workarounds
+from .mistakes import Mistake, check_clipping, check_freeze_step, check_keys, check_optimizer_type, check_workarounds
 from .possible_runs import possible_runs, uncovered_optimizer
 from .reader import LoadedConfig
-from .spelling import check_keys, check_optimizer_type
 from .training_loops import ACCELERATE, LIBRARIES, SCRIPT, possible_kinds, possible_loops
 
 _NO_FRAMEWORK = LibraryVersions()
