@@ -15,7 +15,7 @@ from ...fingerprint.compare import distances
 from ...fingerprint.layout import Layout, all_reduce_tables, host_vector
 from ...fingerprint.parameter_stats import FINGERPRINTS, ParameterStats
 from ...fingerprint.sketch import WIDTH, can_read
-from ...run_info import OptimizerKind
+from ...run_info import OptimizerKind, Symptom
 from ...step import Step
 from ...utils.lazy import torch
 from ...utils.naming import grouped
@@ -23,11 +23,15 @@ from ...utils.types import Tensor
 from ..audited_step import AuditedStep
 from ..capture.window import Doubt, Window
 from ..record import AuditReport, Discrepancy, percent
-from ._muon import judge_muon
 from ._patterns import Comparison, explain
 from ._tolerance import Tolerance, norm_tolerance, unit_roundoff
 from ._whole_model import judge_copies, judge_norm, own_copies
 from .base import Check
+from .update import UpdateCheck
+
+# Newton-Schulz takes the largest singular value to between 0.7 and 1.2, and no other beyond that.
+_SMALLEST, _LARGEST = 0.5, 1.5
+_ABOVE_EPSILON = 1e-4  # Muon does not normalise a gradient of about 1e-7.
 
 
 class Obstacle(Enum):
@@ -124,7 +128,7 @@ class GradientCheck(Check):
 
         report.checks.append(self.name)
         if conditions.obstacles == [Obstacle.MUON] and not conditions.doubts and not found.changed.any():
-            report.faults += judge_muon(layout, self._expected.norm(dim=1), found.received_norms)
+            report.faults += _judge_muon(layout, self._expected.norm(dim=1), found.received_norms)
         if conditions.obstacles:
             report.not_judged[self.name] = conditions.obstacles[0].value
             return
@@ -218,3 +222,20 @@ class GradientCheck(Check):
 
     def judge_whole_model(self, step: Step, reports: Sequence[AuditReport]) -> list[Discrepancy]:
         return judge_copies(reports) or judge_norm(step, reports, is_published=not self.host.settings.observe)
+
+
+def _judge_muon(layout: Layout, gradient_norms: Tensor, received_norms: Tensor) -> list[Discrepancy]:
+    """Bound the size of the orthogonalised matrix that ZeRO hands to Muon, which is not linear in the gradient."""
+    sizes = {}
+    for param, name, gradient, size in zip(
+        layout.params, layout.names, gradient_norms.tolist(), received_norms.tolist()
+    ):
+        shape = gradient_path.shape_orthogonalised(param)
+        if len(shape) == 2 and gradient > _ABOVE_EPSILON and not _SMALLEST <= size <= _LARGEST * math.sqrt(max(shape)):
+            sizes[name] = size
+    if not sizes:
+        return []
+    name, size = next(iter(sizes.items()))
+    headline = f"Muon's update is too {'small' if size < _SMALLEST else 'large'} to be orthogonal in {grouped(sizes)}."
+    explanation = f"That of {name} has a norm of {size:.3g}. It was scaled or clipped after it was orthogonalised."
+    return [Discrepancy(UpdateCheck.name, Symptom.MUON_SIZE, list(sizes), headline, explanation)]
