@@ -1,7 +1,5 @@
 """Measures each parameter's gradient, weight and update on this rank's parts, and adds them up over the ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """ZeRO-3 keeps the weights in the optimizer's files. A load that leaves the optimizer out gets none, or the latest."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
 from pathlib import Path

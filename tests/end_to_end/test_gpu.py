@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from helpers import stayed_finite
 from lightning_run import train_with_lightning
 from trainer_run import train_through_a_nan
 
@@ -48,7 +49,7 @@ def fused_adam_cases():
 
 def assert_forced_and_cured(stock, patched, damaged):
     assert patched.problems == []
-    assert patched.in_order.finite
+    assert stayed_finite(patched.in_order)
     assert bool(stock.problems) == within(RELEASE, *damaged), stock.problems
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ds_gradfix.compat.optimizers.onebit import OnebitOptimizer
 from ds_gradfix.patches.onebit_variance import EARLIEST_FREEZE, FLOOR, PATCH
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import torch
@@ -33,7 +34,7 @@ def build(case, plugin):
 
 
 def variance_of(trainee):
-    return torch.cat([each.values.flatten() for each in trainee.onebit.variances()])
+    return torch.cat([each.values.flatten() for each in OnebitOptimizer(trainee.adapter).variances()])
 
 
 def train(case, plugin=PATCHED, resume_at=None, then=PATCHED):
@@ -53,7 +54,8 @@ def train(case, plugin=PATCHED, resume_at=None, then=PATCHED):
                 trainee = build(case, then)
                 trainee.engine.load_checkpoint(str(scratch_folder()))
             seen.history = trainee.train_to(case.steps)
-        seen.variance, seen.weights, seen.frozen = variance_of(trainee), trainee.weights(), trainee.onebit.frozen
+        seen.variance, seen.weights = variance_of(trainee), trainee.weights()
+        seen.frozen = OnebitOptimizer(trainee.adapter).frozen
         return seen
 
     return run_ranks(work, ranks=case.ranks)

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import stayed_finite
 from maintenance.releases import one_reduce_per_rank
 
 from ds_gradfix.runtime.state import state_of
@@ -77,7 +78,7 @@ def test_no_race_is_left_and_nothing_else_changes(name):
     for repaired, stock in zip(reports(name, True), reports(name, False)):
         assert repaired.collectives_on_side_streams or name in NO_SIDE_STREAM
         assert repaired.disturbed
-        assert repaired.in_order.finite
+        assert stayed_finite(repaired.in_order)
         assert repaired.in_order == stock.in_order
         assert len(repaired.host_syncs) == len(stock.host_syncs)
 
@@ -120,7 +121,7 @@ def test_symptom_nan_at_step_2():
 def test_symptom_finite_wrong_result():
     report = check_streams(overlapping(HEAD_FITS), None, schedules=1)[0]
     (late,) = report.disturbed.values()
-    assert late.finite
+    assert stayed_finite(late)
     assert (late.losses[1] != report.in_order.losses[1]) == REFILLS_TOO_EARLY
     refills = [each for each in report.hazards if each.kind == CONFLICT and each.first.function == "average_tensor"]
     assert bool(refills) == REFILLS_TOO_EARLY

@@ -1,4 +1,5 @@
 import functools
+import math
 import os
 import signal
 import socket
@@ -103,3 +104,8 @@ def all_warnings(work, *args, ranks=2, settings=None):
 
 def warnings_of(case, settings=None, **options):
     return all_warnings(lambda: train(case, **options), ranks=case.ranks, settings=settings)
+
+
+def stayed_finite(training):
+    """Takes a TrainingResult of the stream checker."""
+    return all(math.isfinite(value) for values in (training.losses, *training.weights.values()) for value in values)

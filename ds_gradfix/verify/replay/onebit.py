@@ -13,7 +13,6 @@ from torch import nn
 from ...audit import AuditRecord
 from ...compat import adapters
 from ...compat.engine import Engine
-from ...compat.optimizers.onebit import OnebitOptimizer
 from ...utils.lazy import accelerator
 from ..harness import cupy_stand_in
 from ..harness.plugin import latest_audit
@@ -65,7 +64,7 @@ class OnebitTrainee:
         )
         adapter = adapters.adapter_for(Engine(self.engine))
         assert adapter is not None
-        self.adapter, self.onebit = adapter, OnebitOptimizer(adapter)
+        self.adapter = adapter
         self._count_compressions(self.engine.basic_optimizer.comm_backend_handle)
 
     def _count_compressions(self, backend: Any) -> None:

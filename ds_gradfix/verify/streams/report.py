@@ -26,10 +26,6 @@ class TrainingResult(NamedTuple):
     weights: dict[str, list[float]]  # this rank's master weights at the end
     accused: tuple[str, ...] = ()  # the parameters in the live audit's findings
 
-    @property
-    def finite(self) -> bool:
-        return all(math.isfinite(value) for values in (self.losses, *self.weights.values()) for value in values)
-
     def departure_from(self, expected: TrainingResult) -> str | None:
         """Describes the first difference, if any. The order of streams changes no bit, so there is no tolerance."""
         for index, (loss, wanted) in enumerate(zip(self.losses, expected.losses)):
