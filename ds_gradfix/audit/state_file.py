@@ -1,4 +1,4 @@
-"""The audit's file beside a checkpoint. docs/audit.md describes its format."""
+"""The audit's file beside a checkpoint. docs/formats.md describes its format."""
 
 from __future__ import annotations
 

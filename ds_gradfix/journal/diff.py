@@ -1,4 +1,4 @@
-"""Finds the first step at which two runs diverge by more than rounding. docs/journal.md gives the tolerances."""
+"""Finds the first step at which two runs diverge by more than rounding. docs/guides.md gives the tolerances."""
 
 from __future__ import annotations
 

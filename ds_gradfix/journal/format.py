@@ -1,4 +1,4 @@
-"""The records of a journal, the names of its files, and its limits. docs/journal.md describes them."""
+"""The records of a journal, the names of its files, and its limits. docs/formats.md describes them."""
 
 from __future__ import annotations
 

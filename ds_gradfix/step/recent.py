@@ -1,4 +1,4 @@
-"""The recent gradient norms, against which a spike is measured. docs/journal.md gives the reasons for the numbers."""
+"""The recent gradient norms, against which a spike is measured."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from .step import SkipReason
 WINDOW, FEWEST = 100, 20
 _QUANTILE = 0.9  # The median would not do, as most steps of GRPO may have next to no gradient.
 _EXTREME = 20  # A spike is more than this multiple of the typical norm.
+# This keeps a run quiet whose norms rise from nearly 0.
 _BEYOND_LIMIT = 5  # It is also more than this multiple of the clip limit, or of 1 if there is none.
 _RISE_SPIKES, _RISE_STEPS = 5, 20  # So many spikes in so few steps are a lasting rise.
 

@@ -1,1 +1,1 @@
-"""The harm suite: ordinary scripts, run on stock DeepSpeed and with the plugin. docs/verification.md has the method."""
+"""The harm suite: ordinary scripts, run on stock DeepSpeed and with the plugin. docs/internals.md has the method."""

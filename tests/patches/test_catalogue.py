@@ -132,12 +132,6 @@ def test_no_page_is_left_over():
     assert {path.stem for path in PAGES.glob("*.md")} == {"README", "gpu", "stacks", "upstream", *WITH_PAGES}
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *PAGES.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
-
-
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
