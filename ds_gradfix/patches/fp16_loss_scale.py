@@ -3,6 +3,8 @@
 DeepSpeed sees a scale of 1 while we apply the real one, so a release that does scale the loss is left right.
 """
 
+from __future__ import annotations
+
 from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward
 from ..compat.optimizers.half import HalfAdapter
@@ -12,14 +14,21 @@ from ..utils.types import Tensor
 from .patch import Affected, Patch
 
 
-def _may_be_scaled(loss: Tensor, scale: float) -> bool:
+class _Script:
     """A factor that equals the scale may be the script's own remedy, and the run is then right on stock."""
-    return scale > 1 and any(loss_graph.factor_of(node) == scale for node, _ in loss_graph.terms(loss.grad_fn))
+
+    _scales: bool | None = None
+
+    def scales(self, loss: Tensor, scale: float) -> bool:
+        """Only the first loss is read: a scale that falls to 2 must not be taken for a factor of the loss."""
+        if self._scales is None and scale > 1:
+            self._scales = any(loss_graph.factor_of(node) == scale for node, _ in loss_graph.terms(loss.grad_fn))
+        return bool(self._scales)
 
 
 def scale_gradients(backward: Backward, adapter: HalfAdapter) -> object:
     loss, scale = backward.loss, adapter.loss_scale
-    if not getattr(loss, "requires_grad", False) or _may_be_scaled(loss, scale):
+    if not getattr(loss, "requires_grad", False) or backward.memory(_Script).scales(loss, scale):
         return backward.proceed()
     # Scaling the gradient leaves the value alone, which DeepSpeed logs and returns.
     alias = loss.view_as(loss)

@@ -17,6 +17,7 @@ class _Sums:
 
     at_boundary: dict[int, Sequence[Tensor]] = field(default_factory=dict)
     being_cut: dict[int, Sequence[Tensor]] = field(default_factory=dict)
+    groups: set[int] = field(default_factory=set)  # Newer releases accumulate some groups in the finished sum itself.
 
 
 def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
@@ -24,7 +25,7 @@ def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
     carried = {group: each for group, each in memory.at_boundary.items() if sums.get(group) is None}
     sums.update(carried)
     # A sum that the script has discarded must not pass for one that is under way.
-    finished.update({group: None for group, each in sums.items() if each is None})
+    finished.update({group: None for group in memory.groups if sums.get(group) is None})
     # Some releases ask whether the finished sum exists, where they mean the running one.
     unfinished = [group for group, each in sums.items() if each is not None and finished.get(group) is None]
     finished.update(dict.fromkeys(unfinished, ()))
@@ -41,7 +42,9 @@ def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
 
 def note_sum(cut: CutPartition, adapter: Zero12Adapter) -> object:
     if (group := cut.group) is not None and (running := adapter.sums.get(group)) is not None:
-        cut.memory(_Sums).being_cut[group] = running
+        memory = cut.memory(_Sums)
+        memory.being_cut[group] = running
+        memory.groups.add(group)
     return cut.proceed()
 
 

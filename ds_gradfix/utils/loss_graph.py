@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, cast
 
 from ..interrupts import reraise_if_from_script
 from .graph import metadata_of
@@ -51,7 +51,8 @@ def factor_of(node: Node, may_sync: bool = False) -> float | None:
             return 1.0 if kind == "Mul" else None  # This is a mask, or a weight for each label.
         if constant is not None and not (may_sync or constant.is_cpu):
             return math.nan
-        if constant is None or not (value := float(constant)):
+        # Under a dispatch mode, float() fails on a Python number that autograd has saved.
+        if constant is None or not (value := float(constant) if constant.dim() else cast(float, constant.tolist())):
             return None
         return 1 / value if kind == "Div" else value
     if kind == "Add":

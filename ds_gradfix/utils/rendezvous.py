@@ -42,7 +42,7 @@ def join_round(ranks: int, request: str) -> Iterator[Callable[[str], bool]]:
     try:
         yield this_round.finish
     finally:
-        this_round.decide(_ABANDONED)  # This changes nothing once it is decided.
+        this_round.settle(_ABANDONED)  # This changes nothing once it is decided.
 
 
 class _Round:
@@ -58,19 +58,19 @@ class _Round:
     def finish(self, subject: str) -> bool:
         """Every rank in the round gets the same answer."""
         if self._count(_digest(subject)) == self._ranks:
-            self.decide(_TOGETHER)
+            self.settle(_TOGETHER)
         if self._count("finished") == self._ranks:
-            self.decide(_APART)
+            self.settle(_APART)
         is_usual = _decision(self._store, self._number - 1) != _APART
         self._wait(PATIENCE_SECONDS if is_usual else _BRIEF_SECONDS)
         if self._count(self._begun, 0) == self._ranks:
             self._wait(_LONGEST_SECONDS)
-        return self.decide(_APART) == _TOGETHER
+        return self.settle(_APART) == _TOGETHER
 
     def _count(self, name: str, more: int = 1) -> int:
         return self._store.add(_key(self._number, name), more)
 
-    def decide(self, proposal: str) -> str:
+    def settle(self, proposal: str) -> str:
         return _decision(self._store, self._number, proposal)
 
     def _wait(self, seconds: float) -> None:

@@ -174,7 +174,7 @@ def test_callbacks_communicate_only_through_exchange():
     observing = nodes_of(modules_outside("compat", "patches", "runtime", "verify"), ast.FunctionDef)
     direct = {(module, each.name) for module, each in observing if called_in(each) & communicating}
     # The journal of a run without DeepSpeed has no engine. DDP has just reduced wherever it communicates.
-    assert {module for module, _ in direct} <= {"callbacks/ddp_inputs"}, direct
+    assert {module for module, _ in direct} <= {"callbacks/plain_inputs"}, direct
 
 
 def unlike_stages():

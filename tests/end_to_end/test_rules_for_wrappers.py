@@ -71,6 +71,7 @@ def test_an_exception_from_a_signal_handler_reaches_the_script_from_every_hook_p
 BROAD = {"BaseException", "Exception", "OSError", "RuntimeError", "ValueError", "TimeoutError", "UNREADABLE"}
 # The commands are no part of a script, and an import that is under way must not fail.
 OUTSIDE_A_RUN = ("cli", "configs", "verify", "runtime/lifecycle", "journal/reader", "journal/records", "journal/plot")
+RERAISING = ("reraise_if_from_script(", "self.turn_off(")  # The second begins with the first.
 
 
 def swallows(node):
@@ -82,7 +83,7 @@ def swallows(node):
     if not (isinstance(node, ast.ExceptHandler) and is_broad(node.type)):
         return False
     raises_again = isinstance(node.body[-1], ast.Raise) and node.body[-1].exc is None
-    return not (raises_again or ast.unparse(node.body[0]).startswith("reraise_if_from_script("))
+    return not (raises_again or ast.unparse(node.body[0]).startswith(RERAISING))
 
 
 def test_no_handler_of_ours_can_swallow_the_scripts_exception():

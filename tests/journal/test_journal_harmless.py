@@ -94,7 +94,7 @@ def test_an_os_error_from_a_signal_handler_is_not_taken_for_the_disks(method, tm
         engine, original = engine_with_recorders(tmp_path, Case(stage=0, ranks=1)), getattr(Path, method)
 
         def interrupted(path, *args, **kwargs):
-            if path.name in ("engine-1.jsonl", "ds_gradfix_journal.json"):
+            if path.name.startswith(("engine-1.jsonl", "ds_gradfix_journal.json")):
                 setattr(Path, method, original)
                 signal.raise_signal(signal.SIGTERM)
             return original(path, *args, **kwargs)

@@ -128,8 +128,9 @@ def test_symptom_finite_wrong_result():
     assert all(each.second.file.endswith("stage_1_and_2.py") for each in refills)
 
 
-def test_overlap_is_no_lower_than_stock_0_20_3():
+def test_overlap_is_no_lower_than_on_a_release_with_the_fix(monkeypatch):
     script = Path(__file__).parents[2] / "benchmarks" / "overlap.py"
+    monkeypatch.syspath_prepend(script.parent)
     command = [sys.executable, str(script), "--deepspeed", "0.20.4", "--json", "--stock-only"]
     output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
     yardsticks = json.loads(output.splitlines()[-1])

@@ -117,7 +117,7 @@ def test_an_edit_of_quantized_weights_stays_or_is_named():
             write(engine, lambda param: param.fill_(0.5))
             engine.backward(forward(engine) * 0)
             engine.step()
-        return set(masters(engine)) == {0.5}, any("it fits: quantized-edits." in text for text in warnings)
+        return set(masters(engine)) == {0.5}, any("release: quantized-edits." in text for text in warnings)
 
     has_stayed, is_named = on_ranks(work)  # The newest releases keep it by themselves.
     assert has_stayed != is_named
