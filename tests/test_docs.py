@@ -20,7 +20,7 @@ import ds_gradfix
 from ds_gradfix import configs, plan
 from ds_gradfix.audit.checks import CHECKS
 from ds_gradfix.callbacks import auditor
-from ds_gradfix.cli import COMMANDS, main
+from ds_gradfix.cli import main
 from ds_gradfix.integrations import INTEGRATIONS
 from ds_gradfix.run_info import Family, Run
 from ds_gradfix.runtime import chains
@@ -178,9 +178,10 @@ def documented_words():
 
 def test_the_reference_has_every_public_name(capsys):
     records = (Settings, ds_gradfix.StepRecord, ds_gradfix.AuditRecord, ds_gradfix.Finding, ds_gradfix.Status)
-    names = {*ds_gradfix.__all__, *configs.__all__, *COMMANDS, *(each.name for each in (*INTEGRATIONS, *CHECKS))}
+    commands = re.search(r"{([a-z,]+)}", help_of(capsys))[1].split(",")
+    names = {*ds_gradfix.__all__, *configs.__all__, *commands, *(each.name for each in (*INTEGRATIONS, *CHECKS))}
     names |= {each.name for record in records for each in fields(record)}
-    names |= {flag for command in COMMANDS for flag in flags_in(help_of(capsys, command))} - {"--help"}
+    names |= {flag for command in commands for flag in flags_in(help_of(capsys, command))} - {"--help"}
     assert names - documented_words() == set()
 
 
