@@ -55,6 +55,7 @@ class Role(Enum):
     ACCUMULATE = auto()  # It keeps the sum over the micro-batches.
     CLEAR_STALE = auto()  # It zeroes the gradients that this step has not written.
     PRESERVE_FROZEN = auto()  # It keeps the frozen slices of the master weights unchanged.
+    ORDER_STREAMS = auto()  # It orders the streams that fill and reduce ZeRO-1/2's buckets.
     RESCALE_REDUCTION = auto()  # It changes a gradient on its way into a reduction.
     EQUAL_NORMS = auto()  # It makes all ranks compute the same norm.
     WHOLE_NORM = auto()  # It takes the norm over all ranks' parts of the model.
@@ -181,7 +182,6 @@ class Run:
     moe: bool = False
     tensor_parallel: bool = False
     sequence_parallel: bool = False
-    routed_experts: bool = False  # The experts are ordinary modules, and not DeepSpeed's MoE layers.
     framework: Framework | None = None
     # Two runs that differ only in these count as the same.
     config: Config = field(default_factory=dict, compare=False, repr=False)

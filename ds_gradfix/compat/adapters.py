@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 from ..run_info import MUON, Run
-from ..utils import routing
 from ..utils.introspection import algorithm_of
 from ..utils.lazy import torch
 from ..utils.types import Optimizer
@@ -91,7 +90,6 @@ def describe(adapter: OptimizerAdapter) -> Run:
         moe=adapter.engine.has_experts,
         tensor_parallel=parallel.tensor_parallel_size(adapter.engine) > 1,
         sequence_parallel=vars(engine).get("sequence_parallel_size", 1) > 1,
-        routed_experts=not engine.has_moe_layers and engine.world_size > 1 and any(routing.expert_lists(engine.module)),
         framework=adapter.training_loop.facts if adapter.training_loop else None,
         config=adapter.engine.config,
         features=frozenset(adapter.engine.features),

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..utils.lazy import dist, groups, torch
 from ..utils.shadow import shadowed
-from ..utils.types import Tensor
+from ..utils.types import Module, Tensor
 from . import parallel
 from .engine import Engine
 
@@ -35,3 +35,25 @@ def router_widening_a_copy(router: Any) -> AbstractContextManager[None]:
     return shadowed(
         linear, float=lambda: linear, forward=lambda x: torch.nn.functional.linear(x, linear.weight.float())
     )
+
+
+def routers_by_group(engine: Engine) -> dict[tuple[int, ...], list[Module]]:
+    """Maps the ranks of each expert-parallel group to the routers of the layers that exchange tokens in it."""
+    found: dict[tuple[int, ...], list[Module]] = {}
+    for layer in engine.raw.moe_layers if engine.routers else ():
+        if layer.ep_size > 1:
+            found.setdefault(tuple(parallel.ranks_in(layer.ep_group)), []).append(layer.gate)
+    return found
+
+
+def own_capacity(router: Any, routes: tuple[Any, ...]) -> int | None:
+    """Returns how many tokens an expert takes from this rank. A router that drops none has agreed on that already."""
+    if not router.drop_tokens:
+        return None
+    is_dense = torch.is_tensor(routes[1]) and routes[1].dim() == 3
+    return int(routes[1].shape[2] if is_dense else routes[1])
+
+
+def shape_of(router: Any) -> tuple[float, ...]:
+    """Routers that are alike in this give the same capacity to a batch."""
+    return router.k, router.capacity_factor, router.min_capacity, router.wg.out_features

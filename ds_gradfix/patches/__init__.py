@@ -15,13 +15,15 @@ __all__ = ["NOTICES_AND_STOPS", "PATCHES", "PATCH_NAMES", "WITH_PAGES", "Affecte
 WITH_PAGES = (
     "post-clip-norm",
     "weight-edits",
+    # Ranks on different paths.
+    "zero3-paths",
+    "moe-capacity",
+    "routed-experts",
     # Streams.
     "overlap-comm",
     "zero3-streams",
     # The gradients that a step has, and the weights that it moves.
     "onebit-variance",
-    "routed-experts",
-    "zero1-leftovers",
     "zero2-accumulation",
     "offload-accumulation",
     "stale-gradients",

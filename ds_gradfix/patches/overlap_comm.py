@@ -106,6 +106,7 @@ PATCH = Patch(
         ),
     ),
     precondition="one GPU stream falls behind another",
+    provides=(Role.ORDER_STREAMS,),
     wraps=(Role.RESCALE_REDUCTION,),  # The reduction must also wait for what those patches write.
     symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
 )

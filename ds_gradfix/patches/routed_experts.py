@@ -1,135 +1,115 @@
-"""ZeRO-1/2 reduces gradients as they come, so ranks that have used different experts fill their buckets differently.
+"""ZeRO-1/2 reduces gradients as they come, and each only once. So ranks that take different paths through the model
+fill their buckets differently, and a second gradient for a parameter is refused.
 
-We hand over each layer's experts in one fixed order, with zeros for those that this rank has not used.
+We hand the gradients over in one order on all ranks, with zeros for those that a rank does not have.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from ..compat.hooks import Call, points
-from ..compat.hooks.calls import OfParameter
-from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.hooks.calls import Backward, OfParameter, ReduceBucket
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
-from ..utils import routing
-from ..utils.lazy import torch
+from ..utils.types import Node, Tensor
+from ._ordered_reduction import OrderedReduction
+from ._reduction_plans import Planner
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
-@dataclass(eq=False)
-class _Layer:
-    order: list[tuple[Any, int]]  # (parameter, group), as a backward usually reaches them
-    handed_over: int = 0
-    arrived: set[int] = field(default_factory=set)
-    backward: int = 0  # that of the latest arrival; reentrant checkpointing nests them
-
-    def is_over(self) -> bool:
-        """Asked when another layer's gradient arrives."""
-        missing = (param for param, _ in self.order[self.handed_over :] if id(param) not in self.arrived)
-        return self.backward == routing.current_backward() and not any(map(routing.is_reached_by_backward, missing))
-
-
 @dataclass
-class _Layers:
-    of_parameter: dict[int, _Layer] | None = None
-    begun: list[_Layer] = field(default_factory=list)
-    waiting: list[_Layer] = field(default_factory=list)
-    forwards: int = 0
-    handing_over: bool = False
+class _State:
+    planner: Planner | None = None
+    reduction: OrderedReduction | None = None
+    root: Node | None = None  # It is known only during engine.backward().
+    has_had_backward: bool = False  # It is since the last epilogue, which a script may call again.
+
+    def begin(self, adapter: Zero12Adapter, first: Tensor | None) -> OrderedReduction:
+        if self.planner is None or not self.planner.fits(adapter):
+            self.planner = Planner(adapter)
+        self.reduction = OrderedReduction(adapter, self.planner, self.root, first)
+        return self.reduction
 
 
-def _find_layers(adapter: Zero12Adapter) -> dict[int, _Layer]:
-    groups = {id(param): group for group, params in enumerate(adapter.parameter_groups()) for param in params}
-    found: dict[int, _Layer] = {}
-    for experts in routing.expert_lists(adapter.engine.model):
-        own = [param for param in experts.parameters() if id(param) in groups and id(param) not in found]
-        layer = _Layer([(param, groups[id(param)]) for param in reversed(own) if param.numel()])
-        found.update({id(param): layer for param, _ in layer.order})
-    return found
-
-
-def count_forward(forward: Call, adapter: OptimizerAdapter) -> object:
-    forward.memory(_Layers).forwards += torch.is_grad_enabled()
-    return forward.proceed()
+def note_graph(backward: Backward, adapter: Zero12Adapter) -> object:
+    state = backward.memory(_State)
+    state.root, state.has_had_backward = getattr(backward.loss, "grad_fn", None), True
+    try:
+        return backward.proceed()
+    except BaseException:
+        if state.reduction is not None:
+            state.reduction.abandon()
+        state.reduction = None
+        raise
+    finally:
+        state.root = None
+        if state.reduction is not None:  # The script has turned the reduction off, so another backward will follow.
+            state.reduction.root = None
 
 
 def wait_for_turn(add: OfParameter, adapter: Zero12Adapter) -> object:
-    layers, key = add.memory(_Layers), id(add.param)
-    if layers.handing_over:
+    state, param = add.memory(_State), add.param
+    reduction = state.reduction
+    if (reduction is not None and reduction.is_sending) or not param.numel():
         return add.proceed()
-    if layers.of_parameter is None:
-        layers.of_parameter = _find_layers(adapter)
-    layer = layers.of_parameter.get(key)
-    for other in [each for each in layers.waiting if each is not layer and each.is_over()]:
-        _hand_over(add, other, adapter, whole=True)
-    if layer is None or key in layer.arrived:  # DeepSpeed refuses a second gradient in one backward
-        return add.proceed()
-    if layer.handed_over == len(layer.order):
-        # It went with its layer. If a gradient has come after the reduction, DeepSpeed must refuse that too.
-        is_lost = routing.current_backward() >= 0 and adapter.key_of(add.param) not in adapter.keys_in_bucket()
-        return add.proceed() if is_lost else None
-    if not layer.arrived:
-        layers.begun.append(layer)
-        layers.waiting.append(layer)
-    layer.arrived.add(key)
-    layer.backward = routing.current_backward()
-    # After several forwards, an expert that only the last has used comes long before its layer's turn.
-    if layers.forwards <= 1 or len(layer.arrived) == len(layer.order):
-        _hand_over(add, layer, adapter, whole=False)
-    return None
+    if not adapter.is_complete(param):
+        return None
+    if adapter.gradient_of(param) is None:
+        if reduction is not None:
+            reduction.note_missing(param)
+        return None
+    return add.proceed() if (reduction or state.begin(adapter, param)).passes_straight(param) else None
 
 
-def _hand_over(call: Call, layer: _Layer, adapter: Zero12Adapter, whole: bool) -> None:
-    """As far as the gradients are there, or else all of it."""
-    layers = call.memory(_Layers)
-    layers.handing_over = True
+def collect_results(reduce: ReduceBucket, adapter: Zero12Adapter) -> object:
+    reduction = reduce.memory(_State).reduction
+    if reduction is None or not reduction.is_open:
+        return reduce.proceed()
+    with reduction.reduced.collecting(adapter, adapter.params_in_bucket(reduce.dtype)):
+        result = reduce.proceed()
+    if reduction.is_finished:  # This is the last bucket, and ZeRO is about to read the results.
+        reduction.reduced.put_back(adapter)
+    return result
+
+
+def keep_only_once(keep: OfParameter, adapter: Zero12Adapter) -> object:
+    """ZeRO's buffer has room for one gradient of each parameter. The second is added to that."""
+    reduction = keep.memory(_State).reduction
+    is_second = reduction is not None and keep.param in reduction.reduced
+    return None if is_second and not adapter.offloads else keep.proceed()
+
+
+def reduce_the_rest(epilogue: Call, adapter: Zero12Adapter) -> object:
+    state = epilogue.memory(_State)
     try:
-        for param, group in layer.order[layer.handed_over :]:
-            if id(param) in layer.arrived:
-                adapter.queue_for_reduction(param, group)
-            elif param.requires_grad and not whole:
-                return
-            elif param.requires_grad:
-                call.acted()
-                adapter.queue_for_reduction(param, group)
-            layer.handed_over += 1
-        layers.waiting.remove(layer)
-    finally:
-        layers.handing_over = False
-
-
-def finish_layers(epilogue: Call, adapter: Zero12Adapter) -> object:
-    layers = epilogue.memory(_Layers)
-    for layer in list(layers.waiting):
-        _hand_over(epilogue, layer, adapter, whole=True)
-    for layer in layers.begun:
-        layer.handed_over, layer.arrived = 0, set()
-    layers.begun, layers.forwards = [], 0
-    layers.handing_over = True  # other patches may add parameters now
-    try:
+        if state.reduction is not None or state.has_had_backward:
+            reduction = state.reduction or state.begin(adapter, None)
+            reduction.finish()
+            epilogue.acted(reduction.stock_would_fail)
         return epilogue.proceed()
     finally:
-        layers.handing_over = False
+        state.reduction, state.has_had_backward = None, False
 
 
 PATCH = Patch(
     name="routed-experts",
-    summary="Ranks that use different experts average the wrong gradients, or stop on a mismatched collective.",
+    summary="Ranks that take different paths through the model hang, or average the wrong gradients.",
     affects=(
         Affected(
             EVERY_RELEASE,
-            "ZeRO-1/2 and a list of experts, as in transformers' MoE models",
-            lambda run: run.family is Family.ZERO12 and run.routed_experts,
+            "ZeRO-1/2",
+            lambda run: run.family is Family.ZERO12,
             [
-                points.FORWARD.on(count_forward),
+                points.BACKWARD.on(note_graph, only=Zero12Adapter),
                 points.ADD_TO_BUCKET.on(wait_for_turn),
-                points.REDUCE_EPILOGUE.on(finish_layers),
+                points.REDUCE_BUCKET.on(collect_results),
+                points.KEEP_PARTITION.on(keep_only_once),
+                points.REDUCE_EPILOGUE.on(reduce_the_rest),
             ],
         ),
     ),
-    precondition="a rank's tokens leave an expert out",
-    wraps=(Role.ACCUMULATE, Role.RESCALE_REDUCTION),
-    symptoms=(Symptom.ORDER, Symptom.OTHER, Symptom.REDUCTION, Symptom.MISSING),
+    precondition="a rank or a micro-batch leaves out a layer, or a reentrant checkpoint reaches one twice",
+    wraps=(Role.ACCUMULATE, Role.RESCALE_REDUCTION, Role.ORDER_STREAMS),
+    symptoms=(Symptom.ORDER, Symptom.OTHER, Symptom.REDUCTION, Symptom.MISSING, Symptom.MICRO_BATCHES),
 )

@@ -19,13 +19,14 @@ from ..compat.hooks.calls import EngineBuild
 from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.plain import PlainAdapter
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..compat.optimizers.zero12 import Zero12Adapter
 from ..plan import PatchState, uniform_plan
 from ..settings import Settings
-from ..utils import rendezvous
-from ..utils.lazy import compile_check
+from ..utils import lockstep, rendezvous
 from ..version import __version__
 from . import announcing, chains, table_rows
-from .dispatch import Function, Installer, reach
+from .dispatch import Function, Installer, reach, unless_compiling
 from .handshake import Handshake
 from .replacements import Replacements
 from .state import KEY, EngineState, state_of
@@ -55,6 +56,7 @@ class Builder:
                 points.MAKE_SCHEDULER: self._before_scheduler,
                 points.OPTIMIZER_INIT: self._around_optimizer_init,
                 points.FORWARD: self._around_forward,
+                **dict.fromkeys((points.FETCH_MODULE, points.RESET_TRACE), unless_compiling),
                 **dict.fromkeys(
                     (points.BACKWARD, points.SAVE_CHECKPOINT, points.LOAD_CHECKPOINT), self._following_facts
                 ),
@@ -77,6 +79,7 @@ class Builder:
             engine, build = Engine(raw), EngineBuild((), None, MethodType(original, raw), args, kwargs)
             engine.features.update(features.of_arguments(build))
             rendezvous.abandon_round_of_earlier_job()
+            lockstep.count_this_job()
             with ExitStack() as stack:
                 stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
                 for around in filter(None, (patch.around_build for patch in chains.patches_for_any_run(state))):
@@ -161,7 +164,11 @@ class Builder:
         journal = {"journal": bool(state.settings.journal)}  # A script may name the folder after each rank's clock.
         handshake = Handshake(engine, {**identity, **dataclasses.asdict(state.settings), **journal})
         if not handshake.at_build():
-            state.handshake_hooks = [points.MODEL_STEP.on(handshake.before_step)]
+            state.handshake_hooks = [
+                points.BACKWARD.on(handshake.before_comparing, only=Zero12Adapter),
+                points.FORWARD.on(handshake.before_comparing, only=Zero3Adapter),
+                points.MODEL_STEP.on(handshake.before_step),
+            ]
         if engine.is_pipeline:
             state.handshake_hooks = [*state.handshake_hooks, points.MODEL_STEP.on(self._share_facts_of_stages)]
         self._states.add(state)
@@ -223,16 +230,7 @@ class Builder:
         return method
 
     def _around_forward(self, original: Function, dispatch: Function) -> Function:
-        """A script may compile the whole engine, and the compiler must then see stock's forward alone."""
-        is_compiling = compile_check()
-
-        def forward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return original(raw, *args, **kwargs)
-            self._follow(raw)
-            return dispatch(raw, *args, **kwargs)
-
-        return forward
+        return unless_compiling(original, self._following_facts(original, dispatch))
 
     def _around_model_step(self, original: Function, dispatch: Function) -> Function:
         def step(raw: Any, *args: Any, **kwargs: Any) -> Any:

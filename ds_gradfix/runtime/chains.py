@@ -71,7 +71,7 @@ def build_chains(state: EngineState) -> None:
     state.chains, adapter.muon_in_step = chains, points.MUON_UPDATE in chains
     # A dispatcher finds the chains on the object whose method is called.
     cleared = (engine.model, engine.user_optimizer) if points.TORCH_ZERO_GRAD in chains else ()
-    for owner in (*engine.routers, *cleared):
+    for owner in (*engine.routers, *adapter.coordinators, *cleared):
         vars(owner)[KEY] = state
 
 

@@ -15,6 +15,7 @@ from ..compat.hooks import points
 from ..compat.hooks.call import Call, run_chain
 from ..compat.hooks.points import HOOK_POINTS, HookPoint, Target
 from ..compat.optimizers.adapter import OptimizerAdapter
+from ..utils.lazy import compile_check
 from ..utils.shadow import InstanceWrapper
 from ..utils.types import Optimizer
 from .replacements import Replacements
@@ -46,6 +47,16 @@ def function_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, 
         return run_chain(point.call, state.chains.get(point, ()), state.adapter, original, args, kwargs)
 
     return dispatch
+
+
+def unless_compiling(original: Function, dispatch: Function) -> Function:
+    """A script may compile the whole engine, and the compiler must then see stock's code alone."""
+    is_compiling = compile_check()
+
+    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (original if is_compiling() else dispatch)(owner, *args, **kwargs)
+
+    return method
 
 
 class Installer:

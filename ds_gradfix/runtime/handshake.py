@@ -23,6 +23,7 @@ from ..utils.rendezvous import default_store
 PATIENCE_SECONDS = 15.0
 # This holds where no reduction shows that all ranks have arrived. The step's own collectives would wait too.
 PATIENCE_WITHOUT_REDUCTION_SECONDS = 1800.0
+PATIENCE_BEFORE_COMPARING_SECONDS = 120.0
 _POLL_SECONDS = 0.05
 _NEIGHBOURS = 8  # Each rank checks the next few in each of its groups, which covers all ranks.
 
@@ -57,6 +58,13 @@ class Handshake:
             late = name_ranks(sorted(self._missing))
             say(logging.INFO, f"No sign of the plugin on {late} yet. Without one, the job stops at the first step.")
         return not self._missing
+
+    def before_comparing(self, call: Call, adapter: OptimizerAdapter) -> object:
+        """Under ZeRO, the ranks compare their paths through the model ahead of the first step."""
+        self._wait(PATIENCE_BEFORE_COMPARING_SECONDS)
+        if self._missing:
+            raise GradfixError(self._explain())
+        return call.proceed()
 
     def before_step(self, step: Call, adapter: OptimizerAdapter) -> object:
         if self._missing:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .routing import current_backward
+from .graph import current_backward
 from .types import Tensor
 
 

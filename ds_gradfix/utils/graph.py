@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from typing import Any
 
-from .types import Node
+from .lazy import torch
+from .types import Node, Tensor
 
 
 def walk(
@@ -23,6 +24,29 @@ def walk(
             seen.add(visit)
             yield visit
             waiting += [(operand, visit[1]) for operand, _ in node.next_functions]
+
+
+def functions_and_leaves(top: Node) -> tuple[list[str], set[Tensor]]:
+    """Returns the name of each custom function in the graph, and the tensors whose gradients it accumulates."""
+    nodes, custom = [node for node, _ in walk(top)], torch.autograd.function.BackwardCFunction
+    leaves = {
+        leaf for node in nodes if not isinstance(node, custom) and (leaf := getattr(node, "variable", None)) is not None
+    }
+    return [type(node).__name__ for node in nodes if isinstance(node, custom)], leaves
+
+
+def current_backward() -> int:
+    """Returns the id of the backward that is under way, or a negative number outside of one."""
+    return int(torch._C._current_graph_task_id())
+
+
+def backward_reaches(param: Tensor) -> bool:
+    """Returns whether the backward that is under way has reached the parameter, or will."""
+    if not param.requires_grad:
+        return False
+    with torch.enable_grad():
+        accumulator = param.view_as(param).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    return accumulator is not None and torch._C._will_engine_execute_node(accumulator)
 
 
 def metadata_of(node: Node) -> dict[object, Any]:

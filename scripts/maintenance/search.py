@@ -77,7 +77,8 @@ def _draw(chance: random.Random, seed: int) -> Case:
         frozen_group=chance.random() < 0.4,
         frozen_later=layers(0.35),
         frozen_during=sometimes(0.6, "first_micro", "last_micro", "after_backward", otherwise="step"),
-        unused=sometimes(0.4, "step", "first_micro", "last_micro", "rank", "always"),
+        unused=sometimes(0.4, "step", "first_micro", "last_micro", "rank", "random", "random", "always"),
+        routed=chance.random() < 0.2,
         tied=chance.random() < 0.2,
         empty_param=chance.random() < 0.1,
         checkpointing=sometimes(0.2, "reentrant", "nonreentrant"),
@@ -111,7 +112,6 @@ def is_valid(case: Case, release: str) -> bool:
     half = case.precision != "fp32"
     wide_accumulation = half and case.accumulation_dtype == "fp32"
     scattering = case.zero.get("reduce_scatter", True)
-    whole_gradients = case.stage == 0 or (case.stage == 1 and case.precision == "bf16" and wide_accumulation)
     frozen_for_a_step = all(case.is_frozen(1, micro, False) for micro in range(case.accumulation))
     refused = (
         case.pipeline and case.frozen_during != "step",
@@ -122,7 +122,7 @@ def is_valid(case: Case, release: str) -> bool:
         case.communication_dtype == "bf16" and within(release, "<0.14.0"),
         case.boundaries == "no_sync" and (case.stage > 1 or within(release, "<0.16.0")),
         case.pipeline and (case.stage > 1 or case.boundaries != "auto" or case.loss != "inside"),
-        case.pipeline and (case.checkpointing or case.unused in ("first_micro", "last_micro")),
+        case.pipeline and (case.checkpointing or case.unused in ("first_micro", "last_micro", "random")),
         case.pipeline and case.fault and case.fault.micro is not None,
         case.experts and (case.stage == 3 or (case.stage and not scattering)),
         case.experts and case.stage == 2 and not case.zero.get("contiguous_gradients", True),
@@ -134,8 +134,8 @@ def is_valid(case: Case, release: str) -> bool:
         case.optimizer == "adam" and case.frozen_later and frozen_for_a_step and (case.stage or half),
         # ZeRO takes each group's norm across the pipeline stages, so all stages need the same groups.
         case.pipeline and case.stage and case.frozen_group and len({each in _LAYERS[:3] for each in case.frozen}) == 1,
-        # ZeRO reduces in the order of use, so all ranks must use the same layers.
-        case.unused == "rank" and (not whole_gradients or case.offload),
+        # ZeRO-3 gathers in the order of use, so all ranks must use the same layers.
+        case.stage == 3 and (case.routed or case.unused in ("rank", "random")),
     )
     return not any(refused) and _can_resume(case, release)
 

@@ -96,13 +96,6 @@ def test_nothing_is_added_under_zero(name, on_device):
     assert more["host syncs"] <= (0 if "fp16" in name else 1)
 
 
-def test_ranks_agree_on_leftovers_only_when_a_step_accumulates_and_misses_a_layer(release):
-    def collectives(**changes):
-        return added(replace(OVERLAPPED_ZERO1, **changes))["collectives"]
-
-    assert collectives(unused="always") - collectives(unused="always", accumulation=1) == within(release, ">=0.13.0")
-
-
 @pytest.mark.parametrize(("name", "reads"), [("plain", 2), ("fused", 0), ("unfused", 0), ("bf16-optimizer", 1)])
 def test_only_reads_of_the_norm_are_added_without_zero(name, reads, release, on_device):
     # Where stock takes no step at all, the baseline has the one patch that makes it take one.

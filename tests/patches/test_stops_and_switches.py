@@ -54,7 +54,7 @@ def add_rows(monkeypatch):
     """The rows take the place of the two patches that deal with the same defects. Only fresh ranks see them."""
 
     def add(*rows):
-        patches = (*(each for each in PATCHES if each.name not in ("flat-shards", "zero1-leftovers")), *rows)
+        patches = (*(each for each in PATCHES if each.name not in ("flat-shards", "routed-experts")), *rows)
         monkeypatch.setattr("ds_gradfix.plan.PATCHES", patches)
         for module in ("patches", "runtime.lifecycle"):
             monkeypatch.setattr(f"ds_gradfix.{module}.PATCH_NAMES", [each.name for each in patches])

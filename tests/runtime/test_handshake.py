@@ -16,7 +16,7 @@ from ds_gradfix.verify.replay.case import Case
 
 def failure_of(case, settings_by_rank):
     def work():
-        handshake.PATIENCE_SECONDS = 0.5
+        handshake.PATIENCE_SECONDS = handshake.PATIENCE_BEFORE_COMPARING_SECONDS = 0.5
         settings = settings_by_rank[int(os.environ["RANK"])]
         if settings is not None:
             ds_gradfix.apply(**settings)

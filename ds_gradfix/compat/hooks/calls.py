@@ -69,6 +69,29 @@ class Route(Call):
         return self._original.__self__  # type: ignore[attr-defined]
 
 
+class FetchModule(Call):
+    __slots__ = ()
+    module: Leading[Module] = Leading()
+
+
+class GatherWeights(Call):
+    __slots__ = ()
+    params: Leading[Iterable[Tensor]] = Leading()
+
+
+class OfCoordinator(Call):
+    __slots__ = ()
+
+    @property
+    def coordinator(self) -> Any:
+        return self._original.__self__  # type: ignore[attr-defined]
+
+
+class ReduceZero3Bucket(Call):
+    __slots__ = ()
+    dtype: Named[Dtype | None] = Named("communication_data_type", optional=True)
+
+
 class Backward(Call):
     __slots__ = ()
     loss: Named[Tensor] = Named("loss", position=0)

@@ -51,6 +51,10 @@ class Owner(NamedTuple):
     def method(self, name: str, optional: bool = False) -> Target:
         return Target(self.module, f"{self.name}.{name}", optional)
 
+    def private(self, name: str) -> Target:
+        """A method whose name begins with two underscores. The next release may well rename it."""
+        return self.method(f"_{self.name}__{name}", optional=True)
+
     def function(self, name: str, optional: bool = False) -> Target:
         return Target(self.module, name, optional)
 
@@ -62,6 +66,7 @@ UNFUSED = Owner("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimiz
 BF16 = Owner("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer")
 ZERO12 = Owner("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
 ZERO3 = Owner("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
+COORDINATOR = Owner("deepspeed.runtime.zero.partitioned_param_coordinator", "PartitionedParameterCoordinator")
 GATE = Owner("deepspeed.moe.sharded_moe", "TopKGate")
 CONFIG = Owner("deepspeed.runtime.config", "DeepSpeedConfig")
 
@@ -145,6 +150,17 @@ ADD_TO_FP32_SUM: HookPoint[calls.OfParameter, Bf16Adapter] = HookPoint(
 )
 BACKWARD_EPILOGUE = HookPoint(Call, ENGINE.method("_backward_epilogue", optional=True))
 
+# ZeRO-3's gathers.
+FETCH_MODULE: HookPoint[calls.FetchModule, Zero3Adapter] = HookPoint(
+    calls.FetchModule, COORDINATOR.method("fetch_sub_module"), on_demand=True
+)
+GATHER_WEIGHTS: HookPoint[calls.GatherWeights, Zero3Adapter] = HookPoint(
+    calls.GatherWeights, COORDINATOR.private("all_gather_params"), on_demand=True
+)
+RESET_TRACE: HookPoint[calls.OfCoordinator, Zero3Adapter] = HookPoint(
+    calls.OfCoordinator, COORDINATOR.method("reset_step"), on_demand=True
+)
+
 # Reduction.
 REDUCE = HookPoint(Call, ENGINE.method("allreduce_gradients"))
 ALLREDUCE = HookPoint(calls.Allreduce, ENGINE.method("buffered_allreduce_fallback"))
@@ -175,6 +191,9 @@ CUT_PARTITION: HookPoint[calls.CutPartition, Zero12Adapter] = HookPoint(
 )
 ZERO3_ADD_TO_BUCKET: HookPoint[calls.OfParameter, Zero3Adapter] = HookPoint(
     calls.OfParameter, ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"), on_demand=True
+)
+ZERO3_REDUCE_BUCKET: HookPoint[calls.ReduceZero3Bucket, Zero3Adapter] = HookPoint(
+    calls.ReduceZero3Bucket, ZERO3.private("reduce_and_partition_ipg_grads"), on_demand=True
 )
 PARTITION_GRADS: HookPoint[calls.Partition, Zero3Adapter] = HookPoint(calls.Partition, ZERO3.method("partition_grads"))
 SET_GRADIENT: HookPoint[calls.SetGradient, Zero3Adapter] = HookPoint(

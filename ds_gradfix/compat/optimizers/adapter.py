@@ -75,6 +75,11 @@ class OptimizerAdapter(StepOwner):
         return self.wrapper.optimizer
 
     @property
+    def coordinators(self) -> list[object]:
+        """Returns the objects that gather ZeRO-3's weights."""
+        return []
+
+    @property
     def inner_optimizers(self) -> list[Optimizer]:
         return [self.inner]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ...utils.lazy import accelerator, torch
 from ...utils.shadow import shadowed
@@ -21,6 +21,10 @@ def streams_need_ordering() -> bool:
 def where_needed(*hooks: Hook) -> Callable[[object], Hooks]:
     """Gives these hooks only to a device that needs them. It asks the device once an engine is built."""
     return lambda run: hooks if streams_need_ordering() else ()
+
+
+def running_on(stream: torch.Stream | None) -> AbstractContextManager[object]:
+    return nullcontext() if stream is None else accelerator().stream(stream)
 
 
 def event_on(stream: torch.Stream) -> torch.Event:

@@ -57,6 +57,45 @@ class Zero12Adapter(ZeroAdapter):
     def gradient_of(self, param: Tensor) -> Tensor | None:
         return self.local_sum(param) if self.accumulates_aside else param.grad
 
+    def put_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
+        setattr(param, "grad_accum" if self.accumulates_aside else "grad", gradient)
+
+    def take_gradient(self, param: Tensor) -> Tensor | None:
+        gradient = self.gradient_of(param)
+        self.put_gradient(param, None)
+        return gradient
+
+    @property
+    def frees_gradients(self) -> bool:
+        """ZeRO-2 reduces and frees them during each backward. ZeRO-1 keeps them all until the step's last one."""
+        return bool(self.wrapper.partition_gradients)
+
+    @staticmethod
+    def is_complete(param: Tensor) -> bool:
+        """DeepSpeed's tiled layers mark a gradient to which more tiles will add."""
+        return bool(getattr(param, "ds_grad_is_ready", True))
+
+    def was_reduced(self, param: Tensor) -> bool:
+        return bool(self.wrapper.params_already_reduced[self.key_of(param)])
+
+    def keeps_reduced_gradient(self, param: Tensor) -> bool:
+        """Whether the step takes this rank's part from what the reduction leaves in the parameter."""
+        wrapper = self.wrapper
+        # From 0.19.8, the reduction itself adds to a wider sum, and the parameter is left with a view of the bucket.
+        is_compact = getattr(wrapper, "_use_compact_grad_partition_buffer", None)
+        if self.offloads or (is_compact is not None and is_compact(wrapper._get_param_group_idx(param))):
+            return False
+        return bool(wrapper.is_param_in_current_partition[self.key_of(param)])
+
+    def cancel_deferred_clearing(self) -> set[Tensor]:
+        """With overlap_comm, ZeRO may clear the other ranks' gradients a bucket later. Returns their parameters."""
+        deferred = self.wrapper.previous_reduced_grads or []
+        lists = list(deferred.values()) if isinstance(deferred, dict) else [deferred]
+        params = set(chain.from_iterable(lists))
+        for each in lists:
+            each.clear()
+        return params
+
     def keys_in_bucket(self, dtype: Dtype | None = None) -> tuple[int, ...]:
         """Lists the parameters that are about to be reduced, in order. From 0.17.2 each dtype has its own bucket."""
         buckets = vars(self.wrapper).get("ipg_buckets")
@@ -66,29 +105,19 @@ class Zero12Adapter(ZeroAdapter):
             entries = chain(*(buckets[each].params for each in ([dtype] if dtype else sorted(buckets, key=str))))
         return tuple(map(itemgetter(2), entries))
 
-    def unreduced(self) -> list[tuple[Tensor, int]]:
-        """Lists each trainable parameter that this backward has neither reduced nor bucketed, with its group."""
-        reduced, waiting = self.wrapper.params_already_reduced, set(self.keys_in_bucket())
-        if sum(reduced) + len(waiting) == len(reduced):
-            return []
-        return [
-            (param, group)
-            for group, params in enumerate(self.parameter_groups())
-            for param in params
-            if not (reduced[self.key_of(param)] or self.key_of(param) in waiting)
-            and param.requires_grad
-            and param.numel()
-        ]
-
-    def holds_sum(self, param: Tensor) -> bool:
-        return self.wrapper.get_gradient_for_reduction(param) is not None
+    def params_in_bucket(self, dtype: Dtype | None) -> list[Tensor]:
+        return [self.wrapper.param_dict[key] for key in self.keys_in_bucket(dtype)]
 
     def queue_for_reduction(self, param: Tensor, group: int) -> None:
-        """Zeros stand in where this rank has no sum."""
-        if not self.holds_sum(param):
+        """Zeros stand in where this rank has no gradient. The parameter may have been reduced before."""
+        wrapper = self.wrapper
+        if hasattr(wrapper, "setup_buckets"):  # From 0.18.3, a backward's first gradient allocates the buckets.
+            wrapper.setup_buckets()
+        if self.gradient_of(param) is None:
             param.grad = torch.zeros_like(param)
             self.gradient_of(param)
-        self.wrapper.reduce_ready_partitions_and_remove_grads(param, group)
+        wrapper.params_already_reduced[self.key_of(param)] = False
+        wrapper.reduce_independent_p_g_buckets_and_remove_grads(param, group)
 
     def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.bit16_groups

@@ -13,7 +13,7 @@ from typing import Any
 from ...run_info import Family
 from ...utils.lazy import accelerator, dist, torch
 from ...utils.shadow import shadowed
-from ...utils.types import Dtype, Optimizer, ProcessGroup, Tensor
+from ...utils.types import Dtype, Module, Optimizer, ProcessGroup, Tensor
 from .. import parallel
 from ..hooks import points
 from ..hooks.calls import CombineNorms
@@ -22,8 +22,44 @@ from .adapter import MasterSlice
 from .zero import ZeroAdapter
 
 
+def number_of(param: Tensor) -> int:
+    """It is the same on all ranks."""
+    return getattr(param, "ds_id", -1)
+
+
+def needs_gather(param: Any) -> bool:
+    return bool(param.ds_status.name == "NOT_AVAILABLE")
+
+
+def only_partition_group(model: Module) -> ProcessGroup | None:
+    """Returns the ranks over which all of the model's weights are partitioned, or None if there are several groups."""
+    groups = {param.ds_process_group for param in model.parameters() if hasattr(param, "ds_process_group")}
+    return groups.pop() if len(groups) == 1 else None
+
+
+def trace_to_compare(coordinator: Any) -> list[Module] | None:
+    """Until the order of the modules is on record, the ranks compare it in each pass."""
+    if coordinator.is_complete_trace():
+        return None
+    return list(vars(coordinator).get("_PartitionedParameterCoordinator__submodule_order", ()))
+
+
 class Zero3Adapter(ZeroAdapter):
     family = Family.ZERO3
+
+    @property
+    def coordinators(self) -> list[object]:
+        """Before 0.15.4, training and evaluation have one each."""
+        offload = vars(self.wrapper).get("parameter_offload")
+        if offload is None:
+            return []
+        if hasattr(offload, "param_coordinators"):
+            return [offload.get_param_coordinator(training) for training in (True, False)]
+        return [offload.get_param_coordinator()]
+
+    def params_in_bucket(self, dtype: Dtype | None) -> list[Tensor]:
+        """From 0.17.2 each dtype has its own bucket."""
+        return self.wrapper.params_in_ipg_bucket if dtype is None else self.wrapper.ipg_buckets[dtype].params
 
     @property
     def offloads(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import random
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
@@ -70,7 +71,7 @@ class Case:
     frozen_later: tuple[str, ...] = ()  # These layers are frozen in step 1 only.
     # The part of that step in which they are: step, first_micro, last_micro, or after_backward (until the update).
     frozen_during: str = "step"
-    # When the optional layer is left out: step, first_micro, last_micro, rank, rank_and_last_micro or always.
+    # When the optional layer is left out: step, first_micro, last_micro, rank, rank_and_last_micro, random or always.
     unused: str | None = None
     tied: bool = False
     empty_param: bool = False
@@ -130,6 +131,7 @@ class Case:
             "last_micro": step > 0 and micro == self.accumulation - 1,
             "rank": replica == 0,
             "rank_and_last_micro": step > 0 and (replica == 0 or micro == self.accumulation - 1),
+            "random": random.Random(f"{self.seed} {step} {micro} {replica}").random() < 0.5,
             "always": True,
         }
         return not left_out.get(self.unused or "", False)

@@ -5,13 +5,13 @@ the run right, a notice must warn, and a stop must raise on every rank. Everywhe
 """
 
 from ...patches import PATCH_NAMES
-from . import frameworks, gradients, layers, loading, onebit, optimizers, precision, races, reduction, schedules
+from . import frameworks, gradients, layers, loading, onebit, optimizers, paths, precision, races, reduction, schedules
 from .scenario import CLIP, FAMILIES, Scenario
 
 __all__ = ["CLIP", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
 
 # Each has a list named SCENARIOS. Their order does not matter, as the scenarios get that of the patches.
-_TOPICS = (frameworks, gradients, layers, loading, onebit, optimizers, precision, races, reduction, schedules)
+_TOPICS = (frameworks, gradients, layers, loading, onebit, optimizers, paths, precision, races, reduction, schedules)
 _ALL: list[Scenario] = [each for topic in _TOPICS for each in topic.SCENARIOS]
 _ALL.sort(key=lambda each: PATCH_NAMES.index(each.patch))
 SCENARIOS = tuple(each for each in _ALL if each.job is None)  # These need only DeepSpeed.

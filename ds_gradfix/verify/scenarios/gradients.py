@@ -42,7 +42,6 @@ def edited_gradient(case: Case) -> Measured:
 
 _OFFLOAD = Case(stage=3, offload=True)
 _ACCUMULATING = replace(_OFFLOAD, accumulation=2)
-_OVERLAP = {"overlap_comm": True}
 _DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
 _FROZEN_LATER = {"frozen_later": ("middle", "head"), **_DRIFTING}
 # With these frozen, the experts make up the norm.
@@ -55,10 +54,6 @@ _LOW_SCALE = {"fp16": {"enabled": True, "initial_scale_power": 4}}
 
 SCENARIOS = [
     *(on_family("weight-edits", family, edit_at=1, steps=2) for family in ("zero2", "zero3", "fused")),
-    Scenario("routed-experts", "zero2", Case(stage=2, routed=True, accumulation=2), hangs_stock=True),
-    Scenario("routed-experts", "zero1", Case(stage=1, routed=True), hangs_stock=True),
-    on_family("zero1-leftovers", "zero1", accumulation=2, unused="last_micro", zero=_OVERLAP),
-    on_family("zero1-leftovers", "zero1", "one-rank", accumulation=2, unused="rank_and_last_micro", zero=_OVERLAP),
     on_family("zero2-accumulation", "zero2", accumulation=3),
     on_family("zero2-accumulation", "zero2", "repeated", accumulation=2, boundaries="repeated"),
     on_family("offload-accumulation", "zero2-offload", accumulation=3),
