@@ -177,6 +177,8 @@ def documented_words():
 
 
 def test_the_reference_has_every_public_name(capsys):
+    commands = re.findall(r"^    (\w+)  ", help_of(capsys), re.M)
+    assert "check" in commands
     records = (Settings, ds_gradfix.StepRecord, ds_gradfix.AuditRecord, ds_gradfix.Finding, ds_gradfix.Status)
     commands = re.search(r"{([a-z,]+)}", help_of(capsys))[1].split(",")
     names = {*ds_gradfix.__all__, *configs.__all__, *commands, *(each.name for each in (*INTEGRATIONS, *CHECKS))}

@@ -108,9 +108,8 @@ def test_the_generated_pages_are_up_to_date():
 @each_page
 def test_each_page_states_the_declared_range(patch):
     page = (PAGES / f"{patch.name}.md").read_text(encoding="utf-8")
-    assert page.startswith(
-        f"# {patch.name}\n\n**{'Libraries' if patch.libraries else 'Releases'}:** {matrix_pages.ranges_of(patch)}\n"
-    )
+    start = f"# {patch.name}\n\n**{'Libraries' if patch.libraries else 'Releases'}:** {matrix_pages.ranges_of(patch)}\n"
+    assert page.startswith(start), f"begin patches/{patch.name}.md with these lines:\n{start}"
 
 
 @each_page
