@@ -41,6 +41,11 @@ def plan(
     return [_decide(patch, release, library_versions, run, settings, disabled) for patch in PATCHES]
 
 
+def patches_for_any_run(release: str, settings: Settings) -> list[Patch]:
+    """Returns those that the release and the settings allow, before anything is known of the run."""
+    return [each.patch for each in plan(release, None, settings) if each.state is PatchState.PENDING]
+
+
 def uniform_plan(state: PatchState, reason: str) -> list[Decision]:
     return [Decision(patch, state, reason) for patch in PATCHES]
 
@@ -103,7 +108,8 @@ def _decide(
         )
         return Decision(patch, PatchState.UNSUPPORTED, reason, met)
     if run is None:
-        return Decision(patch, PatchState.PENDING, f"waits for an engine; concerns {in_words(met)}", met)
+        wait = "acts with or without an engine" if patch.process_hooks else "waits for an engine"
+        return Decision(patch, PatchState.PENDING, f"{wait}; concerns {in_words(met)}", met)
     return Decision(patch, PatchState.ACTIVE, patch.summary, met)
 
 

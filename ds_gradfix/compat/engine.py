@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -200,11 +200,6 @@ class Engine:
         raw.set_train_batch_size(raw.train_batch_size() // self.accumulation_steps * steps)
         if "gradient_accumulation_steps" in vars(raw.optimizer):  # ZeRO keeps a copy.
             raw.optimizer.gradient_accumulation_steps = steps
-
-    def permit_no_sync(self) -> None:
-        """ZeRO-2 and ZeRO-3 refuse no_sync(). They reduce each micro-batch anyway, so it has nothing to hold back."""
-        if self.raw.zero_optimization_partition_gradients():
-            self.raw.no_sync = nullcontext
 
     def align_count(self, boundary: bool) -> bool:
         """Advances the count of micro-batches until at_boundary equals `boundary`. Returns whether it had to.

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..utils.lazy import torch
 from .engine import Engine
 
 WARMUPS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 DEFAULT_MAX_RATE = 0.001
+
+
+def all_schedulers() -> list[Any]:
+    """Finds the schedulers of this process that derive from one of torch's or DeepSpeed's. It visits every object."""
+    modules = (torch.optim.lr_scheduler, importlib.import_module("deepspeed.runtime.lr_schedules"))
+    members = ((module.__name__, each) for module in modules for each in vars(module).values())
+    kinds = tuple(each for name, each in members if isinstance(each, type) and each.__module__ == name)
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+
+def given_to(raw_engine: Any) -> Any:
+    """Returns the script's `lr_scheduler` argument, which may be of any class."""
+    return raw_engine.client_lr_scheduler
 
 
 def is_unstarted_warmup(scheduler: Any) -> bool:

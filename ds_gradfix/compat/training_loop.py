@@ -142,7 +142,7 @@ class TrainingLoop:
         if self.trainer is not None:
             return getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler)
         prepared = (each.scheduler for each in getattr(self._accelerator(), "_schedulers", ()))
-        return next((each for each in prepared if getattr(each, "optimizer", None) is self.optimizer), None)
+        return next((each for each in prepared if getattr(each, "optimizer", None) == self.optimizer), None)
 
     def overrides(self, method: str) -> bool:
         return not _is_trainers_own(getattr(self.trainer, method))

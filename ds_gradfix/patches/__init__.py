@@ -75,6 +75,17 @@ WITH_PAGES = (
     "resume-masters",
     "zero3-weights-load",
     "universal-resume",
+    # Crashes and hangs.
+    "empty-group",
+    "frozen-recompute",
+    "no-sync",
+    "gather-dtypes",
+    "inflight-params",
+    "moe-leaves",
+    # CPU ranks.
+    "gloo-gather",
+    "cpu-reduction",
+    "cpu-checkpointing",
     # Reported only.
     "sequence-parallel-scale",
 )

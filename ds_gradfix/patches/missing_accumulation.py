@@ -14,8 +14,6 @@ def hand_over_count(prepared: Call, adapter: OptimizerAdapter) -> object:
     assert loop is not None
     adapter.engine.set_accumulation_steps(loop.facts.accumulation_steps)
     loop.restore_accumulation_steps()
-    if not loop.is_trainer:  # accumulate() now has micro-batches, and older versions enter no_sync for those.
-        adapter.engine.permit_no_sync()
     prepared.acted()
     return prepared.proceed()
 

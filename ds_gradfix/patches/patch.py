@@ -9,6 +9,7 @@ from functools import cached_property
 
 from ..compat.hooks.calls import EngineBuild
 from ..compat.hooks.points import Hooks
+from ..compat.hooks.process import ProcessHook
 from ..run_info import Config, Feature, Harm, Role, Run, Symptom, read_setting
 from ..versions import OLDEST_RELEASE, LibraryVersions, may_be_within, tested_releases, within
 
@@ -99,8 +100,9 @@ class Patch:
     harm: Harm = Harm.WRONG
     always_affects: tuple[Affected, ...] = ()  # These ordinary runs surely meet the precondition. `check` reads it.
     spares_trainer: bool = False  # Under Trainer, no other run meets the precondition.
-    # These two act before the run is known, so the plan judges them by the release and the settings alone.
+    # These three act before the run is known, so the plan judges them by the release and the settings alone.
     around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None  # It wraps engine.__init__.
+    process_hooks: tuple[ProcessHook, ...] = ()  # They also run where no engine trains, as under zero.Init.
     turns_off: ConfigSwitch | None = None
 
     @property

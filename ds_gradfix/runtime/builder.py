@@ -20,7 +20,7 @@ from ..compat.hooks.calls import EngineBuild
 from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.plain import PlainAdapter
-from ..plan import PatchState, uniform_plan
+from ..plan import PatchState, patches_for_any_run, uniform_plan
 from ..settings import Settings
 from ..utils import rendezvous
 from ..utils.lazy import compile_check
@@ -81,7 +81,8 @@ class Builder:
             rendezvous.abandon_round_of_earlier_job()
             with ExitStack() as stack:
                 stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
-                for around in filter(None, (patch.around_build for patch in chains.patches_for_any_run(state))):
+                patches = patches_for_any_run(adapters.running_release(), state.settings)
+                for around in filter(None, (patch.around_build for patch in patches)):
                     stack.enter_context(around(build))
                 original(raw, *args, **kwargs)
             self._finish(engine, state)

@@ -16,7 +16,7 @@ from ..compat.hooks.points import HookPoint, Hooks
 from ..compat.optimizers import together
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..patches import PATCH_NAMES
-from ..patches.patch import Patch, hooks_of
+from ..patches.patch import hooks_of
 from ..plan import PatchState, plan, roles_disabled
 from ..run_info import Role, Run
 from ..step import Listener, Phase
@@ -30,12 +30,6 @@ def make_plan(state: EngineState, adapter: OptimizerAdapter) -> None:
     run = adapters.describe(adapter)
     state.adapter, state.run, state.decisions = adapter, run, plan(run.release, run, state.settings)
     build_chains(state)
-
-
-def patches_for_any_run(state: EngineState) -> list[Patch]:
-    """Returns those that the release and the settings allow, before anything is known of the run."""
-    decisions = plan(adapters.running_release(), None, state.settings)
-    return [each.patch for each in decisions if each.state is PatchState.PENDING]
 
 
 def start_training(state: EngineState) -> None:

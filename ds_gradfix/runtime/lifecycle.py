@@ -13,6 +13,7 @@ import wrapt
 from .. import messages, startup
 from ..compat import adapters
 from ..compat.hooks.points import ENGINE
+from ..compat.hooks.process import ProcessHook
 from ..errors import GradfixError, SettingsError
 from ..integrations import INTEGRATION_NAMES, INTEGRATIONS, Integration
 from ..patches import PATCH_NAMES
@@ -22,6 +23,7 @@ from ..versions import OLDEST_RELEASE, is_too_old
 from .builder import Builder
 from .dispatch import Function
 from .integration_host import IntegrationHost, why_disabled
+from .process_hooks import ProcessHooks
 from .replacements import Replacements
 from .state import EngineState
 
@@ -33,6 +35,7 @@ class Activation:
         self.arguments: dict[str, object] = {}
         self.settings = Settings()
         self.builder: Builder | None = None
+        self.process_hooks = ProcessHooks()
         self.problem: str | None = None  # It says why DeepSpeed was left stock.
         self.fatal = False  # Building an engine then raises the problem.
         self.integrated: dict[str, str | None] = {}  # It maps each installed integration to its problem, if any.
@@ -70,7 +73,7 @@ class Activation:
             self.problem = self._try_patching(adapters.running_release())
             self.fatal = self.settings.strict
         if self.problem is None:
-            return
+            return self.follow_settings()
         if self.fatal:
             self._all_or_nothing(self._refuse_engines)
         else:
@@ -88,6 +91,16 @@ class Activation:
         builder = Builder(replacements, self._settings_for_engine)
         builder.installer.install()
         self.builder = builder
+
+    def follow_settings(self) -> None:
+        """Brings the hooks on the whole process in line with the settings, if DeepSpeed is patched by now."""
+        for patch in self.process_hooks.follow(self.settings) if self.builder else ():
+            for hook in patch.process_hooks:
+                self._when_imported(hook.point.target.module, functools.partial(self._hook_process, patch.name, hook))
+
+    def _hook_process(self, name: str, hook: ProcessHook, module: Any) -> None:
+        if error := self._all_or_nothing(functools.partial(self.process_hooks.install, name, hook)):
+            messages.warn(f"Could not hook into {module.__name__} ({error!r}), so {name} does not act there.")
 
     def _refuse_engines(self, replacements: Replacements) -> None:
         def refuse(original: Function) -> Function:
@@ -152,6 +165,8 @@ def apply(**settings: object) -> None:
     current.arguments, current.settings = arguments, loaded
     if fresh:
         current.start()
+    else:
+        current.follow_settings()
     if current.fatal and current.problem and "deepspeed" in sys.modules:
         raise GradfixError(current.problem)
     current.insist_on_integrations()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,10 +74,9 @@ class Status:
         else:
             yield from _unsupported("NOT repaired", self.patches)
         yield from _unsupported("NOT hooked", self.integrations)
-        active = {name: each.times_acted for name, each in self.patches.items() if each.state == PatchState.ACTIVE}
-        if acted := [f"{name} ({times:,}x)" for name, times in active.items() if times]:
+        if acted := [f"{name} ({each.times_acted:,}x)" for name, each in self.patches.items() if each.times_acted]:
             yield f"Made a difference: {', '.join(acted)}."
-        elif active:
+        elif PatchState.ACTIVE in states:
             yield "No repair is known to have changed the training so far."
         if self.settings.disable:
             yield f"Disabled: {', '.join(self.settings.disable)}."
@@ -135,9 +135,11 @@ def status(engine: Any = None) -> Status:
     else:
         decisions = plan(release, None, settings, installed_libraries())
 
-    acted = {name: context.times_acted for name, context in state.contexts.items()} if state else {}
+    acted: Counter[str] = Counter()
+    for owner in filter(None, (state, activation.process_hooks if activation else None)):
+        acted.update({name: context.times_acted for name, context in owner.contexts.items()})
     patches = {
-        each.patch.name: PatchStatus(each.state.value, each.reason, acted.get(each.patch.name, 0)) for each in decisions
+        each.patch.name: PatchStatus(each.state.value, each.reason, acted[each.patch.name]) for each in decisions
     }
     integrations = {each.name: _integration_status(each, activation, settings) for each in INTEGRATIONS}
     return Status(__version__, release, applied, settings, patches, integrations)

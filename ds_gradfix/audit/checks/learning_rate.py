@@ -60,8 +60,7 @@ class LearningRateCheck(Check):
         # get_last_lr() raises for some of DeepSpeed's own schedulers before their first step.
         last = getattr(scheduler, "_last_lr", None)
         reported = last or [group.get("lr") for group in its_groups]
-        # DeepSpeed drops empty groups, but not from an optimizer that it has replaced.
-        kept = {id(group) for group in groups} | {id(group) for group in its_groups if group.get("params")}
+        kept = self._kept(its_groups)
         if len(reported) == len(its_groups):
             reported = [rate for rate, group in zip(reported, its_groups) if id(group) in kept]
         its_groups = [group for group in its_groups if id(group) in kept]
@@ -84,6 +83,10 @@ class LearningRateCheck(Check):
             return "the script or a load has overwritten the scheduler's learning rate"
         return None if last else "the scheduler has not reported a learning rate yet"
 
+    def _kept(self, its_groups: list[dict[str, Any]]) -> set[int]:
+        """Returns the ids of the groups that DeepSpeed has not dropped as empty. A scheduler may still have those."""
+        return {*map(id, self.adapter.inner.param_groups), *(id(each) for each in its_groups if each.get("params"))}
+
     def _judge_start_of_warmup(self, names: Mapping[Tensor, str] | None) -> Discrepancy | None:
         """A scheduler that has not set a group's learning rate leaves it at the optimizer's own."""
         engine = self.adapter.engine
@@ -94,8 +97,10 @@ class LearningRateCheck(Check):
         # A copy of the scheduler is asked where it starts, so that this does not rest on what the patch takes it to be.
         started = copy.copy(engine.scheduler)
         started.last_batch_iteration = 0
-        groups = zip(started.optimizer.param_groups, started.get_lr(), engine.initial_lrs())
-        unset = {index: (own, low) for index, (group, low, own) in enumerate(groups) if low < float(group["lr"]) == own}
+        kept = self._kept(its_groups := started.optimizer.param_groups)
+        starts = ((float(group["lr"]), low) for group, low in zip(its_groups, started.get_lr()) if id(group) in kept)
+        groups = enumerate(zip(starts, engine.initial_lrs()))
+        unset = {index: (own, low) for index, ((rate, low), own) in groups if low < rate == own}
         if not unset:
             return None
         first, (own, low) = next(iter(unset.items()))

@@ -18,6 +18,21 @@ class EngineBuild(Call):
     config: Named[Any] = Named("config_class")
 
 
+class TakeOptimizer(Call):
+    __slots__ = ()
+    optimizer: Named[Any] = Named("client_optimizer", position=0)  # It may also be None, or a function that makes one.
+
+
+class OfModel(Call):
+    __slots__ = ()
+    model: Named[Module] = Named("module", position=0)
+
+
+class OfTensors(Call):
+    __slots__ = ()
+    tensors: Leading[list[Tensor]] = Leading()
+
+
 class Build(Call):
     __slots__ = ()
     contiguous_gradients: Named[bool] = Named("contiguous_gradients")

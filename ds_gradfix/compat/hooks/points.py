@@ -146,6 +146,7 @@ ADD_TO_FP32_SUM: HookPoint[calls.OfParameter, Bf16Adapter] = HookPoint(
 BACKWARD_EPILOGUE = HookPoint(Call, ENGINE.method("_backward_epilogue", optional=True))
 
 # Reduction.
+NO_SYNC = HookPoint(Call, ENGINE.method("no_sync", optional=True))
 REDUCE = HookPoint(Call, ENGINE.method("allreduce_gradients"))
 ALLREDUCE = HookPoint(calls.Allreduce, ENGINE.method("buffered_allreduce_fallback"))
 ALLREDUCE_EXPERTS = HookPoint(calls.AllreduceExperts, ENGINE.method("_reduce_expert_gradients"))

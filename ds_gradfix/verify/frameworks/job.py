@@ -19,6 +19,9 @@ class FrameworkJob:
     subclass: Callable[[Any], Any] | None = None  # Given Trainer, it returns the subclass to train with.
     stage: int = 2
     lora: bool = False
+    only_adapters: bool = False  # Nothing else trains, so Trainer's group without weight decay is empty.
+    checkpointing: bool = False  # It is non-reentrant.
+    model: str = ""  # "mixtral", or "skipping" for an MoE model that skips experts in the installed transformers
     moe: bool = False  # The model is Qwen3-MoE instead of Llama.
     offload: bool = False  # Such a job uses AdamW, which accelerate replaces. The others use SGD.
     accumulation: int = 3

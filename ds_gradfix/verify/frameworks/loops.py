@@ -89,7 +89,7 @@ def _with_trainer(job: FrameworkJob, config: Config, model: Module, save: bool, 
         disable_tqdm=True,
         remove_unused_columns=False,
         dataloader_pin_memory=False,
-        ddp_find_unused_parameters=job.moe,
+        ddp_find_unused_parameters=job.moe or bool(job.model),
     )
     if config is not None:
         insist_on_deepspeed(arguments)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...versions import within
 from .job import MICRO_BATCH, RANKS, FrameworkJob
 
 VOCABULARY, WIDTH, LENGTH = 32, 16, 12
@@ -26,19 +27,36 @@ def language_model(job: FrameworkJob) -> torch.nn.Module:
     sizes = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, intermediate_size=24, max_position_embeddings=LENGTH)
     sizes.update(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
     usual = dict(initializer_range=0.2, use_cache=False)
+    if job.model == "mixtral" or (job.model == "skipping" and within(transformers.__version__, "<4.42")):
+        experts = dict(num_local_experts=16, num_experts_per_tok=2)
+        return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **usual, **experts))
+    if job.model == "skipping":
+        return _switch_transformer()
     if job.moe:
         experts = dict(num_experts=16, num_experts_per_tok=1, moe_intermediate_size=8)
         return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **usual, **experts))
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **usual))
+    if job.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     if not job.lora:
         return model
     from peft import LoraConfig, get_peft_model
 
     adapters = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     adapted = get_peft_model(model, adapters)
-    # ZeRO drops Trainer's empty no-decay group, and the schedulers of newer torch then raise.
-    model.model.norm.requires_grad_(True)
+    # With an empty group, stock would crash before it could show any other defect.
+    model.model.norm.requires_grad_(not job.only_adapters)
     return adapted
+
+
+def _switch_transformer() -> torch.nn.Module:
+    import transformers
+
+    sizes = dict(vocab_size=VOCABULARY, d_model=WIDTH, d_kv=8, d_ff=8, num_heads=2, num_experts=16)
+    layers = dict(num_layers=2, num_sparse_encoder_layers=1, num_decoder_layers=1, num_sparse_decoder_layers=0)
+    usual = dict(dropout_rate=0.0, router_jitter_noise=0.0, decoder_start_token_id=0, use_cache=False)
+    config = transformers.SwitchTransformersConfig(**sizes, **layers, **usual)
+    return transformers.SwitchTransformersForConditionalGeneration(config)
 
 
 class Bigrams(torch.nn.Module):

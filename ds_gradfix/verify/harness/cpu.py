@@ -11,7 +11,7 @@ import os
 import socket
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...runtime.status import installed_release
@@ -19,6 +19,7 @@ from ...utils.types import Dtype, Tensor
 from ...versions import within
 
 _INTEL_MODULES = ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch")
+_mending = True
 
 
 @functools.cache
@@ -100,12 +101,23 @@ def _by_dtype(tensors: Iterable[Tensor]) -> dict[Dtype, list[Tensor]]:
     return dict(sorted(found.items(), key=lambda item: str(item[0])))
 
 
+@contextlib.contextmanager
+def without_mends() -> Iterator[None]:
+    """Shows a scenario the bugs of CPU ranks as a user meets them. Elsewhere they would blur what stock gets wrong."""
+    global _mending
+    _mending = False
+    try:
+        yield
+    finally:
+        _mending = True
+
+
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        return around(original, *args, **kwargs) if _mending else original(*args, **kwargs)
 
     setattr(owner, name, wrapper)
 
@@ -117,14 +129,14 @@ def _mend_cpu_paths(release: str) -> None:
     from deepspeed.runtime.zero import partition_parameters, stage_1_and_2
 
     # These functions match type names that CPU tensors lack, so nothing would be reduced.
-    stage_1_and_2.split_half_float_double = lambda tensors: list(_by_dtype(tensors).values())
+    _wrap(stage_1_and_2, "split_half_float_double", lambda _, tensors: list(_by_dtype(tensors).values()))
     if within(release, "<0.13.2"):
         _wrap(engine, "split_half_float_double_sparse", _split_for_old_engine)
 
     if within(release, "<0.20"):  # Activation checkpointing creates a stream, and the CPU has none.
         checkpointing = importlib.import_module("deepspeed.runtime.activation_checkpointing.checkpointing")
         with_stream = _WithStream(checkpointing.get_accelerator())
-        vars(checkpointing)["get_accelerator"] = lambda: with_stream
+        _wrap(checkpointing, "get_accelerator", lambda _: with_stream)
 
     # On a GPU, the move to the device detaches the flat buffer.
     def detached(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,56 @@
+"""How ZeRO-3 gathers weights. It also does so where no engine trains: under zero.Init, and for a reference model."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..utils.lazy import accelerator, torch
+from ..utils.shadow import shadowed
+from ..utils.types import Dtype, Module, Tensor
+
+
+def is_partitioned(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def partition_dtype(param: Any) -> Dtype:
+    return param.ds_tensor.dtype
+
+
+def gathers_in_order(init: Any) -> bool:
+    """A device's stream ends its collectives in order. gloo and oneCCL run several at once, on threads."""
+    return accelerator().device_name() != "cpu" and torch.distributed.get_backend(init.ds_process_group) != "gloo"
+
+
+def waiting_for_each_gather() -> AbstractContextManager[None]:
+    def waited_for(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (handle := gather(*args, **kwargs)) is not None:
+            handle.wait()
+        return handle
+
+    comm, names = importlib.import_module("deepspeed.comm"), ("all_gather", "all_gather_into_tensor")
+    return shadowed(comm, **{name: functools.partial(waited_for, getattr(comm, name)) for name in names})
+
+
+def finish_prefetches(coordinator: Any) -> bool:
+    """Waits for the weights that no module has come for, and partitions them again. Returns whether there were any."""
+    in_flight = coordinator._PartitionedParameterCoordinator__inflight_param_registry
+    params = list(in_flight)
+    for param in params:
+        in_flight.pop(param).wait()
+    for param in params:
+        coordinator._PartitionedParameterCoordinator__release_param(param)
+    return bool(params)
+
+
+def leaf_choice(module: Module) -> bool | None:
+    """Returns whether the script or DeepSpeed has made this a leaf module, or None if neither has said."""
+    return vars(module).get("_z3_leaf")
+
+
+def make_leaf(module: Module) -> None:
+    vars(module)["_z3_leaf"] = True

@@ -1,0 +1,50 @@
+"""Runs the hooks that patches put on the whole process."""
+
+from __future__ import annotations
+
+import functools
+from types import MethodType
+from typing import Any
+
+from ..compat import adapters
+from ..compat.hooks.call import HookContext, run_chain
+from ..compat.hooks.process import ProcessHook
+from ..patches import Patch
+from ..plan import patches_for_any_run
+from ..settings import Settings
+from .dispatch import Function
+from .replacements import Replacements
+
+
+class ProcessHooks:
+    """Only a patch that is on has its targets wrapped. If a later apply() turns it off, the wrappers pass through."""
+
+    def __init__(self) -> None:
+        self.contexts: dict[str, HookContext] = {}
+        self._on: set[str] = set()
+
+    def follow(self, settings: Settings) -> list[Patch]:
+        """Returns the patches that are on for the first time, whose hooks are yet to be installed."""
+        on = [each for each in patches_for_any_run(adapters.running_release(), settings) if each.process_hooks]
+        new = [each for each in on if each.name not in self.contexts]
+        for patch in on:
+            self.contexts.setdefault(patch.name, HookContext(patch.name, settings)).settings = settings
+        self._on = {patch.name for patch in on}
+        return new
+
+    def install(self, name: str, hook: ProcessHook, replacements: Replacements) -> None:
+        target, chain = hook.point.target, ((hook.function, self.contexts[name]),)
+
+        def make(original: Function) -> Function:
+            @functools.wraps(original)
+            def dispatch(*args: Any, **kwargs: Any) -> Any:
+                if not (replacements.live and name in self._on):
+                    return original(*args, **kwargs)
+                if not target.is_method:
+                    return run_chain(hook.point.call, chain, None, original, args, kwargs)
+                return run_chain(hook.point.call, chain, args[0], MethodType(original, args[0]), args[1:], kwargs)
+
+            return dispatch
+
+        if not target.optional or target.exists():
+            replacements.wrap(target.module, target.path, make)
