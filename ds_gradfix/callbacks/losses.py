@@ -1,15 +1,12 @@
 """Keeps the losses of each step, and names the rank and the micro-batch that stand out."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ..compat.hooks import points
+from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Backward
-from ..compat.hooks.points import Hooks
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..messages import name_ranks
 from ..run_info import Run

@@ -1,13 +1,11 @@
 """The values that a config's settings can take in a run. `check` plans them all, and `verify` picks one."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 
 from ..compat import config_rules as rules
-from ..run_info import Precision
-from .values import AUTO, Config, lookup
+from ..run_info import Precision, lookup
+from .values import AUTO, Config
 
 MANY_STEPS = 3  # This stands for any longer accumulation, as it has a first, a middle and a last micro-batch.
 EITHER = (False, True)

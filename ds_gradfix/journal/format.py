@@ -1,4 +1,4 @@
-"""The records of a journal, the names of its files, and its limits. docs/journal.md describes them."""
+"""The records of a journal, the names of its files, and its limits. docs/formats.md describes them."""
 
 from __future__ import annotations
 
@@ -21,10 +21,6 @@ FILE_NAME = re.compile(r"engine-([0-9]+)(?:-job-([0-9]+))?\.jsonl")
 
 def file_name(engine: int, job: int = 1) -> str:
     return f"engine-{engine}.jsonl" if job == 1 else f"engine-{engine}-job-{job}.jsonl"
-
-
-def name_stage(stage: int | None) -> str:
-    return f"ZeRO-{stage}" if stage else "no ZeRO"
 
 
 def compact(value: float | None) -> float | None:

@@ -4,14 +4,11 @@ A constant in the graph is no evidence, since one of the script's own may have t
 division by the very tensor in which Trainer has counted the labels, and a division that Trainer's own code has made.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward, Forward
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.training_loop import LABEL_COUNT, TrainingLoop

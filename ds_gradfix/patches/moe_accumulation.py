@@ -1,11 +1,8 @@
 """Without ZeRO, each reduction divides the experts' whole gradient, also the part that an earlier one has divided."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import AllreduceExperts
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import ZERO_FAMILIES, Symptom

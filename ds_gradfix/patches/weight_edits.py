@@ -1,11 +1,8 @@
 """A step copies the master weights over the model's, and so undoes whatever the script has written to those."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Load
 from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter

@@ -14,8 +14,7 @@ from typing import Any
 from .. import messages
 from ..compat import adapters, features, parallel
 from ..compat.engine import Engine
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.hooks.calls import EngineBuild
 from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter
@@ -26,9 +25,8 @@ from ..utils import rendezvous
 from ..utils.lazy import compile_check
 from ..version import __version__
 from . import announcing, chains, table_rows
-from .dispatch import Function, reach
+from .dispatch import Function, Installer, reach
 from .handshake import Handshake
-from .installer import Installer
 from .replacements import Replacements
 from .state import KEY, EngineState, state_of
 

@@ -5,8 +5,6 @@ when it has built an engine that trains. A missing signature may only mean a slo
 that rank has taken part in the reduction, and so has built its engine.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import time
@@ -15,7 +13,7 @@ from collections.abc import Mapping
 
 from ..compat import parallel
 from ..compat.engine import Engine
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..errors import GradfixError
 from ..messages import name_ranks, say

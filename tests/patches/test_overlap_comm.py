@@ -10,15 +10,17 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import stayed_finite
+from maintenance.releases import one_reduce_per_rank
 
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks
-from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, one_reduce_per_rank, overlapping
+from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.hazards import CONFLICT, REUSE
-from ds_gradfix.verify.streams.usage import PLAIN_USAGE, Usage
+from ds_gradfix.verify.streams.report import PLAIN_USAGE, Usage
 from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release
@@ -38,7 +40,7 @@ CASES = {
     "every-weight-oversized": overlapping({"reduce_bucket_size": 12}, precision="fp32"),
     "one-bucket": overlapping(ONE_BUCKET),
     "three-ranks": overlapping(ranks=3, precision="fp16", scale_window=100),
-    "one-reduce-per-rank": overlapping(one_reduce_per_rank(), ranks=3),
+    "one-reduce-per-rank": overlapping(one_reduce_per_rank(installed_release()), ranks=3),
     "no-reduce-scatter": overlapping({"reduce_scatter": False}),
     "not-contiguous": overlapping({"contiguous_gradients": False}),
     "fp32-communication": overlapping(
@@ -76,7 +78,7 @@ def test_no_race_is_left_and_nothing_else_changes(name):
     for repaired, stock in zip(reports(name, True), reports(name, False)):
         assert repaired.collectives_on_side_streams or name in NO_SIDE_STREAM
         assert repaired.disturbed
-        assert repaired.in_order.finite
+        assert stayed_finite(repaired.in_order)
         assert repaired.in_order == stock.in_order
         assert len(repaired.host_syncs) == len(stock.host_syncs)
 
@@ -119,7 +121,7 @@ def test_symptom_nan_at_step_2():
 def test_symptom_finite_wrong_result():
     report = check_streams(overlapping(HEAD_FITS), None, schedules=1)[0]
     (late,) = report.disturbed.values()
-    assert late.finite
+    assert stayed_finite(late)
     assert (late.losses[1] != report.in_order.losses[1]) == REFILLS_TOO_EARLY
     refills = [each for each in report.hazards if each.kind == CONFLICT and each.first.function == "average_tensor"]
     assert bool(refills) == REFILLS_TOO_EARLY

@@ -11,9 +11,8 @@ from ... import messages
 from ...compat import adapters
 from ...compat.checkpoints import save_load
 from ...compat.checkpoints.state_dicts import has_own_state_dict
-from ...compat.hooks import points
+from ...compat.hooks import Hooks, points
 from ...compat.hooks.calls import Load, Save
-from ...compat.hooks.points import Hooks
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.compare import compare
 from ...fingerprint.sketch import WIDTH
@@ -149,8 +148,9 @@ class ResumeCheck(Check):
             extent = f", by up to {percent(worst)}" if math.isfinite(worst) else ""
             headline = f"the loaded {what} differ from the saved ones{extent}: {grouped(names)}."
             if what == differing[-1]:
+                path = save_load.side_file(folder, state_file.NAME)
                 explanation += (
-                    f" {inert(str(state_file.path_for(folder)))} was written at step {saved.step}, with DeepSpeed "
+                    f" {inert(str(path))} was written at step {saved.step}, with DeepSpeed "
                     f"{saved.releases.get('deepspeed')}. If the checkpoint was rewritten since, on purpose, "
                     "delete that file."
                 )

@@ -1,12 +1,8 @@
 """Skips a step in the wrappers without ZeRO. They have no branch for that after their norm, so we leave from there."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 
-from ..hooks import points
-from ..hooks.call import Call
-from ..hooks.points import Hooks
+from ..hooks import Call, Hooks, points
 from .adapter import OptimizerAdapter
 from .step_owner import LeaveStep
 

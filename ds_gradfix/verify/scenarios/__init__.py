@@ -1,16 +1,30 @@
-"""The scenarios that prove each patch. The tests, the matrix and `ds-gradfix verify` all run them."""
+"""The scenarios that prove each patch. The tests, the matrix and `ds-gradfix verify` all run them.
 
-from importlib import import_module
+Stock must be wrong in a scenario on just the releases that its patch declares. With the plugin, a repair must then make
+the run right, a notice must warn, and a stop must raise on every rank. Everywhere else, the plugin must say nothing.
+"""
 
-from ...patches import WITH_PAGES
-from ...patches.table import TOPICS
-from . import crashes
-from .scenario import CLIP, CONTROLS, FAMILIES, Scenario
+from ...patches import PATCH_NAMES
+from . import (
+    crashes,
+    frameworks,
+    gradients,
+    layers,
+    loading,
+    onebit,
+    optimizers,
+    precision,
+    races,
+    reduction,
+    schedules,
+)
+from .scenario import CLIP, FAMILIES, Scenario
 
-__all__ = ["CLIP", "CONTROLS", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
+__all__ = ["CLIP", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
 
-_OWN = (name.replace("-", "_") for name in WITH_PAGES if name not in {each.patch for each in crashes.SCENARIOS})
-_MODULES = (*_OWN, "crashes", *(f"table.{topic}" for topic in TOPICS))
-_ALL: list[Scenario] = [each for module in _MODULES for each in import_module(f"{__name__}.{module}").SCENARIOS]
+# Each has a list named SCENARIOS. Their order does not matter, as the scenarios get that of the patches.
+_TOPICS = (crashes, frameworks, gradients, layers, loading, onebit, optimizers, precision, races, reduction, schedules)
+_ALL: list[Scenario] = [each for topic in _TOPICS for each in topic.SCENARIOS]
+_ALL.sort(key=lambda each: PATCH_NAMES.index(each.patch))
 SCENARIOS = tuple(each for each in _ALL if each.job is None)  # These need only DeepSpeed.
 STACK_SCENARIOS = tuple(each for each in _ALL if each.job is not None)  # These need Trainer or accelerate.

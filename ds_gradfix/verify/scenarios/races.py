@@ -1,22 +1,17 @@
-"""Helpers for the scenarios of stream races. On the CPU they run in the stream checker, and on a GPU for real."""
+"""Scenarios for stream races. On the CPU they run in the stream checker, and on a GPU for real."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from ...runtime.status import installed_release
-from ...versions import within
 from ..replay.case import Case
 from ..streams.check import run_stream_trial
-from ..streams.usage import PLAIN_USAGE, Usage
+from ..streams.report import PLAIN_USAGE, Usage
 from .scenario import Scenario
 
 HEAD_FITS = {"reduce_bucket_size": 90}
 TWO_STREAMS = Usage(side_layers=("early", "middle"))
-# A persistent parameter, and the throughput timer, each synchronize the device between two steps.
-NOTHING_PERSISTS = {"stage3_param_persistence_threshold": 0}
-UNTIMED = {"timers": {"throughput": {"enabled": False}}}
 
 
 def overlapping(zero: dict[str, Any] | None = None, **changes: Any) -> Case:
@@ -25,10 +20,21 @@ def overlapping(zero: dict[str, Any] | None = None, **changes: Any) -> Case:
     return Case(zero={"overlap_comm": True, **(zero or {})}, **{**defaults, **changes})
 
 
-def one_reduce_per_rank() -> dict[str, Any]:
-    """Returns the ZeRO option that reduces to each rank in turn. The oldest release always does, and refuses it."""
-    return {"use_multi_rank_bucket_allreduce": False} if within(installed_release() or "", ">=0.12.4") else {}
-
-
 def race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE, proves: str = "") -> Scenario:
     return Scenario(patch, name, case, runner=functools.partial(run_stream_trial, usage=usage), proves=proves)
+
+
+# A persistent parameter, and the throughput timer, each synchronize the device between two steps.
+_UNTIMED = {"timers": {"throughput": {"enabled": False}}}
+_WITHOUT_SYNCS = overlapping({"stage3_param_persistence_threshold": 0}, stage=3, steps=3, config=_UNTIMED)
+_NOT_CONTIGUOUS = overlapping({"contiguous_gradients": False}, stage=3, steps=1)
+
+SCENARIOS = [
+    race("overlap-comm", "refill", overlapping(HEAD_FITS), proves="order"),
+    race("overlap-comm", "oversized", overlapping(), proves="order"),
+    race("overlap-comm", "oversized-no-reduce-scatter", overlapping({"reduce_scatter": False}), proves="order"),
+    race("overlap-comm", "two-streams", overlapping(), TWO_STREAMS, proves="order"),
+    race("zero3-streams", "early-gather", _WITHOUT_SYNCS, proves="order"),
+    race("zero3-streams", "two-streams", overlapping(stage=3, steps=1), TWO_STREAMS, proves="producer"),
+    race("zero3-streams", "unowned-scalar", _NOT_CONTIGUOUS, Usage(scalar_param=True), proves="order"),
+]

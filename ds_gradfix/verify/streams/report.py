@@ -1,4 +1,4 @@
-"""What a check found."""
+"""What a check is given, and what it has found."""
 
 from __future__ import annotations
 
@@ -10,14 +10,21 @@ from ..harness.outcome import Problem
 from .hazards import Hazard, Site
 
 
+class Usage(NamedTuple):
+    """How the checked script uses the device, beyond what its Case says."""
+
+    side_layers: tuple[str, ...] = ()  # Their gradients are computed on a second stream.
+    own_stream: bool = False  # The whole training loop runs on a stream other than the default one.
+    scalar_param: bool = False  # One parameter is so small that a ZeRO-3 rank owns none of it.
+
+
+PLAIN_USAGE = Usage()
+
+
 class TrainingResult(NamedTuple):
     losses: list[float]  # one for each forward
     weights: dict[str, list[float]]  # this rank's master weights at the end
     accused: tuple[str, ...] = ()  # the parameters in the live audit's findings
-
-    @property
-    def finite(self) -> bool:
-        return all(math.isfinite(value) for values in (self.losses, *self.weights.values()) for value in values)
 
     def departure_from(self, expected: TrainingResult) -> str | None:
         """Describes the first difference, if any. The order of streams changes no bit, so there is no tolerance."""

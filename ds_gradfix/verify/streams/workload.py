@@ -1,7 +1,5 @@
 """The training run that is checked. It reads nothing back between steps, because that would order the streams."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
@@ -16,8 +14,7 @@ from ..harness.plugin import latest_audit
 from ..replay.case import Case
 from ..replay.model import Model
 from ..replay.trainee import Trainee
-from .report import TrainingResult
-from .usage import Usage
+from .report import TrainingResult, Usage
 
 
 def _shrink_bias(model: Model) -> None:
