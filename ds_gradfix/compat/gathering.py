@@ -1,7 +1,5 @@
 """How ZeRO-3 gathers weights. It also does so where no engine trains: under zero.Init, and for a reference model."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Callable
@@ -43,14 +41,11 @@ def finish_prefetches(coordinator: Any) -> bool:
     for param in params:
         in_flight.pop(param).wait()
     for param in params:
-        coordinator._PartitionedParameterCoordinator__release_param(param)
+        if not param.ds_active_sub_modules:
+            param.partition()
     return bool(params)
 
 
-def leaf_choice(module: Module) -> bool | None:
-    """Returns whether the script or DeepSpeed has made this a leaf module, or None if neither has said."""
-    return vars(module).get("_z3_leaf")
-
-
-def make_leaf(module: Module) -> None:
-    vars(module)["_z3_leaf"] = True
+def is_leaf(module: Module) -> bool:
+    """Says whether ZeRO-3 gathers the weights of all its submodules at once."""
+    return bool(vars(module).get("_z3_leaf"))

@@ -14,9 +14,12 @@ DEFAULT_MAX_RATE = 0.001
 
 def all_schedulers() -> list[Any]:
     """Finds the schedulers of this process that derive from one of torch's or DeepSpeed's. It visits every object."""
-    modules = (torch.optim.lr_scheduler, importlib.import_module("deepspeed.runtime.lr_schedules"))
-    members = ((module.__name__, each) for module in modules for each in vars(module).values())
-    kinds = tuple(each for name, each in members if isinstance(each, type) and each.__module__ == name)
+    deepspeeds, torchs = importlib.import_module("deepspeed.runtime.lr_schedules"), torch.optim.lr_scheduler
+    kinds = (
+        torchs.LRScheduler,
+        torchs.ReduceLROnPlateau,
+        *(vars(deepspeeds)[name] for name in deepspeeds.VALID_LR_SCHEDULES),
+    )
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
 

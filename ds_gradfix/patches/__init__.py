@@ -81,10 +81,11 @@ WITH_PAGES = (
     "no-sync",
     "gather-dtypes",
     "inflight-params",
-    "moe-leaves",
+    "skipped-experts",
     # CPU ranks.
     "gloo-gather",
     "cpu-reduction",
+    "cpu-flat-buffer",
     "cpu-checkpointing",
     # Reported only.
     "sequence-parallel-scale",

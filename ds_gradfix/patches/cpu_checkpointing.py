@@ -1,13 +1,10 @@
 """DeepSpeed's own activation checkpointing creates a stream that it never uses, and the CPU has none."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import wrapt
 
-from ..compat.hooks import process
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, process
 from ..run_info import Harm
 from .patch import Affected, Patch
 

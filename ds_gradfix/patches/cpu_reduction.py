@@ -1,7 +1,5 @@
 """ZeRO-1/2 sorts gradients by type names that no CPU tensor has, and then reduces none of them."""
 
-from __future__ import annotations
-
 from ..compat.hooks import process
 from ..compat.hooks.calls import OfTensors
 from ..run_info import Family, Symptom

@@ -1,7 +1,5 @@
 """The engine drops empty parameter groups, but a scheduler that was built earlier still counts them by position."""
 
-from __future__ import annotations
-
 import copy
 import operator
 from typing import Any
@@ -12,20 +10,21 @@ from ..compat import schedules
 from ..compat.hooks import process
 from ..compat.hooks.calls import TakeOptimizer
 from ..run_info import Harm
-from ..utils.types import Optimizer
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 class WithDroppedGroups(wrapt.ObjectProxy):
     """A view of an optimizer with its empty groups still in place. A copy or a pickle of it is the bare optimizer."""
 
-    def __init__(self, optimizer: Optimizer, dropped: dict[int, dict[str, Any]]) -> None:
+    def __init__(self, optimizer: object, dropped: dict[int, dict[str, Any]], scheduler: object) -> None:
         super().__init__(optimizer)
-        self._self_dropped = dropped
+        self._self_dropped, self._self_scheduler = dropped, scheduler
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         groups = list(self.__wrapped__.param_groups)  # A load replaces these.
+        if len(getattr(self._self_scheduler, "base_lrs", ())) == len(groups):
+            return groups  # The script has cut the scheduler's lists down by itself, or has loaded such lists.
         for index, group in self._self_dropped.items():
             groups.insert(index, group)
         return groups
@@ -38,15 +37,16 @@ class WithDroppedGroups(wrapt.ObjectProxy):
 
 
 def keep_places(take: TakeOptimizer, engine: Any) -> object:
-    optimizer, before = take.optimizer, list(getattr(take.optimizer, "param_groups", ()))
-    empty = {index: group for index, group in enumerate(before) if len(group["params"]) == 0}
+    optimizer = take.optimizer
+    groups = getattr(optimizer, "param_groups", ())
+    empty = {index: group for index, group in enumerate(groups) if len(group["params"]) == 0}
     result = take.proceed()
     dropped = {index: group for index, group in empty.items() if all(group is not it for it in optimizer.param_groups)}
     if dropped:
         # An optimizer does not know its schedulers, and accelerate does not show them to the engine.
         for scheduler in (schedules.given_to(engine), *schedules.all_schedulers()):
             if getattr(scheduler, "__dict__", {}).get("optimizer") is optimizer:
-                scheduler.optimizer = WithDroppedGroups(optimizer, dropped)
+                scheduler.optimizer = WithDroppedGroups(optimizer, dropped, scheduler)
                 take.acted()
     return result
 

@@ -1,34 +1,24 @@
 """A checkpoint's recomputation keeps a frozen weight itself, and ZeRO-3 empties it before the backward reads it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..compat import gathering
-from ..compat.hooks import process
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, process
 from ..run_info import Family, Harm
 from ..utils.lazy import torch
 from ..utils.types import Tensor
 from .patch import Affected, Patch
 
 
-def keep_aliases(recompute: Call, hooks: Any) -> object:
+def keep_aliases(recompute: Call, hooks: Any) -> None:
     """torch already keeps an alias of each weight that trains."""
-    result, held = recompute.proceed(), list[Tensor]()
+    recompute.proceed()
     pack = hooks.pack_hook
 
     def pack_alias(tensor: Tensor) -> object:
-        if held and held[-1].numel() == 0:
-            recompute.acted()
-            held.clear()
-        if tensor.requires_grad or not gathering.is_partitioned(tensor):
-            return pack(tensor)
-        held.append(tensor)
-        return pack(tensor.detach())
+        return pack(tensor.detach() if gathering.is_partitioned(tensor) else tensor)
 
     hooks.pack_hook = torch.compiler.disable(pack_alias)
-    return result
 
 
 PATCH = Patch(
@@ -36,6 +26,7 @@ PATCH = Patch(
     summary="The backward raises CheckpointError, because the recomputed weights have the shape [0].",
     affects=(Affected((">=0.12.3,<=0.19.2",), "ZeRO-3", lambda run: run.family is Family.ZERO3),),
     precondition="a non-reentrant checkpoint has frozen weights, as with LoRA",
+    precaution=True,
     process_hooks=(process.RECOMPUTE.on(keep_aliases),),
     harm=Harm.CRASH,
 )

@@ -1,7 +1,5 @@
 """ZeRO-3's blocking gather makes every buffer in the dtype of the first weight."""
 
-from __future__ import annotations
-
 from ..compat import gathering
 from ..compat.hooks import process
 from ..compat.hooks.calls import OfTensors

@@ -1,10 +1,7 @@
 """ZeRO-3's blocking gather waits only for its last request. On gloo, an earlier one may still be under way."""
 
-from __future__ import annotations
-
 from ..compat import gathering
-from ..compat.hooks import process
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, process
 from ..run_info import Family
 from .patch import Affected, Patch
 

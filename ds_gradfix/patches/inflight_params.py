@@ -1,10 +1,7 @@
 """ZeRO-3 prefetches the weights that the last forward used, and raises if no module then comes for them."""
 
-from __future__ import annotations
-
 from ..compat import gathering
-from ..compat.hooks import process
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, process
 from ..run_info import Family, Harm
 from .patch import Affected, Patch
 

@@ -1,11 +1,8 @@
 """ZeRO-2 and ZeRO-3 refuse no_sync(). They reduce each micro-batch and sum the results, so it need not do anything."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 
-from ..compat.hooks import points
-from ..compat.hooks.call import Call
+from ..compat.hooks import Call, points
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Harm, Role
 from .patch import Affected, Patch

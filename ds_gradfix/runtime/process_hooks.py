@@ -1,7 +1,5 @@
 """Runs the hooks that patches put on the whole process."""
 
-from __future__ import annotations
-
 import functools
 from types import MethodType
 from typing import Any

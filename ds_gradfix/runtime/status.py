@@ -136,8 +136,8 @@ def status(engine: Any = None) -> Status:
         decisions = plan(release, None, settings, installed_libraries())
 
     acted: Counter[str] = Counter()
-    for owner in filter(None, (state, activation.process_hooks if activation else None)):
-        acted.update({name: context.times_acted for name, context in owner.contexts.items()})
+    for contexts in (state.contexts if state else {}, activation.process_hooks.contexts if activation else {}):
+        acted.update({name: context.times_acted for name, context in contexts.items()})
     patches = {
         each.patch.name: PatchStatus(each.state.value, each.reason, acted[each.patch.name]) for each in decisions
     }

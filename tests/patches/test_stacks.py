@@ -37,10 +37,13 @@ def test_stock_is_wrong_the_audit_names_the_patch_and_the_patch_is_the_cure(name
     own = [each for each in STACK_SCENARIOS if (each.patch, each.proves) == (name, affected)]
     own.sort(key=lambda scenario: scenario.id in recorded_crashes())  # A crash that stays proves nothing.
     scenario, stock = next((each, outcome) for each in own if (outcome := each.run(None)).problems)
-    observed, patched = scenario.run({"observe": True}), scenario.run(PATCHED)
+    patched = scenario.run(PATCHED)
     assert_right(patched, lambda: stock, scenario.id in recorded_crashes())
-    assert stock.verdict == "wrong" and observed.digest == stock.digest
     assert patched.acted[name] > 0
+    if scenario.hangs_stock:  # The audit gets no step to judge.
+        return
+    observed = scenario.run({"observe": True})
+    assert stock.verdict == "wrong" and observed.digest == stock.digest
     # A loop in which accelerate has given up the script's count no longer shows it.
     named = "asks accelerate to accumulate 3" if (name, affected) == ("missing-accumulation", "loop") else name
     assert any(named in text for text in observed.warnings), observed.warnings

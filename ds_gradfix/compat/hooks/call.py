@@ -81,6 +81,10 @@ class Call:
         """Counts one intervention, for `status()` and the journal. One that changes nothing must not count."""
         self._chain[0][1].times_acted += bool(changed_training)
 
+    def counter(self) -> Callable[[], None]:
+        """Returns an acted() for later use, which does not keep the call's arguments alive."""
+        return Call(self._chain[:1], None, object, (), {}).acted
+
     def memory(self, kind: Callable[[], Memory]) -> Memory:
         """Returns this patch's own `kind()` for this engine, which is made on first use."""
         memories = self._chain[0][1].memories

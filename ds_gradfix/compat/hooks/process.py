@@ -33,6 +33,7 @@ _ZERO = "deepspeed.runtime.zero"
 
 TAKE_OPTIMIZER = ProcessPoint(calls.TakeOptimizer, ENGINE.method("_configure_optimizer"))
 SPLIT_BY_DTYPE = ProcessPoint(calls.OfTensors, ZERO12.function("split_half_float_double"))
+FLATTEN = ProcessPoint(Call, ZERO12.method("flatten_dense_tensors_aligned"))
 HOOK_MODULES = ProcessPoint(calls.OfModel, Target(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload.__init__"))
 BLOCKING_GATHER = ProcessPoint(
     calls.OfTensors, Target(f"{_ZERO}.partition_parameters", "Init._allgather_params_coalesced")

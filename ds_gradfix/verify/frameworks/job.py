@@ -21,7 +21,7 @@ class FrameworkJob:
     lora: bool = False
     only_adapters: bool = False  # Nothing else trains, so Trainer's group without weight decay is empty.
     checkpointing: bool = False  # It is non-reentrant.
-    model: str = ""  # "mixtral", or "skipping" for an MoE model that skips experts in the installed transformers
+    skips_experts: bool = False  # The model is one whose MoE block does so in the installed transformers.
     moe: bool = False  # The model is Qwen3-MoE instead of Llama.
     offload: bool = False  # Such a job uses AdamW, which accelerate replaces. The others use SGD.
     accumulation: int = 3

@@ -87,7 +87,7 @@ def _with_trainer(job: FrameworkJob, config: Config, model: Module, save: bool, 
         disable_tqdm=True,
         remove_unused_columns=False,
         dataloader_pin_memory=False,
-        ddp_find_unused_parameters=job.moe or bool(job.model),
+        ddp_find_unused_parameters=job.moe or job.skips_experts,
     )
     if config is not None:
         insist_on_deepspeed(arguments)

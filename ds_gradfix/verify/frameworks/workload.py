@@ -25,10 +25,10 @@ def language_model(job: FrameworkJob) -> torch.nn.Module:
     sizes = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, intermediate_size=24, max_position_embeddings=LENGTH)
     sizes.update(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
     usual = dict(initializer_range=0.2, use_cache=False)
-    if job.model == "mixtral" or (job.model == "skipping" and within(transformers.__version__, "<4.42")):
+    if job.skips_experts and within(transformers.__version__, "<4.40"):
         experts = dict(num_local_experts=16, num_experts_per_tok=2)
         return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **usual, **experts))
-    if job.model == "skipping":
+    if job.skips_experts:
         return _switch_transformer()
     if job.moe:
         experts = dict(num_experts=16, num_experts_per_tok=1, moe_intermediate_size=8)

@@ -9,15 +9,21 @@ import os
 import socket
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from ...runtime.process_hooks import ProcessHooks
+from ...runtime.replacements import Replacements
 from ...runtime.status import installed_release
+from ...settings import Settings
+from ...utils.shadow import shadowed
 from ...utils.types import Dtype, Tensor
 from ...versions import within
 
 _INTEL_MODULES = ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch")
-_mending = True
+# Stock runs get these repairs too, since the defects of CPU ranks would hide or mimic those that a GPU has.
+_CPU_PATCHES = ("gloo-gather", "cpu-reduction", "cpu-flat-buffer", "cpu-checkpointing")
+_cpu_repairs = Replacements()
 
 
 @functools.cache
@@ -99,15 +105,9 @@ def _by_dtype(tensors: Iterable[Tensor]) -> dict[Dtype, list[Tensor]]:
     return dict(sorted(found.items(), key=lambda item: str(item[0])))
 
 
-@contextlib.contextmanager
-def without_mends() -> Iterator[None]:
-    """Shows a scenario the bugs of CPU ranks as a user meets them. Elsewhere they would blur what stock gets wrong."""
-    global _mending
-    _mending = False
-    try:
-        yield
-    finally:
-        _mending = True
+def without_cpu_repairs() -> contextlib.AbstractContextManager[None]:
+    """Lets a scenario meet the defects of CPU ranks as a user does."""
+    return shadowed(_cpu_repairs, live=False)
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -115,7 +115,7 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if _mending else original(*args, **kwargs)
+        return around(original, *args, **kwargs)
 
     setattr(owner, name, wrapper)
 
@@ -124,30 +124,14 @@ def _mend_cpu_paths(release: str) -> None:
     """Works around bugs that only CPU tensors meet, and that would hide or mimic the real defects."""
     import torch
     from deepspeed.runtime import engine
-    from deepspeed.runtime.zero import partition_parameters, stage_1_and_2
 
-    # These functions match type names that CPU tensors lack, so nothing would be reduced.
-    _wrap(stage_1_and_2, "split_half_float_double", lambda _, tensors: list(_by_dtype(tensors).values()))
-    if within(release, "<0.13.2"):
+    hooks = ProcessHooks()
+    for patch in hooks.follow(Settings()):
+        for hook in patch.process_hooks if patch.name in _CPU_PATCHES else ():
+            hooks.install(patch.name, hook, _cpu_repairs)
+
+    if within(release, "<0.13.2"):  # This matches type names that CPU tensors lack.
         _wrap(engine, "split_half_float_double_sparse", _split_for_old_engine)
-
-    if within(release, "<0.20"):  # Activation checkpointing creates a stream, and the CPU has none.
-        checkpointing = importlib.import_module("deepspeed.runtime.activation_checkpointing.checkpointing")
-        with_stream = _WithStream(checkpointing.get_accelerator())
-        _wrap(checkpointing, "get_accelerator", lambda _: with_stream)
-
-    # On a GPU, the move to the device detaches the flat buffer.
-    def detached(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs).detach()
-
-    _wrap(stage_1_and_2.DeepSpeedZeroOptimizer, "flatten_dense_tensors_aligned", detached)
-
-    # The coalesced gather waits only for its last request, which is enough on a stream but not on gloo.
-    def one_by_one(original: Callable[..., Any], self: Any, params: list[Any], *args: Any, **kwargs: Any) -> None:
-        for param in params:
-            original(self, [param], *args, **kwargs)
-
-    _wrap(partition_parameters.Init, "_allgather_params_coalesced", one_by_one)
 
     # gloo fills the output on a thread of its own, where older torch has autograd on.
     def gather_detached(original: Callable[..., Any], output_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -155,14 +139,6 @@ def _mend_cpu_paths(release: str) -> None:
 
     if within(torch.__version__, "<2.6"):
         _wrap(torch.distributed, "all_gather_into_tensor", gather_detached)
-
-
-class _WithStream:
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator, self.Stream = accelerator, lambda **options: None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)
 
 
 def _split_for_old_engine(original: Callable[..., Any], tensors: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from ...utils.lazy import torch
 from ...utils.types import Module, Tensor
 from ..frameworks.job import FrameworkJob
-from ..harness.cpu import without_mends
+from ..harness.cpu import without_cpu_repairs
 from ..replay import probe
 from ..replay.case import Case
 from ..replay.closed_form import Measured
@@ -69,11 +69,11 @@ def torch_checkpoint(case: Case) -> Measured:
     return _checkpointed(case, functools.partial(checkpoint, use_reentrant=False))
 
 
-@without_mends()
 def deepspeed_checkpoint(case: Case) -> Measured:
     import deepspeed
 
-    return _checkpointed(case, deepspeed.checkpointing.checkpoint)
+    with without_cpu_repairs():
+        return _checkpointed(case, deepspeed.checkpointing.checkpoint)
 
 
 def _partitioned(case: Case, model: Module) -> list[Tensor]:
@@ -83,7 +83,6 @@ def _partitioned(case: Case, model: Module) -> list[Tensor]:
     return list(model.parameters())
 
 
-@without_mends()
 def gather_two_dtypes(case: Case) -> Measured:
     from deepspeed.runtime.zero import GatheredParameters
 
@@ -93,14 +92,13 @@ def gather_two_dtypes(case: Case) -> Measured:
         return None, model().detach().cpu(), torch.full((12,), 3.0), 0.0
 
 
-@without_mends()
 def gather_large_then_small(case: Case) -> Measured:
     """The small weight overtakes the large one, whose last element is read at once. One late gather of 8 is enough."""
     from deepspeed.runtime.zero import GatheredParameters
 
     params, seen = _partitioned(case, probe.make_model((2**23,), (2,), value=3.0)), []
     for _ in range(8):
-        with GatheredParameters(params):
+        with without_cpu_repairs(), GatheredParameters(params):
             seen.append(float(params[0].data[-1]))
     return None, torch.tensor(seen), torch.full((8,), 3.0), 0.0
 
@@ -117,31 +115,30 @@ def skip_a_prefetched_layer(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.tensor([5.0] * 20 + [10.0] * 20), case.tolerance
 
 
-@without_mends()
 def average_over_ranks(case: Case) -> Measured:
-    engine = probe.build(case, probe.make_model((4,), (4,)))
-    probe.train(engine, [1.0 + 2 * probe.rank()] * 2)
+    with without_cpu_repairs():
+        engine = probe.build(case, probe.make_model((4,), (4,)))
+        probe.train(engine, [1.0 + 2 * probe.rank()] * 2)
     return engine, -probe.read(engine), torch.full((8,), 2.0), case.tolerance
 
 
 _ZERO2, _ZERO3 = Case(stage=2), Case(stage=3)
 _RELEASING = replace(_ZERO3, zero={"stage3_max_reuse_distance": 0})
-_SKIPPING = FrameworkJob(stage=3, model="skipping", accumulation=1, micro_batches=4)
+_SKIPPING = FrameworkJob(stage=3, skips_experts=True, accumulation=1, micro_batches=4)
 
 SCENARIOS = [
     measured("empty-group", "own-scheduler", empty_groups, _ZERO2),
     under_framework("empty-group", "lora", FrameworkJob(lora=True, only_adapters=True, micro_batches=6, resume_at=1)),
     measured("frozen-recompute", "norms", torch_checkpoint, _RELEASING),
     Scenario("no-sync", "boundaries", replace(_ZERO2, accumulation=2, boundaries="no_sync"), (">=0.16.0",)),
-    *(
-        measured("no-sync", f"zero{case.stage}{name}", ddp_style_accumulation, replace(case, offload=offload), ">=0.16")
-        for case in (_ZERO2, _ZERO3)
-        for name, offload in (("", False), ("-offload", True))
-    ),
+    measured("no-sync", "zero2", ddp_style_accumulation, _ZERO2, ">=0.16.0"),
+    measured("no-sync", "zero2-offload", ddp_style_accumulation, replace(_ZERO2, offload=True), ">=0.16.0"),
+    measured("no-sync", "zero3", ddp_style_accumulation, _ZERO3, ">=0.16.0"),
     measured("gather-dtypes", "no-engine", gather_two_dtypes, _ZERO3, fresh_ranks=True),
     measured("gloo-gather", "no-engine", gather_large_then_small, _ZERO3, fresh_ranks=True),
     measured("inflight-params", "evaluation", skip_a_prefetched_layer, _RELEASING),
-    Scenario("moe-leaves", "trainer", _ZERO3, (">=0.13.2",), hangs_stock=True, job=_SKIPPING),
+    Scenario("skipped-experts", "trainer", _ZERO3, hangs_stock=True, job=_SKIPPING),
     measured("cpu-reduction", "zero2", average_over_ranks, replace(_ZERO2, zero={"contiguous_gradients": False})),
+    measured("cpu-flat-buffer", "zero2", average_over_ranks, _ZERO2),
     measured("cpu-checkpointing", "no-zero", deepspeed_checkpoint, Case(), fresh_ranks=True),
 ]
