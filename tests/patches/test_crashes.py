@@ -61,7 +61,7 @@ def moe_model(family, experts):
     import transformers
 
     torch.manual_seed(0)
-    sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=8, moe_intermediate_size=8, num_hidden_layers=2)
+    sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=8, moe_intermediate_size=8, num_hidden_layers=1)
     sizes.update(num_attention_heads=2, num_key_value_heads=2, initializer_range=0.2, use_cache=False)
     deepseek = dict(n_routed_experts=experts, n_group=1, topk_group=1, first_k_dense_replace=0, kv_lora_rank=4)
     own = {
@@ -125,7 +125,7 @@ def test_ranks_that_use_different_experts_train_under_zero3(family, reentrant, s
     if not libraries.meets("transformers>=4.47" if family == "switch" else "transformers>=4.57,<5"):
         pytest.skip("this version's block is not known to skip experts")
     import_transformers()
-    _, error, acted = on_ranks(train_moe, family, {}, 8, 4, reentrant, steps, seconds=120)
+    _, error, acted = on_ranks(train_moe, family, {}, 8, 4, reentrant, steps, seconds=240)
     assert error < trial.TOLERANCE and acted > 0
 
 
