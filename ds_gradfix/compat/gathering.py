@@ -11,8 +11,14 @@ from ..utils.shadow import shadowed
 from ..utils.types import Dtype, Module, Tensor
 
 
-def is_partitioned(tensor: Tensor) -> bool:
-    return hasattr(tensor, "ds_id")
+def save_aliases(saved_tensors_hooks: Any) -> None:
+    """Makes these hooks save an alias of each weight that ZeRO-3 holds, which keeps its data when that is released."""
+    pack = saved_tensors_hooks.pack_hook
+
+    def pack_alias(tensor: Tensor) -> object:
+        return pack(tensor.detach() if hasattr(tensor, "ds_id") else tensor)
+
+    saved_tensors_hooks.pack_hook = torch.compiler.disable(pack_alias)
 
 
 def partition_dtype(param: Any) -> Dtype:

@@ -1,24 +1,15 @@
 """A checkpoint's recomputation keeps a frozen weight itself, and ZeRO-3 empties it before the backward reads it."""
 
-from typing import Any
-
 from ..compat import gathering
 from ..compat.hooks import Call, process
 from ..run_info import Family, Harm
-from ..utils.lazy import torch
-from ..utils.types import Tensor
 from .patch import Affected, Patch
 
 
-def keep_aliases(recompute: Call, hooks: Any) -> None:
+def keep_aliases(recompute: Call, hooks: object) -> None:
     """torch already keeps an alias of each weight that trains."""
     recompute.proceed()
-    pack = hooks.pack_hook
-
-    def pack_alias(tensor: Tensor) -> object:
-        return pack(tensor.detach() if gathering.is_partitioned(tensor) else tensor)
-
-    hooks.pack_hook = torch.compiler.disable(pack_alias)
+    gathering.save_aliases(hooks)
 
 
 PATCH = Patch(

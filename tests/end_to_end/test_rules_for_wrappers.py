@@ -19,6 +19,7 @@ from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.versions import within
 
 # Rule 6.
 
@@ -119,14 +120,32 @@ def without_deepspeed(job, plugin):
 
 @pytest.mark.any_stack
 @pytest.mark.parametrize("loop", ["trainer", "accumulate"])
-def test_a_run_without_deepspeed_passes_through_every_wrapper_untouched(loop):
+def test_a_run_without_deepspeed_passes_through_every_wrapper_untouched(loop, release):
     job = FrameworkJob(loop, clip=0.1, micro_batches=6)
     trial.prepare_cpu()
     trial.import_libraries(job)
     (*stock, _), (*patched, libraries) = (on_ranks(without_deepspeed, job, plugin) for plugin in (None, {}))
     assert patched == stock
     # A wrapper on a further library, and above all on torch, needs a run of its own here.
-    assert {"deepspeed", "accelerate"} <= libraries <= {"deepspeed", *INTEGRATED}
+    assert {"deepspeed", "accelerate"} <= libraries <= {"deepspeed", "torch", *INTEGRATED}
+    assert "torch" not in libraries or within(release, "<=0.19.2")  # That is the wrapper of the next test.
+
+
+def test_a_checkpoint_of_weights_that_deepspeed_does_not_hold_passes_through():
+    def work(plugin):
+        from torch.utils import checkpoint
+
+        stock = checkpoint._recomputation_hook.__init__
+        switch_plugin(plugin)
+        torch.manual_seed(0)
+        frozen, inputs = torch.nn.LayerNorm(4).requires_grad_(False), torch.randn(2, 4, requires_grad=True)
+        with torch.profiler.profile() as profile:
+            checkpoint.checkpoint(frozen, inputs, use_reentrant=False).pow(3).sum().backward()
+        operators = [event.name for event in profile.events() if event.name.startswith("aten::")]
+        return checkpoint._recomputation_hook.__init__ is not stock, inputs.grad.tolist(), operators
+
+    stock, patched = (on_ranks(work, plugin, ranks=1) for plugin in (None, {"enable": ["frozen-recompute"]}))
+    assert (stock[0], patched[0]) == (False, True) and patched[1:] == stock[1:]
 
 
 def test_torchs_zero_grad_passes_through_for_any_other_model():

@@ -23,7 +23,7 @@ from ..harness.ranks import RanksFailed, from_all_ranks, run_ranks
 from .job import RANKS, FrameworkJob
 
 TOLERANCE = 1e-3  # relative to a tensor's change over the whole run, in fp32
-_SECONDS, _HANG_SECONDS, _COMPILE_SECONDS = 90, 20, 300
+_SECONDS, _COMPILE_SECONDS = 90, 300
 _IMPORTS = {
     "accelerate": ("accelerate",),
     "transformers": ("transformers.trainer", "transformers.models.llama.modeling_llama"),
@@ -41,12 +41,12 @@ def is_installed(job: FrameworkJob) -> bool:
     return all(importlib.util.find_spec(name) is not None for name in job.libraries)
 
 
-def run_job(job: FrameworkJob, plugin: Plugin | None, on_device: bool = False, may_hang: bool = False) -> Outcome:
-    """`plugin` is None for stock. A run that `may_hang` gets a short time limit."""
+def run_job(job: FrameworkJob, plugin: Plugin | None, on_device: bool = False) -> Outcome:
+    """`plugin` is None for stock."""
     try:
         # DDP has no stages, and a resume must not change where a run ends.
         ddp = _under_ddp(replace(job, stage=0, count_in_config=True, resume_at=None, zero={}), on_device)
-        end, *others = _on_ranks(job, True, plugin, on_device, _HANG_SECONDS if may_hang else _SECONDS)
+        end, *others = _on_ranks(job, True, plugin, on_device)
     except RanksFailed as failure:
         return failed_outcome(failure)
     outcome = end.outcome
@@ -73,14 +73,12 @@ def _under_ddp(job: FrameworkJob, on_device: bool) -> _RankResult:
     return _on_ranks(job, False, None, on_device)[0]
 
 
-def _on_ranks(
-    job: FrameworkJob, with_deepspeed: bool, plugin: Plugin | None, on_device: bool, seconds: int = _SECONDS
-) -> list[_RankResult]:
+def _on_ranks(job: FrameworkJob, with_deepspeed: bool, plugin: Plugin | None, on_device: bool) -> list[_RankResult]:
     if not on_device:
         prepare_cpu()
         with contextlib.suppress(Exception):  # The ranks will meet the same error, and report it.
             import_libraries(job)  # The forked ranks inherit them.
-    seconds += _COMPILE_SECONDS if on_device and job.offload else 0
+    seconds = _SECONDS + (_COMPILE_SECONDS if on_device and job.offload else 0)
     return run_ranks(_train, job, with_deepspeed, plugin, ranks=RANKS, seconds=seconds, on_device=on_device)
 
 

@@ -64,12 +64,12 @@ class Scenario:
         """`plugin` holds the arguments of apply(), or is None for stock."""
         if plugin is not None and self.patch in _OPT_IN and self.patch not in plugin.get("disable", ()):
             plugin = {**plugin, "enable": [*plugin.get("enable", ()), self.patch]}
-        whole_plugin = plugin is not None and not plugin.get("disable")
-        repaired = whole_plugin and not (plugin or {}).get("observe")
         if self.job is not None:
-            return run_job(self.job, plugin, on_device, may_hang=self.hangs_stock and not repaired)
+            return run_job(self.job, plugin, on_device)
         if self.runner is not None:
             return self.runner(self.case, plugin, on_device=on_device)
+        whole_plugin = plugin is not None and not plugin.get("disable")
+        repaired = whole_plugin and not (plugin or {}).get("observe")
         seconds = 4 if self.hangs_stock and not repaired else 30
         return run_trial(self.case, plugin, self.check_norm or whole_plugin, seconds=seconds, on_device=on_device)
 
