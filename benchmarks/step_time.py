@@ -115,20 +115,12 @@ def take_own_cores() -> None:
             os.sched_setaffinity(thread, own)
 
 
-def gather_as_stock_does() -> None:
-    """The test harness gathers ZeRO-3's parameters one by one, and a longer iteration would flatter the ratio."""
-    from deepspeed.runtime.zero.partition_parameters import Init
-
-    Init._allgather_params_coalesced = Init._allgather_params_coalesced.__wrapped__
-
-
 def measure(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
     """One rank's seconds per iteration, round by round."""
     on_cpu = accelerator().device_name() == "cpu"
     if on_cpu:
         keep_freed_memory()
         take_own_cores()
-        gather_as_stock_does()
     stock_functions = point_functions()
     ds_gradfix.apply()
     patched_functions = point_functions()
