@@ -77,6 +77,18 @@ WITH_PAGES = (
     "resume-masters",
     "zero3-weights-load",
     "universal-resume",
+    # Crashes and hangs.
+    "empty-group",
+    "frozen-recompute",
+    "no-sync",
+    "gather-dtypes",
+    "inflight-params",
+    "skipped-experts",
+    # CPU ranks.
+    "gloo-gather",
+    "cpu-reduction",
+    "cpu-flat-buffer",
+    "cpu-checkpointing",
     # Reported only.
     "sequence-parallel-scale",
 )

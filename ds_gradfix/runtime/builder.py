@@ -21,7 +21,7 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.plain import PlainAdapter
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter
-from ..plan import PatchState, uniform_plan
+from ..plan import PatchState, patches_for_any_run, uniform_plan
 from ..settings import Settings
 from ..utils import lockstep, rendezvous
 from ..version import __version__
@@ -82,7 +82,8 @@ class Builder:
             lockstep.count_this_job()
             with ExitStack() as stack:
                 stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
-                for around in filter(None, (patch.around_build for patch in chains.patches_for_any_run(state))):
+                patches = patches_for_any_run(adapters.running_release(), state.settings)
+                for around in filter(None, (patch.around_build for patch in patches)):
                     stack.enter_context(around(build))
                 original(raw, *args, **kwargs)
             self._finish(engine, state)

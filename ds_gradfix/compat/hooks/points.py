@@ -162,6 +162,7 @@ RESET_TRACE: HookPoint[calls.OfCoordinator, Zero3Adapter] = HookPoint(
 )
 
 # Reduction.
+NO_SYNC = HookPoint(Call, ENGINE.method("no_sync", optional=True))
 REDUCE = HookPoint(Call, ENGINE.method("allreduce_gradients"))
 ALLREDUCE = HookPoint(calls.Allreduce, ENGINE.method("buffered_allreduce_fallback"))
 ALLREDUCE_EXPERTS = HookPoint(calls.AllreduceExperts, ENGINE.method("_reduce_expert_gradients"))
