@@ -63,6 +63,7 @@ class Role(Enum):
     UPDATE_SCALE = auto()  # It calls DeepSpeed's update of the loss scale.
     DIVIDE_LOSS = auto()  # It divides the loss by the accumulation steps, if the call asks for that.
     ORTHOGONALISE = auto()  # It computes Muon's update in the inner optimizer's step.
+    PREPARE = auto()  # It has the framework build the engine.
     LOAD_WEIGHTS = auto()  # It brings a checkpoint's weights into the model or the master weights.
     SUM_OVER_SEQUENCE = auto()  # It insists that sequence-parallel ranks add up their gradients.
 
@@ -136,6 +137,7 @@ class Framework:
     library_versions: LibraryVersions
     accumulation_steps: int = 1  # It would take these without DeepSpeed.
     own_step: bool = False  # A subclass overrides Trainer's training_step.
+    own_loop: bool = False  # The script has replaced Trainer's whole training loop.
     count_is_lost: bool = False  # It accumulates, but DeepSpeed's config has no gradient_accumulation_steps.
 
     @property

@@ -24,6 +24,8 @@ _NOT_CHECKED = (
     "Not checked: the model, script, data and unknown defects. To audit the run: DS_GRADFIX=1 DS_GRADFIX_OBSERVE=1."
 )
 _VERDICTS = {
+    "crashes": "CRASHES or hangs",
+    "may crash": "MAY CRASH or hang, depending on what the config leaves open",
     "wrong": "WRONG",
     "depends": "MAY BE WRONG, depending on what the config leaves open",
     "mistakes": "THE CONFIG HAS MISTAKES",
@@ -110,8 +112,10 @@ def render(report: ConfigReport, verbose: bool = False) -> list[str]:
     rows = [row for title, own in sections.items() if own for row in ("", f"{title}:", *own)]
     lines = [_subject(report), *(fill(line, "  ", "    ") for line in _verdict(report))]
     lines += [*table(rows, indent="  ", wrap=True), *notes_section(report.notes), ""]
-    if rest and not verbose:
-        lines.append(fill(_fold(rest)))
+    if not verbose:
+        crashes, others = ([each for each in rest if each.is_rare_crash == wanted] for wanted in (True, False))
+        folds = {"more could happen": others, "could crash or hang the run": crashes}
+        lines += [fill(_fold(defects, what)) for what, defects in folds.items() if defects]
     return "\n".join([*lines, fill(_NOT_CHECKED)]).split("\n")
 
 
@@ -141,16 +145,17 @@ def _row(defect: Defect) -> tuple[str, str]:
         only = ", and only ".join(filter(None, limits))
     else:
         only = defect.strikes_when
+    effect = f"Crash: {defect.effect}" if defect.harm == "crash" else defect.effect
     outcome = "Repaired." if defect.repaired else f"NOT repaired. {defect.remedy}"
-    return defect.name, " ".join(filter(None, (defect.effect, only and f"Only {only}.", outcome)))
+    return defect.name, " ".join(filter(None, (effect, only and f"Only {only}.", outcome)))
 
 
-def _fold(defects: Sequence[Defect]) -> str:
+def _fold(defects: Sequence[Defect], what: str) -> str:
     """Sum up the defects that only --verbose lists."""
     names = ", ".join(each.name for each in defects[:_NAMES_IN_FOLD])
     if len(defects) > _NAMES_IN_FOLD:
         names += ", ..."
     return (
-        f"{len(defects)} more could happen with a special model, script or event ({names}). "
+        f"{len(defects)} {what} with a special model, script or event ({names}). "
         f"The plugin repairs {sum(each.repaired for each in defects)} of them, and --verbose lists them all."
     )

@@ -206,6 +206,11 @@ class Engine:
         if self.raw.zero_optimization_partition_gradients():
             self.raw.no_sync = nullcontext
 
+    def permit_bare_backward(self) -> bool:
+        """Lets a backward that backward() has not begun pass the engine's check. Returns whether it was refused."""
+        was_refused, self.raw._support_torch_style_backward = not self.raw._support_torch_style_backward, True
+        return was_refused
+
     def align_count(self, boundary: bool) -> bool:
         """Advances the count of micro-batches until at_boundary equals `boundary`. Returns whether it had to.
 

@@ -49,8 +49,6 @@ class TrainingLoop:
         self.label_count: Tensor | int | None = None  # Trainer has counted these labels in the whole window.
         self.label_count_tensor: Tensor | None = None  # The model gets this in place of the count.
         self.label_count_version = 0
-        # A loop that has replaced Trainer's may never tell accelerate where its windows end.
-        self._marks_windows = trainer is None or _is_trainers_own(trainer._inner_training_loop)
         asked = self._count_without_deepspeed()
         self.facts = Framework(
             is_trainer=self.is_trainer,
@@ -59,8 +57,11 @@ class TrainingLoop:
             ),
             accumulation_steps=asked,
             own_step=self.is_trainer and self.overrides("training_step"),
+            own_loop=self.is_trainer and has_own_loop(trainer),
             count_is_lost=counts.config_has_none and asked > 1 and (self.is_trainer or counts.of_accelerator == asked),
         )
+        # A loop that has replaced Trainer's may never tell accelerate where its windows end.
+        self._marks_windows = not self.facts.own_loop
         # transformers 4.46.0 and 4.46.1 count the labels too, but expect accelerate to divide.
         self.averages_loss = self.is_trainer and self.facts.library_versions.meets("transformers>=4.46.2")
 
@@ -146,6 +147,10 @@ class TrainingLoop:
 
     def overrides(self, method: str) -> bool:
         return not _is_trainers_own(getattr(self.trainer, method))
+
+
+def has_own_loop(trainer: Any) -> bool:
+    return not _is_trainers_own(getattr(trainer, "_inner_training_loop", None))
 
 
 def _is_trainers_own(method: object) -> bool:

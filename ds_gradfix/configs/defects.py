@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..patches import CRASHES
 from ..patches.patch import Patch, in_words
 from ..plan import Decision, PatchState, plan
 from ..run_info import Harm, Run
@@ -31,7 +32,7 @@ class Defect:
     repaired: bool
     remedy: str  # This is what to do if it is not repaired.
     needs_trait: bool  # It takes a runtime feature, which no config shows. `occasion` says which.
-    harm: str  # "ruin", "wrong", "slight" or "report"
+    harm: str  # "ruin", "crash", "wrong", "slight" or "report"
     outlook: str  # It harms all ordinary runs ("will"), some ("depends") or none ("could").
     strikes_when: str  # If only some, it harms these.
     stops: bool  # The plugin stops a run that meets it.
@@ -39,7 +40,12 @@ class Defect:
     @property
     def fails(self) -> bool:
         # Special models do not count, or every config on such a release would fail for a model that few train.
-        return not (self.repaired or self.needs_parallelism or self.needs_trait)
+        return not (self.repaired or self.needs_parallelism or self.needs_trait or self.is_rare_crash)
+
+    @property
+    def is_rare_crash(self) -> bool:
+        """It needs a special event, and unlike a wrong update it would not go unnoticed."""
+        return self.harm == "crash" and self.outlook == "could"
 
 
 class _RunInLoop(NamedTuple):
@@ -56,13 +62,15 @@ def find_defects(
     ordinary = [each for each in every if runs[each.position].plain_model]
     conditions, defects = Conditions(runs), []
     # The plan does not ask whether a disabled patch is needed, so this one is made with the default settings.
-    for patch in (each.patch for each in plan(release, None, Settings()) if each.affects):
+    planned = [each.patch for each in plan(release, None, Settings()) if each.affects]
+    for patch in (*planned, *(each.patch for each in CRASHES if each.patch.affects[0].covers(release))):
         affected = [each for each in every if _has_defect(patch, each.run)]
         if not affected:
             continue
         positions = _positions(affected)
         examples = [each.run for each in affected if each.position == positions[0]]
-        (decision,) = (each for each in plan(release, examples[0], settings) if each.patch is patch)
+        unplanned = Decision(patch, PatchState.UNSUPPORTED, patch.workaround)
+        decision = next((each for each in plan(release, examples[0], settings) if each.patch is patch), unplanned)
         cases = conditions.cases(positions)
         precondition, needs_feature = _precondition(patch, examples)
         outlook, harmed_runs = _outlook(patch, ordinary, conditions, loops)

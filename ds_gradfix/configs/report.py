@@ -56,12 +56,17 @@ class ConfigReport:
 
 def _judge(defects: list[Defect], has_mistakes: bool) -> str:
     harmful = [each for each in defects if each.harm in ("ruin", "wrong")]
+    crashes = {each.outlook for each in defects if each.harm == "crash"}
+    if "will" in crashes:
+        return "crashes"
     if any(each.outlook == "will" for each in harmful):
         return "wrong"
     if has_mistakes:
         return "mistakes"
     if any(each.outlook == "depends" or each.fails for each in harmful):
         return "depends"
+    if "depends" in crashes:
+        return "may crash"
     is_off = any(each.harm == "slight" and each.outlook == "will" for each in defects)
     return "slightly off" if is_off else "no known defect"
 
@@ -105,6 +110,8 @@ def check_config(
         else:
             loops = list(possible_loops(kinds, config, versions, loaded.asked_steps))
             defects = find_defects(runs, loops, release, settings)
+            if loaded.past_run:  # It has got as far as a checkpoint, and a crash must not hide what it did wrong.
+                defects = [each for each in defects if each.harm != "crash" or each.is_rare_crash]
             notes += check_workarounds(config, runs, release, settings)
     mistakes.sort(key=lambda each: not each.fails)
     used = {name: getattr(versions, name) for kind in kinds for name in LIBRARIES[kind]}

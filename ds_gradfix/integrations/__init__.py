@@ -8,6 +8,7 @@ __all__ = ["INTEGRATIONS", "INTEGRATION_NAMES", "Integration"]
 INTEGRATIONS = (
     transformers.LOGS,
     transformers.CLIP_LIMIT,
+    transformers.ENGINE,
     accelerate.CLIP_WARNING,
     fairscale.FSDP,
     training_loop.TRAINER,

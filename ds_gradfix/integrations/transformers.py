@@ -1,4 +1,4 @@
-"""Adds both norms and the skip count to Trainer's logs, and hands its max_grad_norm on to DeepSpeed."""
+"""Adds both norms and the skip count to Trainer's logs, hands its max_grad_norm on, and has it build the engine."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from ..callbacks.clip_limit import note_origin
+from ..compat.training_loop import has_own_loop
+from ..patches import trainer_prepare
 from ..step.layers import LOGGED_PREFIXES
 from ..utils.shadow import shadowed
+from ..versions import LibraryVersions
 from .integration import Function, Host, Integration
 from .training_loop import engine_of
 
@@ -70,6 +73,28 @@ def integrate_config(module: Any, host: Host) -> None:
     host.wrap(module, "HfTrainerDeepSpeedConfig.trainer_config_process", fill_in_limit)
 
 
+def integrate_engine(module: Any, host: Host) -> None:
+    if not trainer_prepare.PATCH.affects[0].fits(LibraryVersions(module.__version__)):
+        return
+    from accelerate.utils import DummyScheduler
+
+    class NoScheduler(DummyScheduler):
+        """It leads Trainer to prepare(). Trainer then gets None back, and builds its own scheduler as usual."""
+
+    def lend_scheduler(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer, scheduler = original(trainer, *args, **kwargs)
+        will_prepare = optimizer is not None and trainer.model_wrapped is trainer.model and not has_own_loop(trainer)
+        return optimizer, NoScheduler(optimizer) if scheduler is None and will_prepare else scheduler
+
+    def take_it_back(original: Function, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+        if objects and isinstance(objects[-1], NoScheduler):
+            return (*original(accelerator, *objects[:-1], **kwargs), None)
+        return original(accelerator, *objects, **kwargs)
+
+    host.wrap(module, "deepspeed_init", lend_scheduler)
+    host.wrap(module, "Accelerator.prepare", take_it_back)
+
+
 LOGS = Integration(
     name="trainer-logs",
     summary="Adds both norms and the count of skipped steps to Trainer's logs.",
@@ -82,4 +107,11 @@ CLIP_LIMIT = Integration(
     module="transformers.integrations.deepspeed",
     install=integrate_config,
     repairs=True,
+)
+ENGINE = Integration(
+    name="trainer-engine",
+    summary="Has the Trainer of transformers 5.1.0 build DeepSpeed's engine.",
+    module="transformers.trainer",
+    install=integrate_engine,
+    requires=trainer_prepare.PATCH.provides,
 )

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ..patches import remark_on_crashes
 from ..terminal import NEXT_LINE
 from .format import Record
 from .reader import JobJournal, Journal, counted, name_run
@@ -142,6 +143,7 @@ def rows_of(summary: Summary) -> list[tuple[str, str]]:
         ("Audits", f"{summary.audits:,}, {verdict}{unjudged}" if summary.audits else "none"),
         *(("", line) for text in summary.findings for line in text.split(NEXT_LINE)[:2]),
         ("Repairs", repairs or f"{no_repair} changed the training"),
+        *(("", line) for line in remark_on_crashes(summary.repairs)),
     ]
     if summary.unrepaired:
         rows.append(("Unrepaired", ", ".join(summary.unrepaired)))

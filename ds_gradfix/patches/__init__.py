@@ -4,12 +4,24 @@ Where the order matters, a patch says so in `wraps`, and a test checks this list
 Modules whose names begin with an underscore are helpers, not patches.
 """
 
+from collections.abc import Container
 from importlib import import_module
 
+from ..run_info import Harm
 from .patch import Affected, Patch
 from .table import TABLE
+from .table.crashes import CRASHES
 
-__all__ = ["NOTICES_AND_STOPS", "PATCHES", "PATCH_NAMES", "WITH_PAGES", "Affected", "Patch"]
+__all__ = [
+    "CRASHES",
+    "NOTICES_AND_STOPS",
+    "PATCHES",
+    "PATCH_NAMES",
+    "WITH_PAGES",
+    "Affected",
+    "Patch",
+    "remark_on_crashes",
+]
 
 # Each name is that of a module here, and of a page in the repository's patches/.
 WITH_PAGES = (
@@ -45,6 +57,7 @@ WITH_PAGES = (
     "fp32-clip",
     "sparse-gradients",
     # Between a framework and DeepSpeed.
+    "trainer-prepare",
     "missing-accumulation",
     "short-window",
     "double-division",
@@ -60,6 +73,8 @@ WITH_PAGES = (
     "moe-bucket-scale",
     "moe-reduction",
     "zero3-predivide",
+    "bucket-dtype",
+    "plain-pipeline",
     "head-norms",
     # Learning rates.
     "warmup-start",
@@ -84,3 +99,9 @@ PATCHES: tuple[Patch, ...] = (
 )
 PATCH_NAMES = tuple(patch.name for patch in PATCHES)
 NOTICES_AND_STOPS = tuple(row for row in TABLE if not row.repairs)
+
+
+def remark_on_crashes(acted: Container[str]) -> list[str]:
+    """Takes the names of the patches that have acted. Returns a sentence on those against a crash, if there are any."""
+    names = [patch.name for patch in PATCHES if patch.harm is Harm.CRASH and patch.name in acted]
+    return [f"Without {', '.join(names)}, this run could have crashed or hung."] if names else []

@@ -11,7 +11,7 @@ from ..compat.hooks.calls import Load
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..patches import post_clip_norm
 from ..plan import Decision, PatchState, plan
-from ..run_info import Run, name_stage
+from ..run_info import Harm, Run, name_stage
 from ..settings import Settings
 from ..terminal import NEXT_LINE
 from ..version import __version__
@@ -43,6 +43,9 @@ def describe_changes(run: Run, settings: Settings) -> Iterator[str]:
         if patch is post_clip_norm.PATCH:
             moment = "after" if settings.grad_norm == "post_clip" else "before"
             yield f"grad_norm {'would be' if settings.observe else 'is'} the norm {moment} clipping. ({patch.name})"
+        elif patch.harm is Harm.CRASH:
+            outcome = "This run will crash" if settings.observe else "Crash prevented"
+            yield f"{outcome}: {patch.summary} ({patch.name})"
         else:
             yield f"{'Would be repaired' if settings.observe else 'Repaired'}: {patch.summary} ({patch.name})"
 
@@ -88,5 +91,9 @@ def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> 
     for each in state.decisions:
         if each.state is PatchState.UNSUPPORTED and each.patch.name not in known and not each.stops:
             trains = "trains" if is_tested(state.run.release) else "may train"
-            text = f"This config {trains} wrongly on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
+            where = f"on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
+            if each.patch.harm is Harm.CRASH:
+                text = f"This config may crash or hang {where}"
+            else:
+                text = f"This config {trains} wrongly {where}"
             messages.warn_or_raise(state.adapter.engine.signed(text), state.settings.strict)

@@ -24,7 +24,7 @@ from ..settings import Settings
 from ..utils import rendezvous
 from ..utils.lazy import compile_check
 from ..version import __version__
-from . import announcing, chains, table_rows
+from . import announcing, chains, crashes, table_rows
 from .dispatch import Function, Installer, reach
 from .handshake import Handshake
 from .replacements import Replacements
@@ -81,7 +81,11 @@ class Builder:
                 stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
                 for around in filter(None, (patch.around_build for patch in chains.patches_for_any_run(state))):
                     stack.enter_context(around(build))
-                original(raw, *args, **kwargs)
+                try:
+                    original(raw, *args, **kwargs)
+                except Exception as error:
+                    crashes.explain(error, state)
+                    raise
             self._finish(engine, state)
 
         return __init__
@@ -217,8 +221,12 @@ class Builder:
 
     def _following_facts(self, original: Function, dispatch: Function) -> Function:
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self._follow(raw)
-            return dispatch(raw, *args, **kwargs)
+            state = self._follow(raw)
+            try:
+                return dispatch(raw, *args, **kwargs)
+            except Exception as error:
+                crashes.explain(error, state)
+                raise
 
         return method
 
@@ -229,8 +237,12 @@ class Builder:
         def forward(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(raw, *args, **kwargs)
-            self._follow(raw)
-            return dispatch(raw, *args, **kwargs)
+            state = self._follow(raw)
+            try:
+                return dispatch(raw, *args, **kwargs)
+            except Exception as error:
+                crashes.explain(error, state)
+                raise
 
         return forward
 

@@ -14,6 +14,7 @@ from ..audit import AuditRecord
 from ..compat import adapters
 from ..errors import GradfixError
 from ..integrations import INTEGRATIONS, Integration
+from ..patches import remark_on_crashes
 from ..plan import Decision, PatchState, plan, uniform_plan
 from ..settings import Settings
 from ..step import History, LayerNorms, StepRecord
@@ -80,6 +81,7 @@ class Status:
             yield "No repair is known to have changed the training so far."
         if self.settings.disable:
             yield f"Disabled: {', '.join(self.settings.disable)}."
+        yield from remark_on_crashes([name for name, each in self.patches.items() if each.times_acted])
         if self.settings.observe:
             yield "observe is on, so nothing is repaired."
         yield "For each patch's state and reason: status().table(), or `ds-gradfix status --verbose`."

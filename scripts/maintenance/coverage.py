@@ -12,7 +12,7 @@ FLAGGED, MISSED, QUIET, FALSE, STOCK_IS_LOUD = (
     "missed",
     "right and quiet",
     "falsely accused",
-    "crash or hang",
+    "crash or hang as on stock, with nothing to audit",
 )
 BROKEN = "stopped by an error that stock does not have"
 HIDDEN = "flagged where clipping hides a wrong gradient"

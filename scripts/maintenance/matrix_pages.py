@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from ds_gradfix.patches import NOTICES_AND_STOPS, PATCHES, WITH_PAGES, Affected, Patch
+from ds_gradfix.patches import CRASHES, NOTICES_AND_STOPS, PATCHES, WITH_PAGES, Affected, Patch
+from ds_gradfix.run_info import Harm
 from ds_gradfix.verify.harness.outcome import LOUD
 from ds_gradfix.versions import within
 
@@ -27,8 +28,12 @@ def _where(patch: Patch) -> str:
     return "<br>".join(f"{ranges_of(each)}: {each.condition}" for each in patch.affects)
 
 
+def _effect(patch: Patch) -> str:
+    return f"**Crash:** {patch.summary}" if patch.harm is Harm.CRASH else patch.summary
+
+
 def _row(patch: Patch) -> list[str]:
-    effect = patch.summary + ("" if patch.repairs else " **Reported only.**")
+    effect = _effect(patch) + ("" if patch.repairs else " **Reported only.**")
     if patch.turns_off:
         effect += f" **The plugin turns `{patch.turns_off.key}` off.**"
     name = f"[{patch.name}]({patch.name}.md)" if patch.name in WITH_PAGES else f"`{patch.name}`"
@@ -38,7 +43,12 @@ def _row(patch: Patch) -> list[str]:
 def _notice_row(patch: Patch) -> list[str]:
     unmeasured = "" if patch.on_cpu else " It needs GPUs, so its releases are inferred from upstream, not measured."
     stops = " **The plugin stops the run.**" if patch.stops else ""
-    return [f"`{patch.name}`", patch.summary + stops + unmeasured, _where(patch), patch.workaround]
+    return [f"`{patch.name}`", _effect(patch) + stops + unmeasured, _where(patch), patch.workaround]
+
+
+def _crash_row(patch: Patch) -> list[str]:
+    only = f", if {patch.precondition}" if patch.precondition else ""
+    return [f"`{patch.name}`", patch.summary, _where(patch) + only, patch.workaround]
 
 
 def _totals(matrix: Matrix, kind: str) -> list[str]:
@@ -47,8 +57,9 @@ def _totals(matrix: Matrix, kind: str) -> list[str]:
     return [
         f"There are {len(rows):,} results on {len(matrix)} {kind}. Stock is silently wrong in "
         f"{sum(row.stock.verdict == 'wrong' for row in rows):,} of them, and the patched run in "
-        f"{sum(row.patched == 'wrong' for row in rows):,}. In {sum(row.patched in LOUD for row in rows):,}, the "
-        "patched run crashes or hangs.",
+        f"{sum(row.patched == 'wrong' for row in rows):,}. Stock crashes or hangs in "
+        f"{sum(row.stock.verdict in LOUD for row in rows):,}, and the patched run in "
+        f"{sum(row.patched in LOUD for row in rows):,}.",
         f"Every patched run was measured with ds_gradfix {stamp['version']} at commit {stamp['commit']}, or later.",
     ]
 
@@ -90,6 +101,13 @@ def _patches_page(matrix: Matrix) -> list[str]:
         "A run that meets one of these gets a warning, which `strict` makes an error and `disable=NAME` turns off.",
         "",
         *table(["Name", "What happens", "Releases and runs", "What to do"], map(_notice_row, NOTICES_AND_STOPS)),
+        "",
+        "## Crashes that are explained",
+        "",
+        "The plugin [adds the cause and the way round it](../docs/limits.md#crashes-that-are-left-as-they-are) to",
+        "DeepSpeed's own exception. The converter's errors get no such note.",
+        "",
+        *table(["Name", "Cause", "Releases and runs", "What to do"], (_crash_row(each.patch) for each in CRASHES)),
         "",
         "## What is wrong on my release",
         "",

@@ -10,9 +10,11 @@ from helpers import on_ranks, recorded_crashes
 
 import ds_gradfix
 from ds_gradfix.patches import PATCHES
+from ds_gradfix.run_info import Harm
 from ds_gradfix.runtime.status import installed_libraries
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.frameworks.trial import run_job
+from ds_gradfix.verify.harness.outcome import fails_as_stock
 from ds_gradfix.verify.harness.plugin import AUDITED, PATCHED
 from ds_gradfix.verify.scenarios import STACK_SCENARIOS
 
@@ -20,6 +22,7 @@ pytestmark = pytest.mark.any_stack
 
 LIBRARIES = installed_libraries()
 FORCED = {"enable": [patch.name for patch in PATCHES if patch.libraries]}
+CRASHING = {patch.name for patch in PATCHES if patch.harm is Harm.CRASH}
 AFFECTED = [
     (patch.name, each.name) for patch in PATCHES for each in patch.affects if each.libraries and each.fits(LIBRARIES)
 ]
@@ -39,8 +42,11 @@ def test_stock_is_wrong_the_audit_names_the_patch_and_the_patch_is_the_cure(name
     scenario, stock = next((each, outcome) for each in own if (outcome := each.run(None)).problems)
     observed, patched = scenario.run({"observe": True}), scenario.run(PATCHED)
     assert_right(patched, lambda: stock, scenario.id in recorded_crashes())
-    assert stock.verdict == "wrong" and observed.digest == stock.digest
     assert patched.acted[name] > 0
+    if name in CRASHING:  # There is no step to audit.
+        assert fails_as_stock(observed, stock)
+        return
+    assert stock.verdict == "wrong" and observed.digest == stock.digest
     # A loop in which accelerate has given up the script's count no longer shows it.
     named = "asks accelerate to accumulate 3" if (name, affected) == ("missing-accumulation", "loop") else name
     assert any(named in text for text in observed.warnings), observed.warnings

@@ -109,6 +109,11 @@ class ReduceBucket(Call):
     dtype: Named[Dtype | None] = Named("comm_dtype", optional=True, position=0)
 
 
+class ReportBucket(Call):
+    __slots__ = ()
+    dtype: Named[Dtype | None] = Named("dtype", optional=True, position=2)
+
+
 class ReduceSlices(Call):
     __slots__ = ()
     divides: Named[bool | None] = Named("divide", optional=True)  # It divides by the number of ranks.

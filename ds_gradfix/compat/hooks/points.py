@@ -158,6 +158,9 @@ ADD_TO_BUCKET: HookPoint[calls.OfParameter, Zero12Adapter] = HookPoint(
 REDUCE_BUCKET: HookPoint[calls.ReduceBucket, Zero12Adapter] = HookPoint(
     calls.ReduceBucket, ZERO12.method("reduce_ipg_grads")
 )
+REPORT_BUCKET: HookPoint[calls.ReportBucket, Zero12Adapter] = HookPoint(
+    calls.ReportBucket, ZERO12.method("report_ipg_memory_usage", optional=True), on_demand=True
+)
 REDUCE_SLICES: HookPoint[calls.ReduceSlices, Zero12Adapter] = HookPoint(
     calls.ReduceSlices,
     ZERO12.method("allreduce_and_scatter", optional=True),

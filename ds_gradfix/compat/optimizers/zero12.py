@@ -66,6 +66,16 @@ class Zero12Adapter(ZeroAdapter):
             entries = chain(*(buckets[each].params for each in ([dtype] if dtype else sorted(buckets, key=str))))
         return tuple(map(itemgetter(2), entries))
 
+    def has_bucket(self, dtype: Dtype) -> bool:
+        return dtype in self.wrapper.ipg_buckets
+
+    def refile_large_gradient(self) -> bool:
+        """Files a gradient that is larger than a bucket under that bucket's dtype. Returns whether it was elsewhere."""
+        filed = self.wrapper.extra_large_param_to_reduce
+        right = {self.wrapper.get_param_comm_dtype(param): param for param in filed.values()}
+        self.wrapper.extra_large_param_to_reduce = right
+        return right.keys() != filed.keys()
+
     def unreduced(self) -> list[tuple[Tensor, int]]:
         """Lists each trainable parameter that this backward has neither reduced nor bucketed, with its group."""
         reduced, waiting = self.wrapper.params_already_reduced, set(self.keys_in_bucket())

@@ -26,6 +26,7 @@ def with_own_step(base: Any) -> Any:
 
 
 SCENARIOS = [
+    under_framework("trainer-prepare", "zero2", FrameworkJob(accumulation=1, micro_batches=3)),
     under_framework("missing-accumulation", "trainer", FrameworkJob(count_in_config=False), "trainer"),
     under_framework("missing-accumulation", "accelerate", FrameworkJob("accumulate", count_in_config=False), "loop"),
     under_framework("short-window", "lora-zero2", replace(_UNEVEN, lora=True)),
