@@ -4,7 +4,7 @@ from ..compat.hooks import Call, points
 from ..compat.hooks.calls import ReportBucket
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Harm, Run
-from .patch import Affected, Patch
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def report_all_buckets(report: ReportBucket, adapter: Zero12Adapter) -> object:
@@ -40,4 +40,11 @@ PATCH = Patch(
     ),
     precondition="the gradients do not fit into one reduce_bucket_size",
     harm=Harm.CRASH,
+    always_affects=(
+        Affected(
+            EVERY_RELEASE,
+            "the bucket that Trainer and accelerate choose, which is smaller than a transformer's largest weight",
+            lambda run: run.setting("zero_optimization.reduce_bucket_size") == "auto" and run.contiguous_gradients,
+        ),
+    ),
 )

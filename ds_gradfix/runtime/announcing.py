@@ -91,9 +91,9 @@ def warn_of_unrepaired(state: EngineState, earlier: Sequence[Decision] = ()) -> 
     for each in state.decisions:
         if each.state is PatchState.UNSUPPORTED and each.patch.name not in known and not each.stops:
             trains = "trains" if is_tested(state.run.release) else "may train"
-            where = f"on DeepSpeed {state.run.release} ({each.patch.name}). {each.reason}"
+            what = f"{state.run.release} ({each.patch.name}). {each.reason}"
             if each.patch.harm is Harm.CRASH:
-                text = f"This config may crash or hang {where}"
+                text = f"This config may crash or hang on DeepSpeed {what}"
             else:
-                text = f"This config {trains} wrongly {where}"
+                text = f"This config {trains} wrongly on DeepSpeed {what}"
             messages.warn_or_raise(state.adapter.engine.signed(text), state.settings.strict)

@@ -28,6 +28,7 @@ def patch(name="sample", needed=lambda run: True, **fields):
 def use_patches(monkeypatch):
     def use_patches(*patches):
         monkeypatch.setattr("ds_gradfix.plan.PATCHES", patches)
+        monkeypatch.setattr("ds_gradfix.configs.defects.CRASHES", ())
         monkeypatch.setattr("ds_gradfix.runtime.lifecycle.PATCH_NAMES", [each.name for each in patches])
 
     return use_patches
@@ -139,7 +140,7 @@ def test_exit_code_tells_repaired_from_not(run, use_patches):
     [
         ("4.47.1", "1.2.1", {"double-division": "Trainer", "short-window": "Trainer", "resume-schedule": "Trainer"}),
         ("4.52.4", "1.8.0", {"resume-schedule": "Trainer"}),
-        ("5.1.0", "1.12.0", {"resume-schedule": "an accelerate loop"}),
+        ("5.1.0", "1.12.0", {"resume-schedule": "an accelerate loop", "trainer-prepare": "Trainer"}),
     ],
 )
 def test_the_defects_of_the_library_versions_are_listed(transformers, accelerate, expected, capsys):

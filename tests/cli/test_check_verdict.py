@@ -8,6 +8,7 @@ from maintenance.results import CONTROLS, MatrixTarget, read_matrix, read_result
 
 from ds_gradfix.cli import main
 from ds_gradfix.configs import LoadedConfig
+from ds_gradfix.configs.checkpoint import PastRun
 from ds_gradfix.configs.report import check_config
 from ds_gradfix.runtime.status import installed_libraries
 from ds_gradfix.settings import Settings
@@ -29,7 +30,7 @@ def verdict_on(job, release, versions):
 
 def test_under_trainer_it_agrees_with_the_matrix_of_library_versions():
     ordinary = [each for each in STACK_SCENARIOS if each.proves == "trainer" and each.patch != "resume-schedule"]
-    allowed = {"right": ("no known defect", "slightly off"), "wrong": ("wrong",)}
+    allowed = {"right": ("no known defect", "slightly off"), "wrong": ("wrong",), "crash": ("crashes",)}
     for target, rows in read_matrix().items():
         for each in (each for each in ordinary if each.id in rows and rows[each.id].stock.verdict in allowed):
             verdict = verdict_on(each.job, target.release, target.stack.library_versions)
@@ -47,7 +48,10 @@ def test_it_calls_no_run_wrong_that_the_matrix_found_right(release):
         for name in right
         if name in cases
     }
-    assert len(verdicts) > 10 and [name for name in verdicts if verdicts[name]["without_plugin"] == "wrong"] == []
+    assert (
+        len(verdicts) > 10
+        and [name for name in verdicts if verdicts[name]["without_plugin"] in ("wrong", "crashes")] == []
+    )
 
 
 @pytest.mark.any_stack
@@ -103,3 +107,41 @@ def test_several_files_are_all_judged_and_the_worst_code_counts(tmp_path, capsys
     assert main(["check", gone, good, bad, "--json"]) == 2
     output = capsys.readouterr()
     assert [each["ok"] for each in json.loads(output.out)] == [False, True, False] and "no such file" in output.err
+
+
+FETCHING = {"zero_optimization": {"stage": 3, "stage3_use_all_reduce_for_fetch_params": True}}
+CONVERTING = {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}, "communication_data_type": "fp16"}
+RECIPE = {"model_name_or_path": "some/model", "stage": "sft", "deepspeed": AUTO}
+
+
+@pytest.mark.parametrize(
+    ("config", "versions", "name", "expected"),
+    [
+        (RECIPE, "0.18.5 --transformers 5.1.0", "trainer-prepare", ["crashes", "no known defect"]),
+        (CONVERTING, "0.18.0", "bucket-dtype", ["crashes", "no known defect"]),
+        ({**CONVERTING, "fp16": {"enabled": "auto"}}, "0.18.0", "bucket-dtype", ["may crash", "no known defect"]),
+        (FETCHING, "0.16.9", "all-reduce-wait", ["crashes"] * 2),
+    ],
+)
+def test_it_predicts_a_crash_and_names_the_repair_or_the_way_round(check, config, versions, name, expected):
+    config = config if config is RECIPE else {**config, "gradient_accumulation_steps": 1}
+    report = json.loads(check(config, *versions.split(), "--json"))
+    (defect,) = (each for each in report["defects"] if each["name"] == name)
+    assert list(report["verdict"].values()) == expected and defect["harm"] == "crash"
+    assert defect["fails"] == bool(defect["remedy"]) == (expected[1] == "crashes") != report["ok"]
+    text = " ".join(check(config, *versions.split()).split())
+    assert f"{name} Crash: {defect['effect']}" in text
+    assert (f"NOT repaired. {defect['remedy']}" in text) == defect["fails"]
+
+
+def test_a_crash_that_needs_an_event_is_listed_and_fails_no_config(check):
+    config = {**ZERO2, "zero_optimization": {"stage": 3}}
+    report = json.loads(check(config, "0.20.4", "--json"))
+    assert report["ok"] and {"empty-gather", "missing-shard"} <= {each["name"] for each in report["defects"]}
+    assert "could crash or hang the run" in check(config, "0.20.4")
+    assert "ds_to_universal" in check(config, "0.20.4", "--verbose")
+
+
+def test_a_crash_does_not_hide_what_a_past_run_did_wrong():
+    past = LoadedConfig("past", FETCHING, (), past_run=PastRun("0.16.9", 10, False, False, None))
+    assert check_config(past, "0.16.9", Settings()).verdict["without_plugin"] == "wrong"

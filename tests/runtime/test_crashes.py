@@ -10,9 +10,13 @@ from helpers import on_ranks, train
 from packaging.version import Version
 
 import ds_gradfix
+from ds_gradfix.journal.report import Summary, rows_of
 from ds_gradfix.patches import CRASHES, PATCH_NAMES
+from ds_gradfix.run_info import Family, Framework, Run
 from ds_gradfix.runtime import crashes
-from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.runtime.announcing import describe_changes
+from ds_gradfix.runtime.status import PatchStatus, Status, installed_release
+from ds_gradfix.settings import Settings
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
@@ -21,6 +25,7 @@ from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.checkpoints import save_universal
 from ds_gradfix.verify.scenarios import FAMILIES
 from ds_gradfix.verify.scenarios.loading import fetched_by_all_reduce, resumed_adam
+from ds_gradfix.versions import LibraryVersions
 from ds_gradfix.versions import tested_releases as known_releases
 
 pytestmark = pytest.mark.any_release
@@ -195,3 +200,13 @@ def test_the_scripts_own_exception_is_not_touched_however_alike_it_is(source):
         return vars(caught.value)
 
     assert on_ranks(work, ranks=1) == {}
+
+
+def test_a_repaired_crash_is_called_a_crash():
+    run = Run("0.18.5", Family.ZERO12, stage=2, framework=Framework(True, LibraryVersions("5.1.0", "1.12.0")))
+    for observe, start in ((False, "Crash prevented: Trainer"), (True, "This run will crash: Trainer")):
+        assert any(line.startswith(start) for line in describe_changes(run, Settings(observe=observe)))
+    remark, acted = "Without bucket-dtype, this run could have crashed or hung.", {"bucket-dtype": 2, "fp32-clip": 1}
+    patches = {name: PatchStatus("active", name, times) for name, times in acted.items()}
+    assert remark in repr(Status("1", "0.17.6", True, Settings(), patches))
+    assert ("", remark) in rows_of(Summary("path", "run", repairs=acted))
