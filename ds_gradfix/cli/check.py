@@ -114,6 +114,7 @@ def render(report: ConfigReport, verbose: bool = False) -> list[str]:
     lines += [*table(rows, indent="  ", wrap=True), *notes_section(report.notes), ""]
     if not verbose:
         crashes, others = ([each for each in rest if each.is_rare_crash == wanted] for wanted in (True, False))
+        crashes.sort(key=lambda each: not each.repaired)  # The repaired ones are those that common recipes meet.
         folds = {"more could happen": others, "could crash or hang the run": crashes}
         lines += [fill(_fold(defects, what)) for what, defects in folds.items() if defects]
     return "\n".join([*lines, fill(_NOT_CHECKED)]).split("\n")

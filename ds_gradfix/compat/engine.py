@@ -206,11 +206,6 @@ class Engine:
         if self.raw.zero_optimization_partition_gradients():
             self.raw.no_sync = nullcontext
 
-    def permit_bare_backward(self) -> bool:
-        """Lets a backward that backward() has not begun pass the engine's check. Returns whether it was refused."""
-        was_refused, self.raw._support_torch_style_backward = not self.raw._support_torch_style_backward, True
-        return was_refused
-
     def align_count(self, boundary: bool) -> bool:
         """Advances the count of micro-batches until at_boundary equals `boundary`. Returns whether it had to.
 
@@ -245,6 +240,11 @@ class Engine:
     def has_old_backward(self) -> bool:
         """Up to 0.18.2, backward() converts the loss to fp32, divides it, and leaves the rest to ZeRO."""
         return not hasattr(type(self.raw), "_backward_prologue_per_tensor")
+
+    def permit_bare_backward(self) -> bool:
+        """Lets a backward that backward() has not begun pass the engine's check. Returns whether it was refused."""
+        was_refused, self.raw._support_torch_style_backward = not self.raw._support_torch_style_backward, True
+        return was_refused
 
     def without_division_override(self) -> AbstractContextManager[None]:
         return shadowed(self.raw, scale_wrt_gas=None)
