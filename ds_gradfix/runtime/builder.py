@@ -25,7 +25,7 @@ from ..plan import PatchState, patches_for_any_run, uniform_plan
 from ..settings import Settings
 from ..utils import lockstep, rendezvous
 from ..version import __version__
-from . import announcing, chains, table_rows
+from . import announcing, chains, crashes, table_rows
 from .dispatch import Function, Installer, reach, unless_compiling
 from .handshake import Handshake
 from .replacements import Replacements
@@ -85,7 +85,11 @@ class Builder:
                 patches = patches_for_any_run(adapters.running_release(), state.settings)
                 for around in filter(None, (patch.around_build for patch in patches)):
                     stack.enter_context(around(build))
-                original(raw, *args, **kwargs)
+                try:
+                    original(raw, *args, **kwargs)
+                except Exception as error:
+                    crashes.explain(error, state)
+                    raise
             self._finish(engine, state)
 
         return __init__
@@ -225,8 +229,12 @@ class Builder:
 
     def _following_facts(self, original: Function, dispatch: Function) -> Function:
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self._follow(raw)
-            return dispatch(raw, *args, **kwargs)
+            state = self._follow(raw)
+            try:
+                return dispatch(raw, *args, **kwargs)
+            except Exception as error:
+                crashes.explain(error, state)
+                raise
 
         return method
 

@@ -108,6 +108,16 @@ class Zero12Adapter(ZeroAdapter):
     def params_in_bucket(self, dtype: Dtype | None) -> list[Tensor]:
         return [self.wrapper.param_dict[key] for key in self.keys_in_bucket(dtype)]
 
+    def has_bucket(self, dtype: Dtype) -> bool:
+        return dtype in self.wrapper.ipg_buckets
+
+    def refile_large_gradient(self) -> bool:
+        """Files a gradient that is larger than a bucket under that bucket's dtype. Returns whether it was elsewhere."""
+        filed = self.wrapper.extra_large_param_to_reduce
+        right = {self.wrapper.get_param_comm_dtype(param): param for param in filed.values()}
+        self.wrapper.extra_large_param_to_reduce = right
+        return right.keys() != filed.keys()
+
     def queue_for_reduction(self, param: Tensor, group: int) -> None:
         """Zeros stand in where this rank has no gradient. The parameter may have been reduced before."""
         wrapper = self.wrapper
