@@ -17,7 +17,7 @@ def integrate(module: Any, host: Host) -> None:
         if adapter.history.last is not before and every and (trainer.global_step + 1) % every == 0:
             values = adapter.history.close_logging_window()
             for logger in trainer.loggers:
-                logger.log_metrics(dict(values), step=trainer.global_step)
+                logger.log_metrics({**values, "epoch": trainer.current_epoch}, step=trainer.global_step)
         return result
 
     # Lightning 2.1 renamed the class.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +16,9 @@ from ..utils.shadow import shadowed
 from ..versions import LibraryVersions
 from .integration import Function, Host, Integration
 from .training_loop import engine_of
+
+_LIMIT, _FROM_TRAINER = "gradient_clipping", "Trainer's max_grad_norm"
+_limits_written: dict[int, float] = {}  # It goes by the id of the TrainingArguments, which cannot be hashed.
 
 
 def _layers_kept_off_console(trainer: Any, logs: dict[str, float]) -> ExitStack:
@@ -45,9 +49,12 @@ def integrate_trainer(module: Any, host: Host) -> None:
         if logs.get("grad_norm") is not None:
             logs["grad_norm"] = _as_recorded(float(logs["grad_norm"]), logs)  # Trainer 4.38 logs the tensor.
         not_finite = [key for key in adapter.history.logged_values() if key not in logs]
+        if not_finite and adapter.scales_loss:
+            # An fp16 overflow is part of a healthy run, whose callbacks may count on the same keys in every entry.
+            not_finite += {"grad_norm_pre_clip_max"} - logs.keys()
+            logs.update(dict.fromkeys(not_finite, math.inf))
         if not_finite and logs.get("grad_norm") == math.inf:
             not_finite.append("grad_norm")
-            # An fp16 overflow is part of a healthy run, and its callbacks may count on the key.
             if not adapter.scales_loss:
                 del logs["grad_norm"]
         entries = len(trainer.state.log_history)
@@ -61,16 +68,35 @@ def integrate_trainer(module: Any, host: Host) -> None:
     host.wrap(module, "Trainer.log", add_keys)
 
 
+def _take_back_limit(config: Any, args: Any) -> bool:
+    """Removes a limit that we wrote earlier, as the script may have changed its own since. Returns whether to write."""
+    if config.config.get(_LIMIT) == _limits_written.get(id(args)):
+        config.config.pop(_LIMIT, None)
+    if _LIMIT in config.config or args.max_grad_norm is None:
+        return False
+    if id(args) not in _limits_written:
+        weakref.finalize(args, _limits_written.pop, id(args))
+    _limits_written[id(args)] = args.max_grad_norm
+    note_origin(args.max_grad_norm, _FROM_TRAINER)
+    return True
+
+
 def integrate_config(module: Any, host: Host) -> None:
-    # Trainer fills in the limit only where the config says "auto".
+    # Trainer fills in the limit only where the config says "auto". It does so while its arguments are being built.
     def fill_in_limit(original: Function, config: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
-        if args.max_grad_norm is not None:
-            given = config.config.setdefault("gradient_clipping", "auto")
-            if given != args.max_grad_norm:  # They are equal on a second pass over the same config.
-                note_origin(args.max_grad_norm, "Trainer's max_grad_norm" if given == "auto" else None)
+        if _take_back_limit(config, args):
+            config.config[_LIMIT] = "auto"
+        elif args.max_grad_norm not in (None, given := config.config.get(_LIMIT)):  # They are equal on a second pass.
+            note_origin(args.max_grad_norm, _FROM_TRAINER if given == "auto" else None)
+        return original(config, args, *more, **kwargs)
+
+    def renew_limit(original: Function, config: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
+        if _take_back_limit(config, args):
+            config.config[_LIMIT] = args.max_grad_norm
         return original(config, args, *more, **kwargs)
 
     host.wrap(module, "HfTrainerDeepSpeedConfig.trainer_config_process", fill_in_limit)
+    host.wrap(module, "HfTrainerDeepSpeedConfig.trainer_config_finalize", renew_limit)
 
 
 def integrate_engine(module: Any, host: Host) -> None:

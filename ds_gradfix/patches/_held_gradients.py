@@ -49,7 +49,7 @@ class WaitingGradients:
                     moved = gradient.to("cpu")
                     self.on_host[param] = self.on_host[param].add_(moved) if param in self.on_host else moved
 
-    def release(self, param: Tensor) -> None:
+    def make_ready(self, param: Tensor) -> None:
         """Afterwards, the parameter holds all of its gradient, ready for the current stream."""
         if param in self._on_device:
             self._stop_waiting(param)

@@ -84,7 +84,7 @@ class OrderedReduction:
         """After an exception, each gradient is where stock would have left it."""
         self.reduced.put_back(self._adapter)
         for param in list(self._waiting.on_host):
-            self._waiting.release(param)
+            self._waiting.make_ready(param)
 
     def _at_start(self, first: Tensor | None) -> list[Tensor]:
         """Returns what tells one kind of backward from another. ZeRO-1 may have all its gradients by now."""
@@ -145,7 +145,7 @@ class OrderedReduction:
     def _send(self, param: Tensor) -> None:
         if self._is_in_bucket(param):
             return
-        self._waiting.release(param)
+        self._waiting.make_ready(param)
         self._sent.add(param)
         self.is_sending = True
         try:

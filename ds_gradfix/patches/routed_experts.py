@@ -25,7 +25,7 @@ class _State:
     root: Node | None = None  # It is known only during engine.backward().
     has_had_backward: bool = False  # It is since the last epilogue, which a script may call again.
 
-    def begin(self, adapter: Zero12Adapter, first: Tensor | None) -> OrderedReduction:
+    def new_reduction(self, adapter: Zero12Adapter, first: Tensor | None) -> OrderedReduction:
         if self.planner is None or not self.planner.fits(adapter):
             self.planner = Planner(adapter)
         self.reduction = OrderedReduction(adapter, self.planner, self.root, first)
@@ -51,7 +51,8 @@ def note_graph(backward: Backward, adapter: Zero12Adapter) -> object:
 def wait_for_turn(add: OfParameter, adapter: Zero12Adapter) -> object:
     state, param = add.memory(_State), add.param
     reduction = state.reduction
-    if (reduction is not None and reduction.is_sending) or not param.numel():
+    # ZeRO's hooks outlive their engine, if the script does not destroy it.
+    if (reduction is not None and reduction.is_sending) or not (param.numel() and adapter.engine.exists):
         return add.proceed()
     if not adapter.is_complete(param):
         return None
@@ -59,7 +60,7 @@ def wait_for_turn(add: OfParameter, adapter: Zero12Adapter) -> object:
         if reduction is not None:
             reduction.note_missing(param)
         return None
-    return add.proceed() if (reduction or state.begin(adapter, param)).passes_straight(param) else None
+    return add.proceed() if (reduction or state.new_reduction(adapter, param)).passes_straight(param) else None
 
 
 def collect_results(reduce: ReduceBucket, adapter: Zero12Adapter) -> object:
@@ -84,7 +85,7 @@ def reduce_the_rest(epilogue: Call, adapter: Zero12Adapter) -> object:
     state = epilogue.memory(_State)
     try:
         if state.reduction is not None or state.has_had_backward:
-            reduction = state.reduction or state.begin(adapter, None)
+            reduction = state.reduction or state.new_reduction(adapter, None)
             reduction.finish()
             epilogue.acted(reduction.stock_would_fail)
         return epilogue.proceed()

@@ -101,6 +101,15 @@ def module_hook_that_scales_a_gradient():
 
 
 @script()
+def second_engine_on_the_model_of_a_destroyed_one():
+    model = probe.make_model((4,))
+    for steps in (2, 4):
+        probe.train(engine := probe.build(Case(2), model), *[[1.0]] * steps)
+        engine.destroy()
+    return model().tolist()
+
+
+@script()
 def optimizer_whose_name_holds_that_of_another():
     model = probe.make_model((4,))
     optimizer = type("LambdaAdamW", (torch.optim.AdamW,), {})(model.parameters())

@@ -75,6 +75,19 @@ def test_the_source_of_trainers_clip_limit(asked, keys, expected):
     assert block.endswith(expected) and messages == []
 
 
+@pytest.mark.parametrize("searches", [False, True])
+def test_a_clip_limit_that_is_set_after_the_arguments_are_built_holds(searches):
+    def work():
+        import transformers
+
+        arguments = transformers.TrainingArguments(**options(max_steps=1, auto_find_batch_size=searches))
+        arguments.max_grad_norm = 0.0
+        return finish(transformers.Trainer(lora_model(), arguments, train_dataset=rows()))
+
+    _, block, messages = patched(work, audited=False)
+    assert block.endswith("none, from Trainer's max_grad_norm") and messages == []
+
+
 def test_a_skip_and_a_spike_inside_a_logging_window_show():
     def work():
         return run_trainer(lambda model: scale_gradient(model, {6: 1e4, 7: math.nan}), logging_steps=4, max_steps=12)
@@ -199,6 +212,7 @@ def test_lightning():
     (skipped, finite, logged), block, (warning,) = patched(train_with_lightning)
     assert (skipped, finite) == (1, True) and "clip limit: 0.5" in block and "layer.weight" in warning
     assert [(row["step"], float(row["skipped_steps"])) for row in logged] == [("1", 1), ("3", 1)]
+    assert [row["epoch"] for row in logged] == ["0", "0"]
     assert logged[0]["grad_norm_pre_clip"] == "" and float(logged[0]["grad_norm_pre_clip_max"]) > 0.5
     assert float(logged[1]["grad_norm_pre_clip"]) > 0.5 == pytest.approx(float(logged[1]["grad_norm_post_clip"]), 1e-4)
 

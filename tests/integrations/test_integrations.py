@@ -1,6 +1,6 @@
 """An integration shows in status(), can be disabled, and honours strict."""
 
-from types import SimpleNamespace
+from argparse import Namespace
 
 import pytest
 from helpers import build, on_ranks
@@ -38,7 +38,7 @@ def test_trainers_clip_limit_is_handed_on_unless_that_or_every_patch_is_disabled
 
         HfTrainerDeepSpeedConfig.trainer_config_process = lambda config, args: config.config.get("gradient_clipping")
         ds_gradfix.apply(disable=disable)
-        return HfTrainerDeepSpeedConfig({}).trainer_config_process(SimpleNamespace(max_grad_norm=0.5))
+        return HfTrainerDeepSpeedConfig({}).trainer_config_process(Namespace(max_grad_norm=0.5))
 
     assert on_ranks(work, ranks=1) == limit
 

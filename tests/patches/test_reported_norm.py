@@ -68,7 +68,7 @@ def test_trainers_logs_are_valid_json():
 
 
 @pytest.mark.any_stack
-def test_a_callback_finds_the_norm_after_an_fp16_overflow():
+def test_a_callback_finds_every_key_after_an_fp16_overflow():
     def work():
         import transformers
 
@@ -84,7 +84,8 @@ def test_a_callback_finds_the_norm_after_an_fp16_overflow():
 
     def note(callback, *arguments, logs, **others):
         if "loss" in logs:
-            norms.append(logs["grad_norm"])
+            norms.append((math.isfinite(logs["grad_norm"]), sorted(logs)))
 
     job, norms = FrameworkJob(accumulation=1, micro_batches=3, clip=1.0), []
-    assert list(map(math.isfinite, on_ranks(work, seconds=120))) == [True, False, True]
+    finite, keys = zip(*on_ranks(work, seconds=120))
+    assert finite == (True, False, True) and keys[0] == keys[1] == keys[2]

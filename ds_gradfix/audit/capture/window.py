@@ -90,7 +90,8 @@ class Window:
         return bool(self.backwards or self._open)
 
     def _on_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
-        self._host.run_local(self._see_gradient, param, gradient)
+        if self.adapter.engine.exists:  # The model may have gone on to another engine.
+            self._host.run_local(self._see_gradient, param, gradient)
 
     def _see_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
         if not self._depth:
