@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from .patches import PATCHES, Affected, Patch
-from .patches.patch import in_words
+from .patches.patch import ONLY_EXPLAINED, in_words
 from .run_info import Config, Role, Run
 from .settings import Settings
 from .versions import LibraryVersions, is_tested
@@ -110,7 +110,8 @@ def _decide(
     if run is None:
         wait = "acts with or without an engine" if patch.process_hooks else "waits for an engine"
         return Decision(patch, PatchState.PENDING, f"{wait}; concerns {in_words(met)}", met)
-    return Decision(patch, PatchState.ACTIVE, patch.summary, met)
+    reason = f"{patch.summary} {ONLY_EXPLAINED}" if patch.only_explains else patch.summary
+    return Decision(patch, PatchState.ACTIVE, reason, met)
 
 
 def _without_repair(patch: Patch, release: str, settings: Settings, met: tuple[Affected, ...]) -> Decision:

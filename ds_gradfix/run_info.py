@@ -146,6 +146,14 @@ class Framework:
         return "Trainer" if self.is_trainer else "accelerate"
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What a recipe tells `check` about the model. None means that it leaves this to its framework."""
+
+    lora: bool | None = False
+    non_reentrant: bool | None = False  # It has gradient checkpointing, with use_reentrant=False.
+
+
 def name_stage(stage: int | None) -> str:
     return f"ZeRO-{stage}" if stage else "no ZeRO"
 
@@ -185,6 +193,7 @@ class Run:
     tensor_parallel: bool = False
     sequence_parallel: bool = False
     framework: Framework | None = None
+    recipe: Recipe = Recipe()
     # Two runs that differ only in these count as the same.
     config: Config = field(default_factory=dict, compare=False, repr=False)
     features: frozenset[Feature] | None = field(default=frozenset(), compare=False)  # A config alone gives None.

@@ -59,7 +59,8 @@ def _make_finding(
     if repairs := [each for each in known if each.patch.repairs]:
         names = ", ".join(each.patch.name for each in repairs)
         way = "turn observe off" if settings.observe else "see in ds_gradfix.status() why its patch is off"
-        lines.append(f"This fits a known defect of your DeepSpeed release: {names}. To repair it, {way}.")
+        aim = "get an error that names the cause" if all(it.patch.only_explains for it in repairs) else "repair it"
+        lines.append(f"This fits a known defect of your DeepSpeed release: {names}. To {aim}, {way}.")
     if to_report and not known:
         lines.append(f"No known defect fits. To report it, give this text, your config, and: {_set_up(run, adapter)}.")
     text = "\n  ".join(filter(None, lines))

@@ -10,6 +10,8 @@ from ..utils.lazy import accelerator, torch
 from ..utils.shadow import shadowed
 from ..utils.types import Dtype, Module, Tensor
 
+_IN_FLIGHT = "_PartitionedParameterCoordinator__inflight_param_registry"
+
 
 def save_aliases(saved_tensors_hooks: Any) -> None:
     """Makes these hooks save an alias of each weight that ZeRO-3 holds, which keeps its data when that is released."""
@@ -42,7 +44,7 @@ def waiting_for_each_gather() -> AbstractContextManager[None]:
 
 def finish_prefetches(coordinator: Any) -> bool:
     """Waits for the weights that no module has come for, and partitions them again. Returns whether there were any."""
-    in_flight = coordinator._PartitionedParameterCoordinator__inflight_param_registry
+    in_flight = getattr(coordinator, _IN_FLIGHT)
     params = list(in_flight)
     for param in params:
         in_flight.pop(param).wait()
@@ -50,6 +52,33 @@ def finish_prefetches(coordinator: Any) -> bool:
         if not param.ds_active_sub_modules:
             param.partition()
     return bool(params)
+
+
+def is_prefetched_for_other_mode(offload: Any, module: Module) -> bool:
+    """Before 0.15.4, modules in training and in evaluation mode have a coordinator each."""
+    own, other = (offload.get_param_coordinator(mode) for mode in (module.training, not module.training))
+    if own is other or not (in_flight := getattr(other, _IN_FLIGHT)):
+        return False
+    params: Any = importlib.import_module(type(own).__module__).iter_params(module, recurse=is_leaf(module))
+    return any(
+        param in in_flight and param not in getattr(own, _IN_FLIGHT) and param.ds_status.name == "INFLIGHT"
+        for param in params
+    )
+
+
+def join_coordinators(offload: Any) -> bool:
+    """Gives both modes the training's coordinator. Returns whether they had one each."""
+    kept, dropped = (offload.get_param_coordinator(training) for training in (True, False))
+    if kept is dropped:
+        return False
+    in_flight, taken_over = getattr(kept, _IN_FLIGHT), getattr(dropped, _IN_FLIGHT)
+    while taken_over:
+        param, handle = taken_over.popitem()
+        if param.ds_status.name == "INFLIGHT" and param not in in_flight:  # Waiting for one ends its whole bucket.
+            in_flight[param] = handle
+    setattr(dropped, _IN_FLIGHT, in_flight)  # It may be in the middle of a fetch.
+    offload.param_coordinators[False] = kept
+    return True
 
 
 def is_leaf(module: Module) -> bool:

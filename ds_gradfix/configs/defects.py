@@ -82,13 +82,13 @@ def find_defects(
             depends_on=tuple(dict.fromkeys(fact for case in cases for fact in case)),
             occasion=precondition,
             needs_parallelism=bool(cases) and not any(runs[index].plain_model for index in positions),
-            repaired=decision.state is PatchState.ACTIVE,
+            repaired=decision.state is PatchState.ACTIVE and not patch.only_explains,
             remedy=_remedy(decision),
             needs_trait=needs_feature,
             harm=patch.harm.name.lower(),
             outlook=outlook,
             strikes_when=harmed_runs,
-            stops=decision.stops,
+            stops=decision.stops or (decision.state is PatchState.ACTIVE and patch.only_explains),
         )
         defects.append(defect)
     return sorted(defects, key=_sort_key)
@@ -119,7 +119,9 @@ def _outlook(
 ) -> tuple[str, str]:
     harmed = [each for each in ordinary if patch.always_affects_run(each.run)]
     if not harmed:
-        return "could", ""
+        runs = [each.run for each in ordinary if patch.needed(each.run)]
+        often = [each for each in patch.often_affects if any(map(each.holds_for, runs))]
+        return ("depends", f"if {in_words(often)}") if often else ("could", "")
     if len(harmed) == len(ordinary):
         return "will", ""
     condition = describe_cases(conditions.cases(_positions(harmed), among=_positions(ordinary)))
@@ -134,8 +136,6 @@ def _sort_key(each: Defect) -> tuple[int, ...]:
 
 
 def _remedy(decision: Decision) -> str:
-    if decision.state is PatchState.ACTIVE:
-        return ""
     if not decision.patch.repairs and decision.state is PatchState.DISABLED:
         return decision.patch.workaround
     if decision.state is PatchState.DISABLED:

@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..compat.config_keys import known_keys
+from ..run_info import Recipe
 from ..terminal import inert
 from . import accelerate, recipe
 from .checkpoint import PastRun, is_checkpoint, read_checkpoint
@@ -39,6 +40,7 @@ class LoadedConfig:
     driver: str | None = None  # The training loop is "trainer" for a recipe and for Trainer's checkpoint.
     asked_steps: int | None = None  # A recipe asks for this many accumulation steps.
     past_run: PastRun | None = None  # Only a checkpoint has one.
+    model_facts: Recipe = field(default_factory=Recipe)
 
 
 def read_config(source: str) -> LoadedConfig:
@@ -57,7 +59,8 @@ def read_config(source: str) -> LoadedConfig:
             loaded = replace(loaded, config=config, accelerate_keys=tuple(section))
         elif recipe.is_recipe(tree):
             config = _read_recipe(tree, opened, notes)
-            loaded = replace(loaded, config=config, driver=TRAINER, asked_steps=recipe.asked_steps(tree))
+            steps, facts = recipe.asked_steps(tree), recipe.model_facts(tree)
+            loaded = replace(loaded, config=config, driver=TRAINER, asked_steps=steps, model_facts=facts)
         _require_deepspeed_config(loaded.config)
     return replace(loaded, notes=tuple(map(inert, notes)))
 

@@ -1,17 +1,19 @@
-"""Reads a recipe of LLaMA-Factory, axolotl or ms-swift: the DeepSpeed config that it names, and its "auto" values."""
+"""Reads a recipe of LLaMA-Factory, axolotl, ms-swift or TRL: its DeepSpeed config, the "auto" values and the model."""
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from typing import Any
 
-from ..run_info import lookup
+from ..run_info import Recipe, lookup
 from .errors import ConfigError, quoted
 from .values import AUTO, Config, is_count, is_number, left_open, put
 
 KEY = "deepspeed"
 # Recipes share keys such as bf16 and optimizer with DeepSpeed, but none of these.
 DEEPSPEED_ONLY_KEYS = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
-_MODEL_KEYS = ("model_name_or_path", "base_model", "model")  # Each of the three has its own.
+_MODEL_KEYS = ("model_name_or_path", "base_model", "model")
 # Each preset of ms-swift has a stage, and the sections that it offloads to the CPU.
 _PRESETS: dict[str, tuple[int, tuple[str, ...]]] = {
     **{f"zero{stage}": (stage, ()) for stage in range(4)},
@@ -20,8 +22,10 @@ _PRESETS: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 _PRECISION_KEYS = {"bf16": ("bf16", "pure_bf16", "bfloat16"), "fp16": ("fp16", "float16")}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-# LLaMA-Factory keeps Trainer's defaults. The other two choose by the model and the hardware.
+# LLaMA-Factory keeps Trainer's defaults. The others choose by the model and the hardware.
 _TRAINER_DEFAULTS = {"gradient_accumulation_steps": 1, "max_grad_norm": 1.0, "bf16": False, "fp16": False}
+# These name the way of tuning in LLaMA-Factory, in axolotl, and in ms-swift from version 4 back to version 2.
+_TUNER_KEYS = ("finetuning_type", "adapter", "tuner_type", "train_type", "sft_type")
 
 
 def is_recipe(tree: Config) -> bool:
@@ -48,9 +52,41 @@ def named_config(recipe: Config) -> Config | str:
     return left_open({"stage": stage, "overlap_comm": False, **{section: {"device": "cpu"} for section in offloads}})
 
 
+def _is_llama_factory(recipe: Config) -> bool:
+    return "model_name_or_path" in recipe and ("stage" in recipe or "finetuning_type" in recipe)
+
+
 def _with_defaults(recipe: Config) -> Config:
-    is_llama_factory = "model_name_or_path" in recipe and ("stage" in recipe or "finetuning_type" in recipe)
-    return {**(_TRAINER_DEFAULTS if is_llama_factory else {}), **{k: v for k, v in recipe.items() if v is not None}}
+    defaults = _TRAINER_DEFAULTS if _is_llama_factory(recipe) else {}
+    return {**defaults, **{key: value for key, value in recipe.items() if value is not None}}
+
+
+def model_facts(recipe: Config) -> Recipe:
+    return Recipe(_has_lora(recipe), _is_non_reentrant(recipe))
+
+
+def _has_lora(recipe: Config) -> bool | None:
+    if tuner := next(filter(None, map(recipe.get, _TUNER_KEYS)), None):
+        return tuner in ("lora", "qlora")
+    if _is_llama_factory(recipe) or recipe.get("use_peft") is True:
+        return True
+    return None if "model" in recipe else False  # LoRA is ms-swift's default, but other scripts have that key too.
+
+
+def _is_non_reentrant(recipe: Config) -> bool | None:
+    if _is_llama_factory(recipe):
+        is_replaced = recipe.get("disable_gradient_checkpointing") or recipe.get("use_unsloth_gc")
+        return recipe.get("use_reentrant_gc") is False and not is_replaced
+    # The defaults of ms-swift and TRL change with their versions. axolotl's is off.
+    is_on = lookup(recipe, "gradient_checkpointing", False if "base_model" in recipe else None)
+    options = recipe.get("gradient_checkpointing_kwargs")
+    if isinstance(options, str):  # Trainer's arguments take JSON too.
+        with suppress(ValueError, RecursionError):
+            options = json.loads(options)
+    reentrant = options.get("use_reentrant") if isinstance(options, dict) else None
+    if is_on is False or reentrant is True:
+        return False
+    return True if is_on is True and reentrant is False else None
 
 
 def asked_steps(recipe: Config) -> int | None:

@@ -12,7 +12,7 @@ from ..versions import LibraryVersions, is_tested
 from .checkpoint import PastRun
 from .defects import Defect, find_defects
 from .mistakes import Mistake, check_clipping, check_freeze_step, check_keys, check_optimizer_type, check_workarounds
-from .possible_runs import possible_runs, uncovered_optimizer
+from .possible_runs import PossibleRun, possible_runs, uncovered_optimizer
 from .reader import LoadedConfig
 from .training_loops import ACCELERATE, LIBRARIES, SCRIPT, possible_kinds, possible_loops
 
@@ -109,6 +109,7 @@ def check_config(
             mistakes.insert(0, Mistake("not-covered", key, message))
         else:
             loops = list(possible_loops(kinds, config, versions, loaded.asked_steps))
+            runs = [PossibleRun(it.assumed, dataclasses.replace(it.run, recipe=loaded.model_facts)) for it in runs]
             defects = find_defects(runs, loops, release, settings)
             if loaded.past_run:  # It has got as far as a checkpoint, and a crash must not hide what it did wrong.
                 defects = [each for each in defects if each.harm != "crash" or each.is_rare_crash]

@@ -98,6 +98,7 @@ WITH_PAGES = (
     "no-sync",
     "gather-dtypes",
     "inflight-params",
+    "eval-mode",
     "skipped-experts",
     # CPU ranks.
     "gloo-gather",

@@ -58,4 +58,12 @@ PATCH = Patch(
     precondition="a parameter group is empty and the scheduler is built first, as with LoRA under Trainer to 5.0",
     process_hooks=(process.TAKE_OPTIMIZER.on(keep_places),),
     harm=Harm.CRASH,
+    often_affects=(
+        Affected(
+            EVERY_RELEASE,
+            "torch is 2.10 or later, and no bias or norm trains, as with LoRA",
+            lambda run: run.recipe.lora is not False and not (run.setting("optimizer") or run.setting("scheduler")),
+            libraries=("transformers<5.1",),
+        ),
+    ),
 )

@@ -2,8 +2,8 @@
 
 from ..compat import gathering
 from ..compat.hooks import Call, process
-from ..run_info import Family, Harm
-from .patch import Affected, Patch
+from ..run_info import Family, Harm, Recipe
+from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def keep_aliases(recompute: Call, hooks: object) -> None:
@@ -20,4 +20,14 @@ PATCH = Patch(
     precaution=True,
     process_hooks=(process.RECOMPUTE.on(keep_aliases),),
     harm=Harm.CRASH,
+    always_affects=(
+        Affected(EVERY_RELEASE, "LoRA with that checkpoint", lambda run: run.recipe == Recipe(True, True)),
+    ),
+    often_affects=(
+        Affected(
+            EVERY_RELEASE,
+            "the framework's defaults give LoRA and a non-reentrant checkpoint",
+            lambda run: False not in (run.recipe.lora, run.recipe.non_reentrant),
+        ),
+    ),
 )

@@ -26,4 +26,11 @@ PATCH = Patch(
     precondition="the weights have several dtypes, as fp32 adapters on a bf16 model have on 0.19.2",
     process_hooks=(process.BLOCKING_GATHER.on(gather_each_dtype),),
     harm=Harm.CRASH,
+    often_affects=(
+        Affected(
+            ("==0.19.2",),
+            "LoRA's adapters stay in fp32, as PEFT makes them",
+            lambda run: run.recipe.lora is not False and run.precision != "fp32",
+        ),
+    ),
 )

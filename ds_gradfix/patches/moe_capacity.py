@@ -79,4 +79,5 @@ PATCH = Patch(
     ),
     precondition="the ranks' batches differ in size",
     harm=Harm.CRASH,
+    only_explains=True,
 )

@@ -14,6 +14,7 @@ from ..run_info import Config, Feature, Harm, Role, Run, Symptom, lookup
 from ..versions import OLDEST_RELEASE, LibraryVersions, may_be_within, tested_releases, within
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
+ONLY_EXPLAINED = "The plugin ends such a run with an error that names the cause."
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Patch:
     precondition: str = ""  # If the config alone does not cause the defect, this completes "Only if ...".
     workaround: str = ""  # It tells the user what to change.
     stops: bool = False
+    only_explains: bool = False  # Its hooks make no run train. They turn a hang into an error that names the cause.
     harmless: bool = True  # It leaves a release right that already has the fix.
     provides: tuple[Role, ...] = ()
     wraps: tuple[Role, ...] = ()  # On a shared hook point, its hooks must run around those with these roles.
@@ -99,6 +101,7 @@ class Patch:
     on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases.
     harm: Harm = Harm.WRONG
     always_affects: tuple[Affected, ...] = ()  # These ordinary runs surely meet the precondition. `check` reads it.
+    often_affects: tuple[Affected, ...] = ()  # These may well meet it. Each `condition` completes "Only if ...".
     spares_trainer: bool = False  # Under Trainer, no other run meets the precondition.
     # These three act before the run is known, so the plan judges them by the release and the settings alone.
     around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None  # It wraps engine.__init__.

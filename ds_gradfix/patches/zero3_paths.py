@@ -190,4 +190,5 @@ PATCH = Patch(
     precondition="a rank leaves out a module, or runs them in another order",
     symptoms=(Symptom.ORDER,),
     harm=Harm.CRASH,
+    only_explains=True,
 )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ds_gradfix.patches import CRASHES, NOTICES_AND_STOPS, PATCHES, WITH_PAGES, Affected, Patch
+from ds_gradfix.patches.patch import ONLY_EXPLAINED
 from ds_gradfix.run_info import Harm
 from ds_gradfix.verify.harness.outcome import LOUD
 from ds_gradfix.versions import within
@@ -34,6 +35,8 @@ def _effect(patch: Patch) -> str:
 
 def _row(patch: Patch) -> list[str]:
     effect = _effect(patch) + ("" if patch.repairs else " **Reported only.**")
+    if patch.only_explains:
+        effect += f" **Not repaired.** {ONLY_EXPLAINED}"
     if patch.turns_off:
         effect += f" **The plugin turns `{patch.turns_off.key}` off.**"
     name = f"[{patch.name}]({patch.name}.md)" if patch.name in WITH_PAGES else f"`{patch.name}`"

@@ -11,8 +11,10 @@ from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import PATCHED, switch_plugin, times_acted
+from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.scenarios.crashes import ddp_style_accumulation
 from ds_gradfix.versions import within
 
 
@@ -26,6 +28,22 @@ def test_lora_with_checkpointing_under_zero3_matches_ddp_for_30_steps(release):
     assert (patched.problems, patched.warnings) == ([], []), patched.traceback
     if within(release, "<=0.19.2"):
         assert "CheckpointError" in trial.run_job(job, {"disable": ["frozen-recompute"]}).traceback
+
+
+@pytest.mark.any_release
+def test_no_sync_alone_accumulates_under_zero1_with_overlap_comm(release):
+    if not within(release, ">=0.16.0"):
+        pytest.skip("there is no no_sync yet")
+
+    def work(plugin):
+        switch_plugin(plugin)
+        _, result, right, _ = ddp_style_accumulation(Case(1, zero={"overlap_comm": True}))
+        return result.tolist(), right.tolist()
+
+    result, right = on_ranks(work, {})
+    assert result == right
+    with pytest.raises(RanksFailed, match="already been reduced"):
+        on_ranks(work, {"disable": ["routed-experts"]})
 
 
 def with_an_empty_group(plugin):

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple
 
 from . import calls
 from .call import Call
-from .points import ENGINE, ZERO12, CallType, Target
+from .points import ENGINE, ZERO12, CallType, Owner, Target
 
 
 class ProcessHook(NamedTuple):
@@ -30,11 +30,14 @@ class ProcessPoint(Generic[CallType]):
 
 
 _ZERO = "deepspeed.runtime.zero"
+_OFFLOAD = Owner(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload")
 
 TAKE_OPTIMIZER = ProcessPoint(calls.TakeOptimizer, ENGINE.method("_configure_optimizer"))
 SPLIT_BY_DTYPE = ProcessPoint(calls.OfTensors, ZERO12.function("split_half_float_double"))
 FLATTEN = ProcessPoint(Call, ZERO12.method("flatten_dense_tensors_aligned"))
-HOOK_MODULES = ProcessPoint(calls.OfModel, Target(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload.__init__"))
+HOOK_MODULES = ProcessPoint(calls.OfModel, _OFFLOAD.method("__init__"))
+BEFORE_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("pre_sub_module_backward_function"))
+AFTER_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("post_sub_module_backward_function"))
 BLOCKING_GATHER = ProcessPoint(
     calls.OfTensors, Target(f"{_ZERO}.partition_parameters", "Init._allgather_params_coalesced")
 )

@@ -48,9 +48,14 @@ class Zero3Adapter(ZeroAdapter):
     family = Family.ZERO3
 
     @property
+    def parameter_offload(self) -> Any:
+        """It hooks the modules, and holds the coordinators. It is None early in the build."""
+        return vars(self.wrapper).get("parameter_offload")
+
+    @property
     def coordinators(self) -> list[object]:
         """Before 0.15.4, training and evaluation have one each."""
-        offload = vars(self.wrapper).get("parameter_offload")
+        offload = self.parameter_offload
         if offload is None:
             return []
         if hasattr(offload, "param_coordinators"):

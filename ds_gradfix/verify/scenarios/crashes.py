@@ -115,6 +115,19 @@ def skip_a_prefetched_layer(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.tensor([5.0] * 20 + [10.0] * 20), case.tolerance
 
 
+def in_evaluation_mode(case: Case) -> Measured:
+    """Three evaluations come first, so that ZeRO-3 prefetches. Then ever more of the model trains in that mode."""
+    engine = probe.build(case, probe.make_model((20,), (20,)))
+    for step in range(6):
+        engine.eval()
+        with torch.no_grad():
+            for _ in range(3):
+                engine([1.0, 1.0])
+        engine.module.layers[1].train(step < 3)
+        probe.train(engine, [1.0, 2.0])
+    return engine, -probe.read(engine), torch.tensor([6.0] * 20 + [12.0] * 20), case.tolerance
+
+
 def average_over_ranks(case: Case) -> Measured:
     with without_cpu_repairs():
         engine = probe.build(case, probe.make_model((4,), (4,)))
@@ -137,6 +150,7 @@ SCENARIOS = [
     measured("gather-dtypes", "no-engine", gather_two_dtypes, _ZERO3, fresh_ranks=True),
     measured("gloo-gather", "no-engine", gather_large_then_small, _ZERO3, fresh_ranks=True),
     measured("inflight-params", "evaluation", skip_a_prefetched_layer, _RELEASING),
+    measured("eval-mode", "evaluations", in_evaluation_mode, _RELEASING),
     Scenario("skipped-experts", "trainer", _ZERO3, hangs_stock=True, job=_SKIPPING),
     measured("cpu-reduction", "zero2", average_over_ranks, replace(_ZERO2, zero={"contiguous_gradients": False})),
     measured("cpu-flat-buffer", "zero2", average_over_ranks, _ZERO2),

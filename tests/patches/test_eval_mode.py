@@ -1,0 +1,99 @@
+"""Under ZeRO-3, a model that is wholly or partly in evaluation mode trains as in plain PyTorch."""
+
+import pytest
+from helpers import on_ranks
+
+from ds_gradfix.utils.lazy import torch
+from ds_gradfix.verify.harness.plugin import switch_plugin, times_acted
+from ds_gradfix.verify.replay import probe
+from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.versions import within
+
+pytestmark = pytest.mark.any_release
+
+PREFETCHING = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 200}
+CASE = Case(3, zero={**PREFETCHING, "stage3_param_persistence_threshold": 0})
+
+
+def make_model(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.tower = torch.nn.Linear(8, 8).requires_grad_(False)
+            self.first, self.head = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+            self.middle = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.5), torch.nn.LayerNorm(8))
+            self.middle[0].requires_grad_(False)
+
+        def forward(self, x):
+            x = self.first(self.tower(x))
+            x = self.middle(x) if reentrant is None else checkpoint(self.middle, x, use_reentrant=reentrant)
+            return self.head(x).square().mean() / 10
+
+    return Model()
+
+
+def train(model, in_eval_mode, ranks, engine=None, evaluates=True):
+    """Returns the losses of the evaluations. The script's hooks must see its own flags."""
+    losses, flags, run = [], [], engine or model
+
+    def note_flags(*_):
+        flags.append([each.training for each in model.modules()])
+
+    def watch_backward(module, args, output):
+        if output.requires_grad:
+            output.register_hook(note_flags)
+
+    def batch(number):
+        torch.manual_seed(number)  # This also fixes the dropout.
+        return torch.randn(4, 8)
+
+    model.head.register_forward_hook(watch_backward)
+    for step in range(8):
+        if evaluates and step in (0, 4, 5):
+            model.eval()
+            with torch.no_grad():
+                losses += [float(run(batch(100))) for _ in range(3)]
+        model.train()
+        for name in in_eval_mode:
+            model.get_submodule(name).eval()
+        wanted = [each.training for each in model.modules()]
+        for rank in ranks:
+            loss = run(batch(2 * step + rank)) / len(ranks)
+            engine.backward(loss) if engine else loss.backward()
+        assert flags and all(each == wanted for each in flags) and wanted == [each.training for each in model.modules()]
+        flags.clear()
+        if engine:
+            engine.step()
+        else:
+            torch.optim.SGD(model.parameters(), lr=1).step()
+            model.zero_grad()
+    model.eval()
+    with torch.no_grad():
+        return [*losses, float(run(batch(100)))]
+
+
+def on_engine(plugin, in_eval_mode, reentrant=None, evaluates=True):
+    switch_plugin(plugin)
+    model = make_model(reentrant)
+    engine = probe.build(CASE, model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1))
+    losses = train(model, in_eval_mode, [probe.rank()], engine, evaluates)
+    return losses, plugin is not None and times_acted(engine).get("eval-mode", 0)
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.parametrize("in_eval_mode", [[""], ["middle"], ["tower", "head"]], ids=str)
+def test_it_trains_as_plain_pytorch_does(in_eval_mode, reentrant, release):
+    def work():
+        return train(make_model(reentrant), in_eval_mode, [0, 1]), *on_engine({}, in_eval_mode, reentrant)
+
+    plain, losses, acted = on_ranks(work)
+    assert losses == pytest.approx(plain, rel=1e-4) and plain[-1] < 0.9 * plain[0]
+    assert acted == within(release, "<=0.15.3")
+
+
+def test_a_frozen_tower_that_gets_no_backward_is_left_alone():
+    stock, patched = (on_ranks(lambda it=plugin: on_engine(it, ["tower"], evaluates=False)) for plugin in (None, {}))
+    assert patched == (stock[0], 0)
