@@ -148,7 +148,7 @@ class Framework:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a recipe tells `check` about the model. None means that it leaves this to its framework."""
+    """What a recipe tells `check` about the model. None means that the recipe does not settle it."""
 
     lora: bool | None = False
     non_reentrant: bool | None = False  # It has gradient checkpointing, with use_reentrant=False.

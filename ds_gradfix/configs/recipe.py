@@ -67,7 +67,7 @@ def model_facts(recipe: Config) -> Recipe:
 
 def _has_lora(recipe: Config) -> bool | None:
     if tuner := next(filter(None, map(recipe.get, _TUNER_KEYS)), None):
-        return tuner in ("lora", "qlora")
+        return {"lora": True, "qlora": True, "full": False}.get(str(tuner))  # Other ways may freeze weights too.
     if _is_llama_factory(recipe) or recipe.get("use_peft") is True:
         return True
     return None if "model" in recipe else False  # LoRA is ms-swift's default, but other scripts have that key too.

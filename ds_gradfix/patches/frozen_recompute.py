@@ -26,7 +26,7 @@ PATCH = Patch(
     often_affects=(
         Affected(
             EVERY_RELEASE,
-            "the framework's defaults give LoRA and a non-reentrant checkpoint",
+            "the checkpointing is non-reentrant and covers frozen weights, which the recipe leaves open",
             lambda run: False not in (run.recipe.lora, run.recipe.non_reentrant),
         ),
     ),

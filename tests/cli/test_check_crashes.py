@@ -40,7 +40,8 @@ ACCUMULATING = {**TRL, "gradient_accumulation_steps": 4}
         ({**AXOLOTL, "adapter": "qlora", **NON_REENTRANT}, True, True),
         ({**AXOLOTL, "adapter": "lora", **NON_REENTRANT, "gradient_checkpointing": "offload"}, True, None),
         ({**LORA, **ON, OPTIONS: {"use_reentrant": True}}, True, False),
-        ({**TRL, "adapter": ["lora"], **ON, OPTIONS: "{"}, False, None),
+        ({**TRL, "adapter": ["lora"], **ON, OPTIONS: "{"}, None, None),
+        ({**AXOLOTL, "adapter": "LoRA"}, None, False),
     ],
 )
 def test_it_reads_each_frameworks_keys(recipe, lora, non_reentrant):

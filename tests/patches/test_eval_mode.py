@@ -5,6 +5,7 @@ from helpers import on_ranks
 
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import switch_plugin, times_acted
+from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.versions import within
@@ -13,6 +14,7 @@ pytestmark = pytest.mark.any_release
 
 PREFETCHING = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 200}
 CASE = Case(3, zero={**PREFETCHING, "stage3_param_persistence_threshold": 0})
+ONLY_THE_MIDDLE = {"": False, "middle": True}
 
 
 def make_model(reentrant):
@@ -35,7 +37,7 @@ def make_model(reentrant):
     return Model()
 
 
-def train(model, in_eval_mode, ranks, engine=None, evaluates=True):
+def train(model, modes, ranks, engine=None, evaluates=True):
     """Returns the losses of the evaluations. The script's hooks must see its own flags."""
     losses, flags, run = [], [], engine or model
 
@@ -57,8 +59,8 @@ def train(model, in_eval_mode, ranks, engine=None, evaluates=True):
             with torch.no_grad():
                 losses += [float(run(batch(100))) for _ in range(3)]
         model.train()
-        for name in in_eval_mode:
-            model.get_submodule(name).eval()
+        for name, training in modes.items():
+            model.get_submodule(name).train(training)
         wanted = [each.training for each in model.modules()]
         for rank in ranks:
             loss = run(batch(2 * step + rank)) / len(ranks)
@@ -75,25 +77,32 @@ def train(model, in_eval_mode, ranks, engine=None, evaluates=True):
         return [*losses, float(run(batch(100)))]
 
 
-def on_engine(plugin, in_eval_mode, reentrant=None, evaluates=True):
+def on_engine(plugin, modes, reentrant=None, evaluates=True):
     switch_plugin(plugin)
     model = make_model(reentrant)
     engine = probe.build(CASE, model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1))
-    losses = train(model, in_eval_mode, [probe.rank()], engine, evaluates)
+    losses = train(model, modes, [probe.rank()], engine, evaluates)
     return losses, plugin is not None and times_acted(engine).get("eval-mode", 0)
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
-@pytest.mark.parametrize("in_eval_mode", [[""], ["middle"], ["tower", "head"]], ids=str)
-def test_it_trains_as_plain_pytorch_does(in_eval_mode, reentrant, release):
+@pytest.mark.parametrize("modes", [{"": False}, {"middle": False}, ONLY_THE_MIDDLE], ids=str)
+def test_it_trains_as_plain_pytorch_does(modes, reentrant, release):
     def work():
-        return train(make_model(reentrant), in_eval_mode, [0, 1]), *on_engine({}, in_eval_mode, reentrant)
+        return train(make_model(reentrant), modes, [0, 1]), *on_engine({}, modes, reentrant)
 
     plain, losses, acted = on_ranks(work)
     assert losses == pytest.approx(plain, rel=1e-4) and plain[-1] < 0.9 * plain[0]
     assert acted == within(release, "<=0.15.3")
 
 
+def test_stock_fails_in_the_forward_if_the_other_mode_has_prefetched(release):
+    if not within(release, "<=0.15.3"):
+        pytest.skip("there is only one coordinator")
+    with pytest.raises(RanksFailed, match=r"AssertionError: .*INFLIGHT"):
+        on_ranks(on_engine, None, ONLY_THE_MIDDLE)
+
+
 def test_a_frozen_tower_that_gets_no_backward_is_left_alone():
-    stock, patched = (on_ranks(lambda it=plugin: on_engine(it, ["tower"], evaluates=False)) for plugin in (None, {}))
+    stock, patched = (on_ranks(lambda it=plugin: on_engine(it, {"tower": False}, evaluates=False)) for plugin in (None, {}))
     assert patched == (stock[0], 0)
