@@ -104,5 +104,7 @@ def test_stock_fails_in_the_forward_if_the_other_mode_has_prefetched(release):
 
 
 def test_a_frozen_tower_that_gets_no_backward_is_left_alone():
-    stock, patched = (on_ranks(lambda it=plugin: on_engine(it, {"tower": False}, evaluates=False)) for plugin in (None, {}))
+    stock, patched = (
+        on_ranks(lambda it=plugin: on_engine(it, {"tower": False}, evaluates=False)) for plugin in (None, {})
+    )
     assert patched == (stock[0], 0)
