@@ -115,7 +115,7 @@ def start(built: Call, adapter: Zero3Adapter) -> object:
 
 
 def follow_forward(forward: Call, adapter: Zero3Adapter) -> object:
-    return _path(forward, adapter).run(forward, torch.is_grad_enabled() and adapter.engine.model.training)
+    return _path(forward, adapter).run(forward, torch.is_grad_enabled())
 
 
 def follow_backward(backward: Call, adapter: Zero3Adapter) -> object:
