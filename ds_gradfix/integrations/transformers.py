@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,7 +17,8 @@ from .integration import Function, Host, Integration
 from .training_loop import engine_of
 
 _LIMIT, _FROM_TRAINER = "gradient_clipping", "Trainer's max_grad_norm"
-_limits_written: dict[int, float] = {}  # It goes by the id of the TrainingArguments, which cannot be hashed.
+# It holds a plain number, so it survives a copy, and the pickle in a checkpoint loads without the plugin.
+_WRITTEN = "_ds_gradfix_clip_limit"
 
 
 def _layers_kept_off_console(trainer: Any, logs: dict[str, float]) -> ExitStack:
@@ -70,13 +70,12 @@ def integrate_trainer(module: Any, host: Host) -> None:
 
 def _take_back_limit(config: Any, args: Any) -> bool:
     """Removes a limit that we wrote earlier, as the script may have changed its own since. Returns whether to write."""
-    if config.config.get(_LIMIT) == _limits_written.get(id(args)):
+    # Copies of the arguments may share a config, and Trainer may give the arguments a new one.
+    if config.config.get(_LIMIT) in (vars(each).get(_WRITTEN) for each in (config, args)):
         config.config.pop(_LIMIT, None)
     if _LIMIT in config.config or args.max_grad_norm is None:
         return False
-    if id(args) not in _limits_written:
-        weakref.finalize(args, _limits_written.pop, id(args))
-    _limits_written[id(args)] = args.max_grad_norm
+    vars(config)[_WRITTEN] = vars(args)[_WRITTEN] = args.max_grad_norm
     note_origin(args.max_grad_norm, _FROM_TRAINER)
     return True
 

@@ -12,6 +12,7 @@ from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward, OfParameter, ReduceBucket
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
+from ..utils import graph
 from ..utils.types import Node, Tensor
 from ._ordered_reduction import OrderedReduction
 from ._reduction_plans import Planner
@@ -24,6 +25,7 @@ class _State:
     reduction: OrderedReduction | None = None
     root: Node | None = None  # It is known only during engine.backward().
     has_had_backward: bool = False  # It is since the last epilogue, which a script may call again.
+    has_strays: bool = False  # Gradients have come from a backward that bypassed the engine.
 
     def new_reduction(self, adapter: Zero12Adapter, first: Tensor | None) -> OrderedReduction:
         if self.planner is None or not self.planner.fits(adapter):
@@ -48,6 +50,11 @@ def note_graph(backward: Backward, adapter: Zero12Adapter) -> object:
             state.reduction.root = None
 
 
+def note_bare_backward(gradient: Call, adapter: Zero12Adapter) -> object:
+    gradient.memory(_State).has_had_backward = True
+    return gradient.proceed()
+
+
 def wait_for_turn(add: OfParameter, adapter: Zero12Adapter) -> object:
     state, param = add.memory(_State), add.param
     reduction = state.reduction
@@ -59,6 +66,10 @@ def wait_for_turn(add: OfParameter, adapter: Zero12Adapter) -> object:
     if adapter.gradient_of(param) is None:
         if reduction is not None:
             reduction.note_missing(param)
+        return None
+    if not (reduction or state.has_had_backward or adapter.engine.has_old_backward) and graph.current_backward() >= 0:
+        # One rank may do this alone, as for a saliency map. If a reduction follows, it finds the gradient.
+        state.has_strays = True
         return None
     return add.proceed() if (reduction or state.new_reduction(adapter, param)).passes_straight(param) else None
 
@@ -84,13 +95,13 @@ def keep_only_once(keep: OfParameter, adapter: Zero12Adapter) -> object:
 def reduce_the_rest(epilogue: Call, adapter: Zero12Adapter) -> object:
     state = epilogue.memory(_State)
     try:
-        if state.reduction is not None or state.has_had_backward:
+        if state.reduction is not None or state.has_had_backward or state.has_strays:
             reduction = state.reduction or state.new_reduction(adapter, None)
             reduction.finish()
             epilogue.acted(reduction.stock_would_fail)
         return epilogue.proceed()
     finally:
-        state.reduction, state.has_had_backward = None, False
+        state.reduction, state.has_had_backward, state.has_strays = None, False, False
 
 
 PATCH = Patch(
@@ -103,6 +114,7 @@ PATCH = Patch(
             lambda run: run.family is Family.ZERO12,
             [
                 points.BACKWARD.on(note_graph, only=Zero12Adapter),
+                points.OUTPUT_GRADIENT.on(note_bare_backward, only=Zero12Adapter),
                 points.ADD_TO_BUCKET.on(wait_for_turn),
                 points.REDUCE_BUCKET.on(collect_results),
                 points.KEEP_PARTITION.on(keep_only_once),

@@ -1,5 +1,6 @@
 """The plugin works on two ranks under the real Trainer, TRL, accelerate and Lightning."""
 
+import copy
 import importlib.metadata
 import json
 import logging
@@ -75,12 +76,12 @@ def test_the_source_of_trainers_clip_limit(asked, keys, expected):
     assert block.endswith(expected) and messages == []
 
 
-@pytest.mark.parametrize("searches", [False, True])
-def test_a_clip_limit_that_is_set_after_the_arguments_are_built_holds(searches):
+@pytest.mark.parametrize(("searches", "copied"), [(False, copy.copy), (True, copy.deepcopy)])
+def test_a_clip_limit_that_is_set_after_the_arguments_are_built_holds(searches, copied):
     def work():
         import transformers
 
-        arguments = transformers.TrainingArguments(**options(max_steps=1, auto_find_batch_size=searches))
+        arguments = copied(transformers.TrainingArguments(**options(max_steps=1, auto_find_batch_size=searches)))
         arguments.max_grad_norm = 0.0
         return finish(transformers.Trainer(lora_model(), arguments, train_dataset=rows()))
 

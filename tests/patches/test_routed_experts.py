@@ -10,12 +10,14 @@ from paths import EVERY_LAYER
 from rules import counting_collectives
 
 from ds_gradfix.patches import _held_gradients
+from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios.races import overlapping
 from ds_gradfix.verify.streams.check import run_stream_trial
+from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release
 
@@ -143,6 +145,36 @@ def test_a_second_gradient_that_nothing_has_announced_is_an_error_that_names_the
 
     with pytest.raises(RanksFailed, match=r"reaches layers\.4\.\w+ a second time.*use_reentrant=False"):
         run_ranks(work)
+
+
+needs_bare_backward = pytest.mark.skipif(within(installed_release(), "<0.18.3"), reason="stock raises")
+
+
+@needs_bare_backward
+def test_one_rank_may_make_a_backward_of_its_own_past_the_engine():
+    def work(plugin):
+        switch_plugin(plugin)
+        model = paths.train(Case(2, zero={"reduce_bucket_size": 1000}), lambda batch, rank: EVERY_LAYER[1:]).module
+        x = paths.rows(model, 0, 0)
+        if torch.distributed.get_rank() == 0:
+            model(x, EVERY_LAYER).backward()
+            return x.grad.tolist(), model.layers[0].weight.grad.tolist()
+
+    assert on_ranks(work, {}) == on_ranks(work, None)
+
+
+@needs_bare_backward
+def test_a_bare_backward_through_the_engine_may_take_any_path():
+    def work():
+        switch_plugin({})
+        engine = paths.build(case, model := paths.make_model())
+        for batch in range(case.steps):
+            engine(paths.rows(model, batch, engine.global_rank), path_of(batch, engine.global_rank)).backward()
+            engine.step()
+        return paths.error_against_pytorch(case, path_of, model)
+
+    case, path_of = Case(2, steps=5), lambda batch, rank: (0, *any_path(batch, rank))
+    assert max(run_ranks(work)) < 1e-5
 
 
 def test_a_layer_that_is_thawed_later_is_trained_on_whichever_rank_uses_it():
