@@ -29,7 +29,9 @@ def stepping_class(optimizer: Optimizer) -> str:
 def algorithm_of(optimizer: object) -> str:
     """Returns its class's name in lower case. A script's subclass that keeps its parent's step goes by the parent's."""
     kinds = type(optimizer).__mro__
-    known = (each for each in kinds if "step" in vars(each) or each.__module__.startswith(("torch.", "deepspeed.")))
+    # torch may give a subclass a wrapper of its parent's step, so the owner is the last class that has the function.
+    steps = {inspect.unwrap(vars(each)["step"]): each for each in kinds if "step" in vars(each)}
+    known = (each for each in kinds if each in steps.values() or each.__module__.startswith(("torch.", "deepspeed.")))
     return next(known, kinds[0]).__name__.lower()
 
 

@@ -284,6 +284,7 @@ def test_it_names_layers_that_the_ranks_use_differently(layers, finding):
 
         model.forward = forward
 
-    of_gradient, *_, text = warnings_of(Case(stage=2, zero={"reduce_bucket_size": 1000}, steps=1), adjust=adjust)
+    case = Case(stage=2, zero={"reduce_bucket_size": 1000}, steps=1)
+    of_gradient, *_, text = warnings_of(case, {"disable": ["routed-experts"]}, adjust=adjust)
     assert "the gradient is off by" in of_gradient and "To report it" not in of_gradient
     assert f"{finding}: early.weight, late.weight." in text

@@ -54,12 +54,12 @@ def test_a_wrong_patched_run_fails_the_command(tmp_path):
 
 
 def test_a_crash_that_stock_shares_is_not_the_plugins_and_proves_nothing(tmp_path):
-    """On this release, a pipeline without ZeRO does not run at all."""
-    release = {"PYTHONPATH": str(install_release("0.18.3"))}
-    done = verify(tmp_path, "--cpu", "--json", "--only", "nonfinite-skip/p", **release)
-    rows = {each["name"].partition("/")[2]: each["could_not_run"] for each in json.loads(done.stdout)["scenarios"]}
-    assert done.returncode == 0 and [name for name, could_not in rows.items() if could_not] == ["plain-pipeline"]
-    done = verify(tmp_path, "--cpu", "--only", "nonfinite-skip/plain-pipeline", **release)
+    """On this release, CPU ranks cannot load a universal checkpoint."""
+    release = {"PYTHONPATH": str(install_release("0.13.5"))}
+    done = verify(tmp_path, "--cpu", "--json", "--only", "buffers", **release)
+    rows = {each["name"]: each["could_not_run"] for each in json.loads(done.stdout)["scenarios"]}
+    assert done.returncode == 0 and rows["universal-resume/buffers"] and not all(rows.values())
+    done = verify(tmp_path, "--cpu", "--only", "universal-resume/buffers", **release)
     assert done.returncode == 2 and "could not run" in done.stdout and "Nothing was proved" in done.stderr
 
 

@@ -16,7 +16,7 @@ def sizes_and_weights(case, limit, frozen=False, hooked=False):
     import torch
 
     class FusedAdam(torch.optim.AdamW):
-        """It gets the patch because of its name."""
+        __module__ = "deepspeed.ops.adam"  # It gets the patch because of its name.
 
     large_partition.TOO_LARGE, large_partition.PIECE, frozen_params.SMALL = limit, 512, 0
     ds_gradfix.apply(enable=["large-partition"], strict=True)
