@@ -57,7 +57,11 @@ def finish_prefetches(coordinator: Any) -> bool:
 def is_prefetched_for_other_mode(offload: Any, module: Module) -> bool:
     """Before 0.15.4, modules in training and in evaluation mode have a coordinator each."""
     own, other = (offload.get_param_coordinator(mode) for mode in (module.training, not module.training))
-    if own is other or not (in_flight := getattr(other, _IN_FLIGHT)):
+    if own is other:
+        return False
+    if any(param.ds_status.name == "NOT_AVAILABLE" for param in getattr(own, _IN_FLIGHT)):
+        return True  # The other has used and released what this one prefetched, which it cannot gather again.
+    if not (in_flight := getattr(other, _IN_FLIGHT)):
         return False
     params: Any = importlib.import_module(type(own).__module__).iter_params(module, recurse=is_leaf(module))
     return any(

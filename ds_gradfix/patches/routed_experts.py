@@ -6,13 +6,15 @@ We hand the gradients over in one order on all ranks, with zeros for those that 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward, OfParameter, ReduceBucket
 from ..compat.optimizers.zero12 import Zero12Adapter
+from ..errors import GradfixError
 from ..run_info import Family, Role, Symptom
 from ..utils import graph
+from ..utils.naming import grouped
 from ..utils.types import Node, Tensor
 from ._ordered_reduction import OrderedReduction
 from ._reduction_plans import Planner
@@ -25,7 +27,7 @@ class _State:
     reduction: OrderedReduction | None = None
     root: Node | None = None  # It is known only during engine.backward().
     has_had_backward: bool = False  # It is since the last epilogue, which a script may call again.
-    has_strays: bool = False  # Gradients have come from a backward that bypassed the engine.
+    strays: set[Tensor] = field(default_factory=set)  # Their gradients are from a backward that bypassed the engine.
 
     def new_reduction(self, adapter: Zero12Adapter, first: Tensor | None) -> OrderedReduction:
         if self.planner is None or not self.planner.fits(adapter):
@@ -69,7 +71,7 @@ def wait_for_turn(add: OfParameter, adapter: Zero12Adapter) -> object:
         return None
     if not (reduction or state.has_had_backward or adapter.engine.has_old_backward) and graph.current_backward() >= 0:
         # One rank may do this alone, as for a saliency map. If a reduction follows, it finds the gradient.
-        state.has_strays = True
+        state.strays.add(param)
         return None
     return add.proceed() if (reduction or state.new_reduction(adapter, param)).passes_straight(param) else None
 
@@ -95,13 +97,26 @@ def keep_only_once(keep: OfParameter, adapter: Zero12Adapter) -> object:
 def reduce_the_rest(epilogue: Call, adapter: Zero12Adapter) -> object:
     state = epilogue.memory(_State)
     try:
-        if state.reduction is not None or state.has_had_backward or state.has_strays:
+        if state.reduction is not None or state.has_had_backward or state.strays:
             reduction = state.reduction or state.new_reduction(adapter, None)
             reduction.finish()
             epilogue.acted(reduction.stock_would_fail)
         return epilogue.proceed()
     finally:
-        state.reduction, state.has_had_backward, state.has_strays = None, False, False
+        state.reduction, state.has_had_backward, state.strays = None, False, set()
+
+
+def refuse_unreduced(step: Call, adapter: Zero12Adapter) -> object:
+    """Stock fails on these too, with an error of its own."""
+    state = step.memory(_State)
+    strays, state.strays = {param for param in state.strays if adapter.gradient_of(param) is not None}, set()
+    if strays:
+        names = grouped(name for name, param in adapter.engine.model.named_parameters() if param in strays)
+        raise GradfixError(
+            f"A backward that bypassed the engine has given gradients to {names}, and ZeRO has not reduced them. "
+            "Add that loss to the one that you pass to engine.backward()."
+        )
+    return step.proceed()
 
 
 PATCH = Patch(
@@ -119,6 +134,7 @@ PATCH = Patch(
                 points.REDUCE_BUCKET.on(collect_results),
                 points.KEEP_PARTITION.on(keep_only_once),
                 points.REDUCE_EPILOGUE.on(reduce_the_rest),
+                points.MODEL_STEP.on(refuse_unreduced, only=Zero12Adapter),
             ],
         ),
     ),

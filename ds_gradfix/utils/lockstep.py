@@ -31,7 +31,7 @@ LISTENING_SECONDS = 1.0  # The thread looks for a question this often, while its
 PATIENCE_SECONDS = 600.0  # A rank that gets no answer for this long goes on as stock would, and asks no more.
 _FAREWELL_SECONDS = 5.0  # The store may end with this rank, so the others get this long to read the error.
 _MOST_EXPECTED, _MOST_AHEAD = 100_000, 4096
-_AGREED = "agreed"
+_AGREED, _ENDED = "agreed", "ended"
 
 _made: Counter[tuple[int, ...]] = Counter()
 
@@ -54,7 +54,7 @@ class Lockstep:
     ) -> None:
         self._describe, self._explain, self._size = describe, explain, len(ranks)
         self._rank, self._error = torch.distributed.get_rank(), ""
-        self._count, self._listeners, self._is_in_step = 0, 0, False
+        self._count, self._listeners, self._in_step = 0, 0, threading.Event()
         self._events: deque[tuple[int, Event]] = deque(maxlen=_MOST_AHEAD)  # A device lets the host run ahead.
         self._expected: dict[Hashable, int] = {}
         self._voted: deque[int] = deque(maxlen=_MOST_AHEAD)
@@ -68,7 +68,7 @@ class Lockstep:
             ended = threading.Event()
             thread = threading.Thread(target=_listen, args=(weakref.ref(self), ended), name="ds_gradfix", daemon=True)
             thread.start()
-            weakref.finalize(self, _end, thread, ended)
+            weakref.finalize(self, _end, thread, ended, self._in_step, self._store if self._rank == 0 else None)
 
     def note(self, event: Event) -> None:
         """Counts a collective without checking it."""
@@ -81,9 +81,9 @@ class Lockstep:
         It is expected if it was the last to be made in this situation, which the ranks must tell alike.
         """
         self.note(event)
-        self._is_in_step = True
         if self._error:
             raise GradfixError(self._error)
+        self._in_step.set()
         if self._is_on and self._expected.get(situation) != hash(event):
             self._ask(self._count, event)
             if len(self._expected) == _MOST_EXPECTED:
@@ -92,7 +92,7 @@ class Lockstep:
 
     def rest(self) -> None:
         """Call it after a step. The thread then leaves the store alone, whose host may end before this rank does."""
-        self._is_in_step = False
+        self._in_step.clear()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -154,12 +154,15 @@ class Lockstep:
             if self._error or not error:
                 return False
             self._error = error
+        self.rest()
         self._store.add("heard", 1)
         return True
 
     def _answer(self) -> None:
-        number = int(self._read("question") or 0)
-        if (event := dict(self._events.copy()).get(number)) is not None:
+        question = self._read("question")
+        if question == _ENDED:
+            return self.rest()
+        if (event := dict(self._events.copy()).get(number := int(question or 0))) is not None:
             self._vote(number, event)
         if self._hear(error := self._read("error")):
             say(logging.ERROR, error)  # This rank may never come back from its collective.
@@ -168,7 +171,7 @@ class Lockstep:
 def _listen(reference: weakref.ref[Lockstep], ended: threading.Event) -> None:
     count = 0
     while not ended.wait(LISTENING_SECONDS) and (lockstep := reference()) is not None and not lockstep._error:
-        if (lockstep._is_in_step or lockstep._listeners) and lockstep._count == count:
+        if (lockstep._in_step.is_set() or lockstep._listeners) and lockstep._count == count:
             try:
                 lockstep._answer()
             except RuntimeError as error:  # The store has gone with its host.
@@ -178,8 +181,14 @@ def _listen(reference: weakref.ref[Lockstep], ended: threading.Event) -> None:
         del lockstep
 
 
-def _end(thread: threading.Thread, ended: threading.Event) -> None:
+def _end(
+    thread: threading.Thread, ended: threading.Event, in_step: threading.Event, hosted: torch.distributed.Store | None
+) -> None:
     """A thread that is inside torch when the interpreter exits would abort the process."""
     ended.set()
     if thread is not threading.current_thread():
         thread.join(_FAREWELL_SECONDS)
+    if hosted is not None and in_step.is_set():
+        # The other ranks are still listening, and torch prints a stack trace if their store has gone.
+        hosted.set("question", _ENDED)
+        time.sleep(2.5 * LISTENING_SECONDS)

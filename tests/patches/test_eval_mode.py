@@ -37,7 +37,7 @@ def make_model(reentrant):
     return Model()
 
 
-def train(model, modes, ranks, engine=None, evaluates=True):
+def train(model, modes, ranks, engine=None, evaluations=3):
     """Returns the losses of the evaluations. The script's hooks must see its own flags."""
     losses, flags, run = [], [], engine or model
 
@@ -54,10 +54,10 @@ def train(model, modes, ranks, engine=None, evaluates=True):
 
     model.head.register_forward_hook(watch_backward)
     for step in range(8):
-        if evaluates and step in (0, 4, 5):
+        if step in (0, 4, 5):
             model.eval()
             with torch.no_grad():
-                losses += [float(run(batch(100))) for _ in range(3)]
+                losses += [float(run(batch(100))) for _ in range(evaluations)]
         model.train()
         for name, training in modes.items():
             model.get_submodule(name).train(training)
@@ -77,11 +77,11 @@ def train(model, modes, ranks, engine=None, evaluates=True):
         return [*losses, float(run(batch(100)))]
 
 
-def on_engine(plugin, modes, reentrant=None, evaluates=True):
+def on_engine(plugin, modes, reentrant=None, evaluations=3):
     switch_plugin(plugin)
     model = make_model(reentrant)
     engine = probe.build(CASE, model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1))
-    losses = train(model, modes, [probe.rank()], engine, evaluates)
+    losses = train(model, modes, [probe.rank()], engine, evaluations)
     return losses, plugin is not None and times_acted(engine).get("eval-mode", 0)
 
 
@@ -96,6 +96,15 @@ def test_it_trains_as_plain_pytorch_does(modes, reentrant, release):
     assert acted == within(release, "<=0.15.3")
 
 
+def test_a_frozen_tower_with_single_evaluations_between_the_steps():
+    def work():
+        modes = {"tower": False}
+        return train(make_model(None), modes, [0, 1], evaluations=1), on_engine({}, modes, evaluations=1)[0]
+
+    plain, losses = on_ranks(work)
+    assert losses == pytest.approx(plain, rel=1e-4)
+
+
 def test_stock_fails_in_the_forward_if_the_other_mode_has_prefetched(release):
     if not within(release, "<=0.15.3"):
         pytest.skip("there is only one coordinator")
@@ -105,6 +114,6 @@ def test_stock_fails_in_the_forward_if_the_other_mode_has_prefetched(release):
 
 def test_a_frozen_tower_that_gets_no_backward_is_left_alone():
     stock, patched = (
-        on_ranks(lambda it=plugin: on_engine(it, {"tower": False}, evaluates=False)) for plugin in (None, {})
+        on_ranks(lambda it=plugin: on_engine(it, {"tower": False}, evaluations=0)) for plugin in (None, {})
     )
     assert patched == (stock[0], 0)

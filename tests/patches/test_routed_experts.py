@@ -164,6 +164,19 @@ def test_one_rank_may_make_a_backward_of_its_own_past_the_engine():
 
 
 @needs_bare_backward
+def test_a_gradient_that_comes_past_the_engine_after_its_last_backward_is_not_lost_in_silence():
+    def work():
+        switch_plugin({})
+        engine = paths.train(Case(2, steps=1), lambda batch, rank: EVERY_LAYER)
+        engine.backward(engine(paths.rows(engine, 0, 0), EVERY_LAYER))
+        engine.module.layers[1].weight.abs().sum().backward()
+        engine.step()
+
+    with pytest.raises(RanksFailed, match=r"bypassed the engine has given gradients to layers\.1\.weight,"):
+        run_ranks(work)
+
+
+@needs_bare_backward
 def test_a_bare_backward_through_the_engine_may_take_any_path():
     def work():
         switch_plugin({})

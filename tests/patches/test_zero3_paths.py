@@ -1,10 +1,12 @@
 """Under ZeRO-3, ranks that part get an error in place of a hang, and ranks that stay together notice nothing."""
 
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import paths
 import pytest
-from helpers import on_ranks
+from helpers import CPU, free_port, on_ranks, run_command
 from paths import EVERY_LAYER
 
 from ds_gradfix.runtime.status import installed_release
@@ -111,3 +113,31 @@ def test_a_rank_that_only_keeps_the_others_company_is_not_accused():
 def test_both_ranks_learn_that_their_moe_capacities_differ(errors_of):
     errors = errors_of(lambda: route_more_tokens(Case()))
     assert errors[0] == errors[1] and "for 8 tokens in each expert on rank 0, and for 12 on rank 1" in errors[0]
+
+
+ENDS_INSIDE_A_STEP = """
+import time, torch, deepspeed, ds_gradfix
+from ds_gradfix.verify.replay import probe
+from ds_gradfix.verify.replay.case import Case
+
+ds_gradfix.apply()
+deepspeed.init_distributed("gloo")
+probe.train(probe.build(Case(3, accumulation=2), probe.make_model((4,))), [1.0])
+torch.distributed.barrier()
+rank = probe.rank()
+torch.distributed.destroy_process_group()
+time.sleep(8 * rank)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(within(installed_release(), "<0.20"), reason="the store is the same on every release")
+def test_a_rank_that_outlives_the_host_of_the_store_ends_quietly():
+    job = {**CPU, "WORLD_SIZE": "2", "LOCAL_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+    def launch(rank):
+        return run_command(sys.executable, "-c", ENDS_INSIDE_A_STEP, **job, RANK=rank, LOCAL_RANK=rank)
+
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(launch, "01"):
+            assert done.returncode == 0 and "TCPStore" not in done.stderr, done.stderr

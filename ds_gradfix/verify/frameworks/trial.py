@@ -127,6 +127,8 @@ def stand_in_for_cpu_adam() -> None:
     """Replaces CPU Adam, which takes a minute to compile. accelerate still swaps the optimizer as usual."""
 
     class DeepSpeedCPUAdam(torch.optim.AdamW):
+        __module__ = "deepspeed.ops.adam"
+
         def __init__(self, params: Iterable[Tensor], adamw_mode: bool = True, **values: Any) -> None:
             super().__init__(params, **values)
             self.adam_w_mode = adamw_mode
