@@ -140,5 +140,5 @@ PATCH = Patch(
     ),
     precondition="a rank or a micro-batch leaves out a layer, or a reentrant checkpoint reaches one twice",
     wraps=(Role.ACCUMULATE, Role.RESCALE_REDUCTION, Role.ORDER_STREAMS),
-    symptoms=(Symptom.ORDER, Symptom.OTHER, Symptom.REDUCTION, Symptom.MISSING, Symptom.MICRO_BATCHES),
+    symptoms=(Symptom.ORDER, Symptom.OTHER, Symptom.REDUCTION, Symptom.MISSING),
 )

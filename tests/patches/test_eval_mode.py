@@ -96,13 +96,25 @@ def test_it_trains_as_plain_pytorch_does(modes, reentrant, release):
     assert acted == within(release, "<=0.15.3")
 
 
-def test_a_frozen_tower_with_single_evaluations_between_the_steps():
-    def work():
-        modes = {"tower": False}
-        return train(make_model(None), modes, [0, 1], evaluations=1), on_engine({}, modes, evaluations=1)[0]
+def test_a_frozen_tower_with_one_evaluation_after_each_step():
+    def run(prefetch=0):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(13, 13), torch.nn.Tanh()) for _ in range(4)))
+        model[0].requires_grad_(False)
+        optimizer, x = torch.optim.SGD(model[1:].parameters(), lr=0.5), torch.ones(2, 13)
+        case = Case(3, zero={"stage3_prefetch_bucket_size": prefetch, "stage3_param_persistence_threshold": 0})
+        engine = probe.build(case, model, optimizer) if prefetch else None
+        for _ in range(7):
+            model.train(), model[0].eval()
+            loss = (engine or model)(x).square().mean()
+            (engine.backward(loss), engine.step()) if engine else (model.zero_grad(), loss.backward(), optimizer.step())
+            model.eval()
+            with torch.no_grad():
+                output = (engine or model)(x)
+        return output.flatten().tolist()
 
-    plain, losses = on_ranks(work)
-    assert losses == pytest.approx(plain, rel=1e-4)
+    plain, patched = on_ranks(lambda: switch_plugin({}) or (run(), [run(200), run(400)]))
+    assert patched == [pytest.approx(plain, abs=1e-5)] * 2
 
 
 def test_stock_fails_in_the_forward_if_the_other_mode_has_prefetched(release):

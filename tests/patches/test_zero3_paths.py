@@ -116,10 +116,11 @@ def test_both_ranks_learn_that_their_moe_capacities_differ(errors_of):
 
 
 ENDS_INSIDE_A_STEP = """
-import time, torch, deepspeed, ds_gradfix
+import importlib, time, torch, deepspeed, ds_gradfix
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 
+importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # It takes 45 s to compile.
 ds_gradfix.apply()
 deepspeed.init_distributed("gloo")
 probe.train(probe.build(Case(3, accumulation=2), probe.make_model((4,))), [1.0])
@@ -133,7 +134,7 @@ time.sleep(8 * rank)
 @pytest.mark.slow
 @pytest.mark.skipif(within(installed_release(), "<0.20"), reason="the store is the same on every release")
 def test_a_rank_that_outlives_the_host_of_the_store_ends_quietly():
-    job = {**CPU, "WORLD_SIZE": "2", "LOCAL_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = {**CPU, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 
     def launch(rank):
         return run_command(sys.executable, "-c", ENDS_INSIDE_A_STEP, **job, RANK=rank, LOCAL_RANK=rank)

@@ -39,7 +39,7 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
         assert idle == sum(
             target.exists() for point in HOOK_POINTS.values() if point.on_demand for target in point.targets
         )
-        ds_gradfix.apply(enable="offload-accumulation")
+        ds_gradfix.apply(enable="offload-accumulation", disable="routed-experts")
         build(Case(stage=2, offload=True))
         patched = point_functions()
         assert sum(map(operator.is_, stock, patched)) == idle - 4  # This patch needs two, and torch's two zero_grad.
