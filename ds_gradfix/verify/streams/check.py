@@ -43,6 +43,9 @@ def run_stream_trial(case: Case, plugin: Plugin | None, usage: Usage = PLAIN_USA
 def _check(case: Case, plugin: Plugin | None, usage: Usage, schedules: int | None, on_device: bool) -> StreamReport:
     from . import runs
 
+    if plugin is not None and not on_device:
+        # It waits for the other ranks' hosts. A device goes on meanwhile, but a late stream of the model does not.
+        plugin = {**plugin, "disable": [*plugin.get("disable", ()), "zero3-paths"]}
     switch_plugin(plugin)
     if on_device:
         return runs.on_hardware(case, usage)
