@@ -10,6 +10,7 @@ from helpers import build, on_ranks, outcome_of
 from trainer_run import scale_gradient
 
 import ds_gradfix
+from ds_gradfix.runtime.status import installed_libraries
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import switch_plugin
@@ -68,6 +69,7 @@ def test_trainers_logs_are_valid_json():
 
 
 @pytest.mark.any_stack
+@pytest.mark.skipif(installed_libraries().meets("transformers<4.39"), reason="Trainer refuses fp16 on the CPU")
 def test_a_callback_finds_every_key_after_an_fp16_overflow():
     def work():
         import transformers

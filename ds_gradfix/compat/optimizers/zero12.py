@@ -121,8 +121,8 @@ class Zero12Adapter(ZeroAdapter):
     def queue_for_reduction(self, param: Tensor, group: int) -> None:
         """Zeros stand in where this rank has no gradient. The parameter may have been reduced before."""
         wrapper = self.wrapper
-        if hasattr(wrapper, "setup_buckets"):  # From 0.18.3, a backward's first gradient allocates the buckets.
-            wrapper.setup_buckets()
+        if not vars(wrapper).get("ready_for_gradients", True):  # From 0.16.5, the first gradient allocates the buckets.
+            getattr(wrapper, "setup_buckets", wrapper.backward_prologue)()
         if self.gradient_of(param) is None:
             param.grad = torch.zeros_like(param)
             self.gradient_of(param)
