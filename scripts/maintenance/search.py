@@ -135,9 +135,15 @@ def is_valid(case: Case, release: str) -> bool:
         # ZeRO takes each group's norm across the pipeline stages, so all stages need the same groups.
         case.pipeline and case.stage and case.frozen_group and len({each in _LAYERS[:3] for each in case.frozen}) == 1,
         # ZeRO-3 gathers in the order of use, so all ranks must use the same layers.
-        case.stage == 3 and (case.routed or case.unused in ("rank", "random")),
+        case.stage == 3 and _ranks_part(case),
+        # A reduction that comes at another moment on each rank may cross an all-to-all.
+        case.experts and (case.routed or (case.stage and _ranks_part(case))),
     )
     return not any(refused) and _can_resume(case, release)
+
+
+def _ranks_part(case: Case) -> bool:
+    return case.routed or case.unused in ("rank", "random")
 
 
 def _can_resume(case: Case, release: str) -> bool:
@@ -177,4 +183,6 @@ def classify(case: Case) -> tuple[str, Outcome]:
 
 def _must_not_show_resume(case: Case) -> bool:
     same_run = case.saved_ranks is None and case.resume_clip is None
+    # The ranks agree on their order anew, and on three of them that can change the last bits of a sum.
+    same_run &= not (case.stage and case.ranks > 2 and (case.routed or case.unused))
     return case.resume_at is not None and case.load in ("whole", "universal") and same_run
