@@ -45,7 +45,8 @@ def _check(case: Case, plugin: Plugin | None, usage: Usage, schedules: int | Non
 
     if plugin is not None and not on_device:
         # It waits for the other ranks' hosts. A device goes on meanwhile, but a late stream of the model does not.
-        plugin = {**plugin, "disable": [*plugin.get("disable", ()), "zero3-paths"]}
+        enabled = [name for name in plugin.get("enable", ()) if name != "zero3-paths"]
+        plugin = {**plugin, "enable": enabled, "disable": [*plugin.get("disable", ()), "zero3-paths"]}
     switch_plugin(plugin)
     if on_device:
         return runs.on_hardware(case, usage)
