@@ -92,7 +92,7 @@ def train(architecture, case):
 @pytest.mark.parametrize(
     "architecture",
     [
-        pytest.param(llava, marks=pytest.mark.skipif(LIBRARIES.meets("transformers<4.47"), reason="no such inputs")),
+        pytest.param(llava, marks=pytest.mark.skipif(LIBRARIES.meets("transformers<4.48"), reason="needs a picture")),
         heads,
         pytest.param(qwen3_moe, marks=pytest.mark.skipif(LIBRARIES.meets("transformers<4.51"), reason="no such model")),
         dpo,

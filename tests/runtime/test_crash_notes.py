@@ -3,6 +3,7 @@
 import ast
 import logging
 import signal
+import time
 from dataclasses import replace
 
 import pytest
@@ -136,6 +137,8 @@ def crash_of(work, plugin, folder):
         try:
             work(folder)
         except Exception as error:
+            if torch.distributed.get_rank() == 0 and getattr(work, "saved_ranks", None) == 1:
+                time.sleep(20)  # Only the other rank lacks its shard. Its error must come first, and ends this wait.
             raise CaughtError((type(error).__name__, str(error), getattr(error, "__notes__", []))) from None
 
     folder.mkdir()
