@@ -69,7 +69,7 @@ def wait_for_turn(add: OfParameter, adapter: Zero12Adapter) -> object:
         if reduction is not None:
             reduction.note_missing(param)
         return None
-    if not (reduction or state.has_had_backward or adapter.engine.has_old_backward) and graph.current_backward() >= 0:
+    if not (reduction or state.has_had_backward) and graph.current_backward() >= 0:
         # One rank may do this alone, as for a saliency map. If a reduction follows, it finds the gradient.
         state.strays.add(param)
         return None

@@ -163,7 +163,22 @@ def test_one_rank_may_make_a_backward_of_its_own_past_the_engine():
     assert on_ranks(work, {}) == on_ranks(work, None)
 
 
-@needs_bare_backward
+def test_a_backward_past_the_engine_that_zero_grad_discards_leaves_no_trace():
+    """A GAN's generator passes through the discriminator in this way."""
+
+    def work():
+        switch_plugin({})
+        engine = paths.build(case, model := paths.make_model())
+        for batch in range(case.steps):
+            engine.zero_grad()
+            engine.backward(engine(paths.rows(model, batch, engine.global_rank), EVERY_LAYER)), engine.step()
+            model(paths.rows(model, 9, 0), EVERY_LAYER).backward()
+        return paths.error_against_pytorch(case, lambda batch, rank: EVERY_LAYER, model)
+
+    case = Case(2, steps=4, zero={"reduce_bucket_size": 1000})
+    assert max(run_ranks(work)) < 1e-5
+
+
 def test_a_gradient_that_comes_past_the_engine_after_its_last_backward_is_not_lost_in_silence():
     def work():
         switch_plugin({})
