@@ -13,13 +13,10 @@ from ds_gradfix.verify.harness.plugin import captured_messages
 STORED = ROOT / "tests" / "release-047412b"
 WITHOUT_OUR_FILES = ROOT / "tests" / "release-1376edb"  # That release wrote nothing beside a checkpoint.
 THEN = json.loads((STORED / "seen.json").read_text())
-# CHANGELOG.md announces that these two integrations and this patch are gone.
+# CHANGELOG.md announces that these two integrations and two patches are gone.
 for status in (THEN["status"], THEN["run"]["status"]):
-    del (
-        status["integrations"]["yaml-norm"],
-        status["integrations"]["accelerate-norm"],
-        status["patches"]["zero1-leftovers"],
-    )
+    del status["integrations"]["yaml-norm"], status["integrations"]["accelerate-norm"]
+    del status["patches"]["zero1-leftovers"], status["patches"]["tiled-zero2"]
 
 
 def assert_holds_all_of(old, new, path=""):

@@ -25,16 +25,6 @@ ROWS = (
         feature=Feature.TILED_COMPUTE,
     ),
     notice(
-        "tiled-zero2",
-        "Unfinished gradients of tiled layers take room in the reduction bucket, and shift the other gradients.",
-        "Use ZeRO-3, or DeepSpeed 0.18.6 or later.",
-        releases=">=0.17.0,<=0.18.5",
-        runs="tiled layers under ZeRO-2",
-        when=lambda run: run.stage == 2,
-        feature=Feature.TILED_COMPUTE,
-        symptoms=(Symptom.OTHER,),
-    ),
-    notice(
         "sequence-exchange",
         "DistributedAttention mixes up samples, tokens or heads.",
         "Use DeepSpeed 0.14.5 or later.",

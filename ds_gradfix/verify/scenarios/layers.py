@@ -171,7 +171,7 @@ _ZERO3 = Case(stage=3, config={**_SPLIT, "optimizer": {"type": "SGD", "params": 
 SCENARIOS = [
     measured("tiled-loss", "accumulation", tiled_loss, Case(stage=1, accumulation=4, config=_SINGLE), ">=0.17.4"),
     measured("tiled-batch", "plain", tiled_layer, Case(), ">=0.17.0"),
-    measured("tiled-zero2", "zero2", tiled_layer, Case(stage=2, config=_SINGLE), ">=0.17.0"),
+    measured("routed-experts", "tiled", tiled_layer, Case(stage=2, config=_SINGLE), ">=0.17.0"),
     measured("sequence-exchange", "batches", attention, Case(), "<0.16"),
     measured("sequence-exchange", "batch-first", _BATCH_FIRST, Case(config=_SINGLE), "<0.16", "batch first"),
     measured("top-k-capacity", "plain", routed_tokens, Case(), ">=0.15.0"),
