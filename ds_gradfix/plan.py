@@ -118,8 +118,6 @@ def _without_repair(patch: Patch, release: str, settings: Settings, met: tuple[A
     reason = f"{patch.summary} {patch.workaround}"
     # An untested release may have the fix, so a stop only warns there.
     would_stop = patch.stops and is_tested(release)
-    if would_stop and settings.observe:
-        reason += " Without observe, the plugin would stop this run."
-    elif would_stop:
-        reason += f" The plugin stops such a run. To run it anyway, set disable={patch.name}."
+    if would_stop:
+        reason = settings.word_stop(patch.name, reason)
     return Decision(patch, PatchState.UNSUPPORTED, reason, met, stops=would_stop and not settings.observe)

@@ -116,9 +116,9 @@ class Feature(Enum):
     FP8_WEIGHTS = "the model stores weights in fp8"
     GROUP_SETTINGS = "model_parameters holds groups with settings of their own"
     HEAD_NORMS = "the attention has a q_norm or a k_norm, as Qwen3's does"
-    LOCAL_GRADIENT_EDIT = "the script calls safe_set_local_grad"
     OTHER_ENGINE = "the loss passes through a second engine that accumulates"
     OWN_SCHEDULER = "the script also passes a scheduler"
+    RESUME = "the run resumes"
     ROUNDED_BUFFER = "the model lists a buffer to be kept in fp32"
     SEQUENCE_EXCHANGE = "the model has a DistributedAttention"
     SEQUENCE_EXCHANGE_BATCH_FIRST = "a DistributedAttention takes the batch first"
@@ -140,6 +140,9 @@ class Framework:
     own_step: bool = False  # A subclass overrides Trainer's training_step.
     own_loop: bool = False  # The script has replaced Trainer's whole training loop.
     count_is_lost: bool = False  # It accumulates, but DeepSpeed's config has no gradient_accumulation_steps.
+    # These are Trainer's lr_scheduler_type and optim. Each is empty if it is unknown, or is left at its default.
+    schedule: str = ""
+    optim: str = ""
 
     @property
     def name(self) -> str:
@@ -148,10 +151,12 @@ class Framework:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a recipe tells `check` about the model. None means that the recipe does not settle it."""
+    """What a recipe tells `check` about the model and the Trainer. None means that the recipe does not settle it."""
 
     lora: bool | None = False
     non_reentrant: bool | None = False  # It has gradient checkpointing, with use_reentrant=False.
+    schedule: str = ""  # These two are as in Framework.
+    optim: str = ""
 
 
 def name_stage(stage: int | None) -> str:

@@ -13,6 +13,8 @@ from .errors import SettingsError
 from .startup import OFF, ON, VARIABLE
 
 PREFIX = f"{VARIABLE}_"
+# No config shows the causes of these stops, so they are no patches. `disable` takes their names too.
+STOPS = ("dead-parameters", "late-apply", "late-thaw", "offload-optimizer", "stock-checkpoint", "uneven-groups")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,14 @@ class Settings:
     skip_spikes: float = 0.0
     journal: str | None = None
 
+    def word_stop(self, name: str, cause: str) -> str:
+        """Returns the error's text, or the warning's if these settings let the run go on."""
+        if name in self.disable:
+            return cause
+        if self.observe:
+            return f"{cause} Without observe, the plugin would stop this run."
+        return f"{cause} The plugin stops such a run. To run it anyway, set disable={name}."
+
 
 def load_settings(
     arguments: Mapping[str, object],
@@ -39,7 +49,7 @@ def load_settings(
 ) -> Settings:
     """Arguments win over variables. An empty variable counts as unset."""
     parsers: dict[str, Callable[[str, object], Any]] = {
-        "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations]),
+        "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations, *STOPS]),
         "enable": lambda label, value: _patch_names(label, value, patches),
         "grad_norm": _norm_kind,
         "max_skipped_steps": _count,

@@ -68,4 +68,5 @@ def may_be_stocks(folder: Path) -> bool:
         saved = read(folder)
     except SideFileError:
         return False  # The resume check warns of that.
-    return saved is None or saved.observed
+    # With the audit off, the plugin still leaves its other files.
+    return not any(folder.glob("ds_gradfix_*.json")) if saved is None else saved.observed

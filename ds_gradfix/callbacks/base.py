@@ -195,6 +195,11 @@ class Callback(Observer):
         if parallel.speaks_for_stage(engine):
             self.warn_from_here(f"Pipeline stage {engine.pipeline_stage}: {text}" if self.run.pipeline else text)
 
+    def stop_for_stage(self, name: str, cause: str) -> None:
+        """Every rank of the stage must call this. It does not raise, so it can be part of local work."""
+        if not self.adapter.engine.stop(name, cause, self.settings):
+            self.warn_for_stage(self.settings.word_stop(name, cause))
+
 
 def is_worth_reporting(count: int) -> bool:
     """Warnings of one kind thin out: the 1st, 2nd, 4th, 8th and so on are shown."""

@@ -1,4 +1,4 @@
-"""Warns, within the first steps, of trainable parameters that will never learn."""
+"""Finds, within the first steps, trainable parameters that will never learn. It stops where no script can mean that."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ from ..utils.lazy import torch
 from ..utils.naming import grouped
 from ..utils.tensors import any_nonzero, as_floats, checksum
 from ..utils.types import Tensor
-from .graph_trace import GraphTrace
+from .graph_trace import CHECKPOINTED, GraphTrace
 from .probe import ProbingCallback
 
 VERDICT_STEP = 20
+_STOP = "dead-parameters"
 _TRACE_FROM_STEP = 3  # By now LoRA's A has its gradient, even after a first step with a learning rate of 0.
 _EFFECTIVE_LR = 1e-7  # From this learning rate on, a step of Adam changes an ordinary fp32 weight.
 _FACTOR = re.compile(r"(?<![^._])(a|b|down|up)(?![^._])", re.IGNORECASE)
@@ -108,12 +109,15 @@ class DeadParameters(ProbingCallback):
             if not self._watching:
                 self.detach()
                 self.renew_hooks()
+            self.adapter.engine.raise_if_stopped()
 
     def _review_suspects(self) -> bool:
         """Returns whether to go on watching."""
         self._share_signs()
         if self._steps == _TRACE_FROM_STEP:
             self._start_trace()
+        elif self._steps == _TRACE_FROM_STEP + 1 and self.probe is not None:
+            self._report_checkpointed(self.probe)
         elif self._steps == VERDICT_STEP - 1 and self.probe is not None:
             self.probe.follow_graph()
         elif self._steps == VERDICT_STEP and self._suspects:
@@ -146,6 +150,24 @@ class DeadParameters(ProbingCallback):
             self.probe = GraphTrace(self.adapter.engine.model, self.run_local, silent)
             self.probe.attach()
             self.renew_hooks()
+
+    def _report_checkpointed(self, probe: GraphTrace) -> None:
+        """No later batch can change this cause, so it need not wait for VERDICT_STEP."""
+        places = {param: place for param, (place, why) in probe.cuts().items() if why == CHECKPOINTED}
+        rows = [[param in places, param in probe.reached] for param in self._suspects]
+        anywhere = zip(list(self._suspects), self.exchange(parallel.max_over_replicas, rows))
+        dead = [param for param, (is_cut, was_reached) in anywhere if is_cut and not was_reached]
+        if dead := [param for param in dead if _Sign.GRADIENT not in self._signs[param]]:
+            cuts = [places[param] for param in dead if param in places]
+            self._report(CHECKPOINTED, [self._suspects.pop(param) for param in dead], cuts)
+
+    def _report(self, why: str, names: list[str], cuts: list[str]) -> None:
+        cut = f" The graph ends at {grouped(dict.fromkeys(cuts))}." if cuts else ""
+        text = f"Trainable, but no gradient in {self._steps} steps: {grouped(names)}.{cut} {why}"
+        if why == _ALL_ZERO or (why == CHECKPOINTED and self._steps < VERDICT_STEP):
+            self.stop_for_stage(_STOP, text)
+        else:
+            self.warn_for_stage(text)
 
     def _report_without_gradient(self) -> None:
         """Afterwards, only those that have a gradient are still watched."""
@@ -180,8 +202,7 @@ class DeadParameters(ProbingCallback):
                 findings[why].append(name)
                 cuts[why].append(place)
         for why, names in findings.items():
-            cut = f" The graph ends at {grouped(dict.fromkeys(cuts[why]))}." if why in cuts else ""
-            self.warn_for_stage(f"Trainable, but no gradient in {VERDICT_STEP} steps: {grouped(names)}.{cut} {why}")
+            self._report(why, names, cuts[why])
         super().detach()
         self._suspects = {param: name for param, name in self._suspects.items() if _Sign.GRADIENT in self._signs[param]}
 
@@ -204,7 +225,11 @@ class DeadParameters(ProbingCallback):
                 f"They get gradients at a learning rate of {lr:.3g}, and still the step of {type(optimizer).__name__} "
                 "does not change them. Either its kernel does nothing, or the update is lost in rounding."
             )
-        self.warn_for_stage(f"Trainable, but no movement in {self._steps} steps: {grouped(names)}. {why}")
+        text = f"Trainable, but no movement in {self._steps} steps: {grouped(names)}. {why}"
+        if lr >= _EFFECTIVE_LR and not (self._some_have_moved or self._suspects):
+            self.stop_for_stage(_STOP, f"{text} No other weight has moved either. Raise the learning rate.")
+        else:
+            self.warn_for_stage(text)
 
     def _is_scheduled(self) -> bool:
         has_torch_scheduler = any("initial_lr" in group for group in self.adapter.inner.param_groups)

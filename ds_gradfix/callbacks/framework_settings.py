@@ -1,4 +1,4 @@
-"""Warns of settings that a script has given to Trainer or accelerate, and that do not reach DeepSpeed."""
+"""Finds settings that a script has given to Trainer or accelerate, and that do not reach DeepSpeed."""
 
 from __future__ import annotations
 
@@ -7,16 +7,11 @@ from collections.abc import Iterator
 from ..compat.engine import Engine
 from ..compat.hooks import Call, Hooks, points
 from ..compat.training_loop import TrainingLoop
+from ..patches.table.trainer import SAME_SHAPE
 from ..terminal import inert
+from ..utils.introspection import algorithm_of, decouples_decay
 from ..utils.types import Optimizer
 from .base import Callback
-
-# For each of DeepSpeed's schedules, these values of Trainer's lr_scheduler_type mean the same.
-_SAME_SHAPE = {
-    "WarmupLR": ("constant", "constant_with_warmup"),
-    "WarmupDecayLR": ("linear",),
-    "WarmupCosineLR": ("cosine", "cosine_with_min_lr"),
-}
 
 
 class FrameworkSettings(Callback):
@@ -49,11 +44,12 @@ class FrameworkSettings(Callback):
                     f"{'; '.join(lost)}. Delete that section to use Trainer's."
                 )
         if loop.optimizer is not None and (change := _change_of_algorithm(loop.optimizer, engine.user_optimizer)):
-            self.warn(
+            cause = (
                 f"For optimizer offload, accelerate has replaced {type(loop.optimizer).__name__} with "
                 f"{type(engine.user_optimizer).__name__}, {change}. "
                 'To keep yours, set "zero_force_ds_cpu_optimizer": false.'
             )
+            engine.stop_or_warn("offload-optimizer", cause, self.settings)
 
     def _check_first_backward(self, backward: Call) -> None:
         engine, loop = self.adapter.engine, self.adapter.training_loop
@@ -69,15 +65,8 @@ class FrameworkSettings(Callback):
             )
 
 
-def _text(choice: object) -> str:
-    return str(getattr(choice, "value", choice))
-
-
 def _lost_in_optimizer(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
-    trainer, section = loop.trainer, engine.section("optimizer")
-    optim = _text(trainer.args.optim)
-    if optim != str(section.get("type")).lower() and (not optim.startswith("adamw") or "8bit" in optim):
-        yield f"optim={optim}, as the optimizer is {section.get('type')}"
+    trainer = loop.trainer
     if any(group.get("weight_decay") for group in engine.user_optimizer.param_groups):
         decaying = set(trainer.get_decay_parameter_names(engine.model))
         trainable = (name for name, param in engine.model.named_parameters() if param.requires_grad)
@@ -90,13 +79,9 @@ def _lost_in_optimizer(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
 def _lost_in_scheduler(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
     trainer, section = loop.trainer, engine.section("scheduler")
     kind, values = section.get("type"), section.get("params", {})
-    if (asked := _text(trainer.args.lr_scheduler_type)) not in _SAME_SHAPE.get(str(kind), ()):
-        yield f"lr_scheduler_type={asked}, as the schedule is {kind}"
     warms_up = trainer.args.warmup_steps or getattr(trainer.args, "warmup_ratio", 0)
-    if kind in _SAME_SHAPE and warms_up and values.get("warmup_type") != "linear":
+    if kind in SAME_SHAPE and warms_up and values.get("warmup_type") != "linear":
         yield 'the linear warm-up, as DeepSpeed\'s is logarithmic without "warmup_type": "linear"'
-    if isinstance(values.get("warmup_max_lr"), (int, float)) and len(loop.initial_lrs) > 1:
-        yield "the groups' own learning rates, as warmup_max_lr holds for all"
     if loop.overrides("create_scheduler"):
         yield f"any schedule that {type(trainer).__name__}.create_scheduler would build"
 
@@ -104,13 +89,13 @@ def _lost_in_scheduler(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
 def _change_of_algorithm(given: Optimizer, used: Optimizer) -> str | None:
     if given is used:
         return None
-    name = type(given).__name__.lower()
+    name = algorithm_of(given)
     if not any(rule in name and rule in type(used).__name__.lower() for rule in ("adam", "adagrad", "lion")):
         return "which is another algorithm"
     if name.startswith(("adamax", "nadam", "radam")) or any(group.get("amsgrad") for group in given.param_groups):
         return "which is plain Adam"
-    decoupled = "adamw" in name or getattr(given, "adam_w_mode", given.defaults.get("decoupled_weight_decay", False))
+    decoupled = decouples_decay(given)
     decays = any(group.get("weight_decay") for group in given.param_groups)
-    if decays and bool(getattr(used, "adam_w_mode", decoupled)) != bool(decoupled):
+    if decays and bool(getattr(used, "adam_w_mode", decoupled)) != decoupled:
         return f"which {'adds weight decay to the gradient' if decoupled else 'decouples the weight decay'}"
     return None

@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from types import FrameType
 
 from ..utils.graph import walk
 from ..utils.lazy import torch
@@ -16,6 +17,14 @@ CHECKPOINTED = (
 )
 NO_GRAD = "It runs under torch.no_grad(). Run it with gradients enabled, or freeze it."
 DETACHED = "Its output is detached or does not reach the loss. Look for .detach(), .data or a dropped tuple member."
+
+
+def _cuts_graph(frame: FrameType) -> bool:
+    """Whether this is the forward of a reentrant checkpoint, none of whose inputs needs a gradient."""
+    code = frame.f_code
+    if code.co_name != "forward" or not os.path.basename(code.co_filename).startswith("checkpoint"):
+        return False
+    return not any(getattr(frame.f_locals.get("ctx"), "needs_input_grad", [True]))
 
 
 class GraphTrace(ModelProbe):
@@ -71,8 +80,7 @@ class GraphTrace(ModelProbe):
         """Inner modules finish first, so the outermost one that ran without gradients has the last word."""
         if torch.is_grad_enabled():
             return
-        files = (os.path.basename(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
-        why = CHECKPOINTED if any(file.startswith("checkpoint") for file in files) else NO_GRAD
+        why = CHECKPOINTED if any(_cuts_graph(frame) for frame, _ in traceback.walk_stack(None)) else NO_GRAD
         for param in self._suspects_in_module[name]:
             if param in self._without_grad or self._suspects[param].rpartition(".")[0] == name:
                 self._without_grad[param] = describe_module(name, module), why

@@ -23,7 +23,5 @@ class ScriptFeatures(Callback):
 
     def _see_edit(self, edit: SetGradient) -> None:
         engine = self.adapter.engine
-        if edit.is_local:
-            engine.features.add(Feature.LOCAL_GRADIENT_EDIT)
         if not engine.at_boundary:
             engine.features.add(Feature.EARLY_GRADIENT_EDIT)

@@ -1,13 +1,15 @@
-"""Warns of parameters that get gradients, and that no optimizer updates."""
+"""Finds parameters that get gradients, and that no optimizer updates.
+
+If the script has given them to the optimizer, PyTorch would train them, so the run stops.
+"""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Mapping
 
-from ..compat import parallel
 from ..compat.optimizers.adapter import OptimizerAdapter, full_size
-from ..step import Listener, Phase
+from ..step import Listener, Phase, Step
 from ..utils.lazy import torch
 from ..utils.naming import grouped
 from ..utils.tensors import any_nonzero, as_floats, checksum
@@ -23,14 +25,17 @@ class UnoptimizedParameters(Callback):
 
     def start(self) -> None:
         held = set(self.adapter.optimized_parameters())
-        speaks = parallel.speaks_for_stage(self.adapter.engine)
-        self._names = {param: name for param, name in self.names().items() if speaks and param not in held}
+        self._names = {param: name for param, name in self.names().items() if param not in held}
         self._frozen_at_first = {param for param in self._names if not param.requires_grad}
         self._steps_left = {param: _STEPS_WATCHED for param in self._names if full_size(param)}
         self._checksums: dict[Tensor, int | None] = {}  # These had a gradient in the previous step.
 
     def listeners(self) -> Mapping[Phase, Listener]:
-        return {Phase.GRADIENTS_FINAL: lambda step: self.run_local(self._look)}
+        return {Phase.GRADIENTS_FINAL: self._before_update}
+
+    def _before_update(self, step: Step) -> None:
+        self.run_local(self._look)
+        self.adapter.engine.raise_if_stopped()
 
     def _look(self) -> None:
         """This runs in every step, since a schedule may unfreeze a parameter at any time."""
@@ -58,11 +63,16 @@ class UnoptimizedParameters(Callback):
             self._report([param for param in unmoved if id(param) not in stepped])
 
     def _report(self, params: list[Tensor]) -> None:
-        if late := [self._names[param] for param in params if param in self._frozen_at_first]:
-            self.warn_for_stage(
-                f"Unfrozen after deepspeed.initialize(), and so never updated: {grouped(late)}. "
+        if late := [param for param in params if param in self._frozen_at_first]:
+            names = grouped(self._names[param] for param in late)
+            cause = (
+                f"Unfrozen after deepspeed.initialize(), and so never updated: {names}. "
                 "Keep them trainable and in the optimizer until the engine is built, and freeze them after that."
             )
+            if any(map(self.adapter.was_given_by_script, late)):
+                self.stop_for_stage("late-thaw", cause)
+            else:
+                self.warn_for_stage(cause)
         if left_out := [self._names[param] for param in params if param not in self._frozen_at_first]:
             self.warn_for_stage(
                 f"Trainable but not in the optimizer, and so never updated: {grouped(left_out)}. "

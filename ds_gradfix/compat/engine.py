@@ -11,7 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from .. import messages
+from ..errors import GradfixError
 from ..run_info import Feature, Run
+from ..settings import Settings
 from ..utils.introspection import learning_rate_of, script_overrides
 from ..utils.shadow import shadowed
 from ..utils.types import Module, Optimizer, Tensor
@@ -30,6 +32,7 @@ class _Notes:
     launch_clipping: float = 0.0
     assigned_optimizer: weakref.ref[Optimizer] | None = None
     warning_listeners: list[Callable[[str], object]] = field(default_factory=list)
+    stop_message: str = ""
 
 
 _notes_of: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
@@ -95,6 +98,24 @@ class Engine:
         for listener in self.warning_listeners:
             listener(message)
         messages.warn(self.signed(message))
+
+    def stop(self, name: str, cause: str, settings: Settings) -> bool:
+        """Bars the engine from stepping, unless the settings say otherwise. Returns whether it did.
+
+        `cause` also tells the user what to change. The error comes from raise_if_stopped(), or from the next step.
+        """
+        if name in settings.disable or settings.observe:
+            return False
+        self._notes.stop_message = self.signed(settings.word_stop(name, cause))
+        return True
+
+    def stop_or_warn(self, name: str, cause: str, settings: Settings) -> None:
+        if not self.stop(name, cause, settings):
+            self.warn(settings.word_stop(name, cause))
+
+    def raise_if_stopped(self) -> None:
+        if self._notes.stop_message:
+            raise GradfixError(self._notes.stop_message)
 
     @property
     def warning_listeners(self) -> list[Callable[[str], object]]:

@@ -2,10 +2,12 @@
 
 import gc
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..utils.lazy import torch
+from ..utils.shadow import shadowed
 from .engine import Engine
 
 WARMUPS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
@@ -26,6 +28,11 @@ def all_schedulers() -> list[Any]:
 def given_to(raw_engine: Any) -> Any:
     """Returns the script's `lr_scheduler` argument, which may be of any class."""
     return raw_engine.client_lr_scheduler
+
+
+def without_configured_scheduler(config: Any, passed: object) -> AbstractContextManager[None]:
+    """Hides the scheduler of DeepSpeed's parsed config, if the script has passed one of its own."""
+    return nullcontext() if passed is None or config is None else shadowed(config, scheduler_name=None)
 
 
 def is_unstarted_warmup(scheduler: Any) -> bool:
@@ -51,16 +58,3 @@ def set_learning_rates(scheduler: Any, rates: Mapping[int, float]) -> None:
     for index, rate in rates.items():
         groups[index]["lr"] = groups[index]["lr"] * 0 + rate  # A tensor must stay a tensor.
     scheduler._last_lr = [group["lr"] for group in groups]
-
-
-def set_peak_rates(scheduler: Any, rates: Sequence[float]) -> bool:
-    """Sets the highest learning rates of a WarmupLR. Returns whether that has changed them."""
-    if list(map(float, scheduler.max_lrs)) == list(rates) or len(rates) != len(scheduler.max_lrs):
-        return False
-    scheduler.max_lrs = list(rates)
-    scheduler.delta_lrs = [peak - lowest for peak, lowest in zip(rates, scheduler.min_lrs)]
-    return True
-
-
-def peak_rates(scheduler: Any) -> set[float]:
-    return set(map(float, vars(scheduler).get("max_lrs", ())))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from ..run_info import Framework
 from ..utils.graph import metadata_of
-from ..utils.introspection import learning_rate_of
 from ..utils.types import Node, Optimizer, Tensor
 from ..versions import LibraryVersions
 from .engine import Engine
@@ -43,7 +42,6 @@ class TrainingLoop:
         self._trainer = weakref.ref(trainer) if trainer is not None else lambda: None
         self.counts = counts
         self.optimizer = optimizer  # This is the script's own, which accelerate may replace.
-        self.initial_lrs = {learning_rate_of(group) for group in getattr(optimizer, "param_groups", ())}
         self.is_trainer = trainer is not None
         self.counted_by_trainer: Tensor | int | None = None
         self.label_count: Tensor | int | None = None  # Trainer has counted these labels in the whole window.
@@ -59,6 +57,8 @@ class TrainingLoop:
             own_step=self.is_trainer and self.overrides("training_step"),
             own_loop=self.is_trainer and has_own_loop(trainer),
             count_is_lost=counts.config_has_none and asked > 1 and (self.is_trainer or counts.of_accelerator == asked),
+            schedule=self._chosen("lr_scheduler_type", "linear"),
+            optim=self._chosen("optim", "adamw_torch"),
         )
         # A loop that has replaced Trainer's may never tell accelerate where its windows end.
         self._marks_windows = not self.facts.own_loop
@@ -68,6 +68,15 @@ class TrainingLoop:
     @property
     def trainer(self) -> Any:
         return self._trainer()
+
+    def _chosen(self, name: str, usual: str) -> str:
+        """Returns an argument of Trainer's, unless it has the usual default, or that of a front end's own class."""
+        if not self.is_trainer:
+            return ""
+        arguments = self.trainer.args
+        values = (getattr(arguments, name), getattr(type(arguments), name, usual))
+        given, default = (str(getattr(each, "value", each)) for each in values)
+        return "" if given in (usual, default) else given
 
     def _count_without_deepspeed(self) -> int:
         if self.is_trainer:
@@ -92,7 +101,16 @@ class TrainingLoop:
         if accelerator is None or not (self.is_trainer or self.accumulation_steps == engine.accumulation_steps):
             return None
         self._marks_windows |= not accelerator.sync_gradients
+        if self._marks_windows and self._ends_short_epoch(accelerator.gradient_state):
+            return True
         return bool(accelerator.sync_gradients) if self._marks_windows else None
+
+    def _ends_short_epoch(self, state: Any) -> bool:
+        """Before 4.46, Trainer tells accelerate of the end of such an epoch only after the backward."""
+        if not (self.is_trainer and state.end_of_dataloader and self.facts.library_versions.meets("transformers<4.46")):
+            return False
+        loader = state.active_dataloader
+        return sys.modules[TRAINER_MODULE].has_length(loader) and len(loader) <= self.accumulation_steps
 
     @property
     def has_used_accumulate(self) -> bool:

@@ -62,7 +62,14 @@ def _with_defaults(recipe: Config) -> Config:
 
 
 def model_facts(recipe: Config) -> Recipe:
-    return Recipe(_has_lora(recipe), _is_non_reentrant(recipe))
+    # The second name of each pair is axolotl's.
+    schedule = _first_text(recipe, "lr_scheduler_type", "lr_scheduler")
+    optim = _first_text(recipe, "optim", "optimizer")
+    return Recipe(_has_lora(recipe), _is_non_reentrant(recipe), "" if schedule == "linear" else schedule, optim)
+
+
+def _first_text(recipe: Config, *keys: str) -> str:
+    return next((value for value in map(recipe.get, keys) if isinstance(value, str)), "")
 
 
 def _has_lora(recipe: Config) -> bool | None:

@@ -33,7 +33,8 @@ class PossibleLoop:
         if self.kind == SCRIPT:
             return run
         steps, is_lost = self.lost_accumulation or run.accumulation_steps, bool(self.lost_accumulation)
-        return replace(run, framework=Framework(self.kind == TRAINER, self.versions, steps, count_is_lost=is_lost))
+        framework = Framework(self.kind == TRAINER, self.versions, steps, count_is_lost=is_lost)
+        return replace(run, framework=replace(framework, schedule=run.recipe.schedule, optim=run.recipe.optim))
 
 
 def possible_kinds(config: Config, versions: LibraryVersions, under_accelerate: bool) -> tuple[str, ...]:

@@ -38,6 +38,7 @@ WITH_PAGES = (
     "onebit-variance",
     "zero2-accumulation",
     "offload-accumulation",
+    "local-gradient-norm",
     "stale-gradients",
     "bf16-norm-ranks",
     "large-partition",

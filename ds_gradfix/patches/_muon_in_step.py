@@ -90,4 +90,5 @@ def muon_patch(name: str, summary: str, *affects: Affected, precondition: str = 
         wraps=(Role.PRESERVE_FROZEN,),  # The frozen slices are then preserved around the orthogonalising too.
         symptoms=(Symptom.MUON_SIZE,),
         alters_resume=alters_resume,
+        enlarges_steps=bool(alters_resume),
     )

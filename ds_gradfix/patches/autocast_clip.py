@@ -56,13 +56,13 @@ PATCH = Patch(
             lambda run: run.family in ZERO_FAMILIES and run.autocast != "fp16",
             [points.OPTIMIZER_INIT.on(drop_leaked_scaler, only=ZeroAdapter)],
             name="leaked scaler",
-            only_guards=True,
         ),
     ),
     precondition="this engine, or an earlier one in the process, uses torch_autocast in fp16",
     wraps=(Role.DEFER_GROWTH,),
     requires=(Role.SKIP,),  # The rules that skip a step take over GradScaler's check.
-    alters_resume="Adam's saved state is far too small, so the next steps are too large. Use a short warm-up.",
+    alters_resume="Adam's saved state is far too small. Warm up again, or load with load_optimizer_states=False.",
+    enlarges_steps=True,
     symptoms=(Symptom.LOSS_SCALE, Symptom.SCALE, Symptom.NORM),
     harm=Harm.RUIN,
     always_affects=(

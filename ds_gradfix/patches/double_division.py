@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ..compat import parallel
 from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward, Forward
 from ..compat.optimizers.adapter import OptimizerAdapter
@@ -17,6 +18,7 @@ from ..utils import loss_graph
 from ..utils.introspection import is_user_code
 from ..utils.lazy import torch
 from ..utils.types import Module, Node, Tensor
+from . import _stock_state
 from .patch import EVERY_RELEASE, Affected, Patch
 
 _OF_MODEL, _OF_ROUTER = "ds_gradfix_model_loss", "ds_gradfix_router_loss"
@@ -67,7 +69,16 @@ def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object
         if is_averaged and not _may_be_made_up_for(loss, loop):
             backward.divides = False
             backward.acted()
+            backward.memory(set[str]).add("repaired")
     return backward.proceed()
+
+
+def fit_stocks_state(inner_step: Call, adapter: OptimizerAdapter) -> object:
+    """A rank may have had no loss to repair, and all must rescale alike."""
+    is_due = adapter.loss_scale_of_stock is not None and adapter.ranks_are_together
+    if is_due and parallel.on_any_rank(adapter.engine, bool(inner_step.memory(set[str]))):
+        _stock_state.rescale(inner_step, adapter, adapter.engine.accumulation_steps)
+    return inner_step.proceed()
 
 
 def _is_divided_by_labels(loss: Tensor, loop: TrainingLoop) -> bool:
@@ -125,6 +136,7 @@ _HOOKS = [
     points.MICRO_BATCH.on(keep_count_in_a_tensor),
     points.FORWARD.on(mark_model_loss),
     points.BACKWARD.on(leave_averaged_loss),
+    points.INNER_STEP.on(fit_stocks_state),
 ]
 
 PATCH = Patch(
@@ -150,6 +162,7 @@ PATCH = Patch(
     ),
     precondition="Trainer has averaged the loss over the accumulation window",
     wraps=(Role.DIVIDE_LOSS,),
+    fits_stocks_state=True,
     symptoms=(Symptom.ACCUMULATION_COUNT,),
     always_affects=(Affected(EVERY_RELEASE, "Trainer", lambda run: run.under_trainer),),
 )

@@ -11,19 +11,20 @@ from ..compat.optimizers.half import HalfAdapter
 from ..run_info import HALF_FAMILIES, Harm, Symptom
 from ..utils import loss_graph
 from ..utils.types import Tensor
+from . import _stock_state
 from .patch import Affected, Patch
 
 
 class _Script:
     """A factor that equals the scale may be the script's own remedy, and the run is then right on stock."""
 
-    _scales: bool | None = None
+    is_scaling: bool | None = None
 
     def scales(self, loss: Tensor, scale: float) -> bool:
         """Only the first loss is read: a scale that falls to 2 must not be taken for a factor of the loss."""
-        if self._scales is None and scale > 1:
-            self._scales = any(loss_graph.factor_of(node) == scale for node, _ in loss_graph.terms(loss.grad_fn))
-        return bool(self._scales)
+        if self.is_scaling is None and scale > 1:
+            self.is_scaling = any(loss_graph.factor_of(node) == scale for node, _ in loss_graph.terms(loss.grad_fn))
+        return bool(self.is_scaling)
 
 
 def scale_gradients(backward: Backward, adapter: HalfAdapter) -> object:
@@ -45,6 +46,13 @@ def scale_value(scale_loss: Call, adapter: HalfAdapter) -> object:
     return loss.float() * adapter.loss_scale
 
 
+def fit_stocks_state(inner_step: Call, adapter: HalfAdapter) -> object:
+    """A 1-bit optimizer's frozen variance needs another method."""
+    if adapter.loss_scale_of_stock and not (inner_step.memory(_Script).is_scaling or adapter.kind.compresses):
+        _stock_state.rescale(inner_step, adapter, adapter.loss_scale_of_stock)
+    return inner_step.proceed()
+
+
 PATCH = Patch(
     name="fp16-loss-scale",
     summary="Gradients are too small by the loss scale, which is 65536 by default.",
@@ -56,10 +64,11 @@ PATCH = Patch(
             [
                 points.BACKWARD.on(scale_gradients, only=HalfAdapter),
                 points.SCALE_LOSS.on(scale_value, only=HalfAdapter),
+                points.INNER_STEP.on(fit_stocks_state, only=HalfAdapter),
             ],
         ),
     ),
-    alters_resume="Adam's saved state is far too small, so the next steps are too large. Use a short warm-up.",
+    fits_stocks_state=True,
     symptoms=(Symptom.LOSS_SCALE,),
     harm=Harm.RUIN,
 )

@@ -66,6 +66,17 @@ def hand_over(reduce: Call, adapter: Zero12Adapter) -> object:
     return reduce.proceed()
 
 
+def reduce_in_turn(reduce: Call, adapter: Zero12Adapter) -> object:
+    """Without overlap_comm, a bucket is reduced on whichever stream has brought the gradient that no longer fits."""
+    order = reduce.memory(_Order)
+    stream = order.current_stream()
+    for producer in (each for each in order.producers if each != stream):
+        stream.wait_stream(producer)
+    result = reduce.proceed()
+    order.producers, order.writable = ([], None) if order.incoming is None else ([stream], streams.event_on(stream))
+    return result
+
+
 def alternate_buffers(reduce: ReduceBucket, adapter: Zero12Adapter) -> object:
     """Emptying a bucket rewinds it to its first buffer, so the two never alternate."""
     order = reduce.memory(_Order)
@@ -103,6 +114,13 @@ PATCH = Patch(
             _overlaps,
             streams.where_needed(points.ADD_TO_BUCKET.on(note_producer), points.REDUCE_BUCKET.on(hand_over)),
             name="order",
+        ),
+        Affected(
+            (">=0.12.3,<0.20",),
+            "ZeRO-2 without overlap_comm, if the backward runs on several streams",
+            lambda run: run.family is Family.ZERO12 and run.stage == 2 and not run.overlap_comm,
+            streams.where_needed(points.ADD_TO_BUCKET.on(note_producer), points.REDUCE_BUCKET.on(reduce_in_turn)),
+            name="no overlap",
         ),
     ),
     precondition="one GPU stream falls behind another",

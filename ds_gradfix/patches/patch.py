@@ -29,7 +29,6 @@ class Affected:
     exact: bool = False  # The hooks fit only these releases' code, so even `enable` gives them to no other.
     libraries: tuple[str, ...] = ()  # The framework must have these versions, such as "accelerate<1.8".
     feature: Feature | None = None  # The model or the script must also show this.
-    only_guards: bool = False  # Most such runs are right on stock too, so they are not told of `alters_resume`.
 
     def is_met_by(self, run: Run) -> bool:
         """If only the config is known, the run may have any runtime feature."""
@@ -97,6 +96,8 @@ class Patch:
     symptoms: tuple[Symptom, ...] = ()  # The audit sees the defect as one of these.
     opt_in: bool = False  # It is off, and silent, unless `enable` lists it.
     alters_resume: str = ""  # It tells the user what changes for a run that resumes from a stock checkpoint.
+    enlarges_steps: bool = False  # That change is by a factor which is not known, so such a resume is stopped.
+    fits_stocks_state: bool = False  # Its hooks rescale the optimizer state of such a checkpoint.
     precaution: bool = False  # It cannot tell when it has made a difference, so it never calls acted().
     on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases.
     harm: Harm = Harm.WRONG

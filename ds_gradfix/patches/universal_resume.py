@@ -14,6 +14,7 @@ from ..compat.checkpoints.universal import SavedGroup, UniversalCheckpoint
 from ..compat.hooks import points
 from ..compat.hooks.calls import Load
 from ..compat.optimizers.adapter import OptimizerAdapter
+from ..errors import GradfixError
 from ..run_info import Family, Run, Symptom
 from ..utils.buffers import is_writable
 from ..utils.lazy import torch
@@ -26,14 +27,14 @@ def load_buffers(load: Load, adapter: OptimizerAdapter) -> object:
     result = load.proceed()
     if load.found_checkpoint(result):
         checkpoint = UniversalCheckpoint(result[0])
-        for buffer, saved in checkpoint.buffers(adapter.engine):
+        for buffer, saved in (*checkpoint.buffers(adapter.engine), *checkpoint.frozen_weights(adapter.engine)):
             if buffer.shape == saved.shape and is_writable(buffer):
                 with torch.no_grad():
                     buffer.copy_(saved)
                 load.acted()
         if lost := checkpoint.lost_buffers():
             what = f"the pipeline's {len(lost)} buffers, such as {lost[0]}"
-            adapter.engine.warn(f"{checkpoint.folder} lacks {what}, so none is loaded. {_NO_SOURCE}")
+            raise GradfixError(load.settings.word_stop(PATCH.name, f"{checkpoint.folder} lacks {what}. {_NO_SOURCE}"))
     return result
 
 

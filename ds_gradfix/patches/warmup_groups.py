@@ -1,18 +1,20 @@
 """Without warmup_max_lr, WarmupLR should rise to each group's own learning rate. It takes the first group's."""
 
-from ..compat import schedules
-from ..compat.hooks import Call, points
-from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.hooks import process
+from ..compat.hooks.calls import BuildWarmup
 from ..run_info import Run
+from ..utils.introspection import learning_rate_of
 from .patch import Affected, Patch
 
 
-def rise_to_own_rates(built: Call, adapter: OptimizerAdapter) -> object:
-    scheduler, rates = adapter.engine.scheduler, adapter.engine.initial_lrs()
-    took_first = schedules.is_unstarted_warmup(scheduler) and schedules.peak_rates(scheduler) == {rates[0]}
-    if took_first and schedules.set_peak_rates(scheduler, rates):
-        built.acted()
-    return built.proceed()
+def rise_to_own_rates(build: BuildWarmup, scheduler: object) -> object:
+    """This covers a scheduler that the script builds, as well as the config's."""
+    if build.peak is None:
+        rates = list(map(learning_rate_of, getattr(build.optimizer, "param_groups", ())))
+        if len(set(rates)) > 1:
+            build.peak = rates
+            build.acted()
+    return build.proceed()
 
 
 def _inherits_rates(run: Run) -> bool:
@@ -28,9 +30,9 @@ PATCH = Patch(
             (">=0.17.2,<=0.19.3",),
             "WarmupLR without warmup_max_lr, and groups with their own learning rates",
             _inherits_rates,
-            [points.BUILT.on(rise_to_own_rates)],
         ),
     ),
     precondition="the groups have different learning rates",
+    process_hooks=(process.BUILD_WARMUP.on(rise_to_own_rates),),
     alters_resume="Each group now runs at its own learning rate, and no longer at the first group's.",
 )

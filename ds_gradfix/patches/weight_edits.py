@@ -1,52 +1,77 @@
-"""A step copies the master weights over the model's, and so undoes whatever the script has written to those."""
+"""A step copies the master weights over the model's, and so undoes whatever the script has written to those.
 
+torch does not count a write through `.data`. So we compare checksums of the weights, from after a step and from before
+the next one's update.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Load
 from ..compat.optimizers import master_weights
-from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter
 from ..run_info import Family, Role, Symptom
+from ..utils.lazy import torch
+from ..utils.tensors import checksums
 from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 @dataclass
-class _Writes:
-    marks: list[int] = field(default_factory=list)  # These are torch's counts of the writes to each parameter.
+class _Weights:
+    sums: Tensor | None = None
+    addresses: list[int] = field(default_factory=list)
     left_alone: set[Tensor] = field(default_factory=set)
     has_loaded: bool = False
-    steps_leave_no_mark: bool = False  # Most wrappers write through .data, which torch does not count.
+    # These belong to the step that is under way.
+    gathered: dict[Tensor, Tensor] = field(default_factory=dict)
+    have_moved: bool = False
+
+    def take_note(self, adapter: OptimizerAdapter) -> None:
+        """What a build, a load or a step writes is no edit."""
+        self.sums = checksums([*adapter.own_weights(), *adapter.gathered_weights().values()])
+
+    def have_changed(self, adapter: OptimizerAdapter) -> Tensor:
+        now = checksums([*adapter.own_weights(), *self.gathered.values()])
+        if self.have_moved or self.sums is None or now.shape != self.sums.shape:
+            return torch.ones((), dtype=torch.bool, device=now.device)
+        return (now != self.sums).any()
 
 
-def ignore_own_writes(call: Call, adapter: OptimizerAdapter) -> object:
-    """What a build or a step writes is no edit."""
-    result = call.proceed()
-    call.memory(_Writes).marks = adapter.weight_versions()
-    return result
+def _follow(
+    call: Call, adapter: OptimizerAdapter, pieces: Iterable[MasterSlice], gathered: dict[Tensor, Tensor]
+) -> None:
+    # A weight also differs from a master weight that the script has set, and the latter must win.
+    spared = call.memory(_Weights).left_alone | master_weights.set_by_script(adapter)
+    # Mixture-of-Quantization rounds the weights after each step, and counts on the master weights.
+    if not adapter.engine.quantizes_after_step:
+        call.acted(
+            master_weights.follow_edits(adapter, (each for each in pieces if each.param not in spared), gathered)
+        )
 
 
-def note_renormalised(built: Call, adapter: OptimizerAdapter) -> object:
+def _in_memory(adapter: OptimizerAdapter) -> Iterable[MasterSlice]:
+    return (piece for piece in adapter.master_slices if not adapter.is_on_disk(piece))
+
+
+def note_first_weights(built: Call, adapter: OptimizerAdapter) -> object:
     """An embedding with max_norm rewrites the rows of each rank's own batch. Keeping that would desync the ranks."""
+    result, weights = built.proceed(), built.memory(_Weights)
     modules = (module for module in adapter.engine.model.modules() if vars(module).get("max_norm") is not None)
-    built.memory(_Writes).left_alone = {param for module in modules for param in module.parameters(recurse=False)}
-    return ignore_own_writes(built, adapter)
-
-
-def _follow_edits(call: Call, adapter: OptimizerAdapter, marks: list[int]) -> None:
-    writes = call.memory(_Writes)
-    if marks != writes.marks and len(marks) == len(writes.marks):  # BAdam replaces the parameters.
-        edited = {param for param, now, before in zip(adapter.parameters(), marks, writes.marks) if now != before}
-        # A weight also differs from a master weight that the script has set, and the latter must win.
-        if master_weights.follow_weights(adapter, edited - writes.left_alone - master_weights.set_by_script(adapter)):
-            call.acted()
+    weights.left_alone = {param for module in modules for param in module.parameters(recurse=False)}
+    weights.addresses = adapter.weight_addresses()
+    weights.take_note(adapter)
+    return result
 
 
 def forget_edits_if_loaded(load: Load, adapter: OptimizerAdapter) -> object:
     result = load.proceed()
     if load.found_checkpoint(result):
-        writes = load.memory(_Writes)
-        writes.marks, writes.has_loaded = adapter.weight_versions(), True
+        load.memory(_Weights).has_loaded = True
+        load.memory(_Weights).take_note(adapter)
     return result
 
 
@@ -55,21 +80,41 @@ def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> obj
 
     Later, only a step shows that an edit is meant to last. At a save, it may be an EMA that is only swapped in.
     """
-    if adapter.history.last is None and not save.memory(_Writes).has_loaded:
-        _follow_edits(save, adapter, adapter.weight_versions())
+    weights = save.memory(_Weights)
+    if adapter.history.last is None and not weights.has_loaded:
+        _follow(save, adapter, _in_memory(adapter), adapter.gathered_weights())
+        weights.sums = None  # The script may undo its edit before the first step.
     return save.proceed()
 
 
-def keep_edits(step: Call, adapter: OptimizerAdapter) -> object:
-    writes, marks = step.memory(_Writes), adapter.weight_versions()
-    if marks != writes.marks:
-        _follow_edits(step, adapter, marks)
+def look_for_edits(step: Call, adapter: OptimizerAdapter) -> object:
+    weights, current = step.memory(_Weights), adapter.step
+    weights.gathered, weights.have_moved = adapter.gathered_weights(), adapter.weight_addresses() != weights.addresses
+    current.ask_with_norm(lambda: weights.have_changed(adapter))
+    try:
+        result = step.proceed()
+        if current.skipped or adapter.found_overflow:
+            if weights.gathered and current.answer():  # The step has dropped those copies. Any other edit can wait.
+                _follow(step, adapter, _in_memory(adapter), weights.gathered)
+                weights.sums = None
+            return result
+    finally:
+        weights.gathered = {}
     master_weights.set_by_script(adapter, forget=True)
-    if writes.steps_leave_no_mark and marks == writes.marks:
-        return step.proceed()  # This saves a second pass over the parameters.
-    result = ignore_own_writes(step, adapter)
-    writes.steps_leave_no_mark = writes.marks == marks and not (adapter.step.skipped or adapter.found_overflow)
+    if weights.have_moved:
+        adapter.rejoin_weights()
+        weights.addresses = adapter.weight_addresses()
+    weights.take_note(adapter)
     return result
+
+
+def keep_edits(inner_step: Call, adapter: OptimizerAdapter) -> object:
+    """The master weights that are about to be stepped are in memory now, also under NVMe offload."""
+    if adapter.step.answer():
+        stepped = adapter.learning_rates()
+        pieces = (piece for piece in adapter.master_slices if piece.master in stepped)
+        _follow(inner_step, adapter, pieces, inner_step.memory(_Weights).gathered)
+    return inner_step.proceed()
 
 
 PATCH = Patch(
@@ -81,10 +126,11 @@ PATCH = Patch(
             "ZeRO, fp16 or bf16, without quantized gathers",  # Their error would look like an edit.
             lambda run: run.family is not Family.PLAIN and not run.quantizes_weights,
             [
-                points.BUILT.on(note_renormalised),
+                points.BUILT.on(note_first_weights),
                 points.LOAD_CHECKPOINT.on(forget_edits_if_loaded),
                 points.SAVE_CHECKPOINT.on(keep_edits_in_first_checkpoint),
-                points.OPTIMIZER_STEP.on(keep_edits),
+                points.OPTIMIZER_STEP.on(look_for_edits),
+                points.INNER_STEP.on(keep_edits),
             ],
         ),
     ),

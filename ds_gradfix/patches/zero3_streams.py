@@ -15,6 +15,12 @@ def gather_after_update(step: Call, adapter: Zero3Adapter) -> object:
     return result
 
 
+def gather_after_copy(gather: Call, adapter: Zero3Adapter) -> object:
+    """hpZ writes a weight's second copy when it is released, and may gather from that copy straight away."""
+    streams.gather_stream(adapter).wait_stream(accelerator().current_stream())
+    return gather.proceed()
+
+
 def wait_for_producer(add: Call, adapter: Zero3Adapter) -> object:
     """DeepSpeed waits for the default stream, wherever the gradient was made."""
     device = add.memory(accelerator)
@@ -65,6 +71,13 @@ PATCH = Patch(
             lambda run: run.family is Family.ZERO3,
             streams.where_needed(points.ZERO3_ADD_TO_BUCKET.on(wait_for_producer)),
             name="producer",
+        ),
+        Affected(
+            (">=0.12.3,<=0.13.4",),
+            "hpZ",
+            lambda run: run.family is Family.ZERO3 and run.exceeds("zero_optimization.zero_hpz_partition_size", 1),
+            streams.where_needed(points.GATHER_WEIGHTS.on(gather_after_copy)),
+            name="hpz",
         ),
     ),
     precondition="one GPU stream falls behind another",

@@ -1,15 +1,14 @@
 """ZeRO-3 keeps the weights in the optimizer's files. A load that leaves the optimizer out gets none, or the latest."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import messages
 from ..compat.checkpoints import save_load, zero3_shards
 from ..compat.hooks import points
 from ..compat.hooks.calls import Load
 from ..compat.optimizers.adapter import OptimizerAdapter
+from ..errors import GradfixError
 from ..run_info import Family, Harm, Role, Symptom
 from .patch import Affected, Patch
 
@@ -28,12 +27,12 @@ def load_weights_asked_for(load: Load, adapter: OptimizerAdapter) -> object:
     def load_own_parts(model_file: Path, record: Mapping[str, Any]) -> None:
         missing = zero3_shards.load_own_parts(adapter, model_file, record)
         load.acted(not missing)
-        if missing:  # Each rank warns for itself, since the others may see other files.
-            text = (
+        if missing:  # Each rank decides for itself, since the others may see other files.
+            cause = (
                 f"No weight was loaded from {model_file.parent}: this rank cannot read its part of {missing[0]} there. "
                 "ZeRO-3 keeps it in the *_optim_states.pt files, which must be there. NVMe offload is not supported."
             )
-            messages.say(logging.WARNING, adapter.engine.signed(text))
+            raise GradfixError(adapter.engine.signed(load.settings.word_stop(PATCH.name, cause)))
 
     with zero3_shards.after_model_file(adapter.engine, load_own_parts):
         return load.proceed()

@@ -4,11 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from .. import messages
-from ..audit import state_file
 from ..callbacks.clip_limit import describe_limit
-from ..compat.checkpoints import save_load
-from ..compat.hooks.calls import Load
-from ..compat.optimizers.adapter import OptimizerAdapter
 from ..patches import post_clip_norm
 from ..plan import Decision, PatchState, plan
 from ..run_info import Harm, Run, name_stage
@@ -17,7 +13,7 @@ from ..terminal import NEXT_LINE
 from ..version import __version__
 from ..versions import is_tested
 from . import table_rows
-from .state import EngineState, state_of
+from .state import EngineState
 
 
 def announce(state: EngineState) -> None:
@@ -55,24 +51,6 @@ def _is_sure(decision: Decision, run: Run) -> bool:
     patch = decision.patch
     has_seen_feature = not patch.precondition and any(each.feature for each in decision.affects)
     return not patch.precaution and (has_seen_feature or patch.always_affects_run(run))
-
-
-def around_load(load: Load, adapter: OptimizerAdapter) -> object:
-    """Says once what the repairs change for a run that stock DeepSpeed has begun."""
-    result, state, told = load.proceed(), state_of(adapter.engine.raw), load.memory(set[str])
-    folder = save_load.folder_of_load(load, result)
-    if folder is not None:
-        result[1].pop(save_load.CONFIG_NOTE, None)  # The script gets what stock would give it.
-    if state is None or folder is None or load.module_only or not load.with_optimizer:
-        return result
-    active = (each for each in state.decisions if each.state is PatchState.ACTIVE and each.patch.alters_resume)
-    altering = (each.patch for each in active if not all(affected.only_guards for affected in each.affects))
-    changes = [f"{patch.alters_resume} ({patch.name})" for patch in altering]
-    if (news := [each for each in changes if each not in told]) and state_file.may_be_stocks(folder):
-        told.update(news)
-        headline = "This checkpoint may have been trained without the plugin's repairs. If so, this changes:"
-        adapter.engine.warn(NEXT_LINE.join([headline, *news]))
-    return result
 
 
 def warn_of_bypass(state: EngineState, cause: str, remedy: str) -> None:

@@ -50,16 +50,15 @@ class Builder:
             replacements,
             {
                 points.PARSE_CONFIG: functools.partial(table_rows.around_config_parser, replacements, settings),
-                points.SET_MASTER_WEIGHT: master_weights.noting_writes,
+                **dict.fromkeys((points.SET_MASTER_WEIGHT, points.SET_GRADIENT), master_weights.noting_writes),
                 points.ENGINE_INIT: self._around_engine_init,
                 points.MAKE_OPTIMIZER: self._around_late_optimizer,
                 points.MAKE_SCHEDULER: self._before_scheduler,
                 points.OPTIMIZER_INIT: self._around_optimizer_init,
                 points.FORWARD: self._around_forward,
                 **dict.fromkeys((points.FETCH_MODULE, points.RESET_TRACE), unless_compiling),
-                **dict.fromkeys(
-                    (points.BACKWARD, points.SAVE_CHECKPOINT, points.LOAD_CHECKPOINT), self._following_facts
-                ),
+                **dict.fromkeys((points.BACKWARD, points.SAVE_CHECKPOINT), self._following_facts),
+                points.LOAD_CHECKPOINT: self._around_load,
                 points.MODEL_STEP: self._around_model_step,
             },
         )
@@ -198,10 +197,18 @@ class Builder:
         """Each stage sees only its own layers, and all must plan alike. The handshake is over by now."""
         engine, state = adapter.engine, state_of(adapter.engine.raw)
         assert state is not None
-        for facts in parallel.gather_over_model(engine, (engine.has_experts, engine.features)):
-            engine.learn_of_other_stages(*facts)
+        stages = parallel.gather_over_model(engine, (engine.has_experts, engine.features, adapter.norms_in_a_step))
+        for has_experts, features_of_stage, _ in stages:
+            engine.learn_of_other_stages(has_experts, features_of_stage)
         state.handshake_hooks = ()
         self._plan_again(state)
+        if len(counts := sorted({count for *_, count in stages})) > 1:
+            cause = (
+                f"The pipeline's stages have from {counts[0]} to {counts[-1]} parameter groups. DeepSpeed sums each "
+                "group's gradient norm over all stages, so the job would hang. Give each stage as many groups."
+            )
+            engine.stop_or_warn("uneven-groups", cause, state.settings)
+            engine.raise_if_stopped()
         return step.proceed()
 
     def _follow(self, raw: Any) -> EngineState | None:
@@ -238,18 +245,36 @@ class Builder:
 
         return method
 
+    def _around_load(self, original: Function, dispatch: Function) -> Function:
+        load = self._following_facts(original, dispatch)
+
+        def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = load(raw, *args, **kwargs)
+            self.follow_facts(state_of(raw))  # Some defects show only in a resume.
+            return result
+
+        return method
+
     def _around_forward(self, original: Function, dispatch: Function) -> Function:
         return unless_compiling(original, self._following_facts(original, dispatch))
+
+    def _refuse_stock_engine(self, engine: Engine) -> None:
+        if not self._warned_of_stock_engine:
+            cause = (
+                "This engine was built before ds_gradfix.apply(), so it runs stock DeepSpeed. "
+                "Move apply() ahead of deepspeed.initialize(), or set DS_GRADFIX=1."
+            )
+            engine.stop_or_warn("late-apply", cause, self._settings())
+            engine.raise_if_stopped()
+            self._warned_of_stock_engine = True
 
     def _around_model_step(self, original: Function, dispatch: Function) -> Function:
         def step(raw: Any, *args: Any, **kwargs: Any) -> Any:
             state = self._follow(raw)
-            if state is None and self._replacements.live and not self._warned_of_stock_engine:
-                self._warned_of_stock_engine = True
-                messages.warn(
-                    "This engine was built before ds_gradfix.apply(), so it runs stock DeepSpeed. "
-                    "Move apply() ahead of deepspeed.initialize(), or set DS_GRADFIX=1."
-                )
+            if state is None and self._replacements.live:
+                self._refuse_stock_engine(Engine(raw))
+            elif state is not None and state.adapter is not None:
+                state.adapter.engine.raise_if_stopped()
             if state is None or state.adapter is None or state.optimizer is state.adapter.wrapper:
                 return dispatch(raw, *args, **kwargs)
             last, result = state.adapter.history.last, dispatch(raw, *args, **kwargs)

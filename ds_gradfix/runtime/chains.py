@@ -18,7 +18,7 @@ from ..plan import PatchState, plan, roles_disabled
 from ..run_info import Role, Run
 from ..step import Listener, Phase
 from ..step.rules import RULES
-from . import announcing, table_rows
+from . import resuming, table_rows
 from .dispatch import open_inner_points
 from .state import KEY, EngineState
 
@@ -75,7 +75,7 @@ def _outermost_first(state: EngineState, adapter: OptimizerAdapter, run: Run) ->
     yield "stop", table_rows.stop_hooks(state)
     yield "adapter", together.OUTSIDE_CALLBACKS
     yield from ((type(callback).__name__, callback.outer_hooks()) for callback in state.callbacks)
-    yield "runtime", [adapter.step_point.on(open_inner_points), points.LOAD_CHECKPOINT.on(announcing.around_load)]
+    yield "runtime", [adapter.step_point.on(open_inner_points), points.LOAD_CHECKPOINT.on(resuming.around_load)]
     yield "adapter", adapter.outer_hooks()
     yield from ((each.patch.name, hooks_of(each.affects, run)) for each in active)
     yield "adapter", adapter.inner_hooks()

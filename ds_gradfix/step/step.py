@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Literal, NamedTuple, Optional
 
+from ..utils.tensors import as_floats
 from ..utils.types import Tensor
 
 CLIP_EPSILON = 1e-6  # Both PyTorch and DeepSpeed add this to the norm.
@@ -62,6 +63,8 @@ class Step:
         self.shared_number = 0
         self.was_cleaned = False  # It had a NaN or inf that the script has kept from the update.
         self.norm_is_shared = True  # The norm is sure to be the same on every rank.
+        self._question: Callable[[], Tensor] | None = None
+        self._answer = False
 
     @property
     def phase(self) -> Phase:
@@ -116,10 +119,27 @@ class Step:
     def clip_factor(self, norm: float) -> float:
         return min(1.0, self.clip_limit / (norm + CLIP_EPSILON)) if self.clip_limit > 0 else 1.0
 
+    def ask_with_norm(self, question: Callable[[], Tensor]) -> None:
+        """Has a flag computed on the device, and read along with the norm. It then costs no host sync of its own."""
+        self._question = question
+
+    def answer(self) -> bool:
+        """Returns that flag. If the step has not read its norm from the device, this does wait for it."""
+        self.read([])
+        return self._answer
+
     # Only the adapter calls the methods below.
 
     def begin(self, number: int, clip_limit: float, loss_scale: float, scales_loss: bool) -> None:
         self.number, self.clip_limit, self.loss_scale, self.scales_loss = number, clip_limit, loss_scale, scales_loss
+
+    def read(self, values: Sequence[Tensor | float]) -> list[float]:
+        question, self._question = self._question, None
+        if question is None:
+            return as_floats(values)
+        *numbers, flag = as_floats([*values, question()])
+        self._answer = bool(flag)
+        return numbers
 
     def take_norm(self, scaled_norm: float) -> None:
         """The norm must be the same on every rank. Only the first call counts."""

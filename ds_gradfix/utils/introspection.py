@@ -35,6 +35,12 @@ def algorithm_of(optimizer: object) -> str:
     return next(known, kinds[0]).__name__.lower()
 
 
+def decouples_decay(optimizer: Optimizer) -> bool:
+    """Says whether an Adam keeps the weight decay out of the gradient, as AdamW does."""
+    flag = getattr(optimizer, "adam_w_mode", optimizer.defaults.get("decoupled_weight_decay", False))
+    return "adamw" in algorithm_of(optimizer) or bool(flag)
+
+
 def has_builtin_step(optimizer: Optimizer) -> bool:
     """Only torch's and DeepSpeed's own optimizers are known to move the weights in every step."""
     return stepping_class(optimizer).partition(".")[0] in ("torch", "deepspeed")

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from helpers import all_warnings, build, warnings_of
+from helpers import all_warnings, build, stop_of, train, warnings_of
 
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import FAMILIES
@@ -41,8 +41,8 @@ def checkpoint_stem(kind):
 @pytest.mark.parametrize(("family", "kind"), [*((family, "torch") for family in STAGES), ("zero2", "deepspeed")])
 def test_reentrant_checkpointing(family, kind):
     """The layers that this model's forward never calls stand for a vision tower or an expert that is rarely used."""
-    (text,) = warnings_of(long(family), adjust=checkpoint_stem(kind))
-    assert "no gradient in 20 steps: stem.weight, stem.bias. The graph ends at stem (Linear)." in text
+    text = stop_of(lambda: train(long(family), adjust=checkpoint_stem(kind)), "dead-parameters")
+    assert "no gradient in 4 steps: stem.weight, stem.bias. The graph ends at stem (Linear)." in text
     assert "use_reentrant=False" in text
 
 
@@ -75,8 +75,9 @@ def test_a_checkpointed_first_pipeline_stage():
     def first_stage(nn):
         return [nn.Embedding(4, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)]
 
-    (text,) = all_warnings(train_pipeline, first_stage, 1)
-    assert text.startswith("Pipeline stage 0: Trainable, but no gradient in 20 steps: 0.weight")
+    (text,) = all_warnings(train_pipeline, first_stage, 1, settings={"observe": True})
+    assert text.startswith("Pipeline stage 0: Trainable, but no gradient in 4 steps: 0.weight")
+    assert text.endswith("the plugin would stop this run.")
     assert "use_reentrant=False" in text
 
 
@@ -109,7 +110,7 @@ def test_unfrozen_after_initialize(family):
         trainee.step(1)
         trainee.step(2)
 
-    (text,) = all_warnings(work)
+    text = stop_of(work, "late-thaw")
     assert "Unfrozen after deepspeed.initialize(), and so never updated: middle.weight, middle.bias." in text
 
 
@@ -152,7 +153,13 @@ def test_a_learning_rate_of_zero_is_named_only_if_nothing_learns():
 
 
 def test_an_optimizer_that_does_nothing_is_named_once_the_warm_up_is_over():
-    texts = all_warnings(train_with_lr, lambda step: min(step, 24) / 240, 30, True, settings={"audit_every": 0})
+    texts = all_warnings(
+        train_with_lr,
+        lambda step: min(step, 24) / 240,
+        30,
+        True,
+        settings={"audit_every": 0, "disable": ["dead-parameters"]},
+    )
     without_warm_up, warmed_up = texts
     assert "no movement in 20 steps: stem.bias" in without_warm_up
     assert "in 26 steps: stem.weight, early.weight, optional.bias, middle.bias, head.weight." in warmed_up
@@ -179,4 +186,71 @@ def test_unfreezing_is_quiet_where_the_wrapper_holds_frozen_parameters(release):
         trainee.step(2)
         assert before.equal(trainee.model.middle.weight) != held
 
-    assert ["Unfrozen after" in text for text in all_warnings(work)] == ([] if held else [True])
+    texts = all_warnings(work, settings={"disable": ["late-thaw"]})
+    assert ["Unfrozen after" in text for text in texts] == ([] if held else [True])
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_no_grad_around_or_inside_a_checkpoint_is_the_scripts_choice_and_only_warns(reentrant):
+    def adjust(model):
+        import torch
+        from torch.utils.checkpoint import checkpoint
+
+        from ds_gradfix.verify.replay.model import error
+
+        def frozen_stem(x):
+            with torch.no_grad():
+                return model.stem(x)
+
+        def forward(x, target):
+            return error(
+                model.head(
+                    checkpoint(frozen_stem, x.requires_grad_(), use_reentrant=reentrant) + model.head.bias.sum()
+                ),
+                target,
+            )
+
+        model.forward = forward
+
+    if reentrant:
+        adjust = tower_without_gradients
+    (text,) = warnings_of(long("zero2"), adjust=adjust)
+    assert "It runs under torch.no_grad()" in text
+
+
+def tower_without_gradients(model):
+    """A vision tower that is left trainable, and has gradient checkpointing like the rest of the model."""
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    from ds_gradfix.verify.replay.model import error
+
+    class Tower(torch.nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=True)
+
+    model.stem = Tower(model.stem)
+    model.forward = lambda x, target: error(model.head(torch.no_grad()(model.stem)(x)), target)
+
+
+def test_two_factors_that_start_at_zero_stop_the_run():
+    def work():
+        import torch
+
+        from ds_gradfix.verify.replay import probe
+
+        model = torch.nn.Sequential()
+        for name in ("lora_A", "lora_B"):
+            model.add_module(name, torch.nn.Linear(4, 4, bias=False))
+            torch.nn.init.zeros_(model[-1].weight)
+        engine = probe.build(Case(2), model)
+        for _ in range(20):
+            engine.backward(engine(torch.ones(4)).sum()), engine.step()
+
+    assert "Initialise one of them randomly" in stop_of(work, "dead-parameters")
+
+
+def test_a_run_in_which_no_weight_moves_stops():
+    assert "No other weight has moved" in stop_of(
+        lambda: train_with_lr(lambda step: 0.1, 20, True), "dead-parameters", audit_every=0
+    )

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from helpers import all_warnings
+from helpers import all_warnings, stop_of
 
 from ds_gradfix.runtime.status import installed_libraries
 from ds_gradfix.verify.frameworks import trial
@@ -60,20 +60,23 @@ OFFLOAD = FrameworkJob(accumulation=1, micro_batches=2, offload=True)
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        (dict(sections=LINEAR_WARMUP, lr_scheduler_type="cosine", warmup_steps=3), "lr_scheduler_type=cosine, as the"),
+        (dict(sections=LINEAR_WARMUP, warmup_steps=3), None),
         (dict(sections=WARMUP, lr_scheduler_type="constant_with_warmup", warmup_steps=3), "lost: the linear warm-up"),
         (dict(sections=LINEAR_WARMUP, lr_scheduler_type="constant_with_warmup", warmup_steps=3), None),
         (dict(sections=ADAMW, weight_decay=0.1), "exemption from weight decay of 3 biases and norms"),
-        (dict(sections=ADAMW, optim="sgd"), "lost: optim=sgd, as the optimizer is AdamW."),
         (dict(sections=ADAMW, subclass=with_own_optimizer), "OwnOptimizer.create_optimizer"),
         (dict(sections=ADAMW), None),
-        (dict(job=OFFLOAD, optim="sgd"), "replaced SGD with DeepSpeedCPUAdam, which is another algorithm"),
         (dict(job=OFFLOAD, weight_decay=0.1), None),
     ],
 )
 def test_a_setting_of_trainers_is_named_only_if_it_is_lost(given, expected):
     warnings = all_warnings(lambda: fit(**given))
     assert [expected in text for text in warnings] == [True] if expected else warnings == [], warnings
+
+
+def test_another_algorithm_for_offload_stops_the_run():
+    text = stop_of(lambda: fit(job=OFFLOAD, optim="sgd"), "offload-optimizer")
+    assert "replaced SGD with DeepSpeedCPUAdam, which is another algorithm" in text
 
 
 def without_count(base):

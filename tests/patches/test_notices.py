@@ -1,12 +1,16 @@
-"""A notice warns the runs that meet its defect, and no others."""
+"""A notice or a stop names the runs that meet its defect, and no others."""
+
+import json
 
 import pytest
 from helpers import all_warnings
 
+from ds_gradfix.cli import main
 from ds_gradfix.configs import LoadedConfig
 from ds_gradfix.configs.report import check_config
 from ds_gradfix.settings import Settings
 from ds_gradfix.utils.lazy import torch
+from ds_gradfix.verify.harness.plugin import OBSERVED
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 
@@ -47,7 +51,7 @@ def test_the_default_peak_is_named_only_if_it_is_not_the_optimizers(lr, count):
         model = probe.make_model((4,))
         probe.build(Case(config={"scheduler": DECAY}), model, torch.optim.SGD(model.parameters(), lr))
 
-    assert ["warmup_max_lr" in text for text in all_warnings(work)] == [True] * count
+    assert ["warmup_max_lr" in text for text in all_warnings(work, settings=OBSERVED)] == [True] * count
 
 
 @pytest.mark.parametrize(("stage", "count"), [(0, 0), (2, 1)])
@@ -56,4 +60,21 @@ def test_adafactor_is_named_only_where_it_gets_shards(stage, count):
         model = probe.make_model((4, 4))
         probe.build(Case(stage=stage), model, torch.optim.Adafactor(model.parameters()))
 
-    assert ["(flat-shards)" in text for text in all_warnings(work)] == [True] * count
+    assert ["(flat-shards)" in text for text in all_warnings(work, settings=OBSERVED)] == [True] * count
+
+
+@pytest.mark.parametrize(
+    ("recipe", "names"),
+    [
+        ({"lr_scheduler_type": "cosine"}, {"trainer-scheduler"}),
+        ({"lr_scheduler": "cosine", "optimizer": "adafactor"}, {"trainer-scheduler", "trainer-optimizer"}),
+        ({"lr_scheduler_type": "constant_with_warmup", "optim": "paged_adamw_8bit"}, set()),
+        ({"lr_scheduler_type": "linear"}, set()),
+    ],
+)
+def test_check_predicts_the_stop_of_a_recipe_whose_setting_the_config_replaces(recipe, names, tmp_path, capsys):
+    sections = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}}, "optimizer": {"type": "AdamW"}}
+    (path := tmp_path / "recipe.json").write_text(json.dumps({**recipe, "deepspeed": {**ZERO2, **sections}}))
+    assert main(["check", str(path), "--deepspeed", "0.20.4", "--json"]) == bool(names)
+    defects = json.loads(capsys.readouterr().out)["defects"]
+    assert {each["name"] for each in defects if each["stops"] and each["outlook"] == "will"} == names

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import on_ranks, recorded_crashes
+from row_proofs import assert_stop_is_right
 
 import ds_gradfix
 from ds_gradfix.patches import PATCHES
@@ -24,11 +25,20 @@ LIBRARIES = installed_libraries()
 FORCED = {"enable": [patch.name for patch in PATCHES if patch.libraries]}
 CRASHING = {patch.name for patch in PATCHES if patch.harm is Harm.CRASH}
 AFFECTED = [
-    (patch.name, each.name) for patch in PATCHES for each in patch.affects if each.libraries and each.fits(LIBRARIES)
+    (patch.name, each.name)
+    for patch in PATCHES
+    for each in patch.affects
+    if patch.repairs and each.libraries and each.fits(LIBRARIES)
 ]
+STOPS = {patch.name for patch in PATCHES if patch.stops}
 
 
-@pytest.mark.parametrize("scenario", STACK_SCENARIOS, ids=lambda each: each.id)
+@pytest.mark.parametrize("scenario", [it for it in STACK_SCENARIOS if it.patch in STOPS], ids=lambda each: each.id)
+def test_a_run_that_loses_a_setting_is_stopped(scenario):
+    assert assert_stop_is_right(scenario)
+
+
+@pytest.mark.parametrize("scenario", [it for it in STACK_SCENARIOS if it.patch not in STOPS], ids=lambda each: each.id)
 def test_a_patched_run_makes_the_updates_of_ddp(scenario, on_device, assert_right):
     outcome = scenario.run({**AUDITED, **FORCED}, on_device)
     assert_right(outcome, lambda: scenario.run(None, on_device), scenario.id in recorded_crashes())

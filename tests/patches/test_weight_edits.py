@@ -1,7 +1,6 @@
 """An edit to the weights stays, and one that is undone again changes no bit."""
 
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 from helpers import all_warnings, build, on_ranks
@@ -83,48 +82,35 @@ def test_an_embedding_that_renormalises_keeps_stocks_bits():
     assert on_ranks(work, {}) == on_ranks(work, None)
 
 
-def test_a_write_through_data_is_named():
+def test_the_audit_names_an_edit_that_is_undone():
     def work():
         engine = probe.build(BF16, model := probe.make_model((4,)))
         model.layers[0].weight.data.fill_(3)
         probe.train(engine, [1.0])
 
-    (text,) = all_warnings(work)
-    assert "the step has undone that" in text and "not through .data" in text
+    (text,) = all_warnings(work, settings={"disable": ["weight-edits"]})
+    assert "the step has undone that" in text and "weight-edits" in text
 
 
-def test_an_edit_stays_right_after_the_audit_has_named_another():
+@pytest.mark.parametrize("family", ["fused", "unfused", "bf16-optimizer", "zero1", "zero2-offload", "zero3-offload"])
+def test_a_write_through_data_outlasts_a_skipped_step_and_a_swap_through_it_leaves_no_trace(family):
+    def trained(edit):
+        engine = probe.build(FAMILIES[family], model := probe.make_model((6,), (6,), value=1.0))
+        for gradient in (0.001, 0.001, float("nan"), 0.001):
+            if gradient != gradient:
+                edit(model.layers[1].weight)
+            probe.train(engine, [gradient] * 2)
+        return torch.cat([each.detach() for each in state_of(engine).adapter.masters()]), probe.read(engine)
+
+    def swap(weight):
+        saved, weight.data = weight.data.clone(), torch.zeros_like(weight)
+        weight.data = saved
+
     def work():
-        ds_gradfix.apply()
-        engine = probe.build(BF16, model := probe.make_model((4,)))
-        model.layers[0].weight.data.fill_(3)
+        switch_plugin(AUDITED)
         with captured_messages() as warnings:
-            probe.train(engine, [1.0])
-            with torch.no_grad():
-                model.layers[0].weight.fill_(5)
-            probe.train(engine, [1.0])
-        return probe.read(engine).tolist(), len(warnings)
+            untouched, swapped, edited = map(trained, (id, swap, lambda weight: weight.data.fill_(0.25)))
+        assert all(map(torch.equal, untouched, swapped)) and not any("Audit" in text for text in warnings)
+        assert torch.allclose(edited[1][6:], torch.tensor(0.249), atol=5e-4) and edited[1][:6].equal(untouched[1][:6])
 
-    assert on_ranks(work) == ([4.0] * 4, 1)
-
-
-# On the newest releases the flat buffer of a single parameter is a view of it, so that each step counts as a write.
-@pytest.mark.parametrize(("stage", "layers"), [(0, 2), (2, 2), (3, 2), (2, 1)])
-def test_a_late_edit_stays_and_a_step_without_marks_needs_one_pass(stage, layers):
-    def work():
-        ds_gradfix.apply()
-        engine = probe.build(replace(BF16, stage=stage), model := probe.make_model(*[(4,)] * layers))
-        probe.train(engine, *([gradient] * layers for gradient in (float("nan"), -4.0, -4.0)))
-        adapter = state_of(engine).adapter
-        before = adapter.weight_versions()
-        with mock.patch.object(adapter, "weight_versions", wraps=adapter.weight_versions) as looks:
-            probe.train(engine, [-4.0] * layers)
-        has_marked = adapter.weight_versions() != before
-        with torch.no_grad():
-            model.layers[0].weight.clamp_(max=2)
-        probe.train(engine, [0.5] * layers, [0.5] * layers)
-        return looks.call_count, has_marked, probe.read(engine)[:4].tolist()
-
-    passes, has_marked, weights = on_ranks(work)
-    assert weights == [1.0] * 4
-    assert passes == (2 if layers == 1 and has_marked else 1)
+    on_ranks(work)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from maintenance.results import MatrixTarget, read_results
 from maintenance.stacks import Stack
 
@@ -100,6 +101,18 @@ def all_warnings(work, *args, ranks=2, settings=None):
         return warnings
 
     return [text for texts in run_ranks(watched, ranks=ranks, seconds=120) for text in texts]
+
+
+def stop_of(work, name, ranks=2, **settings):
+    """Returns the text of the stop with this name, which every rank must raise."""
+
+    def stopped():
+        ds_gradfix.apply(**settings)
+        with pytest.raises(ds_gradfix.GradfixError, match=f"set disable={name}") as raised:
+            work()
+        return str(raised.value)
+
+    return run_ranks(stopped, ranks=ranks, seconds=120)[0]
 
 
 def warnings_of(case, settings=None, **options):

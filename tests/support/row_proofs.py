@@ -2,10 +2,14 @@
 
 from maintenance.measuring import was_stopped
 
+from ds_gradfix.verify.harness.outcome import fails_as_stock
+
 
 def assert_stop_is_right(scenario):
     """The run is stopped on every rank if stock gets it wrong, and only then. Returns whether it was stopped."""
     name, stock, patched = scenario.patch, scenario.run(None), scenario.run({})
+    if fails_as_stock(patched, stock):  # Stock crashes before the defect can show.
+        return False
     is_stopped = was_stopped(scenario, patched)
     assert is_stopped == bool(stock.problems), f"stock is {stock}, and the patched run is {patched}"
     if not is_stopped:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterator, Sequence
 
+from ...compat.hooks.calls import InnerStep
 from ...compat.optimizers.adapter import MasterSlice
 from ...fingerprint.compare import compare
 from ...fingerprint.layout import all_reduce_tables, host_vector
@@ -27,10 +28,7 @@ _USUAL_WEIGHT = 0.01  # A nudge to a weight near 0 may be this large.
 _SUMMATION = 1e-5  # This is the fingerprints' own error.
 
 _AFTER_LOAD = "The step has put the old master weights in place of the loaded ones. Load before deepspeed.initialize()."
-_BEFORE_STEP = (
-    "They were changed after deepspeed.initialize(), and the step has undone that. Change them before it, or "
-    "under torch.no_grad() and not through .data, which the weight-edits patch can follow."
-)
+_BEFORE_STEP = "They were changed after deepspeed.initialize(), and the step has undone that. Change them before it."
 _OCCASIONS = (
     (Symptom.RESUME, "after the load", _AFTER_LOAD),
     (Symptom.EDIT, "before the step", _BEFORE_STEP),
@@ -45,7 +43,9 @@ class WeightsCheck(Check):
 
     def reset(self) -> None:
         self._unreadable: set[Tensor] = set()
-        self._checksums = self._stale = self._edited = Readings()
+        self._checksums = self._stale = Readings()
+        self._written: set[Tensor] = set()
+        self._undone: list[tuple[Tensor, Tensor]] = []
 
     def before_load(self) -> None:
         self._masters_before_load = self._master_checksums()
@@ -60,17 +60,21 @@ class WeightsCheck(Check):
         self._checksums = self._weight_checksums()
 
     def on_final_gradients(self, audited: AuditedStep) -> None:
-        """A patch has by now carried any edit of the weights over to the master weights.
-
-        Only edited weights count. A script that writes to the master weights alone loses nothing.
-        """
+        """Only edited weights count. A script that writes to the master weights alone loses nothing."""
         before, now = self._checksums.numbers(), self._weight_checksums().numbers()
-        edited = {param for param in now if now[param] != before.get(param)}
-        self._edited = Readings(self._differences(edited, excuse_rounding=True))
+        self._written = {param for param in now if now[param] != before.get(param)}
+
+    def before_inner_step(self, audited: AuditedStep, call: InnerStep) -> None:
+        """A patch has by now carried any edit over to the master weights that are about to be stepped."""
+        stepped = self.adapter.learning_rates()
+        due = {piece.param for piece in self._pieces() if piece.master in stepped} & self._written
+        self._written -= due
+        self._undone += self._differences(due, excuse_rounding=True)
 
     def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
         adapter, layout = self.adapter, audited.layout
-        own = [layout.table(2, each.read()) for each in (self._stale, self._edited, Readings(self._differences()))]
+        readings = (self._stale, Readings(self._undone), Readings(self._differences()))
+        own = [layout.table(2, each.read()) for each in readings]
         *tables, unreadable = all_reduce_tables(self.host.exchange, *own, layout.marks(self._unreadable))
         if adapter.partitioned or any(piece.master is not piece.param for piece in adapter.master_slices):
             report.checks.append(self.name)

@@ -22,6 +22,7 @@ from ..hooks.points import ENGINE
 CONFIG_NOTE = "ds_gradfix_config"
 _CONSOLIDATE = "get_fp32_state_dict_from_zero_checkpoint"
 _COMPARED_ELEMENTS = 2**20
+_TRIAL_ON_A_COPY = b"(dict(state_dict), return_empty_tensor=True)"
 
 
 def folder_of_save(save: Save, engine: Engine) -> Path:
@@ -118,6 +119,19 @@ def noting_configured_clipping(engine: Engine) -> AbstractContextManager[None]:
     return shadowed(raw, **{name: noting(getattr(raw, name)) for name in ("_save_checkpoint", "_save_moe_checkpoint")})
 
 
+def mending_export_script(engine: Engine) -> AbstractContextManager[None]:
+    """The script's trial run for the shards' sizes empties the state dict that it is given. So we give it a copy."""
+    raw = engine.raw
+    copy_script = raw._copy_recovery_script
+
+    def copy_and_mend(folder: str) -> None:
+        copy_script(folder)
+        path = Path(folder, "zero_to_fp32.py")
+        path.write_bytes(path.read_bytes().replace(b"(state_dict, return_empty_tensor=True)", _TRIAL_ON_A_COPY))
+
+    return shadowed(raw, _copy_recovery_script=copy_and_mend)
+
+
 def _clipping_in(config: Mapping[str, Any]) -> object:
     """A missing key gives this release's default."""
     return importlib.import_module("deepspeed.runtime.config").get_gradient_clipping(config)
@@ -127,6 +141,11 @@ def saved_config(result: Any) -> Mapping[str, Any]:
     """Returns the config of the checkpoint that a load has found. It is empty if only the config's path was saved."""
     config = result[1].get("ds_config")
     return config if isinstance(config, Mapping) else {}
+
+
+def saved_release(result: Any) -> str | None:
+    release = result[1].get("ds_version")
+    return release.removesuffix("+unknown") if isinstance(release, str) else None
 
 
 def config_changes_clipping(engine: Engine, result: Any) -> bool:

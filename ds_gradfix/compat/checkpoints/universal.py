@@ -110,6 +110,14 @@ class UniversalCheckpoint:
                 saved = self._source_layer(index, engine) if own else {}
                 yield from ((buffer, saved[name]) for name, buffer in own.items() if name in saved)
 
+    def frozen_weights(self, engine: Engine) -> Iterator[tuple[Tensor, Tensor]]:
+        """The converter leaves them out, but copies the model's file. A model-parallel one holds only a slice."""
+        saved = self._model_files[self._loaded_file].get("module") if len(self._model_files) == 1 else None
+        frozen = self._model_files[self._loaded_file].get("frozen_param_shapes") or ()
+        for name, param in engine.model.named_parameters() if saved else ():
+            if saved and name in frozen and name in saved and not param.requires_grad:
+                yield param, saved[name]
+
     def lost_buffers(self) -> list[str]:
         """A pipeline saves its buffers with its layers, whose files the converter leaves behind."""
         names = self._buffer_names()

@@ -84,6 +84,12 @@ class Route(Call):
         return self._original.__self__  # type: ignore[attr-defined]
 
 
+class BuildWarmup(Call):
+    __slots__ = ()
+    optimizer: Named[Any] = Named("optimizer", position=0)
+    peak: Named[object] = Named("warmup_max_lr", position=2)
+
+
 class FetchModule(Call):
     __slots__ = ()
     module: Leading[Module] = Leading()
@@ -126,10 +132,6 @@ class OfParameter(Call):
 class SetGradient(Call):
     __slots__ = ()
     param: Named[Tensor] = Named("param", position=1)
-
-    @property
-    def is_local(self) -> bool:
-        return "local" in self._original.__name__
 
 
 class Allreduce(Call):

@@ -126,12 +126,13 @@ LOAD_CHECKPOINT = HookPoint(calls.Load, ENGINE.method("load_checkpoint"))
 # The runtime turns config switches off here. There is no engine yet, so it takes no hooks.
 PARSE_CONFIG = HookPoint(Call, CONFIG.method("_initialize_params"))
 
-# safe_set_full_fp32_param and its like end in these. The runtime notes the parameter, and they take no hooks.
+# safe_set_full_fp32_param, safe_set_full_grad and their like end in these. The runtime notes the parameter.
 SET_MASTER_WEIGHT = HookPoint(
     Call,
     Target("deepspeed.utils.mixed_precision_linkage", "set_full_hp_param"),
     ZERO3.method("set_full_hp_param"),
     ZERO3.method("set_local_hp_param", optional=True),
+    Target("deepspeed.utils.mixed_precision_linkage", "set_full_hp_grad", optional=True),
 )
 
 # A framework's loop. The integrations run these, and they wrap no code of DeepSpeed's.

@@ -33,6 +33,7 @@ _ZERO = "deepspeed.runtime.zero"
 _OFFLOAD = Owner(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload")
 
 TAKE_OPTIMIZER = ProcessPoint(calls.TakeOptimizer, ENGINE.method("_configure_optimizer"))
+BUILD_WARMUP = ProcessPoint(calls.BuildWarmup, Target("deepspeed.runtime.lr_schedules", "WarmupLR.__init__"))
 SPLIT_BY_DTYPE = ProcessPoint(calls.OfTensors, ZERO12.function("split_half_float_double"))
 FLATTEN = ProcessPoint(Call, ZERO12.method("flatten_dense_tensors_aligned"))
 HOOK_MODULES = ProcessPoint(calls.OfModel, _OFFLOAD.method("__init__"))

@@ -87,6 +87,11 @@ class OptimizerAdapter(StepOwner):
         """At the inner step, yields each master that is about to be stepped, with its optimizer and its group."""
         return ((self.inner, group, master) for group in self.inner.param_groups for master in group["params"])
 
+    @property
+    def norms_in_a_step(self) -> int:
+        """A step sums so many norms over the pipeline's stages, one by one."""
+        return 1
+
     def set_clip_limit(self, limit: float) -> None:
         self.wrapper.clip_grad = limit
 
@@ -131,6 +136,9 @@ class OptimizerAdapter(StepOwner):
     def optimized_parameters(self) -> list[Tensor]:
         return self.parameters()
 
+    def was_given_by_script(self, param: Tensor) -> bool:
+        return any(param in group for group in self._groups_given)
+
     def group_given_by_script(self, param: Tensor, group_count: int) -> int | None:
         """Returns the index of the group that the script put it into, or None if groups have come or gone since."""
         groups = self._groups_given if len(self._groups_given) == group_count else []
@@ -147,13 +155,26 @@ class OptimizerAdapter(StepOwner):
             return weight
         return weight.detach().reshape(-1).narrow(0, piece.param_start - start, piece.length)
 
-    def weight_versions(self) -> list[int]:
-        """Returns for each of parameters() a number that grows with every write in place, except through `.data`."""
-        return [param._version for group in self.parameter_groups() for param in group]
+    def own_weights(self) -> list[Tensor]:
+        """Returns as few tensors as cover the weights that this rank updates, unless their data has been moved."""
+        return self.parameters()
 
-    def edited_weight(self, piece: MasterSlice) -> Tensor | None:
-        """Use this in place of weight_of() after a script has written to the parameter."""
-        return self.weight_of(piece)
+    def gathered_weights(self) -> dict[Tensor, Tensor]:
+        """Returns ZeRO-3's whole copies that last between steps. A script can write to those as they are."""
+        return {}
+
+    def weight_addresses(self) -> list[int]:
+        """These change if the script assigns another tensor to a parameter's `.data`."""
+        return [param.data_ptr() for group in self.parameter_groups() for param in group]
+
+    def rejoin_weights(self) -> None:
+        """After a step, makes parameters whose data has been moved share it with the buffers that the step writes."""
+
+    def _own_partitions(self, buffers: Iterable[Tensor]) -> list[Tensor]:
+        sizes = (master.numel() for master in self.masters())
+        ends = [(size, size * (dist.get_rank(self.partition_group(index)) + 1)) for index, size in enumerate(sizes)]
+        # A checksum needs no copy if it starts on a whole word.
+        return [flat.detach()[(end - size) // 4 * 4 : end] for flat, (size, end) in zip(buffers, ends)]
 
     def gathered_dtype(self, param: Tensor) -> Dtype:
         """The weight is rounded to this dtype on its way between the ranks."""

@@ -85,6 +85,13 @@ class Bf16Adapter(EarlyExitAdapter):
     def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.bf16_groups
 
+    def own_weights(self) -> list[Tensor]:
+        return self._own_partitions(self.wrapper.bf16_groups_flat)
+
+    def rejoin_weights(self) -> None:
+        for params, flat in zip(self.parameter_groups(), self.wrapper.bf16_groups_flat):
+            self.wrapper._update_storage_to_flattened_tensor(params, flat)
+
     def masters(self) -> list[Tensor]:
         return list(self.wrapper.fp32_groups_flat_partition)
 
@@ -94,5 +101,5 @@ class Bf16Adapter(EarlyExitAdapter):
 
 def _reach_verdict(measure: Call, adapter: Bf16Adapter) -> object:
     norm = measure.proceed()
-    adapter.leave_if_skipped(parallel.combine_norms([float(norm)]))
+    adapter.leave_if_skipped(parallel.combine_norms(adapter.step.read([norm])))
     return norm

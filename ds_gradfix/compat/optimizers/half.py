@@ -12,7 +12,6 @@ from ...run_info import Family
 from ...step import Gradient
 from ...utils.lazy import torch
 from ...utils.shadow import shadowed
-from ...utils.tensors import as_floats
 from ...utils.types import Tensor
 from .. import parallel
 from ..hooks import points
@@ -99,7 +98,7 @@ class HalfAdapter(EarlyExitAdapter):
 
 
 def _reach_verdict(combine: CombineNorms, adapter: HalfAdapter) -> object:
-    adapter.leave_if_skipped(parallel.combine_norms(as_floats(combine.norms)))
+    adapter.leave_if_skipped(parallel.combine_norms(adapter.step.read(combine.norms)))
     return combine.proceed()
 
 
@@ -152,6 +151,11 @@ class FusedAdapter(HalfAdapter):
 
 class UnfusedAdapter(HalfAdapter):
     family = Family.UNFUSED
+
+    @property
+    def norms_in_a_step(self) -> int:
+        """From 0.20.4, it takes a norm for each group even where a patch has the whole norm."""
+        return len(self.parameter_groups()) if hasattr(self.wrapper, "_shared_grads_norm") else 1
 
     def discard_gradients(self, params: list[Tensor]) -> None:
         if self.engine.raw.mpu is None:

@@ -2,56 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ...utils.rounding import is_close, rounding_tolerance, side_by_side, typical_size, unrounded
+from ...utils.tensors import differs_once_rounded, read_numbers
 from ...utils.types import Tensor
 from ..hooks.call import positional_names
 from .adapter import MasterSlice, OptimizerAdapter
 
-_set_by_script: set[int] = set()  # It holds ids, since torch cannot swap a tensor that has a weak reference.
+# These hold ids, since torch cannot swap a tensor that has a weak reference.
+_weights_set: set[int] = set()
+_gradients_set: set[int] = set()
 
 
-def noting_writes(original: Callable[..., None], dispatch: object) -> Callable[..., None]:
-    """Wraps a setter of master weights or optimizer state. ZeRO-3's are the optimizer's, the other is a parameter's."""
+def noting_writes(original: Callable[..., None], dispatch: Callable[..., None]) -> Callable[..., None]:
+    """Wraps a setter of master weights, optimizer state or gradients. ZeRO-3's are the optimizer's methods."""
+    noted = _gradients_set if "grad" in original.__name__ else _weights_set
 
     def set_and_note(owner: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(owner, *args, **kwargs)
+        dispatch(owner, *args, **kwargs)
         given = {**dict(zip(positional_names(original)[1:], args)), **kwargs}
         if given.get("optim_state_key") is None:
-            _set_by_script.add(id(given.get("param", owner)))
+            noted.add(id(given.get("param", owner)))
 
     return set_and_note
 
 
-def set_by_script(adapter: OptimizerAdapter, forget: bool = False) -> set[Tensor]:
-    """Returns the parameters whose master weights the script has written to."""
-    found = {param for param in adapter.parameters() if id(param) in _set_by_script} if _set_by_script else set()
+def set_by_script(adapter: OptimizerAdapter, gradients: bool = False, forget: bool = False) -> set[Tensor]:
+    """Returns the parameters whose master weights, or else whose gradients, the script has written to."""
+    noted = _gradients_set if gradients else _weights_set
+    found = {param for param in adapter.parameters() if id(param) in noted} if noted else set()
     if forget:
-        _set_by_script.difference_update(map(id, found))
+        noted.difference_update(map(id, found))
     return found
 
 
-def follow_weights(adapter: OptimizerAdapter, edited: Collection[Tensor] | None = None) -> bool:
+def follow_weights(adapter: OptimizerAdapter) -> bool:
     """Copies the elements that differ from their rounded master weight, and returns whether there were any.
 
-    The other elements keep their low bits. With `edited`, it looks only at those parameters, and ignores the error that
-    adding something and taking it off again leaves, as SAM does. No collective is needed, since each rank updates from
-    its own copy of the weights.
+    The other elements keep their low bits. No collective is needed, since each rank updates from its own copy.
     """
-    changed = False
-    for piece in adapter.master_slices:
-        if piece.master is piece.param or not piece.length or adapter.is_on_disk(piece):
-            continue
-        if edited is None or piece.param in edited:
-            changed |= _follow(adapter, piece, is_edit=edited is not None)
-    return changed
+    pieces = (each for each in adapter.master_slices if not adapter.is_on_disk(each))
+    changed = [_follow(adapter, piece, adapter.weight_of(piece), is_edit=False) for piece in filter(_is_copy, pieces)]
+    return any(changed)
 
 
-def _follow(adapter: OptimizerAdapter, piece: MasterSlice, is_edit: bool) -> bool:
+def follow_edits(adapter: OptimizerAdapter, pieces: Iterable[MasterSlice], gathered: Mapping[Tensor, Tensor]) -> bool:
+    """Like follow_weights(), but ignores the error that adding something and taking it off again leaves, as SAM does.
+
+    `gathered` is what gathered_weights() has returned before the step. The pieces' master weights must be in memory.
+    """
+    found = []
+    for piece in filter(_is_copy, pieces):
+        whole = gathered.get(piece.param)
+        weight = adapter.weight_of(piece) if whole is None else whole.reshape(-1)[piece.param_start :][: piece.length]
+        if weight is not None:
+            found.append((piece, weight))
+    differs = read_numbers([differs_once_rounded(piece.of(piece.master), weight) for piece, weight in found])
+    edited = [piece for (piece, it), flag in zip(found, differs) if flag and _follow(adapter, piece, it, is_edit=True)]
+    for piece in edited:
+        # A skipped step drops the gathered copy, and does not write the master weights back.
+        if piece.param in gathered and (own := adapter.weight_of(piece)) is not None:
+            own.detach().copy_(piece.of(piece.master).view_as(own))
+    return bool(edited)
+
+
+def _is_copy(piece: MasterSlice) -> bool:
+    return piece.master is not piece.param and piece.length > 0
+
+
+def _follow(adapter: OptimizerAdapter, piece: MasterSlice, weight: Tensor | None, is_edit: bool) -> bool:
     own = adapter.weight_of(piece)
-    weight = adapter.edited_weight(piece) if is_edit else own
     if weight is None:
         return False
     dtype, slack = (adapter.gathered_dtype(piece.param), rounding_tolerance(weight)) if is_edit else (weight.dtype, 0.0)

@@ -43,6 +43,8 @@ class StepOwner(ABC):
         self.shared_steps = 0
         self.has_stepped_apart = False  # The replicas may then differ on purpose.
         self.has_reduced = False
+        # From the load of a checkpoint that stock has trained until the next update, this is its loss scale.
+        self.loss_scale_of_stock: float | None = None
 
     def configure(
         self, rules: Sequence[Rule], listeners: Mapping[Phase, Sequence[Listener]], roles_disabled: Collection[Role]
@@ -159,6 +161,8 @@ def _record(model_step: Call, adapter: StepOwner) -> object:
     step = adapter.step
     if step.phase is Phase.DONE:  # A subclass of the engine may have left the optimizer's step out.
         adapter.shared_steps = step.shared_number or adapter.shared_steps
+        if not step.skipped:
+            adapter.loss_scale_of_stock = None
         adapter.history.add(step, adapter.engine.steps_skipped)
         if adapter.engine.has_monitors:
             adapter.engine.write_to_monitors(adapter.history.logged_values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,7 @@ from ..hooks.calls import ScaleUpdate, Scan
 from .adapter import MasterSlice, OptimizerAdapter, full_size
 
 _LARGE_TENSOR = 2**22  # This many elements take 32 MiB in fp64.
+_SUMMATION = 1e-4  # Two ways to sum one norm differ by less.
 
 
 class ZeroAdapter(OptimizerAdapter):
@@ -135,11 +136,20 @@ class ZeroAdapter(OptimizerAdapter):
             spoiled = sum_of_squares([]) + math.inf
             norms.update(dict.fromkeys(map(self.key_of, self.parameters()), spoiled))
 
+    def store_offloaded_norms(self, params: Collection[Tensor]) -> bool:
+        """Brings the stored norms in line with these parameters' gradients. Returns whether any was off."""
+        norms, was_off = self.wrapper.norm_for_param_grads, False
+        for piece in (each for each in self.master_slices if each.param in params) if params else ():
+            norm, key = sum_of_squares([self._offloaded_gradient(piece)]).sqrt(), self.key_of(piece.param)
+            if not math.isclose(float(norm), float(norms.get(key, 0)), rel_tol=_SUMMATION):
+                norms[key], was_off = norm.to(norms.get(key, norm)), True
+        return was_off
+
     def _read_norm(self) -> float:
         """Reads the norm from what DeepSpeed has returned, with one host sync."""
         # ZeRO-3 returns the groups' norms. ZeRO-1/2 returns their total, with the markers squared away.
         parts = self._norm_result if isinstance(self._norm_result, list) else [self._norm_result]
-        values = as_floats([*parts, *self._group_norms])
+        values = self.step.read([*parts, *self._group_norms])
         marked = any(value < 0 for value in values)
         return parallel.combine_norms(values if marked else values[: len(parts)])
 

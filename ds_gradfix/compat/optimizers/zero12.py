@@ -22,6 +22,10 @@ class Zero12Adapter(ZeroAdapter):
         return bool(self.wrapper.cpu_offload)
 
     @property
+    def norms_in_a_step(self) -> int:
+        return len(self.parameter_groups()) if self.computes_norm else 0
+
+    @property
     def sums(self) -> dict[int, Sequence[Tensor] | None]:
         """Maps each group to the running sum of its reduced gradients. It is empty before 0.17.6."""
         return vars(self.wrapper).get("all_grad_tensors", {})
@@ -131,6 +135,9 @@ class Zero12Adapter(ZeroAdapter):
 
     def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.bit16_groups
+
+    def own_weights(self) -> list[Tensor]:
+        return self._own_partitions(self.wrapper.bit16_groups_flat)
 
     def _call_norm_method(self) -> None:
         self.wrapper.scaled_global_norm()

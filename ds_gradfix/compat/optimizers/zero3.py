@@ -6,7 +6,6 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -100,17 +99,15 @@ class Zero3Adapter(ZeroAdapter):
         """Makes the wrapper see a model with just the parameters of its flat buffer, in their order there."""
         return shadowed(self.wrapper, module=SimpleNamespace(parameters=self.parameters))
 
-    def weight_versions(self) -> list[int]:
-        """GatheredParameters writes to the whole on one rank, and then to the part on all."""
-        parts = chain.from_iterable(self.wrapper.fp16_partitioned_groups)
-        return [param._version + part._version for param, part in zip(self.parameters(), parts)]
+    def own_weights(self) -> list[Tensor]:
+        return [flat for flat in self.wrapper.fp16_partitioned_groups_flat if flat is not None]  # The rest is on disk.
 
-    def edited_weight(self, piece: MasterSlice) -> Tensor | None:
-        """A small parameter stays gathered between steps, so a script can write to it as it is."""
-        param: Any = piece.param
-        if param.ds_status.name != "AVAILABLE" or param.numel() != param.ds_numel:
-            return self.weight_of(piece)
-        return param.detach().reshape(-1).narrow(0, piece.param_start, piece.length)
+    def gathered_weights(self) -> dict[Tensor, Tensor]:
+        persistent = self.wrapper.persistent_parameters
+        return {it: it.data for it in persistent if it.ds_status.name == "AVAILABLE" and it.numel() == it.ds_numel}
+
+    def weight_addresses(self) -> list[int]:
+        return []  # Each gather assigns a new tensor.
 
     def gathered_dtype(self, param: Tensor) -> Dtype:
         """torch_autocast marks the parameter, up to 0.17.5 under the second name."""

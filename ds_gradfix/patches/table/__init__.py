@@ -1,8 +1,8 @@
-"""The table of defects that need no hooks of their own. rows.py explains its three kinds of row."""
+"""The table of defects that need no module and no page of their own. rows.py explains its kinds of row."""
 
 from importlib import import_module
 
 from ..patch import Patch
 
-TOPICS = ("schedules", "optimizers", "precision", "zero", "layers")
+TOPICS = ("schedules", "optimizers", "precision", "zero", "layers", "trainer")
 TABLE: tuple[Patch, ...] = tuple(row for topic in TOPICS for row in import_module(f"{__name__}.{topic}").ROWS)

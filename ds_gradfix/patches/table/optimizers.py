@@ -4,12 +4,14 @@ import re
 
 from ...compat.config_rules import CPU_ADAM
 from ...run_info import MUON, ZERO_FAMILIES, Family, Feature, Harm
-from .rows import notice
+from .rows import stop
 
-_NOT_ELEMENTWISE = re.compile("adafactor|novograd|shampoo|galore|stableadamw|(lamb|lars|came|soap|adamp|sgdp)(?![a-z])")
+_NOT_ELEMENTWISE = re.compile(
+    "adafactor|novograd|shampoo|galore|stableadamw|other muon|(lamb|lars|came|soap|adamp|sgdp)(?![a-z])"
+)
 
 ROWS = (
-    notice(
+    stop(
         "flat-shards",
         "Adafactor, LAMB and their like work per tensor or per row, but get one flat shard, so their update is wrong.",
         "Use an elementwise optimizer, such as AdamW, or train without ZeRO.",
@@ -17,7 +19,7 @@ ROWS = (
         runs="Adafactor, LAMB or the like, under ZeRO or BF16_Optimizer",
         when=lambda run: run.family in (*ZERO_FAMILIES, Family.BF16) and bool(_NOT_ELEMENTWISE.search(run.optimizer)),
     ),
-    notice(
+    stop(
         "cpu-adam-amsgrad",
         "DeepSpeed's CPU Adam ignores amsgrad.",
         'Use torch\'s AdamW with "zero_force_ds_cpu_optimizer": false, or drop amsgrad.',
@@ -28,7 +30,7 @@ ROWS = (
             and (run.is_on("optimizer.params.amsgrad") or Feature.AMSGRAD in (run.features or ()))
         ),
     ),
-    notice(
+    stop(
         "cpu-adam-moments",
         "A resume rounds CPU Adam's fp32 optimizer state to bf16.",
         "Turn bf16_master_weights_and_grads off, or use DeepSpeed 0.20.2 or later.",
@@ -39,10 +41,11 @@ ROWS = (
             and run.is_on("bf16.bf16_master_weights_and_grads")
             and not run.is_on("bf16.bf16_optimizer_states")
         ),
+        feature=Feature.RESUME,
         harm=Harm.SLIGHT,
     ),
     # Repairing the next two would change the groups, and the checkpoints would then not load without the plugin.
-    notice(
+    stop(
         "muon-zero-init",
         "Every matrix is trained by Adam instead of Muon, at Muon's learning rate.",
         "Build the model outside zero.Init, use ZeRO-2, or use DeepSpeed 0.19.7 or later.",
@@ -51,7 +54,7 @@ ROWS = (
         when=lambda run: run.optimizer == MUON and run.family is Family.ZERO3,
         feature=Feature.ZERO_INIT,
     ),
-    notice(
+    stop(
         "muon-groups",
         "Muon drops the parameter groups' own learning rates and weight decay.",
         "Build MuonWithAuxAdam in the script with your groups, or use DeepSpeed 0.19.7 or later.",

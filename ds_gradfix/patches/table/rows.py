@@ -1,4 +1,4 @@
-"""The three kinds of row. Each is a Patch, so the plan, `disable`, `status` and `check` treat it like any other."""
+"""The kinds of row. Each is a Patch, so the plan, `disable`, `status` and `check` treat it like any other."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...compat.hooks import Call, points
+from ...compat.hooks.points import Hook
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...run_info import Feature, Run
 from ..patch import Affected, ConfigSwitch, Patch
@@ -21,11 +22,12 @@ def notice(
     runs: str,
     when: Callable[[Run], bool],
     feature: Feature | None = None,
+    libraries: tuple[str, ...] = (),
     also: tuple[Affected, ...] = (),
     **fields: Any,
 ) -> Patch:
     """Warns a run that meets the defect. `runs` is `when` in words, and `fields` are further fields of Patch."""
-    affected = Affected((releases,), runs, when, feature=feature)
+    affected = Affected((releases,), runs, when, feature=feature, libraries=libraries)
     return Patch(name, summary, (affected, *also), workaround=workaround, **fields)
 
 
@@ -38,6 +40,13 @@ def stop(name: str, summary: str, workaround: str, **arguments: Any) -> Patch:
     if row.precondition:
         raise ValueError(f"{name}: a stop takes no precondition, since it would also stop the runs that lack it.")
     return row
+
+
+def repair(
+    name: str, summary: str, *hooks: Hook, releases: str, runs: str, when: Callable[[Run], bool], **fields: Any
+) -> Patch:
+    """A repair of a few lines, whose summary says all that a page would."""
+    return Patch(name, summary, (Affected((releases,), runs, when, hooks),), **fields)
 
 
 def switch(name: str, summary: str, turns_off: ConfigSwitch, *, releases: str, runs: str, **fields: Any) -> Patch:

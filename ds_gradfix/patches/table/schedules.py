@@ -1,9 +1,11 @@
 """Defects in DeepSpeed's learning-rate schedulers."""
 
-from ...compat.schedules import DEFAULT_MAX_RATE
+from ...compat.hooks import Call, points
+from ...compat.optimizers.adapter import OptimizerAdapter
+from ...compat.schedules import DEFAULT_MAX_RATE, without_configured_scheduler
 from ...run_info import Feature, Harm, Run
 from ..patch import Affected
-from .rows import notice
+from .rows import notice, repair, stop
 
 
 def _has_default_peak(run: Run, kind: str) -> bool:
@@ -11,8 +13,13 @@ def _has_default_peak(run: Run, kind: str) -> bool:
     return is_default and set(run.initial_lrs) != {DEFAULT_MAX_RATE}
 
 
+def _count_passed_scheduler(built: Call, adapter: OptimizerAdapter) -> object:
+    built.acted(Feature.OWN_SCHEDULER in adapter.engine.features)
+    return built.proceed()
+
+
 ROWS = (
-    notice(
+    stop(
         "default-max-rate",
         f"The scheduler replaces the optimizer's learning rates with its documented default of {DEFAULT_MAX_RATE}.",
         'Set "warmup_max_lr" in the scheduler\'s params. It takes one learning rate, or a list with one per group.',
@@ -28,14 +35,15 @@ ROWS = (
             ),
         ),
     ),
-    notice(
+    repair(
         "two-schedulers",
         "The config's scheduler is used, and the one that the script passes is dropped.",
-        "Remove the one that you do not want.",
+        points.BUILT.on(_count_passed_scheduler),
         releases=">=0.12.3,<=0.14.4",
         runs="a scheduler in the config and another from the script",
         when=lambda run: bool(run.setting("scheduler.type")),
-        feature=Feature.OWN_SCHEDULER,
+        precondition="the script also passes a scheduler",
+        around_build=lambda build: without_configured_scheduler(build.config, build.scheduler),
     ),
     notice(
         "onecycle-stairs",

@@ -1,58 +1,72 @@
 """Defects in ZeRO's options, checkpoints and gradient setters."""
 
-from ...run_info import Family, Feature, Harm, Symptom
-from .rows import notice
+from typing import Any
+
+from ...compat.checkpoints import save_load
+from ...compat.hooks import points
+from ...compat.hooks.calls import Load, Save
+from ...compat.optimizers.adapter import OptimizerAdapter
+from ...run_info import ZERO_FAMILIES, Family, Feature, Harm, Symptom
+from ...utils.lazy import torch
+from ..patch import ConfigSwitch
+from .rows import repair, stop, switch
+
+
+def _count_applied_steps(load: Load, adapter: OptimizerAdapter) -> object:
+    result, engine = load.proceed(), adapter.engine
+    if load.found_checkpoint(result) and load.with_optimizer and not load.module_only:
+        count = engine.steps_taken - engine.steps_skipped
+        for state in (each for each in adapter.inner.state.values() if "step" in each):
+            loaded: Any = state["step"]
+            load.acted(int(loaded) != count)
+            state["step"] = torch.full_like(loaded, count) if torch.is_tensor(loaded) else count
+    return result
+
+
+def _mend_export_script(save: Save, adapter: OptimizerAdapter) -> object:
+    with save_load.mending_export_script(adapter.engine):
+        save.acted()
+        return save.proceed()
+
 
 ROWS = (
-    notice(
+    switch(
         "all-reduce-fetch",
         "Uninitialised padding is added to the next parameter's weights when they are gathered.",
-        "Turn stage3_use_all_reduce_for_fetch_params off, or use DeepSpeed 0.19.4 or later.",
+        ConfigSwitch("zero_optimization.stage3_use_all_reduce_for_fetch_params", {"zero_optimization.stage": (3,)}),
         releases=">=0.14.3,<=0.19.3",
         runs="ZeRO-3 with stage3_use_all_reduce_for_fetch_params",
-        when=lambda run: (
-            run.family is Family.ZERO3 and run.is_on("zero_optimization.stage3_use_all_reduce_for_fetch_params")
-        ),
     ),
-    notice(
+    stop(
         "autotp-norm",
         "The gradient norm counts some parameters twice, and so does clipping.",
         "Build the model outside zero.Init, use ZeRO-2, or use DeepSpeed 0.19.8 or later.",
         releases=">=0.19.4,<=0.19.7",
-        runs="ZeRO-3 with AutoTP under zero.Init",
-        when=lambda run: run.family is Family.ZERO3 and run.exceeds("tensor_parallel.autotp_size", 1),
+        runs="ZeRO-3 with AutoTP and clipping, under zero.Init",
+        when=lambda run: run.family is Family.ZERO3 and run.clipping and run.exceeds("tensor_parallel.autotp_size", 1),
         feature=Feature.ZERO_INIT,
     ),
-    notice(
+    stop(
         "elastic-offsets",
         "A resume puts the optimizer state back at shifted offsets.",
-        "Turn elastic_checkpoint off, or use DeepSpeed 0.13.2 or later.",
+        "Load with load_optimizer_states=False, or use DeepSpeed 0.13.2 or later.",
         releases=">=0.12.3,<=0.13.1",
         runs="ZeRO-1/2 with elastic_checkpoint",
         when=lambda run: run.family is Family.ZERO12 and run.is_on("zero_optimization.elastic_checkpoint"),
+        feature=Feature.RESUME,
         symptoms=(Symptom.RESUME,),
-        precondition="the run resumes",
     ),
-    notice(
+    repair(
         "universal-step",
         "A resume from a universal checkpoint loses Adam's step count, or puts it one ahead.",
-        "Use DeepSpeed 0.14.1 or later to load it.",
+        points.LOAD_CHECKPOINT.on(_count_applied_steps),
         releases=">=0.12.3,<=0.14.0",
         runs="load_universal",
         when=lambda run: run.is_on("checkpoint.load_universal"),
         harm=Harm.SLIGHT,
+        harmless=False,  # A later release restores a count that the script has restarted.
     ),
-    notice(
-        "local-gradient-norm",
-        "Clipping uses the gradient norm from before safe_set_local_grad.",
-        "Set gradient_clipping to 0 if the script clips by itself, or use DeepSpeed 0.17.0 or later.",
-        releases=">=0.15.3,<=0.16.9",
-        runs="ZeRO-3 with offload and clipping, and safe_set_local_grad",
-        when=lambda run: run.family is Family.ZERO3 and run.offload and run.clipping,
-        feature=Feature.LOCAL_GRADIENT_EDIT,
-        symptoms=(Symptom.NORM,),
-    ),
-    notice(
+    stop(
         "early-gradient-edit",
         "A gradient that the script sets before the last backward of a step is overwritten.",
         "Set it after that backward.",
@@ -60,5 +74,15 @@ ROWS = (
         runs="ZeRO-3 with offload and accumulation, and safe_set_full_grad or safe_set_local_grad",
         when=lambda run: run.family is Family.ZERO3 and run.offload and run.accumulation_steps > 1,
         feature=Feature.EARLY_GRADIENT_EDIT,
+    ),
+    repair(
+        "export-script",
+        "The zero_to_fp32.py that is saved with each checkpoint writes uninitialised memory into a sharded export.",
+        points.SAVE_CHECKPOINT.on(_mend_export_script),
+        releases="==0.16.0",
+        runs="ZeRO",
+        when=lambda run: run.family in (*ZERO_FAMILIES, Family.BF16),
+        precondition="that script exports a checkpoint",
+        harm=Harm.RUIN,
     ),
 )

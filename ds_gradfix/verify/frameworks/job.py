@@ -31,6 +31,7 @@ class FrameworkJob:
     clip: float = 0.0
     schedule: str = "linear"
     resume_at: int | None = None
+    sections: Mapping[str, Any] = field(default_factory=dict, hash=False)  # further sections of DeepSpeed's config
     zero: Mapping[str, Any] = field(default_factory=dict, hash=False)  # merged into zero_optimization
 
     @property
@@ -51,4 +52,4 @@ class FrameworkJob:
         config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto", "gradient_clipping": self.clip}
         if self.count_in_config:
             config["gradient_accumulation_steps"] = self.accumulation if self.loop == "by_hand" else "auto"
-        return config
+        return {**config, **self.sections}

@@ -45,7 +45,7 @@ def run_job(job: FrameworkJob, plugin: Plugin | None, on_device: bool = False) -
     """`plugin` is None for stock."""
     try:
         # DDP has no stages, and a resume must not change where a run ends.
-        ddp = _under_ddp(replace(job, stage=0, count_in_config=True, resume_at=None, zero={}), on_device)
+        ddp = _under_ddp(replace(job, stage=0, count_in_config=True, resume_at=None, zero={}, sections={}), on_device)
         end, *others = _on_ranks(job, True, plugin, on_device)
     except RanksFailed as failure:
         return failed_outcome(failure)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from ...utils.lazy import torch
 from ...utils.types import Module, Tensor
 from ..frameworks.job import FrameworkJob
 from .scenario import under_framework
@@ -25,7 +26,31 @@ def with_own_step(base: Any) -> Any:
     return OwnStep
 
 
+def with_two_rates(base: Any) -> Any:
+    class TwoRates(base):
+        def create_optimizer(self, *model: Module) -> Any:
+            first, *others = (param for param in self.model.parameters() if param.requires_grad)
+            groups = [{"params": [first], "lr": self.args.learning_rate / 4}, {"params": others}]
+            self.optimizer = torch.optim.SGD(groups, self.args.learning_rate)
+            return self.optimizer
+
+    return TwoRates
+
+
+_SHORT = FrameworkJob(accumulation=1, micro_batches=3)
+_FLAT = {"scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": 0.1, "warmup_max_lr": "auto"}}}
+_ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}}
+
 SCENARIOS = [
+    under_framework("trainer-scheduler", "cosine", replace(_SHORT, schedule="cosine", sections=_FLAT)),
+    under_framework(
+        "trainer-scheduler",
+        "rates",
+        replace(_SHORT, schedule="constant", subclass=with_two_rates, sections=_FLAT),
+        "rates",
+    ),
+    under_framework("trainer-optimizer", "sgd", replace(_SHORT, sections=_ADAM)),
+    under_framework("short-window", "short-epoch", FrameworkJob(micro_batches=2, epochs=2)),
     under_framework("trainer-prepare", "zero2", FrameworkJob(accumulation=1, micro_batches=3)),
     under_framework("missing-accumulation", "trainer", FrameworkJob(count_in_config=False), "trainer"),
     under_framework("missing-accumulation", "accelerate", FrameworkJob("accumulate", count_in_config=False), "loop"),

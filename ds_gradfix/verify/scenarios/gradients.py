@@ -40,6 +40,30 @@ def edited_gradient(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.full((10,), 0.125), case.tolerance
 
 
+def whole_gradient_set(case: Case) -> Measured:
+    """The script replaces a gradient that would be clipped with one that is not."""
+    from deepspeed.utils import safe_set_full_grad
+
+    engine = probe.build(case, model := probe.make_model((10,), (10,)))
+    engine.backward(engine([8.0]))
+    for layer in model.layers:
+        safe_set_full_grad(layer.weight, torch.full((10,), 0.125, device=engine.device))
+    engine.step()
+    return engine, -probe.read(engine), torch.full((20,), 0.125), case.tolerance
+
+
+def written_through_data(case: Case) -> Measured:
+    """One weight is clamped in place, and the other gets a new tensor."""
+    engine = probe.build(case, model := probe.make_model((6,), (6,)))
+    probe.train(engine, [-8.0, -8.0])
+    first, second = (layer.weight for layer in model.layers)
+    first.data.clamp_(max=2)
+    probe.train(engine, [0.5, 0.5])
+    second.data = second.data.clamp(max=4)
+    probe.train(engine, [0.5, 0.5], [0.5, 0.5])
+    return engine, probe.read(engine), torch.tensor([0.5, 3.0]).repeat_interleave(6), case.tolerance
+
+
 _OFFLOAD = Case(stage=3, offload=True)
 _ACCUMULATING = replace(_OFFLOAD, accumulation=2)
 _DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
@@ -54,6 +78,10 @@ _LOW_SCALE = {"fp16": {"enabled": True, "initial_scale_power": 4}}
 
 SCENARIOS = [
     *(on_family("weight-edits", family, edit_at=1, steps=2) for family in ("zero2", "zero3", "fused")),
+    *(
+        measured("weight-edits", f"{family}-data", written_through_data, FAMILIES[family])
+        for family in ("bf16-optimizer", "zero2", "zero3")
+    ),
     on_family("zero2-accumulation", "zero2", accumulation=3),
     on_family("zero2-accumulation", "zero2", "repeated", accumulation=2, boundaries="repeated"),
     on_family("offload-accumulation", "zero2-offload", accumulation=3),
@@ -78,6 +106,7 @@ SCENARIOS = [
     ),
     on_family("frozen-params", "zero2", "after-backward", frozen_during="after_backward", **_FROZEN_LATER),
     measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0), ">=0.15.3"),
+    measured("local-gradient-norm", "zero2", whole_gradient_set, Case(stage=2, offload=True, clip=1.0), ">=0.15.3"),
     measured("early-gradient-edit", "offload", edited_gradient, _ACCUMULATING, ">=0.15.3"),
     *(on_family("post-clip-norm", family, check_norm=True, clip=CLIP, groups=2) for family in FAMILIES),
     on_family("post-clip-norm", "plain", "unclipped", check_norm=True),

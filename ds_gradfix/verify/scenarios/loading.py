@@ -1,5 +1,6 @@
 """Scenarios for building an engine, fetching its weights and loading a checkpoint."""
 
+import runpy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,16 @@ def fetched_by_all_reduce(case: Case) -> Measured:
             param.ds_tensor[-1] = 100  # This stands for whatever the allocator has left there.
     with torch.no_grad():
         return engine, engine(torch.ones(3, device=engine.device)).cpu(), torch.full((3,), 3.0), case.tolerance
+
+
+def exported(case: Case) -> Measured:
+    probe.train(engine := probe.build(case, probe.make_model(*_SHAPES)), _gradients(0))
+    engine.save_checkpoint(str(folder := scratch_folder()))
+    torch.distributed.barrier()
+    export = runpy.run_path(str(folder / "zero_to_fp32.py"))["convert_zero_checkpoint_to_fp32_state_dict"]
+    export(str(folder), str(target := folder / f"export{probe.rank()}"))
+    weights = torch.load(target / "pytorch_model.bin")
+    return engine, torch.cat(list(weights.values())), probe.read(engine), case.tolerance
 
 
 def _gradients(step: int) -> list[Tensor]:
@@ -233,6 +244,7 @@ SCENARIOS = [
     Scenario("universal-resume", "groups", replace(_ZERO3, groups=2, resume_at=2), (">=0.18.0",), proves="groups"),
     measured("universal-resume", "zero3-order", swapped_groups, _ZERO3, ">=0.18.0", proves="groups"),
     measured("universal-resume", "zero3-counts", restarted_group, _ZERO3, ">=0.18.0", proves="groups"),
+    measured("export-script", "zero2", exported, Case(stage=2), ">=0.15.4,<=0.16.1"),
     measured("elastic-offsets", "zero2", resumed_adam, _ELASTIC, "<=0.13.1"),
     measured("universal-step", "zero2", resumed_adam, Case(stage=2, offload=True, load="universal")),
 ]

@@ -27,6 +27,7 @@ def race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE, proves: 
 # A persistent parameter, and the throughput timer, each synchronize the device between two steps.
 _UNTIMED = {"timers": {"throughput": {"enabled": False}}}
 _WITHOUT_SYNCS = overlapping({"stage3_param_persistence_threshold": 0}, stage=3, steps=3, config=_UNTIMED)
+_HPZ = {"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 0}
 _NOT_CONTIGUOUS = overlapping({"contiguous_gradients": False}, stage=3, steps=1)
 
 SCENARIOS = [
@@ -34,7 +35,9 @@ SCENARIOS = [
     race("overlap-comm", "oversized", overlapping(), proves="order"),
     race("overlap-comm", "oversized-no-reduce-scatter", overlapping({"reduce_scatter": False}), proves="order"),
     race("overlap-comm", "two-streams", overlapping(), TWO_STREAMS, proves="order"),
+    race("overlap-comm", "two-streams-in-turn", overlapping({"overlap_comm": False}), TWO_STREAMS, "no overlap"),
     race("zero3-streams", "early-gather", _WITHOUT_SYNCS, proves="order"),
     race("zero3-streams", "two-streams", overlapping(stage=3, steps=1), TWO_STREAMS, proves="producer"),
+    race("zero3-streams", "hpz", overlapping(_HPZ, stage=3, steps=1), proves="hpz"),
     race("zero3-streams", "unowned-scalar", _NOT_CONTIGUOUS, Usage(scalar_param=True), proves="order"),
 ]

@@ -1,0 +1,47 @@
+"""Fits the optimizer state of a checkpoint that stock has trained to gradients that a repair makes larger."""
+
+from __future__ import annotations
+
+from .. import messages
+from ..compat.hooks import Call
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..utils.introspection import algorithm_of, decouples_decay
+from ..utils.lazy import torch
+
+# Each of these entries of torch's and DeepSpeed's optimizers grows with this power of the gradient.
+_POWERS = {"exp_avg": 1, "momentum_buffer": 1, "exp_inf": 1, "exp_avg_sq": 2, "max_exp_avg_sq": 2, "sum": 2}
+_NO_FACTOR = (
+    "This checkpoint was trained on gradients that were too small, and the state of {} cannot be fitted to the "
+    "repaired ones. The next steps would be too large. Load it with load_optimizer_states=False, or warm up."
+)
+
+
+def rescale(inner_step: Call, adapter: OptimizerAdapter, factor: float) -> None:
+    """Call it at each inner step of the first update. Stock's gradients were too small by `factor`, before clipping.
+
+    The steps then go on at the size that they had. Whether stock's gradients were clipped is judged by this step's.
+    """
+    step, inner = adapter.step, adapter.inner
+    if norm := step.norms()[0]:
+        factor *= step.clip_factor(norm) / step.clip_factor(norm / factor)
+    states = [(group, optimizer.state.get(master, {})) for optimizer, group, master in adapter.stepped_masters()]
+    entries = [(key, it) for _, state in states for key, it in state.items() if torch.is_tensor(it) and it.ndim]
+    entries = [(key, it) for key, it in entries if key != "step"]
+    if not entries or abs(factor - 1) < 0.01:
+        return
+    has_decay_in_state = "adam" in algorithm_of(inner) and not decouples_decay(inner)
+    if any(key not in _POWERS for key, _ in entries) or (
+        has_decay_in_state and any(it.get("weight_decay") for it, _ in states)
+    ):
+        adapter.engine.stop_or_warn("stock-checkpoint", _NO_FACTOR.format(type(inner).__name__), inner_step.settings)
+        adapter.engine.raise_if_stopped()
+        adapter.loss_scale_of_stock = None
+        return
+    for key, values in entries:
+        for _ in range(_POWERS[key]):
+            values.mul_(factor)
+    inner_step.acted()
+    if (told := inner_step.memory(set[int])).isdisjoint([step.number]):
+        told.add(step.number)
+        text = f"The checkpoint was trained on gradients that were {factor:.3g} times too small."
+        messages.info(adapter.engine.signed(f"{text} Its optimizer state is rescaled to fit the repaired ones."))

@@ -1,0 +1,100 @@
+"""Turning the plugin on in the middle of a training causes no oversized step."""
+
+from dataclasses import replace
+
+import pytest
+from helpers import on_ranks, stop_of
+
+import ds_gradfix
+from ds_gradfix.runtime.status import installed_libraries, installed_release
+from ds_gradfix.utils.lazy import torch
+from ds_gradfix.verify.frameworks import trial
+from ds_gradfix.verify.frameworks.job import FrameworkJob
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.plugin import AUDITED, OBSERVED, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.ranks import scratch_folder
+from ds_gradfix.verify.replay import muon, probe
+from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.scenarios.frameworks import with_own_step
+from ds_gradfix.versions import within
+
+pytestmark = pytest.mark.any_release
+RELEASE = installed_release()
+needs_unscaled_loss = pytest.mark.skipif(within(RELEASE, "<0.18.3"), reason="stock scales the loss")
+
+
+def steps_after_resume(before, after, clip=0.0, **options):
+    """Adam's steps on a steady gradient have the size of the learning rate. Returns them as multiples of it."""
+
+    def built():
+        model = probe.make_model((4,))
+        adam = torch.optim.Adam(model.parameters(), 2**-7, eps=1e-12, **options)
+        return probe.build(Case(precision="fp16", clip=clip, scale_window=1000), model, adam)
+
+    switch_plugin(before)
+    probe.train(engine := built(), *[[0.125]] * 30)
+    engine.save_checkpoint(str(scratch_folder()))
+    switch_plugin(after)
+    with captured_messages() as warnings:
+        (engine := built()).load_checkpoint(str(scratch_folder()))
+        start = probe.read(engine)
+        probe.train(engine, *[[0.125]] * 10)
+    return float((start - probe.read(engine))[0]) / 10 * 2**7, warnings
+
+
+@needs_unscaled_loss
+def test_adams_state_is_fitted_to_the_scaled_loss_only_if_stock_has_made_it():
+    def work():
+        for before, clip in ((OBSERVED, 0.0), (AUDITED, 0.0), ({"audit_every": 0}, 0.0)):
+            assert steps_after_resume(before, AUDITED, clip) == (pytest.approx(1, abs=0.02), [])
+
+    on_ranks(work)
+    for clip in (0.0, 0.05):
+        assert on_ranks(steps_after_resume, None, AUDITED, clip) == (pytest.approx(1, abs=0.02), [])
+
+
+@needs_unscaled_loss
+def test_a_state_that_holds_weight_decay_has_no_factor_and_its_steps_would_be_too_large():
+    def work(settings):
+        return steps_after_resume(None, settings, weight_decay=1e-4)
+
+    assert "load_optimizer_states=False" in stop_of(lambda: work({}), "stock-checkpoint")
+    size, (warning,) = on_ranks(work, {"disable": ["stock-checkpoint"]})
+    assert size > 1.5 and "would be too large" in warning
+
+
+@pytest.mark.skipif(not within(RELEASE, muon.HAS_MUON), reason="this release has no Muon")
+def test_muon_stops_at_stocks_checkpoint_and_not_at_its_own():
+    def resumed(before):
+        torch._dynamo.config.disable = True
+        switch_plugin(before)
+        muon.train(case, engine := probe.build(case, probe.make_model(*muon.SHAPES)), range(1))
+        engine.save_checkpoint(str(folder := scratch_folder() / str(before)))
+        switch_plugin({})
+        (engine := probe.build(case, probe.make_model(*muon.SHAPES))).load_checkpoint(str(folder))
+
+    def work():
+        resumed({})
+        with pytest.raises(ds_gradfix.GradfixError, match=r"several times larger.*disable=stock-checkpoint"):
+            resumed(None)
+
+    case = Case(stage=2, clip=1.0, config=muon.CONFIG)
+    on_ranks(work)
+
+
+@pytest.mark.any_stack
+@pytest.mark.skipif(not installed_libraries().meets("transformers>=4.46.2"), reason="Trainer does not average")
+def test_a_training_that_was_divided_twice_goes_on_with_the_state_of_a_right_one():
+    def work(before):
+        from ds_gradfix.verify.frameworks import loops, workload
+
+        trial.stand_in_for_cpu_adam()
+        for plugin, how in ((before, "save"), ({}, "resume")):
+            switch_plugin(plugin)
+            engine = loops.train(job, job.deepspeed_config(), workload.language_model(job), **{how: True}).engine
+        (state,) = list(engine.basic_optimizer.state.values())[:1]
+        return float(state["exp_avg"].norm()), float(state["exp_avg_sq"].sum())
+
+    job = replace(FrameworkJob(subclass=with_own_step, offload=True), resume_at=2)
+    prepare_cpu(), trial.import_libraries(job)
+    assert on_ranks(work, None) == pytest.approx(on_ranks(work, {}), rel=0.05)
