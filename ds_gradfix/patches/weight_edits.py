@@ -1,7 +1,7 @@
 """A step copies the master weights over the model's, and so undoes whatever the script has written to those.
 
-torch does not count a write through `.data`. So we compare checksums of the weights, from after a step and from before
-the next one's update.
+torch counts the writes to a tensor, except those through `.data`. So we also compare checksums of the weights, from after
+a step and from before the next one's update.
 """
 
 from __future__ import annotations
@@ -15,28 +15,30 @@ from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import MasterSlice, OptimizerAdapter
 from ..run_info import Family, Role, Symptom
 from ..utils.lazy import torch
-from ..utils.tensors import checksums
 from ..utils.types import Tensor
+from ..utils.word_sums import WordSums
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 @dataclass
 class _Weights:
+    add_up: WordSums = field(default_factory=WordSums)
     sums: Tensor | None = None
-    addresses: list[int] = field(default_factory=list)
+    marks: list[int] = field(default_factory=list)
     left_alone: set[Tensor] = field(default_factory=set)
     has_loaded: bool = False
     # These belong to the step that is under way.
     gathered: dict[Tensor, Tensor] = field(default_factory=dict)
-    have_moved: bool = False
+    is_marked: bool = False
 
     def take_note(self, adapter: OptimizerAdapter) -> None:
         """What a build, a load or a step writes is no edit."""
-        self.sums = checksums([*adapter.own_weights(), *adapter.gathered_weights().values()])
+        self.marks = adapter.weight_marks()
+        self.sums = self.add_up([*adapter.own_weights(), *adapter.gathered_weights().values()])
 
     def have_changed(self, adapter: OptimizerAdapter) -> Tensor:
-        now = checksums([*adapter.own_weights(), *self.gathered.values()])
-        if self.have_moved or self.sums is None or now.shape != self.sums.shape:
+        now = self.add_up([*adapter.own_weights(), *self.gathered.values()])
+        if self.is_marked or self.sums is None or now.shape != self.sums.shape:
             return torch.ones((), dtype=torch.bool, device=now.device)
         return (now != self.sums).any()
 
@@ -62,7 +64,6 @@ def note_first_weights(built: Call, adapter: OptimizerAdapter) -> object:
     result, weights = built.proceed(), built.memory(_Weights)
     modules = (module for module in adapter.engine.model.modules() if vars(module).get("max_norm") is not None)
     weights.left_alone = {param for module in modules for param in module.parameters(recurse=False)}
-    weights.addresses = adapter.weight_addresses()
     weights.take_note(adapter)
     return result
 
@@ -89,7 +90,7 @@ def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> obj
 
 def look_for_edits(step: Call, adapter: OptimizerAdapter) -> object:
     weights, current = step.memory(_Weights), adapter.step
-    weights.gathered, weights.have_moved = adapter.gathered_weights(), adapter.weight_addresses() != weights.addresses
+    weights.gathered, weights.is_marked = adapter.gathered_weights(), adapter.weight_marks() != weights.marks
     current.ask_with_norm(lambda: weights.have_changed(adapter))
     try:
         result = step.proceed()
@@ -101,9 +102,8 @@ def look_for_edits(step: Call, adapter: OptimizerAdapter) -> object:
     finally:
         weights.gathered = {}
     master_weights.set_by_script(adapter, forget=True)
-    if weights.have_moved:
+    if weights.is_marked:
         adapter.rejoin_weights()
-        weights.addresses = adapter.weight_addresses()
     weights.take_note(adapter)
     return result
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from .lazy import accelerator, torch
 from .types import Tensor
@@ -46,26 +46,6 @@ def checksum(tensor: Tensor) -> Tensor:
     """Returns an integer on the tensor's device. It is exact, so that one changed bit shows."""
     first, *others = map(_checksum_of_words, _chunks_as_words(tensor.detach()))
     return sum(others, first)
-
-
-def checksums(tensors: Iterable[Tensor]) -> Tensor:
-    """Returns a vector on the accelerator. Small tensors are joined first, so that it takes few kernels."""
-    batches: list[list[Tensor]] = []
-    room = 0
-    for each in tensors:
-        if (
-            each.numel() > room
-            or not batches
-            or (each.dtype, each.device) != (batches[-1][0].dtype, batches[-1][0].device)
-        ):
-            batches.append([])
-            room = _chunk_size(each)
-        batches[-1].append(each)
-        room -= each.numel()
-    device = accelerator().current_device_name()
-    with torch.no_grad():
-        sums = [checksum(it[0] if len(it) == 1 else torch._utils._flatten_dense_tensors(it)) for it in batches]
-        return torch.stack([each.to(device) for each in sums]) if sums else torch.zeros(0, device=device)
 
 
 def _chunks_as_words(tensor: Tensor) -> Iterator[Tensor]:

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 from helpers import all_warnings, build, stop_of, train, warnings_of
 
+from ds_gradfix.utils.lazy import torch
+from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import FAMILIES
 from ds_gradfix.versions import within
@@ -57,7 +59,6 @@ def test_a_detached_output_names_the_module_at_which_the_graph_ends(family):
 
 def train_pipeline(first_stage, interval=0):
     import deepspeed
-    import torch
     from deepspeed.pipe import PipelineModule
 
     layers = first_stage(torch.nn)
@@ -118,7 +119,6 @@ def test_unfrozen_after_initialize(family):
 def test_left_out_of_the_optimizer(family):
     def work():
         import deepspeed
-        import torch
 
         model = torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 5))
         optimizer = torch.optim.SGD(model[1].parameters(), lr=0.1)
@@ -190,55 +190,35 @@ def test_unfreezing_is_quiet_where_the_wrapper_holds_frozen_parameters(release):
     assert ["Unfrozen after" in text for text in texts] == ([] if held else [True])
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_no_grad_around_or_inside_a_checkpoint_is_the_scripts_choice_and_only_warns(reentrant):
-    def adjust(model):
-        import torch
-        from torch.utils.checkpoint import checkpoint
+@pytest.mark.parametrize("place", ["around", "inside"])
+def test_no_grad_around_or_inside_a_checkpoint_is_the_scripts_choice_and_only_warns(place):
+    """A vision tower is often left trainable, and has gradient checkpointing like the rest of the model."""
 
-        from ds_gradfix.verify.replay.model import error
+    def work():
+        class Tower(torch.nn.Sequential):
+            def forward(self, x):
+                if place == "around":
+                    return checkpoint(self[0], x, use_reentrant=True)
+                return checkpoint(torch.no_grad()(self[0].__call__), x, use_reentrant=False)
 
-        def frozen_stem(x):
-            with torch.no_grad():
-                return model.stem(x)
+        class Model(torch.nn.Sequential):
+            def forward(self, x):
+                with torch.set_grad_enabled(place == "inside"):
+                    x = self[0](x)
+                return self[1](x).sum()
 
-        def forward(x, target):
-            return error(
-                model.head(
-                    checkpoint(frozen_stem, x.requires_grad_(), use_reentrant=reentrant) + model.head.bias.sum()
-                ),
-                target,
-            )
+        engine = probe.build(Case(2), Model(Tower(torch.nn.Linear(4, 4)), torch.nn.Linear(4, 4)))
+        for _ in range(20):
+            engine.backward(engine(torch.ones(4))), engine.step()
 
-        model.forward = forward
-
-    if reentrant:
-        adjust = tower_without_gradients
-    (text,) = warnings_of(long("zero2"), adjust=adjust)
-    assert "It runs under torch.no_grad()" in text
-
-
-def tower_without_gradients(model):
-    """A vision tower that is left trainable, and has gradient checkpointing like the rest of the model."""
-    import torch
     from torch.utils.checkpoint import checkpoint
 
-    from ds_gradfix.verify.replay.model import error
-
-    class Tower(torch.nn.Sequential):
-        def forward(self, x):
-            return checkpoint(self[0], x, use_reentrant=True)
-
-    model.stem = Tower(model.stem)
-    model.forward = lambda x, target: error(model.head(torch.no_grad()(model.stem)(x)), target)
+    (text,) = all_warnings(work)
+    assert "It runs under torch.no_grad()" in text
 
 
 def test_two_factors_that_start_at_zero_stop_the_run():
     def work():
-        import torch
-
-        from ds_gradfix.verify.replay import probe
-
         model = torch.nn.Sequential()
         for name in ("lora_A", "lora_B"):
             model.add_module(name, torch.nn.Linear(4, 4, bias=False))

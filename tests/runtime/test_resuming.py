@@ -11,7 +11,7 @@ from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.cpu import prepare_cpu
-from ds_gradfix.verify.harness.plugin import AUDITED, OBSERVED, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.plugin import captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import muon, probe
 from ds_gradfix.verify.replay.case import Case
@@ -28,29 +28,27 @@ def steps_after_resume(before, after, clip=0.0, **options):
 
     def built():
         model = probe.make_model((4,))
-        adam = torch.optim.Adam(model.parameters(), 2**-7, eps=1e-12, **options)
+        adam = torch.optim.Adam(model.parameters(), 2**-9, (0.5, 0.99), eps=1e-12, **options)
         return probe.build(Case(precision="fp16", clip=clip, scale_window=1000), model, adam)
 
     switch_plugin(before)
-    probe.train(engine := built(), *[[0.125]] * 30)
-    engine.save_checkpoint(str(scratch_folder()))
+    probe.train(engine := built(), *[[0.125]] * 100)
+    engine.save_checkpoint(folder := str(scratch_folder() / f"{before} {clip}"))
     switch_plugin(after)
     with captured_messages() as warnings:
-        (engine := built()).load_checkpoint(str(scratch_folder()))
+        (engine := built()).load_checkpoint(folder)
         start = probe.read(engine)
         probe.train(engine, *[[0.125]] * 10)
-    return float((start - probe.read(engine))[0]) / 10 * 2**7, warnings
+    return float((start - probe.read(engine))[0]) / 10 * 2**9, warnings
 
 
 @needs_unscaled_loss
 def test_adams_state_is_fitted_to_the_scaled_loss_only_if_stock_has_made_it():
     def work():
-        for before, clip in ((OBSERVED, 0.0), (AUDITED, 0.0), ({"audit_every": 0}, 0.0)):
-            assert steps_after_resume(before, AUDITED, clip) == (pytest.approx(1, abs=0.02), [])
+        for before, clip in ((None, 0), (None, 0.05), ({"observe": True}, 0), ({}, 0), ({"audit_every": 0}, 0)):
+            assert steps_after_resume(before, {}, clip) == (pytest.approx(1, abs=0.02), []), (before, clip)
 
-    on_ranks(work)
-    for clip in (0.0, 0.05):
-        assert on_ranks(steps_after_resume, None, AUDITED, clip) == (pytest.approx(1, abs=0.02), [])
+    on_ranks(work, ranks=1)
 
 
 @needs_unscaled_loss
@@ -85,11 +83,11 @@ def test_muon_stops_at_stocks_checkpoint_and_not_at_its_own():
 @pytest.mark.any_stack
 @pytest.mark.skipif(not installed_libraries().meets("transformers>=4.46.2"), reason="Trainer does not average")
 def test_a_training_that_was_divided_twice_goes_on_with_the_state_of_a_right_one():
-    def work(before):
+    def work(after):
         from ds_gradfix.verify.frameworks import loops, workload
 
         trial.stand_in_for_cpu_adam()
-        for plugin, how in ((before, "save"), ({}, "resume")):
+        for plugin, how in ((None, "save"), (after, "resume")):
             switch_plugin(plugin)
             engine = loops.train(job, job.deepspeed_config(), workload.language_model(job), **{how: True}).engine
         (state,) = list(engine.basic_optimizer.state.values())[:1]
@@ -97,4 +95,5 @@ def test_a_training_that_was_divided_twice_goes_on_with_the_state_of_a_right_one
 
     job = replace(FrameworkJob(subclass=with_own_step, offload=True), resume_at=2)
     prepare_cpu(), trial.import_libraries(job)
-    assert on_ranks(work, None) == pytest.approx(on_ranks(work, {}), rel=0.05)
+    mean, square = on_ranks(work, None)
+    assert on_ranks(work, {}) == pytest.approx((job.accumulation * mean, job.accumulation**2 * square), rel=1e-4)

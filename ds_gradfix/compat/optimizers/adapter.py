@@ -163,9 +163,9 @@ class OptimizerAdapter(StepOwner):
         """Returns ZeRO-3's whole copies that last between steps. A script can write to those as they are."""
         return {}
 
-    def weight_addresses(self) -> list[int]:
-        """These change if the script assigns another tensor to a parameter's `.data`."""
-        return [param.data_ptr() for group in self.parameter_groups() for param in group]
+    def weight_marks(self) -> list[int]:
+        """Returns numbers that change with each write in place that torch counts, and with a new tensor in `.data`."""
+        return [param._version + param.data_ptr() for group in self.parameter_groups() for param in group]
 
     def rejoin_weights(self) -> None:
         """After a step, makes parameters whose data has been moved share it with the buffers that the step writes."""
@@ -173,8 +173,7 @@ class OptimizerAdapter(StepOwner):
     def _own_partitions(self, buffers: Iterable[Tensor]) -> list[Tensor]:
         sizes = (master.numel() for master in self.masters())
         ends = [(size, size * (dist.get_rank(self.partition_group(index)) + 1)) for index, size in enumerate(sizes)]
-        # A checksum needs no copy if it starts on a whole word.
-        return [flat.detach()[(end - size) // 4 * 4 : end] for flat, (size, end) in zip(buffers, ends)]
+        return [flat.detach()[end - size : end] for flat, (size, end) in zip(buffers, ends)]
 
     def gathered_dtype(self, param: Tensor) -> Dtype:
         """The weight is rounded to this dtype on its way between the ranks."""

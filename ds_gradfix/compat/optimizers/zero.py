@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
@@ -193,7 +193,11 @@ class ZeroAdapter(OptimizerAdapter):
                 yield piece, tensor if whole else tensor.view(-1).narrow(0, piece.start - begin, piece.length)
 
     def editable_gradients(self, reduced: bool) -> list[Gradient]:
-        return [*super().editable_gradients(reduced), *(self._final_gradients() if reduced else ())]
+        own = super().editable_gradients(reduced)
+        if not (reduced and self.offloads):
+            return [*own, *self._final_gradients()] if reduced else own
+        # A script can also set the gradient of a parameter that the backward has not reached.
+        return [*own, *self._offloaded_gradients(self.master_slices)]
 
     def outer_hooks(self) -> Hooks:
         return [*super().outer_hooks(), points.UPDATE_SCALE.on(_reach_verdict, only=ZeroAdapter)]
@@ -213,8 +217,10 @@ class ZeroAdapter(OptimizerAdapter):
     def _final_gradients(self) -> list[Gradient]:
         if not self.offloads:
             return [Gradient(piece.param, values, piece.param_start) for piece, values in self.reduced_gradients()]
+        return self._offloaded_gradients(piece for piece in self.master_slices if self.was_offloaded(piece.param))
+
+    def _offloaded_gradients(self, pieces: Iterable[MasterSlice]) -> list[Gradient]:
         accelerator().synchronize()  # The copies to the CPU are asynchronous.
-        pieces = (piece for piece in self.master_slices if self.was_offloaded(piece.param))
         return [Gradient(piece.param, self._offloaded_gradient(piece), piece.param_start) for piece in pieces]
 
     def _offloaded_gradient(self, piece: MasterSlice) -> Tensor:

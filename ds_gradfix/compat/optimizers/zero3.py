@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -106,8 +107,10 @@ class Zero3Adapter(ZeroAdapter):
         persistent = self.wrapper.persistent_parameters
         return {it: it.data for it in persistent if it.ds_status.name == "AVAILABLE" and it.numel() == it.ds_numel}
 
-    def weight_addresses(self) -> list[int]:
-        return []  # Each gather assigns a new tensor.
+    def weight_marks(self) -> list[int]:
+        """GatheredParameters writes to the whole on one rank, and then to the part on all."""
+        parts = chain.from_iterable(self.wrapper.fp16_partitioned_groups)
+        return [param._version + part._version for param, part in zip(self.parameters(), parts)]
 
     def gathered_dtype(self, param: Tensor) -> Dtype:
         """torch_autocast marks the parameter, up to 0.17.5 under the second name."""
