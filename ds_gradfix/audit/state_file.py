@@ -68,5 +68,4 @@ def may_be_stocks(folder: Path) -> bool:
         saved = read(folder)
     except SideFileError:
         return False  # The resume check warns of that.
-    # With the audit off, the plugin still leaves its other files.
-    return not any(folder.glob("ds_gradfix_*.json")) if saved is None else saved.observed
+    return saved is None or saved.observed

@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 from .. import messages
+from ..compat import parallel
 from ..compat.hooks import Call
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..utils.introspection import algorithm_of, decouples_decay
 from ..utils.lazy import torch
+from ..utils.tensors import sum_of_squares
 
 # Each of these entries of torch's and DeepSpeed's optimizers grows with this power of the gradient.
 _POWERS = {"exp_avg": 1, "momentum_buffer": 1, "exp_inf": 1, "exp_avg_sq": 2, "max_exp_avg_sq": 2, "sum": 2}
+_NEGLIGIBLE = 1.01
 _NO_FACTOR = (
     "This checkpoint was trained on gradients that were too small, and the state of {} cannot be fitted to the "
     "repaired ones. The next steps would be too large. Load it with load_optimizer_states=False, or warm up."
 )
+
+
+def _fits_already(adapter: OptimizerAdapter, factor: float) -> bool:
+    """A checkpoint can lose our files. Its gradients were of today's size if Adam's state says so, beyond noise."""
+    now = then = sum_of_squares([])
+    steps = adapter.engine.steps_taken - adapter.engine.steps_skipped
+    for optimizer, group, master in adapter.stepped_masters():
+        squares = optimizer.state.get(master, {}).get("exp_avg_sq")
+        if squares is not None and master.grad is not None and steps:
+            now = now + sum_of_squares([master.grad])
+            then = then + squares.sum(dtype=torch.float32).to(then) / (
+                1 - float(group.get("betas", (0, 0))[1]) ** steps
+            )
+    total_now, total_then = parallel.reduce_over_replicas(
+        adapter.engine, torch.stack([now, then]).cpu(), "SUM"
+    ).tolist()
+    return bool(total_now < total_then * factor**0.5)
 
 
 def rescale(inner_step: Call, adapter: OptimizerAdapter, factor: float) -> None:
@@ -27,7 +47,11 @@ def rescale(inner_step: Call, adapter: OptimizerAdapter, factor: float) -> None:
     states = [(group, optimizer.state.get(master, {})) for optimizer, group, master in adapter.stepped_masters()]
     entries = [(key, it) for _, state in states for key, it in state.items() if torch.is_tensor(it) and it.ndim]
     entries = [(key, it) for key, it in entries if key != "step"]
-    if not entries or abs(factor - 1) < 0.01:
+    verdicts = inner_step.memory(dict[int, bool])
+    is_first = step.number not in verdicts
+    if is_first:
+        verdicts[step.number] = factor > _NEGLIGIBLE and not _fits_already(adapter, factor)
+    if not (entries and verdicts[step.number]):
         return
     has_decay_in_state = "adam" in algorithm_of(inner) and not decouples_decay(inner)
     if any(key not in _POWERS for key, _ in entries) or (
@@ -41,7 +65,6 @@ def rescale(inner_step: Call, adapter: OptimizerAdapter, factor: float) -> None:
         for _ in range(_POWERS[key]):
             values.mul_(factor)
     inner_step.acted()
-    if (told := inner_step.memory(set[int])).isdisjoint([step.number]):
-        told.add(step.number)
+    if is_first:
         text = f"The checkpoint was trained on gradients that were {factor:.3g} times too small."
         messages.info(adapter.engine.signed(f"{text} Its optimizer state is rescaled to fit the repaired ones."))

@@ -48,8 +48,9 @@ def scale_value(scale_loss: Call, adapter: HalfAdapter) -> object:
 
 def fit_stocks_state(inner_step: Call, adapter: HalfAdapter) -> object:
     """A 1-bit optimizer's frozen variance needs another method."""
-    if adapter.loss_scale_of_stock and not (inner_step.memory(_Script).is_scaling or adapter.kind.compresses):
-        _stock_state.rescale(inner_step, adapter, adapter.loss_scale_of_stock)
+    scale = adapter.loss_scale_of_stock
+    if scale and adapter.ranks_are_together and not (inner_step.memory(_Script).is_scaling or adapter.kind.compresses):
+        _stock_state.rescale(inner_step, adapter, scale)
     return inner_step.proceed()
 
 

@@ -1,7 +1,7 @@
 """A step copies the master weights over the model's, and so undoes whatever the script has written to those.
 
-torch counts the writes to a tensor, except those through `.data`. So we also compare checksums of the weights, from after
-a step and from before the next one's update.
+torch counts the writes to a tensor, except those through `.data`. So we also compare checksums of the weights, from
+after a step and from before the next one's update.
 """
 
 from __future__ import annotations

@@ -123,6 +123,10 @@ class Step:
         """Has a flag computed on the device, and read along with the norm. It then costs no host sync of its own."""
         self._question = question
 
+    @property
+    def has_question(self) -> bool:
+        return self._question is not None
+
     def answer(self) -> bool:
         """Returns that flag. If the step has not read its norm from the device, this does wait for it."""
         self.read([])

@@ -10,11 +10,12 @@ from typing import Any
 
 from ...run_info import Family
 from ...step import Gradient
+from ...utils.introspection import script_overrides
 from ...utils.lazy import torch
 from ...utils.shadow import shadowed
 from ...utils.types import Tensor
 from .. import parallel
-from ..hooks import points
+from ..hooks import Call, points
 from ..hooks.calls import CombineNorms
 from ..hooks.points import FUSED, Hooks
 from .adapter import MasterSlice
@@ -74,7 +75,8 @@ class HalfAdapter(EarlyExitAdapter):
             yield found
 
     def inner_hooks(self) -> Hooks:
-        return [*super().inner_hooks(), points.HALF_NORM.on(_reach_verdict)]
+        scan = points.OPTIMIZER_STEP.on(_read_along_with_scan, only=HalfAdapter)
+        return [*super().inner_hooks(), scan, points.HALF_NORM.on(_reach_verdict)]
 
     def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.fp16_groups
@@ -95,6 +97,22 @@ class HalfAdapter(EarlyExitAdapter):
         """FP16_Optimizer moves the gradients to its master weights before it takes the norm."""
         own = [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
         return own or self.received_gradients()
+
+
+def _read_along_with_scan(step: Call, adapter: HalfAdapter) -> object:
+    """These wrappers read the norm themselves. They also read each gradient's sum, and we take one of those over."""
+    checker = vars(adapter.wrapper).get("overflow_checker")
+    if not adapter.step.has_question or checker is None or script_overrides(checker, "_has_inf_or_nan"):
+        return step.proceed()
+    scan = checker._has_inf_or_nan
+
+    def is_bad(gradient: Tensor, index: int) -> object:
+        if not adapter.step.has_question or gradient.is_sparse:
+            return scan(gradient, index)
+        return not math.isfinite(adapter.step.read([gradient.sum(dtype=torch.float32)])[0])
+
+    with shadowed(checker, _has_inf_or_nan=is_bad):
+        return step.proceed()
 
 
 def _reach_verdict(combine: CombineNorms, adapter: HalfAdapter) -> object:

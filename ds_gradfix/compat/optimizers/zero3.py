@@ -172,7 +172,10 @@ class Zero3Adapter(ZeroAdapter):
         if not self.sums_norms_on_host or not all(map(torch.is_tensor, self._norm_result)):
             return super()._read_norm()
         unmarked = [norm.masked_fill(norm < 0, math.inf) for norm in self._norm_result]
-        return parallel.combine_norms([sys.modules[ZERO3.module].get_global_norm(unmarked)])
+        if not self.step.has_question:
+            return parallel.combine_norms([sys.modules[ZERO3.module].get_global_norm(unmarked)])
+        (squares,) = self.step.read([sum(norm**2.0 for norm in unmarked)])  # These are that function's own bits.
+        return parallel.combine_norms([math.sqrt(squares)])
 
     def inner_hooks(self) -> Hooks:
         return [*super().inner_hooks(), points.ZERO3_TOTAL_NORM.on(_sum_once)]
