@@ -32,7 +32,7 @@ class Host(Protocol):
     def adapter_of(self, engine: Any) -> OptimizerAdapter | None: ...
 
     def reach(self, point: HookPoint[Any, Any], engine: Any) -> None:
-        """Runs the engine's hooks on a hook point of the training loop. It ignores what is no patched engine."""
+        """Runs the engine's hooks on a hook point of the training loop. It also takes the engine's wrapper."""
 
 
 @dataclass(frozen=True)

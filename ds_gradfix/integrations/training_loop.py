@@ -101,9 +101,15 @@ def integrate_accelerator(module: Any, host: Host) -> None:
                 host.reach(points.MICRO_BATCH, engine)
             yield value
 
+    def announce_clearing(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if optimizer.gradient_state.sync_gradients:
+            host.reach(points.LOOP_ZERO_GRAD, optimizer.optimizer)
+        return original(optimizer, *args, **kwargs)
+
     host.wrap(module, "Accelerator.__init__", _note_first_count)
     host.wrap("accelerate.utils.deepspeed", "HfDeepSpeedConfig.__init__", _note_missing_count)
     host.wrap("accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper.step", _count_step)
+    host.wrap("accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper.zero_grad", announce_clearing)
     host.wrap(module, "Accelerator._prepare_deepspeed", introduce_training_loop)
     host.wrap(module, "Accelerator.accumulate", announce_micro_batch)
 

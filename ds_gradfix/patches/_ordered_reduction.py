@@ -60,6 +60,11 @@ class OrderedReduction:
         self._hold(param)
         return False
 
+    def take_over(self, params: list[Tensor]) -> None:
+        """Lets gradients arrive again that were kept from ZeRO when they came."""
+        for param in params:
+            self._adapter.queue_for_reduction(param, self._planner.group_of[param])
+
     def note_missing(self, param: Tensor) -> None:
         """Autograd has reached the parameter, and has no gradient for it."""
         if not self._ranks_agree and param not in self._sent:

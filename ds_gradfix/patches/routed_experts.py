@@ -11,13 +11,12 @@ from dataclasses import dataclass, field
 from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward, OfParameter, ReduceBucket
 from ..compat.optimizers.zero12 import Zero12Adapter
-from ..errors import GradfixError
 from ..run_info import Family, Role, Symptom
 from ..utils import graph
-from ..utils.naming import grouped
 from ..utils.types import Node, Tensor
 from ._ordered_reduction import OrderedReduction
 from ._reduction_plans import Planner
+from ._stray_gradients import Strays
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -26,8 +25,13 @@ class _State:
     planner: Planner | None = None
     reduction: OrderedReduction | None = None
     root: Node | None = None  # It is known only during engine.backward().
-    has_had_backward: bool = False  # It is since the last epilogue, which a script may call again.
-    strays: set[Tensor] = field(default_factory=set)  # Their gradients are from a backward that bypassed the engine.
+    has_had_backward: bool = False  # The engine has seen a backward begin since the last epilogue.
+    strays: Strays = field(default_factory=Strays)
+
+    def begin_backward(self, adapter: Zero12Adapter) -> None:
+        if not self.has_had_backward:
+            self.has_had_backward = True
+            self.strays.before_scaled_backward(adapter)
 
     def new_reduction(self, adapter: Zero12Adapter, first: Tensor | None) -> OrderedReduction:
         if self.planner is None or not self.planner.fits(adapter):
@@ -38,7 +42,8 @@ class _State:
 
 def note_graph(backward: Backward, adapter: Zero12Adapter) -> object:
     state = backward.memory(_State)
-    state.root, state.has_had_backward = getattr(backward.loss, "grad_fn", None), True
+    state.begin_backward(adapter)
+    state.root = getattr(backward.loss, "grad_fn", None)
     try:
         return backward.proceed()
     except BaseException:
@@ -53,7 +58,7 @@ def note_graph(backward: Backward, adapter: Zero12Adapter) -> object:
 
 
 def note_bare_backward(gradient: Call, adapter: Zero12Adapter) -> object:
-    gradient.memory(_State).has_had_backward = True
+    gradient.memory(_State).begin_backward(adapter)
     return gradient.proceed()
 
 
@@ -69,9 +74,13 @@ def wait_for_turn(add: OfParameter, adapter: Zero12Adapter) -> object:
         if reduction is not None:
             reduction.note_missing(param)
         return None
-    if not (reduction or state.has_had_backward) and graph.current_backward() >= 0:
-        # One rank may do this alone, as for a saliency map. If a reduction follows, it finds the gradient.
-        state.strays.add(param)
+    state.strays.refuse_to_mix(param, adapter)
+    is_stray = not state.has_had_backward and graph.current_backward() >= 0
+    if is_stray and state.strays.are_reduced:
+        state.strays.seal(param)
+    elif is_stray and reduction is None:
+        if too_many := state.strays.hold(param, adapter):
+            state.new_reduction(adapter, too_many[0]).take_over(too_many)
         return None
     return add.proceed() if (reduction or state.new_reduction(adapter, param)).passes_straight(param) else None
 
@@ -97,26 +106,26 @@ def keep_only_once(keep: OfParameter, adapter: Zero12Adapter) -> object:
 def reduce_the_rest(epilogue: Call, adapter: Zero12Adapter) -> object:
     state = epilogue.memory(_State)
     try:
-        if state.reduction is not None or state.has_had_backward or state.strays:
+        if state.reduction is not None or state.has_had_backward or state.strays.held:
             reduction = state.reduction or state.new_reduction(adapter, None)
             reduction.finish()
             epilogue.acted(reduction.stock_would_fail)
         return epilogue.proceed()
     finally:
-        state.reduction, state.has_had_backward, state.strays = None, False, set()
+        state.reduction, state.has_had_backward, state.strays = None, False, Strays()
 
 
 def refuse_unreduced(step: Call, adapter: Zero12Adapter) -> object:
     """Stock fails on these too, with an error of its own."""
-    state = step.memory(_State)
-    strays, state.strays = {param for param in state.strays if adapter.gradient_of(param) is not None}, set()
-    if strays:
-        names = grouped(name for name, param in adapter.engine.model.named_parameters() if param in strays)
-        raise GradfixError(
-            f"A backward that bypassed the engine has given gradients to {names}, and ZeRO has not reduced them. "
-            "Add that loss to the one that you pass to engine.backward()."
-        )
+    if step.memory(_State).strays.held:
+        step.memory(_State).strays.refuse_unreduced(adapter)
     return step.proceed()
+
+
+def discard_strays(clear: Call, adapter: Zero12Adapter) -> object:
+    """The script's own optimizer holds only the master weights by now, and ZeRO-1 may keep a gradient aside."""
+    clear.memory(_State).strays.discard(adapter)
+    return clear.proceed()
 
 
 PATCH = Patch(
@@ -135,6 +144,10 @@ PATCH = Patch(
                 points.KEEP_PARTITION.on(keep_only_once),
                 points.REDUCE_EPILOGUE.on(reduce_the_rest),
                 points.MODEL_STEP.on(refuse_unreduced, only=Zero12Adapter),
+                *(
+                    point.on(discard_strays, only=Zero12Adapter)
+                    for point in (points.ZERO_GRAD, points.TORCH_ZERO_GRAD, points.LOOP_ZERO_GRAD)
+                ),
             ],
         ),
     ),

@@ -59,6 +59,10 @@ class IntegrationHost:
 
     def reach(self, point: HookPoint[Any, Any], engine: Any) -> None:
         state = state_of(engine)
-        if state is not None and state.adapter is not None and state.adapter.engine.raw is engine:
+        if (
+            state is not None
+            and state.adapter is not None
+            and any(engine is it for it in (state.adapter.engine.raw, state.adapter.wrapper))
+        ):
             reach(point, state)
             self.follow_facts(state)

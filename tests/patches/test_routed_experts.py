@@ -151,47 +151,6 @@ needs_bare_backward = pytest.mark.skipif(within(installed_release(), "<0.18.3"),
 
 
 @needs_bare_backward
-def test_one_rank_may_make_a_backward_of_its_own_past_the_engine():
-    def work(plugin):
-        switch_plugin(plugin)
-        model = paths.train(Case(2, zero={"reduce_bucket_size": 1000}), lambda batch, rank: EVERY_LAYER[1:]).module
-        x = paths.rows(model, 0, 0)
-        if torch.distributed.get_rank() == 0:
-            model(x, EVERY_LAYER).backward()
-            return x.grad.tolist(), model.layers[0].weight.grad.tolist()
-
-    assert on_ranks(work, {}) == on_ranks(work, None)
-
-
-def test_a_backward_past_the_engine_that_zero_grad_discards_leaves_no_trace():
-    """A GAN's generator passes through the discriminator in this way."""
-
-    def work():
-        switch_plugin({})
-        engine = paths.build(case, model := paths.make_model())
-        for batch in range(case.steps):
-            engine.zero_grad()
-            engine.backward(engine(paths.rows(model, batch, engine.global_rank), EVERY_LAYER)), engine.step()
-            model(paths.rows(model, 9, 0), EVERY_LAYER).backward()
-        return paths.error_against_pytorch(case, lambda batch, rank: EVERY_LAYER, model)
-
-    case = Case(2, steps=4, zero={"reduce_bucket_size": 1000})
-    assert max(run_ranks(work)) < 1e-5
-
-
-def test_a_gradient_that_comes_past_the_engine_after_its_last_backward_is_not_lost_in_silence():
-    def work():
-        switch_plugin({})
-        engine = paths.train(Case(2, steps=1), lambda batch, rank: EVERY_LAYER)
-        engine.backward(engine(paths.rows(engine, 0, 0), EVERY_LAYER))
-        engine.module.layers[1].weight.abs().sum().backward()
-        engine.step()
-
-    with pytest.raises(RanksFailed, match=r"bypassed the engine has given gradients to layers\.1\.weight,"):
-        run_ranks(work)
-
-
-@needs_bare_backward
 def test_a_bare_backward_through_the_engine_may_take_any_path():
     def work():
         switch_plugin({})

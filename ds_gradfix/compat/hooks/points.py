@@ -137,6 +137,7 @@ SET_MASTER_WEIGHT = HookPoint(
 # A framework's loop. The integrations run these, and they wrap no code of DeepSpeed's.
 PREPARED = HookPoint(Call)
 MICRO_BATCH = HookPoint(Call)
+LOOP_ZERO_GRAD = HookPoint(Call)  # Under DeepSpeed, the zero_grad of accelerate's optimizer does nothing by itself.
 LOOP_END = HookPoint(Call)
 
 # Forward and backward.

@@ -70,6 +70,10 @@ class Zero12Adapter(ZeroAdapter):
         """ZeRO-2 reduces and frees them during each backward. ZeRO-1 keeps them all until the step's last one."""
         return bool(self.wrapper.partition_gradients)
 
+    @property
+    def bucket_size(self) -> int:
+        return int(self.wrapper.reduce_bucket_size)
+
     @staticmethod
     def is_complete(param: Tensor) -> bool:
         """DeepSpeed's tiled layers mark a gradient to which more tiles will add."""
