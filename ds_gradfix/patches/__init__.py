@@ -92,6 +92,9 @@ WITH_PAGES = (
     "resume-masters",
     "zero3-weights-load",
     "universal-resume",
+    # Exports.
+    "placeholder-save",
+    "missing-export",
     # Crashes and hangs.
     "empty-group",
     "frozen-recompute",

@@ -107,6 +107,7 @@ class Patch:
     around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None  # It wraps engine.__init__.
     process_hooks: tuple[ProcessHook, ...] = ()  # They also run where no engine trains, as under zero.Init.
     turns_off: ConfigSwitch | None = None
+    observes: bool = False  # Its process hooks also run under `observe`, and then only say what they would do.
 
     @property
     def repairs(self) -> bool:

@@ -39,6 +39,7 @@ class Activation:
         self.fatal = False  # Building an engine then raises the problem.
         self.integrated: dict[str, str | None] = {}  # It maps each installed integration to its problem, if any.
         self._undo: list[Replacements] = []
+        self._too_early: list[Callable[[], None]] = []  # These hooks wait for an engine.
 
     def start(self) -> None:
         self._when_imported("deepspeed", self._patch_deepspeed)
@@ -97,8 +98,10 @@ class Activation:
             for hook in patch.process_hooks:
                 self._when_imported(hook.point.target.module, functools.partial(self._hook_process, patch.name, hook))
 
-    def _hook_process(self, name: str, hook: ProcessHook, module: Any) -> None:
-        if error := self._all_or_nothing(functools.partial(self.process_hooks.install, name, hook)):
+    def _hook_process(self, name: str, hook: ProcessHook, module: Any, may_wait: bool = True) -> None:
+        if may_wait and not hook.point.target.exists():  # A module that is importing DeepSpeed is still half built.
+            self._too_early.append(functools.partial(self._hook_process, name, hook, module, may_wait=False))
+        elif error := self._all_or_nothing(functools.partial(self.process_hooks.install, name, hook)):
             messages.warn(f"Could not hook into {module.__name__} ({error!r}), so {name} does not act there.")
 
     def _refuse_engines(self, replacements: Replacements) -> None:
@@ -135,6 +138,8 @@ class Activation:
                 messages.warn_or_raise(f"{problem} To do without it, set disable={each.name}.", strict=True)
 
     def _settings_for_engine(self) -> Settings:
+        while self._too_early:
+            self._too_early.pop(0)()
         self.insist_on_integrations()
         return self.settings
 

@@ -1,6 +1,7 @@
 """Runs the hooks that patches put on the whole process."""
 
 import functools
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -23,7 +24,8 @@ class ProcessHooks:
 
     def follow(self, settings: Settings) -> list[Patch]:
         """Returns the patches that are on for the first time, whose hooks are yet to be installed."""
-        on = [each for each in patches_for_any_run(adapters.running_release(), settings) if each.process_hooks]
+        allowed = patches_for_any_run(adapters.running_release(), replace(settings, observe=False))
+        on = [each for each in allowed if each.process_hooks and (each.observes or not settings.observe)]
         new = [each for each in on if each.name not in self.contexts]
         for patch in on:
             self.contexts.setdefault(patch.name, HookContext(patch.name, settings)).settings = settings
@@ -42,6 +44,7 @@ class ProcessHooks:
                     return run_chain(hook.point.call, chain, None, original, args, kwargs)
                 return run_chain(hook.point.call, chain, args[0], MethodType(original, args[0]), args[1:], kwargs)
 
+            dispatch.__module__ = target.module  # pickle looks a function up there, and must find this one.
             return dispatch
 
         if not target.optional or target.exists():

@@ -19,7 +19,6 @@ from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay.case import Case
-from ds_gradfix.versions import within
 
 # Rule 6.
 
@@ -120,15 +119,39 @@ def without_deepspeed(job, plugin):
 
 @pytest.mark.any_stack
 @pytest.mark.parametrize("loop", ["trainer", "accumulate"])
-def test_a_run_without_deepspeed_passes_through_every_wrapper_untouched(loop, release):
+def test_a_run_without_deepspeed_passes_through_every_wrapper_untouched(loop):
     job = FrameworkJob(loop, clip=0.1, micro_batches=6)
     trial.prepare_cpu()
     trial.import_libraries(job)
     (*stock, _), (*patched, libraries) = (on_ranks(without_deepspeed, job, plugin) for plugin in (None, {}))
     assert patched == stock
     # A wrapper on a further library, and above all on torch, needs a run of its own here.
-    assert {"deepspeed", "accelerate"} <= libraries <= {"deepspeed", "torch", *INTEGRATED}
-    assert "torch" not in libraries or within(release, "<=0.19.2")  # That is the wrapper of the next test.
+    assert {"deepspeed", "accelerate"} <= libraries <= {"deepspeed", "torch", "safetensors", "peft", *INTEGRATED}
+
+
+def save_beside_a_zero3_engine(plugin):
+    """Returns the bytes of each file that a model without DeepSpeed writes."""
+    import safetensors.torch
+
+    from ds_gradfix.verify.frameworks import workload
+
+    switch_plugin(plugin)
+    engine, folder = build(Case(3, ranks=1)).engine, scratch_folder()
+    model = workload.language_model(FrameworkJob(lora=True))
+    state_dict = {**model.state_dict(), "unused": torch.empty(0)}
+    model.save_pretrained(folder / "adapter")
+    model.unload().save_pretrained(folder / "model")
+    torch.save(state_dict, folder / "model.bin")
+    safetensors.torch.save_file(state_dict, folder / "model.safetensors")
+    assert engine.zero_optimization_stage() == 3
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*model.*")}
+
+
+def test_a_save_of_weights_that_deepspeed_does_not_hold_passes_through():
+    trial.prepare_cpu()
+    trial.import_libraries(FrameworkJob(lora=True))
+    stock, patched = (on_ranks(save_beside_a_zero3_engine, plugin, ranks=1) for plugin in (None, {}))
+    assert len(stock) == 4 and patched == stock
 
 
 def test_a_checkpoint_of_weights_that_deepspeed_does_not_hold_passes_through():

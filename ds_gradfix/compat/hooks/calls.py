@@ -46,6 +46,40 @@ class Save(Call):
     leaves_out_frozen: Named[bool | None] = Named("exclude_frozen_parameters", position=4)
 
 
+class Write(Call):
+    __slots__ = ()
+    content: Named[object] = Named("obj", position=0)
+
+
+class TorchSave(Write):
+    __slots__ = ()
+    file: Named[object] = Named("f", position=1)
+
+
+class SavePretrained(Call):
+    __slots__ = ()
+    folder: Named[object] = Named("save_directory", position=0)
+    is_main: Named[bool] = Named("is_main_process", default=True)
+    state_dict: Named[dict[str, Tensor] | None] = Named("state_dict")
+    library = "transformers.modeling_utils"
+
+
+class SaveAdapter(SavePretrained):
+    __slots__ = ()
+    library = "peft.peft_model"
+
+
+class OfSavedModel(Call):
+    __slots__ = ()
+    model: Named[Module] = Named("model", position=0)
+
+
+class TrainerSave(Call):
+    __slots__ = ()
+    folder: Named[str | None] = Named("output_dir", position=0)
+    is_checkpoint: Named[bool | None] = Named("_internal_call", position=1)
+
+
 class Load(Call):
     __slots__ = ()
     folder: Named[str | Path] = Named("load_dir", position=0)

@@ -47,5 +47,27 @@ RESET_PREFETCH = ProcessPoint(
 CHECKPOINTING_ACCELERATOR = ProcessPoint(
     Call, Target("deepspeed.runtime.activation_checkpointing.checkpointing", "get_accelerator")
 )
+
+# Saves.
+_ACCELERATOR = Owner("accelerate.accelerator", "Accelerator")
+BUILD_ENGINE = ProcessPoint(Call, ENGINE.method("__init__"))
+WRITE_CHECKPOINT = ProcessPoint(Call, ENGINE.method("save_checkpoint"))
+SAVE_16BIT_MODEL = ProcessPoint(Call, ENGINE.method("save_16bit_model"))
+CONSOLIDATE = ProcessPoint(Call, ENGINE.method("_zero3_consolidated_16bit_state_dict"))
+TORCH_SAVE = ProcessPoint(calls.TorchSave, Target("torch", "save"))
+# Libraries bind save_file when they are imported. It calls one of these, by its version, before it opens the file.
+SAFETENSORS_SAVE = tuple(
+    ProcessPoint(calls.Write, Target("safetensors.torch", name, optional=True))
+    for name in ("_flatten", "_flatten_as_ptr")
+)
+SAVE_PRETRAINED: tuple[ProcessPoint[Any], ...] = (
+    ProcessPoint(calls.SavePretrained, Target(calls.SavePretrained.library, "PreTrainedModel.save_pretrained")),
+    ProcessPoint(calls.SaveAdapter, Target(calls.SaveAdapter.library, "PeftModel.save_pretrained")),
+)
+TRAINER_SAVE_MODEL = ProcessPoint(calls.TrainerSave, Target("transformers.trainer", "Trainer.save_model"))
+ACCELERATE_SAVE = ProcessPoint(calls.Write, _ACCELERATOR.method("save"))
+ACCELERATE_SAVE_MODEL = ProcessPoint(calls.OfSavedModel, _ACCELERATOR.method("save_model"))
+ACCELERATE_SAVE_STATE = ProcessPoint(Call, _ACCELERATOR.method("save_state"))
+
 # torch makes one of these for each recomputation of a non-reentrant checkpoint. It exists from torch 2.1.
 RECOMPUTE = ProcessPoint(Call, Target("torch.utils.checkpoint", "_recomputation_hook.__init__", optional=True))

@@ -31,6 +31,7 @@ class FrameworkJob:
     clip: float = 0.0
     schedule: str = "linear"
     resume_at: int | None = None
+    exports: bool = False  # It ends with Trainer's save_model(), and is judged by the weights in that file.
     zero: Mapping[str, Any] = field(default_factory=dict, hash=False)  # merged into zero_optimization
 
     @property

@@ -99,6 +99,15 @@ def _with_trainer(job: FrameworkJob, config: Config, model: Module, save: bool, 
     return Trained(model, trainer.model_wrapped, trainer.state.global_step, trainer)
 
 
+def exported_weights(trainer: Any) -> dict[str, torch.Tensor]:
+    """Returns what save_model() writes, under the keys of the file."""
+    from safetensors.torch import load_file
+
+    trainer.save_model(str(folder := scratch_folder() / "export"))
+    torch.distributed.barrier()
+    return {key: weight for path in folder.glob("*.safetensors") for key, weight in load_file(path).items()}
+
+
 def _mend_ddp(trainer: Any) -> None:
     """Works around Trainer's own bugs under DDP, since that run is the reference."""
     import transformers

@@ -105,8 +105,14 @@ def _train(job: FrameworkJob, with_deepspeed: bool, plugin: Plugin | None) -> _R
         if job.resume_at is not None:
             loops.train(job, config(), second, save=True)
         trained = loops.train(job, config(), first, resume=job.resume_at is not None)
+        exported = loops.exported_weights(trained.owner) if job.exports else {}
     params = dict(first.named_parameters())
-    changes = {name: (_full_weight(params[name]) - weight).numpy() for name, weight in before.items()}
+
+    def final(name: str) -> Tensor:
+        """A weight that an export lacks has lost its training. PEFT leaves the adapter's name out of the keys."""
+        return exported.get(name.replace(".default", ""), before[name]) if job.exports else _full_weight(params[name])
+
+    changes = {name: (final(name) - weight).numpy() for name, weight in before.items()}
     digest = hashlib.sha256(b"".join(change.tobytes() for change in changes.values())).hexdigest()
     outcome = Outcome(digest=digest, warnings=warnings)
     if (state := state_of(trained.engine)) is not None and state.callbacks:

@@ -7,6 +7,7 @@ the run right, a notice must warn, and a stop must raise on every rank. Everywhe
 from ...patches import PATCH_NAMES
 from . import (
     crashes,
+    exports,
     frameworks,
     gradients,
     layers,
@@ -26,6 +27,7 @@ __all__ = ["CLIP", "FAMILIES", "SCENARIOS", "STACK_SCENARIOS", "Scenario"]
 # Each has a list named SCENARIOS. Their order does not matter, as the scenarios get that of the patches.
 _TOPICS = (
     crashes,
+    exports,
     frameworks,
     gradients,
     layers,
