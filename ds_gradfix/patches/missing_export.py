@@ -29,21 +29,22 @@ class _Checkpoints:
 
 
 @contextmanager
-def _extra_file(call: Call) -> Iterator[None]:
+def _extra_file(call: Call, is_writer: bool) -> Iterator[None]:
     """Stock would not have written the file, so a failure must not end the run."""
     try:
         yield
         call.acted()
     except Exception as error:
         reraise_if_from_script(error)
-        messages.say(logging.WARNING, f"The weights could not be exported: {error!r} (missing-export)")
+        if is_writer:  # An older accelerate raises on each rank that has nothing to write.
+            messages.say(logging.WARNING, f"The weights could not be exported: {error!r} (missing-export)")
 
 
 def _repeat_with_gather(save: Call, engine: Any, name: str, answer: str) -> None:
     if not save.settings.observe:
         with exports.all_ranks_export(filter(exports.is_partitioned, engine.parameters()), name) as agreed:
             if agreed:
-                with _extra_file(save), exports.gathering_on_save(engine):
+                with _extra_file(save, messages.is_first_rank()), exports.gathering_on_save(engine):
                     save.proceed()
                     messages.warn(f"{name} {answer}, but the plugin has written the weights all the same. {_REMEDY}")
                 return
@@ -91,7 +92,7 @@ def export_from_trainer(save: TrainerSave, trainer: Any) -> None:
             if agreed:
                 weights = exports.gather(wanted.values(), keep=trainer.args.should_save)
                 whole = {key: value for key, value in state_dict.items() if key not in found}
-                with _extra_file(save):
+                with _extra_file(save, trainer.args.should_save):
                     if trainer.args.should_save:
                         trainer._save(folder, state_dict={**whole, **{key: weights[it] for key, it in wanted.items()}})
                         messages.info(f"The plugin has added the whole weights to {folder}. (missing-export)")

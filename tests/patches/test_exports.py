@@ -1,6 +1,7 @@
 """What each way to save leaves on disk under ZeRO-3, with the real libraries. One run of ranks tries many of them."""
 
 import functools
+import inspect
 import io
 import pickle
 import sys
@@ -127,7 +128,8 @@ def try_each_save(plugin, kind, gathers):
     if plugin is not None:  # On stock, the ranks' writes would collide.
         run("save_pretrained on all ranks", model.save_pretrained)
     run("save_16bit_model", engine.save_16bit_model)
-    run("accelerator.save_model", lambda folder: accelerator.save_model(engine, folder))
+    if not gathers:  # With the key, the call is stock's.
+        run("accelerator.save_model", lambda folder: accelerator.save_model(engine, folder))
     run("Trainer.save_model", trainer.save_model)
     run("Trainer's checkpoint", lambda folder: trainer.save_model(folder, _internal_call=True))
     run("save_state", lambda folder: accelerator.save_state(folder) and None)
@@ -279,9 +281,11 @@ def train_in_bf16(with_saves):
     model, folder = workload.language_model(FrameworkJob()), scratch_folder()
     model.lm_head.weight = model.model.embed_tokens.weight
     model.config.tie_word_embeddings = True
+    model.model.register_buffer("count", torch.arange(3))
+    model.model.norm.requires_grad_(False)
     engine = probe.build(Case(stage=3, precision="bf16", accumulation=2, zero={"stage3_max_reuse_distance": 0}), model)
     with captured_messages() as said:
-        for micro in range(6):
+        for micro in range(4):
             tokens = torch.arange(8)[None] + micro + probe.rank()
             engine.backward(engine(input_ids=tokens, labels=tokens).loss)
             engine.step()
@@ -292,8 +296,13 @@ def train_in_bf16(with_saves):
                 engine.save_16bit_model(str(folder))
     weights = {key: trial._full_weight(param) for key, param in model.named_parameters()}
     if with_saves:
-        saved = load_file(folder / "model.safetensors")
-        assert saved.keys() == weights.keys() and all(saved[key].equal(weights[key]) for key in saved)
+        saved, whole = load_file(folder / "model.safetensors"), {**weights, "model.count": torch.arange(3)}
+        assert saved.keys() == whole.keys() and all(saved[key].equal(whole[key]) for key in saved)
+        ours = torch.load(folder / "pytorch_model.bin")
+        assert ours.keys() == model.state_dict().keys() and all(ours[key].equal(whole[key]) for key in whole)
+        if "exclude_frozen_parameters" in inspect.signature(engine.save_16bit_model).parameters:
+            engine.save_16bit_model(str(folder), "trained.bin", exclude_frozen_parameters=True)
+            assert ours.keys() - torch.load(folder / "trained.bin").keys() == {"model.norm.weight"}
     return {key: each.tolist() for key, each in weights.items()}, [text for text in said if "16bit" not in text]
 
 

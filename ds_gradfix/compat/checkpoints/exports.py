@@ -115,7 +115,20 @@ def gather(params: Iterable[Any], keep: bool) -> Weights:
 
 
 def gathering_on_save(engine: Any) -> AbstractContextManager[None]:
-    return shadowed(engine, zero_gather_16bit_weights_on_model_save=lambda: True)
+    """Turns the config's key on. DeepSpeed's own gather would raise or drop prefetches, so ours takes its place."""
+
+    def consolidate(exclude_frozen_parameters: bool = False) -> dict[str, Tensor] | None:
+        model, is_first = engine.module, torch.distributed.get_rank() == 0
+        params = model.named_parameters(remove_duplicate=False)
+        named = {name: param for name, param in params if param.requires_grad or not exclude_frozen_parameters}
+        weights = gather(filter(is_partitioned, named.values()), keep=is_first)
+        saved_keys = model.state_dict().keys()
+        named.update(pair for pair in model.named_buffers(remove_duplicate=False) if pair[0] in saved_keys)
+        return {name: weights.get(each, each).detach().cpu() for name, each in named.items()} if is_first else None
+
+    return shadowed(
+        engine, zero_gather_16bit_weights_on_model_save=lambda: True, _zero3_consolidated_16bit_state_dict=consolidate
+    )
 
 
 def steps_of(engine: Any) -> int:
