@@ -32,6 +32,7 @@ class FrameworkJob:
     schedule: str = "linear"
     resume_at: int | None = None
     sections: Mapping[str, Any] = field(default_factory=dict, hash=False)  # further sections of DeepSpeed's config
+    exports: bool = False  # It ends with Trainer's save_model(), and is judged by the weights in that file.
     zero: Mapping[str, Any] = field(default_factory=dict, hash=False)  # merged into zero_optimization
 
     @property
