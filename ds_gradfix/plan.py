@@ -56,7 +56,7 @@ def roles_disabled(settings: Settings) -> dict[Role, str]:
 
 
 def repairs_nothing(settings: Settings) -> bool:
-    return all(_is_off(patch, settings) for patch in PATCHES if patch.repairs and not patch.opt_in)
+    return all(_is_off(patch, settings) for patch in PATCHES if patch.repairs)
 
 
 def config_with_switches_off(config: Config, release: str, settings: Callable[[], Settings]) -> Config:
@@ -91,8 +91,6 @@ def _decide(
     met = tuple(each for each in on_release if run is None or each.is_met_by(run))
     if not met:
         return Decision(patch, PatchState.NOT_FOR_CONFIG, f"concerns {in_words(on_release)}")
-    if patch.opt_in and not forced:
-        return Decision(patch, PatchState.DISABLED, f"off unless it is listed in enable. {patch.summary}")
     wanted = dict.fromkeys(text for each in met for text in each.libraries)
     met = tuple(each for each in met if forced or each.fits(library_versions))
     if not met:

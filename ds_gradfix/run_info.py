@@ -53,6 +53,7 @@ class Role(Enum):
     """What a patch does for a step. Other code refers to a patch by its role, and never by its name."""
 
     ACCUMULATE = auto()  # It keeps the sum over the micro-batches.
+    WIDEN_SUM = auto()  # It converts that sum to the dtype that the config asks for.
     CLEAR_STALE = auto()  # It zeroes the gradients that this step has not written.
     PRESERVE_FROZEN = auto()  # It keeps the frozen slices of the master weights unchanged.
     ORDER_STREAMS = auto()  # It orders the streams that fill and reduce ZeRO-1/2's buckets.
@@ -112,21 +113,19 @@ class Feature(Enum):
     """A runtime feature, which only the model or the script shows, and no config. Each value completes "if ..."."""
 
     AMSGRAD = "the script's optimizer has amsgrad"
+    AVERAGED_SEQUENCE = "the script passes a Megatron-style mpu"
     EARLY_GRADIENT_EDIT = "the script sets a gradient before a step's last backward"
-    FP8_WEIGHTS = "the model stores weights in fp8"
+    FP32_BUFFERS = "the model has one of transformers' rotary modules"
+    FP8_WEIGHTS = "the model stores frozen weights in fp8"
     GROUP_SETTINGS = "model_parameters holds groups with settings of their own"
     HEAD_NORMS = "the attention has a q_norm or a k_norm, as Qwen3's does"
+    LISTED_BUFFER = "the model lists a buffer to be kept in fp32"
     LOCAL_GRADIENT_EDIT = "the script calls safe_set_local_grad"
     OTHER_ENGINE = "the loss passes through a second engine that accumulates"
     OWN_SCHEDULER = "the script also passes a scheduler"
-    ROUNDED_BUFFER = "the model lists a buffer to be kept in fp32"
-    SEQUENCE_EXCHANGE = "the model has a DistributedAttention"
-    SEQUENCE_EXCHANGE_BATCH_FIRST = "a DistributedAttention takes the batch first"
+    ROPE_UNDER_INIT = "one of transformers' rotary modules is built under zero.Init"
     SEVERAL_NODES = "the job has several nodes, with several GPUs each"
-    TILED_COMPUTE = "the model uses TiledMLP or SequenceTiledCompute"
-    TILED_LOSS = "the loss is a TiledFusedLogitsLoss"
-    TOP_K_GATE = "DeepSpeed's MoE layers route a token to more than 2 experts, and drop tokens"
-    WEIGHT_EDIT = "the script writes to the weights"
+    WEIGHT_EDIT = "the script changes the weights through GatheredParameters"
     ZERO_INIT = "the model is built under zero.Init, as Trainer does for ZeRO-3"
 
 

@@ -14,7 +14,7 @@ from .. import messages
 from ..run_info import Feature, Run
 from ..utils.introspection import learning_rate_of, script_overrides
 from ..utils.shadow import shadowed
-from ..utils.types import Module, Optimizer, Tensor
+from ..utils.types import Dtype, Module, Optimizer, Tensor
 
 _numbers = itertools.count(1)
 _training_engines: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -33,6 +33,10 @@ class _Notes:
 
 
 _notes_of: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
+
+
+def any_engine_trains() -> bool:
+    return bool(_training_engines)
 
 
 class Engine:
@@ -122,6 +126,10 @@ class Engine:
     @property
     def model(self) -> Module:
         return self.raw.module
+
+    @property
+    def weight_dtype(self) -> Dtype:
+        return self.raw.get_data_types()[0]
 
     @property
     def user_optimizer(self) -> Optimizer | Any:

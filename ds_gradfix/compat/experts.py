@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 from ..utils.lazy import dist, groups, torch
@@ -35,6 +37,12 @@ def router_widening_a_copy(router: Any) -> AbstractContextManager[None]:
     return shadowed(
         linear, float=lambda: linear, forward=lambda x: torch.nn.functional.linear(x, linear.weight.float())
     )
+
+
+def softmax_left_out() -> AbstractContextManager[None]:
+    """Makes topkgating take its logits for probabilities."""
+    functional = SimpleNamespace(softmax=lambda given, dim: given, one_hot=torch.nn.functional.one_hot)
+    return shadowed(sys.modules["deepspeed.moe.sharded_moe"], F=functional)
 
 
 def routers_by_group(engine: Engine) -> dict[tuple[int, ...], list[Module]]:

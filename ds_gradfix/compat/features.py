@@ -1,33 +1,29 @@
-"""Finds a run's runtime features in the engine's arguments, in the built engine, and in a loss."""
+"""Finds a run's runtime features in the engine's arguments, and in the built engine."""
 
-import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ..run_info import Feature
-from ..utils.graph import walk
 from ..utils.lazy import torch
-from ..utils.types import Module, ProcessGroup, Tensor
+from ..utils.types import ProcessGroup, Tensor
+from . import own_dtypes, parallel
 from .engine import Engine
 from .hooks.calls import EngineBuild
 
-_TILED_MODULE = "deepspeed.runtime.sequence_parallel.ulysses_sp"
-_TILED = {
-    "TiledFusedLogitsLoss": Feature.TILED_LOSS,
-    **dict.fromkeys(("TiledMLP", "SequenceTiledCompute", "TiledLoss"), Feature.TILED_COMPUTE),
-}
 _NORMS_OF_PROJECTION = {"q_proj": ("q_norm", "q_layernorm"), "k_proj": ("k_norm", "k_layernorm"), "v_proj": ("v_norm",)}
 
 
 def of_arguments(build: EngineBuild) -> Iterator[Feature]:
     """Call this before the engine casts or partitions the model."""
-    params = list(build.model.parameters()) if isinstance(build.model, torch.nn.Module) else []
+    model = build.model if isinstance(build.model, torch.nn.Module) else torch.nn.Module()
+    is_partitioned = any(hasattr(param, "ds_id") for param in model.parameters())
     given = build.params if isinstance(build.params, (list, tuple)) else ()
     groups = [each for each in given if isinstance(each, dict)]
     shown = {
-        Feature.ZERO_INIT: any(hasattr(param, "ds_id") for param in params),
-        Feature.FP8_WEIGHTS: any(param.is_floating_point() and param.element_size() == 1 for param in params),
+        Feature.ZERO_INIT: is_partitioned,
+        Feature.FP32_BUFFERS: bool(own_dtypes.in_fp32(own_dtypes.rope_frequencies(model))),
+        Feature.ROPE_UNDER_INIT: is_partitioned and any(own_dtypes.rope_frequencies(model)),
+        Feature.FP8_WEIGHTS: any(own_dtypes.is_fp8(each) and not each.requires_grad for each in model.parameters()),
         Feature.GROUP_SETTINGS: any(_departs_from_config(group, build.config) for group in groups),
         Feature.OWN_SCHEDULER: build.scheduler is not None,
     }
@@ -52,30 +48,25 @@ def note_built(engine: Engine) -> None:
 
 
 def _of_model(engine: Engine) -> Iterator[Feature]:
-    for module in engine.raw.module.modules():
-        names = {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("deepspeed.")}
-        if "DistributedAttention" in names:
-            yield Feature.SEQUENCE_EXCHANGE_BATCH_FIRST if module.gather_idx == 1 else Feature.SEQUENCE_EXCHANGE
-        elif "TopKGate" in names and module.k > 2 and module.drop_tokens:
-            yield Feature.TOP_K_GATE
-        if _has_rounded_buffer(module):
-            yield Feature.ROUNDED_BUFFER
+    if any(any(own_dtypes.listed_buffers(module, engine.weight_dtype)) for module in engine.model.modules()):
+        yield Feature.LISTED_BUFFER
+    if _averages_over_sequence(engine):
+        yield Feature.AVERAGED_SEQUENCE
     if any(True for _ in head_norm_weights(engine)):
         yield Feature.HEAD_NORMS
 
 
-def _has_rounded_buffer(module: Module) -> bool:
-    """transformers' models list what must stay in fp32. The list without "strict" is for fp16 alone."""
-    strict, for_fp16 = (
-        vars(module).get(name) or getattr(type(module), name, None) or ()
-        for name in ("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules")
+def _averages_over_sequence(engine: Engine) -> bool:
+    """Megatron's loss needs the sum. That of DeepSpeed's own Ulysses gathers with a gradient, so it needs the mean."""
+    raw = engine.raw
+    if not (vars(raw).get("sequence_parallel_size", 1) > 1 and parallel.script_gives_data_parallel_group(engine)):
+        return False
+    # ZeRO-3 does sum what it all-reduces in its contiguous bucket.
+    has_bucket = (
+        raw.zero_optimization_stage() == 3 and raw.zero_contiguous_gradients() and not raw.zero_reduce_scatter()
     )
-    listed = {torch.bfloat16: [*strict], torch.float16: [*strict, *for_fp16]} if strict or for_fp16 else None
-    return listed is not None and any(
-        re.search(".*".join(map(re.escape, pattern.split("*"))), name)
-        for name, buffer in module.named_buffers()
-        for pattern in listed.get(buffer.dtype, ())
-    )
+    sizes = (getattr(param, "ds_numel", 0) for param in engine.model.parameters() if param.requires_grad)
+    return not has_bucket or any(size > raw.zero_reduce_bucket_size() for size in sizes)
 
 
 def head_norm_weights(engine: Engine) -> Iterator[tuple[Tensor, ProcessGroup]]:
@@ -92,15 +83,3 @@ def head_norm_weights(engine: Engine) -> Iterator[tuple[Tensor, ProcessGroup]]:
                     # One that has a hook is summed already, by a newer release or by the script.
                     if not (getattr(param, "tensor_model_parallel", False) or param._backward_hooks):
                         yield param, ranks
-
-
-def may_be_tiled() -> bool:
-    return _TILED_MODULE in sys.modules
-
-
-def of_loss(loss: Tensor) -> Iterator[Feature]:
-    """This cannot see into a reentrant checkpoint."""
-    for node, _ in walk(getattr(loss, "grad_fn", None)):
-        function = getattr(node, "_forward_cls", None)
-        if function is not None and function.__module__ == _TILED_MODULE and function.__name__ in _TILED:
-            yield _TILED[function.__name__]

@@ -1,6 +1,6 @@
 """What DeepSpeed is meant to do to a gradient between autograd and the optimizer."""
 
-from ..run_info import Role, Symptom
+from ..run_info import Family, Role, Symptom
 from ..step import Step
 from ..utils.introspection import script_overrides
 from ..utils.lazy import torch
@@ -22,8 +22,11 @@ def share_of_a_rank(engine: Engine) -> float:
 
 
 def scale_is_left_to_script(adapter: OptimizerAdapter) -> bool:
-    allowed_for = _sequence_parallel_size(adapter.engine) > 1 and Role.SUM_OVER_SEQUENCE in adapter.roles_disabled
-    return allowed_for or not adapter.engine.raw.gradient_average
+    engine = adapter.engine
+    # Most releases' ZeRO-3 averages over the sequence, and the loss of DeepSpeed's own Ulysses counts on that.
+    is_ulysses = adapter.family is Family.ZERO3 and not parallel.script_gives_data_parallel_group(engine)
+    allowed_for = is_ulysses or Role.SUM_OVER_SEQUENCE in adapter.roles_disabled
+    return (allowed_for and _sequence_parallel_size(engine) > 1) or not engine.raw.gradient_average
 
 
 def dtypes(engine: Engine) -> set[Dtype]:

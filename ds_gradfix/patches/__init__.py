@@ -37,6 +37,7 @@ WITH_PAGES = (
     # The gradients that a step has, and the weights that it moves.
     "onebit-variance",
     "zero2-accumulation",
+    "accumulation-dtype",
     "offload-accumulation",
     "stale-gradients",
     "bf16-norm-ranks",
@@ -78,6 +79,11 @@ WITH_PAGES = (
     "bucket-dtype",
     "plain-pipeline",
     "head-norms",
+    # DeepSpeed's own layers.
+    "tiled-loss",
+    "tiled-batch",
+    "top-k-capacity",
+    "sequence-exchange",
     # Learning rates.
     "warmup-start",
     "warmup-groups",
@@ -86,6 +92,8 @@ WITH_PAGES = (
     "sequence-parallel-groups",
     "init-step",
     "fp32-buffers",
+    "fp32-list",
+    "fp8-cast",
     "reload-states",
     "resume-clip-limit",
     "hpz-stale-copy",
@@ -105,8 +113,6 @@ WITH_PAGES = (
     "cpu-reduction",
     "cpu-flat-buffer",
     "cpu-checkpointing",
-    # Reported only.
-    "sequence-parallel-scale",
 )
 PATCHES: tuple[Patch, ...] = (
     *(import_module(f"{__name__}.{name.replace('-', '_')}").PATCH for name in WITH_PAGES),

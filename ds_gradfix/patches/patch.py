@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ..compat.engine import Engine
 from ..compat.hooks import Hooks
 from ..compat.hooks.calls import EngineBuild
 from ..compat.hooks.process import ProcessHook
@@ -15,6 +16,8 @@ from ..versions import OLDEST_RELEASE, LibraryVersions, may_be_within, tested_re
 
 EVERY_RELEASE = (f">={OLDEST_RELEASE}",)
 ONLY_EXPLAINED = "The plugin ends such a run with an error that names the cause."
+
+AroundBuild = Callable[[EngineBuild, Engine], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class ConfigSwitch:
     only_with: Mapping[str, tuple[object, ...]] = field(default_factory=dict)  # Each key must have one of its values.
     off: object = False
     on_by_default: bool = False  # DeepSpeed turns it on if the config leaves it out, or says "auto".
+    only_if: Callable[[Config], bool] = lambda config: True  # It is for what `only_with` cannot say.
 
     def applies_to(self, config: Config) -> bool:
         section = self.key.rpartition(".")[0]
@@ -64,7 +68,8 @@ class ConfigSwitch:
             return False  # DeepSpeed still accepts "zero_optimization": true, which cannot hold a key.
         value = lookup(config, self.key, "auto")
         is_on = self.on_by_default if value == "auto" else value != self.off
-        return is_on and all(lookup(config, key) in values for key, values in self.only_with.items())
+        is_met = all(lookup(config, key) in values for key, values in self.only_with.items())
+        return is_on and is_met and self.only_if(config)
 
     def applied_to(self, config: Config) -> Config:
         """Returns a copy, because the config and its sections are the user's own dicts."""
@@ -95,7 +100,6 @@ class Patch:
     wraps: tuple[Role, ...] = ()  # On a shared hook point, its hooks must run around those with these roles.
     requires: tuple[Role, ...] = ()  # It is unsafe if a patch with one of these roles is disabled.
     symptoms: tuple[Symptom, ...] = ()  # The audit sees the defect as one of these.
-    opt_in: bool = False  # It is off, and silent, unless `enable` lists it.
     alters_resume: str = ""  # It tells the user what changes for a run that resumes from a stock checkpoint.
     precaution: bool = False  # It cannot tell when it has made a difference, so it never calls acted().
     on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases.
@@ -103,8 +107,9 @@ class Patch:
     always_affects: tuple[Affected, ...] = ()  # These ordinary runs surely meet the precondition. `check` reads it.
     often_affects: tuple[Affected, ...] = ()  # These may well meet it. Each `condition` completes "Only if ...".
     spares_trainer: bool = False  # Under Trainer, no other run meets the precondition.
-    # These three act before the run is known, so the plan judges them by the release and the settings alone.
-    around_build: Callable[[EngineBuild], AbstractContextManager[object]] | None = None  # It wraps engine.__init__.
+    # These act before the run is known, so the plan judges them by the release and the settings alone.
+    around_build: AroundBuild | None = None  # It wraps engine.__init__.
+    around_build_if_enabled: AroundBuild | None = None  # This replaces it if `enable` lists the patch.
     process_hooks: tuple[ProcessHook, ...] = ()  # They also run where no engine trains, as under zero.Init.
     turns_off: ConfigSwitch | None = None
 

@@ -72,6 +72,7 @@ PATCH = Patch(
     ),
     precondition="a step has several backwards, which from 0.18.3 on must all count as its boundary",
     provides=(Role.ACCUMULATE,),
+    wraps=(Role.WIDEN_SUM,),
     symptoms=(Symptom.MICRO_BATCHES, Symptom.MISSING),
     always_affects=(
         Affected(

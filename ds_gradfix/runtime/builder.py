@@ -12,9 +12,10 @@ from types import MethodType
 from typing import Any
 
 from .. import messages
-from ..compat import adapters, features, parallel
+from ..compat import adapters, features, parallel, quantized_edits
 from ..compat.engine import Engine
 from ..compat.hooks import Call, points
+from ..compat.hooks.call import HookContext
 from ..compat.hooks.calls import EngineBuild
 from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter
@@ -51,6 +52,7 @@ class Builder:
             {
                 points.PARSE_CONFIG: functools.partial(table_rows.around_config_parser, replacements, settings),
                 points.SET_MASTER_WEIGHT: master_weights.noting_writes,
+                points.GATHER_FOR_SCRIPT: quantized_edits.noting_checksums,
                 points.ENGINE_INIT: self._around_engine_init,
                 points.MAKE_OPTIMIZER: self._around_late_optimizer,
                 points.MAKE_SCHEDULER: self._before_scheduler,
@@ -76,15 +78,17 @@ class Builder:
             if not self._replacements.live or _engine_being_built.get() is raw:  # A subclass calls its base.
                 return original(raw, *args, **kwargs)
             state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements)
-            engine, build = Engine(raw), EngineBuild((), None, MethodType(original, raw), args, kwargs)
-            engine.features.update(features.of_arguments(build))
+            engine, arguments = Engine(raw), (None, MethodType(original, raw), args, kwargs)
+            engine.features.update(features.of_arguments(EngineBuild((), *arguments)))
             rendezvous.abandon_round_of_earlier_job()
             lockstep.count_this_job()
             with ExitStack() as stack:
                 stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
-                patches = patches_for_any_run(adapters.running_release(), state.settings)
-                for around in filter(None, (patch.around_build for patch in patches)):
-                    stack.enter_context(around(build))
+                for patch in patches_for_any_run(adapters.running_release(), state.settings):
+                    wider = patch.around_build_if_enabled if patch.name in state.settings.enable else None
+                    if around := wider or patch.around_build:
+                        context = state.contexts[patch.name] = HookContext(patch.name, state.settings)
+                        stack.enter_context(around(EngineBuild(((around, context),), *arguments), engine))
                 try:
                     original(raw, *args, **kwargs)
                 except Exception as error:
@@ -189,6 +193,9 @@ class Builder:
             text = f"{what} is not covered, so this engine runs stock DeepSpeed. Use plain ZeRO to get the repairs."
             return messages.warn_or_raise(text, state.settings.strict)
         state.adapter.engine.count_as_training()
+        if state.run and state.run.quantizes_weights:
+            quantized_edits.watch(state.adapter)
+            self.installer.wrap([points.GATHER_FOR_SCRIPT])
         announcing.announce(state)
         reach(points.BUILT, state)
         chains.start_training(state)
@@ -243,6 +250,8 @@ class Builder:
 
     def _around_model_step(self, original: Function, dispatch: Function) -> Function:
         def step(raw: Any, *args: Any, **kwargs: Any) -> Any:
+            if (state := state_of(raw)) and state.adapter and state.run and state.run.quantizes_weights:
+                quantized_edits.note_feature(state.adapter)
             state = self._follow(raw)
             if state is None and self._replacements.live and not self._warned_of_stock_engine:
                 self._warned_of_stock_engine = True

@@ -97,7 +97,7 @@ def test_the_fingerprint_follows_the_code(tmp_path):
 def test_reported_only_is_told_from_the_plan_and_not_from_the_warnings_words():
     wrong = Outcome([Problem("update", "")], warnings=["This config trains wrongly"])
     assert matrix.patched_verdict(wrong) == "wrong"
-    assert matrix.patched_verdict(replace(wrong, warnings=["Other words"], reported=["tiled-loss"])) == "warned"
+    assert matrix.patched_verdict(replace(wrong, warnings=["Other words"], reported=["onecycle-stairs"])) == "warned"
 
 
 def test_the_generated_pages_are_up_to_date():

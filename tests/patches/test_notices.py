@@ -29,12 +29,6 @@ def failing(config, release):
         ({"scheduler": {"type": "WarmupLR"}}, "0.17.2", set()),
         ({"optimizer": {"type": "Lamb"}}, "0.20.3", {"flat-shards"}),
         ({"optimizer": {"type": "Muon"}}, "0.18.9", set()),
-        ({"bf16": {"enabled": True}, "gradient_accumulation_steps": 4}, "0.16.9", set()),
-        (
-            {"bf16": {"enabled": True}, "gradient_accumulation_steps": 4, "data_types": {"grad_accum_dtype": "fp32"}},
-            "0.16.9",
-            {"accumulation-dtype"},
-        ),
     ],
 )
 def test_check_names_what_the_config_shows(config, release, names):

@@ -66,7 +66,7 @@ def test_the_update_is_plain_pytorchs(name, reentrant):
         for room in (2**26, 200):  # The second holds little more than one weight.
             _held_gradients.MOST_BYTES = room
             for kind, path_of in PATHS.items():
-                switch_plugin({**(AUDITED if room > 200 else {"audit_every": 0}), "disable": ["accumulation-dtype"]})
+                switch_plugin(AUDITED if room > 200 else {"audit_every": 0})
                 with captured_messages() as warnings:
                     model = paths.train(case, path_of, reentrant).module
                 error = paths.error_against_pytorch(case, path_of, model)

@@ -109,18 +109,29 @@ def test_an_undone_edit_changes_no_bit_with_quantized_weights(moment):
     assert on_ranks(undo_edits, AUDITED, *run)[0] == on_ranks(undo_edits, WITHOUT_THE_PATCH, *run)[0]
 
 
-def test_an_edit_of_quantized_weights_stays_or_is_named():
-    def work():
-        switch_plugin(AUDITED)
-        with captured_messages() as warnings, with_quantizer():
-            engine = build(**QUANTIZED)
-            write(engine, lambda param: param.fill_(0.5))
-            engine.backward(forward(engine) * 0)
-            engine.step()
-        return set(masters(engine)) == {0.5}, any("release: quantized-edits." in text for text in warnings)
+def test_only_an_edit_of_quantized_weights_that_would_be_lost_stops_every_rank():
+    def step_after(change, then=lambda engine: None):
+        engine = build(**QUANTIZED)
+        write(engine, change)
+        then(engine)
+        engine.backward(forward(engine) * 0)
+        engine.step()
+        return set(masters(engine)) == {0.5}
 
-    has_stayed, is_named = on_ranks(work)  # The newest releases keep it by themselves.
-    assert has_stayed != is_named
+    def fill(param):
+        if probe.rank() == 0:
+            param.data.fill_(0.5)
+
+    def work():
+        with with_quantizer():
+            switch_plugin({"disable": ["quantized-edits"]})
+            assert not step_after(fill)
+            switch_plugin({"audit_every": 0})
+            with pytest.raises(ds_gradfix.GradfixError, match="disable=quantized-edits"):
+                step_after(fill)
+            assert step_after(fill, lambda engine: engine.optimizer.refresh_fp32_params())
+
+    on_ranks(work)
 
 
 def test_quantized_weights_without_an_edit_get_no_warning_and_no_claim_of_a_repair():

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 
 from ...compat.optimizers.adapter import MasterSlice
 from ...fingerprint.compare import compare
 from ...fingerprint.layout import all_reduce_tables, host_vector
 from ...fingerprint.sketch import Readings, can_read, fingerprint
-from ...run_info import Feature, Symptom
+from ...run_info import Symptom
 from ...step import Step
 from ...utils.lazy import torch
 from ...utils.naming import grouped
@@ -87,12 +87,6 @@ class WeightsCheck(Check):
                 extent = f", by up to {percent(error)}" if error < 100 else ""
                 headline = f"{when}, these weights differ from their master weights{extent}: {grouped(names)}."
                 report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation))
-
-    def judge_whole_model(self, step: Step, reports: Sequence[AuditReport]) -> list[Discrepancy]:
-        """An edit on any stage is a runtime feature of the run, so that the known defects which need one can fit."""
-        if any(fault.symptom is Symptom.EDIT for report in reports for fault in report.faults):
-            self.adapter.engine.features.add(Feature.WEIGHT_EDIT)
-        return []
 
     def _pieces(self) -> Iterator[MasterSlice]:
         return (piece for piece in self.adapter.master_slices if piece.master is not piece.param and piece.length)

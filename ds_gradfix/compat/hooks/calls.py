@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ...utils.types import Dtype, Module, Tensor
@@ -26,6 +27,16 @@ class TakeOptimizer(Call):
 class OfModel(Call):
     __slots__ = ()
     model: Named[Module] = Named("module", position=0)
+
+
+class PlaceModel(Call):
+    __slots__ = ()
+    model: Named[Module] = Named("model", position=0)
+
+
+class WrapConstructor(Call):
+    __slots__ = ()
+    dtype: Named[Dtype | None] = Named("target_fp_dtype", position=1)
 
 
 class OfTensors(Call):
@@ -82,6 +93,44 @@ class Route(Call):
     @property
     def router(self) -> Any:
         return self._original.__self__  # type: ignore[attr-defined]
+
+
+class TopKGating(Call):
+    __slots__ = ()
+    logits: Named[Tensor] = Named("logits")
+    drops_tokens: Named[bool] = Named("drop_tokens", default=True)
+    drop_policy: Named[str] = Named("drop_policy", default="probs")
+
+
+class ExchangeSequence(Call):
+    __slots__ = ()
+    tensor: Named[Tensor] = Named("input")
+    split: Named[int] = Named("scatter_idx")
+    joined: Named[int] = Named("gather_idx")
+
+
+class TiledLoss(Call):
+    __slots__ = ()
+    loss_of_tile: Named[Callable[..., Tensor]] = Named("fn")
+    x: Named[Tensor] = Named("x")
+    y: Named[Tensor] = Named("y")
+    mask: Named[Tensor | None] = Named("mask")
+    tiles: Named[int] = Named("shards")
+    params: Named[list[Tensor]] = Named("compute_params")
+
+    def repeater(self) -> Callable[..., tuple[Tensor, tuple[Tensor | None, ...]]]:
+        """Returns this forward as a function of (loss_of_tile, x, y, mask), which keeps no activation alive.
+
+        That function returns the loss, and the gradients as the backward must return them.
+        """
+        forward, owner, rest = self._original.__func__, self._args[1], self._args[5:]  # type: ignore[attr-defined]
+
+        def repeat(loss_of_tile: object, *inputs: Tensor | None) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+            saved: list[Tensor] = []
+            loss = forward(SimpleNamespace(save_for_backward=saved.append), loss_of_tile, owner, *inputs, *rest)
+            return loss, (None, None, saved[0], None, None, *(None for _ in rest))
+
+        return repeat
 
 
 class FetchModule(Call):

@@ -134,6 +134,10 @@ SET_MASTER_WEIGHT = HookPoint(
     ZERO3.method("set_local_hp_param", optional=True),
 )
 
+# The runtime notes what a script writes between these, where the weights are quantized. They take no hooks.
+_GATHERED = Owner("deepspeed.runtime.zero.partition_parameters", "GatheredParameters")
+GATHER_FOR_SCRIPT = HookPoint(Call, _GATHERED.method("__enter__"), _GATHERED.method("__exit__"), on_demand=True)
+
 # A framework's loop. The integrations run these, and they wrap no code of DeepSpeed's.
 PREPARED = HookPoint(Call)
 MICRO_BATCH = HookPoint(Call)

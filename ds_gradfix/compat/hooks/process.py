@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple
 
 from . import calls
 from .call import Call
-from .points import ENGINE, ZERO12, CallType, Owner, Target
+from .points import ENGINE, GATE, ZERO12, CallType, Owner, Target
 
 
 class ProcessHook(NamedTuple):
@@ -47,5 +47,17 @@ RESET_PREFETCH = ProcessPoint(
 CHECKPOINTING_ACCELERATOR = ProcessPoint(
     Call, Target("deepspeed.runtime.activation_checkpointing.checkpointing", "get_accelerator")
 )
+PLACE_MODEL = ProcessPoint(calls.PlaceModel, ENGINE.method("_configure_distributed_model"))  # It casts and moves.
+_INIT = Owner(f"{_ZERO}.partition_parameters", "Init")
+WRAP_CONSTRUCTOR = ProcessPoint(calls.WrapConstructor, _INIT.function("zero_wrapper_for_fp_tensor_constructor"))
+PARTITION_MODULE = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
+TOP_K_GATING = ProcessPoint(calls.TopKGating, GATE.function("topkgating"))
+EXCHANGE_SEQUENCE = ProcessPoint(calls.ExchangeSequence, Target("deepspeed.sequence.layer", "single_all_to_all"))
+# These are static methods of autograd functions, so their hooks get autograd's context.
+_TILED = "deepspeed.runtime.sequence_parallel.ulysses_sp"
+TILED_LOSS_FORWARD = ProcessPoint(calls.TiledLoss, Target(_TILED, "TiledFusedLogitsLoss.forward", optional=True))
+TILED_LOSS_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "TiledFusedLogitsLoss.backward", optional=True))
+TILED_MLP_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "TiledMLP.backward"))
+TILED_COMPUTE_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "SequenceTiledCompute.backward"))
 # torch makes one of these for each recomputation of a non-reentrant checkpoint. It exists from torch 2.1.
 RECOMPUTE = ProcessPoint(Call, Target("torch.utils.checkpoint", "_recomputation_hook.__init__", optional=True))

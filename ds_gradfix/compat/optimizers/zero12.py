@@ -31,6 +31,14 @@ class Zero12Adapter(ZeroAdapter):
         """Maps each group to this rank's partition of the gradient, as the step will take it."""
         return self.wrapper.averaged_gradients
 
+    def widen_running_sums(self) -> bool:
+        """Converts the sums that the next backward adds to into fp32. Returns whether any was narrower."""
+        sums = list(filter(None, vars(self.wrapper).get("all_grad_tensors", self.finished_sums).values()))
+        narrow = [each for each in sums if any(part.dtype != torch.float32 for part in each)]
+        for each in narrow:
+            each[:] = [part.float() for part in each]
+        return bool(narrow)
+
     def keep_table_of_sums(self, table: dict[int, Sequence[Tensor] | None]) -> None:
         """Makes `table` the one in use again, with the content of the one that has replaced it."""
         if self.finished_sums is not table:

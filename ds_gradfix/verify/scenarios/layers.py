@@ -173,7 +173,7 @@ SCENARIOS = [
     measured("tiled-batch", "plain", tiled_layer, Case(), ">=0.17.0"),
     measured("routed-experts", "tiled", tiled_layer, Case(stage=2, config=_SINGLE), ">=0.17.0"),
     measured("sequence-exchange", "batches", attention, Case(), "<0.16"),
-    measured("sequence-exchange", "batch-first", _BATCH_FIRST, Case(config=_SINGLE), "<0.16", "batch first"),
+    measured("sequence-exchange", "batch-first", _BATCH_FIRST, Case(config=_SINGLE), "<0.16"),
     measured("top-k-capacity", "plain", routed_tokens, Case(), ">=0.15.0"),
     measured("head-norms", "autotp", tensor_parallel_step, Case(config=_SPLIT), ">=0.16.4", fresh_ranks=True),
     measured("autotp-norm", "zero-init", norm_under_autotp, _ZERO3, ">=0.19.4", fresh_ranks=True),

@@ -18,12 +18,6 @@ _FACTORS = (1.0, -0.2, 0.5, 0.8)  # Each step's gradient is multiplied by its fa
 _SAVED_AT = 2
 
 
-def frequencies(case: Case) -> Measured:
-    model, wanted = probe.make_model((4,)), 10000 ** -torch.linspace(0, 1, 16)
-    model.register_buffer("inv_freq", wanted.clone(), persistent=False)
-    return probe.build(case, model), model.inv_freq.float().cpu(), wanted, 0.0
-
-
 def offload_and_reload(case: Case) -> Measured:
     from deepspeed.ops.adam import fused_adam
     from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
@@ -209,7 +203,6 @@ _ELASTIC = Case(stage=2, offload=True, zero={"elastic_checkpoint": True})
 SCENARIOS = [
     *(on_family("init-step", each, proves="fp16 wrappers", **_ADAM) for each in ("fused", "unfused")),
     *(on_family("init-step", each, proves="partitioned", **_ADAM) for each in ("bf16-optimizer", "zero2", "zero3")),
-    measured("fp32-buffers", "rope", frequencies, Case(stage=2, precision="bf16")),
     measured("reload-states", "groups", offload_and_reload, Case(stage=3), ">=0.15.2"),
     *(
         on_family("resume-clip-limit", family, clip=1.0, resume_at=2, resume_clip=CLIP)

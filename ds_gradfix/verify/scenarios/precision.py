@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from math import inf, nan
+from types import FunctionType
 
 from ...utils.lazy import torch
 from ...utils.shadow import shadowed
+from ...utils.types import Tensor
 from ..replay import probe
 from ..replay.case import Case, InjectedFault
 from ..replay.closed_form import Measured
@@ -32,6 +34,24 @@ def tiny_gradient(case: Case) -> Measured:
     engine.backward(engine(torch.ones(1, 1, device=engine.device)).float().sum() * 2**-26)
     engine.step()
     return engine, -layer.weight.detach().cpu(), torch.full((1, 1), 2**-26), case.tolerance
+
+
+def _frequencies() -> Tensor:
+    inv_freq = 10000 ** -(torch.arange(16, dtype=torch.float32) / 16)
+    return inv_freq  # The patch knows RoPE's code by this name.
+
+
+def rotary_module(case: Case) -> Measured:
+    """`verify` works without transformers, so the module and its function only claim to be from there."""
+    import deepspeed
+
+    home = "transformers.models.tiny"
+    compute = FunctionType(_frequencies.__code__, {"__name__": home, "torch": torch})
+    with deepspeed.zero.Init(config_dict_or_path=case.deepspeed_config(), enabled=case.stage == 3):
+        model = probe.make_model((4,))
+        model.rotary = type("RotaryEmbedding", (torch.nn.Module,), {"__module__": home})()
+        model.rotary.register_buffer("inv_freq", compute(), persistent=False)
+    return probe.build(case, model), model.rotary.inv_freq.float().cpu(), _frequencies(), 1e-6
 
 
 def listed_buffer(case: Case) -> Measured:
@@ -89,6 +109,8 @@ SCENARIOS = [
     measured("accumulation-dtype", "zero2", small_terms, replace(_BF16, accumulation=4, accumulation_dtype="fp32")),
     measured("communication-dtype", "zero3", cancelling_ranks, _WIDE_REDUCTION),
     measured("autocast-unscaled", "plain", tiny_gradient, Case(autocast="fp16"), ">=0.17.2"),
+    measured("fp32-buffers", "rope", rotary_module, _BF16),
+    measured("fp32-buffers", "zero-init", rotary_module, replace(_BF16, stage=3), proves="zero init", fresh_ranks=True),
     measured("fp32-list", "zero-init", listed_buffer, replace(_BF16, stage=3), fresh_ranks=True),
     measured("fp8-cast", "zero2", fp8_storage, _BF16),
 ]

@@ -54,5 +54,5 @@ SCENARIOS = [
     on_family("plain-pipeline", "plain", pipeline=2, accumulation=2),
     Scenario("sequence-parallel-groups", "zero3", Case(stage=3, zero=WHOLE_GRADIENTS), runner=_OVER_SEQUENCE),
     Scenario("sequence-parallel-scale", "plain", Case(), runner=_OVER_SEQUENCE, proves="without zero"),
-    Scenario("sequence-parallel-scale", "zero3", Case(stage=3), runner=_OVER_SEQUENCE, proves="zero3"),
+    Scenario("sequence-parallel-scale", "zero3", Case(stage=3), runner=_OVER_SEQUENCE),
 ]

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...patches import PATCHES
 from ...patches.patch import EVERY_RELEASE
 from ...versions import within
 from ..frameworks.job import FrameworkJob
@@ -19,7 +18,6 @@ from ..replay.closed_form import Measure, run_closed_form
 from ..replay.trial import run_trial
 
 CLIP = 0.01  # well below the model's gradient norm
-_OPT_IN = {patch.name for patch in PATCHES if patch.opt_in}
 
 # One case for each path through DeepSpeed's step.
 FAMILIES = {
@@ -62,8 +60,6 @@ class Scenario:
 
     def run(self, plugin: Plugin | None, on_device: bool = False) -> Outcome:
         """`plugin` holds the arguments of apply(), or is None for stock."""
-        if plugin is not None and self.patch in _OPT_IN and self.patch not in plugin.get("disable", ()):
-            plugin = {**plugin, "enable": [*plugin.get("enable", ()), self.patch]}
         if self.job is not None:
             return run_job(self.job, plugin, on_device)
         if self.runner is not None:
