@@ -73,6 +73,7 @@ class Script:
             "frozen-params stale-gradients": freezes,
             "stale-gradients": self.offload == "nvme" and "spare_head" in habits,  # The swap buffers are shared.
             "nonfinite-skip": self.nan and self.precision != "fp16",  # An optimizer that uses signs survives it.
+            "fp32-buffers": self.model in ("llama", "moe") and self.precision != "fp32",  # These have RoPE.
             "sparse-gradients": self.model == "sparse",
         }
         return {name for names, condition in met.items() if condition for name in names.split()}

@@ -119,6 +119,7 @@ def is_valid(case: Case, release: str) -> bool:
         case.stage == 0 and case.offload,
         case.stage == 0 and wide_accumulation and (case.precision == "fp16" or within(release, ">=0.18.0")),
         case.autocast and (half or within(release, "<0.17.2") or case.pipeline or case.experts),
+        case.autocast == "fp16" and case.stage == 0 and within(release, "<0.18.0"),  # The plugin stops it.
         case.communication_dtype == "bf16" and within(release, "<0.14.0"),
         case.boundaries == "no_sync" and within(release, "<0.16.0"),
         case.pipeline and (case.stage > 1 or case.boundaries != "auto" or case.loss != "inside"),
