@@ -117,6 +117,9 @@ KNOWN_MISSES = (
     *("muon-reduction/zero2", "muon-momentum/zero3", "universal-resume/groups", "warmup-groups/plain"),
     *("gas-scaling/second-engine", "fp32-buffers/rope", "hpz-stale-copy/zero-init", "hpz-stale-copy/resume"),
     "reload-states/groups",
+    *("fp32-buffers/zero-init", "fp32-list/zero-init", "fp8-cast/zero2", "top-k-capacity/plain"),
+    *("tiled-loss/accumulation", "tiled-batch/plain", "sequence-exchange/batches", "sequence-exchange/batch-first"),
+    *("accumulation-dtype/zero2", "communication-dtype/zero3"),
     *(f"universal-resume/{name}" for name in ("pipeline-rates", "zero2-order", "zero3-order", "zero3-counts")),
 )
 

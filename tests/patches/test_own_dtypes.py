@@ -4,9 +4,10 @@ import pytest
 from helpers import on_ranks
 
 import ds_gradfix
-from ds_gradfix.utils.lazy import torch
+from ds_gradfix.utils.lazy import accelerator, torch
+from ds_gradfix.utils.shadow import shadowed
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
-from ds_gradfix.verify.harness.ranks import scratch_folder
+from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.versions import within
@@ -150,3 +151,19 @@ def test_the_sum_is_in_fp32_from_the_first_micro_batch_of_each_step():
         return errors, warnings
 
     assert on_ranks(work) == ([0, 0], [])
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_quantized_gradients_are_stopped_only_on_several_nodes(nodes, release):
+    def work():
+        switch_plugin({})
+        case = Case(stage=3, precision="fp16", ranks=2 * nodes, zero={"zero_quantized_gradients": True})
+        with shadowed(accelerator(), device_count=lambda: 2):
+            try:
+                probe.build(case, probe.make_model((8,)))
+            except ds_gradfix.GradfixError as error:
+                return "disable=quantized-scale" in str(error)
+        return False
+
+    assert run_ranks(work, ranks=2 * nodes, seconds=60) == [nodes > 1 and within(release, "<0.20")] * 2 * nodes

@@ -68,18 +68,18 @@ def weights_of(model):
     return torch.cat([exact(param).detach().flatten() for param in model.parameters()])
 
 
-def trained(case, factor, **options):
+def trained(case, factor, bare=False, **options):
     engine = probe.build(case, model := language_model(**options))
     for batch in range(2 * case.accumulation):
         loss = engine(tokens_of(batch, probe.rank()))
-        engine.backward(loss if factor == 1 else loss * factor)
+        (torch.Tensor.backward if bare else engine.backward)(loss if factor == 1 else loss * factor)
         engine.step()
     model.weights = weights_of(model)  # They can be read only while the engine lives.
     return model
 
 
-def error_of_tiled_loss(case, options):
-    model, plain = trained(case, 1 / 13, **options), language_model(**{**options, "tiles": 0})
+def error_of_tiled_loss(case, bare=False, **options):
+    model, plain = trained(case, 1 / 13, bare, **options), language_model(**{**options, "tiles": 0})
     start, optimizer = weights_of(plain), torch.optim.SGD(plain.parameters(), 1)
     for batches in torch.arange(2 * case.accumulation).view(2, -1).tolist():
         losses = [plain(tokens_of(batch, rank)) for batch in batches for rank in range(case.ranks)]
@@ -91,7 +91,7 @@ def error_of_tiled_loss(case, options):
 
 
 @needs(">=0.17.4")
-def test_the_tiled_loss_keeps_every_factor():
+def test_the_tiled_loss_keeps_every_factor(release):
     runs = [
         *((Case(stage=stage, accumulation=2), {"tied": tied}) for stage in range(4) for tied in (False, True)),
         (Case(stage=2, precision="fp16"), {}),
@@ -99,12 +99,13 @@ def test_the_tiled_loss_keeps_every_factor():
         (Case(stage=1, precision="bf16", accumulation=2, accumulation_dtype="fp32"), {}),
         (Case(stage=1), {"listed": False}),
         (Case(stage=2), {"tiles": 6}),  # torch cuts 10 tokens into 5.
+        *((Case(stage, accumulation=2), {"bare": True}) for stage in (2, 3) if within(release, ">=0.18.3")),
     ]
 
     def work():
         switch_plugin(AUDITED)
         with captured_messages() as warnings:
-            errors = [(case, options, error_of_tiled_loss(case, options)) for case, options in runs]
+            errors = [(case, options, error_of_tiled_loss(case, **options)) for case, options in runs]
         return {turn: error for turn, (case, _, error) in enumerate(errors) if not error < case.tolerance}, warnings
 
     assert on_ranks(work, seconds=120) == ({}, [])
@@ -198,3 +199,20 @@ def test_the_sequence_exchange_is_right_in_every_layout():
             assert output.equal(whole.chunk(2, split)[probe.rank()]) and own.grad.equal(own)
 
     on_ranks(work)
+
+
+@needs(">=0.17.0,<=0.19.9")
+def test_deepspeeds_own_ulysses_is_right_under_zero3_and_is_not_stopped():
+    def work():
+        from deepspeed.runtime.sequence_parallel import parallel_state_sp
+        from torch.distributed.nn.functional import all_reduce
+
+        switch_plugin(AUDITED)
+        parallel_state_sp.initialize_sequence_parallel(2)
+        with captured_messages() as warnings:
+            engine = probe.build(Case(stage=3), probe.make_model((4,)), mpu=parallel_state_sp)
+            engine.backward(all_reduce(engine([1.0 + probe.rank()])))  # Each rank has the whole sequence's loss.
+            engine.step()
+        return probe.read(engine).tolist(), warnings
+
+    assert on_ranks(work) == ([-3] * 4, [])
