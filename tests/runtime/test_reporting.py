@@ -74,7 +74,12 @@ def test_a_healthy_run_prints_one_block_and_one_line_from_one_rank():
 
 
 def changes_in(settings, **facts):
-    run = Run("0.17.6", Family.ZERO12, **{"stage": 2, "precision": "bf16", accumulation_precision="bf16", "overlap_comm": True, **facts})
+    run = Run(
+        "0.17.6",
+        Family.ZERO12,
+        **{"stage": 2, "precision": "bf16", "overlap_comm": True, **facts},
+        accumulation_precision="bf16",
+    )
     return list(describe_changes(run, Settings(**settings)))
 
 
