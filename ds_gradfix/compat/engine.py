@@ -16,7 +16,7 @@ from ..run_info import Feature, Run
 from ..settings import Settings
 from ..utils.introspection import learning_rate_of, script_overrides
 from ..utils.shadow import shadowed
-from ..utils.types import Module, Optimizer, Tensor
+from ..utils.types import Dtype, Module, Optimizer, Tensor
 
 _numbers = itertools.count(1)
 _training_engines: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -36,6 +36,10 @@ class _Notes:
 
 
 _notes_of: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
+
+
+def any_engine_trains() -> bool:
+    return bool(_training_engines)
 
 
 class Engine:
@@ -143,6 +147,10 @@ class Engine:
     @property
     def model(self) -> Module:
         return self.raw.module
+
+    @property
+    def weight_dtype(self) -> Dtype:
+        return self.raw.get_data_types()[0]
 
     @property
     def user_optimizer(self) -> Optimizer | Any:

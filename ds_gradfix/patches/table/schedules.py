@@ -43,7 +43,7 @@ ROWS = (
         runs="a scheduler in the config and another from the script",
         when=lambda run: bool(run.setting("scheduler.type")),
         precondition="the script also passes a scheduler",
-        around_build=lambda build: without_configured_scheduler(build.config, build.scheduler),
+        around_build=lambda build, engine: without_configured_scheduler(build.config, build.scheduler),
     ),
     notice(
         "onecycle-stairs",
