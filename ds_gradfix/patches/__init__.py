@@ -84,6 +84,9 @@ WITH_PAGES = (
     "partial-offload",
     # Building and loading.
     "sequence-parallel-groups",
+    "partitioned-writes",
+    "unconverted-weights",
+    "missing-engine",
     "init-step",
     "fp32-buffers",
     "reload-states",

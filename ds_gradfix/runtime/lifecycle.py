@@ -49,6 +49,7 @@ class Activation:
     def stop(self) -> None:
         if self.builder is not None:
             self.builder.release_engines()
+        self.process_hooks.keep_on(set())
         while self._undo:
             self._undo.pop().undo()
 

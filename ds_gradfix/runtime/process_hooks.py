@@ -27,8 +27,13 @@ class ProcessHooks:
         new = [each for each in on if each.name not in self.contexts]
         for patch in on:
             self.contexts.setdefault(patch.name, HookContext(patch.name, settings)).settings = settings
-        self._on = {patch.name for patch in on}
+        self.keep_on({patch.name for patch in on})
         return new
+
+    def keep_on(self, names: set[str]) -> None:
+        for name in self._on - names:
+            self.contexts[name].while_on.close()
+        self._on = names
 
     def install(self, name: str, hook: ProcessHook, replacements: Replacements) -> None:
         target, chain = hook.point.target, ((hook.function, self.contexts[name]),)

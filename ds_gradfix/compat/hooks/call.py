@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, Generic, TypeVar
@@ -25,6 +25,7 @@ class HookContext:
     settings: Settings
     times_acted: int = 0
     memories: dict[object, Any] = field(default_factory=dict)
+    while_on: ExitStack = field(default_factory=ExitStack)
 
 
 Chain = tuple[tuple[Callable[[Any, Any], object], HookContext], ...]  # The outermost hook comes first.
@@ -76,6 +77,11 @@ class Call:
     @property
     def settings(self) -> Settings:
         return self._chain[0][1].settings
+
+    @property
+    def while_on(self) -> ExitStack:
+        """What a hook on the process enters here ends when its patch is turned off, or at unapply()."""
+        return self._chain[0][1].while_on
 
     def acted(self, changed_training: object = True) -> None:
         """Counts one intervention, for `status()` and the journal. One that changes nothing must not count."""

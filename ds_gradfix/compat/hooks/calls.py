@@ -33,6 +33,12 @@ class OfTensors(Call):
     tensors: Leading[list[Tensor]] = Leading()
 
 
+class ConvertWeights(Call):
+    __slots__ = ()
+    state: Named[dict[str, Tensor]] = Named("state_dict")
+    mapping: Named[list[object]] = Named("weight_mapping")
+
+
 class Build(Call):
     __slots__ = ()
     contiguous_gradients: Named[bool] = Named("contiguous_gradients")

@@ -41,6 +41,16 @@ AFTER_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("post_su
 BLOCKING_GATHER = ProcessPoint(
     calls.OfTensors, Target(f"{_ZERO}.partition_parameters", "Init._allgather_params_coalesced")
 )
+_INIT = Owner(f"{_ZERO}.partition_parameters", "Init")
+ZERO_INIT = ProcessPoint(Call, _INIT.method("__init__"))
+FIRST_PARTITION = ProcessPoint(calls.OfParameter, _INIT.method("_zero_init_param"))
+MODULE_BUILT = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
+LOAD_MODULE = ProcessPoint(Call, ENGINE.method("load_module_state_dict"))
+COMPILE = ProcessPoint(Call, ENGINE.method("compile", optional=True))
+CONVERT_WEIGHTS = ProcessPoint(
+    calls.ConvertWeights,
+    Target("transformers.integrations.deepspeed", "_apply_weight_conversions_to_state_dict", optional=True),
+)
 RESET_PREFETCH = ProcessPoint(
     Call, Target(f"{_ZERO}.partitioned_param_coordinator", "PartitionedParameterCoordinator.reset_step")
 )

@@ -14,7 +14,7 @@ from ...run_info import Family
 from ...utils.lazy import accelerator, dist, torch
 from ...utils.shadow import shadowed
 from ...utils.types import Dtype, Module, Optimizer, ProcessGroup, Tensor
-from .. import parallel
+from .. import own_partition, parallel
 from ..hooks import points
 from ..hooks.calls import CombineNorms
 from ..hooks.points import ZERO3, Hooks
@@ -92,9 +92,7 @@ class Zero3Adapter(ZeroAdapter):
                 yield from ((inner, group, master) for master in own)
 
     def drop_secondary_copies(self) -> None:
-        """Drops hpZ's copies of the weights. Each is made again when its parameter is next released."""
-        for param in self.engine.raw.module.parameters():
-            param.ds_secondary_tensor = None
+        own_partition.drop_secondary_copies(self.engine.raw.module)
 
     def model_in_order_of_buffer(self) -> AbstractContextManager[None]:
         """Makes the wrapper see a model with just the parameters of its flat buffer, in their order there."""

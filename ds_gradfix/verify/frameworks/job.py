@@ -23,6 +23,7 @@ class FrameworkJob:
     checkpointing: bool = False  # It is non-reentrant.
     skips_experts: bool = False  # The model is one whose MoE block does so in the installed transformers.
     moe: bool = False  # The model is Qwen3-MoE instead of Llama.
+    pretrained: bool = False  # The model is a saved Mixtral, which from_pretrained() loads under ZeRO-3.
     offload: bool = False  # Such a job uses AdamW, which accelerate replaces. The others use SGD.
     accumulation: int = 3
     count_in_config: bool = True

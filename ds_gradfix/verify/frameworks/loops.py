@@ -49,6 +49,17 @@ def insist_on_deepspeed(arguments: Any) -> None:
     state.distributed_type = type(state.distributed_type).DEEPSPEED
 
 
+def reloaded(job: FrameworkJob, model: Any) -> Module:
+    """Saves a model of transformers, and loads it as a script does once it has a ZeRO-3 config."""
+    from transformers.integrations import HfDeepSpeedConfig
+
+    model.save_pretrained(folder := scratch_folder() / "pretrained")
+    torch.distributed.barrier()
+    sizes = {"train_micro_batch_size_per_gpu": MICRO_BATCH, "gradient_accumulation_steps": job.accumulation}
+    _alive = HfDeepSpeedConfig({**job.deepspeed_config(), **sizes})  # transformers refers to it only weakly.
+    return type(model).from_pretrained(folder)
+
+
 def train(job: FrameworkJob, config: Config, model: Module, save: bool = False, resume: bool = False) -> Trained:
     """With `save`, it saves and stops at `job.resume_at`. With `resume`, it goes on from that checkpoint."""
     start_afresh(config)

@@ -102,6 +102,8 @@ def _train(job: FrameworkJob, with_deepspeed: bool, plugin: Plugin | None) -> _R
     first, second = fresh_model(), fresh_model()  # Later, zero.Init would take over their construction.
     before = {name: param.detach().clone() for name, param in first.named_parameters() if param.requires_grad}
     with captured_messages() as warnings:
+        if job.pretrained and with_deepspeed:
+            first = loops.reloaded(job, first)
         if job.resume_at is not None:
             loops.train(job, config(), second, save=True)
         trained = loops.train(job, config(), first, resume=job.resume_at is not None)

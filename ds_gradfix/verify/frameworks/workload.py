@@ -25,8 +25,8 @@ def language_model(job: FrameworkJob) -> torch.nn.Module:
     sizes = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, intermediate_size=24, max_position_embeddings=LENGTH)
     sizes.update(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
     usual = dict(initializer_range=0.2, use_cache=False)
-    if job.skips_experts and within(transformers.__version__, "<4.40"):
-        experts = dict(num_local_experts=16, num_experts_per_tok=2)
+    if job.pretrained or (job.skips_experts and within(transformers.__version__, "<4.40")):
+        experts = dict(num_local_experts=2 if job.pretrained else 16, num_experts_per_tok=2)
         return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **usual, **experts))
     if job.skips_experts:
         return _switch_transformer()

@@ -62,15 +62,15 @@ def _run_to_error(
     return Outcome([Problem("update", "the ranks have mixed up their tensors")])
 
 
-def _explained(patch: str, name: str, script: Callable[[Case], None], cause: str, case: Case) -> Scenario:
+def explained(patch: str, name: str, script: Callable[[Case], None], cause: str, case: Case) -> Scenario:
     return Scenario(patch, name, case, hangs_stock=True, runner=functools.partial(_run_to_error, script, cause))
 
 
 _OVERLAPPED: dict[str, Any] = {"accumulation": 2, "zero": {"overlap_comm": True}}
 
 SCENARIOS = [
-    _explained("zero3-paths", "skipped-layer", skip_a_layer, "Rank 0 ran layers.1 where rank 1 ran", Case(stage=3)),
-    _explained("moe-capacity", "more-tokens", route_more_tokens, "for 8 tokens in each expert on rank 0", Case()),
+    explained("zero3-paths", "skipped-layer", skip_a_layer, "Rank 0 ran layers.1 where rank 1 ran", Case(stage=3)),
+    explained("moe-capacity", "more-tokens", route_more_tokens, "for 8 tokens in each expert on rank 0", Case()),
     Scenario("routed-experts", "zero2", Case(stage=2, routed=True, accumulation=2), hangs_stock=True),
     Scenario("routed-experts", "zero1", Case(stage=1, routed=True), hangs_stock=True),
     on_family("routed-experts", "zero1", "last-unused", unused="last_micro", **_OVERLAPPED),

@@ -1,0 +1,260 @@
+"""ZeRO-3 leaves an empty placeholder in each parameter. A write to that is lost, or fails on the shape."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ..compat import own_partition
+from ..compat.hooks import Call, process
+from ..compat.hooks.calls import OfModel, OfParameter
+from ..compat.own_partition import BEFORE_FORWARD, is_partitioned, is_placeholder, partition_of
+from ..errors import GradfixError
+from ..run_info import Family
+from ..utils.lazy import accelerator, torch
+from ..utils.naming import grouped
+from ..utils.overrides import overridden, redirected
+from ..utils.shadow import InstanceWrapper
+from ..utils.side_stream import SideStream
+from ..utils.types import Module, Tensor
+from . import _partition_writer as writer
+from .patch import EVERY_RELEASE, Affected, Patch
+
+_FANS = "_calculate_fan_in_and_fan_out"
+_WAY_OUT = (
+    "Make the write inside `with deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)`, which all ranks must "
+    "enter. To go on as DeepSpeed does, set disable=partitioned-writes."
+)
+
+
+class _Writes:
+    """It exists once the process uses ZeRO-3.
+
+    A step uses `.data`, views and arithmetic all the time, so those are watched only from a partitioning or a write to
+    the next forward. The initialisers, loads and the methods that overwrite are always watched.
+    """
+
+    def __init__(self, call: Call) -> None:
+        from ..utils import write_watch
+
+        self._tensors, self._acted, self._lasting = write_watch, call.counter(), call.while_on
+        self._watch = write_watch.WriteWatch(self._is_ours, self._write, self._assign)
+        self._window: ExitStack | None = None
+        self._blocks: list[object] = []  # These are the GatheredParameters that are open.
+        self.stream, self.engines = SideStream(), weakref.WeakSet[_FirstForward]()
+        self._watch.install(write_watch.OVERWRITES, self._lasting)
+        self._lasting.callback(self._stop)
+        self.is_on = True
+        block = own_partition.gathering_block()
+        self._around(block, "__enter__", self._enter_block)
+        self._around(block, "__exit__", self._leave_block)
+        self._around(torch.nn.Module, "_load_from_state_dict", self._load)
+        self._around(torch.nn.Parameter, "__new__", self._new_parameter)
+
+    def _stop(self) -> None:
+        self.is_on = False  # A view or an engine may outlive the patch.
+        self.close_window()
+
+    def _around(self, owner: type, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        wrapper = functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+        self._lasting.enter_context(overridden(owner, name, staticmethod(wrapper) if name == "__new__" else wrapper))
+
+    def watch_initialisers(self) -> None:
+        """transformers swaps them for others at times, so those that are away now are taken up by a later call."""
+        for name, each in vars(torch.nn.init).items():
+            is_own = inspect.isfunction(each) and each.__code__.co_filename == torch.nn.init.__file__
+            if is_own and not each.__closure__ and (name == _FANS or (name[0] != "_" and name[-1] == "_")):
+                self._lasting.enter_context(redirected(each, self._initialise))
+
+    def open_window(self) -> None:
+        if self._window is None:
+            self._window = ExitStack()
+            self._watch.install(self._tensors.EVERY_ACCESS, self._window)
+        for each in self.engines:
+            each.expect()
+
+    def close_window(self) -> None:
+        window, self._window = self._window, None
+        if window is not None:
+            window.close()
+
+    def _enter_block(self, original: Callable[..., Any], block: object) -> object:
+        result = original(block)
+        self._blocks.append(block)
+        return result
+
+    def _leave_block(self, original: Callable[..., Any], block: object, *error: object) -> object:
+        self._blocks = [each for each in self._blocks if each is not block]
+        return original(block, *error)
+
+    def _is_ours(self, param: object) -> bool:
+        """Under a modifier rank, that rank may be alone. transformers also runs its initialisers over what it has
+        loaded, in a block that gathers only the rest, even if that is nothing.
+        """
+        if not (is_placeholder(param) and self.is_on) or any(map(own_partition.has_modifier_rank, self._blocks)):
+            return False
+        return not (getattr(param, "_is_hf_initialized", False) and own_partition.gathers_nothing(self._blocks))
+
+    def _new_parameter(self, original: Callable[..., Any], kind: type, data: Any = None, *args: Any, **kw: Any) -> Any:
+        return original(kind, self._tensors.plain(data), *args, **kw)
+
+    def _wrote(self, is_done: bool) -> bool:
+        if is_done:
+            self._acted()
+        self.open_window()
+        return is_done
+
+    def _write(self, *operation: Any) -> bool:
+        return self._wrote(writer.write(self.stream, *operation))
+
+    def _assign(self, param: Tensor, value: Tensor) -> None:
+        if torch.is_tensor(value) and value.shape == partition_of(param).shape and not value.is_meta:
+            self._wrote(writer.take_whole(param, value))
+
+    def _initialise(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> object:
+        view = self._tensors.view_of(tensor, self._is_ours)
+        if view is not None and original.__name__ == _FANS:
+            return original(view.taken_of(torch.empty(partition_of(view.param).shape, device="meta")))
+        if view is not None and self._write(view, original.__name__, original, args, kwargs):
+            return tensor
+        return original(tensor, *args, **kwargs)
+
+    def _load(self, original: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> object:
+        params = {name: each for name, each in module._parameters.items() if each is not None and is_partitioned(each)}
+        if not params:
+            return original(module, *args, **kwargs)
+
+        def take_own_parts(state: dict[str, Any], prefix: str, *others: Any) -> None:
+            """It runs after the module's own hooks, which may rename keys. torch then copies a parameter to itself."""
+            for name, param in params.items():
+                if self._load_one(key := prefix + name, param, state.get(key), errors=others[-1]):
+                    undo.callback(state.__setitem__, key, state[key])
+                    state[key] = param
+
+        with ExitStack() as undo:
+            undo.enter_context(module._register_load_state_dict_pre_hook(take_own_parts))
+            return original(module, *args, **kwargs)
+
+    def _load_one(self, key: str, param: Tensor, value: object, errors: list[str]) -> bool:
+        """Returns False where torch's own load is to run, as for the empty tensors of DeepSpeed's checkpoints."""
+        if not isinstance(value, torch.Tensor) or not value.numel() or value.is_meta:
+            return False
+        part = partition_of(param)
+        if not self._is_ours(param):
+            if value.shape == param.shape == part.shape and part.values is not None and not self._blocks:
+                part.values.copy_(part.cut_from(value))  # ZeRO-3 may drop a persistent copy at any time.
+            return False
+        if value.shape != part.shape:
+            errors.append(f"size mismatch for {key}: the checkpoint has {value.shape}, and the model {part.shape}.")
+        elif not self._wrote(writer.take_whole(param, value)):
+            errors.append(f"{key} cannot be loaded, because {writer.OUT_OF_REACH}. {_WAY_OUT}")
+        return True
+
+
+class _FirstForward:
+    """Judges the writes to one engine's model. That waits for a forward, since a load may yet replace them."""
+
+    def __init__(self, writes: _Writes, offload: object, model: Module) -> None:
+        self._writes, self._offload, self._model = writes, offload, model
+        self._hook, self._is_expected = InstanceWrapper(offload, BEFORE_FORWARD, self._run), False
+        self._has_company: Callable[[], bool] | None = None
+        self._changed: list[str] = []
+
+    def expect(self) -> None:
+        if not self._is_expected:
+            self._is_expected = True
+            self._hook.take_off()
+            self._hook.put_on()
+
+    def _judge(self) -> None:
+        self._is_expected = False
+        self._writes.close_window()
+        if not (self._writes.is_on and (notes := writer.take_notes(self._model))):
+            return
+        for name, (param, note) in notes.items():
+            if note.failure:
+                raise GradfixError(f"A write to {name} is lost under ZeRO-3, because {note.failure}. {_WAY_OUT}")
+            if own_partition.is_released(param) and param.shape == partition_of(param).shape:
+                writer.take_whole(param, param)  # The script has assigned to .data, and may have edited that since.
+        self._changed = [name for name, (_, note) in notes.items() if note.has_changed]
+        self._has_company = writer.announce(notes)
+
+    def _run(self, module: Module) -> object:
+        if self._is_expected:
+            self._judge()
+        gathers = own_partition.awaits_gather(module)
+        result = getattr(type(self._offload), BEFORE_FORWARD)(self._offload, module)
+        if self._has_company is not None and gathers:
+            accelerator().synchronize()  # Once a gather has ended, every rank has announced its writes.
+            has_company, self._has_company = self._has_company, None
+            if self._changed and not has_company():
+                raise GradfixError(
+                    f"This rank has written to {grouped(self._changed, most=3)}, and not all ranks have made the same "
+                    f"writes. Under ZeRO-3, each rank can only write its own part of a parameter. {_WAY_OUT}"
+                )
+        if self._has_company is None:
+            self._hook.take_off()
+        return result
+
+
+class _State:
+    writes: _Writes | None = None
+
+
+def _writes(call: Call) -> _Writes:
+    state = call.memory(_State)
+    if state.writes is None or not state.writes.is_on:
+        state.writes = _Writes(call)
+    return state.writes
+
+
+def watch_initialisers(init: Call, context: object) -> None:
+    init.proceed()
+    if own_partition.is_enabled(context):
+        _writes(init).watch_initialisers()
+
+
+def watch_parameter(partition: OfParameter, context: object) -> None:
+    partition.proceed()
+    _writes(partition).stream.follow(partition.param.device)  # Two models that are built from one seed come out alike.
+    _writes(partition).open_window()
+
+
+def judge_at_forward(build: OfModel, offload: object) -> None:
+    build.proceed()
+    writes = _writes(build)
+    writes.engines.add(vars(offload).setdefault("_ds_gradfix_writes", _FirstForward(writes, offload, build.model)))
+    writes.watch_initialisers()
+    writes.open_window()
+
+
+def forget_writes(load: Call, engine: object) -> object:
+    writer.take_notes(own_partition.model_of(engine))
+    return load.proceed()
+
+
+def stop_watching(compiling: Call, engine: object) -> object:
+    """DeepCompile takes ZeRO-3's hooks off the modules, so no forward would end the watch."""
+    if (writes := compiling.memory(_State).writes) is not None:
+        writes.close_window()
+    return compiling.proceed()
+
+
+PATCH = Patch(
+    name="partitioned-writes",
+    summary="Initialising or loading a partitioned parameter has no effect, or fails on the shape [0].",
+    affects=(Affected(EVERY_RELEASE, "ZeRO-3", lambda run: run.family is Family.ZERO3),),
+    precondition="the script or a library writes to a parameter that is not gathered, as a parent does under zero.Init",
+    process_hooks=(
+        process.ZERO_INIT.on(watch_initialisers),
+        process.FIRST_PARTITION.on(watch_parameter),
+        process.HOOK_MODULES.on(judge_at_forward),
+        process.LOAD_MODULE.on(forget_writes),
+        process.COMPILE.on(stop_watching),
+    ),
+)
