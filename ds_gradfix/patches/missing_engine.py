@@ -28,7 +28,7 @@ def _explaining(module: Module, /, *args: Any, **kwargs: Any) -> object:
                 "and no engine gathers them. That happens to every model that is built under zero.Init, or that "
                 "transformers loads while a ZeRO-3 config is set. Give this model an engine of its own with "
                 "deepspeed.initialize(), or load it before that config exists."
-            ) from error
+            ).with_traceback(error.__traceback__) from None
         raise
 
 

@@ -160,8 +160,11 @@ class _FirstForward:
     """Judges the writes to one engine's model. That waits for a forward, since a load may yet replace them."""
 
     def __init__(self, writes: _Writes, offload: object, model: Module) -> None:
+        from torch._dynamo import disable
+
         self._writes, self._offload, self._model = writes, offload, model
-        self._hook, self._is_expected = InstanceWrapper(offload, BEFORE_FORWARD, self._run), False
+        run = disable(self._run)  # Older releases let the compiler into their hooks.
+        self._hook, self._is_expected = InstanceWrapper(offload, BEFORE_FORWARD, run), False
         self._has_company: Callable[[], bool] | None = None
         self._changed: list[str] = []
 

@@ -14,10 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ds_gradfix
 from ds_gradfix.errors import GradfixError
+from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import RanksFailed, scratch_folder
+from ds_gradfix.versions import within
 
 IDS = torch.arange(31)
 
@@ -256,6 +258,20 @@ def test_what_deepspeed_does_not_hold_passes_through_also_compiled():
         return results, operators.counts, [[str(node.target) for node in each.graph.nodes] for each in graphs]
 
     assert on_ranks(work, {}, ranks=1) == on_ranks(work, None, ranks=1)
+
+
+@pytest.mark.slow
+@pytest.mark.any_release
+@pytest.mark.skipif(within(installed_release(), "<0.14.3"), reason="the engine has no compile() yet")
+def test_a_compiled_engine_gets_the_write():
+    def work():
+        ds_gradfix.apply()
+        engine = engine_for(ways.in_parent(ways.EXACT["eye_"], True))
+        engine.compile(backend="eager")
+        return engine(IDS).item(), ways.in_parent(ways.EXACT["eye_"], False)(IDS).item()
+
+    got, want = on_ranks(work, ranks=1, seconds=240)
+    assert got == pytest.approx(want)
 
 
 @pytest.mark.any_release

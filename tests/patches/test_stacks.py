@@ -50,6 +50,8 @@ def test_stock_is_wrong_the_audit_names_the_patch_and_the_patch_is_the_cure(name
         assert fails_as_stock(observed, stock)
         return
     assert stock.verdict == "wrong" and observed.digest == stock.digest
+    if scenario.job.pretrained:  # The weights are lost before there is an engine to audit.
+        return
     # A loop in which accelerate has given up the script's count no longer shows it.
     named = "asks accelerate to accumulate 3" if (name, affected) == ("missing-accumulation", "loop") else name
     assert any(named in text for text in observed.warnings), observed.warnings

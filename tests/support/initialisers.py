@@ -164,6 +164,7 @@ def save_llama(folder):
 
 def transformers_recipes(folder):
     """Each builds a model. `folder` is that of save_llama()."""
+    import deepspeed
     import peft
     import transformers
     from transformers import AutoModelForCausalLM as Auto
@@ -174,10 +175,9 @@ def transformers_recipes(folder):
         return model
 
     def adapter():
-        is_on = transformers.integrations.is_deepspeed_zero3_enabled()
-        base = Auto.from_pretrained(folder)
-        with zero_init(is_on):
-            model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj"]))
+        model = peft.get_peft_model(Auto.from_pretrained(folder), peft.LoraConfig(r=8, target_modules=["q_proj"]))
+        if transformers.integrations.is_deepspeed_zero3_enabled():
+            deepspeed.zero.Init(module=model, config_dict_or_path=CONFIG, dtype=torch.float32)
         name = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
         peft.set_peft_model_state_dict(model, {name: torch.full((8, 32), 0.25)})
         return model
