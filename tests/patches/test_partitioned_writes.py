@@ -262,7 +262,7 @@ def test_what_deepspeed_does_not_hold_passes_through_also_compiled():
 
 @pytest.mark.slow
 @pytest.mark.any_release
-@pytest.mark.skipif(within(installed_release(), "<0.14.3"), reason="the engine has no compile() yet")
+@pytest.mark.skipif(within(installed_release(), "<0.14.4"), reason="the engine has no compile() yet")
 def test_a_compiled_engine_gets_the_write():
     def work():
         ds_gradfix.apply()
