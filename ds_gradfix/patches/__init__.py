@@ -91,6 +91,9 @@ WITH_PAGES = (
     "partial-offload",
     # Building and loading.
     "sequence-parallel-groups",
+    "partitioned-writes",
+    "unconverted-weights",
+    "missing-engine",
     "init-step",
     "fp32-buffers",
     "fp32-list",
