@@ -96,6 +96,7 @@ class Symptom(Enum):
     FROZEN = auto()  # A frozen parameter moves.
     EARLY_STEP = auto()  # The optimizer is stepped before the training begins.
     UPDATE = auto()
+    GATHER = auto()  # A rank computes with other weights than the ranks' parts make up.
     MUON_SIZE = auto()
     LEAP = auto()  # A step is far larger than the learning rate allows.
     COPIES = auto()  # Tensor-parallel ranks give one weight different gradients.

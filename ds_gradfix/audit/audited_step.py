@@ -15,7 +15,7 @@ class AuditedStep:
         self.names = _in_order_of_model(host.adapter.parameters(), host.names())
         self.layout = Layout(host.adapter.engine, self.names)
         self.window = Window(host, self.layout, first)
-        self.has_begun = False
+        self.is_first, self.has_begun = first, False
         self.frozen: set[Tensor] = set()  # These were frozen throughout the step.
 
     def end_backwards(self) -> None:

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 from ..compat.hooks import Call
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..fingerprint.layout import Exchange
-from ..run_info import Symptom
+from ..run_info import Run, Symptom
 from ..settings import Settings
 from ..utils.types import Arguments, Tensor
 from .record import Discrepancy
@@ -21,6 +21,7 @@ class Host(Protocol):
     """`callbacks.auditor.Audit` implements this, and inherits most of it from `Callback`."""
 
     adapter: OptimizerAdapter
+    run: Run
     settings: Settings
     backward_count: int
 
@@ -39,5 +40,7 @@ class Host(Protocol):
     def run_collective(self, work: Callable[[], Result], /) -> Result | None: ...
 
     def observing(self, before: Callable[[CallType], object], /) -> Callable[[CallType, OptimizerAdapter], object]: ...
+
+    def renew_hooks(self) -> None: ...
 
     def report_now(self, fault: Discrepancy | None) -> None: ...

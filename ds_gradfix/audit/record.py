@@ -56,6 +56,7 @@ class AuditReport:
     checks: list[str] = field(default_factory=list)
     faults: list[Discrepancy] = field(default_factory=list)
     not_judged: dict[str, str] = field(default_factory=dict)
+    extent: dict[str, str] = field(default_factory=dict)  # The all-clear adds this to the name of a check that passed.
     # The gradient check fills in the rest.
     error: float | None = None
     received_squares: float | None = None  # This is the stage's share of the squared norm that the optimizer received.

@@ -1,6 +1,6 @@
 """Turns the stages' reports into one record, and words it for the user."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..compat import adapters, parallel
 from ..compat.optimizers.adapter import OptimizerAdapter
@@ -84,9 +84,10 @@ def _set_up(run: Run, adapter: OptimizerAdapter) -> str:
     )
 
 
-def all_clear(records: Sequence[AuditRecord]) -> str:
+def all_clear(records: Sequence[AuditRecord], extent: Mapping[str, str]) -> str:
     """Word the result of the first audits. It claims only what has passed in all of them."""
     passed = [check for check in records[0].passed if all(check in record.passed for record in records)]
+    passed = [f"{check} ({extent[check]})" if check in extent else check for check in passed]
     errors = [record.error for record in records if record.error is not None]
     not_judged = {check: why for record in records for check, why in record.not_judged.items()}
     parts = [f"Audit of the first {len(records)} updates: no fault found."]

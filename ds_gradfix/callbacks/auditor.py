@@ -51,6 +51,7 @@ class Audit(Callback):
         self._audited: AuditedStep | None = None
         self._carried: list[AuditReport] = []  # These are from the build or a load, for the next step's record.
         self._first_records: list[AuditRecord] = []
+        self._extent: dict[str, str] = {}
         self._mid_step = False  # A backward has run since the last step.
         self._paused = False
 
@@ -185,6 +186,7 @@ class Audit(Callback):
         audited.layout.require_same_rows(self.exchange)
         for check in self._checks:
             check.judge(audited, step, own)
+        self._extent.update(own.extent)
         reports = self.exchange(parallel.gather_over_model, own)
         joint = AuditReport(faults=[each for check in self._checks for each in check.judge_whole_model(step, reports)])
         carried, self._carried = self._carried, []
@@ -250,4 +252,4 @@ class Audit(Callback):
         if len(self._first_records) < FIRST_STEPS:
             self._first_records.append(record)
             if len(self._first_records) == FIRST_STEPS and not self.reported:
-                messages.info(self.adapter.engine.signed(wording.all_clear(self._first_records)))
+                messages.info(self.adapter.engine.signed(wording.all_clear(self._first_records, self._extent)))

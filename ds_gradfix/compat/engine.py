@@ -266,6 +266,10 @@ class Engine:
         return vars(self.raw).get("quantizer") is not None
 
     @property
+    def gathers_by_all_reduce(self) -> bool:
+        return bool(getattr(self.raw._config.zero_config, "use_all_reduce_for_fetch_params", False))
+
+    @property
     def compiles_reduction(self) -> bool:
         """DeepCompile reduces gradients in its own kernels, past the methods that we wrap."""
         return self.is_enabled("is_deepcompile_enabled")

@@ -27,6 +27,33 @@ def partition_dtype(param: Any) -> Dtype:
     return param.ds_tensor.dtype
 
 
+def weights_of(module: Any) -> list[Tensor]:
+    """Lists the weights that ZeRO-3 gathers for this module."""
+    external = (param for _, param in module.ds_external_parameters())
+    return [*module.parameters(recurse=is_leaf(module)), *external]
+
+
+def is_partitioned(param: Tensor) -> bool:
+    return hasattr(param, "ds_tensor")
+
+
+def is_gathered(param: Any) -> bool:
+    return not is_partitioned(param) or param.ds_status.name == "AVAILABLE"
+
+
+def is_yet_to_arrive(coordinator: Any, param: Tensor) -> bool:
+    """A prefetched weight counts until its module comes for it, even if the rest of its bucket has been waited for."""
+    return not is_gathered(param) or param in getattr(coordinator, _IN_FLIGHT)
+
+
+def uses_hpz(param: Any) -> bool:
+    return param.ds_zero_param_process_group is not None
+
+
+def has_hpz_copy(param: Tensor) -> bool:
+    return getattr(param, "ds_secondary_tensor", None) is not None
+
+
 def gathers_in_order(init: Any) -> bool:
     """A device's stream ends its collectives in order. gloo and oneCCL run several at once, on threads."""
     return accelerator().device_name() != "cpu" and torch.distributed.get_backend(init.ds_process_group) != "gloo"

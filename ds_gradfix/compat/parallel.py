@@ -254,6 +254,12 @@ def max_over_replicas(engine: Engine, flags: Sequence[Row]) -> list[Row]:
     return _all_reduce(values, "MAX", data_parallel_group(engine)).tolist()
 
 
+def sum_over_replicas(engine: Engine, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    """The sums are exact."""
+    values = torch.tensor(rows, dtype=torch.int64, device=accelerator().current_device_name())
+    return _all_reduce(values, "SUM", data_parallel_group(engine)).tolist()
+
+
 def on_any_replica(engine: Engine, condition: bool) -> bool:
     return bool(max_over_replicas(engine, [condition])[0])
 

@@ -2,7 +2,7 @@
 
 from ..compat.hooks import Call, points
 from ..compat.optimizers.zero3 import Zero3Adapter
-from ..run_info import Family, Harm, Role
+from ..run_info import Family, Harm, Role, Symptom
 from .patch import Affected, Patch
 
 
@@ -26,5 +26,6 @@ PATCH = Patch(
     ),
     precondition="weights are loaded after zero.Init, or from a checkpoint",
     wraps=(Role.LOAD_WEIGHTS,),
+    symptoms=(Symptom.GATHER,),
     harm=Harm.SLIGHT,
 )

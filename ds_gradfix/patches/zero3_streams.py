@@ -69,5 +69,5 @@ PATCH = Patch(
     ),
     precondition="one GPU stream falls behind another",
     wraps=(Role.CLEAR_STALE, Role.SKIP),
-    symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
+    symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE, Symptom.GATHER),
 )

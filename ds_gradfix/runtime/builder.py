@@ -56,7 +56,7 @@ class Builder:
                 points.MAKE_SCHEDULER: self._before_scheduler,
                 points.OPTIMIZER_INIT: self._around_optimizer_init,
                 points.FORWARD: self._around_forward,
-                **dict.fromkeys((points.FETCH_MODULE, points.RESET_TRACE), unless_compiling),
+                **dict.fromkeys((points.FETCH_MODULE, points.RELEASE_MODULE, points.RESET_TRACE), unless_compiling),
                 **dict.fromkeys(
                     (points.BACKWARD, points.SAVE_CHECKPOINT, points.LOAD_CHECKPOINT), self._following_facts
                 ),

@@ -62,6 +62,7 @@ def test_a_healthy_run_passes_every_check_and_gets_one_line(name):
         assert (record.step, record.findings, record.not_judged) == (step, [], {})
         assert {"gradient", "update", "rate"} <= set(record.passed)
         assert ("weights" in record.passed) == has_master_weights(HEALTHY[name])
+        assert "forward" in record.passed or not HEALTHY[name].stage
         assert record.error <= HEALTHY[name].tolerance
     assert line.startswith("Audit of the first 3 updates: no fault found. The gradient is within ")
 
@@ -109,14 +110,13 @@ def test_the_collectives_do_not_grow_with_the_model_or_the_micro_batches():
         return counts["c10d"]
 
     cases = [Case(stage=2), Case(stage=2, accumulation=5, groups=3, frozen=("stem", "middle"))]
-    assert [on_ranks(count, case, 4) - on_ranks(count, case, 1000) for case in cases] == [24, 24]
+    assert [on_ranks(count, case, 4) - on_ranks(count, case, 1000) for case in cases] == [28, 28]
 
 
 # The manual lists these among the audit's limits.
 KNOWN_MISSES = (
     *("muon-reduction/zero2", "muon-momentum/zero3", "universal-resume/groups", "warmup-groups/plain"),
-    *("gas-scaling/second-engine", "fp32-buffers/rope", "hpz-stale-copy/zero-init", "hpz-stale-copy/resume"),
-    "reload-states/groups",
+    *("gas-scaling/second-engine", "fp32-buffers/rope", "reload-states/groups"),
     *(f"universal-resume/{name}" for name in ("pipeline-rates", "zero2-order", "zero3-order", "zero3-counts")),
 )
 
@@ -142,6 +142,7 @@ BEYOND_THE_GRADIENT = {
     "warmup-start/plain-cosine": "but its warm-up starts at 0",
     "head-norms/autotp": "give them different gradients: layers.0.self_attn.q_norm.weight",
     "universal-resume/buffers": "the loaded buffers differ from the saved ones",
+    "hpz-stale-copy/zero-init": "computed with other weights than the master weights, first in the forward",
     "stale-gradients/set-by-script": "",
 }
 

@@ -16,6 +16,7 @@ from ds_gradfix import callbacks
 from ds_gradfix.audit.audited_step import AuditedStep
 from ds_gradfix.audit.capture import window
 from ds_gradfix.audit.checks import GradientCheck, ReplicasCheck, UpdateCheck, WeightsCheck, gradient, resume
+from ds_gradfix.audit.checks.forward import ForwardCheck
 from ds_gradfix.callbacks.graph_trace import GraphTrace
 from ds_gradfix.callbacks.nan_trace import NanTrace
 from ds_gradfix.journal.writer import Writer
@@ -41,6 +42,7 @@ FAULTS = {
     UpdateCheck: ["after_inner_step"],
     WeightsCheck: ["judge"],
     ReplicasCheck: ["_note_bucket", "judge"],
+    ForwardCheck: ["prepare", "before_step", "_compare"],
     resume: ["take_state"],
     callbacks.DeadParameters: [
         "start",

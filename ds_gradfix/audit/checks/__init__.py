@@ -5,6 +5,7 @@ underscore are helpers. No check may reuse a patch's judgement, since it must ca
 """
 
 from .base import Check
+from .forward import ForwardCheck
 from .framework import FrameworkCheck
 from .gradient import GradientCheck
 from .learning_rate import LearningRateCheck
@@ -20,6 +21,7 @@ CHECKS: tuple[type[Check], ...] = (
     WeightsCheck,
     LearningRateCheck,
     ReplicasCheck,
+    ForwardCheck,
     FrameworkCheck,
     ResumeCheck,
 )

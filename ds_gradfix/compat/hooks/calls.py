@@ -102,6 +102,11 @@ class OfCoordinator(Call):
         return self._original.__self__  # type: ignore[attr-defined]
 
 
+class Fetch(FetchModule, OfCoordinator):
+    __slots__ = ()
+    is_forward: Named[bool] = Named("forward", position=1)
+
+
 class ReduceZero3Bucket(Call):
     __slots__ = ()
     dtype: Named[Dtype | None] = Named("communication_data_type", optional=True)

@@ -151,8 +151,11 @@ ADD_TO_FP32_SUM: HookPoint[calls.OfParameter, Bf16Adapter] = HookPoint(
 BACKWARD_EPILOGUE = HookPoint(Call, ENGINE.method("_backward_epilogue", optional=True))
 
 # ZeRO-3's gathers.
-FETCH_MODULE: HookPoint[calls.FetchModule, Zero3Adapter] = HookPoint(
-    calls.FetchModule, COORDINATOR.method("fetch_sub_module"), on_demand=True
+FETCH_MODULE: HookPoint[calls.Fetch, Zero3Adapter] = HookPoint(
+    calls.Fetch, COORDINATOR.method("fetch_sub_module"), on_demand=True
+)
+RELEASE_MODULE: HookPoint[calls.FetchModule, Zero3Adapter] = HookPoint(
+    calls.FetchModule, COORDINATOR.method("release_sub_module"), on_demand=True
 )
 GATHER_WEIGHTS: HookPoint[calls.GatherWeights, Zero3Adapter] = HookPoint(
     calls.GatherWeights, COORDINATOR.private("all_gather_params"), on_demand=True

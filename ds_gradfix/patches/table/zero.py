@@ -13,6 +13,7 @@ ROWS = (
         when=lambda run: (
             run.family is Family.ZERO3 and run.is_on("zero_optimization.stage3_use_all_reduce_for_fetch_params")
         ),
+        symptoms=(Symptom.GATHER,),
     ),
     notice(
         "autotp-norm",

@@ -49,6 +49,7 @@ def after_zero_init(case: Case) -> Measured:
     engine = probe.build(case, model)
     inputs = torch.ones(1, 8, device=engine.device, requires_grad=True)
     engine.backward((output := engine(inputs)).sum())
+    engine.step()  # The audit judges only a whole step.
     assert inputs.grad is not None
     return engine, torch.cat([output.detach(), inputs.grad]).flatten().cpu(), torch.ones(16), case.tolerance
 

@@ -1,0 +1,92 @@
+"""Reads the weights that ZeRO-3 hands to each module, in the forward, a recomputation and the backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+
+from ...compat import gathering
+from ...compat.hooks import Hooks, points
+from ...compat.hooks.calls import Fetch, FetchModule
+from ...compat.optimizers.adapter import OptimizerAdapter
+from ...utils.graph import current_backward
+from ...utils.lazy import torch
+from ...utils.types import Module, Tensor
+from ..host import Host
+from .weight_readings import WeightReadings
+from .window import Window
+
+PASSES = ("the forward", "a recomputation", "the backward")
+_FORWARD, _RECOMPUTATION, _BACKWARD, _RELEASE, _RELEASE_IN_BACKWARD = range(5)
+_MOST_WEIGHTS = 2048  # Micro-batches after the second are read only while all together have no more than these.
+
+
+class Gathers:
+    """It reads a module's first call in each pass, on the stream on which the module is about to read the same bytes.
+
+    A weight counts as fresh only if it comes straight from a gather. hpZ gathers from copies that it takes of released
+    weights, so a script's write can get into those. A gather from a copy of unknown origin is therefore not fresh.
+    """
+
+    def __init__(self, host: Host, window: Window, params: Collection[Tensor], known_copies: set[Tensor]) -> None:
+        self._host, self._window, self._params, self._known_copies = host, window, params, known_copies
+        self.readings = WeightReadings(host.adapter)
+        self.micro_batches = max(2, _MOST_WEIGHTS // max(1, len(params)))
+        self._calls: set[tuple[int, int, int, bool]] = set()
+        self._read_eagerly: Callable[..., None] = torch.compiler.disable(self._read)
+
+    def hooks(self) -> Hooks:
+        hooks = [points.FETCH_MODULE.on(self._around_fetch)]
+        if any(map(gathering.uses_hpz, self._params)):
+            hooks.append(points.RELEASE_MODULE.on(self._around_release))
+        return hooks
+
+    @property
+    def has_missed_forwards(self) -> bool:
+        """A compiled forward goes past the hooks, while its backward may not."""
+        forwards, backwards = ({key for key, _, kind, _ in self._calls if kind == it} for it in (_FORWARD, _BACKWARD))
+        return not forwards or not forwards >= backwards
+
+    def _weights_to_read(self, module: Module, kind: int) -> list[Tensor]:
+        call = id(module), self._window.backwards, kind, module.training
+        is_traced = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+        if self._window.backwards >= self.micro_batches or call in self._calls or is_traced:
+            return []
+        self._calls.add(call)
+        return [param for param in gathering.weights_of(module) if param in self._params]
+
+    def _freshness(self, fetch: Fetch, kind: int) -> dict[Tensor, bool]:
+        return {
+            param: gathering.is_yet_to_arrive(fetch.coordinator, param)
+            and (param in self._known_copies or not gathering.has_hpz_copy(param))
+            for param in self._weights_to_read(fetch.module, kind)
+        }
+
+    def _around_fetch(self, fetch: Fetch, adapter: OptimizerAdapter) -> object:
+        kind = _BACKWARD if not fetch.is_forward else _FORWARD if current_backward() < 0 else _RECOMPUTATION
+        weights = self._host.run_local(self._freshness, fetch, kind)
+        result = fetch.proceed()
+        if weights:
+            self._host.run_local(self._read_eagerly, weights, self._window.backwards * len(PASSES) + kind)
+        return result
+
+    def _read_before_copy(self, module: Module) -> list[Tensor]:
+        kind = _RELEASE if current_backward() < 0 else _RELEASE_IN_BACKWARD
+        weights = [param for param in self._weights_to_read(module, kind) if not gathering.has_hpz_copy(param)]
+        self._read_eagerly(dict.fromkeys(filter(gathering.is_gathered, weights), False), 0)
+        return weights
+
+    def _around_release(self, release: FetchModule, adapter: OptimizerAdapter) -> object:
+        weights = self._host.run_local(self._read_before_copy, release.module)
+        result = release.proceed()
+        self._known_copies.update(filter(gathering.has_hpz_copy, weights or ()))
+        return result
+
+    def _read(self, weights: dict[Tensor, bool], moment: int) -> None:
+        modes = torch.utils._python_dispatch
+        with ExitStack() as stack:
+            # Selective checkpointing raises if a recomputation runs other operators than its forward did.
+            while type(modes._get_current_dispatch_mode()).__name__.lstrip("_").startswith(("Caching", "Cached")):
+                stack.enter_context(modes._pop_mode_temporarily())
+            for param, is_fresh in weights.items():
+                self.readings.read(param, moment, is_fresh)
