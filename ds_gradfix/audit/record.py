@@ -12,7 +12,7 @@ from ..run_info import Symptom
 class Finding:
     """One fault, as the user sees it."""
 
-    kind: str  # This is the check's name: gradient, update, weights, rate, order, replicas, framework or resume.
+    kind: str  # This names the check: gradient, update, weights, rate, order, replicas, forward, framework or resume.
     parameters: tuple[str, ...]
     text: str
     patches: tuple[str, ...] = ()  # These known defects fit the fault, and are not repaired in this run.

@@ -36,6 +36,7 @@ _HEALTHY = {
         f"compiled-{way}": Script(compiled=way, ranks=1, habits=_TRACED)
         for way in ("model", "whole_graph", "layer", "function", "by_engine", "engine")
     },
+    "compiled-zero3": Script(compiled="layer", stage=3, hpz=True),
     "two-engines": Script(habits=("second_engine", "freeze_before_step")),
     "two-optimizers": Script(stage=1, ranks=1, habits=("second_optimizer", "ema_inside")),
     "selective-checkpointing": Script(habits=("checkpointing", *_TRACED)),

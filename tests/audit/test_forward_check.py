@@ -122,7 +122,7 @@ def test_a_fault_in_a_gather_is_named_with_its_weight_its_moment_and_its_rank():
     for name, finding in on_ranks(work, seconds=120).items():
         assert getattr(finding, "parameters", finding) == ("middle.weight",), name
         assert "rank 0 and rank 1 computed with" in finding.text and GATHER_FAULTS[name][2] in finding.text, name
-        assert name == "one bit" or "in the part that is kept by rank 1." in finding.text, name
+        assert name == "one bit" or "in the part kept by rank 1." in finding.text, name
 
 
 @any_release
@@ -324,12 +324,13 @@ SCRIPTS = {
     "max_norm": (replace(ZERO3, zero={}), with_max_norm, plainly, EDITS + "early.weight"),
     "resume": (UNDER_HPZ, None, resumed, PASSED),
     "frozen for a step": (replace(ZERO3, frozen_later=("middle",), optimizer="adam"), None, plainly, PASSED),
-    "empty": (replace(ZERO2, empty_param=True), None, plainly, PASSED),
     "offloaded": (replace(ZERO3, offload=True), None, plainly, PASSED),
     "selective checkpointing": (ZERO3, selectively_checkpointed, plainly, PASSED),
 }
 if within(installed_release(), ">=0.17.5"):
     SCRIPTS["autocast"] = (replace(ZERO3, precision="fp32", autocast="bf16"), None, plainly, PASSED)
+if within(installed_release(), ">=0.19.6"):
+    SCRIPTS["empty"] = (replace(ZERO2, empty_param=True), None, plainly, PASSED)
 
 
 @any_release

@@ -10,6 +10,8 @@ from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import checkpoints, muon, probe
 from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.scenarios.races import overlapping
+from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release
@@ -110,6 +112,13 @@ def test_shards_that_ds_to_universal_merges_in_the_wrong_order_are_caught(tmp_pa
 
     assert "differ from the saved ones" not in said_by_a_resume_from(3)
     assert "the loaded weights differ from the saved ones" in said_by_a_resume_from(11)
+
+
+@only_on("==0.13.4")
+def test_a_gather_that_overtakes_the_write_of_hpzs_copy_is_caught():
+    case = overlapping({"zero_hpz_partition_size": 2, "stage3_max_reuse_distance": 0}, stage=3)
+    report = check_streams(case, {}, schedules=2)[0]
+    assert report.in_order.accused == () and "head.weight" in report.disturbed["default running late"].accused
 
 
 @only_on(">=0.16.4")

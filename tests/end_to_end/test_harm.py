@@ -27,8 +27,8 @@ NOT_JUDGED = {
     "badam": ("update",),
     "sparse": ("update",),
     "bare-backward": ("gradient",),
-    "nvme": ("forward", "weights"),
-    "nvme-frozen": ("forward", "weights"),
+    "nvme": ("weights",),
+    "nvme-frozen": ("weights",),
 }
 
 

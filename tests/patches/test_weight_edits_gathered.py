@@ -131,6 +131,7 @@ def test_quantized_weights_without_an_edit_get_no_warning_and_no_claim_of_a_repa
             for _ in range(2):
                 engine.backward(forward(engine))
                 engine.step()
+        assert ds_gradfix.last_audit(engine).not_judged["forward"] == "DeepSpeed quantises the weights"
         return ds_gradfix.status(engine).patches, warnings
 
     patches, warnings = on_ranks(work)

@@ -102,9 +102,7 @@ class ForwardCheck(Check):
         elif edited := dict.fromkeys(name for name, marks in rows if marks.edited):
             report.not_judged[self.name] = f"the script changes weights itself: {grouped(edited)}"
         elif layout.left_out or any(marks.unreadable for _, marks in rows):
-            report.not_judged[self.name] = (
-                "some weights are on disk, quantised, or not seen on all ranks that share them"
-            )
+            report.not_judged[self.name] = "some weights are on disk, quantised, or not seen on every rank"
         elif self._gathers and self._gathers.has_missed_forwards:
             report.not_judged[self.name] = "some forwards are compiled, or bypass ZeRO-3's hooks"
         elif self._gathers and self._gathers.micro_batches < audited.window.backwards:
@@ -153,17 +151,13 @@ class ForwardCheck(Check):
     def _describe(self, wrong: Sequence[tuple[str, _Marks]]) -> Discrepancy:
         names = list(dict.fromkeys(name for name, _ in wrong))
         marks = _Marks(*map(max, zip(*(marks for _, marks in wrong))))
-        micro_batch, kind = divmod(moment := -marks.minus_moment, len(PASSES))
-        when = (
-            "at the start of the step" if moment == _AT_START else f"in {PASSES[kind]} of micro-batch {micro_batch + 1}"
-        )
+        index, kind = divmod(moment := -marks.minus_moment, len(PASSES))
+        when = "at the start of the step" if moment == _AT_START else f"in {PASSES[kind]} of micro-batch {index + 1}"
         ranks = _name_ranks(-marks.minus_rank, marks.rank)
         headline = f"{ranks} computed with other weights than the master weights, first {when}: {grouped(names)}."
         explanation = "They were gathered wrongly, or from an old copy."
         if marks.owner != _NONE:
-            explanation += (
-                f" They are wrong in the part that is kept by {_name_ranks(-marks.minus_owner, marks.owner)}."
-            )
+            explanation += f" They are wrong in the part kept by {_name_ranks(-marks.minus_owner, marks.owner)}."
         return Discrepancy(self.name, Symptom.GATHER, names, headline, explanation)
 
 
