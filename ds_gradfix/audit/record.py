@@ -12,7 +12,7 @@ from ..run_info import Symptom
 class Finding:
     """One fault, as the user sees it."""
 
-    kind: str  # This is the check's name: gradient, update, weights, rate, order, replicas, framework or resume.
+    kind: str  # This names the check: gradient, update, weights, rate, order, replicas, forward, framework or resume.
     parameters: tuple[str, ...]
     text: str
     patches: tuple[str, ...] = ()  # These known defects fit the fault, and are not repaired in this run.
@@ -56,6 +56,7 @@ class AuditReport:
     checks: list[str] = field(default_factory=list)
     faults: list[Discrepancy] = field(default_factory=list)
     not_judged: dict[str, str] = field(default_factory=dict)
+    extent: dict[str, str] = field(default_factory=dict)  # The all-clear adds this to the name of a check that passed.
     # The gradient check fills in the rest.
     error: float | None = None
     received_squares: float | None = None  # This is the stage's share of the squared norm that the optimizer received.

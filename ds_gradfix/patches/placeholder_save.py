@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import messages
 from ..compat.checkpoints import exports
+from ..compat.engine import Engine
 from ..compat.hooks import Call, process
 from ..compat.hooks.calls import SavePretrained, TorchSave, Write
 from ..errors import GradfixError
@@ -112,7 +113,10 @@ def _object_to(call: Call, writer: str, found: _ByKey, outcome: str = _AS_ON_STO
         raise GradfixError(f"{text} Nothing was written. To write placeholders, set disable=placeholder-save.")
     else:
         reason = "an error would lose what is not saved yet" if trained else "these weights are frozen"
-        text += f" {outcome} The run goes on, because {reason}."
+        text += f" {outcome} This is no error, because {reason}."
+        if trained and "checkpoint" not in (saves := call.memory(_Saves)).open:
+            for engine in map(Engine, saves.engines):  # The script's next lines may still save a checkpoint.
+                engine.stop(PATCH.name, f"{writer} could not save {example}. {_WHAT_WORKS}", call.settings)
     messages.say(logging.WARNING, f"{text} (placeholder-save)")
 
 

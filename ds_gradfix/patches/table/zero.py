@@ -36,6 +36,7 @@ ROWS = (
         ConfigSwitch("zero_optimization.stage3_use_all_reduce_for_fetch_params", {"zero_optimization.stage": (3,)}),
         releases=">=0.14.3,<=0.19.3",
         runs="ZeRO-3 with stage3_use_all_reduce_for_fetch_params",
+        symptoms=(Symptom.GATHER,),
     ),
     stop(
         "autotp-norm",
