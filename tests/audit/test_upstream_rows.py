@@ -117,7 +117,7 @@ def test_shards_that_ds_to_universal_merges_in_the_wrong_order_are_caught(tmp_pa
 @only_on("==0.13.4")
 def test_a_gather_that_overtakes_the_write_of_hpzs_copy_is_caught():
     case = overlapping({"zero_hpz_partition_size": 2, "stage3_max_reuse_distance": 0}, stage=3)
-    report = check_streams(case, {}, schedules=2)[0]
+    report = check_streams(case, {"disable": ["zero3-streams"]}, schedules=2)[0]
     assert report.in_order.accused == () and "head.weight" in report.disturbed["default running late"].accused
 
 
