@@ -34,8 +34,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if "compiles" not in config.getoption("markexpr"):
-        items[:] = [item for item in items if not item.get_closest_marker("compiles")]
+    for marker in ("compiles", "pretrained"):
+        if marker not in config.getoption("markexpr"):
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
     if config.getoption("share"):
         share, shares = map(int, config.getoption("share").split("/"))
         own = [item for item in items if zlib.crc32(item.nodeid.encode()) % shares == share - 1]

@@ -21,6 +21,7 @@ WEIGHTS, MASTERS, BUFFERS = "weights", "masters", "buffers"
 STATE_KEYS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # SGD and Adam keep these.
 STATE_DICT = "state_dict"
 KINDS = (WEIGHTS, MASTERS, *STATE_KEYS, BUFFERS)
+SUMMATION = 1e-5  # Two fingerprints of one tensor differ by less, though they add its numbers in another order.
 _DTYPES = ("float32", "float16", "bfloat16")  # Any other dtype counts as fp32, which the fingerprint is in.
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..compat.checkpoints import save_load
+from ..fingerprint.sketch import WIDTH
 from ..utils.side_files import VERSION, SideFileError, read_json, write_atomically
 from .state import StateFingerprints, TensorFingerprint
 
@@ -26,6 +28,8 @@ class Saved:
     left_out: list[str]  # These kinds of state were saved without a fingerprint.
     observed: bool  # The run had `observe` on, so it trained as on stock DeepSpeed.
     configured_clip_limit: float | None
+    repairs: dict[str, int] | None = None  # Each patch has been on since so many steps were taken.
+    disabled: Sequence[str] = ()
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -43,6 +47,7 @@ def write(folder: Path, saved: Saved) -> None:
     }
     content = {"version": VERSION, "step": saved.step, "releases": saved.releases, "fingerprints": fingerprints}
     content.update(left_out=saved.left_out, observed=saved.observed, configured_clip_limit=saved.configured_clip_limit)
+    content.update(repairs=saved.repairs, disabled=list(saved.disabled))
     write_atomically(folder / NAME, json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")))
 
 
@@ -58,7 +63,10 @@ def _parse(content: dict[str, Any]) -> Saved:
         kind: {name: TensorFingerprint(dtype, values) for name, (dtype, *values) in by_name.items()}
         for kind, by_name in content["fingerprints"].items()
     }
-    optional = content.get("observed", False), content.get("configured_clip_limit")
+    if not all(len(each.values) == WIDTH + 1 for by_name in state.values() for each in by_name.values()):
+        raise ValueError("a fingerprint has the wrong length")
+    limit, repairs = content.get("configured_clip_limit"), content.get("repairs")
+    optional = content.get("observed", False), limit, repairs, content.get("disabled", ())
     return Saved(content["step"], content["releases"], state, content["left_out"], *optional)
 
 

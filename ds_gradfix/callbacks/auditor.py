@@ -19,6 +19,7 @@ from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Backward, InnerStep, Load
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..errors import GradfixError
+from ..patches import PATCH_NAMES
 from ..run_info import Run, Symptom
 from ..settings import Settings
 from ..step import Listener, Phase, Step
@@ -63,6 +64,10 @@ class Audit(Callback):
         for check in self._checks:
             check.start(self._carried[0])
         self._audit_coming_step(first=True)
+
+    def applied_patches(self) -> list[str]:
+        """Lists those that any of the engine's plans has turned on."""
+        return [name for name in self.host.contexts if name in PATCH_NAMES]
 
     def detach(self) -> None:
         if self._audited is not None:

@@ -14,18 +14,20 @@ examples:
   ds-gradfix status --verbose
   DS_GRADFIX=1 DS_GRADFIX_DISABLE=init-step ds-gradfix status --json"""
 
-_CHECK = """Say whether a config, a recipe or a past run trains wrongly, without the plugin and with it.
+_CHECK = """Say whether a config or a recipe trains wrongly, or whether a checkpoint or an export is ruined.
 
 examples:
   ds-gradfix check ds_config.json
   ds-gradfix check recipe.yaml --deepspeed 0.15.4 --transformers 4.47.1 --accelerate 1.2.1
   ds-gradfix check output/checkpoint-500
+  ds-gradfix check runs/*
+  ds-gradfix check output/final --against output/checkpoint-500
   ds-gradfix check configs/*.json --driver trainer --json
 
 exit codes:
   0  clean, or the plugin repairs everything
-  1  findings that the plugin does not repair
-  2  unusable input"""
+  1  findings that the plugin does not repair, a ruined folder, or an export that differs
+  2  unusable input, or an export whose trained weights cannot all be compared"""
 
 _VERIFY = """Train a tiny model with plain PyTorch, stock DeepSpeed and patched DeepSpeed, and compare every step.
 
@@ -86,8 +88,9 @@ def make_parser() -> argparse.ArgumentParser:
         "config",
         metavar="CONFIG",
         nargs="+",
-        help="DeepSpeed's JSON, accelerate's YAML, a training recipe, a checkpoint's folder, or - for stdin",
+        help="DeepSpeed's JSON, accelerate's YAML, a training recipe, a checkpoint, an export, or - for stdin",
     )
+    command.add_argument("--against", metavar="CHECKPOINT", help="compare an export with this checkpoint's weights")
     command.add_argument("--deepspeed", metavar="X.Y.Z", help="the release to judge by (default: the installed one)")
     for library in LibraryVersions._fields:
         command.add_argument(f"--{library}", metavar="X.Y.Z", help="its version (default: the installed one)")
@@ -95,7 +98,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--driver", choices=("trainer", "accelerate", "deepspeed"), help="the training loop (default: any that fits)"
     )
     command.add_argument("--steps", type=int, metavar="N", help="the run's length, to judge a 1-bit freeze_step by")
-    command.add_argument("--verbose", action="store_true", help="also list what could happen, and when")
+    command.add_argument("--verbose", action="store_true", help="also list what could happen, and every tensor's name")
 
     command = add("verify", _VERIFY)
     command.add_argument("config", metavar="CONFIG", nargs="?", help="anything that `ds-gradfix check` reads")

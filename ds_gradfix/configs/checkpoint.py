@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import io
 import json
-import pickle
-import zipfile
-from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..audit import state_file
 from ..compat import config_rules as rules
-from ..utils.saved_files import Anything
+from ..utils.side_files import SideFileError
+from ..utils.stored_tensors import LARGEST_JSON, UnreadableFile, read_pickle, read_small_json
 from .errors import MAX_BYTES, TOO_LARGE, ConfigError
 
-_LARGEST_PICKLE = 2**28  # The tensors are stored beside the pickle, and do not count.
 _MAX_SUBFOLDERS = 3  # This is enough for output/checkpoint-500/global_step500.
 
 
@@ -29,67 +26,80 @@ class PastRun:
     had_plugin: bool
     under_trainer: bool
     transformers: str | None
+    plugin: str = "stock"  # It may also be "observed", "repaired", "partly repaired", "unrepaired" or "cannot tell".
+    repairs: dict[str, int] | None = None  # Each patch that was on has been so since this many steps were taken.
 
-
-class _InertUnpickler(pickle._Unpickler):
-    """Builds a harmless stand-in for every class and function that the pickle names.
-
-    It derives from the unpickler in Python, since the one in C sizes a table by an index that the file gives.
-    """
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_mapping = (module, name) == ("collections", "OrderedDict")
-        # Each call gets a new class, because a pickle can change the one that it is given.
-        return type("Inert", (OrderedDict if is_mapping else Anything,), {})
-
-    def persistent_load(self, identifier: object) -> None:
-        return None
+    def was_repaired(self, patch: str) -> bool | None:
+        """Say whether the patch was on in every step, or return None if the checkpoint does not show it."""
+        return None if self.plugin == "cannot tell" else (self.repairs or {}).get(patch) == 0
 
 
 def is_checkpoint(path: Path) -> bool:
     return path.is_dir() or (path.name.endswith("_states.pt") and path.is_file())
 
 
+def find_checkpoint(place: Path) -> Path | None:
+    """Return the first model file of the latest checkpoint in a folder. A checkpoint's file stands for itself."""
+    if not place.is_dir():
+        return place if is_checkpoint(place) else None
+    patterns = ("*/" * depth + name for depth in range(_MAX_SUBFOLDERS + 1) for name in rules.FIRST_MODEL_FILES)
+    found = (path for pattern in patterns for path in place.glob(pattern) if path.is_file())
+    return max(found, key=lambda path: (path.stat().st_mtime, len(str(path)), str(path)), default=None)
+
+
 def read_checkpoint(place: Path) -> tuple[Path, str, PastRun]:
     """Return the file that was read, its config (as JSON, or as the argument that DeepSpeed got), and the run."""
-    path = _latest_file(place) if place.is_dir() else place
-    state = _unpickle(path)
-    release, config, steps = (state.get(key) for key in rules.CHECKPOINT_KEYS)
+    if (path := find_checkpoint(place)) is None:
+        raise ConfigError(
+            f"{place} is a folder without a DeepSpeed checkpoint: it has no {rules.FIRST_MODEL_FILES[0]}. "
+            "A model that was saved alone does not tell how it was trained."
+        )
+    try:
+        state = read_pickle(path)
+    except UnreadableFile as problem:
+        raise ConfigError(str(problem)) from None
+    release, config, steps = (
+        dict.get(state, key) if isinstance(state, dict) else None for key in rules.CHECKPOINT_KEYS
+    )
     if not isinstance(release, str) or not isinstance(config, (dict, str)):
         raise ConfigError(f"{path} holds no release and config of DeepSpeed's. Check the run's config instead.")
-    above = path.absolute().parent.parent
+    above, steps = path.absolute().parent.parent, steps if isinstance(steps, int) and 0 <= steps < 2**63 else None
+    plugin, repairs = _plugins_part(path.parent, steps)
     past = PastRun(
         release=release,
-        steps=steps if isinstance(steps, int) and 0 <= steps < 2**63 else None,
+        steps=steps,
         had_plugin=path.with_name(state_file.NAME).exists(),
         under_trainer=(above / "trainer_state.json").exists(),
         transformers=_transformers_version(above / "config.json"),
+        plugin=plugin,
+        repairs=repairs,
     )
     return path, config if isinstance(config, str) else _as_json(config, path), past
 
 
-def _latest_file(folder: Path) -> Path:
-    patterns = ("*/" * depth + name for depth in range(_MAX_SUBFOLDERS + 1) for name in rules.FIRST_MODEL_FILES)
-    found = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
-    if not found:
-        raise ConfigError(
-            f"{folder} is a folder without a DeepSpeed checkpoint: it has no {rules.FIRST_MODEL_FILES[0]}. "
-            "A model that was saved alone does not tell how it was trained."
-        )
-    return max(found, key=lambda path: (path.stat().st_mtime, len(str(path)), str(path)))
+def read_state_file(folder: Path, steps: int | None) -> state_file.Saved | None:
+    """Like `state_file.read`, within a limit on memory, and only if the file is that of this checkpoint."""
+    path = folder / state_file.NAME
+    if path.exists() and not (path.is_file() and path.stat().st_size <= LARGEST_JSON):
+        raise SideFileError(f"{path} is not a regular file of at most {LARGEST_JSON >> 20} MiB")
+    saved = state_file.read(folder)
+    if saved is not None and saved.step != steps:  # A run without the plugin has saved under the same tag.
+        raise SideFileError(f"{path} is from step {saved.step}, and the checkpoint beside it from step {steps}")
+    return saved
 
 
-def _unpickle(path: Path) -> dict[Any, Any]:
+def _plugins_part(folder: Path, steps: int | None) -> tuple[str, dict[str, int] | None]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            (entry,) = (each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
-            if entry.file_size > _LARGEST_PICKLE:
-                raise ValueError(f"its pickle has {entry.file_size:,} bytes")
-            state = _InertUnpickler(io.BytesIO(archive.read(entry))).load()
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {str(error)[:100]}"
-        raise ConfigError(f"{path} cannot be read as a file of torch.save ({cause}). Was it copied whole?") from None
-    return state if isinstance(state, dict) else {}
+        saved = read_state_file(folder, steps)
+    except SideFileError:
+        return "cannot tell", None
+    if saved is None:  # With its audit off, the plugin may still have left another of its files.
+        return "cannot tell" if any(folder.glob("ds_gradfix*.json")) else "stock", None
+    if saved.observed:
+        return "observed", None
+    if not saved.repairs:
+        return "cannot tell" if saved.repairs is None else "unrepaired", saved.repairs
+    return "partly repaired" if saved.disabled or any(saved.repairs.values()) else "repaired", saved.repairs
 
 
 def _as_json(config: dict[Any, Any], path: Path) -> str:
@@ -107,7 +117,6 @@ def _as_json(config: dict[Any, Any], path: Path) -> str:
 
 def _transformers_version(path: Path) -> str | None:
     try:
-        version = json.loads(path.read_bytes())["transformers_version"]
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return read_small_json(path, "transformers_version", str)
+    except UnreadableFile:
         return None
-    return version if isinstance(version, str) else None

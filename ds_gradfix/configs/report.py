@@ -51,6 +51,8 @@ class ConfigReport:
         data = dataclasses.asdict(self)
         for entry, defect in zip(data["defects"], self.defects):
             entry["fails"] = defect.fails
+            if self.past_run:
+                entry["was_repaired"] = self.past_run.was_repaired(defect.name)
         return {"ok": not self.failures, "verdict": self.verdict, **data}
 
 

@@ -106,6 +106,17 @@ PATCH = Patch(
         ),
     ),
     precondition="one GPU stream falls behind another",
+    often_affects=(
+        Affected((">=0.12.3,<=0.14.2", ">=0.17.2,<=0.17.4"), "a GPU's gradients fill several buckets", _overlaps),
+        Affected(
+            (">=0.12.3,<=0.17.4", ">=0.18.5,<=0.18.9"), "a gradient on a GPU exceeds reduce_bucket_size", _overlaps
+        ),
+        Affected(
+            (">=0.19.0,<=0.19.9",),
+            "a gradient on a GPU exceeds reduce_bucket_size",
+            lambda run: _overlaps(run) and not run.reduce_scatter,
+        ),
+    ),
     provides=(Role.ORDER_STREAMS,),
     wraps=(Role.RESCALE_REDUCTION,),  # The reduction must also wait for what those patches write.
     symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),

@@ -106,7 +106,7 @@ def test_verify_runs_one_of_the_runs_that_check_plans(config):
 
 @pytest.mark.any_release
 @pytest.mark.parametrize(("stage", "plugin"), [(2, False), (3, True)])
-def test_a_real_checkpoint_tells_its_release_and_config_without_torch(stage, plugin, tmp_path, release):
+def test_a_real_checkpoint_tells_its_release_and_config_without_deepspeed(stage, plugin, tmp_path, release):
     def work():
         if plugin:
             ds_gradfix.apply()
@@ -114,9 +114,10 @@ def test_a_real_checkpoint_tells_its_release_and_config_without_torch(stage, plu
 
     on_ranks(work)
     script = f"from ds_gradfix.cli import main; import sys; main(['check', {str(tmp_path)!r}, '--json'])"
-    report = json.loads(run_python(script + "; assert 'torch' not in sys.modules").stdout)
+    report = json.loads(run_python(script + "; assert 'deepspeed' not in sys.modules").stdout)
     assert report["deepspeed"] == release.removesuffix("+unknown")
     assert (report["past_run"]["steps"], report["past_run"]["had_plugin"]) == (2, plugin)
+    assert (report["evidence"]["verdict"], report["evidence"]["not_checked"]) == ("no fault found", [])
     assert (report["verdict"]["without_plugin"] == "wrong") == (stage == 2 and release.startswith("0.17.6"))
 
 

@@ -99,6 +99,12 @@ def test_the_verdicts(check, changes, expected):
     assert list(json.loads(check({**ZERO2, **changes}, "0.20.3", "--json"))["verdict"].values()) == expected
 
 
+@pytest.mark.parametrize(("release", "outlook"), [("0.14.0", "depends"), ("0.18.9", "depends"), ("0.20.3", "could")])
+def test_a_stream_race_that_ordinary_runs_meet_is_not_folded_away(check, release, outlook):
+    report = json.loads(check({**ZERO2, "zero_optimization": {"stage": 2, "overlap_comm": True}}, release, "--json"))
+    assert [each["outlook"] for each in report["defects"] if each["name"] == "overlap-comm"] == [outlook]
+
+
 def test_several_files_are_all_judged_and_the_worst_code_counts(tmp_path, capsys):
     for name, config in {"good": ZERO2, "bad": {**ZERO2, "grad_clip": 1}}.items():
         (tmp_path / name).write_text(json.dumps(config))

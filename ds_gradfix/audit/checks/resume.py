@@ -16,6 +16,7 @@ from ...compat.hooks.calls import Load, Save
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.compare import compare
 from ...fingerprint.sketch import WIDTH
+from ...patches import PATCH_NAMES
 from ...run_info import Symptom
 from ...terminal import inert
 from ...utils.lazy import torch
@@ -25,12 +26,13 @@ from ...utils.types import Tensor
 from ...version import __version__
 from .. import state_file
 from ..audited_step import AuditedStep
-from ..record import AuditReport, Discrepancy, percent
+from ..record import AuditRecord, AuditReport, Discrepancy, percent
 from ..state import (
     BUFFERS,
     MASTERS,
     STATE_DICT,
     STATE_KEYS,
+    SUMMATION,
     WEIGHTS,
     StateFingerprints,
     TensorFingerprint,
@@ -39,7 +41,6 @@ from ..state import (
 )
 from .base import Check
 
-_SUMMATION = 1e-5  # Other layouts add the same numbers in another order.
 _ROUNDOFF = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _CONSEQUENCES = {
     "weights": "The model is not the one that was saved.",
@@ -57,6 +58,8 @@ class ResumeCheck(Check):
 
     name = "resume"
     _told_of_failed_write = False
+    _resumed_at = 0
+    _inherited_repairs: Mapping[str, int] = {}  # The loaded checkpoint's file lists these.
 
     def start(self, report: AuditReport) -> None:
         self._launch_limit = self.adapter.engine.configured_clip_limit  # A script may write to the config in mid-run.
@@ -87,7 +90,11 @@ class ResumeCheck(Check):
             return
         releases = {"ds_gradfix": __version__, "deepspeed": adapters.running_release(), "torch": str(torch.__version__)}
         step, observed = adapter.engine.steps_taken, save.settings.observe
-        saved = state_file.Saved(step, releases, state, left_out(adapter), observed, self._launch_limit)
+        since, inherited = self._resumed_at, self._inherited_repairs
+        repairs = {name: min(since, inherited.get(name, since)) for name in self.host.applied_patches()}
+        disabled = [name for name in save.settings.disable if name in PATCH_NAMES]
+        facts = observed, self._launch_limit, repairs, disabled
+        saved = state_file.Saved(step, releases, state, left_out(adapter), *facts)
         try:
             state_file.write(folder, saved)
         except SideFileError as problem:
@@ -99,9 +106,15 @@ class ResumeCheck(Check):
     def before_load(self) -> None:
         self._limit_before_load = self.adapter.clip_limit
 
+    def after_load(self, audited: AuditedStep | None, record: AuditRecord | None) -> None:
+        self._resumed_at = self.adapter.engine.steps_taken
+        if record is None:
+            self._inherited_repairs = {}
+
     def judge_load(self, load: Load, folder: Path, saved_config: Mapping[str, Any], report: AuditReport) -> None:
         adapter = self.adapter
         report.checks.append(self.name)
+        self._inherited_repairs = {}
         loaded = take_state(self.host.exchange, adapter, self._shared_names())
         try:
             saved = state_file.read(folder) if messages.is_first_rank() else None
@@ -109,6 +122,8 @@ class ResumeCheck(Check):
             adapter.engine.warn(f"{problem}, so this resume is not audited. The checkpoint does not need that file.")
             report.not_judged[self.name] = str(problem)
             return
+        if saved is not None:
+            self._inherited_repairs = saved.repairs or {}
         saved_limit = saved.configured_clip_limit if saved else None
         self._judge_clip_limit(saved_config.get("gradient_clipping") if saved_limit is None else saved_limit, report)
         if saved is None:
@@ -164,7 +179,7 @@ def _error(saved: TensorFingerprint, loaded: TensorFingerprint | None) -> float:
     if not math.isfinite(pair.distance):
         return math.inf if all(map(math.isfinite, saved.values)) else 0.0
     size = max(pair.size, pair.estimated_size)
-    allowed = _SUMMATION if loaded.dtype == saved.dtype else _SUMMATION + 3 * _ROUNDOFF[loaded.dtype]
+    allowed = SUMMATION if loaded.dtype == saved.dtype else SUMMATION + 3 * _ROUNDOFF[loaded.dtype]
     return 0.0 if pair.distance <= allowed * size else pair.distance / size
 
 
