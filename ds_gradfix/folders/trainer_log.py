@@ -14,6 +14,7 @@ NAME = "trainer_state.json"
 _OUR_NORM = "grad_norm_pre_clip"
 # DeepSpeed gives each group with a NaN the norm -1, and reports the root of the sum of the squares.
 _MARKERS = (-1.0, *(math.sqrt(groups) for groups in range(1, 9)))
+_ORDINARY_LOSS = 0.1
 
 Entry = dict[str, Any]
 
@@ -28,6 +29,8 @@ def judge_log(path: Path, evidence: Evidence) -> bool:
     entries = [each for each in history if isinstance(each, dict) and isinstance(each.get("loss"), (int, float))]
     bad = list(itertools.takewhile(_is_bad, reversed(entries)))
     zeros = list(itertools.takewhile(lambda each: each["loss"] == 0, reversed(entries)))
+    if len(zeros) > max(len(bad), 1) and _is_collapse(entries[: -len(zeros)], zeros):
+        bad = zeros
     # One entry may be a skipped step, and two bad norms a loss scale that is settling.
     if len(bad) >= 3 or (len(bad) == 2 and not any(map(_has_loss, bad))):
         last, since = bad[0], str(bad[-1].get("step"))[:20]
@@ -40,11 +43,19 @@ def judge_log(path: Path, evidence: Evidence) -> bool:
         evidence.leave_out("log", f"Trainer's log has a loss of 0 from step {since} on. It also logs a NaN so.")
     elif entries:
         evidence.checked.append(f"Trainer's log, with {len(entries):,} entries, does not end in NaN.")
+    else:
+        evidence.leave_out("log", "Trainer's log has no entry with a number for its loss.")
     return any(_OUR_NORM in each for each in entries)
 
 
 def _has_loss(entry: Entry) -> bool:
     return 0 < abs(entry["loss"]) < math.inf
+
+
+def _is_collapse(before: list[Entry], zeros: list[Entry]) -> bool:
+    """Where no norm is logged, a NaN shows only as a sudden fall to 0. A run with rewards may fall so by right."""
+    has_fallen = bool(before) and before[-1]["loss"] >= _ORDINARY_LOSS
+    return has_fallen and not any(each.get("grad_norm") or "reward" in each for each in zeros)
 
 
 def _is_bad(entry: Entry) -> bool:

@@ -13,6 +13,7 @@ import ds_gradfix
 from ds_gradfix.audit import state_file
 from ds_gradfix.audit.state import TensorFingerprint
 from ds_gradfix.fingerprint.sketch import fingerprint
+from ds_gradfix.runtime.status import installed_libraries
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.cpu import prepare_cpu
 from ds_gradfix.verify.replay import probe
@@ -20,6 +21,7 @@ from ds_gradfix.verify.replay.case import Case
 
 SIZES = dict(hidden_size=12, intermediate_size=20, num_hidden_layers=2, num_attention_heads=2)
 TEXT = dict(SIZES, vocab_size=17, num_key_value_heads=2, use_cache=False)
+NEEDS_PICTURE = installed_libraries().meets("transformers<4.48")
 KINDS = {
     "single": "llama/2",
     "shards": "llama/2/shards",
@@ -84,9 +86,10 @@ def train_and_export(root, name, stage, precision):
 def runs(tmp_path_factory):
     def work():
         ds_gradfix.apply()
-        for run in [("llama", 3, "bf16"), ("lora", 3, "bf16"), ("mixtral", 2, "fp32"), ("vit", 0, "fp32")]:
+        for run in [("llama", 3, "bf16"), ("lora", 2, "bf16"), ("mixtral", 1, "fp32"), ("vit", 0, "fp32")]:
             train_and_export(root, *run)
-        train_and_export(root, "llava", 1, "bf16")
+        if not NEEDS_PICTURE:
+            train_and_export(root, "llava", 3, "bf16")
 
     prepare_cpu()
     root = tmp_path_factory.mktemp("runs")
@@ -180,7 +183,12 @@ def test_a_tied_weight_may_stand_under_either_name_and_each_copy_is_compared(run
 
 @pytest.mark.any_stack
 @pytest.mark.parametrize(
-    ("model", "ending"), [("mixtral", "experts.10.w3.weight"), ("vit", "query.weight"), ("llava", "gate_proj.weight")]
+    ("model", "ending"),
+    [
+        ("mixtral", "experts.10.w3.weight"),
+        ("vit", "query.weight"),
+        pytest.param("llava", "gate_proj.weight", marks=pytest.mark.skipif(NEEDS_PICTURE, reason="needs a picture")),
+    ],
 )
 def test_what_transformers_renames_on_save_is_compared(runs, model, ending, tmp_path):
     export = runs / model / "2"
@@ -193,6 +201,13 @@ def test_what_transformers_renames_on_save_is_compared(runs, model, ending, tmp_
     swapped = rewritten(export, tmp_path / "swapped", lambda it: {**it, one: it[other], other: it[one]})
     code, evidence = check(swapped, "--against", export)
     assert code != 0 and len(evidence["findings"].get("differs") or evidence["not_checked"]["unmatched"]) == 2
+
+
+@pytest.mark.any_release
+def test_every_tensor_of_a_healthy_run_is_read_and_none_is_accused(runs):
+    for run in runs.iterdir():
+        code, evidence = check(run)
+        assert (code, evidence["not_checked"], len(evidence["checked"])) == (0, {}, 2), run
 
 
 def test_a_merged_adapter_has_not_passed_and_a_forgotten_one_is_missing(runs, tmp_path):

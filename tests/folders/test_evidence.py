@@ -158,6 +158,8 @@ def test_an_export_alone(tmp_path, name, tensors, findings):
         (dict(loss=0.0, grad_norm=math.nan), 2, "findings"),
         (dict(loss=0.0, grad_norm=1.4142135381698608), 2, "findings"),
         (dict(loss=2.1, grad_norm=1.0), 3, "findings"),
+        (dict(loss=0.0), 2, "findings"),
+        (dict(loss=0.0, grad_norm=0.0, reward=1.0), 9, "not_checked"),
         (dict(loss=math.nan), 2, "findings"),
         (dict(loss=0.0, grad_norm_pre_clip=None), 2, "findings"),
         (dict(loss=0.0, grad_norm=math.nan), 1, "not_checked"),
@@ -184,13 +186,18 @@ def test_trainers_own_files_show_a_nan_that_was_applied_and_not_one_that_was_ski
     def work():
         for name in ("stock", "repaired"):
             run = dict(output_dir=str(tmp_path / name), save_strategy="steps", save_steps=6, max_steps=6)
-            run_trainer(lambda model: scale_gradient(model, {2: math.nan}), deepspeed=config(0), **run)
+            run_trainer(lambda model: scale_gradient(model, {2: math.nan}), {"bias": "all"}, deepspeed=config(0), **run)
             ds_gradfix.apply()
 
     on_ranks(work, seconds=240)
     assert check(tmp_path / "stock")[1]["findings"].keys() == {"non-finite", "log"}
     code, evidence = check(tmp_path / "repaired")
     assert (code, evidence["not_checked"], evidence["past_run"]["plugin"]) == (0, {}, "repaired")
+
+
+def test_a_log_without_losses_is_not_passed_over_in_silence(tmp_path):
+    (tmp_path / "trainer_state.json").write_text('{"log_history": [{"loss": "0.0"}]}')
+    assert check(export(tmp_path, a=[1.0]))[1]["not_checked"].keys() == {"log"}
 
 
 def test_progress_shows_only_on_a_terminal(tmp_path, capsys, monkeypatch):
