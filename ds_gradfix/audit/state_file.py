@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,10 +70,10 @@ def _parse(content: dict[str, Any]) -> Saved:
     return Saved(content["step"], content["releases"], state, content["left_out"], *optional)
 
 
-def may_be_stocks(folder: Path) -> bool:
-    """Whether the checkpoint may have been trained without the plugin's repairs."""
+def may_lack(folder: Path, repairs: Collection[str]) -> bool:
+    """Whether the checkpoint may have been trained without one of these."""
     try:
         saved = read(folder)
     except SideFileError:
         return False  # The resume check warns of that.
-    return saved is None or saved.observed
+    return saved is None or saved.observed or any(name in repairs for name in saved.disabled)

@@ -75,7 +75,7 @@ def _outermost_first(state: EngineState, adapter: OptimizerAdapter, run: Run) ->
     yield "stop", table_rows.stop_hooks(state)
     yield "adapter", together.OUTSIDE_CALLBACKS
     yield from ((type(callback).__name__, callback.outer_hooks()) for callback in state.callbacks)
-    yield "runtime", [adapter.step_point.on(open_inner_points), points.LOAD_CHECKPOINT.on(resuming.around_load)]
+    yield "runtime", [adapter.step_point.on(open_inner_points), *resuming.hooks_for(state)]
     yield "adapter", adapter.outer_hooks()
     yield from ((each.patch.name, hooks_of(each.affects, run)) for each in active)
     yield "adapter", adapter.inner_hooks()

@@ -2,20 +2,44 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
+from .. import messages
 from ..audit import state_file
-from ..compat import parallel
+from ..audit.state import KINDS
+from ..compat import adapters, parallel
 from ..compat.checkpoints import save_load
-from ..compat.hooks.calls import Load
+from ..compat.hooks import Hooks, points
+from ..compat.hooks.calls import Load, Save
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..patches import Patch
+from ..patches import PATCH_NAMES, Patch
 from ..plan import PatchState, plan
 from ..run_info import Feature
 from ..terminal import NEXT_LINE
+from ..utils.side_files import SideFileError
+from ..version import __version__
 from .state import EngineState, state_of
 
 _STOP = "stock-checkpoint"
+
+
+def mark_checkpoint(save: Save, adapter: OptimizerAdapter) -> object:
+    """With the audit off, its file is written without fingerprints, or a resume would take it for stock's."""
+    result, engine, settings = save.proceed(), adapter.engine, save.settings
+    if messages.is_first_rank():
+        releases = {"ds_gradfix": __version__, "deepspeed": adapters.running_release()}
+        disabled = [name for name in settings.disable if name in PATCH_NAMES]
+        saved = state_file.Saved(engine.steps_taken, releases, {}, [*KINDS], settings.observe, None, None, disabled)
+        with suppress(SideFileError):
+            state_file.write(save_load.folder_of_save(save, engine), saved)
+    return result
+
+
+def hooks_for(state: EngineState) -> Hooks:
+    alters = (each.patch.alters_resume or each.patch.fits_stocks_state for each in state.decisions if each.affects)
+    marks = [points.SAVE_CHECKPOINT.on(mark_checkpoint)] if state.audit is None and any(alters) else []
+    return [points.LOAD_CHECKPOINT.on(around_load), *marks]
 
 
 def around_load(load: Load, adapter: OptimizerAdapter) -> object:
@@ -30,7 +54,7 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
     engine.features.add(Feature.RESUME)
     if not (altering := _altering_patches(state, save_load.saved_release(result))):
         return result
-    is_stocks = state_file.may_be_stocks(folder)
+    is_stocks = state_file.may_lack(folder, [patch.name for patch in altering])
     if adapter.ranks_are_together:  # Only the first rank's host is sure to have our files.
         is_stocks = not parallel.on_any_rank(engine, not is_stocks)
     if is_stocks:

@@ -12,7 +12,9 @@ import pytest
 from helpers import on_ranks
 
 import ds_gradfix
+from ds_gradfix import messages
 from ds_gradfix.compat.checkpoints import exports
+from ds_gradfix.compat.engine import Engine
 from ds_gradfix.patches import placeholder_save
 from ds_gradfix.runtime.status import installed_libraries
 from ds_gradfix.utils import rendezvous
@@ -233,6 +235,9 @@ def try_special_cases():
         ds_gradfix.apply(strict=False)
         engine.save_checkpoint(str(scratch_folder() / "checkpoint"))
         alone("saved training", write)
+    if messages.is_first_rank():
+        with pytest.raises(ds_gradfix.GradfixError, match="could not save"):
+            Engine(engine).raise_if_stopped()  # The next step would.
     ds_gradfix.apply(observe=True)
     alone("observe, save_pretrained", model.save_pretrained)
     run("observe, save_16bit_model", engine.save_16bit_model)

@@ -23,7 +23,7 @@ RELEASE = installed_release()
 needs_unscaled_loss = pytest.mark.skipif(within(RELEASE, "<0.18.3"), reason="stock scales the loss")
 
 
-def steps_after_resume(before, after, clip=0.0, **options):
+def steps_after_resume(before, after, clip=0.0, loses_file=False, **options):
     """Adam's steps on a steady gradient have the size of the learning rate. Returns them as multiples of it."""
 
     def built():
@@ -34,6 +34,8 @@ def steps_after_resume(before, after, clip=0.0, **options):
     switch_plugin(before)
     probe.train(engine := built(), *[[0.125]] * 100)
     engine.save_checkpoint(folder := str(scratch_folder() / f"{before} {clip}"))
+    for path in scratch_folder().rglob("ds_gradfix.json") if loses_file else ():
+        path.unlink()
     switch_plugin(after)
     with captured_messages() as warnings:
         (engine := built()).load_checkpoint(folder)
@@ -47,6 +49,8 @@ def test_adams_state_is_fitted_to_the_scaled_loss_only_if_stock_has_made_it():
     def work():
         for before, clip in ((None, 0), (None, 0.05), ({"observe": True}, 0), ({}, 0), ({"audit_every": 0}, 0)):
             assert steps_after_resume(before, {}, clip) == (pytest.approx(1, abs=0.02), []), (before, clip)
+
+        assert steps_after_resume({}, {}, loses_file=True) == (pytest.approx(1, abs=0.02), [])
 
     on_ranks(work, ranks=1)
 
@@ -72,7 +76,7 @@ def test_muon_stops_at_stocks_checkpoint_and_not_at_its_own():
         (engine := probe.build(case, probe.make_model(*muon.SHAPES))).load_checkpoint(str(folder))
 
     def work():
-        resumed({})
+        resumed({}), resumed({"audit_every": 0})
         with pytest.raises(ds_gradfix.GradfixError, match=r"several times larger.*disable=stock-checkpoint"):
             resumed(None)
 
