@@ -61,6 +61,7 @@ class Role(Enum):
     WHOLE_NORM = auto()  # It takes the norm over all ranks' parts of the model.
     SKIP = auto()  # It lets the rules skip a step.
     DEFER_GROWTH = auto()  # It delays the growth of the loss scale until the step is over.
+    DEFER_UPDATE = auto()  # It puts accelerate's update off, and hides the gradients from the script meanwhile.
     UPDATE_SCALE = auto()  # It calls DeepSpeed's update of the loss scale.
     DIVIDE_LOSS = auto()  # It divides the loss by the accumulation steps, if the call asks for that.
     ORTHOGONALISE = auto()  # It computes Muon's update in the inner optimizer's step.
@@ -104,6 +105,7 @@ class Symptom(Enum):
     LEARNING_RATE = auto()  # The learning rate does not follow the scheduler.
     RESUME = auto()
     CLIP_LIMIT = auto()
+    SCRIPTS_LIMIT = auto()  # The gradient is larger than the script's own clipping allows.
     ORDER = auto()  # The ranks reduce their gradients in different orders.
     STEPS = auto()  # The framework and the engine disagree on when to step.
 
@@ -112,12 +114,16 @@ class Feature(Enum):
     """A runtime feature, which only the model or the script shows, and no config. Each value completes "if ..."."""
 
     AMSGRAD = "the script's optimizer has amsgrad"
+    BARE_BACKWARD = "the script calls loss.backward() in place of engine.backward(loss), and reduces nothing itself"
+    BARE_BACKWARD_PAST_OUTPUT = "a bare loss.backward() does not reach each weight through exactly one engine output"
     EARLY_GRADIENT_EDIT = "the script sets a gradient before a step's last backward"
     FP8_WEIGHTS = "the model stores weights in fp8"
     GROUP_SETTINGS = "model_parameters holds groups with settings of their own"
     HEAD_NORMS = "the attention has a q_norm or a k_norm, as Qwen3's does"
+    IGNORED_CLIPPING = "the script clips by value, by another norm or only some parameters, and nothing else clips"
     LOCAL_GRADIENT_EDIT = "the script calls safe_set_local_grad"
     OTHER_ENGINE = "the loss passes through a second engine that accumulates"
+    OWN_CLIP_LIMIT = "the script calls clip_grad_norm_ with a limit of its own"
     OWN_SCHEDULER = "the script also passes a scheduler"
     ROUNDED_BUFFER = "the model lists a buffer to be kept in fp32"
     SEQUENCE_EXCHANGE = "the model has a DistributedAttention"
@@ -126,6 +132,7 @@ class Feature(Enum):
     TILED_COMPUTE = "the model uses TiledMLP or SequenceTiledCompute"
     TILED_LOSS = "the loss is a TiledFusedLogitsLoss"
     TOP_K_GATE = "DeepSpeed's MoE layers route a token to more than 2 experts, and drop tokens"
+    TWO_COUNTS = "the script gives the Accelerator another gradient_accumulation_steps than DeepSpeed gets"
     WEIGHT_EDIT = "the script writes to the weights"
     ZERO_INIT = "the model is built under zero.Init, as Trainer does for ZeRO-3"
 

@@ -9,6 +9,7 @@ from .framework_settings import FrameworkSettings
 from .journal_fingerprints import JournalFingerprints
 from .journal_recorder import JournalRecorder
 from .layer_norms import LayerNormsCallback
+from .loop_features import BareBackward, LoopFeatures
 from .losses import StepLosses
 from .script_features import ScriptFeatures
 from .spikes import Spikes
@@ -28,5 +29,7 @@ CALLBACKS: tuple[type[Callback], ...] = (
     ClipLimit,
     FrameworkSettings,
     ScriptFeatures,
+    LoopFeatures,
+    BareBackward,
     Audit,
 )

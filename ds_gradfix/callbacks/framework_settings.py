@@ -35,8 +35,8 @@ class FrameworkSettings(Callback):
         engine, loop = self.adapter.engine, self.adapter.training_loop
         assert loop is not None
         asked, given = loop.facts.accumulation_steps, engine.accumulation_steps
-        # Trainer refuses such a config by itself. An Accelerator that counts 1 leaves accumulating to DeepSpeed.
-        if not loop.is_trainer and asked > 1 and {given, loop.accumulation_steps} != {asked}:
+        # Where the config names another count, the run is stopped at its first backward.
+        if not loop.is_trainer and loop.facts.count_is_lost and {given, loop.accumulation_steps} != {asked}:
             self.warn(
                 f"The script asks accelerate to accumulate {asked} micro-batches, but DeepSpeed accumulates {given}. "
                 f"Set gradient_accumulation_steps to {asked} in DeepSpeed's config and in the launch config, "
@@ -65,7 +65,7 @@ class FrameworkSettings(Callback):
             self.warn(
                 f"DeepSpeed is set to accumulate {steps} micro-batches, but accelerate will step it after each one, "
                 "since this loop does not use accelerator.accumulate(). Put the forward and the backward inside "
-                "`with accelerator.accumulate(model):`."
+                "`with accelerator.accumulate(model):`, or let accelerate-count repair it."
             )
 
 

@@ -79,7 +79,7 @@ def describe(adapter: OptimizerAdapter) -> Run:
         accumulation_steps=engine.gradient_accumulation_steps(),
         accumulation_precision=accumulation,
         autocast=("fp16" if engine.torch_autocast_dtype() == torch.float16 else "bf16") if autocast else None,
-        clipping=engine.gradient_clipping() > 0,
+        clipping=adapter.engine.clips,
         offload=engine.zero_optimization() and offload is not None and offload.device != "none",
         overlap_comm=bool(engine.zero_overlap_comm()),
         contiguous_gradients=bool(engine.zero_contiguous_gradients()),

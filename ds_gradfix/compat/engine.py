@@ -20,6 +20,11 @@ _numbers = itertools.count(1)
 _training_engines: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
+def training_engines() -> list[Any]:
+    """Lists the engines of this process that train with the plugin on."""
+    return list(_training_engines)
+
+
 @dataclass
 class _Notes:
     """Holds what we know of an engine and cannot read from it later. All views of that engine share it."""
@@ -68,7 +73,7 @@ class Engine:
         raw = self.raw
         return (
             raw.gradient_accumulation_steps() == run.accumulation_steps
-            and (raw.gradient_clipping() > 0) == run.clipping
+            and self.clips == run.clipping
             and len(self._notes.features) == len(run.features or ())  # Features are only ever added.
         )
 
@@ -180,6 +185,10 @@ class Engine:
         return float(self.raw.gradient_clipping())
 
     @property
+    def clips(self) -> bool:
+        return self.raw.gradient_clipping() > 0 or Feature.OWN_CLIP_LIMIT in self.features
+
+    @property
     def launch_clipping(self) -> float:
         """Returns the configured limit from when the engine was built. A script may change the config later."""
         return self._notes.launch_clipping
@@ -207,7 +216,7 @@ class Engine:
         A boundary that the script sets still overrules the count.
         """
         raw, steps = self.raw, self.accumulation_steps
-        if steps == 1 or raw._is_gradient_accumulation_boundary is not None or self.at_boundary == boundary:
+        if steps == 1 or self.is_told_boundaries or self.at_boundary == boundary:
             return False
         raw.micro_steps += -(raw.micro_steps + 1) % steps if boundary else 1
         return True
@@ -218,13 +227,29 @@ class Engine:
         return bool(self.raw.is_gradient_accumulation_boundary())
 
     @property
+    def is_told_boundaries(self) -> bool:
+        return self.raw._is_gradient_accumulation_boundary is not None
+
+    def deaf_to_boundaries(self) -> AbstractContextManager[None]:
+        return shadowed(self.raw, set_gradient_accumulation_boundary=lambda is_boundary: None)
+
+    def step_handed_to(self, take: Callable[[Callable[[], object]], object]) -> AbstractContextManager[None]:
+        """Within the block, step() only passes on a function that takes the step."""
+        return shadowed(self.raw, step=lambda: take(lambda: self.raw.step()))
+
+    @property
+    def is_in_backward(self) -> bool:
+        """From 0.18.3, the engine tells its own backward() from a bare one in this way."""
+        return bool(vars(self.raw).get("_running_engine_backward"))
+
+    @property
     def scheduler(self) -> Any:
         return self.raw.lr_scheduler
 
     @property
     def may_accumulate(self) -> bool:
         """This is the same on every rank, which a count of this step's backwards need not be."""
-        return self.accumulation_steps > 1 or self.raw._is_gradient_accumulation_boundary is not None
+        return self.accumulation_steps > 1 or self.is_told_boundaries
 
     @property
     def division_override(self) -> bool | None:

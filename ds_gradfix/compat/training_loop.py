@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -49,6 +51,11 @@ class TrainingLoop:
         self.label_count: Tensor | int | None = None  # Trainer has counted these labels in the whole window.
         self.label_count_tensor: Tensor | None = None  # The model gets this in place of the count.
         self.label_count_version = 0
+        self.clip_limit_is_auto = False  # accelerate has filled in the config's, and the user has named none.
+        self.in_micro_batch = False  # The script is inside accumulate() or training_step.
+        self.has_had_micro_batch = self.has_had_backward = self._has_held_back = False
+        self.backwards = 0  # accelerator.backward() has run this often since optimizer.step() or a micro-batch began.
+        self.waiting_update: Callable[[], object] | None = None  # This is an engine.step() that has been put off.
         asked = self._count_without_deepspeed()
         self.facts = Framework(
             is_trainer=self.is_trainer,
@@ -80,6 +87,41 @@ class TrainingLoop:
         trainer, accelerator = self.trainer, self._accelerator()
         source = trainer.args if trainer is not None else accelerator
         return int(getattr(source, "gradient_accumulation_steps", 1))
+
+    @contextmanager
+    def micro_batch(self) -> Iterator[None]:
+        self.catch_up()
+        was_in, self.in_micro_batch, self.has_had_micro_batch, self.backwards = self.in_micro_batch, True, True, 0
+        try:
+            yield
+        finally:
+            self.in_micro_batch = was_in
+
+    def begin_backward(self, sync_gradients: bool) -> None:
+        self.catch_up()
+        self.backwards, self.has_had_backward = self.backwards + 1, True
+        self._has_held_back |= not sync_gradients
+
+    @property
+    def sets_sync_gradients(self) -> bool:
+        """The loop uses accumulate(), or sets that flag by hand."""
+        return self.is_trainer or self.has_had_micro_batch or self._has_held_back
+
+    def take_update(self) -> None:
+        update, self.waiting_update = self.waiting_update, None
+        if update is not None:
+            update()
+
+    def catch_up(self) -> None:
+        """The script goes on to other work. Within a micro-batch, that may be a further part of the same loss."""
+        if not self.in_micro_batch:
+            self.take_update()
+
+    def loses_count(self, engine: Engine) -> bool:
+        """During accelerator.backward(), says whether the engine's windows are not as long as the script has asked."""
+        asked = self.facts.accumulation_steps
+        counts_itself = self.accumulation_steps == asked if self.has_had_micro_batch else self._has_held_back
+        return asked not in (1, engine.accumulation_steps) and not (counts_itself and engine.is_told_boundaries)
 
     def restore_accumulation_steps(self) -> None:
         """Newer versions of accelerate replace the Accelerator's count with DeepSpeed's."""

@@ -31,8 +31,10 @@ class Host(Protocol):
 
     def adapter_of(self, engine: Any) -> OptimizerAdapter | None: ...
 
-    def reach(self, point: HookPoint[Any, Any], engine: Any) -> None:
-        """Runs the engine's hooks on a hook point of the training loop. It ignores what is no patched engine."""
+    def reach(
+        self, point: HookPoint[Any, Any], engine: Any, function: Function = ..., /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Calls the function, if any, inside the engine's hooks on a point. What is no patched engine has none."""
 
 
 @dataclass(frozen=True)

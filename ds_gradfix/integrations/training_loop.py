@@ -31,6 +31,7 @@ class _Count:
 
 _training: ContextVar[Any] = ContextVar("ds_gradfix_training", default=None)
 _counts: weakref.WeakKeyDictionary[Any, _Count] = weakref.WeakKeyDictionary()
+_loops: weakref.WeakKeyDictionary[Any, TrainingLoop] = weakref.WeakKeyDictionary()  # The keys are prepare()'s results.
 _configs_without_count: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -62,7 +63,16 @@ def _note_missing_count(original: Function, config: Any, *args: Any, **kwargs: A
 def _count_step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Under DeepSpeed this call does nothing. Under DDP it would be an update."""
     vars(optimizer)[STEPS_ASKED] = vars(optimizer).get(STEPS_ASKED, 0) + optimizer.gradient_state.sync_gradients
+    if loop := _loops.get(optimizer):
+        loop.take_update()
+        loop.backwards = 0
     return original(optimizer, *args, **kwargs)
+
+
+def _update_before_scheduler(original: Function, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    if loop := _loops.get(scheduler):
+        loop.take_update()
+    return original(scheduler, *args, **kwargs)
 
 
 def _follow_count(accelerator: Any) -> _Count:
@@ -77,33 +87,48 @@ def _make_training_loop(accelerator: Any, count: _Count, objects: tuple[Any, ...
     trainer, config = trainer_of(accelerator), accelerator.state.deepspeed_plugin.hf_ds_config
     optimizer = next((each for each in objects if isinstance(each, torch.optim.Optimizer)), None)
     counts = Counts(count.given, count.own, config in _configs_without_count)
-    return TrainingLoop(accelerator, trainer, counts, optimizer)
+    loop = TrainingLoop(accelerator, trainer, counts, optimizer)
+    loop.clip_limit_is_auto = config.config.get("gradient_clipping") == "auto"
+    return loop
 
 
 def integrate_accelerator(module: Any, host: Host) -> None:
     def introduce_training_loop(original: Function, accelerator: Any, *objects: Any) -> Any:
         count = _follow_count(accelerator)
-        token = preparing.set(_make_training_loop(accelerator, count, objects))
+        token = preparing.set(loop := _make_training_loop(accelerator, count, objects))
         try:
             results = original(accelerator, *objects)
         finally:
             preparing.reset(token)
         for each in results:
             host.reach(points.PREPARED, each)
+            if isinstance(each, (module.AcceleratedOptimizer, module.AcceleratedScheduler)):
+                _loops.setdefault(each, loop)
         count.last_seen = accelerator.gradient_accumulation_steps
         return results
 
     @contextmanager
     def announce_micro_batch(original: Function, accelerator: Any, *models: Any) -> Iterator[Any]:
-        with original(accelerator, *models) as value:
-            adapter = host.adapter_of(engine := engine_of(accelerator))
-            if adapter and adapter.training_loop and not adapter.training_loop.is_trainer:
-                host.reach(points.MICRO_BATCH, engine)
+        adapter = host.adapter_of(engine := engine_of(accelerator))
+        loop = adapter.training_loop if adapter else None
+        if loop is None or loop.is_trainer:
+            with original(accelerator, *models) as value:
+                yield value
+            return
+        with loop.micro_batch(), original(accelerator, *models) as value:
+            host.reach(points.MICRO_BATCH, engine)
             yield value
+
+    def announce_backward(original: Function, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if (adapter := host.adapter_of(wrapper.engine)) and adapter.training_loop:
+            adapter.training_loop.begin_backward(kwargs.get("sync_gradients", True))
+        return host.reach(points.LOOP_BACKWARD, wrapper.engine, original, wrapper, *args, **kwargs)
 
     host.wrap(module, "Accelerator.__init__", _note_first_count)
     host.wrap("accelerate.utils.deepspeed", "HfDeepSpeedConfig.__init__", _note_missing_count)
     host.wrap("accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper.step", _count_step)
+    host.wrap("accelerate.utils.deepspeed", "DeepSpeedEngineWrapper.backward", announce_backward)
+    host.wrap(module, "AcceleratedScheduler.step", _update_before_scheduler)
     host.wrap(module, "Accelerator._prepare_deepspeed", introduce_training_loop)
     host.wrap(module, "Accelerator.accumulate", announce_micro_batch)
 
@@ -115,10 +140,14 @@ def integrate_trainer(module: Any, host: Host) -> None:
         return loop if loop and loop.trainer is trainer else None
 
     def announce(trainer: Any, training_step: Function, *args: Any, **kwargs: Any) -> Any:
-        if training_loop := training_loop_of(trainer):
-            training_loop.note_label_count(args[2] if len(args) > 2 else kwargs.get(LABEL_COUNT))
+        if not (training_loop := training_loop_of(trainer)):
+            return training_step(*args, **kwargs)
+        training_loop.note_label_count(args[2] if len(args) > 2 else kwargs.get(LABEL_COUNT))
+        with training_loop.micro_batch():
             host.reach(points.MICRO_BATCH, engine_of(trainer.accelerator))
-        return training_step(*args, **kwargs)
+            loss = training_step(*args, **kwargs)
+        training_loop.catch_up()
+        return loss
 
     def note_loss(compute_loss: Function, *args: Any, **kwargs: Any) -> Any:
         loss = compute_loss(*args, **kwargs)

@@ -27,6 +27,11 @@ __all__ = [
 WITH_PAGES = (
     "post-clip-norm",
     "weight-edits",
+    # The script's training loop.
+    "script-clipping",
+    "early-update",
+    "accelerate-count",
+    "zero-grad",
     # Ranks on different paths.
     "zero3-paths",
     "moe-capacity",

@@ -4,6 +4,7 @@ from ..compat.hooks import Call, points
 from ..compat.hooks.calls import OfParameter
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Family, Symptom
+from ..utils import graph
 from .patch import Affected, Patch
 
 
@@ -11,6 +12,12 @@ def clear_once(backward: Call, adapter: Bf16Adapter) -> object:
     """DeepSpeed clears them each time that a backward reaches the output of a forward."""
     with adapter.cleared_only_now():
         return backward.proceed()
+
+
+def clear_once_in_bare_backward(clear: Call, adapter: Bf16Adapter) -> object:
+    last, backward = clear.memory(list[int]), graph.current_backward()
+    has_cleared, last[:] = backward >= 0 and backward in last, [backward]
+    return None if has_cleared else clear.proceed()
 
 
 def clear_after_adding(add: OfParameter, adapter: Bf16Adapter) -> object:
@@ -29,7 +36,11 @@ PATCH = Patch(
             (">=0.13.3,<=0.14.0", ">=0.15.2,<=0.17.5", ">=0.18.5"),
             "BF16_Optimizer",
             lambda run: run.family is Family.BF16,
-            [points.BACKWARD.on(clear_once, only=Bf16Adapter), points.ADD_TO_FP32_SUM.on(clear_after_adding)],
+            [
+                points.BACKWARD.on(clear_once, only=Bf16Adapter),
+                points.CLEAR_BF16_GRADIENTS.on(clear_once_in_bare_backward, only=Bf16Adapter),
+                points.ADD_TO_FP32_SUM.on(clear_after_adding),
+            ],
         ),
     ),
     precondition="several forwards feed one loss, or checkpointed blocks share a weight",

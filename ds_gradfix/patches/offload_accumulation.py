@@ -15,8 +15,6 @@ from .patch import Affected, Patch
 class _Published(dict[Tensor, bool]):
     """Says of each parameter with a gradient whether its sum is published to the optimizer, or parked on the CPU."""
 
-    in_epilogue = False
-
 
 def accumulate(keep: OfParameter, adapter: Zero12Adapter) -> object:
     sums = OffloadedSums(adapter)
@@ -44,22 +42,9 @@ def publish_the_rest(step: Call, adapter: Zero12Adapter) -> object:
     return step.proceed()
 
 
-def mark_epilogue(epilogue: Call, adapter: Zero12Adapter) -> object:
-    """Older releases call zero_grad() here, and that call must not be taken for the user's."""
-    memory = epilogue.memory(_Published)
-    memory.in_epilogue = True
-    try:
-        return epilogue.proceed()
-    finally:
-        memory.in_epilogue = False
-
-
-def forget_finished_sums(zero_grad: Call, adapter: Zero12Adapter) -> object:
-    """After a boundary, the user's zero_grad() throws the batch away."""
-    memory = zero_grad.memory(_Published)
-    if not memory.in_epilogue and all(memory.values()):
-        memory.clear()
-    return zero_grad.proceed()
+def forget_sums(drop: Call, adapter: Zero12Adapter) -> object:
+    drop.memory(_Published).clear()
+    return drop.proceed()
 
 
 PATCH = Patch(
@@ -73,9 +58,7 @@ PATCH = Patch(
             [
                 points.KEEP_PARTITION.on(accumulate),
                 points.OPTIMIZER_STEP.on(publish_the_rest, only=Zero12Adapter),
-                points.REDUCE_EPILOGUE.on(mark_epilogue),
-                points.ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
-                points.TORCH_ZERO_GRAD.on(forget_finished_sums, only=Zero12Adapter),
+                points.DROP_SUMS.on(forget_sums, only=Zero12Adapter),
             ],
         ),
     ),

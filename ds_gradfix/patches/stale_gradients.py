@@ -4,7 +4,7 @@ A parameter that misses a step, or its first or last micro-batch, gets an old gr
 """
 
 from ..compat.hooks import Call, points
-from ..compat.hooks.calls import Partition, SetGradient, ZeroGrad
+from ..compat.hooks.calls import Partition, SetGradient
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
@@ -84,10 +84,9 @@ def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
     return edit.proceed()
 
 
-def forget_gradients(zero_grad: ZeroGrad, adapter: Zero3Adapter) -> object:
-    if not zero_grad.is_engines:
-        zero_grad.memory(_Fresh).clear()
-    return zero_grad.proceed()
+def forget_gradients(drop: Call, adapter: Zero3Adapter) -> object:
+    drop.memory(_Fresh).clear()
+    return drop.proceed()
 
 
 PATCH = Patch(
@@ -103,7 +102,7 @@ PATCH = Patch(
                 points.PARTITION_GRADS.on(overwrite_only_first),
                 points.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
                 points.SET_GRADIENT.on(keep_scripts_gradient),
-                points.ZERO_GRAD.on(forget_gradients, only=Zero3Adapter),
+                points.DROP_SUMS.on(forget_gradients, only=Zero3Adapter),
             ],
         ),
     ),

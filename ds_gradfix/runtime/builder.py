@@ -230,6 +230,8 @@ class Builder:
     def _following_facts(self, original: Function, dispatch: Function) -> Function:
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             state = self._follow(raw)
+            if state and state.adapter and state.adapter.training_loop:
+                state.adapter.training_loop.catch_up()
             try:
                 return dispatch(raw, *args, **kwargs)
             except Exception as error:

@@ -12,7 +12,6 @@ from ..compat.hooks import HookPoint, Hooks, points
 from ..compat.hooks.call import Chain, HookContext
 from ..compat.optimizers import together
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..patches import PATCH_NAMES
 from ..patches.patch import hooks_of
 from ..plan import PatchState, plan, roles_disabled
 from ..run_info import Role, Run
@@ -60,12 +59,10 @@ def build_chains(state: EngineState) -> None:
         for point, function, only in hooks:
             if isinstance(adapter, only):
                 chains[point] = (*chains.get(point, ()), (function, context))
-    if not any(context.owner in PATCH_NAMES for _, context in chains.get(points.TORCH_ZERO_GRAD, ())):
-        chains.pop(points.TORCH_ZERO_GRAD, None)  # torch is wrapped only where a repair needs it.
     state.chains, adapter.muon_in_step = chains, points.MUON_UPDATE in chains
+    adapter.around_drop = chains.get(points.DROP_SUMS, ())
     # A dispatcher finds the chains on the object whose method is called.
-    cleared = (engine.model, engine.user_optimizer) if points.TORCH_ZERO_GRAD in chains else ()
-    for owner in (*engine.routers, *adapter.coordinators, *cleared):
+    for owner in (*engine.routers, *adapter.coordinators):
         vars(owner)[KEY] = state
 
 

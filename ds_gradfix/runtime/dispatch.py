@@ -11,9 +11,10 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
+from ..compat.engine import training_engines
 from ..compat.hooks import points
 from ..compat.hooks.call import Call, run_chain
-from ..compat.hooks.points import HOOK_POINTS, HookPoint, Target
+from ..compat.hooks.points import HOOK_POINTS, OF_NO_ENGINE, HookPoint, Target
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..utils.lazy import compile_check
 from ..utils.shadow import InstanceWrapper
@@ -49,6 +50,18 @@ def function_dispatcher(point: HookPoint[Any, Any], replacements: Replacements, 
     return dispatch
 
 
+def dispatcher_for_all_engines(point: HookPoint[Any, Any], replacements: Replacements, original: Function) -> Function:
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        function = original
+        for state in filter(None, map(state_of, training_engines())):
+            if state.replacements is replacements and point in state.chains:
+                function = functools.wraps(original)(functools.partial(reach, point, state, function))
+        return function(*args, **kwargs)
+
+    is_compiling = compile_check()
+    return lambda *args, **kwargs: (original if is_compiling() else dispatch)(*args, **kwargs)
+
+
 def unless_compiling(original: Function, dispatch: Function) -> Function:
     """A script may compile the whole engine, and the compiler must then see stock's code alone."""
     is_compiling = compile_check()
@@ -78,18 +91,23 @@ class Installer:
             if point not in self._wrapped:
                 self._wrapped.add(point)
                 for target in filter(Target.exists, point.targets):
-                    self._replacements.wrap(target.module, target.path, functools.partial(self._make, point, target))
+                    is_imported_by_scripts = point in OF_NO_ENGINE and not target.is_method
+                    wrap = self._replacements.wrap_everywhere if is_imported_by_scripts else self._replacements.wrap
+                    wrap(target.module, target.path, functools.partial(self._make, point, target))
 
     def _make(self, point: HookPoint[Any, Any], target: Target, original: Function) -> Function:
-        dispatch = (method_dispatcher if target.is_method else function_dispatcher)(point, self._replacements, original)
+        make = method_dispatcher if target.is_method else function_dispatcher
+        dispatch = (dispatcher_for_all_engines if point in OF_NO_ENGINE else make)(point, self._replacements, original)
         if point in self._decorators:
             dispatch = self._decorators[point](original, dispatch)
         return functools.wraps(original)(dispatch)
 
 
-def reach(point: HookPoint[Any, Any], state: EngineState) -> None:
-    """Runs the hooks of a hook point that wraps no code of DeepSpeed's."""
-    run_chain(point.call, state.chains.get(point, ()), state.adapter, lambda: None, (), {})
+def reach(
+    point: HookPoint[Any, Any], state: EngineState, function: Function = lambda: None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs the engine's hooks around a function that is not DeepSpeed's."""
+    return run_chain(point.call, state.chains.get(point, ()), state.adapter, function, args, kwargs)
 
 
 def open_inner_points(step: Call, adapter: OptimizerAdapter) -> object:

@@ -57,8 +57,12 @@ class IntegrationHost:
     def adapter_of(self, engine: Any) -> OptimizerAdapter | None:
         return adapter_of(engine)
 
-    def reach(self, point: HookPoint[Any, Any], engine: Any) -> None:
+    def reach(
+        self, point: HookPoint[Any, Any], engine: Any, function: Function = lambda: None, /, *args: Any, **kwargs: Any
+    ) -> Any:
         state = state_of(engine)
-        if state is not None and state.adapter is not None and state.adapter.engine.raw is engine:
-            reach(point, state)
-            self.follow_facts(state)
+        if state is None or state.adapter is None or state.adapter.engine.raw is not engine:
+            return function(*args, **kwargs)
+        result = reach(point, state, function, *args, **kwargs)
+        self.follow_facts(state)
+        return result

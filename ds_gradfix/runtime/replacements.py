@@ -1,6 +1,8 @@
 """Replaces attributes of other people's classes and modules, and takes the replacements back."""
 
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import wrapt
@@ -21,6 +23,15 @@ class Replacements:
         ours = make(getattr(owner, name))
         wrapt.apply_patch(owner, name, ours)
         self._made.append((owner, name, before, ours))
+
+    def wrap_everywhere(self, module: Any, name: str, make: Callable[[Any], object]) -> None:
+        """Replaces a function also in each module that has already imported it under that name."""
+        stock = wrapt.resolve_path(module, name)[2]
+        ours = make(stock)
+        for each in list(sys.modules.values()):
+            # Any other way to look would make a lazy module load itself.
+            if issubclass(type(each), ModuleType) and object.__getattribute__(each, "__dict__").get(name) is stock:
+                self.wrap(each, name, lambda _: ours)
 
     def undo(self) -> None:
         """Restores what is still ours. Where somebody has wrapped it since, their wrapper stays."""

@@ -60,6 +60,7 @@ class Step:
         self.typical_norm: float | None = None  # It is None while too few recent norms are known.
         # This counts only the steps that all ranks take together, so they agree on it. It is 0 in any other step.
         self.shared_number = 0
+        self.backwards = 0  # It grows with each backward, and by more than 1 if that passes several outputs.
         self.was_cleaned = False  # It had a NaN or inf that the script has kept from the update.
         self.norm_is_shared = True  # The norm is sure to be the same on every rank.
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -51,3 +53,26 @@ def backward_reaches(param: Tensor) -> bool:
 
 def metadata_of(node: Node) -> dict[object, Any]:
     return node.metadata  # type: ignore[return-value]  # torch annotates this attribute as a method.
+
+
+def losses_of_backward() -> list[Tensor]:
+    """Returns what the backward under way was called on. Autograd may run its hooks in a thread of its own."""
+    code = torch.autograd.backward.__code__
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    given = next((frame.f_locals["tensors"] for frame in frames if frame.f_code is code), ())
+    return [each for each in (given if isinstance(given, (list, tuple)) else [given]) if torch.is_tensor(each)]
+
+
+def products_to_leaves(losses: list[Tensor], key: object) -> Iterator[tuple[Tensor, int]]:
+    """Yields each leaf with the product of the factors on a path to it, once for each such product.
+
+    A tensor's factor is in the metadata of its node, under `key` and its number among the node's outputs.
+    """
+    seen, waiting = set(), [(loss.grad_fn, loss.output_nr, 1) for loss in losses]
+    while waiting:
+        node, output, product = waiting.pop()
+        if node is not None and (visit := (node, product * metadata_of(node).get((key, output), 1))) not in seen:
+            seen.add(visit)
+            waiting += [(operand, number, visit[1]) for operand, number in node.next_functions]
+            if torch.is_tensor(leaf := getattr(node, "variable", None)):
+                yield leaf, visit[1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import deepspeed
@@ -140,8 +141,17 @@ class WarmUp(Habit):
 
 
 class ZeroGrad(Habit):
-    def after_step(self, step: int) -> None:
-        self.run.engine.zero_grad()
+    def before_forward(self, step: int, micro: int) -> None:
+        (self.run.engine, self.run.model, self.run.optimizer)[step % 3].zero_grad()
+
+
+class RepeatClipping(Habit):
+    """Reads the norm, and repeats the config's limit."""
+
+    def after_backward(self) -> None:
+        if self.run.engine.is_gradient_accumulation_boundary():
+            for limit in (math.inf, self.run.script.clip or math.inf):
+                nn.utils.clip_grad_norm_(self.run.model.parameters(), limit)
 
 
 class MoveData(Habit):
@@ -213,6 +223,7 @@ HABITS: dict[str, type[Habit]] = {
     "resume": Resume,
     "warm_up": WarmUp,
     "zero_grad": ZeroGrad,
+    "repeat_clipping": RepeatClipping,
     "move_data": MoveData,
     "freeze_before_step": FreezeBeforeStep,
     "freeze_for_a_while": FreezeForAWhile,

@@ -70,6 +70,7 @@ class Script:
             # The config alone brings these about.
             "init-step fp16-loss-scale fp16-early-return bf16-stage0 unreduced-gradients fp32-clip": True,
             "zero2-accumulation offload-accumulation gas-scaling": self.accumulation > 1,
+            "zero-grad": "zero_grad" in habits and self.accumulation > 1 and self.stage < 2,
             "frozen-params stale-gradients": freezes,
             "stale-gradients": self.offload == "nvme" and "spare_head" in habits,  # The swap buffers are shared.
             "nonfinite-skip": self.nan and self.precision != "fp16",  # An optimizer that uses signs survives it.

@@ -37,6 +37,7 @@ _HEALTHY = {
         for way in ("model", "whole_graph", "layer", "function", "by_engine", "engine")
     },
     "two-engines": Script(habits=("second_engine", "freeze_before_step")),
+    "ported-loop": Script(accumulation=2, habits=("zero_grad", "repeat_clipping")),
     "two-optimizers": Script(stage=1, ranks=1, habits=("second_optimizer", "ema_inside")),
     "selective-checkpointing": Script(habits=("checkpointing", *_TRACED)),
     "bare-backward": Script(habits=("bare_backward", "freeze_before_step")),

@@ -103,7 +103,12 @@ def _draw(chance: random.Random, seed: int) -> Case:
         case = replace(case, load=load, earlier_tag=chance.random() < 0.3, saved_ranks=sometimes(0.3, 1, 2, 3))
         case = replace(case, optimizer="adam") if load == "universal" else case
     scheduler = sometimes(0.3, *WARMUPS, "inherited")
-    return replace(case, scheduler=scheduler, edit_at=sometimes(0.25, 0, 1, 2, 3), edit=chance.choice(("set", "swap")))
+    case = replace(case, scheduler=scheduler, edit_at=sometimes(0.25, 0, 1, 2, 3), edit=chance.choice(("set", "swap")))
+    if case.pipeline:  # No script runs between its backwards.
+        return case
+    zero_grad = sometimes(0.35, "engine", "model", "wrapper", "optimizer")
+    discards = zero_grad is not None and chance.random() < 0.5
+    return replace(case, zero_grad=zero_grad, discards=discards, script_clips=case.stage > 0 and chance.random() < 0.25)
 
 
 def is_valid(case: Case, release: str) -> bool:
@@ -114,6 +119,10 @@ def is_valid(case: Case, release: str) -> bool:
     scattering = case.zero.get("reduce_scatter", True)
     frozen_for_a_step = all(case.is_frozen(1, micro, False) for micro in range(case.accumulation))
     refused = (
+        case.discards and not case.zero_grad,
+        case.script_clips and (case.pipeline or not case.stage),
+        # BF16_Optimizer has no zero_grad() there.
+        case.zero_grad == "wrapper" and case.precision == "bf16" and case.stage < 2 and within(release, "<0.16.5"),
         case.pipeline and case.frozen_during != "step",
         split and case.ranks % split,
         case.stage == 0 and case.offload,

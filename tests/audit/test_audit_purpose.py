@@ -177,7 +177,7 @@ def test_a_backward_that_is_thrown_away(family):
         engine.set_gradient_accumulation_boundary(True)
         between(id)(trainee, loss)
 
-    assert list(not_judged(FAMILIES[family], one_step)) == ["gradient"]
+    assert not_judged(FAMILIES[family], one_step) == {}
 
 
 @pytest.mark.parametrize("family", ["bf16-optimizer", "zero2", "zero3"])

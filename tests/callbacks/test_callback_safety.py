@@ -56,6 +56,7 @@ FAULTS = {
     callbacks.UnoptimizedParameters: ["start", "_look"],
     callbacks.ClipLimit: ["_repeat_after_resume"],
     callbacks.ScriptFeatures: ["_see_loss"],
+    callbacks.BareBackward: ["_mark_outputs", "_compare_gradients"],
     callbacks.LayerNormsCallback: ["_before_update", "_after_update", "_join", "_publish"],
     callbacks.JournalRecorder: [
         "start",

@@ -135,7 +135,7 @@ def two_backwards(base):
 
 
 def test_two_updates_in_one_of_trainers_steps_are_named():
-    (warning,) = all_warnings(lambda: fit(subclass=two_backwards))
+    (warning,) = all_warnings(lambda: fit(subclass=two_backwards), settings={"disable": ["early-update"]})
     assert "DeepSpeed has made 2 updates where Trainer has taken one step." in warning
 
 
@@ -169,14 +169,14 @@ def test_two_steps_that_the_script_takes_in_one_block_are_no_fault():
 
 
 @pytest.mark.parametrize("given", [dict(config_count=1), dict(config_count="auto", launch_count=1)])
-def test_two_counts_that_differ_are_both_named(given):
-    (warning,) = all_warnings(lambda: loop(script_count=4, accumulate=False, **given))
-    assert "asks accelerate to accumulate 4 micro-batches, but DeepSpeed accumulates 1" in warning
+def test_two_counts_that_differ_would_stop_the_run(given):
+    (warning,) = all_warnings(lambda: loop(script_count=4, accumulate=False, **given), settings={"observe": True})
+    assert "(two-counts)" in warning and "the plugin would stop this run" in warning
 
 
 @pytest.mark.parametrize("script_count", [1, 4])
 def test_a_loop_without_accumulate_is_named_where_it_no_longer_accumulates(script_count):
-    warnings = all_warnings(lambda: loop(4, script_count, accumulate=False))
+    warnings = all_warnings(lambda: loop(4, script_count, accumulate=False), settings={"disable": ["accelerate-count"]})
     named = ["accelerate will step it after each one" in text for text in warnings]
     assert named == ([True] if LIBRARIES.meets("accelerate>=1.8") else [])
 

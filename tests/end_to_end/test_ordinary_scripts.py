@@ -363,42 +363,6 @@ def test_it_gives_what_it_gives_on_stock(name, release):
     assert run_ranks(run, name, AUDITED) == run_ranks(run, name, None)
 
 
-def discard_a_backward(case, owner, plugin):
-    switch_plugin(plugin)
-    engine = probe.build(case, model := probe.make_model((4,)), optimizer := torch.optim.SGD(model.parameters(), 1))
-    with captured_messages() as warnings:
-        for _ in range(2):
-            engine.backward(engine([8.0]))
-            {"model": model, "optimizer": optimizer}[owner].zero_grad()
-            probe.train(engine, [1.0])
-    return probe.read(engine).tolist(), warnings
-
-
-@pytest.mark.parametrize(
-    ("case", "owner"),
-    [(Case(1), "model"), (Case(2), "model"), (Case(2), "optimizer"), (Case(2, offload=True), "model")],
-)
-def test_a_backward_that_stock_lets_the_script_discard_stays_discarded(case, owner, release):
-    if within(release, ">=0.17.6,<=0.18.2") and not case.offload:  # There, stock crashes.
-        assert run_ranks(discard_a_backward, case, owner, AUDITED)[0] == ([-2.0] * 4, [])
-        return
-    stock, patched = (run_ranks(discard_a_backward, case, owner, plugin)[0] for plugin in (None, AUDITED))
-    assert patched[0] in (stock[0], [-2.0] * 4) and (patched == stock or stock[0] != [-2.0] * 4)
-
-
-@pytest.mark.parametrize("owner", ["engine", "model"])
-def test_zero_grad_in_each_micro_batch_drops_none_under_zero3(owner):
-    def work():
-        ds_gradfix.apply()
-        engine = probe.build(Case(3, accumulation=2), model := probe.make_model((4,)))
-        for gradient in (2.0, 4.0):
-            {"engine": engine, "model": model}[owner].zero_grad()
-            probe.train(engine, [gradient])
-        return probe.read(engine).tolist()
-
-    assert run_ranks(work)[0] == [-3.0] * 4
-
-
 def test_a_pipelines_own_clipping_is_not_replaced(release):
     def work(plugin):
         switch_plugin(plugin)

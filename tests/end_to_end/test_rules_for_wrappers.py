@@ -150,7 +150,7 @@ def test_a_checkpoint_of_weights_that_deepspeed_does_not_hold_passes_through():
 
 def test_torchs_zero_grad_passes_through_for_any_other_model():
     def work():
-        ds_gradfix.apply(enable=["zero2-accumulation"])
+        ds_gradfix.apply()
         stock = torch.nn.Module.zero_grad
         build(Case(2))
         other = torch.nn.Linear(1, 1)

@@ -200,11 +200,10 @@ def test_a_raw_accelerate_loop():
             accelerator.clip_grad_norm_(engine.parameters(), 0.1)
             optimizer.step()
             skips.append(accelerator.optimizer_step_was_skipped)
-        return skips, engine.world_size
+        return skips, engine.world_size, ds_gradfix.last_step(engine).clip_limit
 
-    result, _, (ignored, skipped) = patched(work, audited=False)
-    assert result == ([False, True, False], 2) and "Step 2 was skipped" in skipped
-    assert "was given 0.1, which has no effect" in ignored and "clip limit of 1.0" in ignored
+    result, _, (skipped,) = patched(work, audited=False)
+    assert result == ([False, True, False], 2, 0.1) and "Step 2 was skipped" in skipped
 
 
 def test_lightning():

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import on_ranks, recorded_crashes
+from row_proofs import assert_stop_is_right
 
 import ds_gradfix
 from ds_gradfix.patches import PATCHES
@@ -21,15 +22,20 @@ from ds_gradfix.verify.scenarios import STACK_SCENARIOS
 pytestmark = pytest.mark.any_stack
 
 LIBRARIES = installed_libraries()
-FORCED = {"enable": [patch.name for patch in PATCHES if patch.libraries]}
+REPAIRS = [patch for patch in PATCHES if patch.repairs]
+STOPS = {patch.name for patch in PATCHES if patch.stops}
+FORCED = {"enable": [patch.name for patch in REPAIRS if patch.libraries]}
 CRASHING = {patch.name for patch in PATCHES if patch.harm is Harm.CRASH}
 AFFECTED = [
-    (patch.name, each.name) for patch in PATCHES for each in patch.affects if each.libraries and each.fits(LIBRARIES)
+    (patch.name, each.name) for patch in REPAIRS for each in patch.affects if each.libraries and each.fits(LIBRARIES)
 ]
 
 
 @pytest.mark.parametrize("scenario", STACK_SCENARIOS, ids=lambda each: each.id)
 def test_a_patched_run_makes_the_updates_of_ddp(scenario, on_device, assert_right):
+    if scenario.patch in STOPS:
+        assert assert_stop_is_right(scenario)
+        return
     outcome = scenario.run({**AUDITED, **FORCED}, on_device)
     assert_right(outcome, lambda: scenario.run(None, on_device), scenario.id in recorded_crashes())
     assert outcome.warnings == []

@@ -42,7 +42,8 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
         ds_gradfix.apply(enable="offload-accumulation", disable="routed-experts")
         build(Case(stage=2, offload=True))
         patched = point_functions()
-        assert sum(map(operator.is_, stock, patched)) == idle - 4  # This patch needs two, and torch's two zero_grad.
+        # This patch needs one. The script's calls take four zero_grad, two clipping functions, and ZeRO's epilogue.
+        assert sum(map(operator.is_, stock, patched)) == idle - 8
         ds_gradfix.apply()
         assert point_functions() == patched
         assert ds_gradfix.status().settings.strict

@@ -9,7 +9,8 @@ from enum import Enum
 
 from ...compat import gradient_path
 from ...compat.hooks import Call
-from ...compat.hooks.calls import Backward, SetGradient
+from ...compat.hooks.calls import Backward, SetGradient, ZeroGrad
+from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.layout import Layout, host_vector
 from ...fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
 from ...utils.lazy import torch
@@ -52,20 +53,11 @@ class Window:
         self.doubts: set[Doubt] = set()
         self.trainable: set[Tensor] = set()  # These were trainable in at least one backward.
         self.dtypes: set[Dtype] = set()
-        self.backwards = 0
-        self.has_unknown_factor = False
-        self.uneven: set[Tensor] = set()
         self._unseen: set[Tensor] = set()  # The hooks do not see the gradients of these.
         self._added_to: set[Tensor] = set()  # These already had a `.grad` when autograd's arrived.
-        self.total = layout.zeros(WIDTH)
-        # These are the sums of the micro-batches' norms and squared norms, and the largest square of a running sum.
-        self.norms, self.squares, self.peak = (layout.zeros(1) for _ in range(3))
-        self.micro_batches: list[Tensor] | None = []
-        self._open: dict[Tensor, Tensor] = {}
         self._arrivals: Counter[Tensor] = Counter()  # It counts gradients since the last call into DeepSpeed.
-        self._given_up = False
-        self._factor = LossFactor()
-        self._closed: list[tuple[Readings, LossFactor]] = []
+        self._given_up = self._is_cleared = False
+        self._start_sums()
         self._depth, self._in_backward = 0, False  # The depth is that of the nested calls into DeepSpeed.
         # No script runs inside a pipeline's step.
         self._edits = None if adapter.engine.is_pipeline else Edits(adapter)
@@ -75,6 +67,18 @@ class Window:
         readable = [param for param in readable if not param.is_inference()]
         self._unseen.update(set(layout.row_of) - set(readable))
         self._hooks = ParameterHooks([] if gradient_path.is_compiled(adapter.engine) else readable, self._on_gradient)
+
+    def _start_sums(self) -> None:
+        self.backwards = self._counted = 0  # The second is their number at the last engine.step().
+        self.has_unknown_factor = False
+        self.uneven: set[Tensor] = set()
+        self.total = self.layout.zeros(WIDTH)
+        # These are the sums of the micro-batches' norms and squared norms, and the largest square of a running sum.
+        self.norms, self.squares, self.peak = (self.layout.zeros(1) for _ in range(3))
+        self.micro_batches: list[Tensor] | None = []
+        self._open: dict[Tensor, Tensor] = {}
+        self._factor = LossFactor()
+        self._closed: list[tuple[Readings, LossFactor]] = []
 
     def remove_hooks(self) -> None:
         self._hooks.remove()
@@ -122,9 +126,23 @@ class Window:
         if self._in_backward or self.adapter.engine.is_pipeline:
             self._factor.see_output(before, after)
 
-    def see_zero_grad(self, call: Call) -> None:
-        if self._edits and self.has_begun and not self._depth:
+    def around_zero_grad(self, call: ZeroGrad, adapter: OptimizerAdapter) -> object:
+        """It must discard the sum, unless engine.step() has counted all of it as micro-batches of this step."""
+        if not (self._edits and self.has_begun and not self._depth and call.is_for_engine):
+            return call.proceed()
+        with self.inside_deepspeed():
+            if adapter.training_loop and adapter.training_loop.has_had_backward:
+                self.doubts.add(Doubt.CLEARED)
+            elif self.backwards > self._counted:
+                self.doubts.discard(Doubt.BARE)
+                self._host.run_local(self._start_sums)
+                self._is_cleared = True
+            return call.proceed()
+
+    def see_engine_step(self, call: Call) -> None:
+        if self._is_cleared and not self.has_begun:  # A script that steps right after zero_grad() may mean either.
             self.doubts.add(Doubt.CLEARED)
+        self._counted = self.backwards + bool(self._open)
 
     def see_set_gradient(self, call: SetGradient) -> None:
         """The checksums miss this where the parameter has had no gradient to offload."""

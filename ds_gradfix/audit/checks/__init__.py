@@ -5,6 +5,7 @@ underscore are helpers. No check may reuse a patch's judgement, since it must ca
 """
 
 from .base import Check
+from .clipping import ClippingCheck
 from .framework import FrameworkCheck
 from .gradient import GradientCheck
 from .learning_rate import LearningRateCheck
@@ -16,6 +17,7 @@ from .weights import WeightsCheck
 # A record lists its findings and the checks that have passed in this order.
 CHECKS: tuple[type[Check], ...] = (
     GradientCheck,
+    ClippingCheck,
     UpdateCheck,
     WeightsCheck,
     LearningRateCheck,

@@ -90,8 +90,8 @@ Hooks = Sequence[Hook]
 class HookPoint(Generic[CallType, Adapter]):
     """A set of methods that share their hooks. Its type names the call and the adapter that those hooks are given.
 
-    Hooks on a function, as opposed to a method, run only during an optimizer step. A hook point without a target wraps
-    nothing, and the runtime or an integration runs its hooks.
+    Hooks on a function of DeepSpeed's, as opposed to a method, run only during an optimizer step. A hook point without
+    a target wraps nothing, and the runtime, the adapter or an integration runs its hooks.
     """
 
     def __init__(self, call: type[CallType], *targets: Target, on_demand: bool = False) -> None:
@@ -137,6 +137,7 @@ SET_MASTER_WEIGHT = HookPoint(
 # A framework's loop. The integrations run these, and they wrap no code of DeepSpeed's.
 PREPARED = HookPoint(Call)
 MICRO_BATCH = HookPoint(Call)
+LOOP_BACKWARD = HookPoint(Call)  # This is accelerator.backward(), which calls the engine's backward() and step().
 LOOP_END = HookPoint(Call)
 
 # Forward and backward.
@@ -148,6 +149,7 @@ OUTPUT_GRADIENT = HookPoint(calls.OutputGradient, ENGINE.method("_backward_prolo
 ADD_TO_FP32_SUM: HookPoint[calls.OfParameter, Bf16Adapter] = HookPoint(
     calls.OfParameter, BF16.method("accumulate_hp_grads_and_remove_lp", optional=True), on_demand=True
 )
+CLEAR_BF16_GRADIENTS = HookPoint(Call, BF16.method("backward_prologue", optional=True), on_demand=True)
 BACKWARD_EPILOGUE = HookPoint(Call, ENGINE.method("_backward_epilogue", optional=True))
 
 # ZeRO-3's gathers.
@@ -212,6 +214,7 @@ MUON_UPDATE = HookPoint(
 )
 
 # The step, outermost first.
+ENGINE_STEP = HookPoint(Call, ENGINE.method("step"))  # Unless it is at a boundary, it only counts a micro-batch.
 MODEL_STEP = HookPoint(Call, ENGINE.method("_take_model_step"))
 OPTIMIZER_STEP = HookPoint(Call, *_each(_WRAPPERS, "step"))
 OVERFLOW_SCAN: HookPoint[calls.Scan, ZeroAdapter] = HookPoint(calls.Scan, *_each((ZERO12, ZERO3), "has_overflow"))
@@ -235,14 +238,26 @@ BF16_MOE_NORM: HookPoint[Call, Bf16Adapter] = HookPoint(Call, BF16.function("get
 PLAIN_CLIP: HookPoint[calls.Clip, PlainAdapter] = HookPoint(calls.Clip, ENGINE.function("clip_grad_norm_"))
 # This is the step of the user's own optimizer. It is wrapped on the instance, and only during the engine's step.
 INNER_STEP = HookPoint(calls.InnerStep)
-ZERO_GRAD = HookPoint(calls.ZeroGrad, *_each((ENGINE, ZERO12, ZERO3), "zero_grad"))
-# Hooks on torch's zero_grad run for the engine's model and the user's optimizer. Every other object passes through.
+READ_NORM = HookPoint(Call, ENGINE.method("get_global_grad_norm"), on_demand=True)
+ZERO_GRAD = HookPoint(calls.ZeroGrad, *_each((ENGINE, *_SCALING), "zero_grad"), BF16.method("zero_grad", True))
+DROP_SUMS = HookPoint(Call)  # The adapter runs this when it throws the step's gradients away.
+
+# No engine owns these. The hooks of every engine run for each call, and must pass on what is not about theirs.
 TORCH_ZERO_GRAD = HookPoint(
-    Call,
+    calls.TorchZeroGrad,
     Target("torch.nn.modules.module", "Module.zero_grad"),
     Target("torch.optim.optimizer", "Optimizer.zero_grad"),
+    Target("deepspeed.ops.adam.fused_adam", "FusedAdam.zero_grad"),
+    Target("deepspeed.ops.lion.fused_lion", "FusedLion.zero_grad", optional=True),
     on_demand=True,
 )
+SCRIPT_CLIP = HookPoint(  # An integration also runs it for accelerator.clip_grad_norm_().
+    calls.ScriptClip,
+    Target("torch.nn.utils.clip_grad", "clip_grad_norm_"),
+    Target("torch.nn.utils.clip_grad", "clip_grad_value_"),
+    on_demand=True,
+)
+OF_NO_ENGINE = (TORCH_ZERO_GRAD, SCRIPT_CLIP)
 
 HOOK_POINTS: dict[str, HookPoint[Any, Any]] = {
     name: point for name, point in globals().items() if isinstance(point, HookPoint)

@@ -13,6 +13,7 @@ from ...utils.introspection import learning_rate_of, script_overrides
 from ...utils.lazy import dist, torch
 from ...utils.types import Dtype, Optimizer, ProcessGroup, Tensor
 from ..engine import Engine
+from ..hooks.call import Call, Chain, run_chain
 from ..training_loop import preparing
 from .step_owner import StepOwner
 
@@ -60,6 +61,7 @@ class OptimizerAdapter(StepOwner):
         super().__init__(engine, wrapper)
         self.training_loop = preparing.get()
         self.muon_in_step = False  # If set, Muon's gradients are not orthogonalised before the inner step.
+        self.around_drop: Chain = ()  # The runtime puts the hooks on DROP_SUMS here.
         self._master_slices: list[MasterSlice] = []
         self._sliced_masters: list[Tensor] = []
         self._note_given_optimizer()
@@ -89,6 +91,11 @@ class OptimizerAdapter(StepOwner):
 
     def set_clip_limit(self, limit: float) -> None:
         self.wrapper.clip_grad = limit
+
+    @property
+    def can_start_clipping(self) -> bool:
+        """Says whether a limit that is set after the backward still gives the right update."""
+        return not self.has_own_clipping
 
     @property
     def has_own_clipping(self) -> bool:
@@ -121,6 +128,18 @@ class OptimizerAdapter(StepOwner):
     def parameters(self) -> list[Tensor]:
         """Lists the model's parameters that the optimizer has taken on, on any data-parallel rank."""
         return list(chain.from_iterable(self.parameter_groups()))
+
+    def trains_only(self, params: Iterable[Tensor]) -> bool:
+        """Says whether these include every parameter that the optimizer trains."""
+        trained = {id(param) for param in self.optimized_parameters() if param.requires_grad}
+        return bool(trained) and trained.issubset(map(id, params))
+
+    def drop_sums(self) -> None:
+        """Throws away what the wrapper and the patches have summed for this step outside each `.grad`."""
+        run_chain(Call, self.around_drop, self, self._drop_sums, (), {})
+
+    def _drop_sums(self) -> None:
+        """Without ZeRO or BF16_Optimizer, there is no such sum."""
 
     def discard_gradients(self, params: list[Tensor]) -> None:
         """Takes whatever is left of these parameters' gradients out of the coming step and its norm."""

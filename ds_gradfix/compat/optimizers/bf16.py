@@ -52,6 +52,9 @@ class Bf16Adapter(EarlyExitAdapter):
         gradients = self.wrapper.get_grads_for_reduction()
         return gradients if isinstance(gradients, list) else None
 
+    def _drop_sums(self) -> None:
+        self.wrapper.clear_hp_grads()
+
     def discard_gradients(self, params: list[Tensor]) -> None:
         unwanted = set(params)
         for gradient in self._final_gradients():

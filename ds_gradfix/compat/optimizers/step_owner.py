@@ -55,6 +55,8 @@ class StepOwner(ABC):
     def outer_hooks(self) -> Hooks:
         """These run outside every patch."""
         return [
+            points.BACKWARD.on(_count_backward),
+            points.OUTPUT_GRADIENT.on(_count_backward),
             points.MODEL_STEP.on(_record),
             self.step_point.on(_begin_and_finish),
             points.UPDATE_SCALE.on(_skip_on_overflow),
@@ -152,6 +154,11 @@ class StepOwner(ABC):
 
     @abstractmethod
     def _final_gradients(self) -> list[Gradient]: ...
+
+
+def _count_backward(backward: Call, adapter: StepOwner) -> object:
+    adapter.step.backwards += 1
+    return backward.proceed()
 
 
 def _record(model_step: Call, adapter: StepOwner) -> object:

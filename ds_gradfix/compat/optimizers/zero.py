@@ -98,6 +98,11 @@ class ZeroAdapter(OptimizerAdapter):
     def computes_norm(self) -> bool:
         return bool(vars(self.wrapper).get("compute_grad_norm", True))
 
+    @property
+    def can_start_clipping(self) -> bool:
+        is_orthogonalised = self.kind is OptimizerKind.MUON and not self.muon_in_step
+        return super().can_start_clipping and self.computes_norm and not is_orthogonalised
+
     @cached_property
     def norm_sees_every_gradient(self) -> bool:
         """Says whether a NaN or inf anywhere is sure to spoil the norm, before anything else has consumed it.

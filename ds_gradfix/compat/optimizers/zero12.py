@@ -54,6 +54,15 @@ class Zero12Adapter(ZeroAdapter):
         for param in chain.from_iterable(self.wrapper.bit16_groups):
             param.grad_accum = None
 
+    def _drop_sums(self) -> None:
+        self.forget_local_sums()
+        for table in (self.sums, self.finished_sums):
+            table.update(dict.fromkeys(table))
+        if self.offloads:
+            self.wrapper.reset_cpu_buffers()
+            for name in ("accumulated", "partition_only", "unpublished"):  # Newer releases list the sums in these.
+                vars(self.wrapper).get(f"_offload_{name}_param_ids", set()).clear()
+
     def gradient_of(self, param: Tensor) -> Tensor | None:
         return self.local_sum(param) if self.accumulates_aside else param.grad
 

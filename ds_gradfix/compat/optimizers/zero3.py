@@ -127,6 +127,10 @@ class Zero3Adapter(ZeroAdapter):
         """This rank's partition of the gradient accumulates in this buffer."""
         return self.wrapper._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[param.ds_id]
 
+    def _drop_sums(self) -> None:
+        self.wrapper.zero_grad()  # Each parameter's next gradient then overwrites its buffer.
+        self.wrapper.reset_cpu_buffers()
+
     def accumulating(self, add: bool) -> AbstractContextManager[None]:
         """Makes partition_grads add to the buffers, or overwrite them."""
         return shadowed(self.wrapper, micro_step_id=int(add))

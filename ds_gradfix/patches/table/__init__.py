@@ -4,5 +4,5 @@ from importlib import import_module
 
 from ..patch import Patch
 
-TOPICS = ("schedules", "optimizers", "precision", "zero", "layers")
+TOPICS = ("schedules", "optimizers", "precision", "zero", "layers", "loops")
 TABLE: tuple[Patch, ...] = tuple(row for topic in TOPICS for row in import_module(f"{__name__}.{topic}").ROWS)

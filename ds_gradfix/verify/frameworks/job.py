@@ -15,6 +15,8 @@ class FrameworkJob:
     """The stored results are keyed by these fields' names and values, so renaming one discards its results."""
 
     # "trainer", "accumulate" for a loop inside accelerator.accumulate(), or "by_hand" for one that accumulates itself.
+    # Three more: "counting" leaves accumulate() out, "clipping" has its limit only in the script, and "two_counts" has
+    # another count in the config.
     loop: str = "trainer"
     subclass: Callable[[Any], Any] | None = None  # Given Trainer, it returns the subclass to train with.
     stage: int = 2
@@ -51,4 +53,8 @@ class FrameworkJob:
         config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto", "gradient_clipping": self.clip}
         if self.count_in_config:
             config["gradient_accumulation_steps"] = self.accumulation if self.loop == "by_hand" else "auto"
+        if self.loop == "clipping":
+            config["gradient_clipping"] = "auto"
+        elif self.loop == "two_counts":
+            config["gradient_accumulation_steps"] = self.accumulation - 1
         return config

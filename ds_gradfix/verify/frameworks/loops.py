@@ -146,6 +146,10 @@ def _with_accelerate(job: FrameworkJob, config: Config, model: Module, save: boo
             accelerator.backward(engine(**batch) / job.accumulation)
             if ends:
                 step()
+        elif job.loop == "counting":
+            accelerator.backward(engine(**batch))
+            if ends := (index + 1) % job.accumulation == 0:
+                step()
         else:
             with accelerator.accumulate(engine):
                 accelerator.backward(engine(**batch))

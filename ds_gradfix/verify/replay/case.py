@@ -66,6 +66,11 @@ class Case:
     #   twice    It averages two forwards, of which only one uses the optional layer.
     loss: str = "inside"
 
+    # The script calls zero_grad() on this before each micro-batch: engine, model, wrapper, or its own optimizer.
+    zero_grad: str | None = None
+    discards: bool = False  # Each step begins with a backward, which the first of those calls is to discard.
+    script_clips: bool = False  # The limit is not in the config, but in a call of torch's clip_grad_norm_.
+
     frozen: tuple[str, ...] = ()  # These layers are frozen before initialize(), and still given to the optimizer.
     frozen_group: bool = False  # They make up the first parameter group.
     frozen_later: tuple[str, ...] = ()  # These layers are frozen in step 1 only.
@@ -140,7 +145,7 @@ class Case:
         config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": MICRO_BATCH,
             "gradient_accumulation_steps": 1 if self.boundaries in ("unconfigured", "repeated") else self.accumulation,
-            "gradient_clipping": self.clip_at(step),
+            "gradient_clipping": 0.0 if self.script_clips else self.clip_at(step),
             "steps_per_print": 10**9,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,

@@ -66,7 +66,7 @@ class Trainee:
         groups = model.parameter_groups(case, self.params, all_names)
         if case.experts:
             groups[-1].update(moe=True, name=groups[-1]["params"][0].group_name)
-        optimizer = make_optimizer(case, groups)
+        self.optimizer = optimizer = make_optimizer(case, groups)
         own_scheduler = None if case.scheduler else schedules.in_pytorch(None, optimizer)
         config = {**case.deepspeed_config(first_step), **schedules.in_config(case.scheduler, optimizer)}
         self.engine, _, _, self.scheduler = deepspeed.initialize(
@@ -132,6 +132,12 @@ class Trainee:
     def _micro_step(self, step: int, micro: int) -> None:
         case, engine = self.case, self.engine
         last = micro == case.accumulation - 1
+        steps_each = case.boundaries in ("auto", "manual")
+        if case.discards and not micro:
+            engine.backward(model.loss_of(case, engine, self.model, *self.batch(step + 1, micro)))
+        if case.zero_grad and (steps_each or not micro):
+            owners = {"engine": engine, "model": self.model, "wrapper": engine.optimizer, "optimizer": self.optimizer}
+            owners[case.zero_grad].zero_grad()
         if case.boundaries not in ("auto", "repeated"):
             engine.set_gradient_accumulation_boundary(last)
         with engine.no_sync() if case.boundaries == "no_sync" and not last else nullcontext():
@@ -145,7 +151,9 @@ class Trainee:
                 loss = model.loss_of(case, engine, self.model, x, target)
                 engine.backward(loss / case.accumulation, scale_wrt_gas=False)
         model.freeze(case, self.params, step, micro, after_backward=True)
-        if last or case.boundaries in ("auto", "manual"):
+        if case.script_clips and last:
+            torch.nn.utils.clip_grad_norm_(engine.parameters(), case.clip_at(step) or float("inf"))
+        if last or steps_each:
             engine.step()
 
     def snapshot(self) -> Snapshot:

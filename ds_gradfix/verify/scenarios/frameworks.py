@@ -25,7 +25,19 @@ def with_own_step(base: Any) -> Any:
     return OwnStep
 
 
+def with_two_backwards(base: Any) -> Any:
+    class Twice(base):
+        def training_step(self, *arguments: Any) -> Tensor:
+            return super().training_step(*arguments) + super().training_step(*arguments)
+
+    return Twice
+
+
 SCENARIOS = [
+    under_framework("early-update", "two-backwards", FrameworkJob(subclass=with_two_backwards, micro_batches=6)),
+    under_framework("early-update", "clipping", FrameworkJob("clipping", clip=0.01)),
+    under_framework("accelerate-count", "zero2", FrameworkJob("counting")),
+    under_framework("two-counts", "zero2", FrameworkJob("two_counts")),
     under_framework("trainer-prepare", "zero2", FrameworkJob(accumulation=1, micro_batches=3)),
     under_framework("missing-accumulation", "trainer", FrameworkJob(count_in_config=False), "trainer"),
     under_framework("missing-accumulation", "accelerate", FrameworkJob("accumulate", count_in_config=False), "loop"),

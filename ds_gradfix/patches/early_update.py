@@ -1,0 +1,81 @@
+"""accelerator.backward() also takes the step, before the script can clip, or add a second backward.
+
+The first update waits until the script asks for it or goes on. Later ones wait only if the script has shown a need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..compat.hooks import Call, points
+from ..compat.hooks.calls import ScriptClip, ZeroGrad
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Role, Run, Symptom
+from .patch import EVERY_RELEASE, Affected, Patch
+
+
+class _Script:
+    needs_wait = False
+
+
+def put_update_off(backward: Call, adapter: OptimizerAdapter) -> object:
+    script, loop = backward.memory(_Script), adapter.training_loop
+    assert loop is not None
+    script.needs_wait |= loop.in_micro_batch and loop.backwards > 1
+    backward.acted(loop.waiting_update is not None)
+    if (loop.is_trainer and not loop.in_micro_batch) or not (script.needs_wait or adapter.history.last is None):
+        return backward.proceed()
+
+    def wait(update: Callable[[], object]) -> None:
+        loop.waiting_update = update
+
+    with adapter.engine.step_handed_to(wait):
+        return backward.proceed()
+
+
+def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
+    clip.memory(_Script).needs_wait |= clip.is_in_vain
+    if adapter.training_loop and adapter.training_loop.waiting_update:
+        clip.leave_out_engine()  # Stock has no gradients by now, and these may still carry the loss scale.
+    return clip.proceed()
+
+
+def update_before_reading(read_norm: Call, adapter: OptimizerAdapter) -> object:
+    """accelerator.clip_grad_norm_ comes here too, for the norm that it returns."""
+    assert adapter.training_loop is not None
+    adapter.training_loop.take_update()
+    return read_norm.proceed()
+
+
+def update_before_clearing(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
+    if adapter.training_loop and adapter.training_loop.waiting_update and zero_grad.is_for_engine:
+        adapter.training_loop.take_update()
+    return zero_grad.proceed()
+
+
+def _has_own_step(run: Run) -> bool:
+    return run.framework is not None and (run.framework.own_step or not run.framework.is_trainer)
+
+
+PATCH = Patch(
+    name="early-update",
+    summary="accelerate updates the weights before the script's clipping, or before its second backward.",
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "an accelerate loop, or a Trainer with its own training_step",
+            _has_own_step,
+            [
+                points.LOOP_BACKWARD.on(put_update_off),
+                points.SCRIPT_CLIP.on(note_clipping),
+                points.READ_NORM.on(update_before_reading),
+                points.ZERO_GRAD.on(update_before_clearing),
+                points.TORCH_ZERO_GRAD.on(update_before_clearing),
+            ],
+            libraries=("accelerate",),
+        ),
+    ),
+    precondition="the script clips, or calls accelerator.backward() twice for one micro-batch",
+    provides=(Role.DEFER_UPDATE,),
+    symptoms=(Symptom.STEPS, Symptom.SCRIPTS_LIMIT),
+)

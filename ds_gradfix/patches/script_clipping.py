@@ -1,0 +1,69 @@
+"""A script's clip_grad_norm_ finds no gradients under ZeRO, and accelerate's ignores its limit under DeepSpeed.
+
+We note the limit, and have DeepSpeed's own clipping apply it in the coming step.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ..compat.hooks import Call, points
+from ..compat.hooks.calls import ScriptClip
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Feature, Role, Symptom
+from ..step import Step
+from .patch import EVERY_RELEASE, Affected, Patch
+
+
+class _Asked:
+    step: Step | None = None  # The limit holds for this step alone.
+    limit = math.inf
+
+
+def _users_limit(adapter: OptimizerAdapter) -> float:
+    """A limit that DeepSpeed or accelerate has filled in gives way to the script's."""
+    engine, loop, limit = adapter.engine, adapter.training_loop, adapter.clip_limit
+    is_default = not engine.config_sets_clipping or (loop is not None and loop.clip_limit_is_auto)
+    return math.inf if limit <= 0 or (is_default and limit == engine.launch_clipping) else limit
+
+
+def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
+    if adapter.step.backwards and clip.is_in_vain and clip.is_like_deepspeeds and adapter.can_start_clipping:
+        asked = clip.memory(_Asked)
+        earlier = asked.limit if asked.step is adapter.step else _users_limit(adapter)
+        asked.step, asked.limit = adapter.step, min(earlier, clip.limit)
+        if asked.limit != adapter.clip_limit:
+            adapter.engine.features.add(Feature.OWN_CLIP_LIMIT)
+            # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.
+            if adapter.shards_gradients and not adapter.engine.at_boundary:
+                clip.leave_out_engine()
+    return clip.proceed()
+
+
+def apply_limit(step: Call, adapter: OptimizerAdapter) -> object:
+    asked, usual = step.memory(_Asked), adapter.clip_limit
+    if asked.step is not adapter.step or asked.limit == usual:
+        return step.proceed()
+    step.acted(adapter.engine.at_boundary)
+    adapter.set_clip_limit(asked.limit)
+    try:
+        return step.proceed()
+    finally:
+        adapter.set_clip_limit(usual)
+
+
+PATCH = Patch(
+    name="script-clipping",
+    summary="The script's own clip_grad_norm_ has no effect.",
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "every run but a pipeline",
+            lambda run: not run.pipeline,
+            [points.SCRIPT_CLIP.on(note_limit), points.ENGINE_STEP.on(apply_limit)],
+        ),
+    ),
+    precondition="the script calls clip_grad_norm_ under ZeRO or accelerate, with another limit than the config's",
+    wraps=(Role.DEFER_UPDATE,),
+    symptoms=(Symptom.SCRIPTS_LIMIT,),
+)

@@ -1,0 +1,120 @@
+"""What zero_grad() discards depends on the wrapper, on the release, and on the object that it is called on.
+
+One rule replaces that. If engine.step() has counted all gradients as micro-batches of the coming update, they stay.
+Otherwise all of them go, as in plain PyTorch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..compat.hooks import Call, points
+from ..compat.hooks.calls import Load, ZeroGrad
+from ..compat.optimizers.adapter import OptimizerAdapter
+from ..run_info import Family, Role, Symptom
+from ..utils.shadow import shadowed
+from ..utils.types import Tensor
+from .patch import EVERY_RELEASE, Affected, Patch
+
+
+@dataclass
+class _State:
+    counted: tuple[int, ...] | None = None  # This was the mark when engine.step() last counted a micro-batch.
+    # These two go at the next backward. A script that steps right after zero_grad() thus trains on, as on stock.
+    drops_sums: bool = False
+    left_over: list[Tensor] = field(default_factory=list)  # The call has missed their `.grad`.
+    is_deepspeeds_call: bool = False
+
+
+def _mark(adapter: OptimizerAdapter) -> tuple[int, ...]:
+    """It changes with every backward and every update, also with one that bypasses the engine."""
+    versions = (param._version + param.grad._version + 1 for param in adapter.parameters() if param.grad is not None)
+    return adapter.step.backwards, adapter.step.phase, sum(versions)
+
+
+def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
+    state, loop = zero_grad.memory(_State), adapter.training_loop
+    # accelerator.backward() does not always call engine.step(), so nothing shows which backwards are micro-batches.
+    if state.is_deepspeeds_call or (loop and loop.has_had_backward) or not zero_grad.is_for_engine:
+        return zero_grad.proceed()
+    if state.counted is not None and state.counted == _mark(adapter):
+        _keep(zero_grad, adapter)
+        state.counted = _mark(adapter)
+        return None
+    state.counted, state.drops_sums = None, adapter.step.backwards > 0
+    if zero_grad.misses_model:
+        state.left_over = [param for param in adapter.parameters() if param.grad is not None]
+    return zero_grad.proceed()
+
+
+def _keep(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> None:
+    """A model may have further parameters with an optimizer of their own, and those are still cleared."""
+    kept = [(param, param.grad) for param in adapter.optimized_parameters() if param.grad is not None]
+    zero_grad.acted(
+        (kept and not zero_grad.misses_model) or (zero_grad.is_on_wrapper and adapter.family is Family.ZERO3)
+    )
+    if not zero_grad.is_on_wrapper:
+        for param, _ in kept:
+            param.grad = None
+        zero_grad.proceed()
+        for param, gradient in kept:
+            param.grad = gradient
+
+
+def finish_discarding(backward: Call, adapter: OptimizerAdapter) -> object:
+    state = backward.memory(_State)
+    while state.left_over:
+        state.left_over.pop().grad = None
+    if state.drops_sums:
+        state.drops_sums = False
+        backward.acted(adapter.partitioned)
+        with shadowed(state, is_deepspeeds_call=True):
+            adapter.drop_sums()
+    return backward.proceed()
+
+
+def note_counted(step: Call, adapter: OptimizerAdapter) -> object:
+    state, engine = step.memory(_State), adapter.engine
+    taken, was_boundary = engine.steps_taken, engine.at_boundary
+    result = as_deepspeeds_call(step, adapter)
+    state.drops_sums, state.left_over = False, []
+    state.counted = None if was_boundary or engine.steps_taken != taken else _mark(adapter)
+    return result
+
+
+def forget_count(load: Load, adapter: OptimizerAdapter) -> object:
+    """After a roll-back, zero_grad() is how a script gets rid of the step that was under way."""
+    if Load.found_checkpoint(result := load.proceed()):
+        load.memory(_State).counted = None
+    return result
+
+
+def as_deepspeeds_call(call: Call, adapter: OptimizerAdapter) -> object:
+    """DeepSpeed calls zero_grad() itself in a step, and older releases also after each reduction."""
+    with shadowed(call.memory(_State), is_deepspeeds_call=True):
+        return call.proceed()
+
+
+PATCH = Patch(
+    name="zero-grad",
+    summary="zero_grad() drops micro-batches that the engine has counted, or keeps a backward that it should discard.",
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "every run but a pipeline",
+            lambda run: not run.pipeline,
+            [
+                points.ZERO_GRAD.on(keep_or_discard),
+                points.TORCH_ZERO_GRAD.on(keep_or_discard),
+                points.BACKWARD.on(finish_discarding),
+                points.OUTPUT_GRADIENT.on(finish_discarding),
+                points.ENGINE_STEP.on(note_counted),
+                points.LOAD_CHECKPOINT.on(forget_count),
+                points.REDUCE_EPILOGUE.on(as_deepspeeds_call),
+            ],
+        ),
+    ),
+    precondition="the script calls zero_grad() between two backwards of one step",
+    wraps=(Role.ACCUMULATE, Role.CLEAR_STALE),
+    symptoms=(Symptom.MICRO_BATCHES,),
+)

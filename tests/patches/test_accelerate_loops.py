@@ -1,0 +1,134 @@
+"""accelerator.backward() steps the engine. These loops do things between that call and their optimizer.step()."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from helpers import on_ranks
+
+import ds_gradfix
+from ds_gradfix.runtime.status import installed_libraries
+from ds_gradfix.verify.frameworks import trial
+from ds_gradfix.verify.frameworks.job import FrameworkJob
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
+from ds_gradfix.verify.replay import probe
+from ds_gradfix.verify.replay.case import Case
+
+pytestmark = pytest.mark.any_stack
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported_once():
+    prepare_cpu()
+    trial.import_libraries(FrameworkJob("accumulate"))
+
+
+class Script:
+    """Each backward has a gradient of norm 10."""
+
+    def __init__(self, case, count):
+        import accelerate
+
+        from ds_gradfix.verify.frameworks import loops
+
+        loops.start_afresh(config := case.deepspeed_config())
+        plugin, model = accelerate.DeepSpeedPlugin(hf_ds_config=config), probe.make_model((4,), (4,))
+        self.accelerator = accelerate.Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=count)
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        self.engine, self.optimizer, self.scheduler = self.accelerator.prepare(model, optimizer, scheduler)
+
+    def backward(self):
+        self.accelerator.backward(self.engine([3.0, 4.0]))
+
+    def clip(self, limit):
+        return self.accelerator.clip_grad_norm_(self.engine.parameters(), limit)
+
+    def clip_with_torch(self, limit):
+        return torch.nn.utils.clip_grad_norm_(self.engine.parameters(), limit)
+
+
+def run(body, case, plugin=AUDITED, count=1, in_block=False):
+    """Runs four micro-batches. Returns the distance that the weights have moved, and the warnings."""
+    switch_plugin(plugin)
+    with captured_messages() as warnings:
+        script = Script(case, count)
+        for index in range(4):
+            with script.accelerator.accumulate(script.engine) if in_block else contextlib.nullcontext():
+                body(script, index)
+    return float(probe.read(script.engine).norm()), warnings
+
+
+AUTO = {"gradient_clipping": "auto"}
+
+
+def test_each_step_gets_the_limit_of_its_own_call():
+    def work():
+        for clip in (Script.clip, Script.clip_with_torch):
+
+            def body(script, index, clip=clip):
+                script.backward(), clip(script, index + 0.5), script.optimizer.step(), script.optimizer.zero_grad()
+
+            for case in (Case(), Case(2, config=AUTO), Case(precision="fp16", config=AUTO)):
+                assert run(body, case) == (pytest.approx(8, rel=2e-3), [])
+            assert run(body, Case(3, clip=2.0), in_block=True) == (pytest.approx(6), [])
+            for name in ("script-clipping", "early-update"):
+                _, (warning,) = run(body, Case(2), {"disable": [name]})
+                assert "clip_grad_norm_ was given 0.5" in warning and name in warning
+
+    on_ranks(work, seconds=120)
+
+
+def test_two_backwards_in_one_block_make_one_update():
+    def body(script, index):
+        script.backward(), script.backward(), script.clip(15.0), script.optimizer.step()
+
+    assert on_ranks(lambda: run(body, Case(2, accumulation=2), count=2, in_block=True)) == (pytest.approx(30), [])
+
+
+def by_hand(script, index):
+    script.accelerator.sync_gradients = index % 2 == 1
+    script.backward()
+
+
+def reads_the_norm(script, index):
+    script.backward()
+    assert float(script.engine.get_global_grad_norm()) == pytest.approx(10)
+
+
+RIGHT_ON_STOCK = [
+    (lambda script, index: script.backward(), Case(2)),
+    (lambda script, index: (script.backward(), script.scheduler.step()), Case(2)),
+    (lambda script, index: (script.backward(), script.engine.zero_grad()), Case()),
+    (lambda script, index: (script.backward(), script.clip(math.inf), script.optimizer.step()), Case(2, config=AUTO)),
+    (lambda script, index: (script.backward(), script.clip(1.0), script.optimizer.step()), Case(2, config=AUTO)),
+    (lambda script, index: (script.backward(), script.clip_with_torch(0.3), script.optimizer.step()), Case(clip=0.3)),
+    (lambda script, index: (script.backward(), script.clip_with_torch(0), script.optimizer.step()), Case()),
+    (reads_the_norm, Case(2)),
+]
+
+
+def test_loops_that_are_right_on_stock_keep_its_bits():
+    def clears_each_time(script, index):
+        script.backward(), script.optimizer.step(), script.engine.zero_grad()
+
+    def work():
+        for body, case in RIGHT_ON_STOCK:
+            assert run(body, case) == run(body, case, None)
+        in_blocks = {"case": Case(2, accumulation=2), "count": 2, "in_block": True}
+        assert run(clears_each_time, **in_blocks) == (20, [])
+
+    on_ranks(work, seconds=120)
+
+
+def test_two_counts_do_not_stop_a_loop_that_ends_its_windows_itself():
+    def work():
+        if installed_libraries().meets("accelerate>=1.8"):
+            assert run(by_hand, Case(2), count=2) == run(by_hand, Case(2), None, count=2) == (40, [])
+            return
+        with pytest.raises(ds_gradfix.GradfixError, match="disable=two-counts"):  # DeepSpeed never hears of them.
+            run(by_hand, Case(2), count=2)
+
+    on_ranks(work)
