@@ -7,6 +7,7 @@ import math
 from ..compat import parallel
 from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import ScriptClip
+from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Feature
 from ..utils import graph, rendezvous
 from ..utils.tensors import checksum
@@ -92,15 +93,14 @@ class BareBackward(Callback):
     def _compare_gradients(self, step: Call) -> None:
         """The script may have reduced them itself. One rank may be here alone, so the ranks meet in the store."""
         adapter, engine = self.adapter, self.adapter.engine
-        if (
-            adapter.step.backwards
-            or adapter.coming_step_is_shared
-            or not (engine.reduces_gradients and engine.at_boundary)
-        ):
+        if adapter.step.backwards or not (engine.reduces_gradients and engine.at_boundary):
             return
-        dense = (param.grad for param in adapter.parameters() if not parallel.is_expert(param))
-        sums = [int(checksum(gradient)) for gradient in dense if gradient is not None]
-        if sums and self._all_ranks_have("gradients") and not self._all_ranks_have(sums):
+        dense = [each.grad for each in adapter.parameters() if each.grad is not None and not parallel.is_expert(each)]
+        is_wrong = isinstance(adapter, Bf16Adapter) and not adapter.has_sums  # Its step never reads `.grad`.
+        if dense and not adapter.coming_step_is_shared:
+            sums = [int(checksum(gradient)) for gradient in dense]
+            is_wrong = self._all_ranks_have("gradients") and not self._all_ranks_have(sums)
+        if dense and is_wrong:
             engine.features.add(Feature.BARE_BACKWARD)
 
     def _all_ranks_have(self, subject: object) -> bool:

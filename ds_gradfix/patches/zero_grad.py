@@ -44,6 +44,7 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
     state.counted, state.drops_sums = None, adapter.step.backwards > 0
     if zero_grad.misses_model:
         state.left_over = [param for param in adapter.parameters() if param.grad is not None]
+        return None  # Offload crashes once its master weights have lost their `.grad`.
     return zero_grad.proceed()
 
 
@@ -53,7 +54,7 @@ def _keep(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> None:
     zero_grad.acted(
         (kept and not zero_grad.misses_model) or (zero_grad.is_on_wrapper and adapter.family is Family.ZERO3)
     )
-    if not zero_grad.is_on_wrapper:
+    if not (zero_grad.is_on_wrapper or zero_grad.misses_model):
         for param, _ in kept:
             param.grad = None
         zero_grad.proceed()

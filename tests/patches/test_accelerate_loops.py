@@ -13,6 +13,7 @@ from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.cpu import prepare_cpu
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.ranks import from_all_ranks
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 
@@ -58,7 +59,7 @@ def run(body, case, plugin=AUDITED, count=1, in_block=False):
         for index in range(4):
             with script.accelerator.accumulate(script.engine) if in_block else contextlib.nullcontext():
                 body(script, index)
-    return float(probe.read(script.engine).norm()), warnings
+    return float(probe.read(script.engine).norm()), from_all_ranks(warnings)[0]
 
 
 AUTO = {"gradient_clipping": "auto"}

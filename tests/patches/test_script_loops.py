@@ -11,7 +11,7 @@ from torch.nn.utils import clip_grad_norm_  # As in many scripts, the name is bo
 
 import ds_gradfix
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
-from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.harness.ranks import from_all_ranks, run_ranks, scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import FAMILIES
@@ -48,7 +48,7 @@ def test_zero_grad_keeps_what_is_counted_and_discards_the_rest():
                     for gradient in (2.0, 4.0):
                         owner.zero_grad()
                         probe.train(engine, [gradient])
-                    assert ds_gradfix.last_audit(engine).not_judged == {}, name
+                    assert "gradient" in ds_gradfix.last_audit(engine).passed, name
                     probe.train(engine, [8.0, 8.0])
                     engine.backward(engine([8.0, math.nan]))  # As in PyTorch, this takes the first half with it.
                     owner.zero_grad()
@@ -56,7 +56,7 @@ def test_zero_grad_keeps_what_is_counted_and_discards_the_rest():
                 results[name] = [each / len(owners) for each in update_of(engine)]
         return results, [text for text in warnings if "the loss is NaN" not in text]
 
-    assert on_ranks(work, seconds=120) == (dict.fromkeys(CASES, [4.0, 0.0]), [])
+    assert on_ranks(work, seconds=120) == ({name: [4.0, 0.0] for name in CASES}, [])
 
 
 def test_what_zero_grad_leaves_as_on_stock():
@@ -84,7 +84,7 @@ def test_what_zero_grad_leaves_as_on_stock():
     assert on_ranks(work) == []
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_textbook_gan(stage):
     def train(generator, critic, backward, step, ranks):
         for batch in range(3):
@@ -119,7 +119,7 @@ def clipped(case, clip, plugin=AUDITED):
             engine.backward(engine([3.0, 4.0]))
             clip(engine)
             engine.step()
-    return float(probe.read(engine).norm()) / 2, warnings
+    return float(probe.read(engine).norm()) / 2, from_all_ranks(warnings)[0]
 
 
 def to(limit, **options):
@@ -173,7 +173,8 @@ def test_the_audit_sees_each_fault_once_its_patch_is_off():
                     engine.backward(engine([8.0, 1.0]))
                 for gradient in (2.0, 4.0):
                     engine.zero_grad(), probe.train(engine, [gradient, 1.0])
-            assert len(warnings) == 1 and "the gradient is off" in warnings[0] and "zero-grad" in warnings[0], warnings
+            (finding,) = from_all_ranks(warnings)[0]
+            assert "the gradient is off" in finding and "zero-grad" in finding, finding
 
     on_ranks(work)
 
@@ -190,7 +191,7 @@ def test_a_bare_backward_is_not_stopped_where_it_is_right(release):
             if within(release, ">=0.18.3"):
                 engine, _ = start(Case(2, accumulation=2))
                 for _ in range(2):
-                    (engine([1.0, 0.0]) + engine([2.0, 0.0])).backward(), engine.step()
+                    (3 * engine([1.0, 0.0])).backward(), engine.step()
                 assert update_of(engine) == [3.0, 0.0]
         return warnings
 

@@ -27,6 +27,10 @@ class Bf16Adapter(EarlyExitAdapter):
         if not all(map(all, flags)):
             flags[:] = [[True] * len(group) for group in flags]
 
+    @property
+    def has_sums(self) -> bool:
+        return any(map(any, self.wrapper.fp32_groups_has_gradients))
+
     def cleared_only_now(self) -> AbstractContextManager[None]:
         """Clears the previous backward's bf16 gradients now, and not again inside the block."""
         if not hasattr(self.wrapper, "backward_prologue"):

@@ -27,11 +27,11 @@ ROWS = (
     replace(_TWO_COUNTS, affects=tuple(replace(each, libraries=("accelerate",)) for each in _TWO_COUNTS.affects)),
     stop(
         "bare-backward",
-        "After a bare loss.backward() the gradients are not averaged, so each rank trains a model of its own.",
+        "After a bare loss.backward() each rank trains a model of its own, or under BF16_Optimizer none does.",
         "Call engine.backward(loss).",
         releases=">=0.12.3",
-        runs="no ZeRO",
-        when=lambda run: run.family not in (*ZERO_FAMILIES, Family.BF16),
+        runs="no ZeRO, or BF16_Optimizer",
+        when=lambda run: run.family not in ZERO_FAMILIES,
         feature=Feature.BARE_BACKWARD,
     ),
     stop(

@@ -54,6 +54,7 @@ SCENARIOS = [
     ),
     measured("ignored-clipping", "by-value", clipped_by_value, Case(stage=2)),
     measured("bare-backward", "plain", past_the_engine, Case()),
+    measured("bare-backward", "bf16-optimizer", past_the_engine, FAMILIES["bf16-optimizer"], "<0.17.6"),
     measured("bare-division", "penalty", with_penalty, Case(stage=2, accumulation=2), ">=0.18.3"),
     measured("bf16-clearing", "bare", two_forwards, FAMILIES["bf16-optimizer"], ">=0.18.5"),
 ]
