@@ -19,8 +19,8 @@ _DIVISOR = "ds_gradfix_divisor"
 
 class LoopFeatures(Callback):
     subject = "The check of the script's clipping and accumulation"
-    _ignored_limit = math.inf  # This is the lowest that the script has asked for, and that DeepSpeed cannot apply.
-    _clips_all = _has_warned = False
+    _applied_limit = _ignored_limit = math.inf  # These are the lowest that the script has asked for.
+    _has_warned = False
 
     def outer_hooks(self) -> Hooks:
         hooks = [points.SCRIPT_CLIP.on(self.observing(self._see_clipping))]
@@ -41,22 +41,20 @@ class LoopFeatures(Callback):
         if not clip.is_in_vain or self.adapter.has_own_clipping:
             return
         if clip.is_like_deepspeeds and self.adapter.can_start_clipping:
-            self._clips_all = True
+            self._applied_limit = min(self._applied_limit, clip.limit)
         elif clip.limit < self._ignored_limit:
             self._ignored_limit = clip.limit
             self.renew_hooks()
 
     def _judge_clipping(self, step: Call) -> None:
-        adapter = self.adapter
-        if self._clips_all or not adapter.engine.at_boundary:
-            return
-        if not adapter.clip_limit:
-            adapter.engine.features.add(Feature.IGNORED_CLIPPING)
-        elif self._ignored_limit < adapter.clip_limit and not self._has_warned:
+        limit = min(self.adapter.clip_limit or math.inf, self._applied_limit)
+        if limit == math.inf and self.adapter.engine.at_boundary:
+            self.adapter.engine.features.add(Feature.IGNORED_CLIPPING)
+        elif self._ignored_limit < limit < math.inf and not self._has_warned:
             self._has_warned = True
             self.warn(
                 f"The script's clipping to {self._ignored_limit:g} has no effect. "
-                f"DeepSpeed clips the 2-norm of all gradients to {adapter.clip_limit:g} instead."
+                f"DeepSpeed clips the 2-norm of all gradients to {limit:g} instead."
             )
 
 

@@ -14,10 +14,11 @@ def clear_once(backward: Call, adapter: Bf16Adapter) -> object:
         return backward.proceed()
 
 
-def clear_once_in_bare_backward(clear: Call, adapter: Bf16Adapter) -> object:
-    last, backward = clear.memory(list[int]), graph.current_backward()
-    has_cleared, last[:] = backward >= 0 and backward in last, [backward]
-    return None if has_cleared else clear.proceed()
+def begin_bare_backward_once(begin: Call, adapter: Bf16Adapter) -> object:
+    """Newer releases also take a second beginning for a nested backward, and then never add up the gradients."""
+    last, backward = begin.memory(list[int]), graph.current_backward()
+    has_begun, last[:] = backward >= 0 and backward in last, [backward]
+    return None if has_begun and not adapter.engine.is_in_backward else begin.proceed()
 
 
 def clear_after_adding(add: OfParameter, adapter: Bf16Adapter) -> object:
@@ -38,7 +39,7 @@ PATCH = Patch(
             lambda run: run.family is Family.BF16,
             [
                 points.BACKWARD.on(clear_once, only=Bf16Adapter),
-                points.CLEAR_BF16_GRADIENTS.on(clear_once_in_bare_backward, only=Bf16Adapter),
+                points.BACKWARD_PROLOGUE.on(begin_bare_backward_once, only=Bf16Adapter),
                 points.ADD_TO_FP32_SUM.on(clear_after_adding),
             ],
         ),

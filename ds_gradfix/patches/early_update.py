@@ -37,6 +37,8 @@ def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     clip.memory(_Script).needs_wait |= clip.is_in_vain
     if adapter.training_loop and adapter.training_loop.waiting_update:
         clip.leave_out_engine()  # Stock has no gradients by now, and these may still carry the loss scale.
+        if clip.is_by_value and not clip.params:
+            return None
     return clip.proceed()
 
 

@@ -40,6 +40,12 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     return clip.proceed()
 
 
+def put_crash_off(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
+    """torch fails on an empty list of gradients. The coming step stops the run with an error that names the cause."""
+    is_idle = clip.is_by_value and clip.is_in_vain and all(param.grad is None for param in clip.params)
+    return None if is_idle and not adapter.clip_limit else clip.proceed()
+
+
 def apply_limit(step: Call, adapter: OptimizerAdapter) -> object:
     asked, usual = step.memory(_Asked), adapter.clip_limit
     if asked.step is not adapter.step or asked.limit == usual:
@@ -60,7 +66,11 @@ PATCH = Patch(
             EVERY_RELEASE,
             "every run but a pipeline",
             lambda run: not run.pipeline,
-            [points.SCRIPT_CLIP.on(note_limit), points.ENGINE_STEP.on(apply_limit)],
+            [
+                points.SCRIPT_CLIP.on(note_limit),
+                points.SCRIPT_CLIP.on(put_crash_off),
+                points.ENGINE_STEP.on(apply_limit),
+            ],
         ),
     ),
     precondition="the script calls clip_grad_norm_ under ZeRO or accelerate, with another limit than the config's",

@@ -41,9 +41,11 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
         _keep(zero_grad, adapter)
         state.counted = _mark(adapter)
         return None
-    state.counted, state.drops_sums = None, adapter.step.backwards > 0
+    held = [param for param in adapter.parameters() if param.grad is not None]
+    state.counted = None
+    state.drops_sums |= bool(adapter.step.backwards or (held and adapter.family is Family.ZERO3))
     if zero_grad.misses_model:
-        state.left_over = [param for param in adapter.parameters() if param.grad is not None]
+        state.left_over = held
         return None  # Offload crashes once its master weights have lost their `.grad`.
     return zero_grad.proceed()
 

@@ -42,6 +42,11 @@ def current_backward() -> int:
     return int(torch._C._current_graph_task_id())
 
 
+def is_for_chosen_inputs() -> bool:
+    """Returns whether the backward under way, if any, is one like autograd.grad(), which leaves `.grad` alone."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
 def backward_reaches(param: Tensor) -> bool:
     """Returns whether the backward that is under way has reached the parameter, or will."""
     if not param.requires_grad:

@@ -251,9 +251,13 @@ class ScriptClip(Call):
         return limit if limit > 0 else math.inf
 
     @property
+    def is_by_value(self) -> bool:
+        return self._original.__name__ == "clip_grad_value_"
+
+    @property
     def is_like_deepspeeds(self) -> bool:
         """It clips the 2-norm of all the parameters that the engine trains."""
-        is_2_norm = "value" not in self._original.__name__ and float(self._norm_type) == 2
+        is_2_norm = not self.is_by_value and float(self._norm_type) == 2
         return is_2_norm and self._adapter.trains_only(self.params)  # type: ignore[attr-defined]
 
     @property

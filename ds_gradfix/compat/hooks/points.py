@@ -149,7 +149,7 @@ OUTPUT_GRADIENT = HookPoint(calls.OutputGradient, ENGINE.method("_backward_prolo
 ADD_TO_FP32_SUM: HookPoint[calls.OfParameter, Bf16Adapter] = HookPoint(
     calls.OfParameter, BF16.method("accumulate_hp_grads_and_remove_lp", optional=True), on_demand=True
 )
-CLEAR_BF16_GRADIENTS = HookPoint(Call, BF16.method("backward_prologue", optional=True), on_demand=True)
+BACKWARD_PROLOGUE = HookPoint(Call, ENGINE.method("_backward_prologue", optional=True), on_demand=True)
 BACKWARD_EPILOGUE = HookPoint(Call, ENGINE.method("_backward_epilogue", optional=True))
 
 # ZeRO-3's gathers.

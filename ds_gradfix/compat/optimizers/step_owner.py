@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from ...run_info import Family, OptimizerKind, Role
 from ...step import Gradient, History, Listener, Phase, Rule, Step
+from ...utils import graph
 from .. import parallel
 from ..engine import Engine
 from ..hooks import Call, HookPoint, Hooks, points
@@ -157,7 +158,7 @@ class StepOwner(ABC):
 
 
 def _count_backward(backward: Call, adapter: StepOwner) -> object:
-    adapter.step.backwards += 1
+    adapter.step.backwards += not graph.is_for_chosen_inputs()
     return backward.proceed()
 
 

@@ -130,6 +130,10 @@ class Zero3Adapter(ZeroAdapter):
     def _drop_sums(self) -> None:
         self.wrapper.zero_grad()  # Each parameter's next gradient then overwrites its buffer.
         self.wrapper.reset_cpu_buffers()
+        # Before 0.18.3, another engine's backward through this model leaves its last gradients in a bucket.
+        vars(self.wrapper).get("params_in_ipg_bucket", []).clear()
+        for bucket in vars(self.wrapper).get("ipg_buckets", {}).values():
+            bucket.params, bucket.elements = [], 0
 
     def accumulating(self, add: bool) -> AbstractContextManager[None]:
         """Makes partition_grads add to the buffers, or overwrite them."""
