@@ -88,6 +88,7 @@ class Symptom(Enum):
     UNCLIPPED = auto()
     SCALE = auto()  # The gradient is off by some other factor.
     MICRO_BATCHES = auto()  # Some micro-batches count too much or too little.
+    CLEARING = auto()  # They do so in a step in which the script has called zero_grad().
     REDUCTION = auto()  # The ranks' gradients are not averaged.
     MISSING = auto()  # No gradient reaches the optimizer.
     STALE = auto()  # An earlier step's gradient reaches the optimizer.

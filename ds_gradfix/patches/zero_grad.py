@@ -119,5 +119,5 @@ PATCH = Patch(
     ),
     precondition="the script calls zero_grad() between two backwards of one step",
     wraps=(Role.ACCUMULATE, Role.CLEAR_STALE),
-    symptoms=(Symptom.MICRO_BATCHES,),
+    symptoms=(Symptom.CLEARING,),
 )

@@ -151,7 +151,8 @@ def test_the_defects_of_the_library_versions_are_listed(transformers, accelerate
     main(["check", json.dumps(config), "--json", "--transformers", transformers, "--accelerate", accelerate])
     found = [each for each in json.loads(capsys.readouterr().out)["defects"] if "the run uses" in each["occasion"]]
     preconditions = {each["name"]: each["occasion"] for each in found if each["name"] != "gas-scaling"}
-    assert set(preconditions) == set(expected)
+    of_own_loops = {"early-update", "two-counts", *(["accelerate-count"] if accelerate != "1.2.1" else [])}
+    assert set(preconditions) == {*expected, *of_own_loops}
     assert all(preconditions[name].startswith(f"the run uses {first}") for name, first in expected.items())
 
 

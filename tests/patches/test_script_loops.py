@@ -72,7 +72,7 @@ def test_what_zero_grad_leaves_as_on_stock():
                 assert model.temperature.grad is None
             assert update_of(engine) == [3.0, 0.0]
 
-            engine, _ = start(Case(2, accumulation=2))
+            engine, _ = start(Case(3, accumulation=2))
             for gradient in (2.0, 4.0):
                 given = torch.tensor(gradient, requires_grad=True)
                 torch.autograd.grad(engine([given, 0.0]), given)  # A gradient penalty begins in this way.

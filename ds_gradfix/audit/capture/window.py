@@ -56,7 +56,7 @@ class Window:
         self._unseen: set[Tensor] = set()  # The hooks do not see the gradients of these.
         self._added_to: set[Tensor] = set()  # These already had a `.grad` when autograd's arrived.
         self._arrivals: Counter[Tensor] = Counter()  # It counts gradients since the last call into DeepSpeed.
-        self._given_up = self._is_cleared = False
+        self._given_up = self._is_cleared = self.has_zero_grad = False
         self._start_sums()
         self._depth, self._in_backward = 0, False  # The depth is that of the nested calls into DeepSpeed.
         # No script runs inside a pipeline's step.
@@ -130,6 +130,7 @@ class Window:
         """It must discard the sum, unless engine.step() has counted all of it as micro-batches of this step."""
         if not (self._edits and self.has_begun and not self._depth and call.is_for_engine):
             return call.proceed()
+        self.has_zero_grad = True
         with self.inside_deepspeed():
             if adapter.training_loop and adapter.training_loop.has_had_backward:
                 self.doubts.add(Doubt.CLEARED)

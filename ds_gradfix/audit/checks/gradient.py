@@ -135,6 +135,8 @@ class GradientCheck(Check):
             return
         self._report_coverage(layout, found, conditions, report)
         if found.wrong.any():
+            if window.has_zero_grad and symptom in (Symptom.MICRO_BATCHES, Symptom.OTHER):
+                symptom = Symptom.CLEARING
             names, error = layout.names_where(found.wrong), float(found.errors[found.wrong].max())
             extent = f"off by up to {percent(error)}" if math.isfinite(error) else "wrong"
             count = f"{len(names)} of {len(set(layout.names))} parameters"
