@@ -26,7 +26,7 @@ from ..settings import Settings
 from ..utils import lockstep, rendezvous
 from ..version import __version__
 from . import announcing, chains, crashes, table_rows
-from .dispatch import Function, Installer, reach, unless_compiling
+from .dispatch import Function, Installer, also_through_proxy, reach, unless_compiling
 from .handshake import Handshake
 from .replacements import Replacements
 from .state import KEY, EngineState, state_of
@@ -55,6 +55,7 @@ class Builder:
                 points.MAKE_OPTIMIZER: self._around_late_optimizer,
                 points.MAKE_SCHEDULER: self._before_scheduler,
                 points.OPTIMIZER_INIT: self._around_optimizer_init,
+                points.ZERO_GRAD: also_through_proxy,
                 points.FORWARD: self._around_forward,
                 **dict.fromkeys((points.FETCH_MODULE, points.RESET_TRACE), unless_compiling),
                 **dict.fromkeys(

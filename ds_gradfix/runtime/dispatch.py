@@ -72,6 +72,18 @@ def unless_compiling(original: Function, dispatch: Function) -> Function:
     return method
 
 
+def also_through_proxy(original: Function, dispatch: Function) -> Function:
+    """Lightning gives the script a proxy that inherits the optimizer's zero_grad, and forwards its attributes."""
+
+    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = None if KEY in vars(owner) else getattr(owner, KEY, None)
+        if state is None or not state.replacements.live:
+            return dispatch(owner, *args, **kwargs)
+        return reach(points.ZERO_GRAD, state, MethodType(original, owner), *args, **kwargs)
+
+    return method
+
+
 class Installer:
     """Puts a dispatcher on each of DeepSpeed's hook points."""
 

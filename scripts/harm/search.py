@@ -62,6 +62,8 @@ def is_valid(script: Script, release: str) -> bool:
         script.compiled and script.model in ("llama", "moe", "t5", "vit") and stage == 3,  # That takes minutes.
         "swap_adapters" in habits and (script.adapter != "lora" or script.accumulation != 2),
         "bare_backward" in habits and (not stage or "call_model_directly" in habits or within(release, "<0.18.3")),
+        # The plugin rightly stops these: they return the logits beside the loss, and DeepSpeed divides at both.
+        "bare_backward" in habits and script.accumulation > 1 and script.model in ("llama", "moe", "t5", "vit"),
         # A weight is whole only inside its own layer's forward.
         stage == 3 and habits & {"ema", "second_optimizer", "move_data"},
         "second_optimizer" in habits and script.ranks > 1,  # Nothing would reduce its gradient.

@@ -59,6 +59,21 @@ def test_zero_grad_keeps_what_is_counted_and_discards_the_rest():
     assert on_ranks(work, seconds=120) == ({name: [4.0, 0.0] for name in CASES}, [])
 
 
+def test_zero_grad_through_the_optimizer_that_fabric_gives_the_script():
+    from lightning.fabric.wrappers import _FabricOptimizer
+
+    def work():
+        for stage in (0, 1, 3):
+            engine, _ = start(Case(stage, accumulation=2))
+            engine.backward(engine([8.0, 8.0]))
+            for gradient in (2.0, 4.0):
+                _FabricOptimizer(engine.optimizer, strategy=None).zero_grad()
+                probe.train(engine, [gradient, 0.0])
+            assert update_of(engine) == [3.0, 0.0], stage
+
+    on_ranks(work)
+
+
 def test_what_zero_grad_leaves_as_on_stock():
     def work():
         with captured_messages() as warnings:

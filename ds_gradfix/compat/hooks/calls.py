@@ -202,7 +202,8 @@ class ZeroGrad(Call):
     @property
     def is_on_wrapper(self) -> bool:
         """DeepSpeed's own optimizer holds no parameter but the engine's."""
-        return getattr(self._original, "__self__", None) is self._adapter.wrapper  # type: ignore[attr-defined]
+        owner = getattr(self._original, "__self__", None)
+        return owner is not None and not isinstance(owner, torch.nn.Module)
 
     @property
     def misses_model(self) -> bool:
@@ -215,17 +216,17 @@ class TorchZeroGrad(ZeroGrad):
 
     @property
     def is_for_engine(self) -> bool:
-        """It is for the user's optimizer, or for a module that has all the parameters that the engine trains."""
+        """It is for the user's optimizer or a proxy of it, or for a module that has all the trained parameters."""
         adapter: Any = self._adapter
         if isinstance(self.owner, torch.nn.Module):
             return adapter.trains_only(self.owner.parameters())
-        return self.owner is adapter.inner
+        return getattr(self.owner, "param_groups", None) is adapter.inner.param_groups
 
     @property
     def misses_model(self) -> bool:
         """A wrapper has given the user's optimizer master weights in place of the model's parameters."""
         adapter: Any = self._adapter
-        return self.owner is adapter.inner and adapter.wrapper is not adapter.inner
+        return not isinstance(self.owner, torch.nn.Module) and adapter.wrapper is not adapter.inner
 
 
 class ScriptClip(Call):
