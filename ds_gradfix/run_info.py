@@ -62,6 +62,7 @@ class Role(Enum):
     WHOLE_NORM = auto()  # It takes the norm over all ranks' parts of the model.
     SKIP = auto()  # It lets the rules skip a step.
     DEFER_GROWTH = auto()  # It delays the growth of the loss scale until the step is over.
+    DEFER_UPDATE = auto()  # It puts accelerate's update off, and hides the gradients from the script meanwhile.
     UPDATE_SCALE = auto()  # It calls DeepSpeed's update of the loss scale.
     DIVIDE_LOSS = auto()  # It divides the loss by the accumulation steps, if the call asks for that.
     ORTHOGONALISE = auto()  # It computes Muon's update in the inner optimizer's step.
@@ -88,6 +89,7 @@ class Symptom(Enum):
     UNCLIPPED = auto()
     SCALE = auto()  # The gradient is off by some other factor.
     MICRO_BATCHES = auto()  # Some micro-batches count too much or too little.
+    CLEARING = auto()  # They do so in a step in which the script has called zero_grad().
     REDUCTION = auto()  # The ranks' gradients are not averaged.
     MISSING = auto()  # No gradient reaches the optimizer.
     STALE = auto()  # An earlier step's gradient reaches the optimizer.
@@ -106,6 +108,7 @@ class Symptom(Enum):
     LEARNING_RATE = auto()  # The learning rate does not follow the scheduler.
     RESUME = auto()
     CLIP_LIMIT = auto()
+    SCRIPTS_LIMIT = auto()  # The gradient is larger than the script's own clipping allows.
     ORDER = auto()  # The ranks reduce their gradients in different orders.
     STEPS = auto()  # The framework and the engine disagree on when to step.
 
@@ -115,17 +118,22 @@ class Feature(Enum):
 
     AMSGRAD = "the script's optimizer has amsgrad"
     AVERAGED_SEQUENCE = "the script passes a Megatron-style mpu"
+    BARE_BACKWARD = "the script calls loss.backward() in place of engine.backward(loss), and reduces nothing itself"
+    BARE_BACKWARD_PAST_OUTPUT = "a bare loss.backward() does not reach each weight through exactly one engine output"
     EARLY_GRADIENT_EDIT = "the script sets a gradient before a step's last backward"
     FP32_BUFFERS = "the model has one of transformers' rotary modules"
     FP8_WEIGHTS = "the model stores frozen weights in fp8"
     GROUP_SETTINGS = "model_parameters holds groups with settings of their own"
     HEAD_NORMS = "the attention has a q_norm or a k_norm, as Qwen3's does"
+    IGNORED_CLIPPING = "the script clips by value, by another norm or only some parameters, and nothing else clips"
     LISTED_BUFFER = "the model lists a buffer to be kept in fp32"
     OTHER_ENGINE = "the loss passes through a second engine that accumulates"
+    OWN_CLIP_LIMIT = "the script calls clip_grad_norm_ with a limit of its own"
     OWN_SCHEDULER = "the script also passes a scheduler"
     RESUME = "the run resumes"
     ROPE_UNDER_INIT = "one of transformers' rotary modules is built under zero.Init"
     SEVERAL_NODES = "the job has several nodes, with several GPUs each"
+    TWO_COUNTS = "the script gives the Accelerator another gradient_accumulation_steps than DeepSpeed gets"
     WEIGHT_EDIT = "the script changes the weights through GatheredParameters"
     ZERO_INIT = "the model is built under zero.Init, as Trainer does for ZeRO-3"
 

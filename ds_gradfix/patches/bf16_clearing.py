@@ -4,6 +4,7 @@ from ..compat.hooks import Call, points
 from ..compat.hooks.calls import OfParameter
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Family, Symptom
+from ..utils import graph
 from .patch import Affected, Patch
 
 
@@ -11,6 +12,13 @@ def clear_once(backward: Call, adapter: Bf16Adapter) -> object:
     """DeepSpeed clears them each time that a backward reaches the output of a forward."""
     with adapter.cleared_only_now():
         return backward.proceed()
+
+
+def begin_bare_backward_once(begin: Call, adapter: Bf16Adapter) -> object:
+    """Newer releases also take a second beginning for a nested backward, and then never add up the gradients."""
+    last, backward = begin.memory(list[int]), graph.current_backward()
+    has_begun, last[:] = backward >= 0 and backward in last, [backward]
+    return None if has_begun and not adapter.engine.is_in_backward else begin.proceed()
 
 
 def clear_after_adding(add: OfParameter, adapter: Bf16Adapter) -> object:
@@ -29,7 +37,11 @@ PATCH = Patch(
             (">=0.13.3,<=0.14.0", ">=0.15.2,<=0.17.5", ">=0.18.5"),
             "BF16_Optimizer",
             lambda run: run.family is Family.BF16,
-            [points.BACKWARD.on(clear_once, only=Bf16Adapter), points.ADD_TO_FP32_SUM.on(clear_after_adding)],
+            [
+                points.BACKWARD.on(clear_once, only=Bf16Adapter),
+                points.BACKWARD_PROLOGUE.on(begin_bare_backward_once, only=Bf16Adapter),
+                points.ADD_TO_FP32_SUM.on(clear_after_adding),
+            ],
         ),
     ),
     precondition="several forwards feed one loss, or checkpointed blocks share a weight",

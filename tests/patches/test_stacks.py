@@ -22,13 +22,11 @@ from ds_gradfix.verify.scenarios import STACK_SCENARIOS
 pytestmark = pytest.mark.any_stack
 
 LIBRARIES = installed_libraries()
-FORCED = {"enable": [patch.name for patch in PATCHES if patch.libraries]}
+REPAIRS = [patch for patch in PATCHES if patch.repairs]
+FORCED = {"enable": [patch.name for patch in REPAIRS if patch.libraries]}
 CRASHING = {patch.name for patch in PATCHES if patch.harm is Harm.CRASH}
 AFFECTED = [
-    (patch.name, each.name)
-    for patch in PATCHES
-    for each in patch.affects
-    if patch.repairs and each.libraries and each.fits(LIBRARIES)
+    (patch.name, each.name) for patch in REPAIRS for each in patch.affects if each.libraries and each.fits(LIBRARIES)
 ]
 STOPS = {patch.name for patch in PATCHES if patch.stops}
 

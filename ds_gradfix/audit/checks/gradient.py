@@ -79,8 +79,9 @@ class GradientCheck(Check):
         return [
             points.OUTPUT_GRADIENT.on(around_output),
             points.SET_GRADIENT.on(observing(window.see_set_gradient)),
-            points.ZERO_GRAD.on(observing(window.see_zero_grad)),
-            points.TORCH_ZERO_GRAD.on(observing(window.see_zero_grad)),
+            points.ZERO_GRAD.on(window.around_zero_grad),
+            points.TORCH_ZERO_GRAD.on(window.around_zero_grad),
+            points.ENGINE_STEP.on(observing(window.see_engine_step)),
         ]
 
     def prepare(self, audited: AuditedStep) -> None:
@@ -134,6 +135,8 @@ class GradientCheck(Check):
             return
         self._report_coverage(layout, found, conditions, report)
         if found.wrong.any():
+            if window.has_zero_grad and symptom in (Symptom.MICRO_BATCHES, Symptom.OTHER):
+                symptom = Symptom.CLEARING
             names, error = layout.names_where(found.wrong), float(found.errors[found.wrong].max())
             extent = f"off by up to {percent(error)}" if math.isfinite(error) else "wrong"
             count = f"{len(names)} of {len(set(layout.names))} parameters"

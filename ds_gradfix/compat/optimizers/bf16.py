@@ -27,6 +27,10 @@ class Bf16Adapter(EarlyExitAdapter):
         if not all(map(all, flags)):
             flags[:] = [[True] * len(group) for group in flags]
 
+    @property
+    def has_sums(self) -> bool:
+        return any(map(any, self.wrapper.fp32_groups_has_gradients))
+
     def cleared_only_now(self) -> AbstractContextManager[None]:
         """Clears the previous backward's bf16 gradients now, and not again inside the block."""
         if not hasattr(self.wrapper, "backward_prologue"):
@@ -51,6 +55,9 @@ class Bf16Adapter(EarlyExitAdapter):
         """Returns the fp32 sums on releases whose engine does not ask for them, and else None."""
         gradients = self.wrapper.get_grads_for_reduction()
         return gradients if isinstance(gradients, list) else None
+
+    def _drop_sums(self) -> None:
+        self.wrapper.clear_hp_grads()
 
     def discard_gradients(self, params: list[Tensor]) -> None:
         unwanted = set(params)

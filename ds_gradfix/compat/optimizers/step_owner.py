@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from ...run_info import Family, OptimizerKind, Role
 from ...step import Gradient, History, Listener, Phase, Rule, Step
+from ...utils import graph
 from .. import parallel
 from ..engine import Engine
 from ..hooks import Call, HookPoint, Hooks, points
@@ -57,6 +58,8 @@ class StepOwner(ABC):
     def outer_hooks(self) -> Hooks:
         """These run outside every patch."""
         return [
+            points.BACKWARD.on(_count_backward),
+            points.OUTPUT_GRADIENT.on(_count_backward),
             points.MODEL_STEP.on(_record),
             self.step_point.on(_begin_and_finish),
             points.UPDATE_SCALE.on(_skip_on_overflow),
@@ -154,6 +157,11 @@ class StepOwner(ABC):
 
     @abstractmethod
     def _final_gradients(self) -> list[Gradient]: ...
+
+
+def _count_backward(backward: Call, adapter: StepOwner) -> object:
+    adapter.step.backwards += not graph.is_for_chosen_inputs()
+    return backward.proceed()
 
 
 def _record(model_step: Call, adapter: StepOwner) -> object:

@@ -37,6 +37,14 @@ def with_two_rates(base: Any) -> Any:
     return TwoRates
 
 
+def with_two_backwards(base: Any) -> Any:
+    class Twice(base):
+        def training_step(self, *arguments: Any) -> Tensor:
+            return super().training_step(*arguments) + super().training_step(*arguments)
+
+    return Twice
+
+
 _SHORT = FrameworkJob(accumulation=1, micro_batches=3)
 _FLAT = {"scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": 0.1, "warmup_max_lr": "auto"}}}
 _ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}}
@@ -51,6 +59,10 @@ SCENARIOS = [
     ),
     under_framework("trainer-optimizer", "sgd", replace(_SHORT, sections=_ADAM)),
     under_framework("short-window", "short-epoch", FrameworkJob(micro_batches=2, epochs=2)),
+    under_framework("early-update", "two-backwards", FrameworkJob(subclass=with_two_backwards, micro_batches=6)),
+    under_framework("early-update", "clipping", FrameworkJob("clipping", clip=0.01)),
+    under_framework("accelerate-count", "zero2", FrameworkJob("counting")),
+    under_framework("two-counts", "zero2", FrameworkJob("two_counts")),
     under_framework("trainer-prepare", "zero2", FrameworkJob(accumulation=1, micro_batches=3)),
     under_framework("missing-accumulation", "trainer", FrameworkJob(count_in_config=False), "trainer"),
     under_framework("missing-accumulation", "accelerate", FrameworkJob("accumulate", count_in_config=False), "loop"),
