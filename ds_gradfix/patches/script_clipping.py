@@ -11,13 +11,25 @@ from ..compat.hooks import Call, points
 from ..compat.hooks.calls import ScriptClip
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Role, Symptom
-from ..step import Step
+from ..step import Phase, Step
 from .patch import EVERY_RELEASE, Affected, Patch
+
+_LEAST_LIMIT = 1e-3  # A limit that would be below this for the true gradient cannot include the loss scale.
 
 
 class _Asked:
     step: Step | None = None  # The limit holds for this step alone.
     limit = math.inf
+    ignores_scale = False
+
+
+def _clips_scaled_gradients(clip: ScriptClip, adapter: OptimizerAdapter) -> bool:
+    """Without ZeRO, the call finds fp16's scaled gradients. A script may have multiplied its limit by the scale."""
+    asked = clip.memory(_Asked)
+    if adapter.partitioned or adapter.training_loop or not adapter.scales_loss or clip.limit == math.inf:
+        return False
+    asked.ignores_scale |= clip.limit < _LEAST_LIMIT * adapter.loss_scale
+    return asked.ignores_scale
 
 
 def _users_limit(adapter: OptimizerAdapter) -> float:
@@ -28,7 +40,10 @@ def _users_limit(adapter: OptimizerAdapter) -> float:
 
 
 def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
-    if adapter.step.backwards and clip.is_in_vain and clip.is_like_deepspeeds and adapter.can_start_clipping:
+    if not (adapter.step.backwards and adapter.step.phase is Phase.BACKWARD and adapter.can_start_clipping):
+        return clip.proceed()
+    is_scaled = _clips_scaled_gradients(clip, adapter)
+    if (is_scaled or clip.is_in_vain) and clip.is_like_deepspeeds:
         asked = clip.memory(_Asked)
         earlier = asked.limit if asked.step is adapter.step else _users_limit(adapter)
         asked.step, asked.limit = adapter.step, min(earlier, clip.limit)
@@ -37,6 +52,9 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
             # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.
             if adapter.shards_gradients and not adapter.engine.at_boundary:
                 clip.leave_out_engine()
+        if is_scaled:
+            clip.acted()
+            clip.leave_out_engine()
     return clip.proceed()
 
 

@@ -50,7 +50,7 @@ SCENARIOS = [
     on_family("zero-grad", "unfused", "discarded", zero_grad="optimizer", discards=True),
     *(
         on_family("script-clipping", family, clip=CLIP, script_clips=True)
-        for family in ("zero1", "zero2-offload", "zero3")
+        for family in ("unfused", "zero1", "zero2-offload", "zero3")
     ),
     measured("ignored-clipping", "by-value", clipped_by_value, Case(stage=2)),
     measured("bare-backward", "plain", past_the_engine, Case()),
