@@ -26,7 +26,7 @@ VERDICT_STEP = 20
 _STOP = "dead-parameters"
 _TRACE_FROM_STEP = 3  # By now LoRA's A has its gradient, even after a first step with a learning rate of 0.
 _EFFECTIVE_LR = 1e-7  # From this learning rate on, a step of Adam changes an ordinary fp32 weight.
-_FACTOR = re.compile(r"(?<![^._])(a|b|down|up)(?![^._])", re.IGNORECASE)
+_FACTOR = re.compile(r"(.*)(?<![^._])(?:a|b|down|up)(?![^._])(.*)(?<!bias)", re.IGNORECASE)
 
 
 class _Sign(IntEnum):
@@ -164,7 +164,8 @@ class DeadParameters(ProbingCallback):
     def _report(self, why: str, names: list[str], cuts: list[str]) -> None:
         cut = f" The graph ends at {grouped(dict.fromkeys(cuts))}." if cuts else ""
         text = f"Trainable, but no gradient in {self._steps} steps: {grouped(names)}.{cut} {why}"
-        if why == _ALL_ZERO or (why == CHECKPOINTED and self._steps < VERDICT_STEP):
+        is_lora = why == _ALL_ZERO and any("lora_" in name for name in names)
+        if is_lora or (why == CHECKPOINTED and self._steps < VERDICT_STEP):
             self.stop_for_stage(_STOP, text)
         else:
             self.warn_for_stage(text)
@@ -249,10 +250,9 @@ _MERGED = "Their adapter is merged or disabled, so the forward skips it. Call un
 
 
 def _products_of_zeros(names: list[str]) -> set[str]:
-    """Returns the names with a twin that differs only in the factor: lora_A and lora_B, or down and up."""
+    """Returns the names with a twin that differs only in the last factor: lora_A and lora_B, or down and up."""
     by_stem = defaultdict(list)
     for name in names:
-        stem, count = _FACTOR.subn("", name)
-        if count:
-            by_stem[stem].append(name)
+        if match := _FACTOR.fullmatch(name):
+            by_stem[match.groups()].append(name)
     return {name for twins in by_stem.values() if len(twins) > 1 for name in twins}

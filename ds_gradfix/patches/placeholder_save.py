@@ -103,7 +103,9 @@ def _object_to(call: Call, writer: str, found: _ByKey, outcome: str = _AS_ON_STO
         f"{writer} was given ZeRO-3's empty placeholders in place of {len(found)} weights, such as {example}. "
         f"Each rank has only a part of a weight. {_WHAT_WORKS}"
     )
-    would_stop = trained and (call.settings.strict or not call.memory(_Saves).would_lose_training())
+    saves = call.memory(_Saves)
+    # Before any engine exists, a later save may well replace the file.
+    would_stop = trained and (call.settings.strict or (saves.engines and not saves.would_lose_training()))
     if call.settings.observe:
         text += f" {_AS_ON_STOCK}"
         if would_stop:
@@ -112,9 +114,10 @@ def _object_to(call: Call, writer: str, found: _ByKey, outcome: str = _AS_ON_STO
         call.acted()
         raise GradfixError(f"{text} Nothing was written. To write placeholders, set disable=placeholder-save.")
     else:
-        reason = "an error would lose what is not saved yet" if trained else "these weights are frozen"
+        reason = "an error would lose what is not saved yet" if saves.engines else "no training has begun"
+        reason = reason if trained else "these weights are frozen"
         text += f" {outcome} This is no error, because {reason}."
-        if trained and "checkpoint" not in (saves := call.memory(_Saves)).open:
+        if trained and "checkpoint" not in saves.open:
             for engine in map(Engine, saves.engines):  # The script's next lines may still save a checkpoint.
                 engine.stop(PATCH.name, f"{writer} could not save {example}. {_WHAT_WORKS}", call.settings)
     messages.say(logging.WARNING, f"{text} (placeholder-save)")

@@ -31,8 +31,10 @@ def algorithm_of(optimizer: object) -> str:
     kinds = type(optimizer).__mro__
     # torch may give a subclass a wrapper of its parent's step, so the owner is the last class that has the function.
     steps = {inspect.unwrap(vars(each)["step"]): each for each in kinds if "step" in vars(each)}
-    known = (each for each in kinds if each in steps.values() or each.__module__.startswith(("torch.", "deepspeed.")))
-    return next(known, kinds[0]).__name__.lower()
+    owner = next((each for each in kinds if each in steps.values()), kinds[0])
+    # A library may share one step among all its optimizers, as bitsandbytes does.
+    libraries = ("torch", "deepspeed", owner.__module__.partition(".")[0])
+    return next(each for each in kinds if each.__module__.partition(".")[0] in libraries).__name__.lower()
 
 
 def decouples_decay(optimizer: Optimizer) -> bool:

@@ -1,6 +1,7 @@
 """Each cause of a parameter that never learns is named, and each look-alike stays quiet."""
 
 import sys
+from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
@@ -234,3 +235,18 @@ def test_a_run_in_which_no_weight_moves_stops():
     assert "No other weight has moved" in stop_of(
         lambda: train_with_lr(lambda step: 0.1, 20, True), "dead-parameters", audit_every=0
     )
+
+
+def test_adapters_of_up_proj_and_down_proj_that_wait_for_a_reward_are_no_pair_of_factors():
+    def work():
+        def adapter():
+            made = torch.nn.Sequential(OrderedDict(lora_A=torch.nn.Linear(4, 4), lora_B=torch.nn.Linear(4, 4)))
+            for param in (made.lora_A.bias, *made.lora_B.parameters()):
+                torch.nn.init.zeros_(param)
+            return made
+
+        engine = probe.build(Case(2), torch.nn.Sequential(OrderedDict(up_proj=adapter(), down_proj=adapter())))
+        for _ in range(20):
+            engine.backward(0 * engine(torch.ones(4)).sum()), engine.step()
+
+    assert all_warnings(work) == []
