@@ -54,7 +54,8 @@ class Role(Enum):
 
     ACCUMULATE = auto()  # It keeps the sum over the micro-batches.
     CLEAR_STALE = auto()  # It zeroes the gradients that this step has not written.
-    PRESERVE_FROZEN = auto()  # It keeps the frozen slices of the master weights unchanged.
+    FIND_UNUSED = auto()  # It finds the trainable parameters that no rank has a gradient for.
+    PRESERVE_FROZEN = auto()  # It leaves the frozen and the unused parameters out of the step.
     ORDER_STREAMS = auto()  # It orders the streams that fill and reduce ZeRO-1/2's buckets.
     RESCALE_REDUCTION = auto()  # It changes a gradient on its way into a reduction.
     EQUAL_NORMS = auto()  # It makes all ranks compute the same norm.
@@ -94,6 +95,7 @@ class Symptom(Enum):
     OTHER = auto()  # The gradient is wrong, and shows no known pattern.
     NORM = auto()
     FROZEN = auto()  # A frozen parameter moves.
+    UNUSED = auto()  # A parameter that no rank has used moves.
     EARLY_STEP = auto()  # The optimizer is stepped before the training begins.
     UPDATE = auto()
     MUON_SIZE = auto()

@@ -46,6 +46,7 @@ WITH_PAGES = (
     "muon-reduction",
     "muon-momentum",
     "muon-skipped",
+    "unused-params",
     "frozen-params",
     # Skipping, and the loss scale.
     "autocast-clip",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from ..compat.optimizers.adapter import MasterSlice
@@ -36,6 +36,12 @@ def split_around(frozen: Sequence[Span], size: int) -> tuple[list[Span], list[Sp
         edges += [(start, first), (last, end)] if first < last else [(start, end)]
     stepped.append((position, size))
     return [each for each in stepped if each[0] < each[1]], [each for each in edges if each[0] < each[1]]
+
+
+def with_lags(stepped: Sequence[Span], lagging: Mapping[Span, int]) -> dict[Span, int]:
+    """Cuts the lagging spans out of the stepped ones that they lie in. What is left has a lag of 0."""
+    cuts = sorted(edge for span in (*stepped, *lagging) for edge in span)
+    return {**{(start, end): 0 for start, end in zip(cuts[::2], cuts[1::2]) if start < end}, **lagging}
 
 
 def _is_unquantized(value: Tensor) -> bool:

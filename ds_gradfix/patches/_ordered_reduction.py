@@ -112,6 +112,7 @@ class OrderedReduction:
     def _hold(self, param: Tensor) -> None:
         self._unmatched[param] += 1
         self.stock_would_fail |= param in self._sent
+        self._adapter.usage.stand_ins.discard(id(param))
         if not self._is_in_bucket(param):  # There, autograd has already added the new gradient to the earlier one.
             if param in self._sent and not self.is_open:
                 raise GradfixError(self._explain_surplus(param))

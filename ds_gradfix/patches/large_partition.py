@@ -36,7 +36,7 @@ def _cut_up(adapter: OptimizerAdapter) -> Iterator[None]:
             for master in [each for each in group["params"] if each.numel() >= TOO_LARGE and each.grad is not None]:
                 size = master.numel()
                 make_first_state(inner, group, master)
-                spans = [(start, min(start + PIECE, size)) for start in range(0, size, PIECE)]
+                spans = {(start, min(start + PIECE, size)): 0 for start in range(0, size, PIECE)}
                 stack.enter_context(stepping_only(inner, group, master, spans))
         yield
 

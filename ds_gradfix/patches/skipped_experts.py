@@ -12,8 +12,10 @@ from typing import Any
 from ..compat import gathering
 from ..compat.hooks import process
 from ..compat.hooks.calls import OfModel
+from ..compat.optimizers.usage import HAD_INPUT
 from ..run_info import Family, Harm
 from ..utils.lazy import dist, torch
+from ..utils.shadow import shadowed
 from ..utils.types import Module, Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -27,6 +29,7 @@ class EveryExpert:
         self._zeros: list[Tensor] = []
         block.register_forward_pre_hook(self._begin, with_kwargs=True)
         for index, expert in enumerate(experts):
+            vars(expert)[HAD_INPUT] = False
             expert.register_forward_pre_hook(functools.partial(self._before_expert, index))
         for other in (child for child in block.children() if child not in experts):
             other.register_forward_pre_hook(self._before_other)
@@ -38,6 +41,7 @@ class EveryExpert:
     def _before_expert(self, index: int, *_: object) -> None:
         self._run_up_to(index)
         self._next = index + 1
+        vars(self._experts[index])[HAD_INPUT] |= torch.is_grad_enabled()
 
     def _before_other(self, *_: object) -> None:
         if self._next:  # A shared expert follows the routed ones.
@@ -48,7 +52,8 @@ class EveryExpert:
             return
         for expert in self._experts[self._next : stop]:
             # A checkpoint's recomputation ends at the last tensor that is saved. square() puts that past the expert.
-            self._zeros.append(expert(self._hidden.flatten(0, -2)[:0]).square().sum())
+            with shadowed(expert, **{HAD_INPUT: False}):  # This run does not count as a use.
+                self._zeros.append(expert(self._hidden.flatten(0, -2)[:0]).square().sum())
 
     def _end(self, block: Module, args: object, output: Any) -> Any:
         if output is not None:  # Otherwise the block has raised, as it does at the end of a recomputation.

@@ -109,5 +109,6 @@ PATCH = Patch(
     ),
     precondition="a parameter is left out of a step or a micro-batch",
     provides=(Role.CLEAR_STALE,),
+    wraps=(Role.FIND_UNUSED,),  # That would take a stale gradient for one that the script has set.
     symptoms=(Symptom.STALE, Symptom.MISSING),
 )

@@ -112,7 +112,6 @@ def is_valid(case: Case, release: str) -> bool:
     half = case.precision != "fp32"
     wide_accumulation = half and case.accumulation_dtype == "fp32"
     scattering = case.zero.get("reduce_scatter", True)
-    frozen_for_a_step = all(case.is_frozen(1, micro, False) for micro in range(case.accumulation))
     refused = (
         case.pipeline and case.frozen_during != "step",
         split and case.ranks % split,
@@ -130,8 +129,6 @@ def is_valid(case: Case, release: str) -> bool:
         case.stage >= 2 and scattering and "gradient_predivide_factor" in case.config,
         # A weight is only whole inside its own layer's forward.
         case.stage == 3 and case.loss == "penalty",
-        # Adam keeps one step count for a flat buffer, so it counts on for a parameter that is frozen for a while.
-        case.optimizer == "adam" and case.frozen_later and frozen_for_a_step and (case.stage or half),
         # ZeRO takes each group's norm across the pipeline stages, so all stages need the same groups.
         case.pipeline and case.stage and case.frozen_group and len({each in _LAYERS[:3] for each in case.frozen}) == 1,
         # ZeRO-3 gathers in the order of use, so all ranks must use the same layers.

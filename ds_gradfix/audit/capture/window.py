@@ -51,6 +51,7 @@ class Window:
         self.adapter, self.layout, self._host = adapter, layout, host
         self.doubts: set[Doubt] = set()
         self.trainable: set[Tensor] = set()  # These were trainable in at least one backward.
+        self.reached: set[Tensor] = set()  # Autograd has given these a gradient, if only zeros.
         self.dtypes: set[Dtype] = set()
         self.backwards = 0
         self.has_unknown_factor = False
@@ -170,6 +171,7 @@ class Window:
         factor.finish(self.layout.row_of)
         self.trainable.update(self._open, (param for param in self.layout.row_of if param.requires_grad))
         self.has_unknown_factor |= len(factor.expected) > 1 or not (factor.has_loss or self.adapter.engine.is_pipeline)
+        self.reached.update(self._open)
         self._closed.append((Readings(self._open.items()), factor))
         self._open, self._factor = {}, factor if keep_factor else LossFactor()
         self.backwards += 1

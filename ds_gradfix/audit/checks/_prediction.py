@@ -1,5 +1,7 @@
 """Predicts one step of SGD or Adam. A real torch.optim would run the script's global optimizer hooks."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from ...compat.optimizers.hyperparameters import Adam, Hyperparameters, Sgd
@@ -9,7 +11,7 @@ WEIGHT = "weight"
 
 
 def predict(
-    hyperparameters: Hyperparameters, steps_before: int, gradient: Tensor, before: Mapping[str, Tensor]
+    hyperparameters: Hyperparameters, steps_before: int | Tensor, gradient: Tensor, before: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Return the weight and the optimizer state after the step."""
     gradient = -gradient if hyperparameters.maximize else gradient
@@ -29,7 +31,7 @@ def _sgd(sgd: Sgd, gradient: Tensor, before: Mapping[str, Tensor]) -> dict[str, 
     return {WEIGHT: weight - sgd.rate * direction, "momentum_buffer": velocity}
 
 
-def _adam(adam: Adam, step: int, gradient: Tensor, before: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _adam(adam: Adam, step: int | Tensor, gradient: Tensor, before: Mapping[str, Tensor]) -> dict[str, Tensor]:
     weight, (first, second) = before[WEIGHT], adam.betas
     if adam.decoupled:
         weight = weight * (1 - adam.rate * adam.weight_decay)

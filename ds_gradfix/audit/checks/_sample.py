@@ -36,6 +36,11 @@ class Sample:
     before: dict[str, Tensor] = field(default_factory=dict)
     after: dict[str, Tensor] = field(default_factory=dict)
 
+    def stood_still(self) -> Tensor:
+        """Says of each parameter whether it had only zeros for a gradient, and has kept its weights and state."""
+        same = [(self.after[key] == before).all(1) for key, before in self.before.items() if key in self.after]
+        return torch.stack([*same, (self.gradient == 0).all(1).to(same[0].device)]).all(0).cpu()
+
     def take(self) -> dict[str, Tensor]:
         state = self.optimizer_state.get(self.master) or {}
         tensors = {WEIGHT: self.master, **{key: state[key] for key in STATE_KEYS if key in state}}
@@ -61,7 +66,8 @@ class Evidence(NamedTuple):
     moved_as_sgd: Tensor
 
 
-def examine(sample: Sample, frozen: Tensor) -> Evidence:
+def examine(sample: Sample, frozen: Tensor, missed: Tensor) -> Evidence:
+    """For each parameter, `frozen` says whether it must stand still, and `missed` how far its count is behind."""
     before, after = ({key: each.cpu().double() for key, each in it.items()} for it in (sample.before, sample.after))
     gradient, move = sample.gradient.cpu().double(), after[WEIGHT] - before[WEIGHT]
     # A NaN that the optimizer was given is for the gradient check to report.
@@ -73,7 +79,7 @@ def examine(sample: Sample, frozen: Tensor) -> Evidence:
     if sample.hyperparameters is None:
         return _with_gross_signs(found._replace(unpredictable=~frozen), sample, judged, before[WEIGHT], gradient, move)
 
-    predicted = predict(sample.hyperparameters, sample.steps_before, gradient, before)
+    predicted = predict(sample.hyperparameters, sample.steps_before - missed.unsqueeze(1), gradient, before)
 
     def is_wrong(key: str) -> Tensor:
         start, end = before.get(key, 0 * gradient), after.get(key, 0 * gradient)

@@ -1,4 +1,4 @@
-"""Checks that a sample of each master weight moves as torch.optim would move it, and that frozen ones stand still."""
+"""Checks that a sample of each master weight moves as torch.optim would move it: without a gradient, not at all."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ from ...utils.lazy import torch
 from ...utils.naming import grouped
 from ...utils.types import Optimizer, Tensor
 from ..audited_step import AuditedStep
-from ..record import AuditReport, Discrepancy, percent
+from ..record import AuditRecord, AuditReport, Discrepancy, percent
 from ._sample import LEAP, SAMPLE, Evidence, Sample, examine
+from ._usage import StepCounts, find_usage
 from .base import Check
 
 _QUIET_STEPS = 10  # Some optimizers only gather statistics at first.
@@ -39,13 +40,21 @@ class UpdateCheck(Check):
         self._was_stepped = False
 
     def start(self, report: AuditReport) -> None:
+        self._counts = StepCounts(self.adapter)
         if hyperparameters.was_stepped_by_build(self.adapter):
             headline = "deepspeed.initialize() has taken an optimizer step."
             explanation = "It has decayed the weights, or put the optimizer's count of steps one ahead."
             report.faults.append(Discrepancy(self.name, Symptom.EARLY_STEP, [], headline, explanation))
 
+    def after_load(self, audited: AuditedStep | None, record: AuditRecord | None) -> None:
+        self._counts = StepCounts(self.adapter)
+
+    def before_unaudited_step(self) -> None:
+        self._counts.forget_if_state_is_new()
+
     def before_step(self, audited: AuditedStep) -> None:
         """Note the hyperparameters as the script has left them."""
+        self._counts.begin_step()
         inner = self.adapter.inner
         self._by_group = [hyperparameters.hyperparameters_of(inner, group) for group in inner.param_groups]
 
@@ -93,15 +102,22 @@ class UpdateCheck(Check):
 
     def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
         layout, parts = audited.layout, []
+        unused, in_doubt = find_usage(self.host.exchange, audited)
         for sample in (each for each in self._samples if each.after):
-            frozen = torch.tensor([param in audited.frozen for param in sample.params], device="cpu")
-            parts.append((sample.params, torch.stack([each.double() for each in examine(sample, frozen)], 1)))
+            pairs = zip(sample.params, sample.stood_still().tolist())
+            idle = [it in audited.frozen or it in unused or (still and it in in_doubt) for it, still in pairs]
+            missed = self._counts.missed_before(sample, idle, in_doubt - audited.frozen)
+            evidence = examine(sample, torch.tensor(idle, device="cpu"), host_vector(missed))
+            parts.append((sample.params, torch.stack([each.double() for each in evidence], 1)))
         own = layout.table(len(Evidence._fields), parts), layout.marks(self._unreadable)
         table, unreadable = all_reduce_tables(self.host.exchange, *own)
         found = Evidence(*table.unbind(1))
 
         report.checks.append(self.name)
-        report.faults += [*self._faults(layout, found), *self._gross_faults(layout, found, step)]
+        report.faults += [
+            *self._faults(layout, found, layout.marks(unused).squeeze(1)),
+            *self._gross_faults(layout, found, step),
+        ]
         if found.unpredictable.any() or unreadable.any():
             kind = type(self.adapter.inner).__name__
             report.not_judged[self.name] = (
@@ -110,9 +126,12 @@ class UpdateCheck(Check):
         elif not (found.squared_prediction.any() or parts):
             report.not_judged[self.name] = "the optimizer was given no gradient"
 
-    def _faults(self, layout: Layout, found: Evidence) -> Iterator[Discrepancy]:
-        if names := layout.names_where(found.frozen_moved):
+    def _faults(self, layout: Layout, found: Evidence, unused: Tensor) -> Iterator[Discrepancy]:
+        if names := layout.names_where(found.frozen_moved * (1 - unused)):
             yield Discrepancy(self.name, Symptom.FROZEN, names, f"frozen parameters moved: {grouped(names)}.")
+        if names := layout.names_where(found.frozen_moved * unused):
+            headline = f"parameters that no rank has used moved: {grouped(names)}."
+            yield Discrepancy(self.name, Symptom.UNUSED, names, headline)
         if names := layout.names_where(found.weight_wrong):
             yield self._wrong_update(names, found)
         elif names := layout.names_where(found.state_wrong):

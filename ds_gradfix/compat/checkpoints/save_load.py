@@ -28,6 +28,10 @@ def folder_of_save(save: Save, engine: Engine) -> Path:
     return Path(str(save.folder), f"global_step{engine.steps_taken}" if save.tag is None else str(save.tag))
 
 
+def is_first_on_its_disk(engine: Engine) -> bool:
+    return (engine.raw.local_rank if engine.raw.use_node_local_storage() else engine.raw.global_rank) == 0
+
+
 def folder_of_load(load: Load, result: Any) -> Path | None:
     """Returns the folder that the script asked for, which need not be the one that was read, or None if none was."""
     if not Load.found_checkpoint(result):

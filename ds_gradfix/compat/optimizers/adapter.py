@@ -15,6 +15,7 @@ from ...utils.types import Dtype, Optimizer, ProcessGroup, Tensor
 from ..engine import Engine
 from ..training_loop import preparing
 from .step_owner import StepOwner
+from .usage import Usage
 
 
 class MasterSlice(NamedTuple):
@@ -55,11 +56,13 @@ class OptimizerAdapter(StepOwner):
     """
 
     shards_gradients: ClassVar[bool] = False  # Each rank has only its own part of the final gradients.
+    has_flat_masters: ClassVar[bool] = True  # Otherwise each parameter has a master and a step count of its own.
 
     def __init__(self, engine: Engine, wrapper: Any) -> None:
         super().__init__(engine, wrapper)
         self.training_loop = preparing.get()
         self.muon_in_step = False  # If set, Muon's gradients are not orthogonalised before the inner step.
+        self.usage = Usage()
         self._master_slices: list[MasterSlice] = []
         self._sliced_masters: list[Tensor] = []
         self._note_given_optimizer()
@@ -121,6 +124,10 @@ class OptimizerAdapter(StepOwner):
     def parameters(self) -> list[Tensor]:
         """Lists the model's parameters that the optimizer has taken on, on any data-parallel rank."""
         return list(chain.from_iterable(self.parameter_groups()))
+
+    def without_local_gradient(self) -> list[Tensor]:
+        """Without ZeRO and before the reduction, lists the optimized parameters that no backward has reached here."""
+        return [param for param in self.optimized_parameters() if param.grad is None]
 
     def discard_gradients(self, params: list[Tensor]) -> None:
         """Takes whatever is left of these parameters' gradients out of the coming step and its norm."""

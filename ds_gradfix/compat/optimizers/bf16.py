@@ -27,6 +27,10 @@ class Bf16Adapter(EarlyExitAdapter):
         if not all(map(all, flags)):
             flags[:] = [[True] * len(group) for group in flags]
 
+    def without_local_gradient(self) -> list[Tensor]:
+        in_sum = (flag for group in self.wrapper.fp32_groups_has_gradients for flag in group)
+        return [param for param, flag in zip(self.parameters(), in_sum) if not flag and param.grad is None]
+
     def cleared_only_now(self) -> AbstractContextManager[None]:
         """Clears the previous backward's bf16 gradients now, and not again inside the block."""
         if not hasattr(self.wrapper, "backward_prologue"):

@@ -152,6 +152,7 @@ class FusedAdapter(HalfAdapter):
 
 class UnfusedAdapter(HalfAdapter):
     family = Family.UNFUSED
+    has_flat_masters = False
 
     def discard_gradients(self, params: list[Tensor]) -> None:
         if self.engine.raw.mpu is None:

@@ -57,10 +57,11 @@ def is_predictable(inner: Optimizer, master: Tensor) -> bool:
 
 
 def steps_counted(inner: Optimizer, group: dict[str, Any], master: Tensor) -> int:
-    if stepping_class(inner) != "deepspeed.FusedAdam":
-        return int((inner.state.get(master) or {}).get("step", 0))
-    last = next(each for each in reversed(group["params"]) if each.grad is not None)  # FusedAdam counts only there.
-    return int((inner.state.get(last) or group).get("step", 0))
+    count = int((inner.state.get(master) or {}).get("step", 0))
+    if count or not inner.state.get(master) or stepping_class(inner) != "deepspeed.FusedAdam":
+        return count
+    last = next(each for each in reversed(group["params"]) if inner.state.get(each))  # FusedAdam counts only there.
+    return int(inner.state[last]["step"])
 
 
 def was_stepped_by_build(adapter: OptimizerAdapter) -> bool:

@@ -31,6 +31,7 @@ class PlainAdapter(OptimizerAdapter):
     """
 
     family = Family.PLAIN
+    has_flat_masters = False
     step_point = points.MODEL_STEP
 
     def __init__(self, engine: Engine, wrapper: Optimizer) -> None:

@@ -125,6 +125,7 @@ class Zero12Adapter(ZeroAdapter):
             getattr(wrapper, "setup_buckets", wrapper.backward_prologue)()
         if self.gradient_of(param) is None:
             param.grad = torch.zeros_like(param)
+            self.usage.stand_ins.add(id(param))
             self.gradient_of(param)
         wrapper.params_already_reduced[self.key_of(param)] = False
         wrapper.reduce_independent_p_g_buckets_and_remove_grads(param, group)

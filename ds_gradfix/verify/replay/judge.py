@@ -64,8 +64,7 @@ class Judge:
         self.weights = after
         if not all(weight.isfinite().all() for weight in before.values()):
             return
-        unmoved = {name for name in before if torch.equal(before[name], after[name])}
-        expected = self.reference.step(index, before, unmoved)
+        expected = self.reference.step(index, before)
         self._skips += expected.skipped
         self._compare_weights(before, after, expected)
         for rank, snapshot in enumerate(snapshots):
@@ -103,9 +102,9 @@ class Judge:
             update, wanted = weight - before[name], expected.weights[name] - before[name]
             if not weight.isfinite().all():
                 return self._problem("update", f"{name} is not finite")
-            if expected.skipped or name in expected.frozen:
+            if expected.skipped or name in expected.idle:
                 if update.any():
-                    why = "in a step that should be skipped" if expected.skipped else "although frozen"
+                    why = "in a step that should be skipped" if expected.skipped else "without a gradient"
                     return self._problem("update", f"{name} moved by {float(update.abs().max()):.3g} {why}")
                 continue
             excess = float((update - wanted).norm()) - _FP32_ROUNDING * float(weight.norm())

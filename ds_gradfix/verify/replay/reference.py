@@ -1,7 +1,7 @@
 """Computes what plain PyTorch does with the same global batch. No DeepSpeed is involved."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +17,7 @@ class ExpectedStep:
     weights: Weights
     # For each tensor, the norm that its update would have if no terms cancelled. Rounding errors grow with this.
     error_scale: Mapping[str, float]
-    frozen: set[str]
+    idle: set[str]  # These have no gradient.
     skipped: bool
     norm_pre_clip: float
     norm_post_clip: float
@@ -42,11 +42,11 @@ class Reference:
         self.scheduler.last_epoch = scheduler_steps
         self.error_scale = dict.fromkeys(self.params, 0.0)
 
-    def step(self, index: int, weights: Weights, unmoved: Collection[str] = ()) -> ExpectedStep:
+    def step(self, index: int, weights: Weights) -> ExpectedStep:
         for name, param in self.params.items():
             self.masters[name].copy_(weights[name].view_as(param)).grad = None
             param.data.copy_(self.masters[name])
-        terms = self._micro_batch_gradients(index, unmoved)
+        terms = self._micro_batch_gradients(index)
         means = {name: gradients.mean(0) for name, gradients in terms.items()}
         for name, mean in means.items():
             self.masters[name].grad = mean  # Clipping then scales it in place.
@@ -65,23 +65,17 @@ class Reference:
             self.optimizer.step()
             self.scheduler.step()
         after = {name: master.flatten().clone() for name, master in self.masters.items()}
-        frozen = set(self.params) - set(terms)
-        return ExpectedStep(after, self.error_scale, frozen, skipped, norm, clipped, self.scheduler.last_epoch)
+        idle = set(self.params) - set(terms)
+        return ExpectedStep(after, self.error_scale, idle, skipped, norm, clipped, self.scheduler.last_epoch)
 
-    def _micro_batch_gradients(self, step: int, unmoved: Collection[str] = ()) -> dict[str, torch.Tensor]:
-        """Returns one row per micro-batch and rank. As in DeepSpeed, an unused parameter gets zeros, not None.
-
-        A parameter that is unused and frozen at the last backward is an exception. Without ZeRO, most wrappers leave
-        its gradient None, as PyTorch does. Both are right, so `unmoved` tells which the engine has done.
-        """
+    def _micro_batch_gradients(self, step: int) -> dict[str, torch.Tensor]:
+        """Returns one row per micro-batch and rank, for each parameter that any of them has used."""
         case = self.case
         scale = LOSS_SCALE if "fp16" in (case.precision, case.autocast) else 1
         rows: dict[str, list[torch.Tensor]] = {name: [] for name in self.params}
-        trained: set[str] = set()
-        unused = set(self.params)
+        used: set[str] = set()
         for micro, replica in itertools.product(range(case.accumulation), range(case.replicas)):
             model.freeze(case, self.params, step, micro)
-            trained.update(name for name, param in self.params.items() if param.requires_grad)
             self.model.zero_grad(set_to_none=True)
             self.model.optional.active = case.uses_optional(step, micro, replica)
             handle = model.inject_fault(case, self.params, step, micro, replica)
@@ -89,14 +83,12 @@ class Reference:
             (loss * scale / case.accumulation).backward()
             if handle is not None:
                 handle.remove()
-            unused.difference_update(name for name, param in self.params.items() if param.grad is not None)
+            used.update(name for name, param in self.params.items() if param.grad is not None)
             for name, gradients in rows.items():
                 param = self.params[name]
                 gradient = torch.zeros_like(param) if param.grad is None else param.grad
                 gradients.append(gradient.float().cpu() * case.accumulation / scale)
-        if not case.stage:
-            trained -= {name for name in unused if name in unmoved and not self.params[name].requires_grad}
-        return {name: torch.stack(gradients) for name, gradients in rows.items() if name in trained}
+        return {name: torch.stack(gradients) for name, gradients in rows.items() if name in used}
 
     def _forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         dtype = model.DTYPES[self.case.autocast or "bf16"]

@@ -44,6 +44,9 @@ _OFFLOAD = Case(stage=3, offload=True)
 _ACCUMULATING = replace(_OFFLOAD, accumulation=2)
 _DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
 _FROZEN_LATER = {"frozen_later": ("middle", "head"), **_DRIFTING}
+_ADAM: dict[str, Any] = {"optimizer": "adam", "weight_decay": 0.1}
+_THAWED = {"frozen_later": ("middle", "head"), **_ADAM}
+_UNUSED = {"unused": "step", **_ADAM}
 # With these frozen, the experts make up the norm.
 _DENSE_LAYERS = ("stem", "early", "optional", "middle", "late", "head")
 _WITHOUT_ZERO = ("plain", "fused", "unfused")
@@ -77,6 +80,10 @@ SCENARIOS = [
         for family in ("plain", "unfused", "zero2", "zero3")
     ),
     on_family("frozen-params", "zero2", "after-backward", frozen_during="after_backward", **_FROZEN_LATER),
+    *(on_family("frozen-params", family, "thawed", **_THAWED) for family in ("fused", "zero2", "zero3")),
+    *(on_family("unused-params", family, **_UNUSED) for family in FAMILIES),
+    on_family("unused-params", "zero2", "resumed", resume_at=2, **_UNUSED),
+    Scenario("unused-params", "routed", Case(stage=2, routed=True, **_ADAM), hangs_stock=True),
     measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0), ">=0.15.3"),
     measured("early-gradient-edit", "offload", edited_gradient, _ACCUMULATING, ">=0.15.3"),
     *(on_family("post-clip-norm", family, check_norm=True, clip=CLIP, groups=2) for family in FAMILIES),

@@ -1,0 +1,26 @@
+"""Which of an engine's parameters take no part in a step, and how many steps each has missed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ...utils.types import Tensor
+
+# A module that is run on no input, only to keep the ranks together, says under this key whether it also had some.
+HAD_INPUT = "_ds_gradfix_had_input"
+
+
+@dataclass
+class Usage:
+    frozen: list[Tensor] | None = None  # These were frozen in every backward of the step. It is None before the first.
+    unused: list[Tensor] = field(default_factory=list)  # These are trainable, and no rank has a gradient for them.
+    stand_ins: set[int] = field(default_factory=set)  # By id, these wait in ZeRO-1/2's bucket with zeros of ours.
+    # A flat buffer has one step count. This is optimizer state, and says how far each parameter's is behind that.
+    missed: Counter[Tensor] = field(default_factory=Counter)
+
+    def still_frozen(self, parameters: Callable[[], list[Tensor]]) -> list[Tensor]:
+        candidates = parameters() if self.frozen is None else self.frozen
+        self.frozen = [param for param in candidates if not param.requires_grad]
+        return self.frozen
