@@ -8,6 +8,7 @@ from harm.script import Script
 from helpers import on_ranks
 from hypothesis import given
 from hypothesis import strategies as st
+from inner_optimizers import torch_optimizer
 
 import ds_gradfix
 from ds_gradfix.patches import _frozen_slices, frozen_params
@@ -23,7 +24,7 @@ ELEMENTWISE = {
     "AdamW": {"fused": True},
     "RMSprop": {"momentum": 0.5, "centered": True},
     "Adagrad": {},
-    **{name: {} for name in ("Adamax", "RAdam", "Adadelta", "Rprop")},
+    **{name: {} for name in ("Adamax", "NAdam", "RAdam", "Adadelta", "Rprop")},
 }
 
 
@@ -66,56 +67,25 @@ def train_with_a_frozen_layer(make_optimizer, small=frozen_params.SMALL, frozen=
     return history, torch.nn.utils.parameters_to_vector(model.parameters()).tolist(), warnings
 
 
-def torch_optimizer(name, **options):
-    def make(params):
-        import torch
-
-        return getattr(torch.optim, name)(params, lr=0.01, **options)
-
-    return make
-
-
 @pytest.mark.parametrize("name", ELEMENTWISE)
-@pytest.mark.parametrize("frozen", [range(4), range(2, 5)], ids=["from-the-start", "later"])
 @pytest.mark.slow
-def test_stepping_around_a_large_frozen_part_gives_the_bits_of_copying_it(name, frozen):
-    make = torch_optimizer(name, **ELEMENTWISE[name])
-    (history, weights, warnings), copied = (on_ranks(train_with_a_frozen_layer, make, n, frozen) for n in (0, 10**9))
-    assert (history, weights, warnings) == copied and warnings == []
-    assert [before == after for before, after in zip(history, history[1:])] == [step in frozen for step in range(7)]
+def test_a_thawed_layer_goes_on_as_in_pytorch(name):
+    def work():
+        make = torch_optimizer(name, **ELEMENTWISE[name])
+        for frozen in (range(4), range(2, 5)):
+            (history, ours, warnings), (_, plain, _) = (train_with_a_frozen_layer(make, 0, frozen, it) for it in (2, 0))
+            assert ours == pytest.approx(plain, abs=1e-6) and warnings == []
+            assert [one == other for one, other in zip(history, history[1:])] == [step in frozen for step in range(7)]
+
+    on_ranks(work, ranks=1)
 
 
-@pytest.mark.parametrize(("name", "options"), [("Rprop", {}), ("SGD", ELEMENTWISE["SGD"]), ("Adadelta", {})])
-@pytest.mark.parametrize("small", [0, 10**9], ids=["in-parts", "copied"])
-def test_a_thawed_layer_goes_on_as_in_pytorch(name, options, small):
-    """These keep no count of steps, which a flat buffer would share. Rprop's state does not start at zero."""
-    make = torch_optimizer(name, **options)
-    ours, plain = (on_ranks(train_with_a_frozen_layer, make, small, range(4), stage, ranks=1)[1] for stage in (2, 0))
-    assert ours == pytest.approx(plain, abs=1e-6)
+def test_stepping_around_a_frozen_part_gives_the_bits_of_copying_it():
+    def work():
+        return [train_with_a_frozen_layer(it, frozen=range(2, 7)) for it in (torch_optimizer("AdamW"), with_step_hook)]
 
-
-def fused_adam_over_a_python_kernel(params):
-    """This is DeepSpeed's own class, with its own way of counting steps. Only the CUDA kernel is replaced."""
-    from types import SimpleNamespace
-
-    from deepspeed.ops.adam import fused_adam
-
-    def kernel(chunk, flag, lists, rate, beta1, beta2, eps, step, *modes):
-        for gradient, weight, mean, square in zip(*lists):
-            mean.lerp_(gradient, 1 - beta1), square.lerp_(gradient**2, 1 - beta2)
-            weight.data -= rate * mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
-
-    fused_adam.FusedAdamBuilder = lambda: SimpleNamespace(load=lambda: SimpleNamespace(multi_tensor_adam=kernel))
-    return fused_adam.FusedAdam(params, lr=0.01)
-
-
-@pytest.mark.any_release
-@pytest.mark.parametrize("frozen", [range(4), range(2, 5)], ids=["from-the-start", "later"])
-def test_fused_adam_counts_its_steps_when_it_steps_in_parts(frozen):
-    in_parts, copied = (
-        on_ranks(train_with_a_frozen_layer, fused_adam_over_a_python_kernel, n, frozen) for n in (0, 10**9)
-    )
-    assert in_parts == copied and in_parts[2] == []
+    in_parts, copied = on_ranks(work)
+    assert in_parts == copied
 
 
 def with_step_hook(params):
@@ -125,7 +95,7 @@ def with_step_hook(params):
 
 
 @pytest.mark.parametrize(
-    "make", [torch_optimizer("NAdam"), torch_optimizer("SGD", momentum=0.9, dampening=0.5), with_step_hook]
+    "make", [torch_optimizer("ASGD"), torch_optimizer("SGD", momentum=0.9, dampening=0.5), with_step_hook]
 )
 def test_an_unusual_optimizer_gets_a_copy_on_the_host_and_says_so_once(make):
     history, weights, (warning,) = on_ranks(train_with_a_frozen_layer, make, 0, range(2, 5))
@@ -136,9 +106,9 @@ def test_an_unusual_optimizer_gets_a_copy_on_the_host_and_says_so_once(make):
 
 @pytest.mark.any_release
 @pytest.mark.parametrize("scenario", [each for each in SCENARIOS if each.patch == "frozen-params"], ids=lambda s: s.id)
-def test_the_scenarios_pass_when_the_optimizer_steps_in_parts(scenario):
+def test_the_scenarios_pass_when_whole_blocks_are_left_out(scenario):
     def work():
-        frozen_params.SMALL, _frozen_slices.BLOCK = 0, 4
+        _frozen_slices.BLOCK = 4
         return trial._train(scenario.case, {}, True, False)
 
     outcome = on_ranks(work, ranks=scenario.case.ranks)

@@ -4,7 +4,7 @@ import pytest
 from helpers import on_ranks
 
 import ds_gradfix
-from ds_gradfix.patches import frozen_params, large_partition
+from ds_gradfix.patches import large_partition
 from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
@@ -18,7 +18,7 @@ def sizes_and_weights(case, limit, frozen=False, hooked=False):
     class FusedAdam(torch.optim.AdamW):
         __module__ = "deepspeed.ops.adam"  # It gets the patch because of its name.
 
-    large_partition.TOO_LARGE, large_partition.PIECE, frozen_params.SMALL = limit, 512, 0
+    large_partition.TOO_LARGE, large_partition.PIECE = limit, 512
     ds_gradfix.apply(enable=["large-partition"], strict=True)
     model, sizes = probe.make_model((1500,), (3000,), (700,)), set()
     optimizer = FusedAdam(model.parameters(), 0.1)
