@@ -72,6 +72,8 @@ class Script:
             "zero2-accumulation offload-accumulation gas-scaling": self.accumulation > 1,
             "frozen-params stale-gradients": freezes,
             "stale-gradients": self.offload == "nvme" and "spare_head" in habits,  # The swap buffers are shared.
+            # These optimizers mix the elements of a flat buffer, so the spare layer's decay reaches the others.
+            "unused-params": "spare_head" in habits and self.optimizer in ("adafactor", "prodigy"),
             "nonfinite-skip": self.nan and self.precision != "fp16",  # An optimizer that uses signs survives it.
             "sparse-gradients": self.model == "sparse",
         }

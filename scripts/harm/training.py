@@ -28,6 +28,7 @@ from .script import NAN_STEP, STEPS, Script
 class ScriptResult:
     digest: str  # a hash of every loss, of what the habits have noted, and of the last weights and buffers
     finite: bool
+    spare_has_moved: bool  # Stock decays a layer that is never used, so that one is not in the digest.
     graphs: set[str]  # the operations of each graph that was compiled
     messages: list[str]  # the plugin's warnings
     python_warnings: set[str]
@@ -157,12 +158,17 @@ def run(script: Script, plugin: Plugin | None) -> ScriptResult:
     with captured_messages() as messages, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         training = ScriptRun(script)
+        names = [name for name, _ in training.model.named_parameters()]
+        spare = {name: it.clone() for name, it in zip(names, training.weights()) if name.startswith("spare.")}
         ended = _trains_to_the_end(training)
-    for weight in (*training.weights(), *training.model.buffers()):
+    weights = dict(zip(names, training.weights()))
+    spare_has_moved = not all(weights[name].equal(before) for name, before in spare.items())
+    for weight in (*(weights[name] for name in names if name not in spare), *training.model.buffers()):
         training.note(weight)
     return ScriptResult(
         training.hash.hexdigest(),
         ended and all(weight.isfinite().all() for weight in training.weights()),
+        spare_has_moved,
         training.graphs,
         messages,
         {str(each.message)[:60] for each in caught if each.category is not ResourceWarning},

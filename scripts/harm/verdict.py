@@ -102,6 +102,8 @@ def _compare(script: Script, stock: list[ScriptResult], patched: list[ScriptResu
             return HarmVerdict(HARMED, f"a new warning: {new.pop()}")
         if not ours.finite:
             return HarmVerdict(HARMED, "the weights are not finite")
+        if ours.spare_has_moved:
+            return HarmVerdict(HARMED, "a layer that is never used has moved")
         if ours.graphs != theirs.graphs and not ruined:
             return HarmVerdict(HARMED, f"other compiled graphs: {ours.graphs ^ theirs.graphs}")
     if ruined:
