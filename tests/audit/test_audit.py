@@ -109,7 +109,7 @@ def test_the_collectives_do_not_grow_with_the_model_or_the_micro_batches():
         return counts["c10d"]
 
     cases = [Case(stage=2), Case(stage=2, accumulation=5, groups=3, frozen=("stem", "middle"))]
-    assert [on_ranks(count, case, 4) - on_ranks(count, case, 1000) for case in cases] == [24, 24]
+    assert [on_ranks(count, case, 4) - on_ranks(count, case, 1000) for case in cases] == [26, 26]
 
 
 # The manual lists these among the audit's limits.

@@ -20,6 +20,7 @@ from ds_gradfix.verify.scenarios import CLIP, FAMILIES
 ROWS, WIDTH = 2**13, 2**10  # One tensor of this size takes 32 MiB in fp32, so a copy of it exceeds the budget.
 BUDGET = 12 * 2**20
 KINDS = ["first", "audited", "audited", "ordinary", "skipped", "traced", "mostly frozen", "mostly frozen"]
+KINDS += ["mostly unused", "counted apart"]
 
 
 def peaks_by_step(case, plugin, frozen_at_first):
@@ -53,6 +54,7 @@ def peaks_by_step(case, plugin, frozen_at_first):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     with Allocations():
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config.deepspeed_config())
+    table.register_forward_hook(lambda *call: call[2].detach() if kind == "mostly unused" else None)
     for kind in KINDS[: 2 if frozen_at_first else None]:
         table.requires_grad_(kind != "mostly frozen" and not frozen_at_first)
         peaks.append(0)
