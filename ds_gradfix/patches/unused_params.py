@@ -12,6 +12,7 @@ from ..compat import gathering, parallel
 from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import ReduceBucket, ReduceZero3Bucket
 from ..compat.optimizers.adapter import OptimizerAdapter, full_size
+from ..compat.optimizers.bf16 import Bf16Adapter
 from ..compat.optimizers.usage import HAD_INPUT
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter
@@ -141,6 +142,8 @@ def find_unused(step: Call, adapter: OptimizerAdapter) -> object:
         return result
     finally:
         usage.unused, notes.is_open = [], False
+        if isinstance(adapter, Bf16Adapter):
+            adapter.drop_left_gradients()
 
 
 def compare_after_norm(measure: Call, adapter: OptimizerAdapter) -> object:

@@ -17,7 +17,7 @@ from ds_gradfix.utils.rendezvous import default_store
 from ds_gradfix.utils.shadow import shadowed
 from ds_gradfix.verify.harness.plugin import captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import from_all_ranks, scratch_folder
-from ds_gradfix.verify.replay import probe, trial
+from ds_gradfix.verify.replay import muon, probe, trial
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import FAMILIES
 from ds_gradfix.versions import within
@@ -183,16 +183,16 @@ def test_an_expert_that_runs_only_to_keep_the_ranks_together_stands_still():
 
 
 @pytest.mark.any_release
-def test_a_gradient_that_the_script_writes_counts_and_so_does_each_of_several_reductions():
+def test_a_gradient_that_the_script_writes_counts_and_so_does_each_of_several_reductions(release):
     def written(case):
-        from deepspeed.utils import safe_set_local_grad
+        from deepspeed import utils
 
         engine = train(build(case), ALIKE[-1:])
         weight = engine.module.layers[2].weight
         for micro in range(2):
             engine.backward(engine(gradients_of(ALIKE[0], probe.rank(), micro)))
             if micro and case.stage:
-                safe_set_local_grad(weight, weight.ds_tensor.new_full((300,), 0.25))
+                utils.safe_set_local_grad(weight, weight.ds_tensor.new_full((300,), 0.25))
             elif micro:
                 weight.grad.data.fill_(0.25)
             engine.step()
@@ -206,7 +206,9 @@ def test_a_gradient_that_the_script_writes_counts_and_so_does_each_of_several_re
             engine.step()
         return error_of(engine, APART)
 
-    runs = {"plain": lambda: written(Case()), "zero3": lambda: written(Case(stage=3)), "twice": reduced_twice}
+    runs = {"plain": lambda: written(Case()), "twice": reduced_twice}
+    if within(release, ">=0.15.3"):
+        runs["zero3"] = lambda: written(Case(stage=3))
     assert on_ranks(wrong_among, runs) == {}
 
 
@@ -218,7 +220,8 @@ def test_the_counts_survive_a_resume_and_stock_needs_none_of_them():
         return probe.read(train(engine, ALIKE[4:])).tolist()
 
     def work():
-        for case in (Case(stage=2), Case(stage=3)):
+        # Older releases crash on stock if they have prefetched a layer that is skipped.
+        for case in (Case(stage=2), Case(stage=3, zero={"stage3_prefetch_bucket_size": 0})):
             file = scratch_folder() / "plugin" / _missed_steps.FILE
             for plugin, tag in ((None, "stock"), ({}, "plugin")):
                 switch_plugin(plugin)
@@ -253,6 +256,24 @@ def test_the_counts_serve_another_number_of_ranks(release):
         pytest.skip("This release's converter loses the optimizer's state.")
     case = Case(stage=2, optimizer="adam", unused="step", resume_at=2, load="universal", saved_ranks=3)
     assert trial.run_trial(case, {}).problems == []
+
+
+def test_muon_is_held_still_without_zero_and_not_accused_with_it():
+    def work():
+        import torch
+
+        torch._dynamo.config.disable = True  # Compiling Muon takes longer than the test.
+        ds_gradfix.apply(audit_every=1, strict=True)
+        moved = []
+        for stage in (0, 2):
+            engine = probe.build(Case(stage=stage, config=muon.CONFIG), probe.make_model((6, 4), (6, 4), (5,)))
+            probe.train(engine, [1.0] * 3)
+            before = probe.read(engine)
+            probe.train(engine, [1.0])
+            moved.append([bool(each.any()) for each in (probe.read(engine) - before).split([24, 24, 5])])
+        return moved[0], moved[1][::2]
+
+    assert on_ranks(work) == ([True, False, False], [True, False])
 
 
 def test_only_a_step_in_which_every_rank_lacks_a_gradient_has_a_collective():

@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from ...compat import gradient_path, parallel
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.layout import Exchange, all_reduce_tables
-from ...run_info import Family
+from ...run_info import Family, OptimizerKind
 from ...utils.types import Tensor
 from ..audited_step import AuditedStep
 from ._sample import Sample
@@ -16,13 +16,15 @@ from ._sample import Sample
 
 def find_usage(exchange: Exchange, audited: AuditedStep) -> tuple[set[Tensor], set[Tensor]]:
     """Returns the trainable parameters that no rank has used, and those for which that cannot be told."""
-    window, layout, engine = audited.window, audited.layout, audited.window.adapter.engine
-    is_blind = window.doubts or window.adapter.kind.compresses or gradient_path.is_compiled(engine)
+    window, layout, adapter = audited.window, audited.layout, audited.window.adapter
+    engine = adapter.engine
+    gets_momentum = adapter.kind is OptimizerKind.MUON and adapter.partitioned and not adapter.muon_in_step
+    is_blind = window.doubts or gets_momentum or adapter.kind.compresses or gradient_path.is_compiled(engine)
     unclear = layout.row_of if is_blind else {*window.changed_by_script(), *parallel.tied_weights(engine)}
     own = layout.marks(window.reached), layout.marks(unclear), window.squares.ne(0).double()
     reached, doubted, nonzero = (each.flatten().tolist() for each in all_reduce_tables(exchange, *own))
     # Under ZeRO-3, an expert without tokens may have been run all the same, to keep the ranks together.
-    zeros_count = window.adapter.family is not Family.ZERO3
+    zeros_count = adapter.family is not Family.ZERO3
     rows = layout.row_of.items()
     in_doubt = {param for param, row in rows if doubted[row] or (reached[row] and not (nonzero[row] or zeros_count))}
     return {param for param, row in rows if not reached[row]} - in_doubt - audited.frozen, in_doubt

@@ -31,6 +31,12 @@ class Bf16Adapter(EarlyExitAdapter):
         in_sum = (flag for group in self.wrapper.fp32_groups_has_gradients for flag in group)
         return [param for param, flag in zip(self.parameters(), in_sum) if not flag and param.grad is None]
 
+    def drop_left_gradients(self) -> None:
+        """Before 0.16.5, a step leaves the bf16 gradients. The next backward zeroes them, and counts them as new."""
+        for param in self.parameters():
+            if param.grad is not None:
+                self.clear_gradient(param)
+
     def cleared_only_now(self) -> AbstractContextManager[None]:
         """Clears the previous backward's bf16 gradients now, and not again inside the block."""
         if not hasattr(self.wrapper, "backward_prologue"):
