@@ -6,7 +6,7 @@ import math
 
 from ..compat import parallel
 from ..compat.hooks import Call, Hooks, points
-from ..compat.hooks.calls import ScriptClip
+from ..compat.hooks.loop_calls import ScriptClip
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Feature
 from ..utils import graph, rendezvous

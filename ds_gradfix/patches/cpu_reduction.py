@@ -1,7 +1,7 @@
 """ZeRO-1/2 sorts gradients by type names that no CPU tensor has, and then reduces none of them."""
 
 from ..compat.hooks import process
-from ..compat.hooks.calls import OfTensors
+from ..compat.hooks.process_calls import OfTensors
 from ..run_info import Family, Symptom
 from .patch import Affected, Patch
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..compat.hooks import Call, points
-from ..compat.hooks.calls import ScriptClip, ZeroGrad
+from ..compat.hooks.loop_calls import ScriptClip, ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Role, Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch

@@ -8,7 +8,7 @@ import wrapt
 
 from ..compat import schedules
 from ..compat.hooks import process
-from ..compat.hooks.calls import TakeOptimizer
+from ..compat.hooks.process_calls import TakeOptimizer
 from ..run_info import Harm
 from .patch import EVERY_RELEASE, Affected, Patch
 

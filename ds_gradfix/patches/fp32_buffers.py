@@ -11,7 +11,8 @@ from typing import Any
 from ..compat import own_dtypes
 from ..compat.engine import Engine
 from ..compat.hooks import process
-from ..compat.hooks.calls import EngineBuild, WrapConstructor
+from ..compat.hooks.calls import EngineBuild
+from ..compat.hooks.process_calls import WrapConstructor
 from ..run_info import Family, Feature, Harm
 from ..utils.lazy import torch
 from ..utils.types import Tensor

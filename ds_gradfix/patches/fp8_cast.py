@@ -2,7 +2,7 @@
 
 from ..compat import own_dtypes
 from ..compat.hooks import Call, points, process
-from ..compat.hooks.calls import PlaceModel
+from ..compat.hooks.process_calls import PlaceModel
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import HALF_FAMILIES, Feature
 from ..utils.lazy import torch

@@ -2,7 +2,7 @@
 
 from ..compat import gathering
 from ..compat.hooks import process
-from ..compat.hooks.calls import OfTensors
+from ..compat.hooks.process_calls import OfTensors
 from ..run_info import Family, Harm
 from .patch import Affected, Patch
 

@@ -14,7 +14,7 @@ from typing import Any
 from .. import messages
 from ..compat.checkpoints import exports
 from ..compat.hooks import Call, process
-from ..compat.hooks.calls import OfSavedModel, TrainerSave
+from ..compat.hooks.process_calls import OfSavedModel, TrainerSave
 from ..interrupts import reraise_if_from_script
 from ..run_info import Family, Harm
 from ._peft_files import is_adapter_key, saves_only_adapters

@@ -16,7 +16,7 @@ from .. import messages
 from ..compat.checkpoints import exports
 from ..compat.engine import Engine
 from ..compat.hooks import Call, process
-from ..compat.hooks.calls import SavePretrained, TorchSave, Write
+from ..compat.hooks.process_calls import SavePretrained, TorchSave, Write
 from ..errors import GradfixError
 from ..run_info import Family, Harm
 from ..utils.shadow import shadowed

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from ..compat.hooks import Call, points
-from ..compat.hooks.calls import ScriptClip
+from ..compat.hooks.loop_calls import ScriptClip
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Role, Symptom
 from ..step import Phase, Step

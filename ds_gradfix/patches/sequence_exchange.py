@@ -1,7 +1,7 @@
 """DistributedAttention's all-to-all is right only if it splits dimension 2 and joins dimension 0."""
 
 from ..compat.hooks import process
-from ..compat.hooks.calls import ExchangeSequence
+from ..compat.hooks.process_calls import ExchangeSequence
 from .patch import Affected, Patch
 
 _RIGHT = (2, 0)

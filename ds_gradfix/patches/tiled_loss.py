@@ -10,7 +10,8 @@ from typing import Any
 
 from ..compat.engine import any_engine_trains
 from ..compat.hooks import process
-from ..compat.hooks.calls import OutputGradient, TiledLoss
+from ..compat.hooks.calls import OutputGradient
+from ..compat.hooks.process_calls import TiledLoss
 from ..errors import GradfixError
 from ..utils import graph
 from ..utils.forward_state import ForwardState

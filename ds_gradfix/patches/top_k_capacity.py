@@ -5,7 +5,7 @@ So a token with a negative logit loses its place to one that does not want it. P
 
 from ..compat.experts import softmax_left_out
 from ..compat.hooks import process
-from ..compat.hooks.calls import TopKGating
+from ..compat.hooks.process_calls import TopKGating
 from .patch import Affected, Patch
 
 

@@ -1,7 +1,7 @@
 """Under ZeRO-3, one version of transformers loads only the weights that it has converted, such as fused experts."""
 
 from ..compat.hooks import process
-from ..compat.hooks.calls import ConvertWeights
+from ..compat.hooks.process_calls import ConvertWeights
 from ..run_info import Family, Harm
 from .patch import EVERY_RELEASE, Affected, Patch
 

@@ -1,7 +1,7 @@
 """Without warmup_max_lr, WarmupLR should rise to each group's own learning rate. It takes the first group's."""
 
 from ..compat.hooks import process
-from ..compat.hooks.calls import BuildWarmup
+from ..compat.hooks.process_calls import BuildWarmup
 from ..run_info import Run
 from ..utils.introspection import learning_rate_of
 from .patch import Affected, Patch

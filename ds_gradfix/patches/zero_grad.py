@@ -9,7 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..compat.hooks import Call, points
-from ..compat.hooks.calls import Load, ZeroGrad
+from ..compat.hooks.calls import Load
+from ..compat.hooks.loop_calls import ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Symptom
 from ..utils.shadow import shadowed

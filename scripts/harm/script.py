@@ -73,6 +73,8 @@ class Script:
             "zero-grad": "zero_grad" in habits and self.accumulation > 1 and self.stage < 2,
             "frozen-params stale-gradients": freezes,
             "stale-gradients": self.offload == "nvme" and "spare_head" in habits,  # The swap buffers are shared.
+            # These optimizers mix the elements of a flat buffer, so the spare layer's decay reaches the others.
+            "unused-params": "spare_head" in habits and self.optimizer in ("adafactor", "prodigy"),
             "nonfinite-skip": self.nan and self.precision != "fp16",  # An optimizer that uses signs survives it.
             "fp32-buffers": self.model in ("llama", "moe") and self.precision != "fp32",  # These have RoPE.
             "sparse-gradients": self.model == "sparse",

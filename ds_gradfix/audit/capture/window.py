@@ -9,7 +9,8 @@ from enum import Enum
 
 from ...compat import gradient_path
 from ...compat.hooks import Call
-from ...compat.hooks.calls import Backward, SetGradient, ZeroGrad
+from ...compat.hooks.calls import Backward, SetGradient
+from ...compat.hooks.loop_calls import ZeroGrad
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.layout import Layout, host_vector
 from ...fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
@@ -52,6 +53,7 @@ class Window:
         self.adapter, self.layout, self._host = adapter, layout, host
         self.doubts: set[Doubt] = set()
         self.trainable: set[Tensor] = set()  # These were trainable in at least one backward.
+        self.reached: set[Tensor] = set()  # Autograd has given these a gradient, if only zeros.
         self.dtypes: set[Dtype] = set()
         self._unseen: set[Tensor] = set()  # The hooks do not see the gradients of these.
         self._added_to: set[Tensor] = set()  # These already had a `.grad` when autograd's arrived.
@@ -189,6 +191,7 @@ class Window:
         factor.finish(self.layout.row_of)
         self.trainable.update(self._open, (param for param in self.layout.row_of if param.requires_grad))
         self.has_unknown_factor |= len(factor.expected) > 1 or not (factor.has_loss or self.adapter.engine.is_pipeline)
+        self.reached.update(self._open)
         self._closed.append((Readings(self._open.items()), factor))
         self._open, self._factor = {}, factor if keep_factor else LossFactor()
         self.backwards += 1

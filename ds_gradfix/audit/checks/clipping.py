@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...compat.hooks import Hooks, points
-from ...compat.hooks.calls import ScriptClip
+from ...compat.hooks.loop_calls import ScriptClip
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...run_info import Symptom
 from ...step import Phase, Step

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 
-from . import calls
+from . import calls, loop_calls
 from .call import Call
 
 if TYPE_CHECKING:
@@ -248,12 +248,12 @@ PLAIN_CLIP: HookPoint[calls.Clip, PlainAdapter] = HookPoint(calls.Clip, ENGINE.f
 # This is the step of the user's own optimizer. It is wrapped on the instance, and only during the engine's step.
 INNER_STEP = HookPoint(calls.InnerStep)
 READ_NORM = HookPoint(Call, ENGINE.method("get_global_grad_norm"), on_demand=True)
-ZERO_GRAD = HookPoint(calls.ZeroGrad, *_each((ENGINE, *_SCALING), "zero_grad"), BF16.method("zero_grad", True))
+ZERO_GRAD = HookPoint(loop_calls.ZeroGrad, *_each((ENGINE, *_SCALING), "zero_grad"), BF16.method("zero_grad", True))
 DROP_SUMS = HookPoint(Call)  # The adapter runs this when it throws the step's gradients away.
 
 # No engine owns these. The hooks of every engine run for each call, and must pass on what is not about theirs.
 TORCH_ZERO_GRAD = HookPoint(
-    calls.TorchZeroGrad,
+    loop_calls.TorchZeroGrad,
     Target("torch.nn.modules.module", "Module.zero_grad"),
     Target("torch.optim.optimizer", "Optimizer.zero_grad"),
     Target("deepspeed.ops.adam.fused_adam", "FusedAdam.zero_grad"),
@@ -261,7 +261,7 @@ TORCH_ZERO_GRAD = HookPoint(
     on_demand=True,
 )
 SCRIPT_CLIP = HookPoint(  # An integration also runs it for accelerator.clip_grad_norm_().
-    calls.ScriptClip,
+    loop_calls.ScriptClip,
     Target("torch.nn.utils.clip_grad", "clip_grad_norm_"),
     Target("torch.nn.utils.clip_grad", "clip_grad_value_"),
     on_demand=True,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
-from . import calls
+from . import calls, process_calls
 from .call import Call
 from .points import ENGINE, GATE, ZERO12, CallType, Owner, Target
 
@@ -32,15 +32,15 @@ class ProcessPoint(Generic[CallType]):
 _ZERO = "deepspeed.runtime.zero"
 _OFFLOAD = Owner(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload")
 
-TAKE_OPTIMIZER = ProcessPoint(calls.TakeOptimizer, ENGINE.method("_configure_optimizer"))
-BUILD_WARMUP = ProcessPoint(calls.BuildWarmup, Target("deepspeed.runtime.lr_schedules", "WarmupLR.__init__"))
-SPLIT_BY_DTYPE = ProcessPoint(calls.OfTensors, ZERO12.function("split_half_float_double"))
+TAKE_OPTIMIZER = ProcessPoint(process_calls.TakeOptimizer, ENGINE.method("_configure_optimizer"))
+BUILD_WARMUP = ProcessPoint(process_calls.BuildWarmup, Target("deepspeed.runtime.lr_schedules", "WarmupLR.__init__"))
+SPLIT_BY_DTYPE = ProcessPoint(process_calls.OfTensors, ZERO12.function("split_half_float_double"))
 FLATTEN = ProcessPoint(Call, ZERO12.method("flatten_dense_tensors_aligned"))
 HOOK_MODULES = ProcessPoint(calls.OfModel, _OFFLOAD.method("__init__"))
 BEFORE_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("pre_sub_module_backward_function"))
 AFTER_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("post_sub_module_backward_function"))
 BLOCKING_GATHER = ProcessPoint(
-    calls.OfTensors, Target(f"{_ZERO}.partition_parameters", "Init._allgather_params_coalesced")
+    process_calls.OfTensors, Target(f"{_ZERO}.partition_parameters", "Init._allgather_params_coalesced")
 )
 _INIT = Owner(f"{_ZERO}.partition_parameters", "Init")
 ZERO_INIT = ProcessPoint(Call, _INIT.method("__init__"))
@@ -49,7 +49,7 @@ MODULE_BUILT = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
 LOAD_MODULE = ProcessPoint(Call, ENGINE.method("load_module_state_dict"))
 COMPILE = ProcessPoint(Call, ENGINE.method("compile", optional=True))
 CONVERT_WEIGHTS = ProcessPoint(
-    calls.ConvertWeights,
+    process_calls.ConvertWeights,
     Target("transformers.integrations.deepspeed", "_apply_weight_conversions_to_state_dict", optional=True),
 )
 RESET_PREFETCH = ProcessPoint(
@@ -65,30 +65,38 @@ BUILD_ENGINE = ProcessPoint(Call, ENGINE.method("__init__"))
 WRITE_CHECKPOINT = ProcessPoint(Call, ENGINE.method("save_checkpoint"))
 SAVE_16BIT_MODEL = ProcessPoint(Call, ENGINE.method("save_16bit_model"))
 CONSOLIDATE = ProcessPoint(Call, ENGINE.method("_zero3_consolidated_16bit_state_dict"))
-TORCH_SAVE = ProcessPoint(calls.TorchSave, Target("torch", "save"))
+TORCH_SAVE = ProcessPoint(process_calls.TorchSave, Target("torch", "save"))
 # Libraries bind save_file when they are imported. It calls one of these, by its version, before it opens the file.
 SAFETENSORS_SAVE = tuple(
-    ProcessPoint(calls.Write, Target("safetensors.torch", name, optional=True))
+    ProcessPoint(process_calls.Write, Target("safetensors.torch", name, optional=True))
     for name in ("_flatten", "_flatten_as_ptr")
 )
 SAVE_PRETRAINED: tuple[ProcessPoint[Any], ...] = (
-    ProcessPoint(calls.SavePretrained, Target(calls.SavePretrained.library, "PreTrainedModel.save_pretrained")),
-    ProcessPoint(calls.SaveAdapter, Target(calls.SaveAdapter.library, "PeftModel.save_pretrained")),
+    ProcessPoint(
+        process_calls.SavePretrained, Target(process_calls.SavePretrained.library, "PreTrainedModel.save_pretrained")
+    ),
+    ProcessPoint(process_calls.SaveAdapter, Target(process_calls.SaveAdapter.library, "PeftModel.save_pretrained")),
 )
-TRAINER_SAVE_MODEL = ProcessPoint(calls.TrainerSave, Target("transformers.trainer", "Trainer.save_model"))
-ACCELERATE_SAVE = ProcessPoint(calls.Write, _ACCELERATOR.method("save"))
-ACCELERATE_SAVE_MODEL = ProcessPoint(calls.OfSavedModel, _ACCELERATOR.method("save_model"))
+TRAINER_SAVE_MODEL = ProcessPoint(process_calls.TrainerSave, Target("transformers.trainer", "Trainer.save_model"))
+ACCELERATE_SAVE = ProcessPoint(process_calls.Write, _ACCELERATOR.method("save"))
+ACCELERATE_SAVE_MODEL = ProcessPoint(process_calls.OfSavedModel, _ACCELERATOR.method("save_model"))
 ACCELERATE_SAVE_STATE = ProcessPoint(Call, _ACCELERATOR.method("save_state"))
 
-PLACE_MODEL = ProcessPoint(calls.PlaceModel, ENGINE.method("_configure_distributed_model"))  # It casts and moves.
+PLACE_MODEL = ProcessPoint(
+    process_calls.PlaceModel, ENGINE.method("_configure_distributed_model")
+)  # It casts and moves.
 _INIT = Owner(f"{_ZERO}.partition_parameters", "Init")
-WRAP_CONSTRUCTOR = ProcessPoint(calls.WrapConstructor, _INIT.function("zero_wrapper_for_fp_tensor_constructor"))
+WRAP_CONSTRUCTOR = ProcessPoint(process_calls.WrapConstructor, _INIT.function("zero_wrapper_for_fp_tensor_constructor"))
 PARTITION_MODULE = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
-TOP_K_GATING = ProcessPoint(calls.TopKGating, GATE.function("topkgating"))
-EXCHANGE_SEQUENCE = ProcessPoint(calls.ExchangeSequence, Target("deepspeed.sequence.layer", "single_all_to_all"))
+TOP_K_GATING = ProcessPoint(process_calls.TopKGating, GATE.function("topkgating"))
+EXCHANGE_SEQUENCE = ProcessPoint(
+    process_calls.ExchangeSequence, Target("deepspeed.sequence.layer", "single_all_to_all")
+)
 # These are static methods of autograd functions, so their hooks get autograd's context.
 _TILED = "deepspeed.runtime.sequence_parallel.ulysses_sp"
-TILED_LOSS_FORWARD = ProcessPoint(calls.TiledLoss, Target(_TILED, "TiledFusedLogitsLoss.forward", optional=True))
+TILED_LOSS_FORWARD = ProcessPoint(
+    process_calls.TiledLoss, Target(_TILED, "TiledFusedLogitsLoss.forward", optional=True)
+)
 TILED_LOSS_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "TiledFusedLogitsLoss.backward", optional=True))
 TILED_MLP_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "TiledMLP.backward"))
 TILED_COMPUTE_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "SequenceTiledCompute.backward"))

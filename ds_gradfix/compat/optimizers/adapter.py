@@ -16,6 +16,7 @@ from ..engine import Engine
 from ..hooks.call import Call, Chain, run_chain
 from ..training_loop import preparing
 from .step_owner import StepOwner
+from .usage import Usage
 
 
 class MasterSlice(NamedTuple):
@@ -56,12 +57,14 @@ class OptimizerAdapter(StepOwner):
     """
 
     shards_gradients: ClassVar[bool] = False  # Each rank has only its own part of the final gradients.
+    has_flat_masters: ClassVar[bool] = True  # Otherwise each parameter has a master and a step count of its own.
 
     def __init__(self, engine: Engine, wrapper: Any) -> None:
         super().__init__(engine, wrapper)
         self.training_loop = preparing.get()
         self.muon_in_step = False  # If set, Muon's gradients are not orthogonalised before the inner step.
         self.around_drop: Chain = ()  # The runtime puts the hooks on DROP_SUMS here.
+        self.usage = Usage()
         self._master_slices: list[MasterSlice] = []
         self._sliced_masters: list[Tensor] = []
         self._note_given_optimizer()
@@ -145,6 +148,10 @@ class OptimizerAdapter(StepOwner):
 
     def _drop_sums(self) -> None:
         """Without ZeRO or BF16_Optimizer, there is no such sum."""
+
+    def without_local_gradient(self) -> list[Tensor]:
+        """Without ZeRO and before the reduction, lists the optimized parameters that no backward has reached here."""
+        return [param for param in self.optimized_parameters() if param.grad is None]
 
     def discard_gradients(self, params: list[Tensor]) -> None:
         """Takes whatever is left of these parameters' gradients out of the coming step and its norm."""

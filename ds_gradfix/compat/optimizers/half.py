@@ -169,6 +169,7 @@ class FusedAdapter(HalfAdapter):
 
 class UnfusedAdapter(HalfAdapter):
     family = Family.UNFUSED
+    has_flat_masters = False
 
     @property
     def norms_in_a_step(self) -> int:
