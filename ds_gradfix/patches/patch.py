@@ -103,7 +103,7 @@ class Patch:
     enlarges_steps: bool = False  # That change is by a factor which is not known, so such a resume is stopped.
     fits_stocks_state: bool = False  # Its hooks rescale the optimizer state of such a checkpoint.
     precaution: bool = False  # It cannot tell when it has made a difference, so it never calls acted().
-    on_cpu: bool = True  # CPU ranks can show the defect, so the matrix measures its releases.
+    on_cpu: bool = True  # CPU ranks can show the defect without a compiler, so the matrix measures its releases.
     harm: Harm = Harm.WRONG
     always_affects: tuple[Affected, ...] = ()  # These ordinary runs surely meet the precondition. `check` reads it.
     often_affects: tuple[Affected, ...] = ()  # These may well meet it. Each `condition` completes "Only if ...".

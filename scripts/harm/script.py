@@ -53,14 +53,7 @@ class Script:
 
     def true_warnings(self) -> list[str]:
         """Parts of the warnings that this script deserves. Any other warning counts as harm."""
-        # BF16_Optimizer goes on updating the flat buffer that the weight has left.
-        cut_off = "move_data" in self.habits and self.stage == 0 and self.precision == "bf16"
-        met = {
-            f"Step {NAN_STEP + 1} was skipped": self.nan,
-            "(flat-shards)": self.optimizer == "adafactor",
-            "these weights differ from their master weights": cut_off,
-        }
-        return [text for text, is_met in met.items() if is_met]
+        return [f"Step {NAN_STEP + 1} was skipped"] if self.nan else []
 
     def repairs(self) -> set[str]:
         """The patches whose defect this script brings about, where they are active. Only these may change a bit."""
@@ -77,6 +70,8 @@ class Script:
             "unused-params": "spare_head" in habits and self.optimizer in ("adafactor", "prodigy"),
             "nonfinite-skip": self.nan and self.precision != "fp16",  # An optimizer that uses signs survives it.
             "fp32-buffers": self.model in ("llama", "moe") and self.precision != "fp32",  # These have RoPE.
+            # BF16_Optimizer goes on updating the flat buffer that the weight has left.
+            "weight-edits": "move_data" in habits and self.stage == 0 and self.precision == "bf16",
             "sparse-gradients": self.model == "sparse",
         }
         return {name for names, condition in met.items() if condition for name in names.split()}

@@ -24,7 +24,8 @@ SAME, REPAIRED, RESCUED, NO_YARDSTICK, HARMED = (
     "HARMED",
 )
 ONLY_STOCK_FAILS = "only stock stops with an error"
-PLUGIN: Plugin = {"audit_every": 3}  # Each habit then meets both audited and ordinary steps.
+# Each habit meets both audited and ordinary steps. Adafactor is let run on its flat shards, to be compared.
+PLUGIN: Plugin = {"audit_every": 3, "disable": ["flat-shards"]}
 _SECONDS = 240  # Tracing a transformer for torch.compile can take a minute on a busy machine.
 
 
@@ -111,7 +112,7 @@ def _compare(script: Script, stock: list[ScriptResult], patched: list[ScriptResu
     if _digests(stock) == _digests(patched):
         return HarmVerdict(SAME)
     repairs = sorted(script.repairs() & patched[0].active)
-    if repairs and _digests(stock) == _digests(_run(script, {**PLUGIN, "disable": repairs})):
+    if repairs and _digests(stock) == _digests(_run(script, {**PLUGIN, "disable": [*PLUGIN["disable"], *repairs]})):
         return HarmVerdict(REPAIRED, ", ".join(repairs))
     if any(_digests(stock) != _digests(_run(script, None)) for _ in range(2)):
         return HarmVerdict(NO_YARDSTICK, "its bits change from run to run")

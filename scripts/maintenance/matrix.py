@@ -12,7 +12,7 @@ MEASURED = [patch for patch in PATCHES if patch.on_cpu]  # The others need a GPU
 OF_DEEPSPEED = [patch for patch in MEASURED if not patch.libraries]
 OF_FRAMEWORKS = [patch for patch in MEASURED if patch.libraries]
 
-REPAIRED, NOT_AFFECTED, REPORTED = "repaired", "not affected", "reported only"
+REPAIRED, NOT_AFFECTED, REPORTED = "repaired", "not affected", "stopped or warned of"
 COULD_NOT_RUN, NOT_MEASURED, FAILED = "could not run", "not measured", "FAILED"
 _NAMED = ("warned", "stopped")  # The plugin has named the defect, and has not repaired it.
 

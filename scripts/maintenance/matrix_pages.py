@@ -14,11 +14,21 @@ from ds_gradfix.versions import within
 
 from . import upstream
 from .markdown import table
-from .matrix import COULD_NOT_RUN, FAILED, NOT_AFFECTED, NOT_MEASURED, OF_DEEPSPEED, OF_FRAMEWORKS, REPAIRED, cell
+from .matrix import (
+    COULD_NOT_RUN,
+    FAILED,
+    NOT_AFFECTED,
+    NOT_MEASURED,
+    OF_DEEPSPEED,
+    OF_FRAMEWORKS,
+    REPAIRED,
+    REPORTED,
+    cell,
+)
 from .results import CONTROL, ROOT, STAMP, Matrix
 
 _MARK = "<!-- Written by scripts/matrix.py from the patches' declarations and results/. -->"
-_SIGNS = {REPAIRED: "●", NOT_AFFECTED: "·", COULD_NOT_RUN: "?", NOT_MEASURED: "-", FAILED: "✗"}
+_SIGNS = {REPAIRED: "●", NOT_AFFECTED: "·", COULD_NOT_RUN: "?", NOT_MEASURED: "-", FAILED: "✗", REPORTED: "■"}
 
 
 def ranges_of(declared: Patch | Affected) -> str:
@@ -44,7 +54,11 @@ def _row(patch: Patch) -> list[str]:
 
 
 def _notice_row(patch: Patch) -> list[str]:
-    unmeasured = "" if patch.on_cpu else " It needs GPUs, so its releases are inferred from upstream, not measured."
+    unmeasured = (
+        ""
+        if patch.on_cpu
+        else " It needs GPUs or a compiled kernel, so its releases are inferred from upstream, not measured."
+    )
     stops = " **The plugin stops the run.**" if patch.stops else ""
     return [f"`{patch.name}`", _effect(patch) + stops + unmeasured, _where(patch), patch.workaround]
 
@@ -84,6 +98,7 @@ def _changes_by_release(matrix: Matrix) -> Iterator[list[str]]:
 
 def _patches_page(matrix: Matrix) -> list[str]:
     own = [patch for patch in PATCHES if not patch.libraries and patch not in NOTICES_AND_STOPS]
+    of_frameworks = [patch for patch in PATCHES if patch.libraries and patch not in NOTICES_AND_STOPS]
     return [
         "# Patches",
         "",
@@ -97,11 +112,12 @@ def _patches_page(matrix: Matrix) -> list[str]:
         "",
         "These are measured on [stacks of versions](stacks.md).",
         "",
-        *table(["Patch", "Without it", "Libraries and runs"], (_row(patch) for patch in PATCHES if patch.libraries)),
+        *table(["Patch", "Without it", "Libraries and runs"], (_row(patch) for patch in of_frameworks)),
         "",
         "## Named, and not repaired",
         "",
-        "A run that meets one of these gets a warning, which `strict` makes an error and `disable=NAME` turns off.",
+        "A run that meets one of these is stopped. Where the row does not say so, the result is not wrong, and there is",
+        "only a warning. `disable=NAME` turns either off.",
         "",
         *table(["Name", "What happens", "Releases and runs", "What to do"], map(_notice_row, NOTICES_AND_STOPS)),
         "",

@@ -112,7 +112,7 @@ def _draw(chance: random.Random, seed: int) -> Case:
 
 
 def is_valid(case: Case, release: str) -> bool:
-    """Is false for what the release refuses or lacks, and for the documented differences from PyTorch."""
+    """Is false for what the release refuses or lacks, and for what hangs or is stopped. It hides no wrong update."""
     split = case.pipeline or case.experts or case.tensor_parallel
     half = case.precision != "fp32"
     wide_accumulation = half and case.accumulation_dtype == "fp32"

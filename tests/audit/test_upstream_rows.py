@@ -1,12 +1,14 @@
 """Upstream's fixes that no patch knows: each fault is brought about on a release that has it, and must be caught."""
 
 import pytest
+from harm import kernels
 from helpers import on_ranks
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import accelerator, torch
-from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.plugin import captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import checkpoints, muon, probe
 from ds_gradfix.verify.replay.case import Case
@@ -147,3 +149,24 @@ def test_the_repair_of_muon_holds_with_its_compiled_kernel():
         return float((probe.read(engine) - muon.reference(case)).norm() / muon.reference(case).norm())
 
     assert on_ranks(error, ranks=1, seconds=500) < muon.TOLERANCE
+
+
+@pytest.mark.compiles
+def test_cpu_adam_is_stopped_where_it_would_leave_a_strided_weight_alone():
+    def moves(plugin):
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        switch_plugin(plugin)
+        model = probe.make_model((3, 2))
+        model.layers[0].weight.data = torch.zeros(2, 3).T
+        try:
+            engine = probe.build(Case(), model, DeepSpeedCPUAdam(model.parameters()))
+        except ds_gradfix.GradfixError as error:
+            return "stopped" if "disable=cpu-adam-strides" in str(error) else str(error)
+        probe.train(engine, [1.0])
+        return bool(probe.read(engine).all())
+
+    prepare_cpu()
+    kernels.build_kernel("CPUAdamBuilder")
+    has_defect = within(installed_release(), "<=0.19.9")
+    assert [on_ranks(moves, plugin) for plugin in (None, {})] == ([False, "stopped"] if has_defect else [True, True])

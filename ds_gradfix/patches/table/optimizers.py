@@ -44,6 +44,16 @@ ROWS = (
         feature=Feature.RESUME,
         harm=Harm.SLIGHT,
     ),
+    stop(
+        "cpu-adam-strides",
+        "DeepSpeed's CPU Adam updates a copy of a weight that is not contiguous, so that weight never moves.",
+        "Make the weights contiguous, use ZeRO or torch's AdamW, or use DeepSpeed 0.20.2 or later.",
+        releases=">=0.12.3,<=0.19.9",
+        runs="CPU Adam in fp32 without ZeRO",
+        when=lambda run: run.optimizer == CPU_ADAM and run.family is Family.PLAIN,
+        feature=Feature.STRIDED_WEIGHT,
+        on_cpu=False,
+    ),
     # Repairing the next two would change the groups, and the checkpoints would then not load without the plugin.
     stop(
         "muon-zero-init",
