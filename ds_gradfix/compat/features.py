@@ -26,7 +26,7 @@ def of_arguments(build: EngineBuild) -> Iterator[Feature]:
         Feature.FP8_WEIGHTS: any(own_dtypes.is_fp8(each) and not each.requires_grad for each in model.parameters()),
         Feature.GROUP_SETTINGS: any(_departs_from_config(group, build.config) for group in groups),
         Feature.STRIDED_WEIGHT: any(
-            it.requires_grad and it.layout == torch.strided and not it.is_contiguous() for it in params
+            it.requires_grad and it.layout == torch.strided and not it.is_contiguous() for it in model.parameters()
         ),
         Feature.OWN_SCHEDULER: build.scheduler is not None,
     }

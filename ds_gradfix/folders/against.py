@@ -119,6 +119,8 @@ class Comparison:
         pairs = {name: self._tied.get(other, other) for name, other in named.items()}
         taken = set(pairs.values())
         left = [name for name in values if name not in pairs], [name for name in self.sources if name not in taken]
+        # An adapter that the export lacks may be near its start of 0 or 1, and so resemble any bias or norm.
+        left = left[0], [name for name in left[1] if self._export.is_adapter or not self._base_under(name)]
         pairs.update(pairing.by_values(*left, likeness))
         absent = self.sources.keys() - set(pairs.values())
         errors = {
@@ -155,10 +157,17 @@ class Comparison:
             return "own-state-dict" if self._has_own_state_dict else "differs"
         return "equal" if error.allowed < _COARSEST else "converted"
 
+    def _base_under(self, name: str) -> str:
+        """PEFT keeps an adapter's tensors beside a `base_layer`. Return that module's name, or "" for other tensors."""
+        words = name.split(".")
+        beside = (".".join([*words[:end], "base_layer"]) for end in range(len(words) - 1, 0, -1))
+        return "" if "base_layer" in words else next((it for it in beside if f"{it}.weight" in self.sources), "")
+
     def _merged(self, pairs: Mapping[str, str], errors: Mapping[str, _Error], absent: set[str]) -> set[str]:
         """Return an absent adapter's tensors and the weights under them, unless those are surely as they were."""
-        adapter = {name for name in absent if ".lora_" in name}
-        bases = {f"{name.partition('.lora_')[0]}.base_layer.weight" for name in adapter} & set(pairs.values())
+        adapter = set(filter(self._base_under, absent))
+        under = (f"{self._base_under(name)}.{kind}" for name in adapter for kind in ("weight", "bias"))
+        bases = set(under) & set(pairs.values())
         own = [errors.get(name) for name, other in pairs.items() if other in bases]
         is_bare = all(each and each.distance <= SUMMATION for each in own)
         return set() if is_bare or self._export.is_adapter else adapter | bases

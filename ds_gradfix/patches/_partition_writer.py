@@ -26,6 +26,7 @@ _ELEMENTWISE = ("normal_", "uniform_", "trunc_normal_", "fill_", "zero_", "const
 _JOINT = ("orthogonal_", "sparse_")  # Parts of different draws would not make a right one.
 _SETS = (*_ELEMENTWISE, *_JOINT, "copy_", "eye_", "dirac_", "xavier", "kaiming")
 OUT_OF_REACH = "its partition is on NVMe, quantized, or laid out by MiCS"
+BY_SHAPE = "the script has chosen it by the parameter's shape, which reads as [0]"
 _UNKNOWN = "the new values were computed from partitioned weights, which read as empty"
 
 
@@ -95,6 +96,13 @@ def write(stream: SideStream, view: View, name: str, operation: Callable[..., An
         if name != "copy_" or _live_note(param):  # Otherwise it may put back what was saved, which needs no write.
             record(param, None, _UNKNOWN)
         return False
+    if (
+        name in ("__setitem__", "copy_")
+        and any(id(each) not in sources and _is_empty_sum(each) for each in tensors)
+        and len(part.shape) > 1
+    ):
+        record(param, None, _UNKNOWN)
+        return True
     assert part.values is not None
     is_local = view.of is None and name in _ELEMENTWISE and not sources
     wholes = {} if is_local else {each.param: _stand_in(each.param) for each in (view, *sources.values())}
@@ -117,6 +125,11 @@ def write(stream: SideStream, view: View, name: str, operation: Callable[..., An
     else:
         record(param, new, sets_all=sets and view.of is None)
     return True
+
+
+def _is_empty_sum(value: Tensor) -> bool:
+    """A sum over a placeholder gives this."""
+    return value.ndim == 0 and value.is_floating_point() and not value.is_meta and bool(value == 0)
 
 
 def _stand_in(param: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from ..compat.hooks import Call, process
 from ..compat.hooks.process_calls import OfSavedModel, TrainerSave
 from ..interrupts import reraise_if_from_script
 from ..run_info import Family, Harm
-from ._peft_files import is_adapter_key, saves_only_adapters
+from ._peft_files import may_be_saved, saves_only_adapters
 from .patch import EVERY_RELEASE, Affected, Patch
 
 _REMEDY = f'Set "{exports.GATHER_KEY}": true, and make the call on all ranks. (missing-export)'
@@ -84,9 +84,7 @@ def export_from_trainer(save: TrainerSave, trainer: Any) -> None:
         return
     state_dict, folder = model.state_dict(), trainer.args.output_dir if save.folder is None else save.folder
     found = exports.find_placeholders(state_dict, [model])
-    wanted = {
-        key: it for key, it in found.items() if not only_adapters or it.requires_grad or is_adapter_key(model, key)
-    }
+    wanted = may_be_saved(model, found) if only_adapters else found
     if not save.settings.observe:
         with exports.all_ranks_export(wanted.values(), "Trainer.save_model", surely_here=True) as agreed:
             if agreed:

@@ -109,8 +109,12 @@ class _Writes:
         self.open_window()
         return is_done
 
-    def _write(self, *operation: Any) -> bool:
-        return self._wrote(writer.write(self.stream, *operation))
+    def _write(self, view: Any, name: str, *operation: Any) -> bool:
+        # A placeholder has one dimension, so a script that tells biases from matrices takes the wrong branch.
+        if self._watch.was_just_measured(view.param) and name != "copy_" and len(partition_of(view.param).shape) > 1:
+            writer.record(view.param, None, writer.BY_SHAPE)
+            return self._wrote(False)
+        return self._wrote(writer.write(self.stream, view, name, *operation))
 
     def _assign(self, param: Tensor, value: Tensor) -> None:
         if torch.is_tensor(value) and value.shape == partition_of(param).shape and not value.is_meta:

@@ -21,7 +21,7 @@ from ..errors import GradfixError
 from ..run_info import Family, Harm
 from ..utils.shadow import shadowed
 from ..utils.types import Module, Tensor
-from ._peft_files import has_injected_adapters, is_adapter_key, saves_only_adapters
+from ._peft_files import has_injected_adapters, is_adapter_key, may_be_saved, saves_only_adapters
 from .patch import EVERY_RELEASE, Affected, Patch
 
 _ByKey = Mapping[str, Tensor]
@@ -174,8 +174,8 @@ def save_whole_weights(save: SavePretrained, model: Module) -> object:
         return _unjudged(save)
     state_dict = model.state_dict() if given is None else given
     lacking = found = exports.find_placeholders(state_dict, [model])
-    if saves_only_adapters(model):  # The file may also take other weights that train, such as biases.
-        lacking = {key: param for key, param in found.items() if param.requires_grad or is_adapter_key(model, key)}
+    if saves_only_adapters(model):
+        lacking = may_be_saved(model, found)
         found = {key: param for key, param in found.items() if is_adapter_key(model, key)}
     if exports.trained_among(found.values()):
         return _replace_placeholders(save, model, state_dict, found, lacking)

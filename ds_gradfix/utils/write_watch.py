@@ -27,7 +27,8 @@ _WRITES = (
 )
 _VIEWS = ("detach", "__getitem__", "view", "reshape", "flatten", "narrow", "t", "transpose", "permute", "diagonal")
 _PROPERTIES = ("data", "T")
-EVERY_ACCESS = (*_WRITES, *_VIEWS, *_PROPERTIES, "chunk")
+_MEASURES = ("dim", "ndimension", "size", "ndim", "shape")
+EVERY_ACCESS = (*_WRITES, *_VIEWS, *_PROPERTIES, *_MEASURES, "chunk")
 
 
 class View(NamedTuple):
@@ -76,8 +77,24 @@ class WriteWatch:
 
     def __init__(self, is_watched: Callable[[Any], bool], write: Callable[..., bool], assign: Callable[..., None]):
         self._is_watched, self._write, self._assign = is_watched, write, assign
+        self._measured: int | None = None  # This is the id of the parameter whose shape the script has read last.
         for name in EVERY_ACCESS:
-            setattr(Alias, name, self._member(name))
+            setattr(Alias, name, self._measure(name) if name in _MEASURES else self._member(name))
+
+    def was_just_measured(self, param: Tensor) -> bool:
+        """Ask once for each write."""
+        measured, self._measured = self._measured, None
+        return measured == id(param)
+
+    def _measure(self, name: str) -> object:
+        def read(tensor: Any) -> Any:
+            caller = str(sys._getframe(1).f_globals.get("__name__"))
+            if not (_is_framework(caller) or caller.startswith("ds_gradfix.")):
+                view = view_of(tensor, self._is_watched)
+                self._measured = None if view is None else id(view.param)
+            return _own(tensor, name)
+
+        return property(read)
 
     def install(self, names: Iterable[str], stack: ExitStack) -> None:
         for name in (name for name in names if name not in vars(Parameter)):

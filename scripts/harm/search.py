@@ -67,7 +67,7 @@ def is_valid(script: Script, release: str) -> bool:
         # A weight is whole only inside its own layer's forward.
         stage == 3 and habits & {"ema", "second_optimizer", "move_data"},
         "second_optimizer" in habits and script.ranks > 1,  # Nothing would reduce its gradient.
-        # The plugin rightly warns: CPU Adam steps a copy of a non-contiguous tensor, so the weight never moves.
+        # The plugin rightly stops it: CPU Adam steps a copy of a non-contiguous tensor, so the weight never moves.
         script.model in ("channels_last", "transposed") and script.optimizer == "cpu_adam",
     )
     return not any(refused)

@@ -66,22 +66,11 @@ def unmoved_and_warnings(script, plugin):
     return {name for name, old, new in zip(names, before, run.weights()) if old.equal(new)}, messages
 
 
-def stock_and_patched(script):
-    return [
-        run_ranks(unmoved_and_warnings, script, plugin, ranks=script.ranks, seconds=120)[0]
-        for plugin in (None, verdict.PLUGIN)
-    ]
-
-
 @pytest.mark.harm
-def test_a_weight_with_new_data_is_named_only_where_stock_never_moves_it():
+def test_a_weight_with_new_data_goes_on_moving():
     script = Script(stage=0, habits=("move_data",))
     assert judge(script).kind != HARMED
-    (in_stock, _), (patched, messages) = stock_and_patched(script)
-    assert in_stock == patched <= {"layers.0.weight"}
-    assert any("differ from their master weights" in text and "layers.0.weight" in text for text in messages) == bool(
-        in_stock
-    )
+    assert run_ranks(unmoved_and_warnings, script, verdict.PLUGIN, ranks=script.ranks, seconds=120)[0] == (set(), [])
 
 
 @pytest.mark.harm

@@ -381,3 +381,25 @@ def test_a_library_that_is_in_the_middle_of_importing_deepspeed_is_hooked_later(
         return said, hasattr(half_built.PeftModel.save_pretrained, "__wrapped__")
 
     assert on_ranks(work, ranks=1) == ([], True)
+
+
+def save_adapter_with_embedding():
+    import peft
+    from safetensors.torch import load_file
+
+    from ds_gradfix.verify.frameworks import workload
+
+    switch_plugin({})
+    base = workload.language_model(FrameworkJob())
+    wanted = base.lm_head.weight.detach().clone()
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["lm_head"]))
+    with captured_messages() as warnings:
+        engine = probe.build(Case(stage=3, zero={"stage3_param_persistence_threshold": 0}), model)
+        engine.module.save_pretrained(str(scratch_folder() / "saved"))
+    torch.distributed.barrier()
+    saved = load_file(scratch_folder() / "saved" / "adapter_model.safetensors")
+    assert not warnings and saved["base_model.model.lm_head.base_layer.weight"].equal(wanted)
+
+
+def test_an_adapters_file_gets_the_frozen_embedding_that_peft_puts_into_it():
+    on_ranks_with_libraries(save_adapter_with_embedding)

@@ -316,3 +316,31 @@ def test_transformers_gives_plain_pytorchs_weights_and_keeps_stocks_bits_where_t
     stock, patched = (on_ranks(work, plugin, seconds=120) for plugin in (None, {}))
     assert {name: wrong for name, (wrong, _) in patched.items() if wrong} == {}
     assert [name for name, (wrong, bits) in stock.items() if not wrong and bits != patched[name][1]] == []
+
+
+def by_dimensions(net):
+    for param in net.parameters():
+        nn.init.xavier_uniform_(param) if param.dim() > 1 else nn.init.zeros_(param)
+
+
+def by_shape(net):
+    for param in net.parameters():
+        param.data.fill_(0) if len(param.data.shape) == 1 else param.data.normal_()
+
+
+def by_sum(net):
+    net.table.weight.data[3] = net.table.weight.data[:3].sum(0) / 3
+
+
+@pytest.mark.any_release
+def test_a_write_that_a_placeholder_has_misled_stops_the_run_and_zeroes_no_matrix():
+    def work():
+        ds_gradfix.apply()
+        for write, cause in ((by_dimensions, "shape"), (by_shape, "shape"), (by_sum, "read as empty")):
+            before = whole((net := make_net()).table.weight)
+            write(net)
+            assert whole(net.table.weight).equal(before)
+            with pytest.raises(GradfixError, match=f"is lost under ZeRO-3, because .*{cause}"):
+                step(engine_for(net))
+
+    on_ranks(work)
