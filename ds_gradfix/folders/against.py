@@ -166,8 +166,9 @@ class Comparison:
     def _merged(self, pairs: Mapping[str, str], errors: Mapping[str, _Error], absent: set[str]) -> set[str]:
         """Return an absent adapter's tensors and the weights under them, unless those are surely as they were."""
         adapter = set(filter(self._base_under, absent))
-        under = (f"{self._base_under(name)}.{kind}" for name in adapter for kind in ("weight", "bias"))
-        bases = set(under) & set(pairs.values())
+        weights = {f"{self._base_under(name)}.weight" for name in adapter}
+        biases = {f"{self._base_under(name)}.bias" for name in adapter if ".lora_" not in name}  # IA3 scales them too.
+        bases = (weights | biases) & set(pairs.values())
         own = [errors.get(name) for name, other in pairs.items() if other in bases]
         is_bare = all(each and each.distance <= SUMMATION for each in own)
         return set() if is_bare or self._export.is_adapter else adapter | bases

@@ -47,6 +47,10 @@ def make_model(name):
         model = hf.MixtralForCausalLM(hf.MixtralConfig(**TEXT, num_local_experts=11, num_experts_per_tok=11))
     elif name == "lora":
         model = lora_model(modules_to_save=["lm_head"], fan_in_fan_out=True)
+    elif name == "ia3":
+        import peft
+
+        model = peft.get_peft_model(hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)), peft.IA3Config())
     else:
         model = hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, tie_word_embeddings=True))
     return model, dict(input_ids=ids, labels=ids)
@@ -77,7 +81,7 @@ def train_and_export(root, name, stage, precision):
                 convert_zero_checkpoint_to_fp32_state_dict(
                     folder, folder / "fp32" / ("pytorch_model.bin" if is_old else "")
                 )
-            elif name == "lora":
+            elif name in ("lora", "ia3"):
                 plain.merge_and_unload().save_pretrained(folder / "merged")
         torch.distributed.barrier()
 
@@ -88,6 +92,7 @@ def runs(tmp_path_factory):
         ds_gradfix.apply()
         for run in [("llama", 3, "bf16"), ("lora", 2, "bf16"), ("mixtral", 1, "fp32"), ("vit", 0, "fp32")]:
             train_and_export(root, *run)
+        train_and_export(root, "ia3", 2, "fp32")
         if not NEEDS_PICTURE:
             train_and_export(root, "llava", 3, "bf16")
 
@@ -221,6 +226,11 @@ def test_a_merged_adapter_has_not_passed_and_a_forgotten_one_is_missing(runs, tm
         runs / "lora/2/merged", tmp_path / "bare", lambda it: {**base, "lm_head.weight": it["lm_head.weight"]}
     )
     assert len(check(bare, "--against", runs / "lora/2")[1]["findings"]["missing"]) == 4
+
+
+def test_a_merged_adapter_of_another_kind_is_no_difference(runs):
+    code, evidence = check(runs / "ia3/2/merged", "--against", runs / "ia3/2")
+    assert (code, evidence["verdict"], evidence["findings"]) == (2, "cannot tell", {})
 
 
 def test_what_cannot_be_compared_is_listed_and_gives_no_all_clear(runs, tmp_path):
