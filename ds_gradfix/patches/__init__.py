@@ -120,6 +120,7 @@ WITH_PAGES = (
     "gather-dtypes",
     "inflight-params",
     "eval-mode",
+    "forwarding-wrappers",
     "skipped-experts",
     # CPU ranks.
     "gloo-gather",

@@ -76,6 +76,8 @@ def defect_in(report, name):
         ("empty-group", TRL, "0.18.4 5.0.0 1.12.0", "could"),
         ("gather-dtypes", FACTORY, "0.19.2 5.14.1 1.14.0", "depends"),
         ("gather-dtypes", FACTORY, "0.19.1 5.14.1 1.14.0", "could"),
+        ("forwarding-wrappers", FACTORY, "0.18.4 5.0.0 1.12.0", "depends"),
+        ("forwarding-wrappers", FACTORY, "0.16.4 4.49.0 1.4.0", "could"),
         ("no-sync", ACCUMULATING, "0.16.1 4.47.0 1.2.1", "will"),
         ("no-sync", ACCUMULATING, "0.16.1 4.47.1 1.2.1", "could"),
         ("no-sync", ACCUMULATING, "0.16.1 4.47.0 1.8.1", "could"),

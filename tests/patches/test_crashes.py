@@ -1,15 +1,18 @@
 """The repairs of crashes on real architectures, and in runs that stock gets right."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 from helpers import on_ranks
+from paths import weights_of
 
 from ds_gradfix.runtime.status import installed_libraries, installed_release
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
+from ds_gradfix.verify.frameworks.workload import LENGTH, VOCABULARY, language_model
 from ds_gradfix.verify.harness.plugin import PATCHED, switch_plugin, times_acted
 from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay import probe
@@ -152,3 +155,43 @@ def test_a_run_in_which_every_expert_has_tokens_keeps_its_bits():
     import_transformers()
     stock, patched = (on_ranks(train_moe, "switch", plugin, 2, 48, None, 2) for plugin in (None, {}))
     assert patched == stock and stock[1] < trial.TOLERANCE
+
+
+def train_lora(plugin, case, modules_to_save):
+    """Returns the change of the weights. Without a case, it trains under DDP."""
+    import peft
+
+    switch_plugin(plugin)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], modules_to_save=modules_to_save)
+    module = peft.get_peft_model(language_model(FrameworkJob()), config).train()
+    start, optimizer = weights_of(module), torch.optim.SGD([p for p in module.parameters() if p.requires_grad], 0.1)
+    ddp = functools.partial(torch.nn.parallel.DistributedDataParallel, find_unused_parameters=True)
+    model = probe.build(case, module, optimizer) if case else ddp(module)
+    torch.manual_seed(probe.rank())
+    for ids in torch.randint(VOCABULARY, (4, 2, LENGTH)):
+        loss = model(input_ids=ids, labels=ids).loss
+        if case:
+            model.backward(loss), model.step()
+        else:
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+    return weights_of(module) - start
+
+
+@pytest.mark.any_stack
+def test_lora_with_modules_to_save_under_zero3_matches_ddp(release):
+    case = Case(3, zero={"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0})
+
+    def work():
+        wanted, change = train_lora(None, None, ["lm_head"]), train_lora({}, case, ["lm_head"])
+        # Stock trains through this wrapper, since token ids need no gradient.
+        stock, patched = (train_lora(plugin, case, ["embed_tokens"]) for plugin in (None, {}))
+        return float((change - wanted).norm() / wanted.norm()), torch.equal(stock, patched)
+
+    trial.prepare_cpu()
+    trial.import_libraries(FrameworkJob(lora=True))
+    error, keeps_bits = on_ranks(work)
+    assert error < trial.TOLERANCE and keeps_bits
+    if within(release, ">=0.16.5,<=0.19.2"):
+        with pytest.raises(RanksFailed, match="ds_grads_remaining"):
+            on_ranks(train_lora, {"disable": ["forwarding-wrappers"]}, case, ["lm_head"])

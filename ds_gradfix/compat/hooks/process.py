@@ -37,6 +37,7 @@ BUILD_WARMUP = ProcessPoint(process_calls.BuildWarmup, Target("deepspeed.runtime
 SPLIT_BY_DTYPE = ProcessPoint(process_calls.OfTensors, ZERO12.function("split_half_float_double"))
 FLATTEN = ProcessPoint(Call, ZERO12.method("flatten_dense_tensors_aligned"))
 HOOK_MODULES = ProcessPoint(calls.OfModel, _OFFLOAD.method("__init__"))
+REGISTER_MODULE = ProcessPoint(calls.OfModel, _OFFLOAD.method("_register_deepspeed_module", optional=True))
 BEFORE_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("pre_sub_module_backward_function"))
 AFTER_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("post_sub_module_backward_function"))
 BLOCKING_GATHER = ProcessPoint(

@@ -128,6 +128,33 @@ def in_evaluation_mode(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.tensor([6.0] * 20 + [12.0] * 20), case.tolerance
 
 
+def through_a_forwarding_wrapper(case: Case) -> Measured:
+    """Takes the input's gradient through a wrapper that has a weight, and gets unknown attributes from its layer."""
+
+    class Scaled(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer, self.scale = torch.nn.Linear(16, 16), torch.nn.Parameter(torch.randn(16))
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                return getattr(super().__getattr__("layer"), name)
+
+        def forward(self, x: Tensor) -> Tensor:
+            return self.layer(x) * self.scale
+
+    plain, engine = Scaled(), probe.build(case, torch.nn.Sequential(Scaled()))
+    wanted = torch.randn(2, 16, requires_grad=True)
+    inputs = wanted.detach().to(engine.device).requires_grad_()
+    plain(wanted).square().sum().backward()
+    engine.backward(engine(inputs).square().sum())
+    assert inputs.grad is not None and wanted.grad is not None
+    return engine, inputs.grad.cpu(), wanted.grad, case.tolerance
+
+
 def average_over_ranks(case: Case) -> Measured:
     with without_cpu_repairs():
         engine = probe.build(case, probe.make_model((4,), (4,)))
@@ -151,6 +178,7 @@ SCENARIOS = [
     measured("gloo-gather", "no-engine", gather_large_then_small, _ZERO3, fresh_ranks=True),
     measured("inflight-params", "evaluation", skip_a_prefetched_layer, _RELEASING),
     measured("eval-mode", "evaluations", in_evaluation_mode, _RELEASING),
+    measured("forwarding-wrappers", "own-weight", through_a_forwarding_wrapper, _RELEASING),
     Scenario("skipped-experts", "trainer", _ZERO3, hangs_stock=True, job=_SKIPPING),
     measured("cpu-reduction", "zero2", average_over_ranks, replace(_ZERO2, zero={"contiguous_gradients": False})),
     measured("cpu-flat-buffer", "zero2", average_over_ranks, _ZERO2),
