@@ -120,9 +120,8 @@ def integrate_accelerator(module: Any, host: Host) -> None:
             yield value
 
     def announce_clearing(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        adapter = host.adapter_of(optimizer.optimizer)
-        if adapter is not None and optimizer.gradient_state.sync_gradients:
-            host.reach(points.LOOP_ZERO_GRAD, adapter.engine.raw)
+        if optimizer.gradient_state.sync_gradients:
+            host.reach(points.LOOP_ZERO_GRAD, optimizer.optimizer)
         return original(optimizer, *args, **kwargs)
 
     def announce_backward(original: Function, wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -61,7 +61,8 @@ class IntegrationHost:
         self, point: HookPoint[Any, Any], engine: Any, function: Function = lambda: None, /, *args: Any, **kwargs: Any
     ) -> Any:
         state = state_of(engine)
-        if state is None or state.adapter is None or state.adapter.engine.raw is not engine:
+        owners = (state.adapter.engine.raw, state.adapter.wrapper) if state and state.adapter else ()
+        if state is None or not any(engine is each for each in owners):
             return function(*args, **kwargs)
         result = reach(point, state, function, *args, **kwargs)
         self.follow_facts(state)

@@ -89,9 +89,21 @@ def offloads_half(folder):
 ONE_STEP, MOE = Case(steps=1), Case(steps=1, experts=2)
 FETCH = Case(3, zero={"stage3_use_all_reduce_for_fetch_params": True})
 IMMEDIATE = {"bf16": {"enabled": True, "immediate_grad_update": True}}
+
+
+def compiles(how):
+    def work(folder):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        model[0] = how(model[0])
+        probe.build(Case(3), model)(torch.ones(2))
+
+    return work
+
+
 RUNS = {
     "empty-gather": trains(EMPTY),
     "empty-partition": trains(replace(EMPTY, stage=2)),
+    "compiled-first": compiles(lambda layer: torch.compile(layer, backend="eager")),
     "second-engine": through_frozen_engine(0),
     "autocast-gather": trains_with_norm,
     "all-reduce-wait": lambda folder: fetched_by_all_reduce(FETCH),

@@ -64,6 +64,16 @@ CRASHES = (
         error=r"^AssertionError: fragment start (\d+) should be < fragment_end \1$",
     ),
     crash(
+        "compiled-first",
+        "ZeRO-3 cannot hook a module that torch.compile has already wrapped.",
+        "Pass the model as it is, and call engine.compile(), which DeepSpeed has from 0.14.3.",
+        runs="ZeRO-3",
+        when=lambda run: run.stage == 3,
+        precondition="the script wraps a module in torch.compile before initialize(), on torch 2.5 or later",
+        raised_in="forward _forward_prologue",
+        error="'dict' object has no attribute '_in_forward'",
+    ),
+    crash(
         "second-engine",
         "An engine without ZeRO, or without an optimizer, refuses to take part in another engine's backward.",
         "Call a frozen model as engine.module(...), and give one that trains ZeRO-1 or higher.",

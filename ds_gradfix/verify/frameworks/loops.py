@@ -123,7 +123,7 @@ def _mend_ddp(trainer: Any) -> None:
     """Works around Trainer's own bugs under DDP, since that run is the reference."""
     import transformers
 
-    if within(transformers.__version__, ">=4.46,<4.47"):  # It steps without having reduced the gradients.
+    if within(transformers.__version__, "<4.47"):  # It steps without having reduced the gradients.
         trainer.accelerator.no_sync = lambda model: contextlib.nullcontext()
     if within(transformers.__version__, ">=5.2,<5.5"):  # It has accelerate divide the averaged loss again.
         trainer.accelerator.gradient_accumulation_steps = 1

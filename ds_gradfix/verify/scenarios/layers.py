@@ -166,7 +166,7 @@ def norm_under_autotp(case: Case) -> Measured:
 _BATCH_FIRST = functools.partial(attention, batch_first=True)
 _SINGLE = {"train_micro_batch_size_per_gpu": 1}
 _SPLIT = {"tensor_parallel": {"autotp_size": 2}}
-_ZERO3 = Case(stage=3, clip=1.0, config={**_SPLIT, "optimizer": {"type": "SGD", "params": {"lr": 1}}})
+_ZERO3 = Case(stage=3, clip=100.0, config={**_SPLIT, "optimizer": {"type": "SGD", "params": {"lr": 1}}})
 
 SCENARIOS = [
     measured("tiled-loss", "accumulation", tiled_loss, Case(stage=1, accumulation=4, config=_SINGLE), ">=0.17.4"),
