@@ -66,7 +66,7 @@ CRASHES = (
     crash(
         "compiled-first",
         "ZeRO-3 cannot hook a module that torch.compile has already wrapped.",
-        "Pass the model as it is, and call engine.compile(), which DeepSpeed has from 0.14.3.",
+        "Pass the model as it is, and call engine.compile(), which DeepSpeed has from 0.14.4.",
         runs="ZeRO-3",
         when=lambda run: run.stage == 3,
         precondition="the script wraps a module in torch.compile before initialize(), on torch 2.5 or later",
