@@ -44,7 +44,7 @@ class LossFactor:
 
     def _see_factor(self, gradient: Tensor) -> None:
         if self._at_loss is None:
-            self._at_loss = gradient
+            self._at_loss = gradient.detach().clone()  # A custom backward may divide it in place.
 
     def see_output(self, before: Tensor | None, after: Tensor) -> None:
         """See an output's gradient before and after DeepSpeed's hook on it."""
