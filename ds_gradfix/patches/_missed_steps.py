@@ -1,4 +1,7 @@
-"""Keeps beside a checkpoint how many steps each parameter has missed. DeepSpeed's own files stay as they are."""
+"""Keeps the steps that each parameter has missed true to the optimizer's state: at a restart, a save and a load.
+
+They are saved beside a checkpoint. DeepSpeed's own files stay as they are.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,51 @@ from ..compat import parallel
 from ..compat.checkpoints import save_load
 from ..compat.hooks.calls import Load, Save
 from ..compat.optimizers.adapter import OptimizerAdapter
+from ..utils.lazy import torch
 from ..utils.side_files import discard, read_beside, write_beside
+from ..utils.types import Tensor
 
 FILE = "ds_gradfix_missed.json"
 
 
+class LastCounts:
+    """Each master's step count as a step or a load has left it. A script that restarts the state lowers or drops it."""
+
+    def __init__(self) -> None:
+        self._seen: list[tuple[Any, int, Any]] = []  # Each is the count, its version, and a copy of it.
+
+    def note(self, adapter: OptimizerAdapter) -> None:
+        counts = _counts(adapter) if adapter.usage.missed else []
+        self._seen = [(it, it._version, it.clone()) if torch.is_tensor(it) else (it, 0, it) for it in counts]
+
+    def valid_lags(self, adapter: OptimizerAdapter) -> Counter[Tensor]:
+        """Returns the missed steps without those of the masters whose state has been restarted."""
+        missed = adapter.usage.missed
+        if not missed:
+            return missed
+        for index, count in enumerate(_counts(adapter)):
+            if count is None or (index < len(self._seen) and _has_fallen(count, *self._seen[index])):
+                restarted = set(adapter.parameter_groups()[index])
+                missed = Counter({param: lag for param, lag in missed.items() if param not in restarted})
+        return missed
+
+
+def _counts(adapter: OptimizerAdapter) -> list[Any]:
+    states = [getattr(inner, "state", {}) for inner in adapter.inner_optimizers]
+    masters = adapter.masters() if adapter.has_flat_masters else []
+    return [next((it[master]["step"] for it in states if "step" in it.get(master, ())), None) for master in masters]
+
+
+def _has_fallen(count: Any, seen: Any, version: int, value: Any) -> bool:
+    """A count on a GPU is read only if something has written to it."""
+    if count is seen and torch.is_tensor(count) and not count.is_cpu and count._version == version:
+        return False
+    return value is not None and float(count) < float(value)
+
+
 def save_counts(save: Save, adapter: OptimizerAdapter) -> object:
     """It writes first, so that DeepSpeed's barrier and its `latest` come after the file."""
-    engine, missed = adapter.engine, adapter.usage.missed
+    engine, missed = adapter.engine, save.memory(LastCounts).valid_lags(adapter)
     own = {name: missed[param] for name, param in engine.model.named_parameters() if param in missed}
     counts = {name: count for part in parallel.gather_over_model(engine, own) for name, count in part.items()}
     if save_load.is_first_on_its_disk(engine):
@@ -37,6 +77,7 @@ def load_counts(load: Load, adapter: OptimizerAdapter) -> object:
         # Stock may have overwritten the checkpoint, and left the file.
         named = engine.model.named_parameters() if step == engine.steps_taken else ()
         adapter.usage.missed = Counter({param: counts[name] for name, param in named if counts.get(name)})
+        load.memory(LastCounts).note(adapter)
     return result
 
 

@@ -45,8 +45,6 @@ class _Frozen:
 
     def sort_slices(self, adapter: OptimizerAdapter) -> None:
         missed, self.slices = adapter.usage.missed, {}
-        if missed and not _counts_steps(adapter):  # The script has reset the optimizer's state.
-            missed.clear()
         self.idle = idle = {*self.frozen, *adapter.usage.unused}
         self.large = sum(map(full_size, idle)) > SMALL
         for piece in adapter.master_slices:
@@ -125,6 +123,8 @@ def leave_out_frozen(step: Call, adapter: OptimizerAdapter) -> object:
     if not adapter.partitioned:
         frozen = [param for param in frozen if param.grad is None]  # A script may set a gradient by hand.
     memory.frozen, memory.idle, usage.frozen = frozen, None, None
+    last_counts = step.memory(_missed_steps.LastCounts)
+    usage.missed = last_counts.valid_lags(adapter)
     if not (frozen or usage.unused or usage.missed or memory.source_groups):
         return step.proceed()
     if frozen:
@@ -139,6 +139,7 @@ def leave_out_frozen(step: Call, adapter: OptimizerAdapter) -> object:
         result = step.proceed()
     if memory.idle and adapter.has_flat_masters and _counts_steps(adapter):
         usage.missed.update(memory.idle)
+    last_counts.note(adapter)
     return result
 
 

@@ -149,3 +149,41 @@ def test_a_gradient_that_is_set_by_hand_on_a_frozen_parameter_is_applied(precisi
         return model.bias.tolist()
 
     assert run_ranks(work) == [[-1, -1]] * 2
+
+
+@pytest.mark.any_release
+def test_a_group_whose_state_is_restarted_forgets_its_missed_steps():
+    def train(restart, stage):
+        import deepspeed
+        import torch
+
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+        groups = [{"params": list(model[0].parameters())}, {"params": list(model[1:].parameters())}]
+        optimizer = torch.optim.Adam(groups, 0.01)
+        config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
+        for step in range(12):
+            model[:2].requires_grad_(not 1 <= step < 4)
+            if step == 4:
+                restart(optimizer.state, optimizer.param_groups[0]["params"])
+            loss = (engine or model)(torch.randn(2, 8)).square().mean()
+            if engine:
+                engine.backward(loss), engine.step()
+            else:
+                loss.backward(), optimizer.step(), optimizer.zero_grad()
+        return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+    def drop(state, params):
+        return [state.pop(param) for param in params]
+
+    def zero(state, params):
+        return [value.zero_() for param in params for value in state[param].values()]
+
+    def work():
+        for restart, every in itertools.product((drop, zero), (1, 9)):
+            ds_gradfix.apply(audit_every=every)
+            with captured_messages() as warnings:
+                assert train(restart, 2) == pytest.approx(train(restart, 0), abs=1e-5) and warnings == []
+
+    on_ranks(work)

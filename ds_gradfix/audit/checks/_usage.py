@@ -40,6 +40,7 @@ class StepCounts:
         self._adapter = adapter
         self._seen: Counter[tuple[Tensor, bool]] = Counter()  # The flag says whether the step was missed.
         self._claimed: dict[Tensor, int] = {}
+        self._uncounted: dict[Tensor, int] = {}  # The engine had taken so many more updates than the state counted.
 
     def forget_if_state_is_new(self) -> None:
         if not any(getattr(inner, "state", None) for inner in self._adapter.inner_optimizers):
@@ -52,7 +53,11 @@ class StepCounts:
     def missed_before(self, sample: Sample, idle: Sequence[bool], in_doubt: Container[Tensor]) -> list[int]:
         """Also takes note of this step."""
         missed, total = [], sample.steps_before
+        uncounted = self._adapter.engine.steps_taken - self._adapter.engine.steps_skipped - total
         for param, is_idle in zip(sample.params, idle):
+            if uncounted > self._uncounted.get(param, uncounted):  # The script has restarted this state.
+                del self._seen[param, False], self._seen[param, True]
+            self._uncounted[param] = uncounted
             most = max(total - self._seen[param, False], 0)
             missed.append(min(max(self._claimed.get(param, 0), self._seen[param, True]), most))
             if self._adapter.has_flat_masters and param not in in_doubt:
