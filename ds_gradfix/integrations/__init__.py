@@ -15,6 +15,8 @@ INTEGRATIONS = (
     training_loop.ACCELERATOR,
     lightning.LOGS,
     lightning.STANDALONE_LOGS,
+    lightning.LOOP,
+    lightning.STANDALONE_LOOP,
     openrlhf.LOGS,
     plain_journal.JOURNAL,
     plain_journal.TRAINER_RESUME,

@@ -1,7 +1,8 @@
-"""Gives Lightning's loggers both norms and the skip count."""
+"""Gives Lightning's loggers both norms and the skip count, and shows which losses Lightning has divided."""
 
 from typing import Any
 
+from ..compat import lightning_loss
 from .integration import Function, Host, Integration
 
 
@@ -25,6 +26,22 @@ def integrate(module: Any, host: Host) -> None:
     host.wrap(module, f"{name}.optimizer_step", log_after_step)
 
 
+def _note_division(original: Function, loop: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(loop, *args, **kwargs)
+    if loop.trainer.strategy.handles_gradient_accumulation:
+        lightning_loss.note_division(result.closure_loss, loop.trainer.accumulate_grad_batches)
+    return result
+
+
+def integrate_loop(module: Any, host: Host) -> None:
+    host.wrap(module, "_AutomaticOptimization._training_step", _note_division)
+
+
+def _loop(name: str, package: str) -> Integration:
+    summary = f"Shows the patches and the audit which losses {package} has divided."
+    return Integration(name, summary, f"{package}.loops.optimization.automatic", integrate_loop)
+
+
 def _logs(name: str, package: str) -> Integration:
     summary = f"Gives the loggers of {package} both norms and the count of skipped steps."
     return Integration(name, summary, f"{package}.plugins.precision.deepspeed", integrate)
@@ -32,3 +49,5 @@ def _logs(name: str, package: str) -> Integration:
 
 LOGS = _logs("lightning-logs", "lightning.pytorch")
 STANDALONE_LOGS = _logs("pytorch-lightning-logs", "pytorch_lightning")
+LOOP = _loop("lightning-loop", "lightning.pytorch")
+STANDALONE_LOOP = _loop("pytorch-lightning-loop", "pytorch_lightning")

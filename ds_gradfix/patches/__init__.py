@@ -71,6 +71,7 @@ WITH_PAGES = (
     "missing-accumulation",
     "short-window",
     "double-division",
+    "lightning-division",
     "resume-schedule",
     # Backward and reduction.
     "gas-scaling",
@@ -89,6 +90,8 @@ WITH_PAGES = (
     # DeepSpeed's own layers.
     "tiled-loss",
     "tiled-batch",
+    "tiled-mean",
+    "tiled-labels",
     "top-k-capacity",
     "sequence-exchange",
     # Learning rates.

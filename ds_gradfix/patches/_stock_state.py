@@ -5,6 +5,7 @@ from __future__ import annotations
 from .. import messages
 from ..compat import parallel
 from ..compat.hooks import Call
+from ..compat.hooks.calls import Backward
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..utils.introspection import algorithm_of, decouples_decay
 from ..utils.lazy import torch
@@ -19,8 +20,8 @@ _NO_FACTOR = (
 )
 
 
-def _fits_already(adapter: OptimizerAdapter, factor: float) -> bool:
-    """A checkpoint can lose our files. Its gradients were of today's size if Adam's state says so, beyond noise."""
+def squared_norms(adapter: OptimizerAdapter) -> tuple[float, float]:
+    """At an inner step, returns that of the gradient, and that which Adam's state expects. Without Adam, both are 0."""
     now = then = sum_of_squares([])
     steps = adapter.engine.steps_taken - adapter.engine.steps_skipped
     for optimizer, group, master in adapter.stepped_masters():
@@ -33,7 +34,28 @@ def _fits_already(adapter: OptimizerAdapter, factor: float) -> bool:
     total_now, total_then = parallel.reduce_over_replicas(
         adapter.engine, torch.stack([now, then]).cpu(), "SUM"
     ).tolist()
-    return bool(total_now < total_then * factor**0.5)
+    return total_now, total_then
+
+
+def _fits_already(adapter: OptimizerAdapter, factor: float) -> bool:
+    """A checkpoint can lose our files. Its gradients were of today's size if Adam's state says so, beyond noise."""
+    now, then = squared_norms(adapter)
+    return bool(now < then * factor**0.5)
+
+
+def spare_division(backward: Backward) -> None:
+    """Keeps DeepSpeed from dividing a loss that is divided already, and tells fit_to_one_division so."""
+    backward.divides = False
+    backward.acted()
+    backward.memory(set[str]).add("repaired")
+
+
+def fit_to_one_division(inner_step: Call, adapter: OptimizerAdapter) -> object:
+    """A rank may have had no loss to repair, and all must rescale alike."""
+    is_due = adapter.loss_scale_of_stock is not None and adapter.ranks_are_together
+    if is_due and parallel.on_any_rank(adapter.engine, bool(inner_step.memory(set[str]))):
+        rescale(inner_step, adapter, adapter.engine.accumulation_steps)
+    return inner_step.proceed()
 
 
 def rescale(inner_step: Call, adapter: OptimizerAdapter, factor: float) -> None:

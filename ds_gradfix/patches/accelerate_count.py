@@ -26,4 +26,5 @@ PATCH = Patch(
         ),
     ),
     precondition="the loop neither uses accelerator.accumulate() nor sets sync_gradients",
+    enlarges_gradients=True,
 )

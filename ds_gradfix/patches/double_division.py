@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..compat import parallel
 from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Backward, Forward
 from ..compat.optimizers.adapter import OptimizerAdapter
@@ -67,18 +66,8 @@ def leave_averaged_loss(backward: Backward, adapter: OptimizerAdapter) -> object
     if backward.divides and loop and loop.averages_loss and (last := getattr(loss, "grad_fn", None)) is not None:
         is_averaged = _is_divided_by_labels(loss, loop) or _is_divided_by_trainer(last, loop)
         if is_averaged and not _may_be_made_up_for(loss, loop):
-            backward.divides = False
-            backward.acted()
-            backward.memory(set[str]).add("repaired")
+            _stock_state.spare_division(backward)
     return backward.proceed()
-
-
-def fit_stocks_state(inner_step: Call, adapter: OptimizerAdapter) -> object:
-    """A rank may have had no loss to repair, and all must rescale alike."""
-    is_due = adapter.loss_scale_of_stock is not None and adapter.ranks_are_together
-    if is_due and parallel.on_any_rank(adapter.engine, bool(inner_step.memory(set[str]))):
-        _stock_state.rescale(inner_step, adapter, adapter.engine.accumulation_steps)
-    return inner_step.proceed()
 
 
 def _is_divided_by_labels(loss: Tensor, loop: TrainingLoop) -> bool:
@@ -136,7 +125,7 @@ _HOOKS = [
     points.MICRO_BATCH.on(keep_count_in_a_tensor),
     points.FORWARD.on(mark_model_loss),
     points.BACKWARD.on(leave_averaged_loss),
-    points.INNER_STEP.on(fit_stocks_state),
+    points.INNER_STEP.on(_stock_state.fit_to_one_division),
 ]
 
 PATCH = Patch(

@@ -102,6 +102,7 @@ class Patch:
     alters_resume: str = ""  # It tells the user what changes for a run that resumes from a stock checkpoint.
     enlarges_steps: bool = False  # That change is by a factor which is not known, so such a resume is stopped.
     fits_stocks_state: bool = False  # Its hooks rescale the optimizer state of such a checkpoint.
+    enlarges_gradients: bool = False  # It may, when it acts. The first update after such a resume measures that.
     precaution: bool = False  # It cannot tell when it has made a difference, so it never calls acted().
     on_cpu: bool = True  # CPU ranks can show the defect without a compiler, so the matrix measures its releases.
     harm: Harm = Harm.WRONG

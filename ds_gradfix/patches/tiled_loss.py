@@ -83,5 +83,6 @@ PATCH = Patch(
     summary="TiledFusedLogitsLoss leaves every factor on the loss out of the head's gradient.",
     affects=(Affected((">=0.17.4",), "any config", lambda run: True),),
     precondition="the loss is a TiledFusedLogitsLoss, and the script, the accumulation or fp16 scales it",
+    enlarges_gradients=True,
     process_hooks=(process.TILED_LOSS_FORWARD.on(put_backward_off), process.TILED_LOSS_BACKWARD.on(run_tiles_again)),
 )

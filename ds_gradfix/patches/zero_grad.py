@@ -120,5 +120,6 @@ PATCH = Patch(
     ),
     precondition="the script calls zero_grad() between two backwards of one step",
     wraps=(Role.ACCUMULATE, Role.CLEAR_STALE),
+    enlarges_gradients=True,
     symptoms=(Symptom.CLEARING,),
 )

@@ -41,7 +41,10 @@ class Builder:
     Its `_around_*` methods wrap hook points outside their dispatchers, since they work before any chain exists.
     """
 
-    def __init__(self, replacements: Replacements, settings: Callable[[], Settings]) -> None:
+    def __init__(
+        self, replacements: Replacements, settings: Callable[[], Settings], contexts: dict[str, HookContext]
+    ) -> None:
+        self.process_contexts = contexts
         """`settings` gives those for the next engine, or raises if none may be built."""
         self._replacements, self._settings = replacements, settings
         self._warned_of_stock_engine = False
@@ -77,7 +80,7 @@ class Builder:
         def __init__(raw: Any, *args: Any, **kwargs: Any) -> None:
             if not self._replacements.live or _engine_being_built.get() is raw:  # A subclass calls its base.
                 return original(raw, *args, **kwargs)
-            state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements)
+            state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements, self.process_contexts)
             engine, arguments = Engine(raw), (None, MethodType(original, raw), args, kwargs)
             engine.features.update(features.of_arguments(EngineBuild((), *arguments)))
             rendezvous.abandon_round_of_earlier_job()
@@ -121,7 +124,7 @@ class Builder:
     def _start_anew(self, engine: Engine, state: EngineState) -> EngineState:
         for callback in state.callbacks:
             callback.detach()
-        fresh = vars(engine.raw)[KEY] = EngineState(state.settings, self._replacements)
+        fresh = vars(engine.raw)[KEY] = EngineState(state.settings, self._replacements, self.process_contexts)
         return fresh
 
     def _follow_assignment(self, engine: Engine, state: EngineState) -> None:

@@ -75,5 +75,6 @@ def _outermost_first(state: EngineState, adapter: OptimizerAdapter, run: Run) ->
     yield "runtime", [adapter.step_point.on(open_inner_points), *resuming.hooks_for(state)]
     yield "adapter", adapter.outer_hooks()
     yield from ((each.patch.name, hooks_of(each.affects, run)) for each in active)
+    yield "runtime", resuming.inner_hooks_for(state)
     yield "adapter", adapter.inner_hooks()
     yield from ((type(callback).__name__, callback.inner_hooks()) for callback in state.callbacks)

@@ -89,7 +89,7 @@ class Activation:
         return f"DeepSpeed {release} could not be patched, and runs stock ({error!r}). Use a tested release."
 
     def _wrap_points(self, replacements: Replacements) -> None:
-        builder = Builder(replacements, self._settings_for_engine)
+        builder = Builder(replacements, self._settings_for_engine, self.process_hooks.contexts)
         builder.installer.install()
         self.builder = builder
 

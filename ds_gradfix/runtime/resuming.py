@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from .. import messages
 from ..audit import state_file
 from ..audit.state import KINDS
 from ..compat import adapters, parallel
 from ..compat.checkpoints import save_load
-from ..compat.hooks import Hooks, points
+from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Load, Save
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..patches import PATCH_NAMES, Patch
+from ..patches import PATCH_NAMES, Patch, _stock_state
 from ..plan import PatchState, plan
-from ..run_info import Feature
+from ..run_info import Feature, Symptom
 from ..terminal import NEXT_LINE
 from ..utils.side_files import SideFileError
 from ..version import __version__
 from .state import EngineState, state_of
 
 _STOP = "stock-checkpoint"
+_NOISE = 2  # A squared norm may be so many times what Adam's state expects.
+_TOO_LARGE = (
+    "This checkpoint has no sign of the plugin's repairs. With {}, the gradient is {:.3g} times as large as Adam's "
+    "state expects, so the next steps would be too large. Load it with load_optimizer_states=False, or warm up."
+)
+
+
+@dataclass
+class _Watch:
+    """These patches may enlarge the gradients. Each had acted so often when stock's checkpoint was loaded."""
+
+    acted: dict[str, int] = field(default_factory=dict)
+
+
+def _matters(patch: Patch) -> bool:
+    return bool(patch.alters_resume or patch.fits_stocks_state or patch.enlarges_gradients)
+
+
+def _times_acted(state: EngineState, name: str) -> int:
+    return sum(each[name].times_acted for each in (state.contexts, state.process_contexts) if name in each)
 
 
 def mark_checkpoint(save: Save, adapter: OptimizerAdapter) -> object:
@@ -37,9 +57,30 @@ def mark_checkpoint(save: Save, adapter: OptimizerAdapter) -> object:
 
 
 def hooks_for(state: EngineState) -> Hooks:
-    alters = (each.patch.alters_resume or each.patch.fits_stocks_state for each in state.decisions if each.affects)
+    alters = (_matters(each.patch) for each in state.decisions if each.affects)
     marks = [points.SAVE_CHECKPOINT.on(mark_checkpoint)] if state.audit is None and any(alters) else []
     return [points.LOAD_CHECKPOINT.on(around_load), *marks]
+
+
+def inner_hooks_for(state: EngineState) -> Hooks:
+    """These run inside the patches' hooks, which have by then fitted the state to any known factor."""
+    active = (each.patch for each in state.decisions if each.state is PatchState.ACTIVE)
+    return [points.INNER_STEP.on(stop_oversized_steps)] if any(each.enlarges_gradients for each in active) else []
+
+
+def stop_oversized_steps(inner_step: Call, adapter: OptimizerAdapter) -> object:
+    if adapter.loss_scale_of_stock is None or not adapter.ranks_are_together:
+        return inner_step.proceed()
+    engine, watch = adapter.engine, inner_step.memory(_Watch)
+    before, watch.acted, state = watch.acted, {}, state_of(engine.raw)
+    acted = [name for name, count in before.items() if state and _times_acted(state, name) > count]
+    if before and parallel.on_any_rank(engine, bool(acted)):
+        now, then = _stock_state.squared_norms(adapter)
+        if parallel.on_any_rank(engine, now > _NOISE * then > 0):
+            text = _TOO_LARGE.format(" or ".join(acted or before), (now / then) ** 0.5 if then else 1)
+            engine.stop_or_warn(_STOP, text, inner_step.settings)
+            engine.raise_if_stopped()
+    return inner_step.proceed()
 
 
 def around_load(load: Load, adapter: OptimizerAdapter) -> object:
@@ -54,29 +95,32 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
     engine.features.add(Feature.RESUME)
     if not (altering := _altering_patches(state, save_load.saved_release(result))):
         return result
-    is_stocks = state_file.may_lack(folder, [patch.name for patch in altering])
+    is_stocks = state_file.may_lack(folder, [patch.name for patch in altering if not patch.enlarges_gradients])
     if adapter.ranks_are_together:  # Only the first rank's host is sure to have our files.
         is_stocks = not parallel.on_any_rank(engine, not is_stocks)
     if is_stocks:
+        watched = (patch.name for patch in altering if patch.enlarges_gradients)
+        load.memory(_Watch).acted = {name: _times_acted(state, name) for name in watched}
         _take_over(load, adapter, altering)
     return result
 
 
 def _altering_patches(state: EngineState, saved_release: str | None) -> list[Patch]:
-    """Returns the patches that surely change this run, and whose defect the saving release had too."""
+    """Returns the patches that change this run's resume, and whose defect the saving release had too."""
     assert state.run is not None
     then = replace(state.run, release=saved_release or state.run.release)
     decisions = plan(state.run.release, state.run, replace(state.settings, observe=False))
     active = (each.patch for each in decisions if each.state is PatchState.ACTIVE and each.patch.needed(then))
     sure = (each for each in active if not each.enlarges_steps or each.always_affects_run(then))
-    return [each for each in sure if each.alters_resume or each.fits_stocks_state]
+    return list(filter(_matters, sure))
 
 
 def _take_over(load: Load, adapter: OptimizerAdapter, altering: list[Patch]) -> None:
     engine, settings = adapter.engine, load.settings
     # Ranks that load at different times cannot agree on whose checkpoint it is.
     if adapter.ranks_are_together:
-        adapter.loss_scale_of_stock = adapter.loss_scale
+        lacked_scale = any(Symptom.LOSS_SCALE in patch.symptoms for patch in altering)
+        adapter.loss_scale_of_stock = adapter.loss_scale if lacked_scale else 1.0
     changes = [f"{patch.alters_resume} ({patch.name})" for patch in altering if patch.alters_resume]
     text = NEXT_LINE.join(["This checkpoint has no sign of the plugin's repairs, so this changes:", *changes])
     if adapter.ranks_are_together and any(patch.enlarges_steps for patch in altering):

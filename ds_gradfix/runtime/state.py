@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..callbacks.auditor import Audit
@@ -23,7 +23,8 @@ class EngineState:
     """It is made before the engine's __init__ runs. The adapter and the run stay None for an engine that has no
     optimizer, or one that is not covered. The callbacks exist from the end of that __init__."""
 
-    def __init__(self, settings: Settings, replacements: Replacements) -> None:
+    def __init__(self, settings: Settings, replacements: Replacements, of_process: Mapping[str, HookContext]) -> None:
+        self.process_contexts = of_process  # All engines share those of the hooks on the process.
         self.settings = settings
         self.replacements = replacements  # Only these dispatchers serve this engine.
         self.adapter: OptimizerAdapter | None = None

@@ -62,6 +62,7 @@ def test_each_pair_of_releases_and_condition_has_a_scenario():
     # These two do not show as a wrong update in one run. test_overlap_comm.py and test_onebit.py prove them.
     others = {("overlap-comm", "rewind"), ("onebit-variance", "unscaled checkpoint")}
     others |= {("large-partition", ""), ("quantized-scale", ""), ("quantized-edits", "")}  # These need GPUs.
+    others.add(("lightning-division", ""))  # It needs Lightning, and test_lightning_division.py proves it.
     others.add(("cpu-adam-strides", ""))  # It needs the compiled kernel, and test_upstream_rows.py proves it.
     assert {(each.patch, each.proves) for each in (*SCENARIOS, *STACK_SCENARIOS)} == pairs - others
 

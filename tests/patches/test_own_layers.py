@@ -216,3 +216,21 @@ def test_deepspeeds_own_ulysses_is_right_under_zero3_and_is_not_stopped():
         return probe.read(engine).tolist(), warnings
 
     assert on_ranks(work) == ([-3] * 4, [])
+
+
+@needs(">=0.17.0")
+def test_a_backward_that_divides_its_gradient_in_place_is_no_finding():
+    def work():
+        from deepspeed.runtime.sequence_parallel.ulysses_sp import sequence_tiled_compute
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                tiled = {"x": super().forward(x)}
+                return sequence_tiled_compute(lambda x: x.square().mean(), 4, 2, tiled, {}, "x", [], 0, "mean")
+
+        switch_plugin(AUDITED)
+        with captured_messages() as warnings:
+            probe.train(probe.build(Case(stage=2), Model(3, 3)), *torch.ones(3, 1, 4, 3))
+        return warnings
+
+    assert on_ranks(work) == []

@@ -101,3 +101,31 @@ def test_a_training_that_was_divided_twice_goes_on_with_the_state_of_a_right_one
     prepare_cpu(), trial.import_libraries(job)
     mean, square = on_ranks(work, None)
     assert on_ranks(work, {}) == pytest.approx((job.accumulation * mean, job.accumulation**2 * square), rel=1e-4)
+
+
+def test_a_repair_that_enlarges_the_gradients_stops_only_where_it_has_acted_on_stocks_state():
+    def train(engine, steps, clears, gradient):
+        for _ in range(4 * steps):
+            if clears:
+                engine.zero_grad()
+            probe.train(engine, [gradient])
+
+    def resume(before, clears=True, gradient=1.0, kind=torch.optim.Adam):
+        def built():
+            model = probe.make_model((4,))
+            return probe.build(Case(stage=0, accumulation=4), model, kind(model.parameters(), 0.01))
+
+        switch_plugin(before)
+        train(engine := built(), 5, clears, 1.0)
+        engine.save_checkpoint(folder := str(scratch_folder() / f"{before} {clears} {kind.__name__}"))
+        switch_plugin({})
+        (engine := built()).load_checkpoint(folder)
+        train(engine, 2, clears, gradient)
+
+    def work():
+        resume({}, gradient=4.0), resume({"audit_every": 0}, gradient=4.0), resume(None, clears=False, gradient=4.0)
+        resume(None, gradient=0.25), resume(None, kind=torch.optim.SGD)
+        with pytest.raises(ds_gradfix.GradfixError, match=r"zero-grad, the gradient is 4 times.*=stock-checkpoint"):
+            resume(None)
+
+    on_ranks(work)

@@ -1,6 +1,6 @@
 """Works out the factor that DeepSpeed should apply to a loss for gradient accumulation.
 
-The call into DeepSpeed says that. Only Trainer may have a say as well, and the audit then goes by the weight that each
+The call into DeepSpeed says that, unless Lightning has divided. Under Trainer, the audit goes by the weight that each
 label has in the loss. It does not ask where a divisor came from, as the patch does, so it can catch a wrong patch.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from ...compat import lightning_loss
 from ...compat.hooks.calls import Backward
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...compat.training_loop import TrainingLoop
@@ -35,6 +36,10 @@ def _for_accumulation(backward: Backward, loss_node: Node, adapter: OptimizerAda
         return _UNDIVIDED
     if backward.is_wrapped:  # The script's wrapper may tell DeepSpeed otherwise.
         return (*divided, *_UNDIVIDED)
+    if lightning_loss.is_divided_by(loss_node, engine.accumulation_steps):
+        factors = (loss_graph.factor_of(node) for node, _ in loss_graph.terms(loss_node))
+        may_be_made_up_for = engine.accumulation_steps in factors
+        return (*divided, *_UNDIVIDED) if may_be_made_up_for else _UNDIVIDED
     if training_loop is None or not training_loop.averages_loss:
         return divided
     is_share = _is_share_of_window(loss_node, training_loop)

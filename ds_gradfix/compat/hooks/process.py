@@ -100,6 +100,8 @@ TILED_LOSS_FORWARD = ProcessPoint(
 )
 TILED_LOSS_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "TiledFusedLogitsLoss.backward", optional=True))
 TILED_MLP_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "TiledMLP.backward"))
+TILED_COMPUTE_FORWARD = ProcessPoint(process_calls.TiledCompute, Target(_TILED, "SequenceTiledCompute.forward"))
+TILED_LOGITS_FORWARD = ProcessPoint(process_calls.TiledLogits, Target(_TILED, "TiledLoss.forward", optional=True))
 TILED_COMPUTE_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "SequenceTiledCompute.backward"))
 # torch makes one of these for each recomputation of a non-reentrant checkpoint. It exists from torch 2.1.
 RECOMPUTE = ProcessPoint(Call, Target("torch.utils.checkpoint", "_recomputation_hook.__init__", optional=True))

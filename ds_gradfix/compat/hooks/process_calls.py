@@ -90,6 +90,16 @@ class ExchangeSequence(Call):
     joined: Named[int] = Named("gather_idx")
 
 
+class TiledCompute(Call):
+    __slots__ = ()
+    reduction: Named[str | None] = Named("output_reduction")
+
+
+class TiledLogits(Call):
+    __slots__ = ()
+    labels: Named[Tensor] = Named("shift_labels")
+
+
 class TiledLoss(Call):
     __slots__ = ()
     loss_of_tile: Named[Callable[..., Tensor]] = Named("fn")

@@ -44,7 +44,7 @@ class StepOwner(ABC):
         self.shared_steps = 0
         self.has_stepped_apart = False  # The replicas may then differ on purpose.
         self.has_reduced = False
-        # From the load of a checkpoint that stock has trained until the next update, this is its loss scale.
+        # From the load of a checkpoint that stock has trained until the next update, this is the scale that it lacked.
         self.loss_scale_of_stock: float | None = None
 
     def configure(

@@ -69,6 +69,32 @@ def tiled_layer(case: Case) -> Measured:
     return _tiled_step(case, loss_of)
 
 
+def tiled_mean(case: Case) -> Measured:
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import sequence_tiled_compute
+
+    def loss_of(head: Module, x: Tensor, tiled: bool) -> Tensor:
+        def of_tile(x: Tensor) -> Tensor:
+            return head(x).square().mean()
+
+        arguments = (of_tile, 4, 2, {"x": x}, dict[str, object](), "x", list(head.parameters()), 0, "mean")
+        return sequence_tiled_compute(*arguments) if tiled else of_tile(x)
+
+    return _tiled_step(case, loss_of)
+
+
+def tiled_labels(case: Case) -> Measured:
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledLoss
+
+    def of_tile(logits: Tensor, shift_labels: Tensor, **others: object) -> Tensor:
+        return torch.nn.functional.cross_entropy(logits[0], shift_labels[0])
+
+    def loss_of(head: Module, x: Tensor, tiled: bool) -> Tensor:
+        labels = torch.tensor([[-100, 0, 1, 2]], device=x.device)
+        return TiledLoss.apply(of_tile, head(x), 3, labels, 2) if tiled else of_tile(head(x), labels)
+
+    return _tiled_step(case, loss_of)
+
+
 def attention(case: Case, batch_first: bool = False) -> Measured:
     """A running sum along the sequence stands in for the attention. Each rank holds half of the tokens."""
     from deepspeed.sequence.layer import DistributedAttention
@@ -171,6 +197,8 @@ _ZERO3 = Case(stage=3, clip=100.0, config={**_SPLIT, "optimizer": {"type": "SGD"
 SCENARIOS = [
     measured("tiled-loss", "accumulation", tiled_loss, Case(stage=1, accumulation=4, config=_SINGLE), ">=0.17.4"),
     measured("tiled-batch", "plain", tiled_layer, Case(), ">=0.17.0"),
+    measured("tiled-mean", "plain", tiled_mean, Case(config=_SINGLE), ">=0.17.0"),
+    measured("tiled-labels", "masked", tiled_labels, Case(config=_SINGLE), ">=0.17.0,<=0.19.7"),
     measured("routed-experts", "tiled", tiled_layer, Case(stage=2, config=_SINGLE), ">=0.17.0"),
     measured("sequence-exchange", "batches", attention, Case(), "<0.16"),
     measured("sequence-exchange", "batch-first", _BATCH_FIRST, Case(config=_SINGLE), "<0.16"),
