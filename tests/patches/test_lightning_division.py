@@ -54,9 +54,9 @@ def update_of(pl, plugin, stage=2, epochs=1, checkpoint=None, **sgd):
 def test_the_loss_is_divided_once(package):
     def work():
         assert update_of(pl, None, stage=0) == (2, [])
-        assert update_of(pl, None) == (0.5, [])
+        assert update_of(pl, None, stage=1) == (0.5, [])
         assert update_of(pl, AUDITED) == update_of(pl, AUDITED, stage=1) == (2, [])
-        return update_of(pl, {"observe": True})
+        return update_of(pl, {"observe": True}, stage=1)
 
     prepare_cpu()
     pl = importlib.import_module(package)
@@ -66,7 +66,7 @@ def test_the_loss_is_divided_once(package):
 
 def test_the_momentum_of_a_stock_checkpoint_is_fitted():
     def work():
-        options = dict(checkpoint=str(scratch_folder() / "stock"), momentum=0.5)
+        options = dict(checkpoint=str(scratch_folder() / "stock"), stage=1, momentum=0.5)
         return update_of(pl, None, **options)[0], update_of(pl, {}, epochs=2, **options)[0]
 
     prepare_cpu()
