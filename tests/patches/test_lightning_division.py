@@ -13,7 +13,7 @@ from ds_gradfix.verify.harness.ranks import scratch_folder
 pytestmark = pytest.mark.any_release
 
 
-def update_of(pl, plugin, stage=2, epochs=1, checkpoint=None, **sgd):
+def update_of(pl, plugin, stage=2, epochs=1, checkpoint=None, factor=1, **sgd):
     """Each epoch has two steps on a gradient of 1. Returns how far the weight has moved, and the warnings."""
 
     class Task(pl.LightningModule):
@@ -22,7 +22,7 @@ def update_of(pl, plugin, stage=2, epochs=1, checkpoint=None, **sgd):
             self.weight = torch.nn.Parameter(torch.zeros(8))
 
         def training_step(self, batch, index):
-            return self.weight.sum()
+            return self.weight.sum() * factor
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 1.0, **sgd)
@@ -56,6 +56,7 @@ def test_the_loss_is_divided_once(package):
         assert update_of(pl, None, stage=0) == (2, [])
         assert update_of(pl, None, stage=1) == (0.5, [])
         assert update_of(pl, AUDITED) == update_of(pl, AUDITED, stage=1) == (2, [])
+        assert update_of(pl, AUDITED, stage=1, factor=4) == (2, [])
         return update_of(pl, {"observe": True}, stage=1)
 
     prepare_cpu()
