@@ -3,27 +3,50 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from ..compat import parallel
 from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.loop_calls import ScriptClip
+from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Feature
+from ..step import Listener, Phase, Step
 from ..utils import graph, rendezvous
 from ..utils.tensors import checksum
 from .base import Callback
 from .probe import tensors_in
 
 _DIVISOR = "ds_gradfix_divisor"
+_ROUNDING = 1.02  # Two limits that are this close give the same update in bf16.
+_PARTIAL = (
+    "The script clips some parameters to {limit:g}, and the norm of all gradients is {norm:.4g}. DeepSpeed can only "
+    'clip all. Call clip_grad_norm_ on all trainable parameters, or set "gradient_clipping" in the config.'
+)
+_LATE = (
+    "The script clips to {limit:g} after accelerate has applied a gradient of norm {norm:.4g}. Clip right after "
+    'accelerator.backward(), or set "gradient_clipping" in the config to that limit.'
+)
+_SEVERAL_UPDATES = (
+    "The script calls optimizer.step() once where accelerator.backward() has made {count} updates. Put the backwards "
+    "of one step into one accumulate() block, or set gradient_accumulation_steps to their number."
+)
 
 
 class LoopFeatures(Callback):
     subject = "The check of the script's clipping and accumulation"
     _applied_limit = _ignored_limit = math.inf  # These are the lowest that the script has asked for.
     _has_warned = False
+    _partial: tuple[Step, float] | None = None  # The script has clipped some parameters to this limit in that step.
+    _updates = 0  # accelerator.backward() has made these since the last optimizer.step().
+    _had_several_updates = False
+    _stops: frozenset[str] = frozenset()
+
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {Phase.VERDICT: self._see_verdict}
 
     def outer_hooks(self) -> Hooks:
-        hooks = [points.SCRIPT_CLIP.on(self.observing(self._see_clipping))]
+        hooks = [points.SCRIPT_CLIP.on(self._around_clipping), points.LOOP_STEP.on(self._count_updates)]
         if self._ignored_limit < math.inf:
             hooks.append(points.ENGINE_STEP.on(self.observing(self._judge_clipping)))
         if self.adapter.training_loop and not self.adapter.training_loop.has_had_backward:
@@ -37,24 +60,85 @@ class LoopFeatures(Callback):
                 engine.features.add(Feature.TWO_COUNTS)
             self.renew_hooks()
 
-    def _see_clipping(self, clip: ScriptClip) -> None:
-        if not clip.is_in_vain or self.adapter.has_own_clipping:
+    def _stop(self, name: str, cause: str | None) -> None:
+        """This raises, so keep it out of run_local."""
+        if cause and name not in self._stops:
+            self._stops |= {name}
+            self.adapter.engine.stop_or_warn(name, cause, self.settings)
+            self.adapter.engine.raise_if_stopped()
+
+    def _count_updates(self, step: Call, adapter: OptimizerAdapter) -> object:
+        """It must happen twice in a row, since a right script may leave the call out in a warm-up, or now and then."""
+        count, self._updates = self._updates, 0
+        if count > 1 and self._had_several_updates:
+            self._stop("two-counts", _SEVERAL_UPDATES.format(count=count))
+        if count:
+            self._had_several_updates = count > 1
+        return step.proceed()
+
+    def _see_verdict(self, step: Step) -> None:
+        if step.skipped or step.norm_is_bad:
             return
-        if clip.is_like_deepspeeds and self.adapter.can_start_clipping:
-            self._applied_limit = min(self._applied_limit, clip.limit)
-        elif clip.limit < self._ignored_limit:
-            self._ignored_limit = clip.limit
+        loop = self.adapter.training_loop
+        if loop and loop.backwards and not loop.is_trainer:
+            self._updates += 1
+        if self._partial and self._partial[0] is step:
+            self._stop("ignored-clipping", self._judge_part(self._partial[1], step.norms()[1]))
+
+    def _around_clipping(self, clip: ScriptClip, adapter: OptimizerAdapter) -> object:
+        self._stop("ignored-clipping", self.run_local(self._see_clipping, clip))
+        return clip.proceed()
+
+    def _see_clipping(self, clip: ScriptClip) -> str | None:
+        """Returns the cause of a stop, if the update is already made and the limit would have acted."""
+        adapter, limit = self.adapter, clip.limit
+        if not clip.is_in_vain or adapter.has_own_clipping:
+            return None
+        step, last, loop = adapter.step, adapter.history.last, adapter.training_loop
+        applied = last.grad_norm_post_clip if last and not last.skipped and not step.backwards else None
+        if not (clip.is_2_norm and adapter.can_start_clipping):
+            self._ignore(limit)
+        elif clip.is_like_deepspeeds:
+            self._applied_limit = min(self._applied_limit, limit)
+            stays_late = loop and (loop.updates_wait or (loop.is_trainer and not loop.in_micro_batch))
+            if stays_late and applied is not None and applied > _ROUNDING * limit:
+                return _LATE.format(limit=limit, norm=applied)
+        elif step.backwards:
+            self._partial = step, min(limit, self._partial[1] if self._partial and self._partial[0] is step else limit)
+        else:
+            return self._judge_part(limit, applied)
+        return None
+
+    def _ignore(self, limit: float) -> None:
+        if limit < self._ignored_limit:
+            self._ignored_limit = limit
             self.renew_hooks()
 
+    @property
+    def _other_limit(self) -> float:
+        return min(self.adapter.clip_limit or math.inf, self._applied_limit)
+
+    def _judge_part(self, limit: float, norm: float | None) -> str | None:
+        """The norm of a part is at most that of all, so the call cannot have acted unless that exceeds its limit."""
+        if norm is None or not norm > _ROUNDING * limit:
+            return None
+        if self._other_limit == math.inf:
+            return _PARTIAL.format(limit=limit, norm=norm)
+        self._warn_of_other_limit(limit)
+        return None
+
     def _judge_clipping(self, step: Call) -> None:
-        limit = min(self.adapter.clip_limit or math.inf, self._applied_limit)
-        if limit == math.inf and self.adapter.engine.at_boundary:
+        if self._other_limit == math.inf and self.adapter.engine.at_boundary:
             self.adapter.engine.features.add(Feature.IGNORED_CLIPPING)
-        elif self._ignored_limit < limit < math.inf and not self._has_warned:
+        else:
+            self._warn_of_other_limit(self._ignored_limit)
+
+    def _warn_of_other_limit(self, ignored: float) -> None:
+        if ignored < self._other_limit < math.inf and not self._has_warned:
             self._has_warned = True
             self.warn(
-                f"The script's clipping to {self._ignored_limit:g} has no effect. "
-                f"DeepSpeed clips the 2-norm of all gradients to {limit:g} instead."
+                f"The script's clipping to {ignored:g} has no effect. "
+                f"DeepSpeed clips the 2-norm of all gradients to {self._other_limit:g} instead."
             )
 
 

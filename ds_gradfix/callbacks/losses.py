@@ -1,11 +1,13 @@
 """Keeps the losses of each step, and names the rank and the micro-batch that stand out."""
 
+from __future__ import annotations
+
 import math
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ..compat.hooks import Hooks, points
+from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Backward
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..messages import name_ranks
@@ -36,12 +38,19 @@ class StepLosses(Callback):
         return {Phase.RECORDED: self._finish_step}
 
     def outer_hooks(self) -> Hooks:
-        return [points.BACKWARD.on(self.observing(self._keep))]
+        return [points.BACKWARD.on(self._keep), points.DROP_SUMS.on(self.observing(self._forget))]
 
-    def _keep(self, backward: Backward) -> None:
-        loss = backward.loss
-        if hasattr(loss, "detach") and loss.numel() == 1:
-            self._under_way.append(loss.detach().clone())  # A replayed CUDA graph writes each loss to the same place.
+    def _keep(self, backward: Backward, adapter: OptimizerAdapter) -> object:
+        """What zero_grad() has discarded goes during the next backward, so that one's loss is added after it."""
+        loss = self.run_local(_copy_of_loss, backward)
+        result = backward.proceed()
+        if loss is not None:
+            self._under_way.append(loss)
+        return result
+
+    def _forget(self, drop: Call) -> None:
+        if self.adapter.step.phase is Phase.BACKWARD:  # The losses of a skipped step are needed to explain it.
+            self._under_way.clear()
 
     def _finish_step(self, step: Step) -> None:
         self._finished, self._under_way = self._under_way, deque(maxlen=_KEPT)
@@ -51,6 +60,12 @@ class StepLosses(Callback):
         if self.is_off:
             raise FailedElsewhere
         return as_floats(list(self._finished))
+
+
+def _copy_of_loss(backward: Backward) -> Tensor | None:
+    """A replayed CUDA graph writes each loss to the same place."""
+    loss = backward.loss
+    return loss.detach().clone() if hasattr(loss, "detach") and loss.numel() == 1 else None
 
 
 def _place(ranks: Sequence[int], index: int, count: int) -> str:

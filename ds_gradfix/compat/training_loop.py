@@ -13,6 +13,7 @@ from ..run_info import Framework
 from ..utils.graph import metadata_of
 from ..utils.types import Node, Optimizer, Tensor
 from ..versions import LibraryVersions
+from . import waiting_updates
 from .engine import Engine
 
 TRAINER_MODULE = "transformers.trainer"
@@ -54,6 +55,7 @@ class TrainingLoop:
         self.has_had_micro_batch = self.has_had_backward = self._has_held_back = False
         self.backwards = 0  # accelerator.backward() has run this often since optimizer.step() or a micro-batch began.
         self.waiting_update: Callable[[], object] | None = None  # This is an engine.step() that has been put off.
+        self.updates_wait = False  # The last backward came after the script had shown that they must.
         asked = self._count_without_deepspeed()
         self.facts = Framework(
             is_trainer=self.is_trainer,
@@ -116,10 +118,23 @@ class TrainingLoop:
         """The loop uses accumulate(), or sets that flag by hand."""
         return self.is_trainer or self.has_had_micro_batch or self._has_held_back
 
+    def put_off(self, step: Callable[[], object], engine: Engine) -> None:
+        """A second backward of the same micro-batch joins the update that already waits."""
+
+        def update() -> None:
+            self.waiting_update = None
+            step()
+
+        if self.waiting_update is None:
+            self.waiting_update = update
+            if engine.at_boundary:  # Any other step only counts, and needs no other rank.
+                waiting_updates.put_off(update, engine.raw)
+
     def take_update(self) -> None:
-        update, self.waiting_update = self.waiting_update, None
-        if update is not None:
-            update()
+        if self.waiting_update is not None:
+            waiting_updates.vote(self.waiting_update)
+        if self.waiting_update is not None:
+            self.waiting_update()
 
     def catch_up(self) -> None:
         """The script goes on to other work. Within a micro-batch, that may be a further part of the same loss."""

@@ -1,8 +1,17 @@
-"""Gives Lightning's loggers both norms and the skip count."""
+"""Gives Lightning's loggers both norms and the skip count, and shows self.clip_gradients() to the engine's hooks."""
 
 from typing import Any
 
+from ..compat.hooks import points
 from .integration import Function, Host, Integration
+
+
+class _IgnoredCalls:
+    """Under DeepSpeed, Lightning's clipping does nothing. These stand for it, in the shape of torch's functions."""
+
+    def clip_grad_norm_(self, parameters: object, max_norm: float) -> None: ...
+
+    def clip_grad_value_(self, parameters: object, clip_value: float) -> None: ...
 
 
 def integrate(module: Any, host: Host) -> None:
@@ -20,6 +29,23 @@ def integrate(module: Any, host: Host) -> None:
                 logger.log_metrics({**values, "epoch": trainer.current_epoch}, step=trainer.global_step)
         return result
 
+    def announce_clipping(
+        original: Function,
+        task: Any,
+        optimizer: Any,
+        gradient_clip_val: Any = None,
+        gradient_clip_algorithm: Any = None,
+    ) -> None:
+        original(task, optimizer, gradient_clip_val, gradient_clip_algorithm)
+        trainer = task._trainer
+        adapter = host.adapter_of(getattr(trainer, "model", None))
+        if adapter and gradient_clip_val and trainer.gradient_clip_val is None:  # Trainer's own goes into the config.
+            by_value = (gradient_clip_algorithm or trainer.gradient_clip_algorithm) == "value"
+            call = _IgnoredCalls().clip_grad_value_ if by_value else _IgnoredCalls().clip_grad_norm_
+            host.reach(points.SCRIPT_CLIP, trainer.model, call, adapter.parameters(), gradient_clip_val)
+
+    core = module.__name__.replace("plugins.precision.deepspeed", "core.module")
+    host.wrap(core, "LightningModule.clip_gradients", announce_clipping)
     # Lightning 2.1 renamed the class.
     name = "DeepSpeedPrecision" if hasattr(module, "DeepSpeedPrecision") else "DeepSpeedPrecisionPlugin"
     host.wrap(module, f"{name}.optimizer_step", log_after_step)

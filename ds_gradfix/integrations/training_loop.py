@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from ..compat import waiting_updates
 from ..compat.hooks import points
 from ..compat.training_loop import LABEL_COUNT, STEPS_ASKED, TRAINER_MODULE, Counts, TrainingLoop, preparing
 from ..utils.lazy import torch
@@ -94,6 +95,7 @@ def _make_training_loop(accelerator: Any, count: _Count, objects: tuple[Any, ...
 
 def integrate_accelerator(module: Any, host: Host) -> None:
     def introduce_training_loop(original: Function, accelerator: Any, *objects: Any) -> Any:
+        waiting_updates.take_all()  # The script may be done with an earlier engine.
         count = _follow_count(accelerator)
         token = preparing.set(loop := _make_training_loop(accelerator, count, objects))
         try:
@@ -119,6 +121,11 @@ def integrate_accelerator(module: Any, host: Host) -> None:
             host.reach(points.MICRO_BATCH, engine)
             yield value
 
+    def announce_step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = _count_step(original, optimizer, *args, **kwargs)
+        host.reach(points.LOOP_STEP, optimizer.optimizer)
+        return result
+
     def announce_clearing(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if optimizer.gradient_state.sync_gradients:
             host.reach(points.LOOP_ZERO_GRAD, optimizer.optimizer)
@@ -131,7 +138,7 @@ def integrate_accelerator(module: Any, host: Host) -> None:
 
     host.wrap(module, "Accelerator.__init__", _note_first_count)
     host.wrap("accelerate.utils.deepspeed", "HfDeepSpeedConfig.__init__", _note_missing_count)
-    host.wrap("accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper.step", _count_step)
+    host.wrap("accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper.step", announce_step)
     host.wrap("accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper.zero_grad", announce_clearing)
     host.wrap("accelerate.utils.deepspeed", "DeepSpeedEngineWrapper.backward", announce_backward)
     host.wrap(module, "AcceleratedScheduler.step", _update_before_scheduler)

@@ -5,12 +5,12 @@ The first update waits until the script asks for it or goes on. Later ones wait 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
+from ..compat import waiting_updates
 from ..compat.hooks import Call, points
 from ..compat.hooks.loop_calls import ScriptClip, ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..run_info import Role, Run, Symptom
+from ..run_info import Family, Role, Run, Symptom
+from ..utils.introspection import names_in_callers
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -23,14 +23,29 @@ def put_update_off(backward: Call, adapter: OptimizerAdapter) -> object:
     assert loop is not None
     script.needs_wait |= loop.in_micro_batch and loop.backwards > 1
     backward.acted(loop.waiting_update is not None)
-    if (loop.is_trainer and not loop.in_micro_batch) or not (script.needs_wait or adapter.history.last is None):
+    loop.updates_wait = script.needs_wait
+    if loop.waiting_update:
+        waiting_updates.vote()
+    is_first = adapter.history.last is None and (loop.is_trainer or _may_go_on())
+    if (loop.is_trainer and not loop.in_micro_batch) or not (script.needs_wait or is_first):
+        return backward.proceed()
+    with adapter.engine.step_handed_to(lambda step: loop.put_off(step, adapter.engine)), waiting_updates.unwatched():
         return backward.proceed()
 
-    def wait(update: Callable[[], object]) -> None:
-        loop.waiting_update = update
 
-    with adapter.engine.step_handed_to(wait):
-        return backward.proceed()
+def _may_go_on() -> bool:
+    """Code that names neither a clip nor a step may be done with this backward, and read the weights next."""
+    return any("clip" in name or "step" in name for name in names_in_callers())
+
+
+def keep_update_out(forward: Call, adapter: OptimizerAdapter) -> object:
+    """An update must not come in the middle of a forward. Only under ZeRO-3 are all ranks sure to run this one."""
+    if not (adapter.training_loop and adapter.training_loop.waiting_update):
+        return forward.proceed()
+    if adapter.family is Family.ZERO3:
+        waiting_updates.vote()
+    with waiting_updates.unwatched():
+        return forward.proceed()
 
 
 def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
@@ -69,6 +84,7 @@ PATCH = Patch(
             _has_own_step,
             [
                 points.LOOP_BACKWARD.on(put_update_off),
+                points.FORWARD.on(keep_update_out),
                 points.SCRIPT_CLIP.on(note_clipping),
                 points.READ_NORM.on(update_before_reading),
                 points.ZERO_GRAD.on(update_before_clearing),

@@ -50,7 +50,8 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
         if asked.limit != adapter.clip_limit:
             adapter.engine.features.add(Feature.OWN_CLIP_LIMIT)
             # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.
-            if adapter.shards_gradients and not adapter.engine.at_boundary:
+            # With offload, the master weights have a `.grad`, which would be clipped twice.
+            if clip.masters or (adapter.shards_gradients and not adapter.engine.at_boundary):
                 clip.leave_out_engine()
         if is_scaled:
             clip.acted()

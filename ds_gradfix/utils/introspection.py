@@ -4,6 +4,7 @@ import inspect
 import numbers
 import sys
 from collections.abc import Callable, Mapping
+from types import CodeType, FrameType
 from typing import Any
 
 from .lazy import torch
@@ -67,6 +68,19 @@ def is_user_code(function: object, *libraries: str) -> bool:
         if (function := getattr(function, "__wrapped__", None)) is None:
             return False
     return True
+
+
+def names_in_callers() -> set[str]:
+    """Returns the attributes and outer names in the code of the script's three innermost frames."""
+    frame: FrameType | None = sys._getframe()
+    codes: list[CodeType] = []
+    while frame is not None and len(codes) < 3:
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] not in ("ds_gradfix", "accelerate") or module.startswith("ds_gradfix.verify"):
+            codes.append(frame.f_code)
+        frame = frame.f_back
+    codes += [each for code in codes for each in code.co_consts if isinstance(each, CodeType)]  # As for comprehensions.
+    return {name for code in codes for name in (*code.co_names, *code.co_freevars)}
 
 
 def script_overrides(owner: object, *methods: str) -> bool:

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from helpers import on_ranks
+from torch.distributed import barrier
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_libraries
@@ -133,3 +134,51 @@ def test_two_counts_do_not_stop_a_loop_that_ends_its_windows_itself():
             run(by_hand, Case(2), count=2)
 
     on_ranks(work)
+
+
+def test_one_rank_may_read_the_norm_while_the_others_go_on():
+    def gather(script):
+        script.accelerator.gather(torch.ones(1))
+
+    def work():
+        for meet in (gather, lambda script: barrier(), lambda script: script.engine([1.0]), lambda script: None):
+
+            def logs(script, index, meet=meet):
+                script.backward()
+                if script.accelerator.is_main_process:
+                    assert float(script.engine.get_global_grad_norm()) == pytest.approx(10)
+                meet(script), script.optimizer.step()
+
+            assert run(logs, Case(3)) == (40, [])
+
+        def gathers_before_clip(script, index):
+            script.backward(), gather(script), script.clip(0.5), script.optimizer.step()
+
+        assert run(gathers_before_clip, Case(2)) == (pytest.approx(2), [])
+
+        def only_backward():
+            (script := Script(Case(2), 1)).backward()
+            return float(probe.read(script.engine).norm())
+
+        assert (lambda: only_backward())() == 10
+
+    on_ranks(work, seconds=120)
+
+
+def test_loops_whose_updates_stay_early_are_stopped():
+    def evaluates_first(limit):
+        return lambda script, index: (script.backward(), script.engine([1.0]), script.clip(limit))
+
+    def counts_by_hand(script, index):
+        script.backward(), index % 2 and script.optimizer.step()
+
+    def warms_up(script, index):
+        script.backward(), index and script.optimizer.step()
+
+    def work():
+        assert run(evaluates_first(11.0), Case(2)) == run(warms_up, Case(2)) == (40, [])
+        for body, name in ((evaluates_first(0.5), "ignored-clipping"), (counts_by_hand, "two-counts")):
+            with pytest.raises(ds_gradfix.GradfixError, match=f"disable={name}"):
+                run(body, Case(2))
+
+    on_ranks(work, seconds=120)

@@ -1,6 +1,7 @@
 """What a script does between the engine's calls: zero_grad(), its own clipping, and a bare backward."""
 
 import copy
+import gc
 import math
 from dataclasses import replace
 
@@ -176,6 +177,8 @@ def test_clipping_that_deepspeed_cannot_do_stops_only_where_nothing_else_clips()
         size, (warning,) = clipped(Case(2, clip=1.0), one_layer)
         assert size == pytest.approx(1) and "clipping to 0.5 has no effect" in warning
         assert clipped(Case(2), lambda engine: (one_layer(engine), to(0.5)(engine))) == (pytest.approx(0.5), [])
+        loose = lambda engine: clip_grad_norm_(engine.module.layers[0].weight, 11.0)  # noqa: E731
+        assert clipped(Case(2), loose) == (10, [])
         assert clipped(Case(), one_layer) == clipped(Case(), one_layer, None)
         (other := torch.nn.Parameter(torch.zeros(1))).grad = torch.ones(1)
         assert clipped(Case(2), lambda engine: clip_grad_norm_(iter([other]), 0.25)) == (10, [])
@@ -241,3 +244,47 @@ def test_a_bare_backward_through_two_outputs_is_stopped(release):
     if within(release, "<0.18.3"):
         pytest.skip("ZeRO has no bare backward yet")
     on_ranks(both)
+
+
+def test_what_happens_between_micro_batches_does_not_drop_them():
+    def work():
+        with captured_messages() as warnings:
+            engine, (_, model, optimizer, *_) = start(Case(1, accumulation=2))
+            for gradient in (2.0, 4.0):
+                optimizer.zero_grad(), probe.train(engine, [gradient, 0.0])
+                with torch.no_grad():
+                    model.layers[0].weight.clamp_(-100, 100)
+            assert update_of(engine) == [3.0, 0.0]
+
+            critic, (_, model, *_) = start(Case(3, accumulation=2))
+            generator = probe.build(Case(), torch.nn.Linear(1, 1))
+            for gradient in (2.0, 4.0):
+                model.requires_grad_(True), critic.zero_grad(), probe.train(critic, [gradient, 0.0])
+                model.requires_grad_(False)
+                generator.backward(critic([generator(torch.ones(1)).sum(), 0.0])), generator.step()
+            assert update_of(critic) == [3.0, 0.0]
+
+            engine, _ = start(Case(2))
+            engine.backward(engine([1.0, math.nan])), engine.zero_grad()
+            probe.train(engine, [2.0])
+            assert update_of(engine) == [2.0, 0.0]
+        return warnings
+
+    assert on_ranks(work) == []
+
+
+def test_other_ways_to_name_all_parameters():
+    def by_groups(engine):
+        clip_grad_norm_([param for group in engine.optimizer.param_groups for param in group["params"]], 0.5)
+
+    def by_gradient(engine):
+        gc.collect()  # An empty list counts only once the earlier engines are gone.
+        clip_grad_norm_([param for param in engine.parameters() if param.grad is not None], 0.5)
+
+    def work():
+        for case in (Case(1), Case(2, offload=True), Case(3)):
+            for clip in (by_groups, by_gradient):
+                assert clipped(case, clip) == (pytest.approx(0.5), []), (case, clip)
+        assert clipped(Case(2), lambda engine: (gc.collect(), clip_grad_norm_([], 0.5))) == (10, [])
+
+    on_ranks(work, seconds=120)

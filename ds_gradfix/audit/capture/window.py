@@ -53,7 +53,6 @@ class Window:
         self.adapter, self.layout, self._host = adapter, layout, host
         self.doubts: set[Doubt] = set()
         self.trainable: set[Tensor] = set()  # These were trainable in at least one backward.
-        self.reached: set[Tensor] = set()  # Autograd has given these a gradient, if only zeros.
         self.dtypes: set[Dtype] = set()
         self._unseen: set[Tensor] = set()  # The hooks do not see the gradients of these.
         self._added_to: set[Tensor] = set()  # These already had a `.grad` when autograd's arrived.
@@ -72,6 +71,7 @@ class Window:
 
     def _start_sums(self) -> None:
         self.backwards = self._counted = 0  # The second is their number at the last engine.step().
+        self.reached: set[Tensor] = set()  # Autograd has given these a gradient, if only zeros.
         self.has_unknown_factor = False
         self.uneven: set[Tensor] = set()
         self.total = self.layout.zeros(WIDTH)

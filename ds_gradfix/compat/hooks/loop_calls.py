@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import MethodType
 from typing import Any
 
 from ...step import Phase
+from ...utils.introspection import names_in_callers
 from ...utils.lazy import torch
 from ...utils.types import Tensor
 from .call import Call, Leading, Named
@@ -57,14 +58,45 @@ class ScriptClip(Call):
     _norm_type: Named[float] = Named("norm_type", default=2, position=2)
 
     @property
-    def params(self) -> list[Tensor]:
-        """A generator can be read only once, so the rest of the chain gets the list."""
-        self.given = params = [self.given] if torch.is_tensor(self.given) else list(self.given)
-        return params
+    def params(self) -> Sequence[Tensor]:
+        """A generator can be read only once, so the rest of the chain gets a copy.
+
+        That is a list if the script may just have picked the parameters by their `.grad`, and a tuple otherwise.
+        """
+        given: Any = self.given
+        frame = getattr(given, "gi_frame", None)
+        may_be_picked = isinstance(given, list) or (frame is not None and frame.f_code.co_name == "<genexpr>")
+        params = [given] if torch.is_tensor(given) else list(given)
+        self.given = copy = params if may_be_picked else tuple(params)
+        return copy
 
     def leave_out_engine(self) -> None:
-        own = set(map(id, self._adapter.parameters()))  # type: ignore[attr-defined]
-        self.given = [param for param in self.params if id(param) not in own]
+        adapter: Any = self._adapter
+        own = set(map(id, (*adapter.parameters(), *adapter.masters())))
+        self.given = tuple(param for param in self.params if id(param) not in own)
+
+    @property
+    def masters(self) -> set[int]:
+        """Returns the ids of the master weights among them, which a wrapper has put into `optimizer.param_groups`."""
+        adapter: Any = self._adapter
+        return (
+            set() if adapter.wrapper is adapter.inner else set(map(id, adapter.masters())) & set(map(id, self.params))
+        )
+
+    @property
+    def _stands_for_all(self) -> bool:
+        """It has all of the optimizer's groups, or all that have a `.grad`. Under ZeRO, either list may be empty."""
+        adapter: Any = self._adapter
+        if masters := self.masters:
+            return len(masters) == len(adapter.masters())
+        params = self.params
+        if not isinstance(params, list) or (not params and adapter.engine.others()):
+            return False
+        held = {id(param) for param in adapter.parameters() if param.grad is not None}
+        if held == set(map(id, params)) and "grad" in names_in_callers():
+            return True
+        has_empty_groups = not any(group["params"] for group in adapter.inner.param_groups)
+        return not params and has_empty_groups and "param_groups" in names_in_callers()
 
     @property
     def limit(self) -> float:
@@ -77,20 +109,26 @@ class ScriptClip(Call):
         return self._original.__name__ == "clip_grad_value_"
 
     @property
+    def is_2_norm(self) -> bool:
+        return not self.is_by_value and float(self._norm_type) == 2
+
+    @property
     def is_like_deepspeeds(self) -> bool:
         """It clips the 2-norm of all the parameters that the engine trains."""
-        is_2_norm = not self.is_by_value and float(self._norm_type) == 2
-        return is_2_norm and self._adapter.trains_only(self.params)  # type: ignore[attr-defined]
+        adapter: Any = self._adapter
+        return self.is_2_norm and (adapter.trains_only(self.params) or self._stands_for_all)
 
     @property
     def is_in_vain(self) -> bool:
         """In plain PyTorch it would clip gradients of this engine, and on stock it does not reach them."""
         adapter: Any = self._adapter
-        loop = adapter.training_loop
-        if adapter.step.phase > Phase.BACKWARD or (loop and loop.is_trainer and not loop.in_micro_batch):
-            return False  # The script has replaced DeepSpeed's clipping, or Trainer repeats max_grad_norm.
+        loop, is_frameworks = adapter.training_loop, isinstance(self._original, MethodType)
+        if adapter.step.phase > Phase.BACKWARD or self.limit == math.inf:
+            return False  # The script has replaced DeepSpeed's clipping, or only reads the norm.
+        if is_frameworks and loop and loop.is_trainer and not loop.in_micro_batch:
+            return False  # Trainer repeats max_grad_norm.
         is_late = loop and loop.backwards and (loop.waiting_update or not adapter.step.backwards)
-        is_accelerates = isinstance(self._original, MethodType)
-        if not (is_late or (adapter.step.backwards and (adapter.partitioned or is_accelerates))):
+        if not (is_late or (adapter.step.backwards and (adapter.partitioned or is_frameworks or self.masters))):
             return False
-        return self.limit < math.inf and not set(map(id, adapter.parameters())).isdisjoint(map(id, self.params))
+        has_own = not set(map(id, adapter.parameters())).isdisjoint(map(id, self.params))
+        return has_own or bool(self.masters) or self._stands_for_all

@@ -144,6 +144,7 @@ PREPARED = HookPoint(Call)
 MICRO_BATCH = HookPoint(Call)
 LOOP_ZERO_GRAD = HookPoint(Call)  # Under DeepSpeed, the zero_grad of accelerate's optimizer does nothing by itself.
 LOOP_BACKWARD = HookPoint(Call)  # This is accelerator.backward(), which calls the engine's backward() and step().
+LOOP_STEP = HookPoint(Call)  # This is the step() of accelerate's optimizer, which does nothing by itself either.
 LOOP_END = HookPoint(Call)
 
 # Forward and backward.

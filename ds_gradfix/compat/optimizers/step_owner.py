@@ -160,7 +160,9 @@ class StepOwner(ABC):
 
 
 def _count_backward(backward: Call, adapter: StepOwner) -> object:
-    adapter.step.backwards += not graph.is_for_chosen_inputs()
+    """One that only passes through a frozen model, such as a GAN's critic, leaves it no gradient."""
+    if not graph.is_for_chosen_inputs() and any(param.requires_grad for param in adapter.engine.model.parameters()):
+        adapter.step.backwards += 1
     return backward.proceed()
 
 
