@@ -142,6 +142,22 @@ def test_two_updates_in_one_of_trainers_steps_are_named():
     assert "DeepSpeed has made 2 updates where Trainer has taken one step." in warning
 
 
+@pytest.mark.skipif(not LIBRARIES.meets("transformers>=4.46"), reason="Trainer has no on_pre_optimizer_step yet")
+def test_clipping_in_a_callback_comes_too_late():
+    import torch
+    import transformers
+
+    class Clip(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, model, **kwargs):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+
+    def with_callback(base):
+        return lambda *args, **kwargs: base(*args, callbacks=[Clip()], **kwargs)
+
+    (warning,) = all_warnings(lambda: fit(subclass=with_callback), settings={"disable": ["ignored-clipping"]})
+    assert "clips to 0.001 after accelerate has applied" in warning
+
+
 def loop(config_count, script_count, accumulate=True, launch_count=None, steps_in_block=0):
     import contextlib
 

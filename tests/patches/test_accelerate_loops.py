@@ -160,7 +160,7 @@ def test_one_rank_may_read_the_norm_while_the_others_go_on():
             (script := Script(Case(2), 1)).backward()
             return float(probe.read(script.engine).norm())
 
-        assert (lambda: only_backward())() == 10
+        assert only_backward() == 10
 
     on_ranks(work, seconds=120)
 

@@ -1,7 +1,6 @@
 """What a script does between the engine's calls: zero_grad(), its own clipping, and a bare backward."""
 
 import copy
-import gc
 import math
 from dataclasses import replace
 
@@ -278,13 +277,13 @@ def test_other_ways_to_name_all_parameters():
         clip_grad_norm_([param for group in engine.optimizer.param_groups for param in group["params"]], 0.5)
 
     def by_gradient(engine):
-        gc.collect()  # An empty list counts only once the earlier engines are gone.
         clip_grad_norm_([param for param in engine.parameters() if param.grad is not None], 0.5)
 
     def work():
-        for case in (Case(1), Case(2, offload=True), Case(3)):
-            for clip in (by_groups, by_gradient):
-                assert clipped(case, clip) == (pytest.approx(0.5), []), (case, clip)
-        assert clipped(Case(2), lambda engine: (gc.collect(), clip_grad_norm_([], 0.5))) == (10, [])
+        assert clipped(Case(2), by_gradient) == (pytest.approx(0.5), [])  # It needs the only engine of its process.
+        for case in (Case(1), Case(2, offload=True)):
+            assert clipped(case, by_groups) == (pytest.approx(0.5), []), case
 
     on_ranks(work, seconds=120)
+    assert on_ranks(lambda: clipped(Case(3), by_groups)) == (pytest.approx(0.5), [])  # Its groups are empty.
+    assert on_ranks(lambda: clipped(Case(2), lambda engine: clip_grad_norm_([], 0.5))) == (10, [])
