@@ -283,3 +283,10 @@ def test_a_model_that_deepspeed_splits_by_itself(split, stage, ranks):
     for plain, records, warnings in run_ranks(work, ranks=ranks, seconds=120):
         assert records[0].grad_norm_pre_clip == pytest.approx(plain, rel=0.02)
         assert [record.skipped for record in records] == [False, True, False] and warnings == []
+
+
+def test_lightnings_clip_gradients_sets_the_limit():
+    from lightning_run import train_with_lightning
+
+    _, _, rows = on_ranks(lambda: train_with_lightning(own_limit=0.25), seconds=120)
+    assert float(rows[-1]["grad_norm_post_clip"]) == pytest.approx(0.25)

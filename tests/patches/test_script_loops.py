@@ -263,10 +263,12 @@ def test_what_happens_between_micro_batches_does_not_drop_them():
                 generator.backward(critic([generator(torch.ones(1)).sum(), 0.0])), generator.step()
             assert update_of(critic) == [3.0, 0.0]
 
-            engine, _ = start(Case(2))
+            model = probe.make_model((4,), (4,))
+            engine = probe.build(Case(2), model, torch.optim.SGD(model.parameters(), 1, momentum=0.5))
+            probe.train(engine, [2.0, 2.0])
             engine.backward(engine([1.0, math.nan])), engine.zero_grad()
             probe.train(engine, [2.0])
-            assert update_of(engine) == [2.0, 0.0]
+            assert update_of(engine) == [5.0, 2.0]
         return warnings
 
     assert on_ranks(work) == []

@@ -9,7 +9,8 @@ from ds_gradfix.utils.lazy import accelerator
 from ds_gradfix.verify.harness.ranks import scratch_folder
 
 
-def train_with_lightning():
+def train_with_lightning(own_limit=None):
+    """With `own_limit`, the module calls clip_gradients() itself, and Trainer has no limit."""
     import lightning
     import torch
     from lightning.pytorch.loggers import CSVLogger
@@ -27,6 +28,10 @@ def train_with_lightning():
 
         def training_step(self, batch, index):
             return self.layer(batch).square().mean() * (math.nan if (index, self.global_rank) == (1, ranks - 1) else 1)
+
+        def on_before_optimizer_step(self, optimizer):
+            if own_limit:
+                self.clip_gradients(optimizer, own_limit, "norm")
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
@@ -50,7 +55,8 @@ def train_with_lightning():
         default_root_dir=scratch_folder(),
     )
     devices = dict(accelerator=accelerator().device_name(), devices=ranks)
-    trainer = lightning.Trainer(strategy=strategy, max_epochs=1, gradient_clip_val=0.5, **devices, **quiet)
+    limit = None if own_limit else 0.5
+    trainer = lightning.Trainer(strategy=strategy, max_epochs=1, gradient_clip_val=limit, **devices, **quiet)
     task = Task()
     trainer.fit(task, torch.utils.data.DataLoader(torch.ones(16, 5), batch_size=2))
     written = Path(logger.log_dir, "metrics.csv").read_text().splitlines() if trainer.is_global_zero else []
