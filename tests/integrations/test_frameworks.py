@@ -288,5 +288,5 @@ def test_a_model_that_deepspeed_splits_by_itself(split, stage, ranks):
 def test_lightnings_clip_gradients_sets_the_limit():
     from lightning_run import train_with_lightning
 
-    _, _, rows = on_ranks(lambda: train_with_lightning(own_limit=0.25), seconds=120)
-    assert float(rows[-1]["grad_norm_post_clip"]) == pytest.approx(0.25)
+    (_, _, logged), _ = run_ranks(lambda: train_with_lightning(own_limit=0.25), seconds=120)
+    assert float(logged[-1]["grad_norm_post_clip"]) == pytest.approx(0.25)
