@@ -176,6 +176,8 @@ def test_clipping_that_deepspeed_cannot_do_stops_only_where_nothing_else_clips()
         size, (warning,) = clipped(Case(2, clip=1.0), one_layer)
         assert size == pytest.approx(1) and "clipping to 0.5 has no effect" in warning
         assert clipped(Case(2), lambda engine: (one_layer(engine), to(0.5)(engine))) == (pytest.approx(0.5), [])
+        loose = lambda engine: clip_grad_norm_(engine.module.layers[0].weight, 11.0)  # noqa: E731
+        assert clipped(Case(2), loose) == (10, [])
         assert clipped(Case(), one_layer) == clipped(Case(), one_layer, None)
         (other := torch.nn.Parameter(torch.zeros(1))).grad = torch.ones(1)
         assert clipped(Case(2), lambda engine: clip_grad_norm_(iter([other]), 0.25)) == (10, [])
@@ -241,3 +243,49 @@ def test_a_bare_backward_through_two_outputs_is_stopped(release):
     if within(release, "<0.18.3"):
         pytest.skip("ZeRO has no bare backward yet")
     on_ranks(both)
+
+
+def test_what_happens_between_micro_batches_does_not_drop_them():
+    def work():
+        with captured_messages() as warnings:
+            engine, (_, model, optimizer, *_) = start(Case(1, accumulation=2))
+            for gradient in (2.0, 4.0):
+                optimizer.zero_grad(), probe.train(engine, [gradient, 0.0])
+                with torch.no_grad():
+                    model.layers[0].weight.clamp_(-100, 100)
+            assert update_of(engine) == [3.0, 0.0]
+
+            critic, (_, model, *_) = start(Case(3, accumulation=2))
+            generator = probe.build(Case(), torch.nn.Linear(1, 1))
+            for gradient in (2.0, 4.0):
+                model.requires_grad_(True), critic.zero_grad(), probe.train(critic, [gradient, 0.0])
+                model.requires_grad_(False)
+                generator.backward(critic([generator(torch.ones(1)).sum(), 0.0])), generator.step()
+            assert update_of(critic) == [3.0, 0.0]
+
+            model = probe.make_model((4,), (4,))
+            engine = probe.build(Case(2), model, torch.optim.SGD(model.parameters(), 1, momentum=0.5))
+            probe.train(engine, [2.0, 2.0])
+            engine.backward(engine([1.0, math.nan])), engine.zero_grad()
+            probe.train(engine, [2.0])
+            assert update_of(engine) == [5.0, 2.0]
+        return warnings
+
+    assert on_ranks(work) == []
+
+
+def test_other_ways_to_name_all_parameters():
+    def by_groups(engine):
+        clip_grad_norm_([param for group in engine.optimizer.param_groups for param in group["params"]], 0.5)
+
+    def by_gradient(engine):
+        clip_grad_norm_([param for param in engine.parameters() if param.grad is not None], 0.5)
+
+    def work():
+        assert clipped(Case(2), by_gradient) == (pytest.approx(0.5), [])  # It needs the only engine of its process.
+        for case in (Case(1), Case(2, offload=True)):
+            assert clipped(case, by_groups) == (pytest.approx(0.5), []), case
+
+    on_ranks(work, seconds=120)
+    assert on_ranks(lambda: clipped(Case(3), by_groups)) == (pytest.approx(0.5), [])  # Its groups are empty.
+    assert on_ranks(lambda: clipped(Case(2), lambda engine: clip_grad_norm_([], 0.5))) == (10, [])
