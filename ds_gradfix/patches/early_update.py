@@ -49,7 +49,9 @@ def keep_update_out(forward: Call, adapter: OptimizerAdapter) -> object:
 
 
 def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
-    clip.memory(_Script).needs_wait |= clip.is_in_vain
+    """Many scripts repeat the config's limit, and their later steps are then as on stock."""
+    if clip.is_in_vain and not (clip.limit == adapter.clip_limit and clip.is_like_deepspeeds):
+        clip.memory(_Script).needs_wait = True
     if adapter.training_loop and adapter.training_loop.waiting_update:
         clip.leave_out_engine()  # Stock has no gradients by now, and these may still carry the loss scale.
         if clip.is_by_value and not clip.params:
