@@ -19,10 +19,12 @@ HIDDEN = "flagged where clipping hides a wrong gradient"
 _NAMED = [each.name for each in NOTICES_AND_STOPS]  # These get their warning under `observe` too.
 # A race changes no update unless its schedule is bad. tests/audit/test_audit_faults.py runs the audit under one.
 _RACES = ("overlap-comm", "zero3-streams")
+# These spoil the weights before an engine exists, or a file after the training.
+_OUTSIDE = ("partitioned-writes", "placeholder-save", "missing-export", "export-script")
 
 
 def audited_scenarios(release: str) -> list[Scenario]:
-    return [each for each in SCENARIOS if each.can_run(release) and each.patch not in (*_RACES, *_NAMED)]
+    return [each for each in SCENARIOS if each.can_run(release) and each.patch not in (*_RACES, *_NAMED, *_OUTSIDE)]
 
 
 def compare_judges(outcome: Outcome) -> str:

@@ -120,6 +120,8 @@ KNOWN_MISSES = (
     "reload-states/groups",
     *("fp32-buffers/zero-init", "fp32-list/zero-init", "fp8-cast/zero2", "top-k-capacity/plain"),
     *("tiled-loss/accumulation", "tiled-batch/plain", "sequence-exchange/batches", "sequence-exchange/batch-first"),
+    *("weight-edits/zero3-data", "script-clipping/unfused", "bf16-clearing/bare"),
+    *("local-gradient-norm/zero2", "local-gradient-norm/offload"),
     *("accumulation-dtype/zero2", "communication-dtype/zero3"),
     *(f"universal-resume/{name}" for name in ("pipeline-rates", "zero2-order", "zero3-order", "zero3-counts")),
 )

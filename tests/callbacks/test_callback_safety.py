@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from helpers import build, on_ranks
+from helpers import all_warnings, build, on_ranks
 
 import ds_gradfix
 from ds_gradfix import callbacks
@@ -27,6 +27,7 @@ from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.scenarios import CLIP
+from ds_gradfix.verify.scenarios.gradients import gradient_set_by_script
 
 # Every callback has something to do: a layer is never used, and two steps have a NaN.
 EVENTFUL = Case(stage=2, clip=CLIP, steps=22, unused="always")
@@ -57,7 +58,7 @@ FAULTS = {
     NanTrace: ["attach", "_see_forward", "_see_gradient", "first_bad_place"],
     callbacks.UnoptimizedParameters: ["start", "_look"],
     callbacks.ClipLimit: ["_repeat_after_resume"],
-    callbacks.ScriptFeatures: ["_see_loss"],
+    callbacks.LoopFeatures: ["_see_clipping"],
     callbacks.BareBackward: ["_mark_outputs", "_compare_gradients"],
     callbacks.LayerNormsCallback: ["_before_update", "_after_update", "_join", "_publish"],
     callbacks.JournalRecorder: [
@@ -76,6 +77,7 @@ FAULTS = {
 
 
 def train_eventfully(case, broken=None, rank=1):
+    import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
     collectives = Counter()
@@ -99,6 +101,7 @@ def train_eventfully(case, broken=None, rank=1):
             for step in range(case.steps):
                 trainee.case = replace(case, fault=InjectedFault(math.nan, step) if step in NAN_STEPS else None)
                 trainee.step(step)
+                torch.nn.utils.clip_grad_norm_(trainee.model.parameters(), math.inf)
         trainee.engine.save_checkpoint(str(scratch_folder()))
         trainee.engine.load_checkpoint(str(scratch_folder()))
     weights = {name: part.tolist() for name, (_, part) in trainee.snapshot().weights.items()}
@@ -111,7 +114,16 @@ def undisturbed():
 
 
 def test_every_callback_is_made_to_fail():
-    assert {*callbacks.CALLBACKS} <= {*FAULTS, callbacks.FrameworkSettings}
+    assert {*callbacks.CALLBACKS} <= {*FAULTS, callbacks.FrameworkSettings, callbacks.ScriptFeatures}
+
+
+def test_the_check_of_gradient_edits_steps_aside_too():
+    def work():
+        callbacks.ScriptFeatures._see_edit = lambda *arguments: 1 / 0
+        _, update, wanted, _ = gradient_set_by_script(Case(stage=3, offload=True, accumulation=2))
+        assert update.allclose(wanted)
+
+    assert ["gradient edits failed" in text for text in all_warnings(work)] == [True, True]
 
 
 @pytest.mark.parametrize(

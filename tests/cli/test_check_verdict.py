@@ -88,7 +88,10 @@ def test_a_healthy_config_gets_a_few_lines_that_end_with_what_was_not_checked(ch
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"scheduler": {"type": "WarmupDecayLR"}, "optimizer": {"type": "Adam", "params": {"lr": 1}}}, ["wrong"] * 2),
+        (
+            {"scheduler": {"type": "WarmupDecayLR"}, "optimizer": {"type": "Adam", "params": {"lr": 1}}},
+            ["wrong", "stopped"],
+        ),
         ({"gradient_cliping": 1}, ["mistakes"] * 2),
         ({"fp16": {"enabled": True}}, ["slightly off", "no known defect"]),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, ["refused"] * 2),

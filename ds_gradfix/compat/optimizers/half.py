@@ -13,6 +13,7 @@ from ...step import Gradient
 from ...utils.introspection import script_overrides
 from ...utils.lazy import torch
 from ...utils.shadow import shadowed
+from ...utils.tensors import sum_of_squares
 from ...utils.types import Tensor
 from .. import parallel
 from ..hooks import Call, points
@@ -109,7 +110,7 @@ def _read_along_with_scan(step: Call, adapter: HalfAdapter) -> object:
     def is_bad(gradient: Tensor, index: int) -> object:
         if not adapter.step.has_question or gradient.is_sparse:
             return scan(gradient, index)
-        return not math.isfinite(adapter.step.read([gradient.sum(dtype=torch.float32)])[0])
+        return not math.isfinite(adapter.step.read([sum_of_squares([gradient])])[0])
 
     with shadowed(checker, _has_inf_or_nan=is_bad):
         return step.proceed()

@@ -60,8 +60,8 @@ def written_through_data(case: Case) -> Measured:
     first.data.clamp_(max=2)
     probe.train(engine, [0.5, 0.5])
     second.data = second.data.clamp(max=4)
-    probe.train(engine, [0.5, 0.5], [0.5, 0.5])
-    return engine, probe.read(engine), torch.tensor([0.5, 3.0]).repeat_interleave(6), case.tolerance
+    probe.train(engine, [0.5, 0.5])
+    return engine, probe.read(engine), torch.tensor([1.0, 3.5]).repeat_interleave(6), case.tolerance
 
 
 _OFFLOAD = Case(stage=3, offload=True)
