@@ -43,7 +43,8 @@ def peaks_by_step(case, plugin, frozen_at_first):
                 weakref.finalize(storage, live.pop, id(storage), None)
             # A reduction in a wider dtype copies its input, inside the kernel.
             dtype = (kwargs or {}).get("dtype")
-            widens = dtype and operator.overloadpacket.__name__ in ("sum", "linalg_vector_norm")
+            is_reduction = operator.overloadpacket.__name__ in ("sum", "linalg_vector_norm")
+            widens = dtype and is_reduction and dtype != args[0].dtype
             peaks[-1] = max(peaks[-1], sum(live.values()) + (args[0].numel() * dtype.itemsize if widens else 0))
             return result
 
@@ -76,6 +77,8 @@ def peaks_by_step(case, plugin, frozen_at_first):
 def test_no_step_allocates_much_more_than_stocks(family, frozen_at_first):
     stock, patched = (on_ranks(peaks_by_step, FAMILIES[family], each, frozen_at_first, ranks=1) for each in (None, {}))
     assert max(stock) > (0 if frozen_at_first else 2 * BUDGET)
+    # Zeros stand in for a gradient that other steps have, so those steps are the baseline.
+    stock = [stock[KINDS.index("ordinary")] if kind == "mostly unused" else size for kind, size in zip(KINDS, stock)]
     more = [(kind, ours - theirs) for kind, theirs, ours in zip(KINDS, stock, patched)]
     assert max(size for _, size in more) <= BUDGET, [(kind, size // 2**20) for kind, size in more]
 
