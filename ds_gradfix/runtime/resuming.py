@@ -123,9 +123,11 @@ def _take_over(load: Load, adapter: OptimizerAdapter, altering: list[Patch]) -> 
         adapter.loss_scale_of_stock = adapter.loss_scale if lacked_scale else 1.0
     changes = [f"{patch.alters_resume} ({patch.name})" for patch in altering if patch.alters_resume]
     text = NEXT_LINE.join(["This checkpoint has no sign of the plugin's repairs, so this changes:", *changes])
+    if not changes or text in (told := load.memory(set[str])):
+        return
+    told.add(text)
     if adapter.ranks_are_together and any(patch.enlarges_steps for patch in altering):
         engine.stop_or_warn(_STOP, text, settings)
         engine.raise_if_stopped()
-    elif changes and not settings.observe and text not in (told := load.memory(set[str])):
-        told.add(text)
+    elif not settings.observe:
         engine.warn(text)

@@ -71,6 +71,7 @@ def test_an_exception_from_a_signal_handler_reaches_the_script_from_every_hook_p
 BROAD = {"BaseException", "Exception", "OSError", "RuntimeError", "ValueError", "TimeoutError", "UNREADABLE"}
 # The commands are no part of a script, and an import that is under way must not fail.
 OUTSIDE_A_RUN = ("cli", "configs", "verify", "runtime/lifecycle", "journal/reader", "journal/records", "journal/plot")
+OUTSIDE_A_RUN += ("folders", "utils/stored_tensors")
 RERAISING = ("reraise_if_from_script(", "self.turn_off(")  # The second begins with the first.
 
 

@@ -8,7 +8,7 @@ import math
 import sys
 
 import pytest
-from helpers import ROOT, run_command
+from helpers import ROOT, run_command, stop_of
 from trainer_run import WORDS, config, finish, lora_model, options, rows, run_trainer, scale_gradient
 
 import ds_gradfix
@@ -125,7 +125,7 @@ def test_lora_under_reentrant_checkpointing():
         model.gradient_checkpointing_enable({"use_reentrant": True})
         model.get_input_embeddings()._forward_hooks.clear()  # Newer transformers make the input need a gradient.
 
-    _, _, (text,) = patched(run_trainer, adjust, {"modules_to_save": ["lm_head"]})
+    text = stop_of(lambda: run_trainer(adjust, {"modules_to_save": ["lm_head"]}), "dead-parameters")
     # This is the outermost module whose hooks run inside the checkpoint.
     cut = "h.* (GPT2Block)" if within(importlib.metadata.version("transformers"), "<5") else "h.*.attn (GPT2Attention)"
     assert "h.*.attn.c_attn.lora_A.default.weight (2)" in text and f"{cut} (2)" in text
@@ -142,7 +142,7 @@ def test_lora_with_both_factors_at_zero():
         for name, param in model.named_parameters():
             param.data *= "lora_A" not in name
 
-    _, _, (text,) = patched(run_trainer, adjust)
+    text = stop_of(lambda: run_trainer(adjust), "dead-parameters")
     assert "lora_A.default.weight (2)" in text and "They start at zero" in text
 
 

@@ -101,7 +101,7 @@ def test_a_full_disk_costs_one_warning(tmp_path):
 
 def test_a_finding_is_recorded_before_strict_raises(tmp_path, capsys):
     def work():
-        ds_gradfix.apply(journal=tmp_path, strict=True)
+        ds_gradfix.apply(journal=tmp_path, strict=True, disable=["weight-edits"])
         (trainee := build(Case(stage=2))).model.head.weight.data.add_(1)
         trainee.step(0)
 

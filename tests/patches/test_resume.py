@@ -250,7 +250,7 @@ def test_a_repair_that_alters_stocks_run_says_so_once(saver, warns, release):
         if saver is not None:
             ds_gradfix.apply(**saver, audit_every=1000)
         muon.measure(case)[0].save_checkpoint(str(scratch_folder()))
-        ds_gradfix.apply(observe=False)
+        ds_gradfix.apply(observe=False, disable=["stock-checkpoint"])
         engine = muon.measure(case)[0]
         engine.load_checkpoint(str(scratch_folder()))
         engine.load_checkpoint(str(scratch_folder()))

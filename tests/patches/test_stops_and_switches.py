@@ -236,7 +236,7 @@ def test_check_predicts_a_stop_and_a_switch(add_rows, tmp_path, capsys):
     config["optimizer"] = {"type": "Lamb"}
     report = json.loads(check(config, "--json")[1])
     assert report["verdict"] == {"without_plugin": "wrong", "with_plugin": "stopped"}
-    assert [each["name"] for each in report["defects"] if each["stops"] and each["harm"] != "crash"] == ["no-lamb"]
+    assert [each["name"] for each in report["defects"] if each["stops"] and each["outlook"] == "will"] == ["no-lamb"]
     code, output = check(config)
     assert code == 1 and "STOPPED" in output
     assert "Use AdamW. The plugin stops such a run. To run it anyway, set disable=no-lamb." in " ".join(output.split())
