@@ -123,8 +123,15 @@ class TrainingLoop:
 
         def update() -> None:
             self.waiting_update = None
+            # On stock, what a scheduler sets from now on holds only for the next update.
+            changed = [(group, group["lr"], rate) for group, rate in rates if group["lr"] is not rate]
+            for group, _, rate in changed:
+                group["lr"] = rate
             step()
+            for group, later, _ in changed:
+                group["lr"] = later
 
+        rates = [(group, group["lr"]) for group in engine.user_optimizer.param_groups if "lr" in group]
         if self.waiting_update is None:
             self.waiting_update = update
             if engine.at_boundary:  # Any other step only counts, and needs no other rank.

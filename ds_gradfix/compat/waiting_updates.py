@@ -65,6 +65,11 @@ def take_all() -> None:
         vote(_waiting[0][0])
 
 
+def take_all_if_watched() -> None:
+    if _waiting and getattr(_thread, "is_watched", False):
+        take_all()
+
+
 def _position(update: Update | None) -> int:
     return next((index for index, (each, _) in enumerate(_waiting) if each is update), -1)
 

@@ -5,8 +5,10 @@ The first update waits until the script asks for it or goes on. Later ones wait 
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..compat import waiting_updates
-from ..compat.hooks import Call, points
+from ..compat.hooks import Call, points, process
 from ..compat.hooks.loop_calls import ScriptClip, ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Run, Symptom
@@ -26,16 +28,23 @@ def put_update_off(backward: Call, adapter: OptimizerAdapter) -> object:
     loop.updates_wait = script.needs_wait
     if loop.waiting_update:
         waiting_updates.vote()
-    is_first = adapter.history.last is None and (loop.is_trainer or _may_go_on())
+    is_first = adapter.history.last is None and (loop.is_trainer or _may_clip())
     if (loop.is_trainer and not loop.in_micro_batch) or not (script.needs_wait or is_first):
         return backward.proceed()
     with adapter.engine.step_handed_to(lambda step: loop.put_off(step, adapter.engine)), waiting_updates.unwatched():
         return backward.proceed()
 
 
-def _may_go_on() -> bool:
-    """Code that names neither a clip nor a step may be done with this backward, and read the weights next."""
-    return any("clip" in name or "step" in name for name in names_in_callers())
+def _may_clip() -> bool:
+    """Code that names no clip may be done with this backward, and read the weights next."""
+    return any("clip" in name for name in names_in_callers())
+
+
+def update_before_gathering(enter: Call, block: Any) -> object:
+    """ZeRO-3 cannot lend its parameters out between a backward and its step."""
+    if block.enabled:
+        waiting_updates.take_all_if_watched()
+    return enter.proceed()
 
 
 def keep_update_out(forward: Call, adapter: OptimizerAdapter) -> object:
@@ -96,6 +105,7 @@ PATCH = Patch(
         ),
     ),
     precondition="the script clips, or calls accelerator.backward() twice for one micro-batch",
+    process_hooks=(process.ENTER_GATHER.on(update_before_gathering),),
     provides=(Role.DEFER_UPDATE,),
     symptoms=(Symptom.STEPS, Symptom.SCRIPTS_LIMIT),
 )

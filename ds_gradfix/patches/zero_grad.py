@@ -56,9 +56,9 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
 def _keep(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> None:
     """A model may have further parameters with an optimizer of their own, and those are still cleared."""
     kept = [(param, param.grad) for param in adapter.optimized_parameters() if param.grad is not None]
-    zero_grad.acted(
-        (kept and not zero_grad.misses_model) or (zero_grad.is_on_wrapper and adapter.family is Family.ZERO3)
-    )
+    sums_are_in_grad = kept and adapter.family is not Family.BF16
+    clears_sums = zero_grad.is_on_wrapper and adapter.family in (Family.ZERO3, Family.BF16)
+    zero_grad.acted(clears_sums or (sums_are_in_grad and not zero_grad.misses_model))
     if not (zero_grad.is_on_wrapper or zero_grad.misses_model):
         for param, _ in kept:
             param.grad = None

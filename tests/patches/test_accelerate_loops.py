@@ -100,7 +100,20 @@ def reads_the_norm(script, index):
     assert float(script.engine.get_global_grad_norm()) == pytest.approx(10)
 
 
+def leaves_the_rest_to_deepspeed(script, index):
+    """Its clip is for other back ends, and accelerate does not know its scheduler."""
+    import deepspeed
+
+    script.backward()
+    if index < 0:
+        script.clip(1.0), script.optimizer.step()
+    script.engine.basic_optimizer.param_groups[0]["lr"] /= 2
+    with deepspeed.zero.GatheredParameters(list(script.engine.parameters())):
+        assert script.engine.zero_optimization_stage() < 3 or script.engine.module.layers[0].weight.all()
+
+
 RIGHT_ON_STOCK = [
+    *((leaves_the_rest_to_deepspeed, Case(stage)) for stage in (2, 3)),
     (lambda script, index: script.backward(), Case(2)),
     (lambda script, index: (script.backward(), script.scheduler.step()), Case(2)),
     (lambda script, index: (script.backward(), script.engine.zero_grad()), Case()),
@@ -147,7 +160,7 @@ def test_one_rank_may_read_the_norm_while_the_others_go_on():
                 script.backward()
                 if script.accelerator.is_main_process:
                     assert float(script.engine.get_global_grad_norm()) == pytest.approx(10)
-                meet(script), script.optimizer.step()
+                meet(script), script.clip(math.inf), script.optimizer.step()
 
             assert run(logs, Case(3)) == (40, [])
 

@@ -34,6 +34,7 @@ _OFFLOAD = Owner(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload")
 
 TAKE_OPTIMIZER = ProcessPoint(process_calls.TakeOptimizer, ENGINE.method("_configure_optimizer"))
 BUILD_WARMUP = ProcessPoint(process_calls.BuildWarmup, Target("deepspeed.runtime.lr_schedules", "WarmupLR.__init__"))
+ENTER_GATHER = ProcessPoint(Call, Target(f"{_ZERO}.partition_parameters", "GatheredParameters.__enter__"))
 SPLIT_BY_DTYPE = ProcessPoint(process_calls.OfTensors, ZERO12.function("split_half_float_double"))
 FLATTEN = ProcessPoint(Call, ZERO12.method("flatten_dense_tensors_aligned"))
 HOOK_MODULES = ProcessPoint(calls.OfModel, _OFFLOAD.method("__init__"))
