@@ -37,7 +37,7 @@ def put_update_off(backward: Call, adapter: OptimizerAdapter) -> object:
 
 def _may_clip() -> bool:
     """Code that names no clip may be done with this backward, and read the weights next."""
-    return any("clip" in name for name in names_in_callers())
+    return any("clip" in name for name in names_in_callers(with_locals=True))
 
 
 def update_before_gathering(enter: Call, block: Any) -> object:

@@ -70,7 +70,7 @@ def is_user_code(function: object, *libraries: str) -> bool:
     return True
 
 
-def names_in_callers() -> set[str]:
+def names_in_callers(with_locals: bool = False) -> set[str]:
     """Returns the attributes and outer names in the code of the script's three innermost frames."""
     frame: FrameType | None = sys._getframe()
     codes: list[CodeType] = []
@@ -80,7 +80,8 @@ def names_in_callers() -> set[str]:
             codes.append(frame.f_code)
         frame = frame.f_back
     codes += [each for code in codes for each in code.co_consts if isinstance(each, CodeType)]  # As for comprehensions.
-    return {name for code in codes for name in (*code.co_names, *code.co_freevars)}
+    names = {name for code in codes for name in (*code.co_names, *code.co_freevars)}
+    return names.union(*(code.co_varnames for code in codes)) if with_locals else names
 
 
 def script_overrides(owner: object, *methods: str) -> bool:
