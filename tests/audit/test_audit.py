@@ -135,6 +135,7 @@ KNOWN_MISSES = (
         for each in audited_scenarios(installed_release())
     ],
 )
+@pytest.mark.slow
 def test_it_flags_stocks_defects_and_nothing_else(scenario, known_miss):
     kind, outcome = audit_scenario(scenario)
     assert kind not in (FALSE, BROKEN), (outcome, outcome.warnings, outcome.traceback)

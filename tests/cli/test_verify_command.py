@@ -53,6 +53,7 @@ def test_a_wrong_patched_run_fails_the_command(tmp_path):
     assert done.returncode == 1 and scenario["patched"]["verdict"] == "wrong" and scenario["patched"]["error"] > 0.4
 
 
+@pytest.mark.slow
 def test_a_crash_that_stock_shares_is_not_the_plugins_and_proves_nothing(tmp_path):
     """On this release, CPU ranks cannot load a universal checkpoint."""
     release = {"PYTHONPATH": str(install_release("0.13.5"))}

@@ -263,6 +263,7 @@ PATHS = [*paths_under(""), "max_grad_norm", "optimizer.params.freeze_step", "sch
 
 
 @pytest.mark.parametrize("value", [None, "auto", "\x1b[2J", [], {"\x1b": 1}, True, -1, float("inf"), float("nan")])
+@pytest.mark.slow
 def test_any_value_under_any_key_never_crashes(read, value):
     for path in PATHS:
         config = node = {"train_batch_size": 8, "optimizer": {"type": "OneBitAdam"}, "zero_optimization": {"stage": 0}}

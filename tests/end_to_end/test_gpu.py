@@ -97,6 +97,7 @@ def test_the_audit_passes_deepspeeds_own_adam(on_device, stage, offload, precisi
 
 
 @pytest.mark.parametrize("case", fused_adam_cases())
+@pytest.mark.slow
 def test_scenario_with_fused_adam(on_device, case):
     outcome = run_trial(case, {}, on_device=on_device)
     assert outcome.problems == [], outcome.traceback

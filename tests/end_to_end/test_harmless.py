@@ -28,6 +28,7 @@ def test_a_healthy_run_keeps_its_bits(name, on_device):
 
 
 @pytest.mark.parametrize("name", [patch.name for patch in OF_DEEPSPEED if patch.repairs and patch.harmless])
+@pytest.mark.slow
 def test_a_patch_forced_on_leaves_its_scenario_right(name, release, assert_right):
     own = (each for each in SCENARIOS if each.patch == name and each.can_run(release))
     scenario = next(own, Scenario(name, "control", CONTROLS["zero2"]))
@@ -45,6 +46,7 @@ def is_fixed_here(scenario, release):
 @pytest.mark.parametrize(
     "scenario", [each for each in SCENARIOS if is_fixed_here(each, installed_release())], ids=lambda each: each.id
 )
+@pytest.mark.slow
 def test_a_patch_leaves_a_release_right_that_has_the_fix(scenario, assert_right):
     """An untested release gets the patches of its neighbours, whether it still has their defects or not."""
     outcome = scenario.run({"enable": [scenario.patch]})

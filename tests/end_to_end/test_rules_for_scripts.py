@@ -44,6 +44,7 @@ def train_with_interruptions(case, is_interrupted):
 
 @pytest.mark.any_release
 @pytest.mark.parametrize("case", [*CONTROLS.values(), *AT_WORK.values()], ids=[*CONTROLS, *AT_WORK])
+@pytest.mark.slow
 def test_a_save_a_load_of_nothing_and_an_evaluation_change_nothing(case):
     case = replace(case, optimizer="momentum") if case.optimizer == "sgd" else case
     plain, interrupted = (

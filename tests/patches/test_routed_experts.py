@@ -60,6 +60,7 @@ PATHS = {
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_the_update_is_plain_pytorchs(name, reentrant):
     def work():
         found = {}

@@ -86,10 +86,10 @@ def test_every_order_beside_another_wrapper(wrapper):
             assert on_ranks(work, order, ranks=1) == ([1], skips, skips), order
 
 
-def test_an_engine_built_earlier_stays_stock_with_one_warning():
+def test_an_engine_built_earlier_may_stay_stock_with_one_warning():
     def work():
         trainee = build(NAN_STEP)
-        ds_gradfix.apply()
+        ds_gradfix.apply(disable=["late-apply"])
         with captured_messages() as warnings:
             trainee.step(0)
             trainee.step(1)

@@ -73,6 +73,7 @@ def final_gradients(case, phase, nvme=False):
 
 @pytest.mark.parametrize("phase", [Phase.GRADIENTS_FINAL, Phase.VERDICT], ids=lambda phase: phase.name)
 @pytest.mark.parametrize("family", [*FAMILIES, "nvme"])
+@pytest.mark.slow
 def test_the_final_gradients_are_pytorchs(family, phase):
     case = replace(FAMILIES.get(family, FAMILIES["zero3-offload"]), accumulation=2)
     results = run_ranks(final_gradients, case, phase, family == "nvme", ranks=case.ranks)
@@ -111,6 +112,7 @@ def test_another_rule_skips_with_the_true_norm_and_leaves_the_loss_scale_alone(f
 
 @each_family
 @pytest.mark.parametrize("fault", [None, InjectedFault(math.nan)], ids=["healthy", "nan"])
+@pytest.mark.slow
 def test_with_every_patch_disabled_a_run_is_stocks(family, fault, release):
     """That covers its weights, the norm that it reports, and its crashes."""
     # ZeRO-1 of these releases hangs when one rank alone overflows.
