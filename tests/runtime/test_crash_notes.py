@@ -25,7 +25,7 @@ from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.checkpoints import save_universal
 from ds_gradfix.verify.scenarios import FAMILIES
-from ds_gradfix.verify.scenarios.loading import fetched_by_all_reduce, resumed_adam
+from ds_gradfix.verify.scenarios.loading import resumed_adam
 from ds_gradfix.versions import LibraryVersions
 from ds_gradfix.versions import tested_releases as known_releases
 
@@ -87,7 +87,6 @@ def offloads_half(folder):
 
 
 ONE_STEP, MOE = Case(steps=1), Case(steps=1, experts=2)
-FETCH = Case(3, zero={"stage3_use_all_reduce_for_fetch_params": True})
 IMMEDIATE = {"bf16": {"enabled": True, "immediate_grad_update": True}}
 
 
@@ -106,7 +105,6 @@ RUNS = {
     "compiled-first": compiles(lambda layer: torch.compile(layer, backend="eager")),
     "second-engine": through_frozen_engine(0),
     "autocast-gather": trains_with_norm,
-    "all-reduce-wait": lambda folder: fetched_by_all_reduce(FETCH),
     "immediate-update": trains(replace(BF16, config=IMMEDIATE)),
     "moe-bf16": trains(replace(BF16, experts=2)),
     "partial-offload-cuda": offloads_half,

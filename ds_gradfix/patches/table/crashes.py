@@ -96,16 +96,6 @@ CRASHES = (
         error="^AssertionError: expected param .* to be inflight$",
     ),
     crash(
-        "all-reduce-wait",
-        "ZeRO-3 cannot wait for weights that it fetches by all-reduce.",
-        "Turn stage3_use_all_reduce_for_fetch_params off.",
-        releases=">=0.16.3,<=0.17.2",
-        runs="ZeRO-3 with stage3_use_all_reduce_for_fetch_params",
-        when=lambda run: run.stage == 3 and run.is_on("zero_optimization.stage3_use_all_reduce_for_fetch_params"),
-        raised_in="fetch_sub_module",
-        error="^TypeError: .*'handle_dependency'",
-    ),
-    crash(
         "immediate-update",
         "BF16_Optimizer clears a gradient with a method that does not exist.",
         "Turn bf16.immediate_grad_update off, or use DeepSpeed 0.14.2 or later.",

@@ -32,7 +32,7 @@ def _mend_export_script(save: Save, adapter: OptimizerAdapter) -> object:
 ROWS = (
     switch(
         "all-reduce-fetch",
-        "Uninitialised padding is added to the next parameter's weights when they are gathered.",
+        "Uninitialised padding is added to the next parameter's weights when they are gathered. Some releases crash.",
         ConfigSwitch("zero_optimization.stage3_use_all_reduce_for_fetch_params", {"zero_optimization.stage": (3,)}),
         releases=">=0.14.3,<=0.19.3",
         runs="ZeRO-3 with stage3_use_all_reduce_for_fetch_params",
