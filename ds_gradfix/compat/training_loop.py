@@ -124,14 +124,15 @@ class TrainingLoop:
         def update() -> None:
             self.waiting_update = None
             # On stock, what a scheduler sets from now on holds only for the next update.
-            changed = [(group, group["lr"], rate) for group, rate in rates if group["lr"] is not rate]
-            for group, _, rate in changed:
-                group["lr"] = rate
+            changed = [(group, key, group[key], old) for group, key, old in settings if group[key] is not old]
+            for group, key, _, old in changed:
+                group[key] = old
             step()
-            for group, later, _ in changed:
-                group["lr"] = later
+            for group, key, later, _ in changed:
+                group[key] = later
 
-        rates = [(group, group["lr"]) for group in engine.user_optimizer.param_groups if "lr" in group]
+        groups = engine.user_optimizer.param_groups
+        settings = [(group, key, value) for group in groups for key, value in group.items() if key != "params"]
         if self.waiting_update is None:
             self.waiting_update = update
             if engine.at_boundary:  # Any other step only counts, and needs no other rank.

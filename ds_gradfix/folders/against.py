@@ -120,7 +120,7 @@ class Comparison:
         taken = set(pairs.values())
         left = [name for name in values if name not in pairs], [name for name in self.sources if name not in taken]
         # An adapter that the export lacks may be near its start of 0 or 1, and so resemble any bias or norm.
-        left = left[0], [name for name in left[1] if self._export.is_adapter or not self._base_under(name)]
+        left = left[0], [name for name in left[1] if self._export.is_adapter or not self._is_adapters(name)]
         pairs.update(pairing.by_values(*left, likeness))
         absent = self.sources.keys() - set(pairs.values())
         errors = {
@@ -156,6 +156,10 @@ class Comparison:
         if error.distance > error.allowed:
             return "own-state-dict" if self._has_own_state_dict else "differs"
         return "equal" if error.allowed < _COARSEST else "converted"
+
+    def _is_adapters(self, name: str) -> bool:
+        """A checkpoint may leave the frozen base out."""
+        return bool(self._base_under(name)) or any(word.startswith(("lora_", "ia3_")) for word in name.split("."))
 
     def _base_under(self, name: str) -> str:
         """PEFT keeps an adapter's tensors beside a `base_layer`. Return that module's name, or "" for other tensors."""

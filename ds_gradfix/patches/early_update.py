@@ -61,11 +61,15 @@ def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     """Many scripts repeat the config's limit, and their later steps are then as on stock."""
     if clip.is_in_vain and not (clip.limit == adapter.clip_limit and clip.is_like_deepspeeds):
         clip.memory(_Script).needs_wait = True
-    if adapter.training_loop and adapter.training_loop.waiting_update:
-        clip.leave_out_engine()  # Stock has no gradients by now, and these may still carry the loss scale.
-        if clip.is_by_value and not clip.params:
-            return None
-    return clip.proceed()
+    loop = adapter.training_loop
+    if not (loop and loop.waiting_update):
+        return clip.proceed()
+    settles_limit = clip.is_in_vain and clip.is_like_deepspeeds
+    clip.leave_out_engine()  # Stock has no gradients by now, and these may still carry the loss scale.
+    result = None if clip.is_by_value and not clip.params else clip.proceed()
+    if settles_limit:  # The script may never call optimizer.step().
+        loop.take_update()
+    return result
 
 
 def update_before_reading(read_norm: Call, adapter: OptimizerAdapter) -> object:

@@ -16,6 +16,11 @@ from .patch import EVERY_RELEASE, Affected, Patch
 def _is_made_up_for(division: Any, engine: Engine) -> bool:
     """A script whose last act is to multiply by the accumulation steps may be right on stock."""
     last = division.next_functions[0][0]
+    # ZeRO-3 puts nodes of its own behind the loss.
+    while last is not None and len(last.next_functions) == 1 and loss_graph.kind_of(last) not in ("Mul", "Div"):
+        if loss_graph.factor_of(last) != 1:
+            break
+        last = last.next_functions[0][0]
     return last is not None and loss_graph.factor_of(last) == engine.accumulation_steps
 
 

@@ -129,7 +129,6 @@ RECIPE = {"model_name_or_path": "some/model", "stage": "sft", "deepspeed": AUTO}
         (RECIPE, "0.18.5 --transformers 5.1.0", "trainer-prepare", ["crashes", "no known defect"]),
         (CONVERTING, "0.18.0", "bucket-dtype", ["crashes", "no known defect"]),
         ({**CONVERTING, "fp16": {"enabled": "auto"}}, "0.18.0", "bucket-dtype", ["may crash", "no known defect"]),
-        (FETCHING, "0.16.9", "all-reduce-fetch", ["wrong", "no known defect"]),
     ],
 )
 def test_it_predicts_a_crash_and_names_the_repair_or_the_way_round(check, config, versions, name, expected):

@@ -107,7 +107,8 @@ def leaves_the_rest_to_deepspeed(script, index):
     script.backward()
     if index < 0:
         script.clip(1.0), script.optimizer.step()
-    script.engine.basic_optimizer.param_groups[0]["lr"] /= 2
+    group = script.engine.basic_optimizer.param_groups[0]
+    group.update(lr=group["lr"] / 2, weight_decay=0.1 * index + 0.1, momentum=0.5 - 0.1 * index)
     with deepspeed.zero.GatheredParameters(list(script.engine.parameters())):
         assert script.engine.zero_optimization_stage() < 3 or script.engine.module.layers[0].weight.all()
 
@@ -122,6 +123,7 @@ RIGHT_ON_STOCK = [
     (lambda script, index: (script.backward(), script.clip_with_torch(0.3), script.optimizer.step()), Case(clip=0.3)),
     (lambda script, index: (script.backward(), script.clip_with_torch(0), script.optimizer.step()), Case()),
     (reads_the_norm, Case(2)),
+    (lambda script, index: (script.backward(), script.clip_with_torch(50.0)), Case(2)),
 ]
 
 

@@ -56,7 +56,7 @@ def test_the_loss_is_divided_once(package):
         assert update_of(pl, None, stage=0) == (2, [])
         assert update_of(pl, None, stage=1) == (0.5, [])
         assert update_of(pl, AUDITED) == update_of(pl, AUDITED, stage=1) == (2, [])
-        assert update_of(pl, AUDITED, stage=1, factor=4) == (2, [])
+        assert update_of(pl, AUDITED, stage=1, factor=4) == update_of(pl, AUDITED, stage=3, factor=4) == (2, [])
         return update_of(pl, {"observe": True}, stage=1)
 
     prepare_cpu()
