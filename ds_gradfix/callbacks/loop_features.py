@@ -179,7 +179,11 @@ class BareBackward(Callback):
             return
         dense = [each.grad for each in adapter.parameters() if each.grad is not None and not parallel.is_expert(each)]
         is_wrong = isinstance(adapter, Bf16Adapter) and not adapter.has_sums  # Its step never reads `.grad`.
-        if dense and not adapter.coming_step_is_shared:
+        has_own_sums = isinstance(adapter, Bf16Adapter) and adapter.has_sums  # Its hooks fill them, and reduce nothing.
+        if has_own_sums:
+            held = adapter.editable_gradients(reduced=True)[-len(adapter.parameters()) :]
+            dense = [each.values for each in held if not parallel.is_expert(each.param)]
+        if dense and (has_own_sums or not adapter.coming_step_is_shared):
             sums = [int(checksum(gradient)) for gradient in dense]
             is_wrong = self._all_ranks_have("gradients") and not self._all_ranks_have(sums)
         if dense and is_wrong:
