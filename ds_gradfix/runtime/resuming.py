@@ -17,6 +17,7 @@ from ..patches import PATCH_NAMES, Patch, _stock_state
 from ..plan import PatchState, plan
 from ..run_info import Feature, Symptom
 from ..terminal import NEXT_LINE
+from ..utils import rendezvous
 from ..utils.side_files import SideFileError
 from ..version import __version__
 from .state import EngineState, state_of
@@ -97,7 +98,8 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
         return result
     is_stocks = state_file.may_lack(folder, [patch.name for patch in altering if not patch.enlarges_gradients])
     if adapter.ranks_are_together:  # Only the first rank's host is sure to have our files.
-        is_stocks = not parallel.on_any_rank(engine, not is_stocks)
+        with rendezvous.join_round(parallel.rank_count(engine), "origin") as all_have:
+            is_stocks = all_have(str(is_stocks)) and is_stocks
     if is_stocks:
         watched = (patch.name for patch in altering if patch.enlarges_gradients)
         load.memory(_Watch).acted = {name: _times_acted(state, name) for name in watched}

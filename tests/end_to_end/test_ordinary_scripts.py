@@ -33,7 +33,13 @@ def script(before_apply=None):
 def go_on(trainee, steps=3):
     for step in range(steps):
         trainee.step(step)
-    return [getattr(param, "ds_tensor", param).tolist() for param in trainee.params.values()]
+    return [own_part(param).tolist() for param in trainee.params.values()]
+
+
+def own_part(param):
+    """Some releases leave a partition's padding uninitialised."""
+    part = getattr(param, "ds_tensor", None)
+    return param if part is None else part[: max(0, param.ds_numel - probe.rank() * len(part))]
 
 
 def save_and_load(engine, **options):

@@ -5,12 +5,17 @@ import importlib
 import pytest
 from helpers import on_ranks
 
+from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.cpu import prepare_cpu
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
+from ds_gradfix.versions import within
 
-pytestmark = pytest.mark.any_release
+pytestmark = [
+    pytest.mark.any_release,
+    pytest.mark.skipif(within(installed_release(), "<0.16"), reason="Lightning refuses this release on a new torch"),
+]
 
 
 def update_of(pl, plugin, stage=2, epochs=1, checkpoint=None, factor=1, **sgd):

@@ -13,7 +13,7 @@ import ds_gradfix
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import captured_messages, switch_plugin
-from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
+from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks, scratch_folder
 from ds_gradfix.verify.replay import muon
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.closed_form import WHOLE_GRADIENTS
@@ -111,11 +111,10 @@ def test_zero3_weights_load_where_a_host_has_only_its_own_shard():
 @reads_own_shards
 def test_a_rank_without_its_zero3_shard_says_so():
     case = Case(stage=3, steps=1)
-    first, second = run_ranks(load_module_alone, case, case, lambda name, rank: rank == 0 or "optim" not in name)
-    assert [any("No weight was loaded" in text for text in warnings) for _, warnings in (first, second)] == [
-        False,
-        True,
-    ]
+    with pytest.raises(RanksFailed) as failure:
+        run_ranks(load_module_alone, case, case, lambda name, rank: rank == 0 or "optim" not in name)
+    errors = failure.value.errors
+    assert "No weight was loaded" in errors[1] and "No weight was loaded" not in errors.get(0, "")
 
 
 @pytest.mark.parametrize(("how", "split"), [*((how, 0) for how in ARGUMENTS), (MODULE_ONLY, 2)], ids=str)

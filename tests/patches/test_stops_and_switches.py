@@ -51,10 +51,11 @@ needs_overlap = pytest.mark.skipif(within(installed_release(), "<0.13.0"), reaso
 
 @pytest.fixture
 def add_rows(monkeypatch):
-    """The rows take the place of the two patches that deal with the same defects. Only fresh ranks see them."""
+    """The rows take the place of the patches that deal with the same defects. Only fresh ranks see them."""
 
     def add(*rows):
-        patches = (*(each for each in PATCHES if each.name not in ("flat-shards", "routed-experts")), *rows)
+        replaced = ("flat-shards", "routed-experts", "all-reduce-fetch")
+        patches = (*(each for each in PATCHES if each.name not in replaced), *rows)
         monkeypatch.setattr("ds_gradfix.plan.PATCHES", patches)
         for module in ("patches", "runtime.lifecycle"):
             monkeypatch.setattr(f"ds_gradfix.{module}.PATCH_NAMES", [each.name for each in patches])

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from helpers import all_warnings, on_ranks
+from helpers import all_warnings, on_ranks, stop_of
 
 import ds_gradfix
 from ds_gradfix.compat.checkpoints.universal import regrouped_schedule
@@ -58,11 +58,9 @@ def test_a_pipeline_is_restored_and_audited_by_its_own_source():
 
 
 @only_on(">=0.14.1,<=0.20.3")
-def test_without_its_source_a_pipeline_gets_what_stock_gives_it_and_a_warning():
-    first, second = run_ranks(resumed_pipeline, lambda folder: shutil.rmtree(folder / TAG))
-    assert (first[:2], second[:2]) == ((1.0, 0), (1.0, 0))
-    (warning,) = first[3]
-    assert "lacks the pipeline's 2 buffers" in warning and "resume" in first[2].not_judged
+def test_without_its_source_a_pipeline_that_had_buffers_stops():
+    text = stop_of(lambda: resumed_pipeline(lambda folder: shutil.rmtree(folder / TAG)), "universal-resume")
+    assert "lacks the pipeline's 2 buffers" in text
 
 
 class MakesFolder:

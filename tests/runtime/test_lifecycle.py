@@ -34,12 +34,12 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
     def work():
         stock = point_functions()
         ds_gradfix.unapply()
-        ds_gradfix.apply(strict=True)
+        ds_gradfix.apply(strict=True, disable="early-update")  # That patch has its own hook on a gather.
         idle = sum(map(operator.is_, stock, point_functions()))
         assert idle == sum(
             target.exists() for point in HOOK_POINTS.values() if point.on_demand for target in point.targets
         )
-        ds_gradfix.apply(enable="offload-accumulation", disable="routed-experts")
+        ds_gradfix.apply(enable="offload-accumulation", disable="routed-experts,early-update")
         build(Case(stage=2, offload=True))
         patched = point_functions()
         # This patch needs one. The script's calls take four zero_grad, two clipping functions, and ZeRO's epilogue.

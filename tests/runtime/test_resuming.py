@@ -91,7 +91,7 @@ def test_a_training_that_was_divided_twice_goes_on_with_the_state_of_a_right_one
         from ds_gradfix.verify.frameworks import loops, workload
 
         trial.stand_in_for_cpu_adam()
-        for plugin, how in ((None, "save"), (after, "resume")):
+        for plugin, how in ((undivided, "save"), (after, "resume")):
             switch_plugin(plugin)
             engine = loops.train(job, job.deepspeed_config(), workload.language_model(job), **{how: True}).engine
         (state,) = list(engine.basic_optimizer.state.values())[:1]
@@ -99,7 +99,8 @@ def test_a_training_that_was_divided_twice_goes_on_with_the_state_of_a_right_one
 
     job = replace(FrameworkJob(subclass=with_own_step, offload=True), resume_at=2)
     prepare_cpu(), trial.import_libraries(job)
-    mean, square = on_ranks(work, None)
+    undivided = {"disable": ["double-division"]}
+    mean, square = on_ranks(work, undivided)
     assert on_ranks(work, {}) == pytest.approx((job.accumulation * mean, job.accumulation**2 * square), rel=1e-4)
 
 
