@@ -19,7 +19,7 @@ from ..utils.types import Tensor
 WIDTH = 16
 _BLOCK_ROWS = 2**18  # Each block of rows reads the signs from its own offset.
 _OFFSET_STRIDE = 40503
-_BLOCK = _BLOCK_ROWS * WIDTH
+_DEVICE_CHUNK = 2**22
 _HOST_CHUNK = 2**17  # The signed copy of this many elements stays in a core's own cache.
 
 
@@ -36,27 +36,27 @@ def can_read(tensor: Tensor) -> bool:
     return ordinary and tensor.layout in (torch.strided, torch.sparse_coo) and not tensor.is_complex()
 
 
-def fingerprint(tensor: Tensor, start: int = 0) -> Tensor:
-    """Return WIDTH linear numbers and then the sum of squares, in fp32 on the tensor's device, without a host sync.
+def fingerprint(tensor: Tensor, start: int = 0, width: int = WIDTH) -> Tensor:
+    """Return `width` linear numbers and then the sum of squares, in fp32 on the tensor's device, without a host sync.
 
-    `start` is where this part lies in the flattened parameter.
+    `start` is where this part lies in the flattened parameter. The width is a power of two from 16 to 4,096.
     """
     signs, parts = signs_on(tensor.device), list[Tensor]()
-    size = _HOST_CHUNK if tensor.is_cpu else _BLOCK
-    step = size // WIDTH
-    signed = signs.new_empty(min(step, tensor.numel() // WIDTH + 2), WIDTH)
-    for position, values in _runs(tensor.detach(), start, size):
-        row, column = divmod(position, WIDTH)
-        if column or len(values) % WIDTH:
-            values = torch.nn.functional.pad(values, (column, -(column + len(values)) % WIDTH))
+    size = _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK
+    step = size // width
+    signed = signs.new_empty(min(step, tensor.numel() // width + 2), width)
+    for position, values in _runs(tensor.detach(), start, size, width):
+        row, column = divmod(position, width)
+        if column or len(values) % width:
+            values = torch.nn.functional.pad(values, (column, -(column + len(values)) % width))
         block, row = divmod(row, _BLOCK_ROWS)
         first = block * _OFFSET_STRIDE % _BLOCK_ROWS + row
-        run, run_signs = values.view(-1, WIDTH), signs[first : first + len(values) // WIDTH]
+        run, run_signs = values.view(-1, width), signs[first : first + len(values) // width]
         for rows, own_signs in zip(run.split(step), run_signs.split(step)) if len(run) > step else [(run, run_signs)]:
             parts += _signed_sums(rows, own_signs, signed if len(rows) == len(signed) else signed[: len(rows)])
     if not parts:
-        return signs.new_zeros(WIDTH + 1)
-    return torch.cat(parts) if len(parts) == 2 else torch.cat(parts).view(-1, WIDTH + 1).sum(0)
+        return signs.new_zeros(width + 1)
+    return torch.cat(parts) if len(parts) == 2 else torch.cat(parts).view(-1, width + 1).sum(0)
 
 
 def _signed_sums(rows: Tensor, signs: Tensor, signed: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,25 +69,26 @@ def _signed_sums(rows: Tensor, signs: Tensor, signed: Tensor) -> tuple[Tensor, T
     return signed.sum(0), flat.dot(flat).view(1)
 
 
-def _runs(tensor: Tensor, start: int, size: int) -> Iterator[tuple[int, Tensor]]:
+def _runs(tensor: Tensor, start: int, size: int, width: int) -> Iterator[tuple[int, Tensor]]:
     """Yield the flattened tensor in runs, with their positions. No run crosses a block, and no copy exceeds `size`."""
     if not tensor.numel():
         return
     if tensor.is_sparse:
-        summed, width = tensor.float().coalesce(), tensor.numel() // len(tensor)
-        for row in range(0, len(tensor), rows := max(1, size // width)):
+        summed, length = tensor.float().coalesce(), tensor.numel() // len(tensor)
+        for row in range(0, len(tensor), rows := max(1, size // length)):
             dense = summed.narrow_copy(0, row, min(rows, len(tensor) - row)).to_dense()
-            yield from _runs(dense, start + row * width, size)
+            yield from _runs(dense, start + row * length, size, width)
     elif tensor.is_contiguous() or tensor.numel() <= size:
         flat, end = tensor.contiguous().view(-1), start + tensor.numel()
         # Padding makes a copy, so the ends that need it become short runs of their own.
-        ragged = (start + -start % WIDTH, end - end % WIDTH) if len(flat) > size else ()
-        edges = sorted({start, *range(start + -start % _BLOCK, end, _BLOCK), *ragged, end})
+        ragged = (start + -start % width, end - end % width) if len(flat) > size else ()
+        block = _BLOCK_ROWS * width
+        edges = sorted({start, *range(start + -start % block, end, block), *ragged, end})
         for left, right in zip(edges, edges[1:]):
             yield left, flat[left - start : right - start]
     else:
         for part in tensor.chunk(2) if len(tensor) > 1 else [tensor[0]]:
-            yield from _runs(part, start, size)
+            yield from _runs(part, start, size, width)
             start += part.numel()
 
 

@@ -46,6 +46,16 @@ def test_a_long_tensor_is_the_sum_of_its_short_parts(start):
     assert fingerprint(tensor, start).equal(parts) and fingerprint(tensor.half(), start).equal(parts)
 
 
+@pytest.mark.parametrize("width", [16, 32, 512, 4096])
+def test_any_width_is_a_signed_sum_of_rows(width):
+    tensor, start = numbers(2**20 + 12345).sign(), 2**18 * width - 70001
+    row, column = (places := torch.arange(start, start + len(tensor))) // width, places % width
+    signs = sketch.signs_on(tensor.device).flatten()[row // 2**18 * 40503 + row % 2**18]
+    right = torch.cat([torch.zeros(width).index_add_(0, column, tensor * signs), tensor.square().sum().view(1)])
+    parts = fingerprint(tensor[:77], start, width) + fingerprint(tensor[77:].bfloat16(), start + 77, width)
+    assert fingerprint(tensor, start, width).equal(right) and parts.equal(right)
+
+
 def test_a_checksum_does_not_depend_on_where_the_tensor_lies():
     tensor = numbers(2**21 + 11).bfloat16()
     assert checksum(tensor) == checksum(torch.cat([tensor[:1], tensor])[1:]) != checksum(tensor.roll(4))
