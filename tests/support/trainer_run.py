@@ -5,6 +5,7 @@ import os
 
 import ds_gradfix
 from ds_gradfix.utils.lazy import accelerator
+from ds_gradfix.verify.frameworks.loops import insist_on_deepspeed
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import scratch_folder
 
@@ -59,6 +60,7 @@ def run_trainer(adjust=None, lora=None, **more):
     import transformers
 
     arguments = transformers.TrainingArguments(**options(**more))
+    insist_on_deepspeed(arguments)
     model = lora_model(**lora or {})
     if adjust:
         adjust(model)

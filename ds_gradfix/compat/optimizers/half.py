@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from ...run_info import Family
@@ -79,6 +79,20 @@ class HalfAdapter(EarlyExitAdapter):
         scan = points.OPTIMIZER_STEP.on(_read_along_with_scan, only=HalfAdapter)
         return [*super().inner_hooks(), scan, points.HALF_NORM.on(_reach_verdict)]
 
+    def reading_along(self) -> AbstractContextManager[None]:
+        """These wrappers read the norm themselves. They also read each gradient's sum, and we take one of those over."""
+        checker = vars(self.wrapper).get("overflow_checker")
+        if not self.step.has_question or checker is None or script_overrides(checker, "_has_inf_or_nan"):
+            return nullcontext()
+        scan = checker._has_inf_or_nan
+
+        def is_bad(gradient: Tensor, index: int) -> object:
+            if not self.step.has_question or gradient.is_sparse:
+                return scan(gradient, index)
+            return not math.isfinite(self.step.read([sum_of_squares([gradient])])[0])
+
+        return shadowed(checker, _has_inf_or_nan=is_bad)
+
     def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.fp16_groups
 
@@ -101,18 +115,7 @@ class HalfAdapter(EarlyExitAdapter):
 
 
 def _read_along_with_scan(step: Call, adapter: HalfAdapter) -> object:
-    """These wrappers read the norm themselves. They also read each gradient's sum, and we take one of those over."""
-    checker = vars(adapter.wrapper).get("overflow_checker")
-    if not adapter.step.has_question or checker is None or script_overrides(checker, "_has_inf_or_nan"):
-        return step.proceed()
-    scan = checker._has_inf_or_nan
-
-    def is_bad(gradient: Tensor, index: int) -> object:
-        if not adapter.step.has_question or gradient.is_sparse:
-            return scan(gradient, index)
-        return not math.isfinite(adapter.step.read([sum_of_squares([gradient])])[0])
-
-    with shadowed(checker, _has_inf_or_nan=is_bad):
+    with adapter.reading_along():
         return step.proceed()
 
 
@@ -131,7 +134,8 @@ class FusedAdapter(HalfAdapter):
 
     def scan_for_overflow(self) -> bool:
         with_gradient = [param for param in self.parameters() if param.grad is not None]
-        return bool(self.wrapper.overflow_checker.has_overflow(with_gradient))
+        with self.reading_along():
+            return bool(self.wrapper.overflow_checker.has_overflow(with_gradient))
 
     def scan_answered(self, overflow: bool) -> AbstractContextManager[None]:
         return shadowed(self.wrapper.overflow_checker, has_overflow=lambda *args, **kwargs: overflow)
