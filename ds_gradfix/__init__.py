@@ -16,18 +16,20 @@ if TYPE_CHECKING:
     from .audit import AuditRecord, Finding
     from .gradients import params_with_grad
     from .runtime.lifecycle import apply, unapply
-    from .runtime.status import Status, last_audit, last_step, layer_norms, status
-    from .step import LayerNorms, StepRecord
+    from .runtime.status import Status, last_audit, last_incident, last_step, layer_norms, status
+    from .step import Incident, LayerNorms, StepRecord
 
 __all__ = [
     "AuditRecord",
     "Finding",
     "GradfixError",
+    "Incident",
     "LayerNorms",
     "Status",
     "StepRecord",
     "apply",
     "last_audit",
+    "last_incident",
     "last_step",
     "layer_norms",
     "params_with_grad",
@@ -39,8 +41,8 @@ _EXPORTS_OF = {
     "audit": ("AuditRecord", "Finding"),
     "gradients": ("params_with_grad",),
     "runtime.lifecycle": ("apply", "unapply"),
-    "runtime.status": ("Status", "last_audit", "last_step", "layer_norms", "status"),
-    "step": ("LayerNorms", "StepRecord"),
+    "runtime.status": ("Status", "last_audit", "last_incident", "last_step", "layer_norms", "status"),
+    "step": ("Incident", "LayerNorms", "StepRecord"),
 }
 
 

@@ -15,6 +15,7 @@ from .startup import OFF, ON, VARIABLE
 PREFIX = f"{VARIABLE}_"
 # No config shows the causes of these stops, so they are no patches. `disable` takes their names too.
 STOPS = ("dead-parameters", "late-apply", "late-thaw", "offload-optimizer", "stock-checkpoint", "uneven-groups")
+SECOND_RUN = "second-run"  # With this name in `disable`, no bad step is run again.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Settings:
     layer_norms_every: int = 0
     skip_spikes: float = 0.0
     journal: str | None = None
+    capture: str | None = None
 
     def word_stop(self, name: str, cause: str) -> str:
         """Returns the error's text, or the warning's if these settings let the run go on."""
@@ -49,7 +51,7 @@ def load_settings(
 ) -> Settings:
     """Arguments win over variables. An empty variable counts as unset."""
     parsers: dict[str, Callable[[str, object], Any]] = {
-        "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations, *STOPS]),
+        "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations, *STOPS, SECOND_RUN]),
         "enable": lambda label, value: _patch_names(label, value, patches),
         "grad_norm": _norm_kind,
         "max_skipped_steps": _count,
@@ -59,6 +61,7 @@ def load_settings(
         "layer_norms_every": _count,
         "skip_spikes": _factor,
         "journal": _folder,
+        "capture": _folder,
     }
     variables = {PREFIX + field.name.upper(): field.name for field in fields(Settings)}
     _switch(VARIABLE, environ.get(VARIABLE, ""))  # Start-up takes any unknown value for "on", so it is refused here.

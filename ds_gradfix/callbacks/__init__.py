@@ -5,6 +5,7 @@ from .bad_steps import BadSteps
 from .base import Callback
 from .clip_limit import ClipLimit
 from .dead_parameters import DeadParameters
+from .forwards import StepForwards
 from .framework_settings import FrameworkSettings
 from .journal_fingerprints import JournalFingerprints
 from .journal_recorder import JournalRecorder
@@ -19,6 +20,7 @@ from .unoptimized_parameters import UnoptimizedParameters
 # the audit, which may stop the run, so that the last step is still recorded.
 CALLBACKS: tuple[type[Callback], ...] = (
     StepLosses,
+    StepForwards,
     LayerNormsCallback,
     JournalRecorder,
     JournalFingerprints,

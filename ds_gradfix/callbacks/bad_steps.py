@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import socket
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from .. import messages
@@ -14,16 +16,23 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..errors import GradfixError
 from ..run_info import Run
 from ..settings import Settings
-from ..step import Listener, Phase, Step
+from ..step import Incident, Listener, Phase, Step
+from ..terminal import NEXT_LINE
 from ..utils.naming import grouped
 from ..utils.tensors import as_floats, sum_of_squares
 from ..utils.types import Tensor
 from .base import is_worth_reporting
-from .losses import StepLosses, name_bad_micro_batches
+from .capture import capture
+from .forwards import StepForwards
+from .journal_recorder import JournalRecorder
+from .losses import StepLosses, largest_loss, name_bad_micro_batches
 from .nan_trace import NanTrace
 from .probe import ProbingCallback
+from .second_run import SecondRun
+from .verdicts import unknown
 
 TRACED_STEPS = 200  # Tracing slows a step down, so it ends this long after the latest bad step.
+_QUIET_STEPS = 100  # So long after the last explanation, a bad step always gets one.
 _FIRST_STEPS = 3
 _UNKNOWN_CAUSE = "The cause is unknown."
 
@@ -34,6 +43,7 @@ class _Evidence(NamedTuple):
     parameters: list[str]
     place: str | None
     traced: bool
+    host: str
 
 
 def _explain_hidden_bad_loss(step: Step, losses: Mapping[int, list[float]]) -> str:
@@ -46,11 +56,17 @@ def _explain_hidden_bad_loss(step: Step, losses: Mapping[int, list[float]]) -> s
     )
 
 
+def _name_parameters(evidence: list[_Evidence]) -> str:
+    names = dict.fromkeys(name for each in evidence for name in each.parameters)
+    return f"The gradient is NaN, inf or too large to square in {grouped(names)}." if names else ""
+
+
 class BadSteps(ProbingCallback):
     """Explains steps that are skipped for a NaN or inf gradient, and raises after `max_skipped_steps` in a row.
 
-    Such a skip is an incident, unless a falling fp16 loss scale explains it. After an incident the model is traced
-    for a while, so that the next one can name a module. A step that one replica takes alone is counted apart.
+    Such a skip is an incident, unless a falling fp16 loss scale explains it. The step is then run again. If that gives
+    no verdict, the model is traced for a while, so that the next incident can name a module. A step that one replica
+    takes alone is counted apart.
     """
 
     subject = "The diagnosis of skipped steps"
@@ -62,7 +78,8 @@ class BadSteps(ProbingCallback):
         self._steps_to_trace = -1
         self._trace_reported = self._loss_reported = False
         self._loss_reported_everywhere = False
-        self._incidents = self._in_a_row = 0
+        self._incidents = self._in_a_row = self._last_explained = 0
+        self._needs_trace = False
         self._local_incidents = self._local_in_a_row = 0
         self._deepspeed_gives_up = False
 
@@ -175,7 +192,7 @@ class BadSteps(ProbingCallback):
         lowest = adapter.lowest_loss_scale
         falling = lowest is not None and step.loss_scale > lowest
         if falling and not self.run_collective(self._any_loss_was_bad):
-            if adapter.loss_scale == lowest:
+            if adapter.loss_scale == lowest and self.sibling(StepForwards).obstacle:
                 self._steps_to_trace = TRACED_STEPS  # The next overflow cannot be due to the scale.
             return
 
@@ -183,9 +200,15 @@ class BadSteps(ProbingCallback):
         self._in_a_row += 1
         stop = self._has_to_stop(self._in_a_row)
         tracing = self._steps_to_trace >= 0
-        if stop or (tracing and not self._trace_reported) or is_worth_reporting(self._incidents):
-            self._trace_reported = tracing
-            diagnosis = self.run_collective(self._diagnose) or _UNKNOWN_CAUSE
+        is_due = is_worth_reporting(self._incidents) or step.shared_number - self._last_explained >= _QUIET_STEPS
+        adapter.history.incident = unknown(step.number, "so many steps are bad that not each is run again")
+        if stop or is_due or (tracing and not self._trace_reported):
+            self._trace_reported, self._last_explained = tracing, step.shared_number
+            incident = self.run_collective(lambda: self._diagnose(step))
+            adapter.history.incident = incident = incident or Incident(step.number, "unknown", text=_UNKNOWN_CAUSE)
+            self._needs_trace, diagnosis = incident.verdict == "unknown", incident.text
+            if JournalRecorder.is_wanted(self.settings):
+                (journal := self.sibling(JournalRecorder)).run_local(journal.write_incident, incident)
             if lowest is not None and not falling:
                 diagnosis += f"\n  The loss scale is at its minimum of {lowest:g}, so it is not the cause."
             if stop:
@@ -193,28 +216,38 @@ class BadSteps(ProbingCallback):
             self.warn(
                 f"Step {engine.steps_taken} was skipped on all ranks ({engine.steps_skipped} so far).\n  {diagnosis}"
             )
-        self._steps_to_trace = TRACED_STEPS
+        if self._needs_trace:
+            self._steps_to_trace = TRACED_STEPS
 
-    def _diagnose(self) -> str:
-        """Returns the same text on every rank."""
-        return self._explain(sorted(self.exchange(parallel.gather_everywhere, self._own_evidence())))
+    def _diagnose(self, step: Step) -> Incident:
+        """Returns the same on every rank."""
+        evidence = sorted(self.exchange(parallel.gather_everywhere, self._own_evidence()))
+        losses, obstacle = {each.rank: each.losses for each in evidence}, self.sibling(StepForwards).obstacle
+        incident = unknown(step.number, obstacle) if obstacle else SecondRun(self).explain(step.number, losses)
+        details = self._explain(evidence) if incident.verdict == "unknown" else _name_parameters(evidence)
+        if incident.verdict == "unknown" and name_bad_micro_batches(losses):
+            rank, micro_batch = largest_loss(losses)
+            host = next(each.host for each in evidence if each.rank == rank)
+            incident = replace(incident, rank=rank, host=host, micro_batch=micro_batch)
+        incident = replace(incident, text=NEXT_LINE.join(filter(None, [incident.text, details])))
+        return replace(incident, text=NEXT_LINE.join(filter(None, [incident.text, capture(self, incident)])))
 
     def _own_evidence(self) -> _Evidence:
         names, trace = self.names(), self.probe
         culprits = [names[param] for param in self._culprits if param in names]
         traced = trace is not None and trace.forwards > 0
         place = trace.first_bad_place() if trace is not None and traced else None
-        return _Evidence(parallel.own_rank(), self._losses(), culprits, place, traced)
+        return _Evidence(parallel.own_rank(), self._losses(), culprits, place, traced, socket.gethostname())
 
     def _explain(self, evidence: list[_Evidence]) -> str:
         losses = {each.rank: each.losses for each in evidence}
-        facts, parameters = [], dict.fromkeys(name for each in evidence for name in each.parameters)
+        facts = []
         if where := name_bad_micro_batches(losses):
             facts.append(f"The loss was already non-finite on {where}: check the batch and the forward.")
         elif any(losses.values()):
             facts.append("The loss was finite on every rank, so the NaN or inf arose in the backward.")
-        if parameters:
-            facts.append(f"The gradient is NaN, inf or too large to square in {grouped(parameters)}.")
+        if parameters := _name_parameters(evidence):
+            facts.append(parameters)
         # A bad forward comes first, since it explains a later pipeline stage's bad input, and any bad backward.
         places = sorted((each for each in evidence if each.place), key=lambda each: "backward" in (each.place or ""))
         if places:

@@ -16,7 +16,7 @@ from ..journal.writer import Writer, describe_run
 from ..plan import PatchState
 from ..run_info import Run
 from ..settings import Settings
-from ..step import Listener, Phase, Step
+from ..step import Incident, Listener, Phase, Step
 from ..utils.lazy import dist
 from .auditor import Audit
 from .base import Callback
@@ -70,6 +70,9 @@ class JournalRecorder(Callback):
 
     def _write_audit(self, record: AuditRecord) -> None:
         self.writer.write_texts("audit", **{**asdict(record), "error": compact(record.error)})
+
+    def write_incident(self, incident: Incident) -> None:
+        self.writer.write_texts("incident", **asdict(incident))
 
     def _write_warning(self, text: str) -> None:
         self.writer.write_texts("warning", step=self.adapter.engine.steps_taken, text=text)

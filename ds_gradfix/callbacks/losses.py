@@ -82,6 +82,12 @@ def name_bad_micro_batches(losses: ByRank) -> str:
     return ", and on ".join(places if len(places) <= 2 else [*places[:2], "others"])
 
 
+def largest_loss(losses: ByRank) -> tuple[int, int] | tuple[None, None]:
+    """Returns its rank and its micro-batch. The first that is not finite counts as the largest."""
+    sizes = {(rank, number): abs(loss) for rank, own in sorted(losses.items()) for number, loss in enumerate(own, 1)}
+    return max(sizes, key=lambda key: math.inf if math.isnan(sizes[key]) else sizes[key], default=(None, None))
+
+
 def name_outstanding_loss(losses: ByRank) -> str:
     """Returns a sentence, or "" if no loss stands out."""
     sizes = sorted((abs(loss), rank, index) for rank, own in losses.items() for index, loss in enumerate(own))

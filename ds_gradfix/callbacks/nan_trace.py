@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Optional
 
 from ..compat.parallel import LARGEST_NORM
+from ..journal.data import dense_tensors_in
 from ..terminal import inert
 from ..utils.lazy import torch
 from ..utils.naming import describe_module
@@ -16,9 +19,11 @@ from .probe import ModelProbe, tensors_in
 _FORWARD_BEGINS = "a forward begins"
 _MOST_EVENTS = 10**6  # A script may run forwards without ever stepping.
 
+Place = tuple[str, Optional[str]]  # These are its description, and the name of its module.
+
 
 class NanTrace(ModelProbe):
-    """Logs the largest value of each activation and gradient. It is slow, so it is attached only after a bad step."""
+    """Logs the largest value of each activation and gradient. It is slow, so it is used only after a bad step."""
 
     def __init__(self, model: Module, run_local: RunLocal, is_pipeline: bool) -> None:
         super().__init__(model, run_local)
@@ -30,15 +35,18 @@ class NanTrace(ModelProbe):
         for name, module in self.modules.items():
             self.after_forward(name, self._see_forward)
             for own_name, param in module.named_parameters(recurse=False):
-                place = [f"the backward of {describe_module(name, module)}, in the gradient of its {inert(own_name)}"]
-                self.on_gradient(param, self._see_gradient, place)
+                self.on_gradient(param, self._see_gradient, [self._place_of_weight(name, own_name)])
+
+    def _place_of_weight(self, module: str, name: str) -> Place:
+        text = describe_module(module, self.modules[module])
+        return f"the backward of {text}, in the gradient of its {inert(name)}", module
 
     def enter(self, inputs: object) -> None:
         if len(self._events) > _MOST_EVENTS:
             self.clear()
         super().enter(inputs)
         self._events.append((_FORWARD_BEGINS, 0.0, math.inf))
-        self.as_hook(self._see_values, "the model's input")(inputs)
+        self.as_hook(self._see_values, ("the model's input", None))(inputs)
 
     def first_bad_place(self) -> str | None:
         largest = as_floats([value for _, value, _ in self._events])
@@ -53,21 +61,26 @@ class NanTrace(ModelProbe):
     def clear(self) -> None:
         self._events, self.forwards = [], 0
 
-    def _see_values(self, place: str, values: object) -> None:
-        # -inf is how masks are written, so only NaN and +inf count.
-        self._events += [(place, tensor.detach().amax().float(), math.inf) for tensor in tensors_in(values)]
+    def _note(self, place: Place, tensor: Tensor, is_gradient: bool) -> None:
+        # -inf is how masks are written, so in the forward only NaN and +inf count.
+        largest = torch.linalg.vector_norm(tensor, math.inf) if is_gradient else tensor.amax()
+        self._events.append((place[0], largest.float(), LARGEST_NORM if is_gradient else math.inf))
+
+    def _see_values(self, place: Place, values: object) -> None:
+        for tensor in tensors_in(values):
+            self._note(place, tensor.detach(), is_gradient=False)
 
     def _see_forward(self, name: str, module: Module, inputs: object, output: object) -> None:
         module_text = describe_module(name, module)
         if next(module.children(), None) is None:
-            self._see_values(f"the code that feeds {module_text}", inputs)
-        self._see_values(f"the forward of {module_text}", output)
+            self._see_values((f"the code that feeds {module_text}", name), inputs)
+        self._see_values((f"the forward of {module_text}", name), output)
         for tensor in tensors_in(inputs):
-            self._follow_gradient(tensor, f"the backward of {module_text}", consumed=True)
+            self._follow_gradient(tensor, (f"the backward of {module_text}", name), consumed=True)
         for tensor in tensors_in(output):
-            self._follow_gradient(tensor, f"the backward of the code after {module_text}", consumed=False)
+            self._follow_gradient(tensor, (f"the backward of the code after {module_text}", name), consumed=False)
 
-    def _follow_gradient(self, tensor: Tensor, text: str, consumed: bool) -> None:
+    def _follow_gradient(self, tensor: Tensor, text: Place, consumed: bool) -> None:
         """A tensor's gradient comes from the innermost module that took it in, if any did."""
         if tensor.grad_fn is None:
             return
@@ -80,6 +93,52 @@ class NanTrace(ModelProbe):
         if consumed and len(place) == 1:
             place.append(text)
 
-    def _see_gradient(self, place: list[str], gradient: object) -> None:
+    def _see_gradient(self, place: list[Place], gradient: object) -> None:
         for tensor in tensors_in(gradient):
-            self._events.append((place[-1], torch.linalg.vector_norm(tensor.detach(), math.inf).float(), LARGEST_NORM))
+            self._note(place[-1], tensor.detach(), is_gradient=True)
+
+
+class FirstBadPlace(NanTrace):
+    """Traces one second run. It reads each value at once, so that it can also tell the rows and the token."""
+
+    def __init__(self, model: Module, inputs: tuple[object, dict[str, object]]) -> None:
+        super().__init__(model, lambda work, *args: work(*args), is_pipeline=False)
+        self.modules = dict(model.named_modules())  # Nothing is compiled in a second run.
+        batch = next((each for each in dense_tensors_in((inputs[1].get("input_ids"), inputs)) if each.dim()), None)
+        has_tokens = batch is not None and batch.dim() == (3 if batch.is_floating_point() else 2)
+        self._shape = () if batch is None else tuple(batch.shape[: 1 + has_tokens])
+        self._place: Place | None = None
+        self._rows: tuple[int, ...] = ()
+        self._position: int | None = None
+        self.has_bad_gradient = False
+
+    def found(self) -> tuple[str, str | None, tuple[int, ...], int | None]:
+        return *(self._place or ("the model's output", "")), self._rows, self._position
+
+    def of_loss(self, gradients: Sequence[Tensor]) -> FirstBadPlace:
+        self._place, self._rows = ("the loss, after the model has returned finite values", None), ()
+        self._see_gradient([self._place], gradients)
+        return self
+
+    def see_weight_gradient(self, module: str, name: str, gradient: Tensor) -> None:
+        if any(map(self._is_bad_gradient, tensors_in(gradient))):
+            self._place, self.has_bad_gradient = self._place or self._place_of_weight(module, name), True
+
+    def _is_bad_gradient(self, gradient: Tensor) -> bool:
+        return not float(torch.linalg.vector_norm(gradient, math.inf)) < LARGEST_NORM
+
+    def _note(self, place: Place, tensor: Tensor, is_gradient: bool) -> None:
+        # Selective checkpointing must not count these operators.
+        with torch.utils._python_dispatch._disable_current_modes():
+            if not self._rows and (self._is_bad_gradient(tensor) if is_gradient else not tensor.amax() < math.inf):
+                self._place = self._place or place
+                self._locate(~(tensor.abs() < LARGEST_NORM if is_gradient else tensor < math.inf))
+
+    def _locate(self, is_bad: Tensor) -> None:
+        """A tensor's first dimensions must be the batch's, or their product."""
+        shape = self._shape
+        if len(shape) == 2 and (is_bad.shape[:2] == shape or is_bad.shape[:1] == (math.prod(shape),)):
+            self._position = int(is_bad.reshape(*shape, -1).any(2).nonzero()[0, 1])
+        elif not shape or is_bad.shape[:1] != shape[:1]:
+            return
+        self._rows = tuple(is_bad.reshape(shape[0], -1).any(1).nonzero().flatten().tolist())

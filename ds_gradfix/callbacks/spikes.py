@@ -16,19 +16,20 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..fingerprint.parameter_stats import SQUARES, ParameterStats, join, norms_by_name
 from ..run_info import Run
 from ..settings import Settings
-from ..step import Listener, Phase, Step
+from ..step import Incident, Listener, Phase, Step
 from ..step.recent import FEWEST, RecentNorms, spike_size
 from ..terminal import NEXT_LINE, inert
 from ..utils.side_files import read_beside, write_beside
 from .base import Callback, is_worth_reporting
-from .losses import StepLosses, name_outstanding_loss
+from .capture import capture
+from .losses import StepLosses, largest_loss, name_outstanding_loss
 
 FILE = "ds_gradfix_norms.json"
 _MOST_NAMED, _ENOUGH_SHARE = 3, 0.9  # Parameters are named until they hold this share of the squared norm.
 
 
 class Spikes(Callback):
-    """Warns of spikes. With `skip_spikes`, it also carries the recent norms across a save and a load.
+    """Warns of spikes. It also carries the recent norms across a save and a load.
 
     An explanation takes collectives, so all ranks must hold the same recent norms. A load on only some ranks therefore
     leaves them as they are.
@@ -51,10 +52,10 @@ class Spikes(Callback):
         }
 
     def outer_hooks(self) -> Hooks:
-        hooks = [points.LOAD_CHECKPOINT.on(self._around_load)]
-        if self.settings.skip_spikes:
-            hooks.append(points.SAVE_CHECKPOINT.on(self.observing_result(self._save_norms)))
-        return hooks
+        return [
+            points.LOAD_CHECKPOINT.on(self._around_load),
+            points.SAVE_CHECKPOINT.on(self.observing_result(self._save_norms)),
+        ]
 
     def _before_verdict(self, step: Step) -> None:
         """The first step after a load broadcasts the saved norms, since only the first rank may see that file."""
@@ -76,7 +77,7 @@ class Spikes(Callback):
     def _after_step(self, step: Step) -> None:
         if self._to_explain:
             # Where the ranks' norms may differ, the others may have seen no spike, and would miss the collectives.
-            details = self.run_collective(self._explain) if step.norm_is_shared else None
+            details = self.run_collective(lambda: self._explain(step)) if step.norm_is_shared else None
             self.warn(NEXT_LINE.join(filter(None, [self._headline(step), *(details or ()), self._outcome(step)])))
         can_skip = step.norm_is_shared and self.adapter.has_rules and step.scaled_norm is not None
         if self.settings.skip_spikes and not (can_skip or self.settings.observe or self._told_of_no_skips):
@@ -95,14 +96,16 @@ class Spikes(Callback):
         if step.skipped:
             return "The step was skipped on all ranks."
         applied = f"clipped to {step.clip_limit:g} and applied" if step.clip_limit else "applied in full"
-        return f"It was {applied}." + ("" if self.settings.skip_spikes else " To skip such steps, set skip_spikes.")
+        return f"It was {applied}."
 
-    def _explain(self) -> list[str]:
+    def _explain(self, step: Step) -> list[str]:
         adapter = self.adapter
         rows = join(self.exchange, adapter, self.names(), self._stats, adapter.shards_gradients)
         own = parallel.own_rank(), self.sibling(StepLosses).read()
         losses = dict(self.exchange(parallel.gather_everywhere, own))
-        return [name_outstanding_loss(losses), _name_largest_parts(norms_by_name(rows, "gradient"))]
+        (rank, micro_batch), text = largest_loss(losses), self._headline(step)
+        saved = capture(self, Incident(step.number, "spike", rank, micro_batch=micro_batch, text=text))
+        return [name_outstanding_loss(losses), _name_largest_parts(norms_by_name(rows, "gradient")), saved]
 
     def _save_norms(self, save: Save, result: object) -> None:
         if messages.is_first_rank():
@@ -113,15 +116,16 @@ class Spikes(Callback):
         """The norms from before a load say nothing of the steps after it."""
         result = load.proceed()
         if adapter.ranks_are_together:
-            adapter.history.recent, self._awaits_saved = RecentNorms(), bool(self.settings.skip_spikes)
+            adapter.history.recent, self._awaits_saved = RecentNorms(), True
             self._saved = self.run_local(self._load_norms, load, result)
         return result
 
     def _load_norms(self, load: Load, result: object) -> RecentNorms | None:
         folder = save_load.folder_of_load(load, result)
-        if folder is None or load.module_only or not (self.settings.skip_spikes and messages.is_first_rank()):
+        goes_on = not load.module_only and (load.with_optimizer or self.settings.skip_spikes)
+        if folder is None or not (goes_on and messages.is_first_rank()):
             return None
-        return read_beside(folder / FILE, _checked_norms, f"so no spike is skipped in the next {FEWEST} steps")
+        return read_beside(folder / FILE, _checked_norms, f"so no spike is seen in the next {FEWEST} steps")
 
 
 def _checked_norms(content: dict[str, Any]) -> RecentNorms:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import Any, NamedTuple
 
-from ..utils.lazy import dist, torch
+from ..utils.lazy import accelerator, dist, torch
 from ..utils.types import Module, Tensor
 from . import parallel
+from .engine import Engine
 
 BEFORE_FORWARD = "pre_sub_module_forward_function"  # The object that hooks an engine's modules has this method.
 
@@ -33,6 +34,14 @@ def partition_of(param: Any) -> Partition:
     values = part.detach()[: max(0, param.ds_numel - rank * size)] if is_plain else None
     version = 0 if part.is_inference() else part._version
     return Partition(values, rank * size, param.ds_shape, rank, version, (ranks - 1) * size < param.ds_numel)
+
+
+def gathered_copy(engine: Engine, param: Any) -> Tensor:
+    """All ranks must call this. It leaves the parameter, and all that DeepSpeed notes of it, as they are."""
+    if partition_of(param).values is None or ranks_of(param) != parallel.ranks_in(parallel.data_parallel_group(engine)):
+        raise NotImplementedError("a weight is not partitioned plainly over the data-parallel ranks")
+    part = param.ds_tensor.detach().to(accelerator().current_device_name())
+    return parallel.join_over_replicas(engine, part)[: param.ds_numel].view(param.ds_shape).detach()
 
 
 def is_partitioned(param: Any) -> bool:

@@ -227,6 +227,22 @@ def from_first_replica(engine: Engine, item: Item) -> Item:
     return _from_first(item, [data_parallel_group(engine)])
 
 
+def from_rank(engine: Engine, item: Item, rank: int) -> Item:
+    """`rank` is the global number of one of the replicas."""
+    _hold_vote()
+    holder = [item]
+    torch.distributed.broadcast_object_list(holder, rank, group=data_parallel_group(engine))
+    return holder[0]
+
+
+def join_over_replicas(engine: Engine, part: Tensor) -> Tensor:
+    """Concatenates the ranks' flat tensors of one size. They travel as bytes, which every backend takes."""
+    whole = part.new_empty(data_parallel_size(engine), len(part))
+    _hold_vote()
+    torch.distributed.all_gather(list(whole.view(torch.uint8)), part.view(torch.uint8), data_parallel_group(engine))
+    return whole.view(-1)
+
+
 def _to_send(table: Tensor) -> Tensor:
     """Copies a table from the host to the accelerator. It travels in fp32, which every accelerator has."""
     return table.to(accelerator().current_device_name(), torch.float32, copy=True).contiguous()

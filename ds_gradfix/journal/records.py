@@ -101,6 +101,7 @@ FIELDS: dict[str, dict[str, Check]] = {
         "tensors": _by_name(_having(gradient=_FINGERPRINT, weight=_FINGERPRINT, update=_FINGERPRINT)),
     },
     "audit": {"step": _is_count, "findings": _list_of(_having(text=_is_text)), "not_judged": _by_name(lambda _: True)},
+    "incident": {"step": _is_count, "verdict": _is_name, "text": _is_text},
     "warning": {"step": _is_count, "text": _is_text},
 }
 

@@ -42,6 +42,7 @@ class Summary:
     precautions: list[str] = field(default_factory=list)
     unrepaired: list[str] = field(default_factory=list)
     warnings: int = 0
+    incidents: list[Record] = field(default_factory=list)  # It holds the first few.
 
     def add_step(self, record: Record) -> None:
         number, reason, norm = record["step"], record["skip_reason"], record["grad_norm_pre_clip"]
@@ -80,6 +81,8 @@ class _Tally:
             summary.resumed_at.append(record["step"])
         elif record["type"] == "warning":
             summary.warnings += 1
+        elif record["type"] == "incident" and len(summary.incidents) < _SHOWN:
+            summary.incidents.append({key: value for key, value in record.items() if key != "type"})
         elif record["type"] == "audit":
             summary.audits += 1
             summary.audits_with_findings += bool(record["findings"])
@@ -138,6 +141,7 @@ def rows_of(summary: Summary) -> list[tuple[str, str]]:
     rows = [
         ("Steps", _steps(summary)),
         ("Skipped", f"{reasons}, in step {_listed(summary.first_skipped, skips)}" if skips else "none"),
+        *(("", line) for it in summary.incidents for line in f"Step {it['step']:,}: {it['text']}".split(NEXT_LINE)),
         ("Clipped", clipped if summary.clip_limit or summary.clipped else "no limit"),
         ("Spikes", f"{summary.spikes:,}: {largest}" if summary.spikes else "none"),
         ("Audits", f"{summary.audits:,}, {verdict}{unjudged}" if summary.audits else "none"),

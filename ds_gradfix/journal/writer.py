@@ -77,11 +77,12 @@ class Writer:
         folder = os.path.abspath(os.path.expanduser(self._settings.journal or ""))
         _engines[folder] += 1
         versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+        folders = {name: redacted_path(it) for name in ("journal", "capture") if (it := getattr(self._settings, name))}
         start = {
             "version": VERSION,
             "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
             "releases": {"ds_gradfix": __version__, "deepspeed": deepspeed, **versions},
-            "settings": {**asdict(self._settings), "journal": redacted_path(self._settings.journal or "")},
+            "settings": {**asdict(self._settings), **folders},
             "run": run,
             "patches": patches,
             "config": redacted_config(config, with_deepspeed=deepspeed is not None),

@@ -173,8 +173,9 @@ class Builder:
         engine.note_launch_config()
         features.note_built(engine)
         identity = {"ds_gradfix": __version__, "deepspeed": adapters.running_release()}
-        journal = {"journal": bool(state.settings.journal)}  # A script may name the folder after each rank's clock.
-        handshake = Handshake(engine, {**identity, **dataclasses.asdict(state.settings), **journal})
+        # A script may name a folder after each rank's clock.
+        folders = {"journal": bool(state.settings.journal), "capture": bool(state.settings.capture)}
+        handshake = Handshake(engine, {**identity, **dataclasses.asdict(state.settings), **folders})
         if not handshake.at_build():
             state.handshake_hooks = [
                 points.BACKWARD.on(handshake.before_comparing, only=Zero12Adapter),

@@ -156,8 +156,8 @@ def apply(**settings: object) -> None:
     """Installs the patches, now or when deepspeed is imported. Call it before deepspeed.initialize().
 
     Settings: disable, enable, grad_norm, max_skipped_steps, audit_every, strict, observe, layer_norms_every,
-    skip_spikes, journal. Each falls back on its DS_GRADFIX_<NAME> variable. A repeated call keeps earlier settings, and
-    adds its own for engines built later.
+    skip_spikes, journal, capture. Each falls back on its DS_GRADFIX_<NAME> variable. A repeated call keeps earlier
+    settings, and adds its own for engines built later.
     """
     global current
     arguments = {**(current.arguments if current else {}), **settings}

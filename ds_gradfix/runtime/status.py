@@ -18,7 +18,7 @@ from ..integrations import INTEGRATIONS, Integration
 from ..patches import remark_on_crashes
 from ..plan import Decision, PatchState, plan, uniform_plan
 from ..settings import Settings
-from ..step import History, LayerNorms, StepRecord
+from ..step import History, Incident, LayerNorms, StepRecord
 from ..terminal import fill, table
 from ..version import __version__
 from ..versions import OLDEST_RELEASE, LibraryVersions, is_too_old
@@ -169,6 +169,11 @@ def last_audit(engine: Any) -> AuditRecord | None:
     """The engine's latest audit, of a step or of a load, or None before the first. The same on every rank."""
     audit = _patched_state(engine).audit
     return None if audit is None else audit.last
+
+
+def last_incident(engine: Any) -> Incident | None:
+    """The verdict on the engine's latest step with a NaN or an inf, or None. The same on every rank."""
+    return _history_of(engine).incident
 
 
 def layer_norms(engine: Any) -> dict[str, LayerNorms] | None:

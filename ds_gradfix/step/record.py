@@ -23,11 +23,26 @@ class StepRecord:
     skip_reason: SkipReason | None = None
 
 
+@dataclass(frozen=True)
+class Incident:
+    """A step that was skipped for a NaN or an inf which no falling loss scale explains. What is not known is None."""
+
+    step: int
+    verdict: str  # It is "repeats", "transient" or "unknown".
+    rank: int | None = None
+    host: str | None = None
+    micro_batch: int | None = None  # It counts from 1.
+    rows: tuple[int, ...] = ()  # These are indices into the batch.
+    module: str | None = None  # This is a name from named_modules().
+    text: str = ""
+
+
 class History:
     """Holds one engine's latest records, and what its loggers have not been given yet."""
 
     def __init__(self) -> None:
         self.last: StepRecord | None = None
+        self.incident: Incident | None = None
         self.recent = RecentNorms()
         self.layer_norms: dict[str, LayerNorms] | None = None
         self._unlogged_layers: dict[str, float] = {}

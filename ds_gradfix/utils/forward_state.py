@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from .lazy import accelerator, torch
-from .types import Tensor
 
 
-def _exchange_random_state(state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    earlier = torch.get_rng_state(), accelerator().get_rng_state()
+def _exchange_random_state(state: tuple[Any, ...] | None = None) -> tuple[Any, ...]:
+    """Layer drop and SpecAugment draw from Python's and NumPy's generators."""
+    import numpy
+
+    earlier = torch.get_rng_state(), accelerator().get_rng_state(), random.getstate(), numpy.random.get_state(False)
     if state is not None:
         torch.set_rng_state(state[0])
         accelerator().set_rng_state(state[1])
+        random.setstate(state[2])
+        numpy.random.set_state(state[3])
     return earlier
 
 
@@ -27,14 +33,14 @@ class ForwardState:
         # A weight that is cast under no_grad must not stay in the cache, where it would never get a gradient.
         self._autocast = {**(of_device or of_cpu), "device_type": device_type, "cache_enabled": False}
         self.autocast_dtype = self._autocast["dtype"] if self._autocast["enabled"] else None
-        self._random = _exchange_random_state()
+        self.random = _exchange_random_state()
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(**self._autocast)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        now = _exchange_random_state(self._random)
+        now = _exchange_random_state(self.random)
         try:
             with self.autocast():
                 yield

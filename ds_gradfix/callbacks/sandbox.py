@@ -1,0 +1,138 @@
+"""Undoes what a forward and a backward change, and keeps them from reaching another rank."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ..journal.data import dense_tensors_in
+from ..utils.introspection import is_user_code
+from ..utils.lazy import torch
+from ..utils.types import Tensor
+
+_MOST_BYTES, _MOST_MEMBERS = 2**24, 1000
+_STATISTICS = ("running_mean", "running_var")  # The batch norms write to these, although their schemas do not say so.
+
+
+class Declined(Exception):
+    """The second run cannot go on. The text is a clause that says why, and holds none of the user's data."""
+
+
+def _members(container: Any) -> list[Any]:
+    return [it for pair in container.items() for it in pair] if isinstance(container, dict) else list(container)
+
+
+def _library_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _addresses(values: object) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in dense_tensors_in(values)}
+
+
+class Sandbox(ExitStack):
+    """At its end, it restores the objects given to `keep`, and what torch's operators have written under `guard`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_changed = False  # Something had to be restored, so the model has a state.
+        self._kept: dict[int, object] = {}
+        self._made: set[int] = set()
+        self._room = _MOST_BYTES
+
+    def keep(self, value: Any, depth: int = 4) -> None:
+        """Follows containers, attributes and the variables of the script's functions, but no other torch module."""
+        if not depth or isinstance(value, (str, int, float, type, ModuleType, torch.nn.Module)):
+            return
+        if id(value) in self._kept or _library_of(value) in ("ds_gradfix", "logging"):
+            return
+        self._kept[id(value)] = value
+        inner: Iterable[object] = ()
+        if isinstance(value, (dict, list, set, deque, tuple)):
+            members = _members(value)
+            self.callback(self._refill, value, members)
+            inner = members[-_MOST_MEMBERS:]
+        elif isinstance(value, FunctionType):
+            inner = self._keep_variables(value) if is_user_code(value, "transformers", "peft", "accelerate") else ()
+        elif isinstance(value, MethodType):
+            inner = value.__func__, value.__self__
+        elif isinstance(value, functools.partial):
+            inner = value.func, *value.args, *value.keywords.values()
+        elif isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
+            source, self.has_changed = getattr(value, "bit_generator", value), True
+            self.callback(source.__setstate__, source.__getstate__())
+        elif _library_of(value) != "deepspeed" and hasattr(value, "__dict__"):
+            for tensor in dense_tensors_in(value) if torch.is_tensor(value) else ():
+                self.callback(self._put_data_back, tensor, tensor.data)
+            # An object with a lock is shared with another thread, whose work must stand.
+            if not any(_library_of(each) in ("_thread", "threading") for each in vars(value).values()):
+                self.keep(vars(value), depth)
+        for each in inner:
+            self.keep(each, depth - 1)
+
+    def _keep_variables(self, function: FunctionType) -> list[object]:
+        places: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in function.__closure__ or ()]
+        outer = type("Globals", (), {})()
+        outer.__dict__ = function.__globals__
+        places += [(outer, name) for name in function.__code__.co_names if name in function.__globals__]
+        values = list(function.__defaults__ or ())
+        for owner, name in places:
+            with suppress(ValueError):  # A cell may be empty.
+                values.append(getattr(owner, name))
+                self.callback(self._assign, owner, name, values[-1])
+        return values
+
+    def _assign(self, owner: object, name: str, value: object) -> None:
+        if getattr(owner, name, None) is not value:
+            self.has_changed = True
+            setattr(owner, name, value)
+
+    def _refill(self, container: Any, members: list[Any]) -> None:
+        if list(map(id, _members(container))) != list(map(id, members)):
+            self.has_changed = True
+            container.clear()
+            content = dict(zip(members[::2], members[1::2])) if isinstance(container, dict) else members
+            (container.update if isinstance(container, (dict, set)) else container.extend)(content)
+
+    def _put_data_back(self, tensor: Tensor, data: Tensor) -> None:
+        if (tensor.data_ptr(), tensor.shape) != (data.data_ptr(), data.shape):
+            tensor.data, self.has_changed = data, True
+
+    def has_made(self, tensor: Tensor) -> bool:
+        return _addresses(tensor) <= self._made
+
+    def guard(self) -> AbstractContextManager[object]:
+        """It must end before the sandbox does."""
+        run = self._run
+
+        class Guard(torch.utils._python_dispatch.TorchDispatchMode):
+            def __torch_dispatch__(self, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+                return run(operator, args, kwargs or {})
+
+        return Guard()
+
+    def _run(self, operator: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        if "c10d" in operator.namespace or operator.namespace in ("deepspeed", "symm_mem"):
+            raise Declined("the model exchanges tensors with other ranks")
+        for index, argument in enumerate(operator._schema.arguments):
+            value: Any = args[index] if index < len(args) else kwargs.get(argument.name)
+            if isinstance(value, torch.Generator):
+                self._undo(value.set_state, value.get_state())
+            elif argument.name in _STATISTICS or (argument.alias_info and argument.alias_info.is_write):
+                for tensor in (each for each in dense_tensors_in(value) if not self.has_made(each)):
+                    self._room -= tensor.numel() * tensor.element_size()
+                    if self._room < 0 or torch.Tag.inplace_view in operator.tags:
+                        raise Declined("the model changes more of its state than can be undone")
+                    self._undo(tensor.data.copy_, tensor.detach().clone())
+        result = operator(*args, **kwargs)
+        self._made |= _addresses(result) - _addresses((args, kwargs))
+        return result
+
+    def _undo(self, restore: Callable[[Tensor], object], state: Tensor) -> None:
+        self.has_changed = True
+        self.callback(restore, state)

@@ -1,0 +1,174 @@
+"""Runs a skipped step again, on each rank by itself, to tell bad data from a bad device."""
+
+from __future__ import annotations
+
+import math
+import socket
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..compat import parallel
+from ..compat.model_call import call_model
+from ..interrupts import reraise_if_from_script
+from ..journal.data import dense_tensors_in
+from ..step import Incident
+from ..utils.graph import functions_and_leaves
+from ..utils.lazy import accelerator, torch
+from ..utils.tensors import as_floats
+from ..utils.types import Tensor
+from .base import Callback, FailedElsewhere
+from .forwards import Input, KeptForward, StepForwards, mapped, setup_of, trained_outputs
+from .nan_trace import FirstBadPlace
+from .sandbox import Declined, Sandbox
+from .stand_ins import Gatherer, is_scripts, stand_in
+from .verdicts import Account, Fault, Kind, judge
+
+_SAME = 1e-3  # An output has come out the same if its largest value is within this share.
+
+
+def _are_finite(tensors: Sequence[Tensor]) -> bool:
+    return all(bool(each.isfinite().all()) for each in tensors)
+
+
+def _has_compiled() -> bool:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and utils.counters["stats"]["unique_graphs"] > 0
+
+
+class SecondRun:
+    """Every rank makes one for the same step, and calls `explain` within the callback's `run_collective`.
+
+    The model runs in a sandbox, with stand-ins for its weights, so neither DeepSpeed nor the patches take part.
+    """
+
+    def __init__(self, callback: Callback) -> None:
+        self._callback, self._engine = callback, callback.adapter.engine
+        self._recorder = callback.sibling(StepForwards)
+        self._kept, self._gatherer = self._recorder.finished, Gatherer(callback)
+        self._account = Account(parallel.own_rank(), socket.gethostname())
+
+    def explain(self, step: int, losses: Mapping[int, Sequence[float]]) -> Incident:
+        """Takes each rank's losses, and returns the same incident on every rank."""
+        own, kept, exchange = self._account, self._kept, self._callback.exchange
+        forwards = kept.used_forwards()
+        has_bad_loss = not all(math.isfinite(loss) for each in losses.values() for loss in each)
+        bad = [number for number, loss in enumerate(losses[own.rank], 1) if not math.isfinite(loss)]
+        if has_bad_loss:  # A healthy rank runs one micro-batch, to show that a second run computes the same.
+            forwards = [each for each in forwards if each[0] == min(bad, default=forwards[0][0])]
+        if any(setup != setup_of(self._engine.model) for setup in kept.setups):
+            own.failure, forwards = "the model's mode or its forward has been changed since", []
+        elif kept.gap or not forwards:
+            own.failure = kept.gap or "no forward was recorded, as when the script bypasses or compiles the engine"
+        own.doubt = self._doubt(has_bad_loss)
+        for number, forward in forwards:
+            if not own.faults or number == own.faults[0].micro_batch:
+                own.faults += self._attempt(forward, number, with_backward=not has_bad_loss, loss_is_bad=bool(bad))
+        self._gatherer.serve()
+        accounts = exchange(parallel.gather_everywhere, own)
+        first = min((fault for each in accounts for fault in each.faults), default=None)
+        has_peers = first is not None and first.kind in (Kind.FORWARD, Kind.BACKWARD) and len(accounts) > 1
+        return judge(step, first, accounts, self._ask_peers(first) if first and has_peers else [])
+
+    def _doubt(self, has_bad_loss: bool) -> str:
+        """Says what the second run leaves out. A fault that it does not meet may lie there."""
+        hooks = (hook for each in self._engine.model.parameters() for hook in (each._backward_hooks or {}).values())
+        if _has_compiled():
+            return "the second run is not compiled, and the first may have been"
+        if not has_bad_loss and (self._kept.is_partial or not self._kept.backwards):
+            return "the backward does not go through engine.backward() and the model's outputs alone"
+        if not has_bad_loss and any(map(is_scripts, hooks)):
+            return "the script's hooks on the weights' gradients are not run again"
+        return ""
+
+    def _ask_peers(self, fault: Fault) -> list[Account]:
+        """Has every other rank run the forward that has the fault."""
+        exchange, sent = self._callback.exchange, None
+        self._account = own = Account(self._account.rank, self._account.host)
+        if own.rank == fault.rank:
+            kept = self._kept.forwards[fault.forward]
+            outputs = [replace(it, **mapped(vars(it), _to_host)) for it in kept.outputs]
+            sent = replace(kept, inputs=mapped(kept.inputs, _to_host), outputs=outputs)
+        forward = exchange(parallel.from_rank, sent, fault.rank)
+        if forward is not None and own.rank != fault.rank:
+            own.faults = self._attempt(forward, fault.micro_batch, fault.kind is Kind.BACKWARD, loss_is_bad=False)
+        self._gatherer.serve()
+        return [each for each in exchange(parallel.gather_everywhere, own) if each.rank != fault.rank]
+
+    def _attempt(self, forward: KeptForward, number: int, with_backward: bool, loss_is_bad: bool) -> list[Fault]:
+        own, sandbox = self._account, Sandbox()
+        try:
+            with forward.state.restored(), warnings.catch_warnings(), torch.inference_mode(False), sandbox:
+                warnings.simplefilter("ignore")  # The first run has given them.
+                if _has_compiled():
+                    sandbox.enter_context(torch.compiler.set_stance("force_eager"))
+                kind, trace = self._run(forward, sandbox, with_backward, loss_is_bad)
+        except Exception as error:
+            reraise_if_from_script(error)
+            if isinstance(error, FailedElsewhere):
+                raise
+            # An error's text may quote the data.
+            own.failure = str(error) if isinstance(error, Declined) else f"the second run raised {type(error).__name__}"
+            return []
+        own.has_state |= sandbox.has_changed
+        peak = self._kept.gradient_peaks.get(number)
+        if kind is None and with_backward and peak is not None and not _are_finite([peak]):
+            kind = Kind.GONE_FROM_BACKWARD
+        index = next((index for index, each in enumerate(self._kept.forwards) if each is forward), 0)
+        return [] if kind is None else [Fault(kind, own.rank, number, index, *trace.found())]
+
+    def _run(
+        self, forward: KeptForward, sandbox: Sandbox, with_backward: bool, loss_is_bad: bool
+    ) -> tuple[Kind | None, FirstBadPlace]:
+        own, model = self._account, self._engine.model
+        with torch.enable_grad():
+            inputs = mapped(forward.inputs, lambda it: it.fresh() if isinstance(it, Input) else it)
+        trace = FirstBadPlace(model, inputs)
+        stand_in(model, sandbox, self._gatherer, trace.see_weight_gradient)
+        trace.attach()
+        trace.enter(inputs)
+        with torch.enable_grad(), sandbox.guard():
+            outputs = trained_outputs(call_model(self._engine, *inputs))
+        if [each.shape for each in outputs] != [each.shape for each in forward.outputs] or not outputs:
+            raise Declined("the model's outputs are not the same plain tensors in both runs")
+        pairs = list(zip(outputs, forward.outputs))
+        used = [(now, then) for now, then in pairs if then.gradient is not None] or pairs
+        peaks = [as_floats([now.detach().amax(), then.peak]) for now, then in used]
+        if any(not math.isfinite(now) and not math.isfinite(then) for now, then in peaks):
+            return Kind.FORWARD, trace
+        if not all(math.isfinite(then) for _, then in peaks):
+            return Kind.GONE_FROM_FORWARD, trace
+        if all(math.isclose(now, then, rel_tol=_SAME) for now, then in peaks):
+            own.matches += 1
+        else:
+            own.doubt = own.doubt or "the model computes other values in a second run"
+        gradients = [then.gradient for _, then in used if then.gradient is not None]
+        if loss_is_bad or (with_backward and not _are_finite(gradients)):
+            return Kind.LOSS, trace.of_loss(gradients)
+        if with_backward and [each.shape for each in gradients] != [now.shape for now, _ in used]:
+            own.doubt = own.doubt or "the gradient of the model's outputs was too large to keep"
+        elif with_backward:
+            self._backward([now for now, _ in used], gradients, inputs, sandbox)
+        return Kind.BACKWARD if trace.has_bad_gradient else None, trace
+
+    def _backward(self, outputs: list[Tensor], gradients: list[Tensor], inputs: object, sandbox: Sandbox) -> None:
+        def leaves_of(tensors: object) -> set[Tensor]:
+            return {
+                it for top in dense_tensors_in(tensors) if top.grad_fn for it in functions_and_leaves(top.grad_fn)[1]
+            }
+
+        if not all(map(sandbox.has_made, leaves_of(outputs) - leaves_of(inputs))):
+            raise Declined("the model uses a tensor that trains and is no weight of its own")
+        gradients = [gradient.to(output.device) for output, gradient in zip(outputs, gradients)]
+        for output, gradient in zip(outputs, gradients):
+            # What was kept already includes the part that comes through another output.
+            output.register_hook(lambda _, total=gradient: total.clone())
+        with torch.autocast(accelerator().device_name(), enabled=False), sandbox.guard():
+            torch.autograd.backward(outputs, gradients)
+
+
+def _to_host(value: object) -> object:
+    if isinstance(value, Input):
+        return replace(value, values=value.values.cpu())
+    return value.cpu() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,92 @@
+"""Turns what the ranks have seen in a second run into one verdict. Only clear evidence may point to hardware."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from ..messages import name_ranks
+from ..step import Incident
+from ..terminal import NEXT_LINE, inert
+
+
+class Kind(IntEnum):
+    """Where a rank had the NaN or inf. An earlier kind explains the later ones, also those of other ranks."""
+
+    FORWARD = auto()
+    GONE_FROM_FORWARD = auto()  # Only the first run had it.
+    LOSS = auto()
+    BACKWARD = auto()
+    GONE_FROM_BACKWARD = auto()
+
+
+class Fault(NamedTuple):
+    kind: Kind
+    rank: int
+    micro_batch: int
+    forward: int  # This is its index among those that the rank has kept.
+    place: str
+    module: str | None
+    rows: tuple[int, ...]
+    position: int | None
+
+
+@dataclass
+class Account:
+    rank: int
+    host: str
+    faults: list[Fault] = field(default_factory=list)
+    failure: str = ""  # It says why some forward was not run again.
+    doubt: str = ""  # It says why the second run may differ from the first.
+    has_state: bool = False
+    matches: int = 0  # So many forwards came out finite, and as in the first run.
+
+
+def unknown(step: int, reason: str) -> Incident:
+    return Incident(step, "unknown", text=f"Whether it repeats is unknown: {reason}.")
+
+
+def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Sequence[Account]) -> Incident:
+    """`fault` is the first of all. `peers` have run its inputs too."""
+    failure = next((each.failure for each in accounts if each.failure), "")
+    doubt = failure or next((each.doubt for each in accounts if each.doubt), "")
+    if fault is None:
+        return unknown(step, doubt or "no rank has it on its own, so it may come from their sum or the script's edits")
+    own = next(each for each in accounts if each.rank == fault.rank)
+    rank, batch = f"rank {fault.rank} (host {inert(own.host)})", f"micro-batch {fault.micro_batch}"
+    if fault.kind in (Kind.GONE_FROM_FORWARD, Kind.GONE_FROM_BACKWARD):
+        if own.has_state and not any(each.matches for each in accounts):
+            doubt = doubt or "the model has a state that each forward changes"
+        if len({each.rank for each in accounts if each.faults and min(each.faults).kind is fault.kind}) > 1:
+            doubt = doubt or "several ranks had it at once, and none has it in a second run"
+        if doubt:
+            return unknown(step, doubt)
+        lines = [
+            f"It did not repeat. It arose on {rank}, in the "
+            f"{'forward' if fault.kind is Kind.GONE_FROM_FORWARD else 'backward'} of {batch}.",
+            "The same inputs and weights now give finite values, so suspect that device, or a kernel with a race.",
+        ]
+        return Incident(step, "transient", fault.rank, own.host, fault.micro_batch, text=NEXT_LINE.join(lines))
+    if fault.kind is Kind.LOSS and failure:
+        return unknown(step, failure)
+
+    rows, last = fault.rows, _name_others(fault, accounts)
+    also = [each.rank for each in peers if any(it.kind is fault.kind for it in each.faults)]
+    if also:
+        last.append(f"The same inputs give it on {name_ranks(also)} too, so look at the data and the model.")
+    elif peers and not (doubt or last or any(each.failure or each.has_state for each in (own, *peers))):
+        others, rows = name_ranks([each.rank for each in peers]), ()
+        last.append(f"The same inputs give finite values on {others}, so suspect the device of {rank}.")
+    elif fault.kind is not Kind.LOSS:
+        last.append("No other rank could confirm it, so it may be the data or the device.")
+    where = f", {name_ranks(rows).replace('rank', 'row')}" if rows else ""
+    where += f", from token position {fault.position}" if rows and fault.position is not None else ""
+    lines = [f"It repeats on rank {fault.rank}, in {batch}{where}.", f"It first appears in {fault.place}.", *last]
+    return Incident(step, "repeats", fault.rank, own.host, fault.micro_batch, rows, fault.module, NEXT_LINE.join(lines))
+
+
+def _name_others(fault: Fault, accounts: Sequence[Account]) -> list[str]:
+    ranks = [it.rank for it in accounts if it.rank != fault.rank and it.faults and min(it.faults).kind is fault.kind]
+    return [f"It also repeats on {name_ranks(ranks)}, with other inputs."] if ranks else []

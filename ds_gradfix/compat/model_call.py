@@ -1,0 +1,13 @@
+"""Calls an engine's model as its forward does, without the timers, the counters and the hooks."""
+
+import importlib
+from contextlib import nullcontext
+
+from .engine import Engine
+
+
+def call_model(engine: Engine, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    raw = engine.raw
+    autocast = getattr(importlib.import_module("deepspeed.runtime.engine"), "autocast_if_enabled", nullcontext)
+    with autocast(raw):
+        return raw.module(*(raw._cast_inputs_half(args) if raw.fp16_auto_cast() else args), **kwargs)
