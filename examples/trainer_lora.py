@@ -1,4 +1,4 @@
-"""Fine-tunes with transformers' Trainer and LoRA on two CPU ranks, stock and patched, with one NaN gradient.
+"""Fine-tunes with transformers' Trainer and LoRA on two CPU ranks, stock and patched, with one bad sample.
 
 examples:
   scripts/demo --stage 3
@@ -8,6 +8,7 @@ examples:
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from maintenance.releases import use_release
 from maintenance.wide_matmul import half_matmul_in_fp32
 
 RANKS, MICRO_BATCH, TOKENS = 2, 2, 48
+BAD_ROW, BAD_POSITION = 1, 20
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -99,27 +101,41 @@ def make_trainer(options: argparse.Namespace, text: str, accumulation: int = 1):
     return transformers.Trainer(model=model, args=arguments, train_dataset=dataset)
 
 
-def train(options: argparse.Namespace, text: str, patched: bool) -> tuple[list[dict], bool]:
-    """Runs in each rank. Returns Trainer's logs, and whether the weights ended finite."""
+def plant_bad_sample(trainer, step: int) -> None:
+    """Gives the last token an embedding of inf, as a bad conversion can. One sample on rank 1 then holds that token."""
+    import deepspeed
     import torch
 
+    embedding, head = trainer.model.get_input_embeddings(), trainer.model.get_output_embeddings()
+    with deepspeed.zero.GatheredParameters(embedding.weight, modifier_rank=0):
+        if head.weight is embedding.weight:
+            head.weight = torch.nn.Parameter(embedding.weight.detach().clone(), requires_grad=False)
+        embedding.weight.data[-1] = math.inf
+    steps, collate = itertools.count(1), trainer.data_collator
+
+    def collate_with_bad_sample(rows):
+        batch = collate(rows)
+        if next(steps) == step and torch.distributed.get_rank() == 1:
+            batch["input_ids"][BAD_ROW, BAD_POSITION] = embedding.num_embeddings - 1
+        return batch
+
+    trainer.data_collator = collate_with_bad_sample
+
+
+def train(options: argparse.Namespace, text: str, patched: bool) -> tuple[list[dict], bool, object]:
+    """Runs in each rank. Returns Trainer's logs, whether the weights ended finite, and the plugin's incident."""
     if patched:
         ds_gradfix.apply()  # This is the only difference between the two runs.
     trainer = make_trainer(options, text)
-
-    def spoil(gradient):
-        if trainer.state.global_step + 1 == options.nan_at and torch.distributed.get_rank() == 1:
-            gradient = gradient.clone()
-            gradient[0, 0] = math.nan
-        return gradient
-
+    if options.nan_at:
+        plant_bad_sample(trainer, options.nan_at)
     trainable = [param for param in trainer.model.parameters() if param.requires_grad]
-    trainable[-1].register_hook(spoil)
     with half_matmul_in_fp32():
         trainer.train()
     assert trainer.model_wrapped.world_size == RANKS
     finite = all(getattr(param, "ds_tensor", param).isfinite().all() for param in trainable)
-    return [entry for entry in trainer.state.log_history if "loss" in entry], finite
+    incident = ds_gradfix.last_incident(trainer.model_wrapped) if patched else None
+    return [entry for entry in trainer.state.log_history if "loss" in entry], finite, incident
 
 
 def print_table(stock: list[dict], patched: list[dict]) -> None:
@@ -174,15 +190,19 @@ def main() -> int:
     title = f"{options.model or 'built-in GPT-2'} with LoRA, DeepSpeed {options.deepspeed}, ZeRO-{options.stage}, bf16"
     print(f"{title}, {RANKS} ranks, clip limit {options.clip}")
     if options.nan_at:
-        print(f"In step {options.nan_at}, one gradient element on rank 1 is NaN.")
+        print(
+            f"In step {options.nan_at}, rank 1 gets a sample with a bad token: row {BAD_ROW}, position {BAD_POSITION}."
+        )
     runs = {}
     for name in ("stock", "patched"):
         print(f"Training {name} ...", file=sys.stderr, flush=True)
         results = run_ranks(train, options, text, name == "patched", ranks=RANKS, seconds=600 + 60 * options.steps)
-        runs[name] = results[0][0], all(finite for _, finite in results)
+        runs[name] = results[0][0], all(finite for _, finite, _ in results)
     print_table(runs["stock"][0], runs["patched"][0])
     for name, (_, finite) in runs.items():
         print(f"{name} weights: {'finite' if finite else 'NaN'}")
+    if incident := results[0][2]:
+        print(f"What the plugin found in step {incident.step}:\n  {incident.text}")
     if options.plot:
         plot(options, title, runs["stock"][0], runs["patched"][0])
     return 0 if runs["patched"][1] else 1

@@ -9,6 +9,7 @@ from typing import Optional
 from ..compat.parallel import LARGEST_NORM
 from ..journal.data import dense_tensors_in
 from ..terminal import inert
+from ..utils.graph import metadata_of
 from ..utils.lazy import torch
 from ..utils.naming import describe_module
 from ..utils.tensors import as_floats
@@ -84,9 +85,7 @@ class NanTrace(ModelProbe):
         """A tensor's gradient comes from the innermost module that took it in, if any did."""
         if tensor.grad_fn is None:
             return
-        metadata = tensor.grad_fn.metadata
-        assert isinstance(metadata, dict)  # torch's annotations call it a method.
-        place = metadata.setdefault(("ds_gradfix", tensor.output_nr), [])
+        place = metadata_of(tensor.grad_fn).setdefault(("ds_gradfix", tensor.output_nr), [])
         if not place:
             place.append(text)
             tensor.register_hook(self.as_hook(self._see_gradient, place))
@@ -111,6 +110,7 @@ class FirstBadPlace(NanTrace):
         self._rows: tuple[int, ...] = ()
         self._position: int | None = None
         self.has_bad_gradient = False
+        self._names = {module: name for name, module in self.modules.items()}
 
     def found(self) -> tuple[str, str | None, tuple[int, ...], int | None]:
         return *(self._place or ("the model's output", "")), self._rows, self._position
@@ -119,6 +119,32 @@ class FirstBadPlace(NanTrace):
         self._place, self._rows = ("the loss, after the model has returned finite values", None), ()
         self._see_gradient([self._place], gradients)
         return self
+
+    def see_call(self, module: Module, inputs: object) -> None:
+        """What has made a module's inputs is the code of the module around it."""
+        if name := self._names.get(module):
+            while isinstance(self.modules[name := name.rpartition(".")[0]], torch.nn.ModuleList) and name:
+                pass
+            self._claim_nodes(name, inputs)
+
+    def _see_forward(self, name: str, module: Module, inputs: object, output: object) -> None:
+        super()._see_forward(name, module, inputs, output)
+        self._claim_nodes(name, output)
+
+    def _claim_nodes(self, name: str, values: object) -> None:
+        """Several modules may take in one tensor, so only the graph's nodes can tell whose backward is at fault."""
+        place = f"the backward of {describe_module(name, self.modules[name])}", name
+
+        def see(gradients: object, _: object) -> None:
+            if self._place is None and any(map(self._is_bad_gradient, tensors_in(gradients))):
+                self._place = place
+
+        nodes = [each.grad_fn for each in tensors_in(values)]
+        for node in nodes:
+            if node is not None and id(self) not in metadata_of(node):
+                metadata_of(node)[id(self)] = True
+                node.register_hook(see)
+                nodes += [operand for operand, _ in node.next_functions]
 
     def see_weight_gradient(self, module: str, name: str, gradient: Tensor) -> None:
         if any(map(self._is_bad_gradient, tensors_in(gradient))):

@@ -12,7 +12,6 @@ from dataclasses import replace
 from ..compat import parallel
 from ..compat.model_call import call_model
 from ..interrupts import reraise_if_from_script
-from ..journal.data import dense_tensors_in
 from ..step import Incident
 from ..utils.graph import functions_and_leaves
 from ..utils.lazy import accelerator, torch
@@ -62,9 +61,12 @@ class SecondRun:
         elif kept.gap or not forwards:
             own.failure = kept.gap or "no forward was recorded, as when the script bypasses or compiles the engine"
         own.doubt = self._doubt(has_bad_loss)
-        for number, forward in forwards:
+        suspects = {number for number, peak in kept.gradient_peaks.items() if not _are_finite([peak])}
+        for number, forward in sorted(forwards, key=lambda each: each[0] not in suspects):
             if not own.faults or number == own.faults[0].micro_batch:
                 own.faults += self._attempt(forward, number, with_backward=not has_bad_loss, loss_is_bad=bool(bad))
+        if suspects and not (own.faults or has_bad_loss):
+            own.faults.append(Fault(Kind.GONE_FROM_BACKWARD, own.rank, min(suspects)))
         self._gatherer.serve()
         accounts = exchange(parallel.gather_everywhere, own)
         first = min((fault for each in accounts for fault in each.faults), default=None)
@@ -112,9 +114,6 @@ class SecondRun:
             own.failure = str(error) if isinstance(error, Declined) else f"the second run raised {type(error).__name__}"
             return []
         own.has_state |= sandbox.has_changed
-        peak = self._kept.gradient_peaks.get(number)
-        if kind is None and with_backward and peak is not None and not _are_finite([peak]):
-            kind = Kind.GONE_FROM_BACKWARD
         index = next((index for index, each in enumerate(self._kept.forwards) if each is forward), 0)
         return [] if kind is None else [Fault(kind, own.rank, number, index, *trace.found())]
 
@@ -122,10 +121,10 @@ class SecondRun:
         self, forward: KeptForward, sandbox: Sandbox, with_backward: bool, loss_is_bad: bool
     ) -> tuple[Kind | None, FirstBadPlace]:
         own, model = self._account, self._engine.model
-        with torch.enable_grad():
+        with torch.enable_grad(), sandbox.guard():
             inputs = mapped(forward.inputs, lambda it: it.fresh() if isinstance(it, Input) else it)
         trace = FirstBadPlace(model, inputs)
-        stand_in(model, sandbox, self._gatherer, trace.see_weight_gradient)
+        stand_in(model, sandbox, self._gatherer, trace)
         trace.attach()
         trace.enter(inputs)
         with torch.enable_grad(), sandbox.guard():
@@ -149,16 +148,12 @@ class SecondRun:
         if with_backward and [each.shape for each in gradients] != [now.shape for now, _ in used]:
             own.doubt = own.doubt or "the gradient of the model's outputs was too large to keep"
         elif with_backward:
-            self._backward([now for now, _ in used], gradients, inputs, sandbox)
+            self._backward([now for now, _ in used], gradients, sandbox)
         return Kind.BACKWARD if trace.has_bad_gradient else None, trace
 
-    def _backward(self, outputs: list[Tensor], gradients: list[Tensor], inputs: object, sandbox: Sandbox) -> None:
-        def leaves_of(tensors: object) -> set[Tensor]:
-            return {
-                it for top in dense_tensors_in(tensors) if top.grad_fn for it in functions_and_leaves(top.grad_fn)[1]
-            }
-
-        if not all(map(sandbox.has_made, leaves_of(outputs) - leaves_of(inputs))):
+    def _backward(self, outputs: list[Tensor], gradients: list[Tensor], sandbox: Sandbox) -> None:
+        leaves = (leaf for each in outputs if each.grad_fn for leaf in functions_and_leaves(each.grad_fn)[1])
+        if not all(map(sandbox.has_made, leaves)):
             raise Declined("the model uses a tensor that trains and is no weight of its own")
         gradients = [gradient.to(output.device) for output, gradient in zip(outputs, gradients)]
         for output, gradient in zip(outputs, gradients):

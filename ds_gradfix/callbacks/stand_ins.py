@@ -13,6 +13,7 @@ from ..utils.overrides import overridden
 from ..utils.shadow import shadowed
 from ..utils.types import Module, Tensor
 from .base import Callback, FailedElsewhere
+from .nan_trace import FirstBadPlace
 from .sandbox import Declined, Sandbox
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -86,8 +87,8 @@ class _Parameters(dict[str, Any]):
         return None if param is None else self._read(name, param)
 
 
-def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, see: Callable[[str, str, Tensor], None]) -> None:
-    """Lasts as long as the sandbox. see(module, parameter, gradient) gets the names, and each gradient."""
+def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, trace: FirstBadPlace) -> None:
+    """Lasts as long as the sandbox. The trace is shown each call of a module, and each weight's gradient."""
     modules, call = dict(model.named_modules()), torch.nn.Module._call_impl
     own, trained = set(modules.values()), {param for param in model.parameters() if param.requires_grad}
     if any(isinstance(each, torch.jit.ScriptModule) or hasattr(type(each), "load_checkpoint") for each in own):
@@ -98,18 +99,17 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, see: Callable[
         anchor = torch.zeros(()).requires_grad_()
 
     def read(module: str, name: str, param: Tensor) -> Tensor:
-        weight = param
-        if is_gathered := own_partition.is_partitioned(param):
-            weight = gatherer.fetch(param)
+        weight = whole = gatherer.fetch(param) if own_partition.is_partitioned(param) else param
         if param in trained:
-            weight = _stand_in().apply(anchor, [weight.data], functools.partial(see, module, name))
-        if is_gathered:
+            weight = _stand_in().apply(anchor, [whole.data], functools.partial(trace.see_weight_gradient, module, name))
+        if whole is not param:
             vars(weight)[_PARAMETER] = param
         return weight
 
     def call_if_own(module: Module, /, *args: object, **kwargs: object) -> object:
         if module not in own and next(module.parameters(), None) is not None:
             raise Declined("the model calls a module with weights that is no part of it")
+        trace.see_call(module, (args, kwargs))
         return call(module, *args, **kwargs)
 
     def pack(tensor: Tensor) -> object:
@@ -118,7 +118,7 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, see: Callable[
         return tensor.detach() if param is None else (param, tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def unpack(saved: Any) -> Tensor:
-        return gatherer.fetch(saved[0]).detach().as_strided(*saved[1:]) if isinstance(saved, tuple) else saved
+        return gatherer.fetch(saved[0]).as_strided(*saved[1:]) if isinstance(saved, tuple) else saved
 
     hooks = {
         module: {kind: OrderedDict(it for it in vars(module)[kind].items() if is_scripts(it[1])) for kind in _HOOKS}
@@ -135,4 +135,5 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, see: Callable[
         param.requires_grad_(False)
     sandbox.enter_context(overridden(torch.nn.Module, "_call_impl", call_if_own))
     if gatherer.params:
+        sandbox.enter_context(own_partition.all_seem_gathered())
         sandbox.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))

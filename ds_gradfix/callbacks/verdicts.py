@@ -26,11 +26,11 @@ class Fault(NamedTuple):
     kind: Kind
     rank: int
     micro_batch: int
-    forward: int  # This is its index among those that the rank has kept.
-    place: str
-    module: str | None
-    rows: tuple[int, ...]
-    position: int | None
+    forward: int = 0  # This is its index among those that the rank has kept.
+    place: str = ""
+    module: str | None = None
+    rows: tuple[int, ...] = ()
+    position: int | None = None
 
 
 @dataclass
@@ -76,9 +76,10 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
     also = [each.rank for each in peers if any(it.kind is fault.kind for it in each.faults)]
     if also:
         last.append(f"The same inputs give it on {name_ranks(also)} too, so look at the data and the model.")
-    elif peers and not (doubt or last or any(each.failure or each.has_state for each in (own, *peers))):
-        others, rows = name_ranks([each.rank for each in peers]), ()
-        last.append(f"The same inputs give finite values on {others}, so suspect the device of {rank}.")
+    elif peers and not (doubt or last or any(each.failure for each in peers)):
+        others, rows = name_ranks([each.rank for each in peers]), rows if own.has_state else ()
+        suspect = "the state that the model keeps, or the device" if own.has_state else "the device"
+        last.append(f"The same inputs give finite values on {others}, so suspect {suspect} of {rank}.")
     elif fault.kind is not Kind.LOSS:
         last.append("No other rank could confirm it, so it may be the data or the device.")
     where = f", {name_ranks(rows).replace('rank', 'row')}" if rows else ""

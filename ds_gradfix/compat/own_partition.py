@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ..utils.lazy import accelerator, dist, torch
+from ..utils.overrides import overridden
 from ..utils.types import Module, Tensor
 from . import parallel
 from .engine import Engine
@@ -42,6 +44,12 @@ def gathered_copy(engine: Engine, param: Any) -> Tensor:
         raise NotImplementedError("a weight is not partitioned plainly over the data-parallel ranks")
     part = param.ds_tensor.detach().to(accelerator().current_device_name())
     return parallel.join_over_replicas(engine, part)[: param.ds_numel].view(param.ds_shape).detach()
+
+
+def all_seem_gathered() -> AbstractContextManager[None]:
+    """TRL asks a weight whether it has to be gathered. Within the block, a plain tensor answers that it has not."""
+    status = importlib.import_module("deepspeed.runtime.zero.partition_parameters").ZeroParamStatus
+    return overridden(torch.Tensor, "ds_status", status.AVAILABLE)
 
 
 def is_partitioned(param: Any) -> bool:

@@ -19,6 +19,7 @@ from ds_gradfix.audit.checks import GradientCheck, ReplicasCheck, UpdateCheck, W
 from ds_gradfix.audit.checks.forward import ForwardCheck
 from ds_gradfix.callbacks.graph_trace import GraphTrace
 from ds_gradfix.callbacks.nan_trace import NanTrace
+from ds_gradfix.callbacks.second_run import SecondRun
 from ds_gradfix.journal.writer import Writer
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.verify.frameworks import trial
@@ -71,6 +72,8 @@ FAULTS = {
     ],
     Writer: ["note_learning_rate"],
     callbacks.StepLosses: ["_keep"],
+    callbacks.StepForwards: ["_keep_inputs", "_keep_outputs", "_follow_loss", "_keep_gradient", "_keep_peak"],
+    SecondRun: ["_doubt", "_attempt"],
     callbacks.JournalFingerprints: ["_see_inputs", "_before_update", "_write_fingerprints"],
     callbacks.Spikes: ["_load_norms"],
 }

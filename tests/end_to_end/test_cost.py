@@ -80,12 +80,22 @@ def count_step(case, plugin, on_device):
 
 
 def added(case, baseline=None, on_device=False):
+    from ds_gradfix.verify.replay import model
+
     stock, patched = (
         run_ranks(count_step, case, plugin, on_device, ranks=case.ranks, on_device=on_device, reusable=True)[0]
         for plugin in (baseline, {})
     )
     assert min(stock["collectives"], stock["elements allocated"], stock["host syncs"]) > 0
+    # In case the step is bad, each micro-batch's inputs and the gradient of its outputs are copied.
+    stock["elements allocated"] += case.accumulation * model.MICRO_BATCH * (model.INPUTS + model.OUTPUTS)
     return {key: patched[key] - stock[key] for key in patched}
+
+
+@pytest.mark.parametrize("name", ["zero1-fp16-overlapped", "zero3-bf16"])
+def test_being_ready_for_a_second_run_costs_no_collective_and_no_read(name, on_device):
+    more = added(UNDER_ZERO[name], {"disable": "second-run"}, on_device)
+    assert more == {"collectives": 0, "host syncs": 0, "elements allocated": 0}
 
 
 @pytest.mark.parametrize("name", UNDER_ZERO)
@@ -118,8 +128,8 @@ def test_callbacks_hook_a_step_only_while_they_have_work():
             if number > 4:
                 audit = ["Audit"] if number % 8 == 0 else []
                 assert callbacks_at(points.INNER_STEP) == callbacks_at(points.ZERO_GRAD) == audit, number
-                assert callbacks_at(points.BACKWARD) == ["StepLosses", "Audit"]
-                assert not callbacks_at(points.FORWARD)
+                assert callbacks_at(points.BACKWARD) == ["StepLosses", "StepForwards", "Audit"]
+                assert callbacks_at(points.FORWARD) == ["StepForwards"]
             trainee.step(number - 1)
         audit = ds_gradfix.last_audit(trainee.engine)
         assert audit.step == 16 and audit.error is not None and not audit.findings

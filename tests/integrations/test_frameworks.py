@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from helpers import ROOT, run_command, stop_of
-from trainer_run import WORDS, config, finish, lora_model, options, rows, run_trainer, scale_gradient
+from trainer_run import WORDS, config, finish, lora_model, options, rows, run_trainer, scale_gradient, tokenizer
 
 import ds_gradfix
 from ds_gradfix.verify.harness.cpu import prepare_cpu
@@ -42,15 +42,6 @@ def patched(work, *args, audited=True):
         clear
     )
     return result, block, [text for text in messages if text not in clear]
-
-
-def tokenizer():
-    import tokenizers
-    import transformers
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<pad>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -226,6 +217,7 @@ def test_the_demo_shows_stock_ruined_and_the_patched_run_learning():
     stock_loss, patched_loss = ([float(row[column]) for row in table] for column in (1, 3))
     assert stock_loss[:3] == patched_loss[:3] and set(stock_loss[3:]) == {0}
     assert 0 < patched_loss[-1] < patched_loss[3] and table[-1][-1] == "1"
+    assert "It repeats on rank 1, in micro-batch 1, row 1, from token position 20." in done.stdout
     assert "stock weights: NaN\npatched weights: finite" in done.stdout
 
 
