@@ -96,6 +96,8 @@ class Symptom(Enum):
     STALE = auto()  # An earlier step's gradient reaches the optimizer.
     NONFINITE = auto()
     OTHER = auto()  # The gradient is wrong, and shows no known pattern.
+    ROUNDED_REDUCTION = auto()  # The sum over the ranks loses much to rounding.
+    ROUNDED_SUM = auto()  # Some other sum does, or loses more than its configured dtype would.
     NORM = auto()
     FROZEN = auto()  # A frozen parameter moves.
     UNUSED = auto()  # A parameter that no rank has used moves.

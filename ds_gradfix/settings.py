@@ -15,6 +15,7 @@ from .startup import OFF, ON, VARIABLE
 PREFIX = f"{VARIABLE}_"
 # No config shows the causes of these stops, so they are no patches. `disable` takes their names too.
 STOPS = ("dead-parameters", "late-apply", "late-thaw", "offload-optimizer", "stock-checkpoint", "uneven-groups")
+OF_THE_AUDIT = ("audit-stop", "fp32-reduction")  # It takes these too, which act on what the audit has measured.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def load_settings(
 ) -> Settings:
     """Arguments win over variables. An empty variable counts as unset."""
     parsers: dict[str, Callable[[str, object], Any]] = {
-        "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations, *STOPS]),
+        "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations, *STOPS, *OF_THE_AUDIT]),
         "enable": lambda label, value: _patch_names(label, value, patches),
         "grad_norm": _norm_kind,
         "max_skipped_steps": _count,

@@ -37,6 +37,9 @@ class Discrepancy(NamedTuple):
     parameters: list[str]
     headline: str
     explanation: str = ""
+    size: float = (
+        0.0  # This is the share that is wrong, inf for an exact fault, and 0 if the script may have caused it.
+    )
 
 
 class GradientCopy(NamedTuple):
@@ -59,6 +62,7 @@ class AuditReport:
     extent: dict[str, str] = field(default_factory=dict)  # The all-clear adds this to the name of a check that passed.
     # The gradient check fills in the rest.
     error: float | None = None
+    has_doubts: bool = False  # The script does something to the gradients that the audit cannot follow.
     received_squares: float | None = None  # This is the stage's share of the squared norm that the optimizer received.
     norm_tolerance: float = 0.0
     copies: dict[str, GradientCopy] = field(default_factory=dict)

@@ -10,8 +10,8 @@ from ..settings import Settings
 from ..utils.lazy import accelerator, torch
 from .record import AuditRecord, AuditReport, Discrepancy, Finding, percent
 
-# The script brings these about, and their explanations say what to do.
-_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.LEARNING_RATE, Symptom.STEPS)
+# The script or the config brings these about, and their explanations say what to do.
+_NOT_FOR_UPSTREAM = (Symptom.EDIT, Symptom.LEARNING_RATE, Symptom.STEPS, Symptom.ROUNDED_REDUCTION, Symptom.ROUNDED_SUM)
 
 
 def distinct_faults(reports: Sequence[AuditReport]) -> list[Discrepancy]:

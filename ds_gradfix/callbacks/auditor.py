@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import messages
-from ..audit import wording
+from ..audit import confirmation, wording
 from ..audit.audited_step import AuditedStep
 from ..audit.capture.window import Doubt
 from ..audit.checks import CHECKS, ResumeCheck
-from ..audit.record import AuditRecord, AuditReport, Discrepancy
+from ..audit.record import AuditRecord, AuditReport, Discrepancy, Finding
 from ..audit.schedule import FIRST_STEPS, Schedule
-from ..compat import parallel
+from ..compat import adapters, fp32_reduction, parallel
 from ..compat.checkpoints import save_load
 from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Backward, InnerStep, Load
@@ -30,6 +30,7 @@ from .base import Callback
 class _Verdict(NamedTuple):
     record: AuditRecord
     symptoms: Sequence[Symptom] = ()  # There is one for each of the record's findings.
+    severity: Mapping[str, bool] = {}  # It has the kinds that this step has shown, without those from a load.
 
 
 class Audit(Callback):
@@ -48,13 +49,14 @@ class Audit(Callback):
         self.reported: set[tuple[str, Symptom]] = set()  # These kinds of finding have had their warning.
         self.backward_count = 0
         self._schedule = Schedule(settings.audit_every)
+        self._confirmation = confirmation.Confirmation()
         self._checks = [kind(self) for kind in CHECKS]
         self._audited: AuditedStep | None = None
         self._carried: list[AuditReport] = []  # These are from the build or a load, for the next step's record.
         self._first_records: list[AuditRecord] = []
         self._extent: dict[str, str] = {}
         self._mid_step = False  # A backward has run since the last step.
-        self._paused = False
+        self._paused = self._has_spoken_of_stop = False
 
     @staticmethod
     def is_wanted(settings: Settings) -> bool:
@@ -88,6 +90,7 @@ class Audit(Callback):
             points.MODEL_STEP.on(self._around_step),
             points.LOAD_CHECKPOINT.on(self._around_load),
             *(hook for check in self._checks for hook in check.outer_hooks(self._audited)),
+            *(fp32_reduction.HOOKS if self.adapter.widens_reduction else ()),
         ]
 
     def inner_hooks(self) -> Hooks:
@@ -171,11 +174,37 @@ class Audit(Callback):
         if self._schedule.is_due and not step.skipped:
             verdict = self.run_collective(lambda: self._judge_step(step))
         self._schedule.note_step(step.shared_number, step.skipped)
+        confirmed = self._follow_up(verdict) if verdict else set()
         if self._schedule.is_due or was_audited:
             self.run_local(self._prepare)
         if verdict is not None:
             self._publish(verdict)
             self._count_towards_all_clear(verdict.record)
+            self._stop_for([each for each in verdict.record.findings if each.kind in confirmed])
+
+    def _follow_up(self, verdict: _Verdict) -> set[str]:
+        """Prepares the next step for what this one has shown. Returns the kinds of fault that are confirmed."""
+        if Symptom.ROUNDED_REDUCTION in verdict.symptoms:
+            self.adapter.widens_reduction = not fp32_reduction.why_not(self.adapter.engine, self.settings)
+        confirmed, has_news = self._confirmation.note(verdict.severity)
+        if has_news:
+            self._schedule.add_next_step()
+        if not self._schedule.is_due:
+            self._confirmation.forget()
+        return confirmed
+
+    def _stop_for(self, findings: Sequence[Finding]) -> None:
+        engine, settings = self.adapter.engine, self.settings
+        if not findings or self._has_spoken_of_stop or confirmation.NAME in settings.disable:
+            return
+        if settings.observe and all(each.patches for each in findings):
+            return  # Without observe, these would be repaired.
+        run = adapters.describe(self.adapter)
+        if not confirmation.has_asked_for_stock(settings, self.host.decisions, run):
+            self._has_spoken_of_stop = True
+            cause = "\n  ".join([*(each.text for each in findings), "Two audits in a row have found this."])
+            engine.stop_or_warn(confirmation.NAME, cause, settings)
+            engine.raise_if_stopped()
 
     def _pause(self, step: Step) -> None:
         """Compare nothing, and leave the schedule where it is."""
@@ -195,7 +224,9 @@ class Audit(Callback):
         reports = self.exchange(parallel.gather_over_model, own)
         joint = AuditReport(faults=[each for check in self._checks for each in check.judge_whole_model(step, reports)])
         carried, self._carried = self._carried, []
-        return self._agree(step.number, f"step {step.number}", [*reports, joint, *carried])
+        verdict = self._verdict(step.number, f"step {step.number}", [*reports, joint, *carried])
+        verdict = verdict._replace(severity=confirmation.severity([*reports, joint]))
+        return self.exchange(parallel.from_first_rank, verdict)
 
     def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
         for check in self._checks:
@@ -205,7 +236,7 @@ class Audit(Callback):
             return result
         verdict = self.run_collective(lambda: self._judge_load(load, folder, save_load.saved_config(result)))
         if verdict is not None:
-            self._schedule.note_load()
+            self._schedule.add_next_step()
         self.run_local(self._prepare)
         for check in self._checks:
             self.run_local(check.after_load, self._audited, verdict.record if verdict else None)
@@ -220,11 +251,8 @@ class Audit(Callback):
         self._carried, number = [AuditReport()], self.adapter.engine.steps_taken
         for check in self._checks:
             check.judge_load(load, folder, saved_config, self._carried[0])
-        return self._agree(number, f"the resume at step {number}", self._carried)
-
-    def _agree(self, number: int, occasion: str, reports: Sequence[AuditReport]) -> _Verdict:
-        """Return the first rank's verdict on every rank."""
-        return self.exchange(parallel.from_first_rank, self._verdict(number, occasion, reports))
+        verdict = self._verdict(number, f"the resume at step {number}", self._carried)
+        return self.exchange(parallel.from_first_rank, verdict)
 
     def _verdict(self, number: int, occasion: str, reports: Sequence[AuditReport]) -> _Verdict:
         faults = wording.distinct_faults(reports)

@@ -83,5 +83,5 @@ class JournalFingerprints(Callback):
     def _around_load(self, load: Load, adapter: OptimizerAdapter) -> object:
         result = load.proceed()
         if adapter.ranks_are_together:
-            self._schedule.note_load()
+            self._schedule.add_next_step()
         return result

@@ -37,6 +37,21 @@ def dtypes(engine: Engine) -> set[Dtype]:
     return found
 
 
+def accumulates_in_fp32(adapter: OptimizerAdapter) -> bool:
+    """With offload or without a buffer of DeepSpeed's, micro-batches are added in `.grad` whatever the config says."""
+    raw = adapter.engine.raw
+    is_named = bool(adapter.engine.section("data_types").get("grad_accum_dtype"))
+    is_offloaded = getattr(raw.zero_offload_optimizer(), "device", "none") != "none"
+    has_buffer = adapter.family is Family.BF16 or (is_named and adapter.partitioned and not is_offloaded)
+    return has_buffer and raw.get_data_types()[1] == torch.float32
+
+
+def reduces_in_fp32(adapter: OptimizerAdapter) -> bool:
+    engine = adapter.engine
+    is_configured = engine.raw.communication_data_type == torch.float32
+    return adapter.widens_reduction or (is_configured and not engine.is_enabled("torch_autocast_enabled"))
+
+
 def smallest_scale(adapter: OptimizerAdapter, step: Step) -> float:
     """Returns the smallest factor that gradients carry in fp16. fp16 master weights get them unscaled and clipped."""
     if any(master.dtype == torch.float16 for master in adapter.masters()):

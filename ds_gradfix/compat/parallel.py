@@ -210,21 +210,21 @@ def _gather(item: Item, spanned: Sequence[ProcessGroup]) -> list[Item]:
     return items
 
 
-def _from_first(item: Item, spanned: Sequence[ProcessGroup]) -> Item:
+def _broadcast(item: Item, spanned: Sequence[ProcessGroup], source: int = 0) -> Item:
     _hold_vote()
     holder = [item]
     for group in spanned:
         if dist.get_world_size(group) > 1:
-            torch.distributed.broadcast_object_list(holder, dist.get_global_rank(group, 0), group=group)
+            torch.distributed.broadcast_object_list(holder, dist.get_global_rank(group, source), group=group)
     return holder[0]
 
 
 def from_first_rank(engine: Engine, item: Item) -> Item:
-    return _from_first(item, spanning_groups(engine))
+    return _broadcast(item, spanning_groups(engine))
 
 
-def from_first_replica(engine: Engine, item: Item) -> Item:
-    return _from_first(item, [data_parallel_group(engine)])
+def from_replica(engine: Engine, item: Item, source: int = 0) -> Item:
+    return _broadcast(item, [data_parallel_group(engine)], source)
 
 
 def _to_send(table: Tensor) -> Tensor:

@@ -43,4 +43,4 @@ def compare(one: Sequence[float], other: Sequence[float]) -> Pair:
 
 def distances(one: Tensor, other: Tensor) -> Tensor:
     """Return `Pair.distance` for each row of two tables on the host that hold only the linear numbers."""
-    return one.new_tensor(list(map(math.dist, one.tolist(), other.tolist())))
+    return (one.double() - other).norm(dim=1)

@@ -2,7 +2,7 @@
 
 from ..compat.hooks import Call, points
 from ..compat.optimizers.zero12 import Zero12Adapter
-from ..run_info import Family, Harm, Role, Run
+from ..run_info import Family, Harm, Role, Run, Symptom
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
@@ -32,6 +32,7 @@ PATCH = Patch(
     ),
     precondition="a step has several backwards",
     provides=(Role.WIDEN_SUM,),
+    symptoms=(Symptom.ROUNDED_SUM,),
     harm=Harm.SLIGHT,
     always_affects=(Affected(EVERY_RELEASE, "accumulation", lambda run: run.backwards_in_a_step > 1),),
 )

@@ -24,9 +24,9 @@ ARCHITECTURES = {
 
 
 def own_buffers(model):
-    return {
-        name: each.clone() for name, each in model.named_buffers() if name.endswith(("inv_freq", "correction_bias"))
-    }
+    """Before transformers 5, GLM's list lacks its router's bias."""
+    endings = ("inv_freq", *(getattr(model, "_keep_in_fp32_modules_strict", None) or ()))
+    return {name: each.clone() for name, each in model.named_buffers() if name.endswith(endings)}
 
 
 @pytest.mark.any_release

@@ -96,7 +96,13 @@ def test_the_tiled_loss_keeps_every_factor(release):
         *((Case(stage=stage, accumulation=2), {"tied": tied}) for stage in range(4) for tied in (False, True)),
         (Case(stage=2, precision="fp16"), {}),
         (Case(stage=3, precision="fp16"), {"frozen": True}),
-        (Case(stage=1, precision="bf16", accumulation=2, accumulation_dtype="fp32"), {}),
+        # 0.17.6 to 0.18.4 never choose BF16_Optimizer, and do not show the master weights of its stand-in.
+        (
+            Case(
+                1, "bf16", accumulation=2, accumulation_dtype=None if within(release, ">=0.17.6,<=0.18.4") else "fp32"
+            ),
+            {},
+        ),
         (Case(stage=1), {"listed": False}),
         (Case(stage=2), {"tiles": 6}),  # torch cuts 10 tokens into 5.
         *((Case(stage, accumulation=2), {"bare": True}) for stage in (2, 3) if within(release, ">=0.18.3")),

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 
-from ...compat import gradient_path
+from ...compat import gradient_path, parallel
 from ...compat.hooks import Call
 from ...compat.hooks.calls import Backward, SetGradient
 from ...compat.hooks.loop_calls import ZeroGrad
-from ...compat.optimizers.adapter import OptimizerAdapter
+from ...compat.optimizers.adapter import OptimizerAdapter, full_size
 from ...fingerprint.layout import Layout, host_vector
 from ...fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
 from ...utils.lazy import torch
@@ -21,7 +21,10 @@ from .edits import Edits
 from .loss_factor import LossFactor
 from .parameter_hooks import ParameterHooks
 
-_ROWS_KEPT = 2**17  # Fingerprints of single micro-batches only explain a finding, so they may take at most 9 MB.
+_NUMBERS = 2**14  # With so many numbers for a whole gradient, one part of thousands can be weighed.
+_WIDEST = 2**12
+_WIDTH_IF_TIED = 2**7  # Pipeline stages add up their fingerprints of a tied weight, so they need the same width.
+_NUMBERS_KEPT = 2**22  # Beyond these 16 MiB of single micro-batches, only the rank's sum is weighed.
 _MOST_BACKWARDS = 4096  # A script may call backward without ever stepping.
 _MOST_BARE_BACKWARDS = 256  # After this many in a row, the model may have moved to another engine.
 
@@ -51,6 +54,7 @@ class Window:
     def __init__(self, host: Host, layout: Layout, first: bool) -> None:
         adapter = host.adapter
         self.adapter, self.layout, self._host = adapter, layout, host
+        self.width = _WIDTH_IF_TIED if parallel.tied_weights(adapter.engine) else _width_for(layout)
         self.doubts: set[Doubt] = set()
         self.trainable: set[Tensor] = set()  # These were trainable in at least one backward.
         self.dtypes: set[Dtype] = set()
@@ -64,9 +68,10 @@ class Window:
         self._edits = None if adapter.engine.is_pipeline else Edits(adapter)
         if self._edits and not first:
             self._edits.script_takes_over(reduced=False)
-        readable = [param for param in layout.row_of if can_read(param) and param.is_floating_point()]
+        # A subclass, such as an FP8 weight, may well get ordinary gradients.
+        readable = [param for param in layout.row_of if param.is_floating_point() and not param.is_meta]
         readable = [param for param in readable if not param.is_inference()]
-        self._unseen.update(set(layout.row_of) - set(readable))
+        self.unreadable = set(layout.row_of) - set(readable)
         self._hooks = ParameterHooks([] if gradient_path.is_compiled(adapter.engine) else readable, self._on_gradient)
 
     def _start_sums(self) -> None:
@@ -74,7 +79,7 @@ class Window:
         self.reached: set[Tensor] = set()  # Autograd has given these a gradient, if only zeros.
         self.has_unknown_factor = False
         self.uneven: set[Tensor] = set()
-        self.total = self.layout.zeros(WIDTH)
+        self.total = self.layout.zeros(self.width)
         # These are the sums of the micro-batches' norms and squared norms, and the largest square of a running sum.
         self.norms, self.squares, self.peak = (self.layout.zeros(1) for _ in range(3))
         self.micro_batches: list[Tensor] | None = []
@@ -105,7 +110,9 @@ class Window:
             if self._arrivals[param] > _MOST_BARE_BACKWARDS:
                 return self.give_up()
         if gradient is None or not can_read(gradient):
-            if param.grad is not None or gradient is not None:  # A kernel may write to .grad itself.
+            if gradient is not None:
+                self.unreadable.add(param)
+            elif param.grad is not None:  # A kernel may write to .grad itself.
                 self._unseen.add(param)
             return
         if not self._in_backward:
@@ -116,7 +123,7 @@ class Window:
         if param.grad is not None:
             self._added_to.add(param)
         self.dtypes.add(gradient.dtype)
-        earlier, part = self._open.get(param), fingerprint(gradient)
+        earlier, part = self._open.get(param), fingerprint(gradient, width=self.width)
         self._open[param] = part if earlier is None else earlier + part
 
     def see_output(self, before: Tensor | None, after: Tensor) -> None:
@@ -197,7 +204,7 @@ class Window:
         self.backwards += 1
         if self.backwards == _MOST_BACKWARDS:
             self.give_up()
-        if len(self._closed) * len(self.layout.params) > _ROWS_KEPT or len(self._closed) == _MOST_BACKWARDS:
+        if len(self._closed) * self.total.numel() > _NUMBERS_KEPT // 4 or len(self._closed) == _MOST_BACKWARDS:
             self.add_up(self.adapter.loss_scale)
 
     def end(self) -> None:
@@ -215,8 +222,8 @@ class Window:
             weighted = []
             for params, rows in readings.read():
                 weights = host_vector(factor.weights(params, loss_scale)).unsqueeze(1)
-                weighted.append((params, torch.cat([rows[:, :WIDTH] * weights, rows[:, WIDTH:] * weights**2], 1)))
-            part, squares = self.layout.table(WIDTH + 1, weighted).split([WIDTH, 1], 1)
+                weighted.append((params, torch.cat([rows[:, :-1] * weights, rows[:, -1:] * weights**2], 1)))
+            part, squares = self.layout.table(self.width + 1, weighted).split([self.width, 1], 1)
             self.total += part
             self.squares += squares
             self.norms += squares.sqrt()
@@ -226,11 +233,19 @@ class Window:
                 self.uneven |= factor.uneven
             if self.micro_batches is not None:
                 self.micro_batches.append(part.float())
-                if len(self.micro_batches) * len(part) > _ROWS_KEPT:
+                if not self.keeps(len(self.micro_batches)):
                     self.micro_batches = None
+
+    def keeps(self, micro_batches: int) -> bool:
+        return micro_batches * self.total.numel() <= _NUMBERS_KEPT
 
     def changed_by_script(self) -> set[Tensor]:
         hooked = filter(gradient_path.has_hook_after_accumulation, self.layout.row_of)
         # A kernel that writes `.grad` itself hands autograd zeros, so that the hooks of the reduction still run.
         written = (param for param in self._added_to if not self.squares[self.layout.row_of[param]])
         return {*self._unseen, *self._hooks.lost(), *written, *hooked, *(self._edits.edited() if self._edits else ())}
+
+
+def _width_for(layout: Layout) -> int:
+    wanted = min(_NUMBERS // max(len(layout.params), 1), max(map(full_size, layout.params), default=0), _WIDEST)
+    return max(1 << (wanted - 1).bit_length(), WIDTH)

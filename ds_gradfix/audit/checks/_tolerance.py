@@ -9,7 +9,7 @@ from ...utils.lazy import accelerator, torch
 from ...utils.types import Dtype, Tensor
 
 _FINEST = 1e-4  # The fingerprints' own error in fp32 is a tenth of this.
-_COARSEST = 0.5
+_CASTS = 4
 _SMALLEST_WITH_A_SQUARE = 2.0**-63  # The square of a smaller number underflows in fp32.
 _HALF_A_SUBNORMAL = 2.0**-25  # This is the largest value that fp16 rounds to 0.
 # The CPU sums a long fp32 tensor inexactly, for DeepSpeed and for PyTorch's own clipping alike.
@@ -29,21 +29,39 @@ def unit_roundoff(dtypes: Collection[Dtype]) -> float:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Each addition of a micro-batch or a rank rounds once, by at most `roundoff` of its result."""
+    """Each addition rounds once, by at most the unit roundoff of the dtype that it is made in, times its result."""
 
-    roundoff: float
+    storage: float  # This is the coarsest that a gradient is cast to on its way.
+    accumulation: float
+    reduction: float
     micro_batches: int
     ranks: int
-    fp16_scale: float  # This is the smallest scale at which gradients pass through fp16, or inf if they never do.
+    fp16_scale: float = math.inf  # This is the smallest scale at which gradients pass through fp16.
 
     def relative(self, alignment: Tensor) -> Tensor:
         """Independent errors grow with the root of their count, but the errors of parts that are alike add up.
 
         `alignment` is the norm of the sum over the sum of the norms, which is 1 for equal parts.
         """
-        independent = 2 * math.sqrt(self.micro_batches + self.ranks + 2)
-        systematic = (self.micro_batches + self.ranks) / 4 * alignment.square()
-        return (self.roundoff * (independent + systematic)).clamp(_FINEST, _COARSEST)
+        additions = (
+            (self.storage, _CASTS),
+            (self.accumulation, max(self.micro_batches - 1, 0)),
+            (self.reduction, self.ranks - 1),
+        )
+        independent = 2 * math.sqrt(sum(count * roundoff**2 for roundoff, count in additions))
+        systematic = (self.micro_batches * self.accumulation + self.ranks * self.reduction) / 4
+        return (independent + systematic * alignment.square()).clamp(min=_FINEST)
+
+    def reduction_may_lose(self, share: float) -> bool:
+        return self.reduction * (2 * math.sqrt(self.ranks - 1) + self.ranks / 4) > share
+
+    def swallowed(self, part: Tensor, own_peak: Tensor, whole: Tensor, root_of_squares: Tensor) -> Tensor:
+        """All are norms. A cast swallows a small part only beside a few large ones, whose sum it leaves as it is."""
+        reduction = self.reduction if self.ranks > 1 else 0.0
+        lost = (max(reduction, _FINEST / 10) * whole).maximum(self.storage * root_of_squares)
+        if self.micro_batches == 1:
+            return lost
+        return lost.maximum(self.accumulation * whole.minimum(own_peak.maximum(self.micro_batches * part)))
 
     def absolute(self, elements: Tensor) -> Tensor:
         """Return what underflow can take from tensors with these numbers of elements."""

@@ -20,7 +20,9 @@ def find_usage(exchange: Exchange, audited: AuditedStep) -> tuple[set[Tensor], s
     engine = adapter.engine
     gets_momentum = adapter.kind is OptimizerKind.MUON and adapter.partitioned and not adapter.muon_in_step
     is_blind = window.doubts or gets_momentum or adapter.kind.compresses or gradient_path.is_compiled(engine)
-    unclear = layout.row_of if is_blind else {*window.changed_by_script(), *parallel.tied_weights(engine)}
+    unclear = (
+        layout.row_of if is_blind else {*window.changed_by_script(), *window.unreadable, *parallel.tied_weights(engine)}
+    )
     own = layout.marks(window.reached), layout.marks(unclear), window.squares.ne(0).double()
     reached, doubted, nonzero = (each.flatten().tolist() for each in all_reduce_tables(exchange, *own))
     # Under ZeRO-3, an expert without tokens may have been run all the same, to keep the ranks together.

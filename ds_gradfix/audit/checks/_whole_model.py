@@ -15,6 +15,7 @@ from ..record import AuditReport, Discrepancy, GradientCopy
 
 # Each rank computes its copy for itself, and a GPU's kernels need not be deterministic. A missing sum is far more.
 _COPIES_TOLERANCE = 0.1
+_AT_THE_LIMIT = 0.99
 
 
 def own_copies(layout: Layout, received: Tensor, norms: Tensor, allowed: Tensor) -> dict[str, GradientCopy]:
@@ -51,7 +52,7 @@ def judge_norm(step: Step, reports: Sequence[AuditReport], is_published: bool) -
         return []
     if step.norm_is_bad:
         headline = "the step was applied although the norm of its gradient is not finite."
-        return [Discrepancy("gradient", Symptom.NONFINITE, [], headline)]
+        return [Discrepancy("gradient", Symptom.NONFINITE, [], headline, size=math.inf)]
     shares, reported = [report.received_squares for report in reports], step.norms()[1]
     if reported is None or None in shares or not (step.clip_limit > 0 or is_published):
         return []
@@ -64,4 +65,7 @@ def judge_norm(step: Step, reports: Sequence[AuditReport], is_published: bool) -
         f"the optimizer received a gradient of norm {received:.4g}, "
         f"but the reported norm after clipping is {reported:.4g}."
     )
-    return [Discrepancy("gradient", Symptom.NORM, [], headline, "The clipping uses a norm that is not the gradient's.")]
+    # Below the limit, only the logged number is wrong.
+    larger, explanation = max(received, reported), "The clipping uses a norm that is not the gradient's."
+    size = abs(received - reported) / larger if 0 < _AT_THE_LIMIT * step.clip_limit <= larger else 0.0
+    return [Discrepancy("gradient", Symptom.NORM, [], headline, explanation, size)]

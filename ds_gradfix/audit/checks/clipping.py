@@ -53,4 +53,4 @@ class ClippingCheck(Check):
         if norm is None or not norm > _ROUNDING * limit:
             return None
         headline = f"clip_grad_norm_ was given {limit:g}, but a gradient of norm {norm:.4g} was applied."
-        return Discrepancy(self.name, Symptom.SCRIPTS_LIMIT, [], headline, explanation)
+        return Discrepancy(self.name, Symptom.SCRIPTS_LIMIT, [], headline, explanation, 1 - limit / norm)

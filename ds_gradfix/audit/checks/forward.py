@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -158,7 +159,7 @@ class ForwardCheck(Check):
         explanation = "They were gathered wrongly, or from an old copy."
         if marks.owner != _NONE:
             explanation += f" They are wrong in the part kept by {_name_ranks(-marks.minus_owner, marks.owner)}."
-        return Discrepancy(self.name, Symptom.GATHER, names, headline, explanation)
+        return Discrepancy(self.name, Symptom.GATHER, names, headline, explanation, math.inf)
 
 
 def _name_ranks(lowest: int, highest: int) -> str:

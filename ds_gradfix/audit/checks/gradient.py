@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from ...compat import gradient_path, parallel
+from ...compat import fp32_reduction, gradient_path, parallel
 from ...compat.hooks import Hooks, points
 from ...compat.hooks.calls import InnerStep, OutputGradient
 from ...compat.optimizers.adapter import OptimizerAdapter, full_size
 from ...fingerprint.compare import distances
 from ...fingerprint.layout import Layout, all_reduce_tables, host_vector
-from ...fingerprint.parameter_stats import FINGERPRINTS, ParameterStats
-from ...fingerprint.sketch import WIDTH, can_read
+from ...fingerprint.parameter_stats import Measure, ParameterStats
+from ...fingerprint.sketch import can_read, fingerprint
 from ...run_info import OptimizerKind, Symptom
 from ...step import Step
 from ...utils.lazy import torch
@@ -23,7 +24,9 @@ from ...utils.types import Tensor
 from ..audited_step import AuditedStep
 from ..capture.window import Doubt, Window
 from ..record import AuditReport, Discrepancy, percent
-from ._patterns import Comparison, explain
+from . import _comparison
+from ._comparison import Comparison, Sums
+from ._patterns import Marks, Previous, explain
 from ._tolerance import Tolerance, norm_tolerance, unit_roundoff
 from ._whole_model import judge_copies, judge_norm, own_copies
 from .base import Check
@@ -58,13 +61,15 @@ class GradientCheck(Check):
     """The step's window supplies the expected gradient, and the user's optimizer shows the received one."""
 
     name, needs_reduction = "gradient", True
-    _expected: Tensor | None = None
+    _latest: Previous | None = None
 
     def reset(self) -> None:
         # The next step may find this step's gradient left over in its own.
-        self._previous, self._expected = self._expected, None
-        self._received = ParameterStats(FINGERPRINTS)
+        self._previous, self._latest = self._latest, None
         self._obstacles: set[Obstacle] = set()
+
+    def before_unaudited_step(self) -> None:
+        self._previous = None
 
     def outer_hooks(self, audited: AuditedStep | None) -> Hooks:
         if audited is None:
@@ -85,7 +90,8 @@ class GradientCheck(Check):
         ]
 
     def prepare(self, audited: AuditedStep) -> None:
-        adapter = self.adapter
+        adapter, width = self.adapter, audited.window.width
+        self._received = ParameterStats(Measure(width + 1, functools.partial(fingerprint, width=width)))
         met = {
             Obstacle.ONEBIT: adapter.kind.compresses,
             Obstacle.QUANTISED: gradient_path.is_quantised(adapter.engine),
@@ -123,28 +129,51 @@ class GradientCheck(Check):
             window.doubts.add(Doubt.EDITED)
         window.add_up(step.loss_scale)
         conditions = self._agree(window, step)
-        found = self._compare(window, step, conditions)
-        self._expected = found.expected / found.clip
-        symptom, explanation = explain(self.host.exchange, window, found, conditions.tolerance.micro_batches, step)
+        found, marks = self._compare(window, step, conditions)
+        symptom, explanation, wrong = explain(self.host.exchange, window, found, marks, self._previous, step)
+        self._latest = Previous(found.sums.expected / found.clip, window.total, window.micro_batches or [])
 
         report.checks.append(self.name)
-        if conditions.obstacles == [Obstacle.MUON] and not conditions.doubts and not found.changed.any():
-            report.faults += _judge_muon(layout, self._expected.norm(dim=1), found.received_norms)
+        report.has_doubts = bool(conditions.doubts or conditions.has_unknown_factor or marks.changed.any())
+        if conditions.obstacles == [Obstacle.MUON] and not conditions.doubts and not marks.changed.any():
+            report.faults += _judge_muon(layout, self._latest.expected.norm(dim=1), found.sums.received_norms)
         if conditions.obstacles:
             report.not_judged[self.name] = conditions.obstacles[0].value
             return
-        self._report_coverage(layout, found, conditions, report)
-        if found.wrong.any():
+        errors = found.errors(wrong)
+        self._report_coverage(layout, found, marks, conditions, report)
+        if (judged := wrong | ~marks.excused).any():
+            report.error = float(errors[judged].max())
+        if wrong.any():
             if window.has_zero_grad and symptom in (Symptom.MICRO_BATCHES, Symptom.OTHER):
                 symptom = Symptom.CLEARING
-            names, error = layout.names_where(found.wrong), float(found.errors[found.wrong].max())
-            extent = f"off by up to {percent(error)}" if math.isfinite(error) else "wrong"
-            count = f"{len(names)} of {len(set(layout.names))} parameters"
-            headline = f"the gradient is {extent} in {count}: {grouped(names)}."
-            report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation))
+            size, extent = found.size_of_fault(wrong), _extent(layout, errors, wrong)
+            headline = f"the gradient is {extent}."
+            report.faults.append(
+                Discrepancy(self.name, symptom, layout.names_where(wrong), headline, explanation, size)
+            )
+        elif (rounded := found.rounded & marks.trusted).any():
+            symptom, advice = self._advise_on_rounding(found.tolerance)
+            headline = f"rounding has put the gradient {_extent(layout, errors, rounded)}."
+            report.faults.append(Discrepancy(self.name, symptom, layout.names_where(rounded), headline, advice))
+
+    def _advise_on_rounding(self, tolerance: Tolerance) -> tuple[Symptom, str]:
+        if not tolerance.reduction_may_lose(_comparison.MOST_ROUNDING / 2):
+            cause = f"{tolerance.micro_batches:,} micro-batches are added up in half precision."
+            return (
+                Symptom.ROUNDED_SUM,
+                f'{cause} Under ZeRO without offload, set data_types.grad_accum_dtype to "fp32".',
+            )
+        cause = f"The gradients of {tolerance.ranks:,} ranks are added up in half precision."
+        if reason := fp32_reduction.why_not(self.adapter.engine, self.host.settings):
+            advice = f'The plugin leaves that, since {reason}. Set communication_data_type to "fp32".'
+        else:
+            advice = f"From the next step on, they are added up in fp32. Set disable={fp32_reduction.NAME} to keep it."
+        return Symptom.ROUNDED_REDUCTION, f"{cause} {advice}"
 
     def _agree(self, window: Window, step: Step) -> _Conditions:
-        dtypes = {*window.dtypes, *gradient_path.dtypes(self.adapter.engine)}
+        adapter = self.adapter
+        dtypes = {*window.dtypes, *gradient_path.dtypes(adapter.engine)}
         own = [
             window.backwards,
             round(math.log2(unit_roundoff(dtypes))),
@@ -154,77 +183,84 @@ class GradientCheck(Check):
             *(each in self._obstacles for each in Obstacle),
         ]
         backwards, exponent, fp16, unknown, *flags = self.host.exchange(parallel.max_over_replicas, own)
-        scale = gradient_path.smallest_scale(self.adapter, step) if fp16 else math.inf
+        scale = gradient_path.smallest_scale(adapter, step) if fp16 else math.inf
+        are_fp32 = gradient_path.accumulates_in_fp32(adapter), gradient_path.reduces_in_fp32(adapter)
+        accumulation, reduction = (unit_roundoff(()) if is_fp32 else 2.0**exponent for is_fp32 in are_fp32)
         return _Conditions(
             [each for each, flag in zip(Doubt, flags) if flag],
             [each for each, flag in zip(Obstacle, flags[len(Doubt) :]) if flag],
             bool(unknown),
-            Tolerance(2.0**exponent, backwards, window.layout.ranks, scale),
+            Tolerance(2.0**exponent, accumulation, reduction, backwards, window.layout.ranks, scale),
         )
 
-    def _compare(self, window: Window, step: Step, conditions: _Conditions) -> Comparison:
-        adapter, layout, exchange, tolerance = self.adapter, window.layout, self.host.exchange, conditions.tolerance
+    def _compare(self, window: Window, step: Step, conditions: _Conditions) -> tuple[Comparison, Marks]:
+        adapter, layout, exchange, width = self.adapter, window.layout, self.host.exchange, window.width
         norm = step.norms()[0]
         clip = 1.0 if norm is None or step.norm_is_bad else step.clip_factor(norm)
         share = clip * gradient_path.share_of_a_rank(adapter.engine)
         produced = [window.total * share, window.norms * share, window.squares * share**2, window.peak * share**2]
-        own = torch.cat([*produced, layout.marks(window.changed_by_script()), layout.marks(window.uneven)], 1)
+        own = torch.cat(
+            [*produced, *map(layout.marks, (window.changed_by_script(), window.unreadable, window.uneven))], 1
+        )
         own = exchange(parallel.sum_over_tied, own, layout.row_of)
-        own_received = layout.table(WIDTH + 1, self._received.readings("gradient"))
-        sums, received = all_reduce_tables(
+        own_received = layout.table(width + 1, self._received.readings("gradient"))
+        table, received = all_reduce_tables(
             exchange, own, own_received / (1 if adapter.partitioned else layout.copies())
         )
-        expected, (norms, squares, peak, changed, uneven) = sums[:, :WIDTH], sums[:, WIDTH:].unbind(1)
-        received, received_norms = received[:, :WIDTH], received[:, WIDTH].sqrt()
+        expected, (norms, squares, peak, *flags) = table[:, :width], table[:, width:].unbind(1)
+        received, received_norms = received[:, :width], received[:, width].sqrt()
 
         # Where every rank steps the whole model, faults of single ranks can cancel in their mean.
-        seen = received if adapter.partitioned else own_received[:, :WIDTH]
+        seen = received if adapter.partitioned else own_received[:, :width]
         distance = distances(seen, expected).unsqueeze(1).nan_to_num(math.inf, math.inf)
         distance = distance.where(layout.marks(layout.row_of) > 0, distance.new_zeros(()))
         distance = all_reduce_tables(exchange, distance, operation="MAX")[0].squeeze(1)
 
-        whole = expected.norm(dim=1).maximum(received_norms.minimum(norms))
-        size = whole.maximum(squares.sqrt()).maximum(peak.sqrt())
-        relative = tolerance.relative((whole / norms).nan_to_num(0.0).clamp(max=1))
-        underflow = clip * tolerance.absolute(host_vector(map(full_size, layout.params)))
-        allowed = relative * size + underflow
-        off = ~(distance <= allowed) | ~distance.isfinite() | (uneven > 0)
-        excused = off & ((changed > 0) | bool(conditions.doubts))
-        wrong = off & ~excused & (not conditions.obstacles)
-        # Rounding is measured against the parts, and a fault against their sum, or else against what was received.
-        against = expected.norm(dim=1).where(wrong, size)
-        errors = distance / against.where(against > 0, received.norm(dim=1)).maximum(underflow / relative)
-        errors = errors.where(distance > 0, errors.new_zeros(())).nan_to_num(math.inf, math.inf)
-        flags = wrong, excused, changed > 0, uneven > 0
-        return Comparison(expected, received, received_norms, allowed, errors, *flags, self._previous, share, clip)
+        elements = host_vector(map(full_size, layout.params))
+        sums = Sums(expected, norms, squares, peak, received, received_norms, distance, elements)
+        found, (changed, unreadable, uneven) = Comparison(sums, conditions.tolerance, clip), (it > 0 for it in flags)
+        trusted = ~(changed | unreadable) & (not (conditions.doubts or conditions.obstacles))
+        off = found.off | uneven
+        return found, Marks(trusted, off & trusted, (off | found.rounded) & ~trusted, changed, unreadable, uneven)
 
-    def _report_coverage(self, layout: Layout, found: Comparison, conditions: _Conditions, report: AuditReport) -> None:
+    def _report_coverage(
+        self, layout: Layout, found: Comparison, marks: Marks, conditions: _Conditions, report: AuditReport
+    ) -> None:
         """Say what was left out, and add what `judge_whole_model` needs."""
-        engine = self.adapter.engine
+        engine, sums, reason = self.adapter.engine, found.sums, ""
         if parallel.uses_autotp(engine) and not (conditions.doubts or layout.left_out):
-            allowed = found.allowed.masked_fill(found.changed, math.inf)
-            report.copies = own_copies(layout, found.received, found.received_norms, allowed)
-        if not found.excused.all():
-            report.error = float(found.errors[~found.excused].max())
-        if found.excused.any():
-            reason = (conditions.doubts or [Doubt.EDITED])[0].value
-            report.not_judged[self.name] = f"{reason}: {grouped(layout.names_where(found.excused))}"
-        elif layout.left_out:
-            report.not_judged[self.name] = (
-                "some parameters are also spread over tensor-parallel ranks, or are experts under ZeRO-3"
+            allowed = found.allowed.masked_fill(~marks.trusted, math.inf)
+            report.copies = own_copies(layout, sums.received, sums.received_norms, allowed)
+        if marks.unreadable.any():
+            reason = (
+                f"some gradients are of a type that cannot be read: {grouped(layout.names_where(marks.unreadable))}"
             )
+        elif marks.excused.any():
+            reason = f"{(conditions.doubts or [Doubt.EDITED])[0].value}: {grouped(layout.names_where(marks.excused))}"
+        elif layout.left_out:
+            reason = "some parameters are also spread over tensor-parallel ranks, or are experts under ZeRO-3"
         else:
             counted = host_vector(parallel.counts_here(engine, param) for param in layout.params)
-            report.norm_tolerance = norm_tolerance(self.adapter, conditions.tolerance.roundoff)
-            report.received_squares = float((found.received_norms.square() * counted).sum())
+            report.norm_tolerance = norm_tolerance(self.adapter, conditions.tolerance.storage)
+            report.received_squares = float((sums.received_norms.square() * counted).sum())
             if conditions.has_unknown_factor:
-                report.not_judged[self.name] = (
+                reason = (
                     "the factor on the loss is unknown: it does not go through engine.backward(), "
                     "or the script's own code may have changed it"
                 )
+            elif names := layout.names_where(found.too_coarse):
+                reason = f"underflow would hide a fault in gradients as small as these: {grouped(names)}"
+        if reason:
+            report.not_judged[self.name] = reason
 
     def judge_whole_model(self, step: Step, reports: Sequence[AuditReport]) -> list[Discrepancy]:
         return judge_copies(reports) or judge_norm(step, reports, is_published=not self.host.settings.observe)
+
+
+def _extent(layout: Layout, errors: Tensor, rows: Tensor) -> str:
+    names, error = layout.names_where(rows), float(errors[rows].max())
+    how = f"off by up to {percent(error)}" if math.isfinite(error) else "wrong"
+    return f"{how} in {len(names)} of {len(set(layout.names))} parameters: {grouped(names)}"
 
 
 def _judge_muon(layout: Layout, gradient_norms: Tensor, received_norms: Tensor) -> list[Discrepancy]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ...compat import parallel
 from ...compat.hooks import Hooks, points
 from ...compat.hooks.calls import Partition, ReduceBucket
@@ -78,4 +80,5 @@ class ReplicasCheck(Check):
         elif unequal:
             advice = "Look for code that changes weights or gradients on some ranks only."
             headline = f"these parameters differ between ranks: {grouped(unequal)}."
-            report.faults.append(Discrepancy(self.name, Symptom.REDUCTION, unequal, headline, advice))
+            size = math.inf if adapter.partitioned else 0.0  # Only ZeRO's step overwrites what a script has done.
+            report.faults.append(Discrepancy(self.name, Symptom.REDUCTION, unequal, headline, advice, size))

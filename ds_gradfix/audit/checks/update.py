@@ -128,7 +128,8 @@ class UpdateCheck(Check):
 
     def _faults(self, layout: Layout, found: Evidence, unused: Tensor) -> Iterator[Discrepancy]:
         if names := layout.names_where(found.frozen_moved * (1 - unused)):
-            yield Discrepancy(self.name, Symptom.FROZEN, names, f"frozen parameters moved: {grouped(names)}.")
+            headline = f"frozen parameters moved: {grouped(names)}."
+            yield Discrepancy(self.name, Symptom.FROZEN, names, headline, size=math.inf)
         if names := layout.names_where(found.frozen_moved * unused):
             headline = f"parameters that no rank has used moved: {grouped(names)}."
             yield Discrepancy(self.name, Symptom.UNUSED, names, headline)
@@ -151,9 +152,10 @@ class UpdateCheck(Check):
             )
         else:
             explanation = "The optimizer's kernel or its settings are not those of the parameters' group."
-        extent = f" by {percent((error / wanted) ** 0.5)}" if wanted and not math.isnan(error) else ""
+        size = math.sqrt(error / wanted) if wanted and not math.isnan(error) else math.inf
+        extent = f" by {percent(size)}" if size < math.inf else ""
         headline = f"the update differs from that of torch.optim{extent} in {grouped(names)}."
-        return Discrepancy(self.name, Symptom.UPDATE, names, headline, explanation)
+        return Discrepancy(self.name, Symptom.UPDATE, names, headline, explanation, size)
 
     def _gross_faults(self, layout: Layout, found: Evidence, step: Step) -> Iterator[Discrepancy]:
         adapter = self.adapter

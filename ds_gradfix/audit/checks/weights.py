@@ -90,7 +90,8 @@ class WeightsCheck(Check):
                 names, error = layout.names_where(off), float((table[off, 0] / table[off, 1]).max().sqrt())
                 extent = f", by up to {percent(error)}" if error < 100 else ""
                 headline = f"{when}, these weights differ from their master weights{extent}: {grouped(names)}."
-                report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation))
+                size = math.inf if symptom is Symptom.UPDATE else 0.0  # The script may mean an edit to be undone.
+                report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation, size))
 
     def _pieces(self) -> Iterator[MasterSlice]:
         return (piece for piece in self.adapter.master_slices if piece.master is not piece.param and piece.length)

@@ -209,7 +209,7 @@ ZERO3_ADD_TO_BUCKET: HookPoint[calls.OfParameter, Zero3Adapter] = HookPoint(
     calls.OfParameter, ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"), on_demand=True
 )
 ZERO3_REDUCE_BUCKET: HookPoint[calls.ReduceZero3Bucket, Zero3Adapter] = HookPoint(
-    calls.ReduceZero3Bucket, ZERO3.private("reduce_and_partition_ipg_grads"), on_demand=True
+    calls.ReduceZero3Bucket, ZERO3.private("reduce_and_partition_ipg_grads")
 )
 PARTITION_GRADS: HookPoint[calls.Partition, Zero3Adapter] = HookPoint(calls.Partition, ZERO3.method("partition_grads"))
 SET_GRADIENT: HookPoint[calls.SetGradient, Zero3Adapter] = HookPoint(

@@ -63,6 +63,7 @@ class OptimizerAdapter(StepOwner):
         super().__init__(engine, wrapper)
         self.training_loop = preparing.get()
         self.muon_in_step = False  # If set, Muon's gradients are not orthogonalised before the inner step.
+        self.widens_reduction = False  # The audit has turned the hooks of fp32_reduction.py on.
         self.around_drop: Chain = ()  # The runtime puts the hooks on DROP_SUMS here.
         self.usage = Usage()
         self._master_slices: list[MasterSlice] = []

@@ -80,7 +80,7 @@ class HalfAdapter(EarlyExitAdapter):
         return [*super().inner_hooks(), scan, points.HALF_NORM.on(_reach_verdict)]
 
     def reading_along(self) -> AbstractContextManager[None]:
-        """These wrappers read the norm themselves. They also read each gradient's sum, and we take one of those over."""
+        """These wrappers read the norm themselves. They also read each gradient's sum, and we take one over."""
         checker = vars(self.wrapper).get("overflow_checker")
         if not self.step.has_question or checker is None or script_overrides(checker, "_has_inf_or_nan"):
             return nullcontext()
