@@ -62,7 +62,7 @@ def build_chains(state: EngineState) -> None:
     state.chains, adapter.muon_in_step = chains, points.MUON_UPDATE in chains
     adapter.around_drop = chains.get(points.DROP_SUMS, ())
     # A dispatcher finds the chains on the object whose method is called.
-    for owner in (*engine.routers, *adapter.coordinators):
+    for owner in (*engine.routers, *adapter.gatherers):
         vars(owner)[KEY] = state
 
 

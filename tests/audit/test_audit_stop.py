@@ -71,7 +71,7 @@ def test_other_findings_only_warn():
 
     results = on_ranks(work, seconds=120)
     assert results.pop("once")[0] == [1, 2, 3, 4, 16, 17]
-    assert results["observe"][1].pop().endswith("Without observe, the plugin would stop this run.")
+    assert "Without observe, the plugin would stop this run." in results["observe"][1].pop()
     for name, (audited, warnings) in results.items():
         assert (audited, len(warnings)) == ([1, 2, 3, 16, 17], 1), (name, warnings)
 

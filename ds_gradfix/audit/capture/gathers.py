@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 
 from ...compat import gathering
-from ...compat.hooks import Hooks, points
+from ...compat.hooks import Call, Hooks, points
 from ...compat.hooks.calls import Fetch, FetchModule
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...utils.graph import current_backward
@@ -33,10 +33,11 @@ class Gathers:
         self.readings = WeightReadings(host.adapter)
         self.micro_batches = max(2, _MOST_WEIGHTS // max(1, len(params)))
         self._calls: set[tuple[int, int, int, bool]] = set()
+        self._fetched: list[tuple[dict[Tensor, bool], int]] = []
         self._read_eagerly: Callable[..., None] = torch.compiler.disable(self._read)
 
     def hooks(self) -> Hooks:
-        hooks = [points.FETCH_MODULE.on(self._around_fetch)]
+        hooks = [points.PREPARE_MODULE.on(self._read_afterwards), points.FETCH_MODULE.on(self._around_fetch)]
         if any(map(gathering.uses_hpz, self._params)):
             hooks.append(points.RELEASE_MODULE.on(self._around_release))
         return hooks
@@ -64,10 +65,15 @@ class Gathers:
 
     def _around_fetch(self, fetch: Fetch, adapter: OptimizerAdapter) -> object:
         kind = _BACKWARD if not fetch.is_forward else _FORWARD if current_backward() < 0 else _RECOMPUTATION
-        weights = self._host.run_local(self._freshness, fetch, kind)
-        result = fetch.proceed()
-        if weights:
-            self._host.run_local(self._read_eagerly, weights, self._window.backwards * len(PASSES) + kind)
+        if weights := self._host.run_local(self._freshness, fetch, kind):
+            self._fetched.append((weights, self._window.backwards * len(PASSES) + kind))
+        return fetch.proceed()
+
+    def _read_afterwards(self, prepare: Call, adapter: OptimizerAdapter) -> object:
+        self._fetched.clear()  # A fetch that has raised, or that the script has made, is not read.
+        result = prepare.proceed()
+        while self._fetched:
+            self._host.run_local(self._read_eagerly, *self._fetched.pop())
         return result
 
     def _read_before_copy(self, module: Module) -> list[Tensor]:

@@ -163,6 +163,10 @@ BACKWARD_EPILOGUE = HookPoint(Call, ENGINE.method("_backward_epilogue", optional
 FETCH_MODULE: HookPoint[calls.Fetch, Zero3Adapter] = HookPoint(
     calls.Fetch, COORDINATOR.method("fetch_sub_module"), on_demand=True
 )
+_OFFLOAD = Owner("deepspeed.runtime.zero.parameter_offload", "DeepSpeedZeRoOffload")
+PREPARE_MODULE = HookPoint(  # It fetches, and is the last of DeepSpeed's code before the module computes.
+    Call, *(_OFFLOAD.method(f"pre_sub_module_{each}_function") for each in ("forward", "backward")), on_demand=True
+)
 RELEASE_MODULE: HookPoint[calls.FetchModule, Zero3Adapter] = HookPoint(
     calls.FetchModule, COORDINATOR.method("release_sub_module"), on_demand=True
 )

@@ -81,7 +81,7 @@ class OptimizerAdapter(StepOwner):
         return self.wrapper.optimizer
 
     @property
-    def coordinators(self) -> list[object]:
+    def gatherers(self) -> list[object]:
         """Returns the objects that gather ZeRO-3's weights."""
         return []
 

@@ -53,14 +53,14 @@ class Zero3Adapter(ZeroAdapter):
         return vars(self.wrapper).get("parameter_offload")
 
     @property
-    def coordinators(self) -> list[object]:
-        """Before 0.15.4, training and evaluation have one each."""
+    def gatherers(self) -> list[object]:
+        """Before 0.15.4, training and evaluation have a coordinator each."""
         offload = self.parameter_offload
         if offload is None:
             return []
         if hasattr(offload, "param_coordinators"):
-            return [offload.get_param_coordinator(training) for training in (True, False)]
-        return [offload.get_param_coordinator()]
+            return [offload, *(offload.get_param_coordinator(training) for training in (True, False))]
+        return [offload, offload.get_param_coordinator()]
 
     def params_in_bucket(self, dtype: Dtype | None) -> list[Tensor]:
         """From 0.17.2 each dtype has its own bucket."""
