@@ -15,7 +15,8 @@ from .startup import OFF, ON, VARIABLE
 PREFIX = f"{VARIABLE}_"
 # No config shows the causes of these stops, so they are no patches. `disable` takes their names too.
 STOPS = ("dead-parameters", "late-apply", "late-thaw", "offload-optimizer", "stock-checkpoint", "uneven-groups")
-SECOND_RUN = "second-run"  # With this name in `disable`, no bad step is run again.
+OF_THE_AUDIT = ("audit-stop", "fp32-reduction")  # It takes these too, which act on what the audit has measured.
+SECOND_RUN = "second-run"  # With this name in it, no bad step is run again.
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ def load_settings(
     integrations: Collection[str] = (),
 ) -> Settings:
     """Arguments win over variables. An empty variable counts as unset."""
+    switches = [*patches, *integrations, *STOPS, *OF_THE_AUDIT, SECOND_RUN]
     parsers: dict[str, Callable[[str, object], Any]] = {
-        "disable": lambda label, value: _patch_names(label, value, [*patches, *integrations, *STOPS, SECOND_RUN]),
+        "disable": lambda label, value: _patch_names(label, value, switches),
         "enable": lambda label, value: _patch_names(label, value, patches),
         "grad_norm": _norm_kind,
         "max_skipped_steps": _count,

@@ -111,8 +111,8 @@ class StepForwards(Callback):
             return "the second run is off"
         if run.pipeline or run.tensor_parallel or run.sequence_parallel or run.moe:
             return "no step is run again under pipeline, tensor, sequence or expert parallelism"
-        if run.quantizes_weights or run.setting("zero_optimization.offload_param.device") == "nvme":
-            return "no step is run again with weights that ZeRO-3 quantizes or keeps on disk"
+        if run.quantizes_weights:
+            return "no step is run again with ZeRO++'s quantized weights"
         return ""
 
     def listeners(self) -> Mapping[Phase, Listener]:

@@ -43,6 +43,8 @@ class Sandbox(ExitStack):
         self.has_changed = False  # Something had to be restored, so the model has a state.
         self._kept: dict[int, object] = {}
         self._made: set[int] = set()
+        self._read: set[int] = set()
+        self._known = {0}
         self._room = _MOST_BYTES
 
     def keep(self, value: Any, depth: int = 4) -> None:
@@ -106,6 +108,14 @@ class Sandbox(ExitStack):
     def has_made(self, tensor: Tensor) -> bool:
         return _addresses(tensor) <= self._made
 
+    def know(self, tensors: object) -> None:
+        self._known |= _addresses(tensors)
+
+    @property
+    def has_read_unknown(self) -> bool:
+        """The script may hand the model data past its inputs, as in an attribute."""
+        return not self._read <= self._known
+
     def guard(self) -> AbstractContextManager[object]:
         """It must end before the sandbox does."""
         run = self._run
@@ -130,7 +140,9 @@ class Sandbox(ExitStack):
                         raise Declined("the model changes more of its state than can be undone")
                     self._undo(tensor.data.copy_, tensor.detach().clone())
         result = operator(*args, **kwargs)
-        self._made |= _addresses(result) - _addresses((args, kwargs))
+        given = set() if operator is torch.ops.aten.lift_fresh.default else _addresses((args, kwargs))
+        self._read |= given - self._made
+        self._made |= _addresses(result) - given
         return result
 
     def _undo(self, restore: Callable[[Tensor], object], state: Tensor) -> None:

@@ -52,10 +52,11 @@ class SecondRun:
         """Takes each rank's losses, and returns the same incident on every rank."""
         own, kept, exchange = self._account, self._kept, self._callback.exchange
         forwards = kept.used_forwards()
-        has_bad_loss = not all(math.isfinite(loss) for each in losses.values() for loss in each)
-        bad = [number for number, loss in enumerate(losses[own.rank], 1) if not math.isfinite(loss)]
-        if has_bad_loss:  # A healthy rank runs one micro-batch, to show that a second run computes the same.
-            forwards = [each for each in forwards if each[0] == min(bad, default=forwards[0][0])]
+        bad = {rank: [n for n, loss in enumerate(it, 1) if not math.isfinite(loss)] for rank, it in losses.items()}
+        has_bad_loss, is_bad = any(bad.values()), bool(bad[own.rank])
+        if has_bad_loss:  # A healthy rank runs that micro-batch too, to show that a second run computes the same.
+            chosen = (bad[own.rank] or min(filter(None, bad.values())))[0]
+            forwards = [each for each in forwards if each[0] == chosen]
         if any(setup != setup_of(self._engine.model) for setup in kept.setups):
             own.failure, forwards = "the model's mode or its forward has been changed since", []
         elif kept.gap or not forwards:
@@ -64,8 +65,10 @@ class SecondRun:
         suspects = {number for number, peak in kept.gradient_peaks.items() if not _are_finite([peak])}
         for number, forward in sorted(forwards, key=lambda each: each[0] not in suspects):
             if not own.faults or number == own.faults[0].micro_batch:
-                own.faults += self._attempt(forward, number, with_backward=not has_bad_loss, loss_is_bad=bool(bad))
-        if suspects and not (own.faults or has_bad_loss):
+                own.faults += self._attempt(forward, number, with_backward=not has_bad_loss, loss_is_bad=is_bad)
+        if has_bad_loss and not is_bad:
+            own.faults = []  # Its loss may leave out an output that is NaN, as for padding.
+        elif suspects and not (own.faults or has_bad_loss):
             own.faults.append(Fault(Kind.GONE_FROM_BACKWARD, own.rank, min(suspects)))
         self._gatherer.serve()
         accounts = exchange(parallel.gather_everywhere, own)
@@ -129,6 +132,7 @@ class SecondRun:
         trace.enter(inputs)
         with torch.enable_grad(), sandbox.guard():
             outputs = trained_outputs(call_model(self._engine, *inputs))
+        own.has_state |= sandbox.has_read_unknown
         if [each.shape for each in outputs] != [each.shape for each in forward.outputs] or not outputs:
             raise Declined("the model's outputs are not the same plain tensors in both runs")
         pairs = list(zip(outputs, forward.outputs))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat import own_partition, parallel
+from ..journal.data import dense_tensors_in
 from ..utils.lazy import torch
 from ..utils.overrides import overridden
 from ..utils.shadow import shadowed
@@ -40,6 +41,8 @@ class Gatherer:
     def _fetch(self, param: Tensor) -> Tensor:
         if self._gathers > _MOST_GATHERS:
             raise Declined(f"a second run takes more than {_MOST_GATHERS:,} gathers")
+        if not own_partition.can_be_copied(self._callback.adapter.engine, param):
+            raise Declined("ZeRO-3 quantizes a weight, keeps it on disk, or spreads it over other ranks")
         with torch.utils._python_dispatch._disable_current_modes():
             if (wholes := self._callback.run_local(self._round, param)) is None:
                 raise FailedElsewhere
@@ -95,11 +98,13 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, trace: FirstBa
         raise Declined("the model holds a scripted module or another engine")
     if any(type(param) is not torch.nn.Parameter for param in trained):
         raise Declined("a weight that trains is of a tensor subclass")
+    sandbox.know([each for each in dense_tensors_in(list(model.buffers())) if not each.isnan().any()])
     with sandbox.guard():
         anchor = torch.zeros(()).requires_grad_()
 
     def read(module: str, name: str, param: Tensor) -> Tensor:
         weight = whole = gatherer.fetch(param) if own_partition.is_partitioned(param) else param
+        sandbox.know(whole)
         if param in trained:
             weight = _stand_in().apply(anchor, [whole.data], functools.partial(trace.see_weight_gradient, module, name))
         if whole is not param:
@@ -107,7 +112,8 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, trace: FirstBa
         return weight
 
     def call_if_own(module: Module, /, *args: object, **kwargs: object) -> object:
-        if module not in own and next(module.parameters(), None) is not None:
+        is_guarded = torch._C._len_torch_dispatch_stack() > 0  # Another thread may run a model of its own.
+        if is_guarded and module not in own and next(module.parameters(), None) is not None:
             raise Declined("the model calls a module with weights that is no part of it")
         trace.see_call(module, (args, kwargs))
         return call(module, *args, **kwargs)

@@ -38,10 +38,13 @@ def partition_of(param: Any) -> Partition:
     return Partition(values, rank * size, param.ds_shape, rank, version, (ranks - 1) * size < param.ds_numel)
 
 
+def can_be_copied(engine: Engine, param: Any) -> bool:
+    is_over_replicas = dist.get_world_size(param.ds_process_group) == parallel.data_parallel_size(engine)
+    return is_over_replicas and partition_of(param).values is not None
+
+
 def gathered_copy(engine: Engine, param: Any) -> Tensor:
     """All ranks must call this. It leaves the parameter, and all that DeepSpeed notes of it, as they are."""
-    if partition_of(param).values is None or ranks_of(param) != parallel.ranks_in(parallel.data_parallel_group(engine)):
-        raise NotImplementedError("a weight is not partitioned plainly over the data-parallel ranks")
     part = param.ds_tensor.detach().to(accelerator().current_device_name())
     return parallel.join_over_replicas(engine, part)[: param.ds_numel].view(param.ds_shape).detach()
 

@@ -16,6 +16,7 @@ from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
 
 pytestmark = pytest.mark.any_release
+TRACING = {"disable": "second-run"}
 
 
 def nan_forward(rank, steps=None):
@@ -52,8 +53,8 @@ def test_an_overflow_that_the_loss_scale_explains_is_quiet():
 
 
 @pytest.mark.parametrize("family", ["plain", "zero1", "zero3"])
-def test_a_second_nan_names_the_rank_and_the_module(family):
-    first, second = warnings_of(replace(FAMILIES[family], steps=5), adjust=nan_forward(1, steps=(1, 3)))
+def test_without_a_second_run_a_second_nan_names_the_rank_and_the_module(family):
+    first, second = warnings_of(replace(FAMILIES[family], steps=5), TRACING, adjust=nan_forward(1, steps=(1, 3)))
     assert "loss was already non-finite on rank 1:" in first and "first appeared" not in first
     assert "Step 4" in second and "first appeared on rank 1, in the forward of middle (Block)." in second
 
@@ -62,7 +63,7 @@ def test_a_nan_from_a_backward_names_the_module():
     def adjust(model):
         model.late.forward = lambda x: x + (x - x.detach()).sqrt() * model.late.weight.sum()  # Its slope at 0 is inf.
 
-    _, second = warnings_of(Case(stage=2, steps=2), adjust=adjust)
+    _, second = warnings_of(Case(stage=2, steps=2), TRACING, adjust=adjust)
     assert "loss was finite" in second and "first appeared on ranks 0, 1, in the backward of late (Block)." in second
 
 
@@ -92,7 +93,7 @@ def error_of_endless_nan(case, **settings):
 @pytest.mark.parametrize("family", ["plain", "bf16-optimizer", "zero3", "pipeline"])
 def test_a_run_that_skips_every_step_stops_alike_on_every_rank(family):
     text = error_of_endless_nan(replace(FAMILIES[family], steps=6), max_skipped_steps=5)
-    assert "stops at step 5: 5 steps in a row" in text and "on rank 1, in the forward of" in text
+    assert "stops at step 5: 5 steps in a row" in text and "on rank 1, in " in text and "in the forward of" in text
 
 
 def test_the_default_is_50_and_0_is_never():

@@ -17,6 +17,7 @@ from ds_gradfix.audit.audited_step import AuditedStep
 from ds_gradfix.audit.capture import window
 from ds_gradfix.audit.checks import GradientCheck, ReplicasCheck, UpdateCheck, WeightsCheck, gradient, resume
 from ds_gradfix.audit.checks.forward import ForwardCheck
+from ds_gradfix.callbacks import losses
 from ds_gradfix.callbacks.graph_trace import GraphTrace
 from ds_gradfix.callbacks.nan_trace import NanTrace
 from ds_gradfix.callbacks.second_run import SecondRun
@@ -71,7 +72,7 @@ FAULTS = {
         "_write_resume",
     ],
     Writer: ["note_learning_rate"],
-    callbacks.StepLosses: ["_keep"],
+    losses: ["_copy_of_loss"],
     callbacks.StepForwards: ["_keep_inputs", "_keep_outputs", "_follow_loss", "_keep_gradient", "_keep_peak"],
     SecondRun: ["_doubt", "_attempt"],
     callbacks.JournalFingerprints: ["_see_inputs", "_before_update", "_write_fingerprints"],
@@ -117,7 +118,12 @@ def undisturbed():
 
 
 def test_every_callback_is_made_to_fail():
-    assert {*callbacks.CALLBACKS} <= {*FAULTS, callbacks.FrameworkSettings, callbacks.ScriptFeatures}
+    assert {*callbacks.CALLBACKS} <= {
+        *FAULTS,
+        callbacks.StepLosses,
+        callbacks.FrameworkSettings,
+        callbacks.ScriptFeatures,
+    }
 
 
 def test_the_check_of_gradient_edits_steps_aside_too():
@@ -164,7 +170,7 @@ def test_the_comparison_with_the_frameworks_settings_fails_alone(method, monkeyp
 
 
 def test_losses_that_cannot_be_kept_turn_off_their_readers_with_one_warning(undisturbed):
-    (weights, _, quiet), (_, _, (said,)) = run_ranks(train_eventfully, EVENTFUL, (callbacks.StepLosses, "_keep"))
+    (weights, _, quiet), (_, _, (said,)) = run_ranks(train_eventfully, EVENTFUL, (losses, "_copy_of_loss"))
     assert weights == undisturbed[0][0] and quiet == []
     assert said.startswith("The diagnosis of skipped steps and spikes failed on rank 1")
 

@@ -1,5 +1,6 @@
 """A bad step is run again. That names the sample or the device, and changes nothing."""
 
+import itertools
 import json
 import math
 import os
@@ -131,6 +132,32 @@ def test_a_sample_that_is_bad_only_in_one_state_is_not_blamed_on_the_device():
 
     (incident,) = on_ranks(incidents_of, replace(CASE, ranks=1), [None], with_hook(alternating), ranks=1)
     assert incident.verdict == "unknown" and "has a state" in incident.text
+
+
+def test_bad_data_in_an_attribute_is_not_blamed_on_the_device():
+    def scaling(model):
+        return lambda module, inputs, output: output * model.factors
+
+    def feeding(bad_call):
+        def prepare(engine):
+            import torch
+
+            calls = itertools.count(1)
+
+            def call(*args, **kwargs):
+                is_bad = next(calls) == bad_call and os.environ["RANK"] == "1"
+                engine.module.factors = torch.rand(8) * (math.nan if is_bad else 1)
+                return engine(*args, **kwargs)
+
+            return call
+
+        return prepare
+
+    gone, there = alike_on_all_ranks(
+        lambda: [incidents_of(CASE, [None], with_hook(scaling), feeding(call))[0] for call in (3, 4)]
+    )
+    assert gone.verdict == "unknown" and "computes other values" in gone.text
+    assert there.verdict == "repeats" and "suspect the state that the model keeps, or" in there.text
 
 
 def test_what_cannot_be_run_again_is_unknown_and_says_why():

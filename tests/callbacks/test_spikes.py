@@ -109,6 +109,17 @@ def test_the_history_survives_a_resume(damage, reason):
     assert run_ranks(work) == [([reason], bool(damage)), ([reason], 0)]
 
 
+def test_a_spike_is_seen_right_after_a_resume():
+    def work():
+        train(engine := built(CASE), [1] * 20)
+        engine.save_checkpoint(str(scratch_folder()))
+        (engine := built(CASE)).load_checkpoint(str(scratch_folder()))
+        train(engine, [4001])
+
+    (text,) = all_warnings(work)
+    assert text.startswith("Spike in step 21:") and text.endswith("It was clipped to 1 and applied.")
+
+
 @pytest.mark.parametrize("value", [1, 0.5, -3, "nan", "inf", True, "ten"])
 def test_a_factor_that_makes_no_sense_is_refused(value):
     with pytest.raises(SettingsError, match="takes a factor above 1"):
@@ -117,5 +128,5 @@ def test_a_factor_that_makes_no_sense_is_refused(value):
 
 def test_a_nan_loss_is_named_with_its_micro_batch():
     (text,) = all_warnings(lambda: train(built(CASE), [1, math.nan]))
-    assert text.split("\n  ")[1].startswith("The loss was already non-finite on rank 1, in micro-batch 2 of 2:")
+    assert text.split("\n  ")[1].startswith("It repeats on rank 1, in micro-batch 2")
     assert max(map(len, text.split("\n"))) < 120

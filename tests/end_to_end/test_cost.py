@@ -87,8 +87,8 @@ def added(case, baseline=None, on_device=False):
         for plugin in (baseline, {})
     )
     assert min(stock["collectives"], stock["elements allocated"], stock["host syncs"]) > 0
-    # In case the step is bad, each micro-batch's inputs and the gradient of its outputs are copied.
-    stock["elements allocated"] += case.accumulation * model.MICRO_BATCH * (model.INPUTS + model.OUTPUTS)
+    # In case the step is bad, each micro-batch's inputs and targets are copied.
+    stock["elements allocated"] += case.accumulation * model.MICRO_BATCH * (model.INPUTS + model.OUTPUTS + 1)
     return {key: patched[key] - stock[key] for key in patched}
 
 
