@@ -126,6 +126,7 @@ class SecondRun:
         own, model = self._account, self._engine.model
         with torch.enable_grad(), sandbox.guard():
             inputs = mapped(forward.inputs, lambda it: it.fresh() if isinstance(it, Input) else it)
+        sandbox.know(mapped(forward.inputs, lambda it: getattr(it, "values", None)))
         trace = FirstBadPlace(model, inputs)
         stand_in(model, sandbox, self._gatherer, trace)
         trace.attach()

@@ -41,9 +41,9 @@ class Gatherer:
     def _fetch(self, param: Tensor) -> Tensor:
         if self._gathers > _MOST_GATHERS:
             raise Declined(f"a second run takes more than {_MOST_GATHERS:,} gathers")
-        if not own_partition.can_be_copied(self._callback.adapter.engine, param):
-            raise Declined("ZeRO-3 quantizes a weight, keeps it on disk, or spreads it over other ranks")
         with torch.utils._python_dispatch._disable_current_modes():
+            if not own_partition.can_be_copied(self._callback.adapter.engine, param):
+                raise Declined("ZeRO-3 quantizes a weight, keeps it on disk, or spreads it over other ranks")
             if (wholes := self._callback.run_local(self._round, param)) is None:
                 raise FailedElsewhere
         return next(whole for whole in wholes if whole is not None)

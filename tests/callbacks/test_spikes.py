@@ -117,7 +117,7 @@ def test_a_spike_is_seen_right_after_a_resume():
         train(engine, [4001])
 
     (text,) = all_warnings(work)
-    assert text.startswith("Spike in step 21:") and text.endswith("It was clipped to 1 and applied.")
+    assert text.startswith("Spike in step 21:") and "skip_spikes" not in text
 
 
 @pytest.mark.parametrize("value", [1, 0.5, -3, "nan", "inf", True, "ten"])

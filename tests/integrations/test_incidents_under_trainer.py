@@ -109,10 +109,12 @@ def make_trainer(kind, stage, reentrant, incidents):
 
 
 def train(kind, stage, reentrant, disable):
+    from planted_faults import own_weights
+
     ds_gradfix.apply(disable=disable, capture=scratch_folder() / "bad")
     bad_steps._QUIET_STEPS, incidents = 0, []
     logs = finish(trainer := make_trainer(kind, stage, reentrant, incidents))
-    weights = [getattr(each, "ds_tensor", each).tolist() for each in trainer.model.parameters()]
+    weights = [each.tolist() for each in own_weights(trainer.model)]
     if kind == "trainer" and not disable and stage < 3:
         follow_the_guide(incidents[1])
     return incidents, repr((weights, logs))

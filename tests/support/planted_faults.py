@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import ds_gradfix
+from ds_gradfix.compat.own_partition import is_partitioned, partition_of
 from ds_gradfix.verify.replay import probe
 
 ROWS, TOKENS, WIDTH = 3, 5, 8
@@ -74,9 +75,14 @@ def take_step(engine, fault=None, call=None):
     return incident if incident and incident.step == engine.global_steps else None
 
 
+def own_weights(model):
+    """ZeRO-3's padding is not initialised, and is left out."""
+    return [partition_of(each).values if is_partitioned(each) else each for each in model.parameters()]
+
+
 def bits_of(engine):
     """Returns all that a second run must leave alone."""
-    weights = [getattr(it, "ds_tensor", it)[: it.numel() or it.ds_numel // 2] for it in engine.module.parameters()]
+    weights = own_weights(engine.module)
     return repr(
         [
             [each.tolist() for each in (*weights, *engine.module.buffers(), torch.rand(1))],
