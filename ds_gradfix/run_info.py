@@ -137,7 +137,7 @@ class Feature(Enum):
     SEVERAL_NODES = "the job has several nodes, with several GPUs each"
     STRIDED_WEIGHT = "a weight that trains is not contiguous"
     TWO_COUNTS = "the script gives the Accelerator another gradient_accumulation_steps than DeepSpeed gets"
-    WEIGHT_EDIT = "the script changes the weights through GatheredParameters"
+    WEIGHT_EDIT = "the script changes the weights after initialize()"
     ZERO_INIT = "the model is built under zero.Init, as Trainer does for ZeRO-3"
 
 

@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from ..compat.engine import Engine
 from ..compat.hooks import Call, Hooks, points
 from ..compat.training_loop import TrainingLoop
+from ..interrupts import reraise_if_from_script
 from ..patches.table.trainer import SAME_SHAPE
 from ..terminal import inert
 from ..utils.introspection import algorithm_of, decouples_decay
 from ..utils.types import Optimizer
+from ._trainer_overrides import lost_optimizer, lost_schedule
 from .base import Callback
 
 
 class FrameworkSettings(Callback):
-    """Looks once after `accelerator.prepare()`, and once at the first backward."""
+    """Looks once after `accelerator.prepare()`, and once in the first micro-batch."""
 
     subject = "The comparison with the framework's settings"
     _has_had_backward = False
@@ -24,6 +26,7 @@ class FrameworkSettings(Callback):
         hooks = [points.PREPARED.on(self.observing(self._compare_settings))]
         if not self._has_had_backward:
             hooks.append(points.BACKWARD.on(self.observing(self._check_first_backward)))
+            hooks.append(points.MICRO_BATCH.on(self.observing(self._try_overrides)))
         return hooks if self.adapter.training_loop is not None else ()
 
     def _compare_settings(self, prepared: Call) -> None:
@@ -51,6 +54,26 @@ class FrameworkSettings(Callback):
             )
             engine.stop_or_warn("offload-optimizer", cause, self.settings)
 
+    def _try_overrides(self, micro_batch: Call) -> None:
+        """It runs code of the script's that stock never calls, so it does that only where the run may be stopped."""
+        engine, loop = self.adapter.engine, self.adapter.training_loop
+        for section, find_lost in (("optimizer", lost_optimizer), ("scheduler", lost_schedule)):
+            name, method = f"trainer-{section}", f"create_{section}"
+            if not (loop and loop.is_trainer and engine.section(section) and loop.overrides(method)):
+                continue
+            replaced = f'The "{section}" section of DeepSpeed\'s config replaces {type(loop.trainer).__name__}.{method}'
+            remedy, lost = "Delete that section to use that method.", None
+            if not (self.settings.observe or name in self.settings.disable):
+                try:
+                    lost = find_lost(loop.trainer, engine)
+                except Exception as error:  # The method may count on things that this run lacks.
+                    reraise_if_from_script(error)
+            if lost:
+                engine.stop(name, f"{replaced}, so {lost} is lost. {remedy}", self.settings)
+            elif lost is None:
+                would_stop = " Without observe, the plugin stops a run that loses any." if self.settings.observe else ""
+                self.warn(f"{replaced}, so any settings of its own are lost. {remedy}{would_stop}")
+
     def _check_first_backward(self, backward: Call) -> None:
         engine, loop = self.adapter.engine, self.adapter.training_loop
         self._has_had_backward = True
@@ -72,8 +95,6 @@ def _lost_in_optimizer(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
         trainable = (name for name, param in engine.model.named_parameters() if param.requires_grad)
         if spared := [name for name in trainable if name not in decaying]:
             yield f"the exemption from weight decay of {len(spared)} biases and norms, such as {inert(spared[0])}"
-    if loop.overrides("create_optimizer"):
-        yield f"any learning rates and groups that {type(trainer).__name__}.create_optimizer would set"
 
 
 def _lost_in_scheduler(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
@@ -82,8 +103,6 @@ def _lost_in_scheduler(loop: TrainingLoop, engine: Engine) -> Iterator[str]:
     warms_up = trainer.args.warmup_steps or getattr(trainer.args, "warmup_ratio", 0)
     if kind in SAME_SHAPE and warms_up and values.get("warmup_type") != "linear":
         yield 'the linear warm-up, as DeepSpeed\'s is logarithmic without "warmup_type": "linear"'
-    if loop.overrides("create_scheduler"):
-        yield f"any schedule that {type(trainer).__name__}.create_scheduler would build"
 
 
 def _change_of_algorithm(given: Optimizer, used: Optimizer) -> str | None:

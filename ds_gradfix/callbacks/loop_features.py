@@ -10,19 +10,22 @@ from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.loop_calls import ScriptClip
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.optimizers.bf16 import Bf16Adapter
-from ..run_info import Feature
+from ..run_info import Family, Feature
 from ..step import Listener, Phase, Step
 from ..utils import graph, rendezvous
-from ..utils.tensors import checksum
+from ..utils.tensors import checksum, sum_of_squares
+from ._clip_bounds import Bound, bound_of, own_shares, sizes_of
 from .base import Callback
 from .probe import tensors_in
 
 _DIVISOR = "ds_gradfix_divisor"
 _ROUNDING = 1.02  # Two limits that are this close give the same update in bf16.
-_PARTIAL = (
-    "The script clips some parameters to {limit:g}, and the norm of all gradients is {norm:.4g}. DeepSpeed can only "
-    'clip all. Call clip_grad_norm_ on all trainable parameters, or set "gradient_clipping" in the config.'
+_REMEDY = (
+    "DeepSpeed can only clip the 2-norm of all gradients. Clip that in the script, with clip_grad_norm_ on all "
+    'trainable parameters, or leave it to "gradient_clipping" in the config.'
 )
+_PARTIAL = "The script clips some parameters to {limit:g}, and the norm of all gradients is {norm:.4g}. " + _REMEDY
+_EXCEEDED = "The script clips {what} to {limit:g}, but this step would apply {size:.4g}. " + _REMEDY
 _LATE = (
     "The script clips to {limit:g} after accelerate has applied a gradient of norm {norm:.4g}. Clip right after "
     'accelerator.backward(), or set "gradient_clipping" in the config to that limit.'
@@ -36,14 +39,17 @@ _SEVERAL_UPDATES = (
 class LoopFeatures(Callback):
     subject = "The check of the script's clipping and accumulation"
     _applied_limit = _ignored_limit = math.inf  # These are the lowest that the script has asked for.
-    _has_warned = False
-    _partial: tuple[Step, float] | None = None  # The script has clipped some parameters to this limit in that step.
+    _has_warned = _is_measured = False
+    _all_ranks_clip: bool | None = None  # It is settled by the first step that may exceed a bound.
     _updates = 0  # accelerator.backward() has made these since the last optimizer.step().
     _had_several_updates = False
     _stops: frozenset[str] = frozenset()
 
+    def start(self) -> None:
+        self._bounds: list[Bound] = []  # The script has asked for these in this step, and DeepSpeed cannot apply them.
+
     def listeners(self) -> Mapping[Phase, Listener]:
-        return {Phase.VERDICT: self._see_verdict}
+        return {Phase.NORM_KNOWN: self._check_bounds, Phase.VERDICT: self._see_verdict}
 
     def outer_hooks(self) -> Hooks:
         hooks = [points.SCRIPT_CLIP.on(self._around_clipping), points.LOOP_STEP.on(self._count_updates)]
@@ -82,8 +88,32 @@ class LoopFeatures(Callback):
         loop = self.adapter.training_loop
         if loop and loop.backwards and not loop.is_trainer:
             self._updates += 1
-        if self._partial and self._partial[0] is step:
-            self._stop("ignored-clipping", self._judge_part(self._partial[1], step.norms()[1]))
+
+    def _check_bounds(self, step: Step) -> None:
+        bounds, self._bounds = self._bounds, []
+        if (bounds or self._all_ranks_clip) and step.norm_is_shared and not step.norm_is_bad:
+            bounds = [each for each in bounds if each.order < 2 or (step.norms()[1] or 0) > _ROUNDING * each.limit]
+            if bounds and self._all_ranks_clip is None:  # One rank may clip alone, so they first meet in the store.
+                with rendezvous.join_round(parallel.rank_count(self.adapter.engine), "clip") as all_have:
+                    self._all_ranks_clip = all_have("")
+            if self._all_ranks_clip:
+                cause = self.run_collective(lambda: self._find_excess(step, bounds))
+                self._all_ranks_clip = not cause  # It is said once.
+                self._stop("ignored-clipping", cause)
+
+    def _find_excess(self, step: Step, bounds: list[Bound]) -> str | None:
+        """Measures the gradient as the step would apply it, after any clipping that does take effect."""
+        gradients, (before, after) = step.gradients(), step.norms()
+        factor = step.clip_factor(before or 0) / step.loss_scale
+        # Without a wrapper, DeepSpeed may have clipped them already. If in doubt, the smaller size counts.
+        if self.run.family is Family.PLAIN and not (self.run.moe or self.run.tensor_parallel):
+            norm = float(sum_of_squares([each.values for each in gradients])) ** 0.5
+            factor = (after or 0) / norm if norm else 0
+        by_rank = self.exchange(parallel.gather_everywhere, own_shares(bounds, gradients, factor))
+        for what, limit, size in sizes_of(by_rank, self.adapter.shards_gradients and not self.run.tensor_parallel):
+            if size > _ROUNDING * limit:
+                return _EXCEEDED.format(what=what, limit=limit, size=size)
+        return None
 
     def _around_clipping(self, clip: ScriptClip, adapter: OptimizerAdapter) -> object:
         self._stop("ignored-clipping", self.run_local(self._see_clipping, clip))
@@ -96,16 +126,18 @@ class LoopFeatures(Callback):
             return None
         step, last, loop = adapter.step, adapter.history.last, adapter.training_loop
         applied = last.grad_norm_post_clip if last and not last.skipped and not step.backwards else None
+        is_measured = bool(step.backwards) and adapter.can_start_clipping
+        if is_measured and not clip.is_like_deepspeeds and adapter.engine.at_boundary and clip.order > 0:
+            self._bounds.append(bound_of(clip, adapter))
         if not (clip.is_2_norm and adapter.can_start_clipping):
+            self._is_measured = is_measured
             self._ignore(limit)
         elif clip.is_like_deepspeeds:
             self._applied_limit = min(self._applied_limit, limit)
             stays_late = loop and (loop.updates_wait or (loop.is_trainer and not loop.in_micro_batch))
             if stays_late and applied is not None and applied > _ROUNDING * limit:
                 return _LATE.format(limit=limit, norm=applied)
-        elif step.backwards:
-            self._partial = step, min(limit, self._partial[1] if self._partial and self._partial[0] is step else limit)
-        else:
+        elif not step.backwards:
             return self._judge_part(limit, applied)
         return None
 
@@ -130,7 +162,7 @@ class LoopFeatures(Callback):
     def _judge_clipping(self, step: Call) -> None:
         if self._other_limit == math.inf and self.adapter.engine.at_boundary:
             self.adapter.engine.features.add(Feature.IGNORED_CLIPPING)
-        else:
+        elif not self._is_measured:
             self._warn_of_other_limit(self._ignored_limit)
 
     def _warn_of_other_limit(self, ignored: float) -> None:
@@ -143,18 +175,22 @@ class LoopFeatures(Callback):
 
 
 class BareBackward(Callback):
-    """Looks at the first step for a loss.backward() that bypasses the engine and gives a wrong gradient."""
+    """Looks at the first step for a loss.backward() that bypasses the engine and gives a wrong gradient.
+
+    If such a loop accumulates, each later loss is followed too, but only as far as the forward's outputs.
+    """
 
     subject = "The check of a bare loss.backward()"
+    _divides_bare_loss = False
 
     def outer_hooks(self) -> Hooks:
-        if self.adapter.history.last is not None or self.run.pipeline:
-            return ()
-        return [
+        hooks = [
             points.FORWARD.on(self.observing_result(self._mark_outputs)),
             points.OUTPUT_GRADIENT.on(self.observing(self._follow_loss)),
-            points.ENGINE_STEP.on(self.observing(self._compare_gradients, lambda step: self.renew_hooks())),
         ]
+        if self.adapter.history.last is not None or self.run.pipeline:
+            return hooks if self._divides_bare_loss else ()
+        return [*hooks, points.ENGINE_STEP.on(self.observing(self._compare_gradients, lambda step: self.renew_hooks()))]
 
     def _mark_outputs(self, forward: Call, result: object) -> None:
         """DeepSpeed divides the gradient of each tensor that the forward returns."""
@@ -167,9 +203,13 @@ class BareBackward(Callback):
     def _follow_loss(self, output_gradient: Call) -> None:
         engine = self.adapter.engine
         if not any(each.is_in_backward for each in (engine, *engine.others())):
-            own = set(self.adapter.parameters())
-            divisors = graph.products_to_leaves(graph.losses_of_backward(), _DIVISOR)
-            if any(leaf in own and divisor != engine.accumulation_steps for leaf, divisor in divisors):
+            steps, is_first = engine.accumulation_steps, self.adapter.history.last is None
+            self._divides_bare_loss = steps > 1
+            if not (is_first or steps > 1):
+                return
+            divisors = graph.products_to_leaves(graph.losses_of_backward(), _DIVISOR, past_factors=is_first)
+            wrong = {leaf for leaf, divisor in divisors if divisor != steps}
+            if wrong and not wrong.isdisjoint(self.adapter.parameters()):
                 engine.features.add(Feature.BARE_BACKWARD_PAST_OUTPUT)
 
     def _compare_gradients(self, step: Call) -> None:

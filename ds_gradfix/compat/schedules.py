@@ -35,6 +35,12 @@ def without_configured_scheduler(config: Any, passed: object) -> AbstractContext
     return nullcontext() if passed is None or config is None else shadowed(config, scheduler_name=None)
 
 
+def planned_rate(scheduler: Any, step: int) -> float:
+    """Returns the first group's learning rate at that count of one of DeepSpeed's schedulers."""
+    with shadowed(scheduler, last_batch_iteration=step):
+        return float(scheduler.get_lr()[0])
+
+
 def is_unstarted_warmup(scheduler: Any) -> bool:
     """A subclass may compute learning rates of its own, so it does not count."""
     kind = type(scheduler)

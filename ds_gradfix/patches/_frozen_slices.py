@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from ..compat.optimizers.adapter import MasterSlice
 from ..utils.elementwise import Span, is_per_element
+from ..utils.introspection import algorithm_of, decouples_decay, learning_rate_of, stepping_class
 from ..utils.lazy import torch
+from ..utils.tensors import chunks
 from ..utils.types import Optimizer, Tensor
 
 # Kernels round the tail of a tensor differently. Cuts at multiples of this keep each element in its vector lane.
 BLOCK = 256
+_ADAM = re.compile(r"(paged)?adamw?(\d+bit|fp8)?")
+_SLIGHT = 0.02  # An update that is off by less than this is not worth a copy.
 
 
 def spans_of(pieces: Iterable[MasterSlice]) -> list[Span]:
@@ -75,3 +82,34 @@ def preserved(master: Tensor, spans: Sequence[Span], inner: Optimizer, on_host: 
     for key, tensor in tensors().items():
         for view, earlier in zip(_views(tensor, spans), saved.get(key, ())):
             view.copy_(earlier)
+
+
+def _bias_correction(count: int, betas: Sequence[float]) -> float:
+    return math.sqrt(1 - float(betas[1]) ** count) / (1 - float(betas[0]) ** count)
+
+
+@contextmanager
+def with_own_counts(
+    master: Tensor, by_lag: Mapping[int, Sequence[Span]], inner: Optimizer, group: Mapping[str, Any], on_host: bool
+) -> Iterator[None]:
+    """For an Adam that cannot step a part, rescales each span's update to the bias correction of its own count."""
+    library = stepping_class(inner).partition(".")[0]
+    is_adam = library in ("bitsandbytes", "torchao", "torch") and _ADAM.fullmatch(algorithm_of(inner))
+    # A hook after the step may have edited the weights, and that is no part of the update.
+    if not (by_lag and is_adam and master.grad is not None) or vars(inner).get("_optimizer_step_post_hooks"):
+        yield
+        return
+    count, betas = int(inner.state.get(master, {}).get("step", 0)) + 1, group["betas"]
+    factors = {lag: _bias_correction(max(count - lag, 1), betas) / _bias_correction(count, betas) for lag in by_lag}
+    saved = [
+        (view, view.to("cpu" if on_host else view.device, copy=True), factor)
+        for lag, factor in factors.items()
+        if abs(factor - 1) > _SLIGHT
+        for view in _views(master, by_lag[lag])
+    ]
+    yield
+    is_decoupled = library == "bitsandbytes" or decouples_decay(inner)
+    decay = learning_rate_of(group) * group["weight_decay"] if is_decoupled else 0
+    for view, earlier, factor in saved:
+        for now, before in zip(chunks(view), earlier.split([len(each) for each in chunks(view)])):
+            now.lerp_(before.to(now.device) * (1 - decay), 1 - factor)

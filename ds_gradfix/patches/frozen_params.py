@@ -174,6 +174,8 @@ def _slices_left_out(adapter: OptimizerAdapter, memory: _Frozen, in_parts: bool)
             idle = by_lag.pop(_IDLE, [])
             if not in_parts or master.grad is None:
                 stack.enter_context(_frozen_slices.preserved(master, idle, inner, on_host=memory.large))
+                is_large = sum(end - start for spans in by_lag.values() for start, end in spans) > SMALL
+                stack.enter_context(_frozen_slices.with_own_counts(master, by_lag, inner, group, is_large))
                 continue
             elementwise.make_first_state(inner, group, master)  # Otherwise weight decay would leave a trace in it.
             stepped, edges = _frozen_slices.split_around(idle, master.numel())

@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from ..compat import own_partition
-from ..compat.hooks import Call, process
+from ..compat.hooks import Call, points, process
 from ..compat.hooks.calls import OfModel, OfParameter
+from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.own_partition import BEFORE_FORWARD, is_partitioned, is_placeholder, partition_of
 from ..errors import GradfixError
 from ..run_info import Family
@@ -24,6 +25,7 @@ from ..utils.types import Module, Tensor
 from . import _partition_writer as writer
 from .patch import EVERY_RELEASE, Affected, Patch
 
+_KEY = "_ds_gradfix_writes"
 _FANS = "_calculate_fan_in_and_fan_out"
 _WAY_OUT = (
     "Make the write inside `with deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)`, which all ranks must "
@@ -35,7 +37,7 @@ class _Writes:
     """It exists once the process uses ZeRO-3.
 
     A step uses `.data`, views and arithmetic all the time, so those are watched only from a partitioning or a write to
-    the next forward. The initialisers, loads and the methods that overwrite are always watched.
+    the next forward, and the usual ones also from a step. The initialisers, loads and overwrites are always watched.
     """
 
     def __init__(self, call: Call) -> None:
@@ -71,12 +73,12 @@ class _Writes:
             if is_own and not each.__closure__ and (name == _FANS or (name[0] != "_" and name[-1] == "_")):
                 self._lasting.enter_context(redirected(each, self._initialise))
 
-    def open_window(self) -> None:
-        if self._window is None:
-            self._window = ExitStack()
-            self._watch.install(self._tensors.EVERY_ACCESS, self._window)
+    def open_window(self, after_step: bool = False) -> None:
+        """Each step pays for its window, so that one is narrow, and has no writes to judge until it sees one."""
+        self._window = self._window or ExitStack()
+        self._watch.install(self._tensors.USUAL_ACCESS if after_step else self._tensors.EVERY_ACCESS, self._window)
         for each in self.engines:
-            each.expect()
+            each.expect(has_writes=not after_step)
 
     def close_window(self) -> None:
         window, self._window = self._window, None
@@ -171,17 +173,23 @@ class _FirstForward:
         self._hook, self._is_expected = InstanceWrapper(offload, BEFORE_FORWARD, run), False
         self._has_company: Callable[[], bool] | None = None
         self._changed: list[str] = []
+        self._has_writes = False
 
-    def expect(self) -> None:
+    def after_step(self) -> None:
+        if self._writes.is_on:
+            self._writes.open_window(after_step=True)
+
+    def expect(self, has_writes: bool) -> None:
+        self._has_writes |= has_writes
         if not self._is_expected:
             self._is_expected = True
             self._hook.take_off()
             self._hook.put_on()
 
     def _judge(self) -> None:
-        self._is_expected = False
+        has_writes, self._has_writes, self._is_expected = self._has_writes, False, False
         self._writes.close_window()
-        if not (self._writes.is_on and (notes := writer.take_notes(self._model))):
+        if not (has_writes and self._writes.is_on and (notes := writer.take_notes(self._model))):
             return
         for name, (param, note) in notes.items():
             if note.failure:
@@ -235,9 +243,16 @@ def watch_parameter(partition: OfParameter, context: object) -> None:
 def judge_at_forward(build: OfModel, offload: object) -> None:
     build.proceed()
     writes = _writes(build)
-    writes.engines.add(vars(offload).setdefault("_ds_gradfix_writes", _FirstForward(writes, offload, build.model)))
+    writes.engines.add(vars(offload).setdefault(_KEY, _FirstForward(writes, offload, build.model)))
     writes.watch_initialisers()
     writes.open_window()
+
+
+def watch_after_step(step: Call, adapter: Zero3Adapter) -> object:
+    result, first_forward = step.proceed(), vars(adapter.parameter_offload).get(_KEY)
+    if first_forward is not None and not adapter.engine.compiles_reduction:  # No forward would end that watch.
+        first_forward.after_step()
+    return result
 
 
 def forget_writes(load: Call, engine: object) -> object:
@@ -255,7 +270,14 @@ def stop_watching(compiling: Call, engine: object) -> object:
 PATCH = Patch(
     name="partitioned-writes",
     summary="Initialising or loading a partitioned parameter has no effect, or fails on the shape [0].",
-    affects=(Affected(EVERY_RELEASE, "ZeRO-3", lambda run: run.family is Family.ZERO3),),
+    affects=(
+        Affected(
+            EVERY_RELEASE,
+            "ZeRO-3",
+            lambda run: run.family is Family.ZERO3,
+            [points.MODEL_STEP.on(watch_after_step, only=Zero3Adapter)],
+        ),
+    ),
     precondition="the script or a library writes to a parameter that is not gathered, as a parent does under zero.Init",
     process_hooks=(
         process.ZERO_INIT.on(watch_initialisers),

@@ -1,4 +1,4 @@
-"""A universal load leaves the buffers out, and gives a parameter group the settings and the step count of another.
+"""A universal load leaves buffers and frozen weights out, and gives a group the settings and step count of another.
 
 After the load, we set each of these to what the checkpoint records under the same names. So a right load stays right.
 """
@@ -6,6 +6,7 @@ After the load, we set each of these to what the checkpoint records under the sa
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 from .. import messages
@@ -14,24 +15,40 @@ from ..compat.checkpoints.universal import SavedGroup, UniversalCheckpoint
 from ..compat.hooks import points
 from ..compat.hooks.calls import Load
 from ..compat.optimizers.adapter import OptimizerAdapter
+from ..compat.optimizers.zero3 import Zero3Adapter
 from ..errors import GradfixError
 from ..run_info import Family, Run, Symptom
 from ..utils.buffers import is_writable
 from ..utils.lazy import torch
-from .patch import Affected, Patch
+from ..utils.types import Tensor
+from .patch import EVERY_RELEASE, Affected, Patch
 
 _NO_SOURCE = "Put the checkpoint that it was made from beside it, or convert and load with DeepSpeed 0.20.4 or later."
+
+
+def _fill(load: Load, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for tensor, saved in pairs:
+        if tensor.shape == saved.shape and is_writable(tensor):
+            with torch.no_grad():
+                tensor.copy_(saved)
+            load.acted()
+
+
+def load_frozen(load: Load, adapter: OptimizerAdapter) -> object:
+    result = load.proceed()
+    if load.found_checkpoint(result):
+        pairs = UniversalCheckpoint(result[0]).frozen_weights(adapter)
+        _fill(load, ((weight.detach(), saved) for weight, saved in pairs if saved.is_floating_point()))
+        if isinstance(adapter, Zero3Adapter):
+            adapter.drop_secondary_copies()
+    return result
 
 
 def load_buffers(load: Load, adapter: OptimizerAdapter) -> object:
     result = load.proceed()
     if load.found_checkpoint(result):
         checkpoint = UniversalCheckpoint(result[0])
-        for buffer, saved in (*checkpoint.buffers(adapter.engine), *checkpoint.frozen_weights(adapter.engine)):
-            if buffer.shape == saved.shape and is_writable(buffer):
-                with torch.no_grad():
-                    buffer.copy_(saved)
-                load.acted()
+        _fill(load, checkpoint.buffers(adapter.engine))
         if lost := checkpoint.lost_buffers():
             what = f"the pipeline's {len(lost)} buffers, such as {lost[0]}"
             raise GradfixError(load.settings.word_stop(PATCH.name, f"{checkpoint.folder} lacks {what}. {_NO_SOURCE}"))
@@ -144,7 +161,7 @@ _BUFFERS, _GROUPS = [points.LOAD_CHECKPOINT.on(load_buffers)], [points.LOAD_CHEC
 
 PATCH = Patch(
     name="universal-resume",
-    summary="Buffers are not loaded, and a parameter group gets the learning rate and weight decay of another.",
+    summary="Buffers and frozen weights are not loaded, and a parameter group gets the settings of another.",
     affects=(
         Affected((">=0.12.3,<=0.19.9",), "a universal checkpoint with buffers", _is_universal, _BUFFERS, "buffers"),
         Affected(
@@ -168,7 +185,14 @@ PATCH = Patch(
             _GROUPS,
             name="groups",
         ),
+        Affected(
+            EVERY_RELEASE,
+            "a universal checkpoint with frozen weights",
+            _is_universal,
+            [points.LOAD_CHECKPOINT.on(load_frozen)],
+            name="frozen",
+        ),
     ),
-    precondition="the model has buffers, or the groups or pipeline stages differ in their settings",
+    precondition="the model has buffers or frozen weights, or the groups or pipeline stages differ in their settings",
     symptoms=(Symptom.RESUME, Symptom.UPDATE),
 )

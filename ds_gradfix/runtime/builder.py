@@ -35,6 +35,11 @@ from .state import KEY, EngineState, state_of
 _engine_being_built: ContextVar[Any] = ContextVar("ds_gradfix_building", default=None)
 
 
+def _note_quantized_weights(state: EngineState | None) -> None:
+    if state and state.adapter and state.run and state.run.quantizes_weights:
+        quantized_edits.watch(state.adapter)
+
+
 class Builder:
     """Gives each new engine its state and its plan, and plans again when the script changes the engine.
 
@@ -263,6 +268,7 @@ class Builder:
 
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = load(raw, *args, **kwargs)
+            _note_quantized_weights(state_of(raw))
             self.follow_facts(state_of(raw))  # Some defects show only in a resume.
             return result
 
@@ -291,7 +297,9 @@ class Builder:
             elif state is not None and state.adapter is not None:
                 state.adapter.engine.raise_if_stopped()
             if state is None or state.adapter is None or state.optimizer is state.adapter.wrapper:
-                return dispatch(raw, *args, **kwargs)
+                result = dispatch(raw, *args, **kwargs)
+                _note_quantized_weights(state)
+                return result
             last, result = state.adapter.history.last, dispatch(raw, *args, **kwargs)
             if state.adapter.history.last is last:
                 what = f"The script has replaced DeepSpeed's optimizer with a {type(state.optimizer).__name__}"

@@ -68,16 +68,18 @@ def losses_of_backward() -> list[Tensor]:
     return [each for each in (given if isinstance(given, (list, tuple)) else [given]) if torch.is_tensor(each)]
 
 
-def products_to_leaves(losses: list[Tensor], key: object) -> Iterator[tuple[Tensor, int]]:
+def products_to_leaves(losses: list[Tensor], key: object, past_factors: bool = True) -> Iterator[tuple[Tensor, int]]:
     """Yields each leaf with the product of the factors on a path to it, once for each such product.
 
     A tensor's factor is in the metadata of its node, under `key` and its number among the node's outputs.
+    Without `past_factors`, a path ends at its first factor.
     """
     seen, waiting = set(), [(loss.grad_fn, loss.output_nr, 1) for loss in losses]
     while waiting:
         node, output, product = waiting.pop()
         if node is not None and (visit := (node, product * metadata_of(node).get((key, output), 1))) not in seen:
             seen.add(visit)
-            waiting += [(operand, number, visit[1]) for operand, number in node.next_functions]
+            if past_factors or visit[1] == 1:
+                waiting += [(operand, number, visit[1]) for operand, number in node.next_functions]
             if torch.is_tensor(leaf := getattr(node, "variable", None)):
                 yield leaf, visit[1]

@@ -29,6 +29,8 @@ _VIEWS = ("detach", "__getitem__", "view", "reshape", "flatten", "narrow", "t", 
 _PROPERTIES = ("data", "T")
 _MEASURES = ("dim", "ndimension", "size", "ndim", "shape")
 EVERY_ACCESS = (*_WRITES, *_VIEWS, *_PROPERTIES, *_MEASURES, "chunk")
+_USUAL_WRITES = ("add_", "sub_", "mul_", "div_", "clamp_", "lerp_", "masked_fill_", "__setitem__")
+USUAL_ACCESS = (*_USUAL_WRITES, "data", "detach", "__getitem__", *_MEASURES)
 
 
 class View(NamedTuple):

@@ -161,8 +161,8 @@ def _can_resume(case: Case, release: str) -> bool:
         case.saved_ranks is not None and (split or case.saved_ranks == case.ranks),
         resized and case.load == "whole" and (case.stage or bf16_optimizer),
         resized and case.stage == 3 and case.load != "universal" and within(release, ">=0.19.9"),
-        # The converter takes ZeRO's Adam state, and nothing that is frozen or split.
-        case.load == "universal" and (split or not case.stage or case.optimizer != "adam" or case.frozen),
+        # The converter takes ZeRO's Adam state, and nothing that is split.
+        case.load == "universal" and (split or not case.stage or case.optimizer != "adam"),
         case.load == "universal" and within(release, "<0.14.5" if case.stage == 3 else "<0.14.1"),
         case.scheduler == "inherited" and within(release, "<0.17.2"),  # That is the defect default-max-rate.
     )

@@ -3,13 +3,16 @@
 import os
 
 import pytest
-from helpers import all_warnings, stop_of
+import torch
+from helpers import all_warnings, on_ranks, stop_of
 
+import ds_gradfix
 from ds_gradfix.runtime.status import installed_libraries
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.cpu import prepare_cpu
-from ds_gradfix.verify.harness.ranks import scratch_folder
+from ds_gradfix.verify.harness.plugin import captured_messages, switch_plugin
+from ds_gradfix.verify.harness.ranks import from_all_ranks, scratch_folder
 
 pytestmark = pytest.mark.any_stack
 
@@ -46,12 +49,59 @@ def fit(sections=None, job=None, subclass=None, edit_rows=None, **given):
     kind(model=model, args=arguments, train_dataset=rows).train()
 
 
-def with_own_optimizer(base):
-    class OwnOptimizer(base):
-        def create_optimizer(self, *args):
-            return super().create_optimizer(*args)
+def overriding(optimizer=None, schedule=None):
+    """Like the front ends' Trainers, it builds its own only if it is asked to."""
 
-    return OwnOptimizer
+    def subclass(base):
+        class Own(base):
+            def create_optimizer(self, *args):
+                if optimizer and self.optimizer is None:
+                    self.optimizer = optimizer(list(self.model.parameters()), self.args.learning_rate)
+                return super().create_optimizer(*args)
+
+            def create_scheduler(self, num_training_steps, optimizer=None):
+                if schedule and self.lr_scheduler is None:
+                    self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, schedule)
+                return super().create_scheduler(num_training_steps, optimizer)
+
+        return Own
+
+    return subclass
+
+
+def test_an_override_that_a_section_bypasses_stops_the_run_only_if_something_is_lost():
+    adam = torch.optim.AdamW
+
+    def two_rates(params, rate):
+        return adam([{"params": params[:1], "lr": rate / 4}, {"params": params[1:]}], rate)
+
+    def freezing(params, rate):
+        params[0].requires_grad_(False)
+        return adam(params, rate)
+
+    def work():
+        both = {**ADAMW, **LINEAR_WARMUP}
+        ds_gradfix.apply()
+        with captured_messages() as warnings:
+            for subclass in (overriding(), overriding(adam, lambda step: 1.0)):
+                fit(both, subclass=subclass)
+            fit(subclass=overriding(two_rates, lambda step: 0.5**step))
+        assert warnings == []
+        for subclass, words in (
+            (overriding(two_rates), "learning rate of 1.25e-05 for .*disable=trainer-optimizer"),
+            (overriding(torch.optim.SGD), "its SGD is lost"),
+            (overriding(freezing), "choice of the parameters"),
+            (overriding(schedule=lambda step: 0.5**step), "6.25e-06 in step 4 is lost.*disable=trainer-scheduler"),
+        ):
+            with pytest.raises(ds_gradfix.GradfixError, match=words):
+                fit(both, subclass=subclass)
+        for settings, optimizer in (({"observe": True}, pytest.fail), ({}, lambda params, rate: 1 / 0)):
+            switch_plugin(settings)
+            with captured_messages() as warnings:
+                fit(ADAMW, subclass=overriding(optimizer))
+            assert "replaces Own.create_optimizer, so any settings" in from_all_ranks(warnings)[0][0]
+
+    on_ranks(work, seconds=120)
 
 
 OFFLOAD = FrameworkJob(accumulation=1, micro_batches=2, offload=True)
@@ -64,7 +114,6 @@ OFFLOAD = FrameworkJob(accumulation=1, micro_batches=2, offload=True)
         (dict(sections=WARMUP, lr_scheduler_type="constant_with_warmup", warmup_steps=3), "lost: the linear warm-up"),
         (dict(sections=LINEAR_WARMUP, lr_scheduler_type="constant_with_warmup", warmup_steps=3), None),
         (dict(sections=ADAMW, weight_decay=0.1), "exemption from weight decay of 3 biases and norms"),
-        (dict(sections=ADAMW, subclass=with_own_optimizer), "OwnOptimizer.create_optimizer"),
         (dict(sections=ADAMW), None),
         (dict(job=OFFLOAD, weight_decay=0.1), None),
     ],
@@ -101,7 +150,6 @@ def test_a_nan_loss_with_a_finite_gradient_is_named(everywhere):
 def test_the_audit_sees_a_stuck_learning_rate_although_deepspeed_has_dropped_an_empty_group():
     def work():
         import accelerate
-        import torch
 
         from ds_gradfix.verify.frameworks import loops, workload
 
@@ -144,7 +192,6 @@ def test_two_updates_in_one_of_trainers_steps_are_named():
 
 @pytest.mark.skipif(not LIBRARIES.meets("transformers>=4.46"), reason="Trainer has no on_pre_optimizer_step yet")
 def test_clipping_in_a_callback_comes_too_late():
-    import torch
     import transformers
 
     class Clip(transformers.TrainerCallback):
@@ -162,7 +209,6 @@ def loop(config_count, script_count, accumulate=True, launch_count=None, steps_i
     import contextlib
 
     import accelerate
-    import torch
 
     from ds_gradfix.verify.frameworks import loops, workload
 

@@ -83,6 +83,13 @@ def test_each_step_gets_the_limit_of_its_own_call():
     on_ranks(work, seconds=120)
 
 
+def test_after_a_clip_that_has_come_too_late_every_update_waits():
+    def body(script, index):
+        script.backward(), index and script.clip(0.5), script.optimizer.step()
+
+    assert on_ranks(run, body, Case(2), {"audit_every": 0}) == (pytest.approx(10 + 10 + 0.5 + 0.5), [])
+
+
 def test_two_backwards_in_one_block_make_one_update():
     def body(script, index):
         script.backward(), script.backward(), script.clip(15.0), script.optimizer.step()
@@ -184,6 +191,14 @@ def test_loops_whose_updates_stay_early_are_stopped():
     def evaluates_first(limit):
         return lambda script, index: (script.backward(), script.engine([1.0]), script.clip(limit))
 
+    def by_value(limit):
+        def body(script, index):
+            script.backward()
+            torch.nn.utils.clip_grad_value_(script.engine.parameters(), limit)
+            script.optimizer.step()
+
+        return body
+
     def counts_by_hand(script, index):
         script.backward(), index % 2 and script.optimizer.step()
 
@@ -192,6 +207,9 @@ def test_loops_whose_updates_stay_early_are_stopped():
 
     def work():
         assert run(evaluates_first(11.0), Case(2)) == run(warms_up, Case(2)) == (40, [])
+        assert run(by_value(0.5), Case(clip=1.0)) == (pytest.approx(4), [])  # The largest element is then 0.4.
+        with pytest.raises(ds_gradfix.GradfixError, match="would apply 0.4"):
+            run(by_value(0.3), Case(clip=1.0))
         for body, name in ((evaluates_first(0.5), "ignored-clipping"), (counts_by_hand, "two-counts")):
             with pytest.raises(ds_gradfix.GradfixError, match=f"disable={name}"):
                 run(body, Case(2))

@@ -88,6 +88,19 @@ def test_stepping_around_a_frozen_part_gives_the_bits_of_copying_it():
     assert in_parts == copied
 
 
+def test_an_adam_that_cannot_step_a_part_gets_the_bias_correction_of_each_parameters_own_count():
+    def make(params):
+        optimizer = torch_optimizer("AdamW", eps=1e-12, weight_decay=0.5)(params)
+        optimizer.register_step_pre_hook(lambda *arguments: None)
+        return optimizer
+
+    def work():
+        return [train_with_a_frozen_layer(make, stage=stage)[1] for stage in (2, 0)]
+
+    ours, plain = on_ranks(work, ranks=1)
+    assert ours == pytest.approx(plain, abs=1e-6)
+
+
 def with_step_hook(params):
     optimizer = torch_optimizer("AdamW")(params)
     optimizer.register_step_post_hook(lambda each, *_: [each.state[one] for one in each.param_groups[0]["params"]])

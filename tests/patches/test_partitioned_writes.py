@@ -119,6 +119,11 @@ def test_a_write_after_initialize_reaches_the_master_weights():
         net.layer.weight.data[3].zero_()
         net.table.weight.data.mul_(0.5)
 
+    def after_a_step(net):
+        net.table.weight.data.clamp_(-0.1, 0.1)
+        with torch.no_grad():
+            net.layer.weight.mul_(0.5)
+
     def load(net):
         net.load_state_dict({name: each / 9 for name, each in ways.state().items()})
 
@@ -128,7 +133,7 @@ def test_a_write_after_initialize_reaches_the_master_weights():
         for zero in ({}, {"stage3_param_persistence_threshold": 40}, {"zero_hpz_partition_size": 2}):
             config = with_zero(**zero)
             engine, plain = engine_for(make_net(config=config), config), make_net(False)
-            for write in (before_first_step, load, ways.EXACT["eye_"], ways.EXACT["fill_"]):
+            for write in (before_first_step, after_a_step, load, ways.EXACT["eye_"], ways.EXACT["fill_"]):
                 write(engine.module), write(plain)
                 if write is load:
                     wrong += differing(engine.module, plain, is_close)  # This look drops a persistent copy.
@@ -231,6 +236,7 @@ def test_copies_are_plain_a_step_meets_no_watch_and_unapply_leaves_nothing():
             twin = through_a_file(copy.deepcopy(net))
             assert twin(IDS).equal(net(IDS)) and "ds_gradfix" not in repr([vars(each) for each in twin.modules()])
         step(engine := engine_for(net))
+        engine(IDS)
         assert set(snapshot()[0]) - set(stock[0]) == {"copy_", "fill_", "zero_", "normal_", "uniform_"}
         assert "pre_sub_module_forward_function" not in vars(engine.optimizer.parameter_offload)
         assert not any(each._compiled_call_impl for each in net.modules())

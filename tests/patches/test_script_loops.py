@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -163,7 +164,7 @@ def test_the_lowest_limit_that_the_user_has_named_holds(release):
     on_ranks(work, seconds=120)
 
 
-def test_clipping_that_deepspeed_cannot_do_stops_only_where_nothing_else_clips():
+def test_clipping_that_deepspeed_cannot_do_stops_only_where_it_would_act():
     def one_layer(engine):
         clip_grad_norm_(engine.module.layers[0].weight, 0.5)
 
@@ -173,8 +174,15 @@ def test_clipping_that_deepspeed_cannot_do_stops_only_where_nothing_else_clips()
                 clipped(Case(2), clip)
         size, (warning,) = clipped(Case(2), one_layer, {"observe": True})
         assert size == 10 and "the plugin would stop this run" in warning
-        size, (warning,) = clipped(Case(2, clip=1.0), one_layer)
-        assert size == pytest.approx(1) and "clipping to 0.5 has no effect" in warning
+        # Clipped to 1, the layers' gradients have the norms 0.6 and 0.8, and the largest element is 0.4.
+        for case in (Case(2, "fp16", clip=1.0), Case(3, clip=1.0, offload=True), Case(3, clip=1.0, accumulation=2)):
+            for clip, size in ((one_layer, 0.6), (to(0.3, norm_type=math.inf), 0.4), (to(2.0, norm_type=1), 2.8)):
+                with pytest.raises(ds_gradfix.GradfixError, match="disable=ignored-clipping") as stop:
+                    clipped(case, clip)
+                assert float(re.search(r"would apply (\S+)\. ", str(stop.value))[1]) == pytest.approx(size, rel=0.01)
+        for clip in (to(0.5, norm_type=math.inf), lambda engine: engine.global_rank and one_layer(engine)):
+            assert clipped(Case(2, clip=1.0), clip) == (pytest.approx(1), [])
+        assert clipped(Case(2, clip=0.8), one_layer) == (pytest.approx(0.8), [])
         assert clipped(Case(2), lambda engine: (one_layer(engine), to(0.5)(engine))) == (pytest.approx(0.5), [])
         loose = lambda engine: clip_grad_norm_(engine.module.layers[0].weight, 11.0)  # noqa: E731
         assert clipped(Case(2), loose) == (10, [])
@@ -182,6 +190,15 @@ def test_clipping_that_deepspeed_cannot_do_stops_only_where_nothing_else_clips()
         (other := torch.nn.Parameter(torch.zeros(1))).grad = torch.ones(1)
         assert clipped(Case(2), lambda engine: clip_grad_norm_(iter([other]), 0.25)) == (10, [])
         assert float(other.grad) == pytest.approx(0.25, rel=1e-4)
+
+    on_ranks(work)
+
+
+def test_the_configs_limit_holds_at_any_loss_scale():
+    def work():
+        for scale in (1, 2, 128):
+            case = Case(precision="fp16", clip=0.5, config={"fp16": {"enabled": True, "loss_scale": scale}})
+            assert clipped(case, lambda engine: None) == (pytest.approx(0.5, rel=2e-3), [])
 
     on_ranks(work)
 
@@ -203,7 +220,7 @@ def test_the_audit_sees_each_fault_once_its_patch_is_off():
     on_ranks(work)
 
 
-def test_a_bare_backward_is_not_stopped_where_it_is_right(release):
+def test_a_bare_backward_is_not_stopped_while_it_is_right(release):
     def work():
         with captured_messages() as warnings:
             engine, (_, model, *_) = start(Case())
@@ -217,6 +234,12 @@ def test_a_bare_backward_is_not_stopped_where_it_is_right(release):
                 for _ in range(2):
                     (3 * engine([1.0, 0.0])).backward(), engine.step()
                 assert update_of(engine) == [3.0, 0.0]
+                for _ in range(2):
+                    (3 * engine([1.0, 0.0])).backward(), engine.step()
+                with pytest.raises(ds_gradfix.GradfixError, match="disable=bare-division"):
+                    for _ in range(2):
+                        (engine([1.0, 0.0]) + engine.module.layers[1].weight.sum()).backward(), engine.step()
+                assert update_of(engine) == [6.0, 0.0]
         return warnings
 
     assert run_ranks(work) == [[], []]

@@ -63,6 +63,31 @@ def test_without_its_source_a_pipeline_that_had_buffers_stops():
     assert "lacks the pipeline's 2 buffers" in text
 
 
+@only_on(">=0.14.5")
+def test_frozen_weights_are_cut_anew_for_another_number_of_ranks(tmp_path):
+    def built(case, step):
+        ds_gradfix.apply()
+        model = probe.make_model((6,), (7,), (2,))
+        for layer in model.layers[1:]:
+            layer.weight.requires_grad_(False).copy_(torch.arange(layer.weight.numel()) - step)
+        with probe.cpu_adam() as adam:
+            return probe.build(case, model, adam([model.layers[0].weight]), step, mpu=checkpoints.mpu_for(case))
+
+    def save():
+        probe.train(engine := built(case, 0), [1.0, 1.0, 1.0])
+        checkpoints.save_universal(engine, tmp_path)
+
+    def load():
+        probe.read(engine := built(case, 2))  # The small weights then stay gathered.
+        with captured_messages() as warnings:
+            engine.load_checkpoint(str(tmp_path), UNIVERSAL_TAG)
+        return probe.read(engine)[6:].tolist(), warnings
+
+    case = Case(3, offload=True, load="universal", resume_at=2, zero={"stage3_param_persistence_threshold": 2})
+    on_ranks(save, ranks=3)
+    assert run_ranks(load) == [([*range(7), 0, 1], [])] * 2
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = str(path)

@@ -10,6 +10,7 @@ from ds_gradfix.runtime.state import state_of
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
+from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.trial import run_trial
@@ -130,6 +131,32 @@ def test_only_an_edit_of_quantized_weights_that_would_be_lost_stops_every_rank()
             with pytest.raises(ds_gradfix.GradfixError, match="disable=quantized-edits"):
                 step_after(fill)
             assert step_after(fill, lambda engine: engine.optimizer.refresh_fp32_params())
+
+    on_ranks(work)
+
+
+def test_a_write_to_quantized_weights_outside_a_gather_stops_the_run_unless_it_is_undone():
+    def edited(change, threshold=1000):
+        engine = build(precision="fp16", zero={**QUANTIZED["zero"], "stage3_param_persistence_threshold": threshold})
+        for step in range(3):
+            if step == 1:
+                engine.save_checkpoint(str(scratch_folder()))
+                torch.distributed.barrier()
+            if step == 2:
+                change(engine)
+            engine.backward(forward(engine)), engine.step()
+
+    def to_bias(change):
+        return lambda engine: change(engine.module[0].bias.data)
+
+    def work():
+        switch_plugin({"audit_every": 0})
+        with with_quantizer():
+            for change in (to_bias(swap), to_bias(nudge), lambda it: it.load_checkpoint(str(scratch_folder()))):
+                edited(change)
+            for threshold in (1000, 0):
+                with pytest.raises(ds_gradfix.GradfixError, match="disable=quantized-edits"):
+                    edited(to_bias(lambda bias: bias.fill_(0.5)), threshold)
 
     on_ranks(work)
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from ...run_info import Family
+from ...utils.lazy import torch
 from ...utils.saved_files import Anything, read_trusted, read_untrusted, unless_unreadable
 from ...utils.types import Tensor
-from .. import parallel
+from .. import own_partition, parallel
 from ..engine import Engine
 from ..optimizers.adapter import OptimizerAdapter
 from . import save_load
 
 # In these lists, torch's schedulers keep one value for each parameter group.
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+_FRAGMENTS = "frozen_param_fragments"
 _ALL_STAGES = "param_group_param_names"  # A converter that writes this has joined the stages' groups and schedulers.
 
 
@@ -101,22 +103,57 @@ class UniversalCheckpoint:
     def buffers(self, engine: Engine) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each buffer of the engine's model that was saved, with its saved value."""
         module = self._model_files[self._loaded_file].get("module")
-        if module is not None:
+        if module is None:
+            yield from self._of_layers(engine, lambda layer: dict(layer.named_buffers()))
+        else:
             own, recorded = dict(engine.model.named_buffers()), set(self._buffer_names())
             yield from ((buffer, module[name]) for name, buffer in own.items() if name in recorded and name in module)
-        elif engine.is_pipeline:
-            for index, layer in enumerate(engine.raw.module.forward_funcs, engine.raw.module._local_start):
-                own = dict(layer.named_buffers()) if hasattr(layer, "named_buffers") else {}
-                saved = self._source_layer(index, engine) if own else {}
-                yield from ((buffer, saved[name]) for name, buffer in own.items() if name in saved)
 
-    def frozen_weights(self, engine: Engine) -> Iterator[tuple[Tensor, Tensor]]:
-        """The converter leaves them out, but copies the model's file. A model-parallel one holds only a slice."""
-        saved = self._model_files[self._loaded_file].get("module") if len(self._model_files) == 1 else None
-        frozen = self._model_files[self._loaded_file].get("frozen_param_shapes") or ()
-        for name, param in engine.model.named_parameters() if saved else ():
-            if saved and name in frozen and name in saved and not param.requires_grad:
-                yield param, saved[name]
+    def _of_layers(self, engine: Engine, pick: Callable[[Any], dict[str, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+        pipeline = engine.raw.module
+        for index, layer in enumerate(pipeline.forward_funcs, pipeline._local_start) if engine.is_pipeline else ():
+            own = pick(layer) if hasattr(layer, "named_buffers") else {}
+            saved = self._source_layer(index, engine) if own else {}
+            yield from ((tensor, saved[name]) for name, tensor in own.items() if name in saved)
+
+    def frozen_weights(self, adapter: OptimizerAdapter) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields this rank's part of each weight outside the optimizer, with its saved value.
+
+        The converter leaves them out, but copies the model's files. Under tensor parallelism, those hold slices.
+        """
+        engine, held = adapter.engine, set(adapter.optimized_parameters())
+
+        def pick(module: Any) -> dict[str, Tensor]:
+            """A subclass may be quantized, with scales elsewhere. The model's file has only one rank's experts."""
+            plain = ((name, it) for name, it in module.named_parameters() if type(it) is torch.nn.Parameter)
+            return {name: param for name, param in plain if param not in held and not parallel.is_expert(param)}
+
+        module = self._model_files[self._loaded_file].get("module")
+        if module is None:
+            yield from self._of_layers(engine, pick)
+        elif adapter.family is Family.ZERO3:
+            yield from self._frozen_partitions(pick(engine.model), engine)
+        elif len(self._model_files) == parallel.tensor_parallel_size(engine):
+            yield from ((param, module[name]) for name, param in pick(engine.model).items() if name in module)
+
+    def _frozen_partitions(self, params: dict[str, Tensor], engine: Engine) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each saved rank's file has its own partition. Only those that overlap this rank's are read."""
+        first, suffix = self._model_files[self._loaded_file], self._loaded_file.name.partition("_mp_rank_")[2]
+        slices = len(list(self.folder.glob("zero_pp_rank_0_mp_rank_*model_states.pt")))
+        if slices != parallel.tensor_parallel_size(engine):
+            return
+        read = cache(lambda rank: read_trusted(self.folder / f"zero_pp_rank_{rank}_mp_rank_{suffix}")[_FRAGMENTS])
+        for name, param in params.items():
+            if not (name in (first.get(_FRAGMENTS) or ()) and own_partition.is_partitioned(param)):
+                continue
+            part, size = own_partition.partition_of(param), first[_FRAGMENTS][name].numel()
+            if part.values is None or first["frozen_param_shapes"][name] != part.shape:
+                continue
+            # A gathered copy is filled too, since the next forward would use it.
+            for start, target in ((part.start, part.values), (0, param.detach().view(-1))):
+                for rank in range(start // size, -(-(start + len(target)) // size)) if len(target) else ():
+                    low, high = max(start, rank * size), min(start + len(target), (rank + 1) * size)
+                    yield target[low - start : high - start], read(rank)[name][low - rank * size : high - rank * size]
 
     def lost_buffers(self) -> list[str]:
         """A pipeline saves its buffers with its layers, whose files the converter leaves behind."""

@@ -109,14 +109,23 @@ class ScriptClip(Call):
         return self._original.__name__ == "clip_grad_value_"
 
     @property
+    def order(self) -> float:
+        """Clipping by value bounds the largest element, which is the norm of infinite order."""
+        return math.inf if self.is_by_value else float(self._norm_type)
+
+    @property
     def is_2_norm(self) -> bool:
-        return not self.is_by_value and float(self._norm_type) == 2
+        return self.order == 2
+
+    @property
+    def covers_all(self) -> bool:
+        adapter: Any = self._adapter
+        return adapter.trains_only(self.params) or self._stands_for_all
 
     @property
     def is_like_deepspeeds(self) -> bool:
         """It clips the 2-norm of all the parameters that the engine trains."""
-        adapter: Any = self._adapter
-        return self.is_2_norm and (adapter.trains_only(self.params) or self._stands_for_all)
+        return self.is_2_norm and self.covers_all
 
     @property
     def is_in_vain(self) -> bool:

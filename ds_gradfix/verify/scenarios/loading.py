@@ -117,6 +117,21 @@ def buffers(case: Case) -> Measured:
     return engine, engine.module.statistic.cpu(), torch.full((3,), 2.0), case.tolerance
 
 
+def frozen_weights(case: Case) -> Measured:
+    """The resumed script starts its frozen weight at other values, as with a head that is drawn anew."""
+    saved = torch.arange(7.0)
+
+    def built(step: int) -> Any:
+        model = probe.make_model((4,), (7,))
+        model.layers[1].weight.requires_grad_(False).copy_(saved - step)
+        with probe.cpu_adam() as adam:
+            return probe.build(case, model, adam([model.layers[0].weight]), step, mpu=checkpoints.mpu_for(case))
+
+    probe.train(first := built(0), [1.0, 1.0])
+    engine = _resumed(first, built)
+    return engine, probe.read(engine)[4:], saved, case.tolerance
+
+
 def swapped_groups(case: Case) -> Measured:
     """The first step after the resume shows the optimizer's learning rates, and the second the scheduler's."""
 
@@ -210,6 +225,7 @@ _FEWER_RANKS = Case(stage=3, saved_ranks=3, resume_at=1, steps=2, load="module")
 _UNIVERSAL = Case(stage=2, optimizer="adam", load="universal")
 _ZERO3 = replace(_UNIVERSAL, stage=3)
 PIPELINE = replace(_UNIVERSAL, stage=1, offload=True)
+_OFFLOADED3 = replace(_ZERO3, offload=True)
 _ELASTIC = Case(stage=2, offload=True, zero={"elastic_checkpoint": True})
 
 SCENARIOS = [
@@ -232,6 +248,8 @@ SCENARIOS = [
     Scenario("zero3-weights-load", "zero3-fewer-ranks", _FEWER_RANKS, ("<=0.19.8",)),  # Later releases refuse it.
     measured("all-reduce-fetch", "zero3", fetched_by_all_reduce, Case(stage=3, zero=_FETCH), ">=0.14.3"),
     measured("universal-resume", "buffers", buffers, replace(_UNIVERSAL, offload=True), proves="buffers"),
+    measured("universal-resume", "zero1-frozen", frozen_weights, PIPELINE, proves="frozen"),
+    measured("universal-resume", "zero3-frozen", frozen_weights, _OFFLOADED3, ">=0.14.5", proves="frozen"),
     measured("universal-resume", "pipeline-buffers", stage_buffers, PIPELINE, proves="pipeline buffers"),
     measured("universal-resume", "pipeline-rates", stage_lrs, PIPELINE, ">=0.14.1", proves="order"),
     measured("universal-resume", "zero2-order", swapped_groups, _UNIVERSAL, ">=0.14.1", proves="order"),
