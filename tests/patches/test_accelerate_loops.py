@@ -208,7 +208,7 @@ def test_loops_whose_updates_stay_early_are_stopped():
     def work():
         assert run(evaluates_first(11.0), Case(2)) == run(warms_up, Case(2)) == (40, [])
         assert run(by_value(0.5), Case(clip=1.0)) == (pytest.approx(4), [])  # The largest element is then 0.4.
-        with pytest.raises(ds_gradfix.GradfixError, match="would apply 0.4"):
+        with pytest.raises(ds_gradfix.GradfixError, match=r"would apply 0\.4"):
             run(by_value(0.3), Case(clip=1.0))
         for body, name in ((evaluates_first(0.5), "ignored-clipping"), (counts_by_hand, "two-counts")):
             with pytest.raises(ds_gradfix.GradfixError, match=f"disable={name}"):
