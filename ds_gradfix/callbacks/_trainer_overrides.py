@@ -60,7 +60,8 @@ def lost_optimizer(trainer: Any, engine: Engine) -> str:
             rates = {id(it): learning_rate_of(group) for group, params in groups for it in params if it.requires_grad}
             built.append((optimizer, rates))
     (own, rates), (usual, usual_rates) = built
-    if _family(own) not in (_family(usual), _family(engine.user_optimizer)):
+    is_chosen = _family(own) != _family(usual) or getattr(trainer, "optimizer_cls_and_kwargs", None) is not None
+    if is_chosen and _family(own) != _family(engine.user_optimizer):
         return f"its {inert(type(own).__name__)}"
     if rates.keys() != usual_rates.keys():
         return "its choice of the parameters to train"
