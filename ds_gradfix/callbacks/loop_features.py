@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..compat import parallel
 from ..compat.hooks import Call, Hooks, points
@@ -13,8 +14,8 @@ from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Family, Feature
 from ..step import Listener, Phase, Step
 from ..utils import graph, rendezvous
-from ..utils.tensors import checksum, sum_of_squares
-from ._clip_bounds import Bound, bound_of, own_shares, sizes_of
+from ..utils.lazy import torch
+from ..utils.tensors import as_floats, checksum, chunks, sum_of_squares
 from .base import Callback
 from .probe import tensors_in
 
@@ -25,7 +26,7 @@ _REMEDY = (
     'trainable parameters, or leave it to "gradient_clipping" in the config.'
 )
 _PARTIAL = "The script clips some parameters to {limit:g}, and the norm of all gradients is {norm:.4g}. " + _REMEDY
-_EXCEEDED = "The script clips {what} to {limit:g}, but this step would apply {size:.4g}. " + _REMEDY
+_EXCEEDED = "The script clips {what} of gradients to {limit:g}, but this step would apply {size:.4g}. " + _REMEDY
 _LATE = (
     "The script clips to {limit:g} after accelerate has applied a gradient of norm {norm:.4g}. Clip right after "
     'accelerator.backward(), or set "gradient_clipping" in the config to that limit.'
@@ -34,6 +35,16 @@ _SEVERAL_UPDATES = (
     "The script calls optimizer.step() once where accelerator.backward() has made {count} updates. Put the backwards "
     "of one step into one accumulate() block, or set gradient_accumulation_steps to their number."
 )
+
+
+class Bound(NamedTuple):
+    limit: float
+    order: float  # This is the order of the norm that the script clips.
+    params: set[int]  # These are ids.
+
+    def join(self, norms: list[float]) -> float:
+        order = self.order
+        return max(norms, default=0.0) if order == math.inf else sum(each**order for each in norms) ** (1 / order)
 
 
 class LoopFeatures(Callback):
@@ -109,10 +120,18 @@ class LoopFeatures(Callback):
         if self.run.family is Family.PLAIN and not (self.run.moe or self.run.tensor_parallel):
             norm = float(sum_of_squares([each.values for each in gradients])) ** 0.5
             factor = (after or 0) / norm if norm else 0
-        by_rank = self.exchange(parallel.gather_everywhere, own_shares(bounds, gradients, factor))
-        for what, limit, size in sizes_of(by_rank, self.adapter.shards_gradients and not self.run.tensor_parallel):
-            if size > _ROUNDING * limit:
-                return _EXCEEDED.format(what=what, limit=limit, size=size)
+        values = {id(each.param): each.values for each in gradients if each.values.numel()}
+        own = []
+        for bound in bounds:
+            parts = (part for key in bound.params & values.keys() for part in chunks(values[key]))
+            norms = as_floats([torch.linalg.vector_norm(each.float(), bound.order) for each in parts])
+            own.append(factor * bound.join(norms))
+        asked, sizes = zip(*self.exchange(parallel.gather_everywhere, ([each[:2] for each in bounds], own)))
+        are_disjoint = self.adapter.shards_gradients and not self.run.tensor_parallel
+        for bound, *norms in zip(bounds, *sizes) if all(each == asked[0] for each in asked) else ():
+            if (size := bound.join(norms) if are_disjoint else max(norms)) > _ROUNDING * bound.limit:
+                what = "the largest element" if bound.order == math.inf else f"a {bound.order:g}-norm"
+                return _EXCEEDED.format(what=what, limit=bound.limit, size=size)
         return None
 
     def _around_clipping(self, clip: ScriptClip, adapter: OptimizerAdapter) -> object:
@@ -126,9 +145,11 @@ class LoopFeatures(Callback):
             return None
         step, last, loop = adapter.step, adapter.history.last, adapter.training_loop
         applied = last.grad_norm_post_clip if last and not last.skipped and not step.backwards else None
-        is_measured = bool(step.backwards) and adapter.can_start_clipping
+        is_measured, masters = bool(step.backwards) and adapter.can_start_clipping, clip.masters
         if is_measured and not clip.is_like_deepspeeds and adapter.engine.at_boundary and clip.order > 0:
-            self._bounds.append(bound_of(clip, adapter))
+            behind = [it.param for it in adapter.master_slices if id(it.master) in masters] if masters else []
+            params = adapter.parameters() if clip.covers_all else [*clip.params, *behind]
+            self._bounds.append(Bound(limit, clip.order, set(map(id, params))))
         if not (clip.is_2_norm and adapter.can_start_clipping):
             self._is_measured = is_measured
             self._ignore(limit)

@@ -168,16 +168,12 @@ class _FirstForward:
     def __init__(self, writes: _Writes, offload: object, model: Module) -> None:
         from torch._dynamo import disable
 
-        self._writes, self._offload, self._model = writes, offload, model
+        self.writes, self._offload, self._model = writes, offload, model
         run = disable(self._run)  # Older releases let the compiler into their hooks.
         self._hook, self._is_expected = InstanceWrapper(offload, BEFORE_FORWARD, run), False
         self._has_company: Callable[[], bool] | None = None
         self._changed: list[str] = []
         self._has_writes = False
-
-    def after_step(self) -> None:
-        if self._writes.is_on:
-            self._writes.open_window(after_step=True)
 
     def expect(self, has_writes: bool) -> None:
         self._has_writes |= has_writes
@@ -188,8 +184,8 @@ class _FirstForward:
 
     def _judge(self) -> None:
         has_writes, self._has_writes, self._is_expected = self._has_writes, False, False
-        self._writes.close_window()
-        if not (has_writes and self._writes.is_on and (notes := writer.take_notes(self._model))):
+        self.writes.close_window()
+        if not (has_writes and self.writes.is_on and (notes := writer.take_notes(self._model))):
             return
         for name, (param, note) in notes.items():
             if note.failure:
@@ -250,8 +246,9 @@ def judge_at_forward(build: OfModel, offload: object) -> None:
 
 def watch_after_step(step: Call, adapter: Zero3Adapter) -> object:
     result, first_forward = step.proceed(), vars(adapter.parameter_offload).get(_KEY)
-    if first_forward is not None and not adapter.engine.compiles_reduction:  # No forward would end that watch.
-        first_forward.after_step()
+    # Under DeepCompile, no forward would end the watch.
+    if first_forward and first_forward.writes.is_on and not adapter.engine.compiles_reduction:
+        first_forward.writes.open_window(after_step=True)
     return result
 
 
@@ -267,17 +264,12 @@ def stop_watching(compiling: Call, engine: object) -> object:
     return compiling.proceed()
 
 
+_AFTER_STEP = [points.MODEL_STEP.on(watch_after_step, only=Zero3Adapter)]
+
 PATCH = Patch(
     name="partitioned-writes",
     summary="Initialising or loading a partitioned parameter has no effect, or fails on the shape [0].",
-    affects=(
-        Affected(
-            EVERY_RELEASE,
-            "ZeRO-3",
-            lambda run: run.family is Family.ZERO3,
-            [points.MODEL_STEP.on(watch_after_step, only=Zero3Adapter)],
-        ),
-    ),
+    affects=(Affected(EVERY_RELEASE, "ZeRO-3", lambda run: run.family is Family.ZERO3, _AFTER_STEP),),
     precondition="the script or a library writes to a parameter that is not gathered, as a parent does under zero.Init",
     process_hooks=(
         process.ZERO_INIT.on(watch_initialisers),

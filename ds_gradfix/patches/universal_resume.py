@@ -158,6 +158,7 @@ def _is_universal(run: Run) -> bool:
 
 
 _BUFFERS, _GROUPS = [points.LOAD_CHECKPOINT.on(load_buffers)], [points.LOAD_CHECKPOINT.on(load_groups)]
+_FROZEN = [points.LOAD_CHECKPOINT.on(load_frozen)]
 
 PATCH = Patch(
     name="universal-resume",
@@ -185,13 +186,7 @@ PATCH = Patch(
             _GROUPS,
             name="groups",
         ),
-        Affected(
-            EVERY_RELEASE,
-            "a universal checkpoint with frozen weights",
-            _is_universal,
-            [points.LOAD_CHECKPOINT.on(load_frozen)],
-            name="frozen",
-        ),
+        Affected(EVERY_RELEASE, "a universal checkpoint with frozen weights", _is_universal, _FROZEN, "frozen"),
     ),
     precondition="the model has buffers or frozen weights, or the groups or pipeline stages differ in their settings",
     symptoms=(Symptom.RESUME, Symptom.UPDATE),

@@ -95,7 +95,7 @@ def look_for_edits(step: Call, adapter: OptimizerAdapter) -> object:
     try:
         result = step.proceed()
         if current.skipped or adapter.found_overflow:
-            if weights.gathered and current.answer():  # The step has dropped those copies. Any other edit can wait.
+            if current.answer():  # The step may have dropped the gathered copies, and a save may come next.
                 _follow(step, adapter, _in_memory(adapter), weights.gathered)
                 weights.sums = None
             return result

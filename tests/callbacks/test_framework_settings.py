@@ -91,7 +91,7 @@ def test_an_override_that_a_section_bypasses_stops_the_run_only_if_something_is_
             (overriding(two_rates), "learning rate of 1.25e-05 for .*disable=trainer-optimizer"),
             (overriding(torch.optim.SGD), "its SGD is lost"),
             (overriding(freezing), "choice of the parameters"),
-            (overriding(schedule=lambda step: 0.5**step), "6.25e-06 in step 4 is lost.*disable=trainer-scheduler"),
+            (overriding(schedule=lambda step: 0.5**step), "1.25e-05 in step 3 is lost.*disable=trainer-scheduler"),
         ):
             with pytest.raises(ds_gradfix.GradfixError, match=words):
                 fit(both, subclass=subclass)

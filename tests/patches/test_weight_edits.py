@@ -1,5 +1,6 @@
 """An edit to the weights stays, and one that is undone again changes no bit."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import probe
-from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import FAMILIES
 
@@ -114,3 +115,8 @@ def test_a_write_through_data_outlasts_a_skipped_step_and_a_swap_through_it_leav
         assert torch.allclose(edited[1][6:], torch.tensor(0.249), atol=5e-4) and edited[1][:6].equal(untouched[1][:6])
 
     on_ranks(work)
+
+
+def test_a_skipped_step_takes_an_edit_to_the_master_weights_too():
+    fault = InjectedFault(math.inf, step=0, param="head.weight")
+    assert run_trial(Case(stage=1, steps=2, edit_at=0, fault=fault), AUDITED).verdict == "right"
