@@ -10,24 +10,42 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from ..interrupts import reraise_if_from_script
 from ..utils.lazy import torch
-from ..utils.types import Tensor
+from ..utils.types import Dtype, Tensor
 
 WIDTH = 16
 _BLOCK_ROWS = 2**18  # Each block of rows reads the signs from its own offset.
 _OFFSET_STRIDE = 40503
 _DEVICE_CHUNK = 2**22
-_HOST_CHUNK = 2**17  # The signed copy of this many elements stays in a core's own cache.
+_HOST_CHUNK = 2**20
+_HOST_DOT = 2**18  # The CPU's dot product loses accuracy with the length.
+_PIECE = 2**28  # One product covers at most this many elements, whose signs take 32 MiB.
+_TILE = 2**13  # A kernel's own running sum spans few rows, so that its rounding stays below 1e-6.
 
 
 @functools.cache
-def signs_on(device: torch.device) -> Tensor:
+def signs_on(device: torch.device, dtype: Dtype) -> Tensor:
     """The signs come from a hash, which no version of torch changes, and which leaves the random generators alone."""
     noise = torch.frombuffer(bytearray(hashlib.shake_128(b"ds_gradfix").digest(2 * _BLOCK_ROWS)), dtype=torch.uint8)
-    return (noise % 2).to(device, torch.float32).mul_(2).sub_(1).unsqueeze(1)
+    return (noise % 2).float().mul_(2).sub_(1).to(device, dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _signs(device: torch.device, dtype: Dtype, row: int, shape: tuple[int, ...]) -> Tensor:
+    """Return a view of the signs from this row on. They must lie in one block."""
+    first = row // _BLOCK_ROWS * _OFFSET_STRIDE % _BLOCK_ROWS + row % _BLOCK_ROWS
+    return signs_on(device, dtype).as_strided(shape, (shape[-1],) * (len(shape) - 1) + (1,), first)
+
+
+def prepare_for(param: Tensor) -> None:
+    """Copy the signs to the device now, since that would drain a stream inside the backward."""
+    for dtype in (torch.float32, param.dtype) if _has_exact_product(param) else (torch.float32,):
+        signs_on(param.device, dtype)
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -41,32 +59,97 @@ def fingerprint(tensor: Tensor, start: int = 0, width: int = WIDTH) -> Tensor:
 
     `start` is where this part lies in the flattened parameter. The width is a power of two from 16 to 4,096.
     """
-    signs, parts = signs_on(tensor.device), list[Tensor]()
-    size = _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK
-    step = size // width
-    signed = signs.new_empty(min(step, tensor.numel() // width + 2), width)
-    for position, values in _runs(tensor.detach(), start, size, width):
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    end, tile = start + tensor.numel(), max(_TILE, 64 * width)
+    left, right = start + -start % tile, end - end % tile
+    if left < right and _has_exact_product(tensor):
+        pieces = _between(start, *range(left, right, _PIECE), right, end)
+        if len(pieces) == 1:
+            return _by_product(tensor.view(-1, tile // width, width), start // width)
+        parts = [fingerprint(tensor.view(-1)[low - start : high - start], low, width) for low, high in pieces]
+        return torch.stack(parts).sum(0)
+    parts, size = list[Tensor](), _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK
+    step, device = size // width, tensor.device
+    for position, values in _runs(tensor, start, size, width):
         row, column = divmod(position, width)
-        if column or len(values) % width:
-            values = torch.nn.functional.pad(values, (column, -(column + len(values)) % width))
-        block, row = divmod(row, _BLOCK_ROWS)
-        first = block * _OFFSET_STRIDE % _BLOCK_ROWS + row
-        run, run_signs = values.view(-1, width), signs[first : first + len(values) // width]
-        for rows, own_signs in zip(run.split(step), run_signs.split(step)) if len(run) > step else [(run, run_signs)]:
-            parts += _signed_sums(rows, own_signs, signed if len(rows) == len(signed) else signed[: len(rows)])
+        if column or values.numel() % width:
+            values = torch.nn.functional.pad(values, (column, -(column + values.numel()) % width))
+        for index, flat in enumerate(values.split(size) if values.numel() > size else [values]):
+            signs = _signs(device, torch.float32, row + index * step, (flat.numel() // width,))
+            parts += _sums_on_host(flat, signs) if flat.is_cpu else _sums_on_device(flat, signs)
     if not parts:
-        return signs.new_zeros(width + 1)
+        return torch.zeros(width + 1, dtype=torch.float32, device=device)
     return torch.cat(parts) if len(parts) == 2 else torch.cat(parts).view(-1, width + 1).sum(0)
 
 
-def _signed_sums(rows: Tensor, signs: Tensor, signed: Tensor) -> tuple[Tensor, Tensor]:
-    """This avoids a matrix product, which autocast or TF32 would round."""
-    if rows.dtype == signed.dtype:
-        torch.mul(rows, signs, out=signed)
-    else:
-        signed.copy_(rows).mul_(signs)
-    flat = signed.view(-1)
-    return signed.sum(0), flat.dot(flat).view(1)
+def _has_exact_product(tensor: Tensor) -> bool:
+    """Half precision times a sign is exact, and CUDA can add that up in fp32 without a copy, from torch 2.8."""
+    is_half = tensor.dtype in (torch.bfloat16, torch.float16) and not tensor.is_sparse and tensor.is_contiguous()
+    if not is_half or getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
+        return False
+    return (tensor.is_cuda or tensor.is_meta) and _multiplies_into_fp32(tensor.device, tensor.dtype)
+
+
+@functools.cache
+def _multiplies_into_fp32(device: torch.device, dtype: Dtype) -> bool:
+    """Older cards and ROCm refuse it too."""
+    one = torch.ones((1, 1, 1), device=device, dtype=dtype)
+    try:
+        return torch.bmm(one, one, out_dtype=torch.float32).dtype == torch.float32
+    except (TypeError, RuntimeError) as error:
+        reraise_if_from_script(error)
+        return False
+
+
+def _by_product(tiles: Tensor, row: int) -> Tensor:
+    """This takes the same few operators for any size. Neither autocast nor TF32 acts on such a product."""
+    count, height, _ = tiles.shape
+    end = row + count * height
+    blocks = _between(row, *range(row + -row % _BLOCK_ROWS, end, _BLOCK_ROWS), end)
+    signs = [_signs(tiles.device, tiles.dtype, low, ((high - low) // height, 1, height)) for low, high in blocks]
+    sums = torch.bmm(torch.cat(signs) if len(signs) > 1 else signs[0], tiles, out_dtype=torch.float32).sum((0, 1))
+    norm = torch.linalg.vector_norm(tiles, dtype=torch.float32)
+    return torch.cat([sums, norm.pow(_two(tiles.device))])
+
+
+@functools.cache
+def _two(device: torch.device) -> Tensor:
+    """As an exponent, it also makes a vector of a scalar, which saves an operator for each tensor."""
+    return torch.full((1,), 2.0, dtype=torch.float32, device=device)
+
+
+def _sums_on_device(flat: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    """This avoids a matrix product in fp32, which autocast or TF32 would round."""
+    flat = flat.to(torch.float32, copy=True)
+    return flat.view(signs.numel(), -1).mul_(signs.unsqueeze(1)).sum(0), flat.dot(flat).view(1)
+
+
+def _sums_on_host(flat: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    """A weighted sum of rows writes nothing, and leaves them in the cache for their squares."""
+    if flat.dtype != torch.float32:
+        flat = _host_buffer(threading.get_ident(), _HOST_CHUNK)[: flat.numel()].copy_(flat)
+    rows = signs.numel()
+    sums = torch.embedding_bag(flat.view(rows, -1), *_bags(rows), per_sample_weights=signs)[0].sum(0)
+    first, *others = (part.dot(part) for part in (flat.split(_HOST_DOT) if flat.numel() > _HOST_DOT else [flat]))
+    return sums, sum(others, first).view(1)
+
+
+@functools.lru_cache(maxsize=2)
+def _host_buffer(thread: int, size: int) -> Tensor:
+    """Fresh memory for each tensor would cost more in page faults than all the arithmetic."""
+    with torch.inference_mode(False):
+        return torch.empty(size, dtype=torch.float32, device="cpu")
+
+
+@functools.lru_cache(maxsize=8)
+def _bags(rows: int) -> tuple[Tensor, Tensor]:
+    every = torch.arange(rows, dtype=torch.int32, device="cpu")
+    return every, every[:: _TILE // WIDTH].clone()
+
+
+def _between(*edges: int) -> list[tuple[int, int]]:
+    ordered = sorted(set(edges))
+    return list(zip(ordered, ordered[1:]))
 
 
 def _runs(tensor: Tensor, start: int, size: int, width: int) -> Iterator[tuple[int, Tensor]]:
@@ -83,8 +166,7 @@ def _runs(tensor: Tensor, start: int, size: int, width: int) -> Iterator[tuple[i
         # Padding makes a copy, so the ends that need it become short runs of their own.
         ragged = (start + -start % width, end - end % width) if len(flat) > size else ()
         block = _BLOCK_ROWS * width
-        edges = sorted({start, *range(start + -start % block, end, block), *ragged, end})
-        for left, right in zip(edges, edges[1:]):
+        for left, right in _between(start, *range(start + -start % block, end, block), *ragged, end):
             yield left, flat[left - start : right - start]
     else:
         for part in tensor.chunk(2) if len(tensor) > 1 else [tensor[0]]:

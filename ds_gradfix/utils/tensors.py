@@ -44,41 +44,43 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 def checksum(tensor: Tensor) -> Tensor:
     """Returns an integer on the tensor's device. It is exact, so that one changed bit shows."""
-    first, *others = map(_checksum_of_words, _chunks_as_words(tensor.detach()))
+    first, *others = (checksums_of_rows(rows).sum() for rows in _chunks_as_rows(tensor.detach()))
     return sum(others, first)
 
 
-def _chunks_as_words(tensor: Tensor) -> Iterator[Tensor]:
-    """Yields the tensor's bits as int64. The full chunks that need no copy come at once, as the rows of a matrix."""
+def _chunks_as_rows(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields the tensor in flat chunks. The full chunks that need no copy come at once, as the rows of a matrix."""
     size = _chunk_size(tensor)
     if tensor.numel() > size and not tensor.is_sparse and tensor.is_contiguous():
         rows, rest = tensor.view(-1).tensor_split([tensor.numel() // size * size])
         if _is_in_words(rows[:size]):
-            yield rows.view(-1, size).view(torch.int64)
+            yield rows.view(-1, size)
             tensor = rest
-    yield from (_as_words(part.reshape(-1)) for part in chunks(tensor))
+    yield from (part.reshape(-1) for part in chunks(tensor))
 
 
-def _checksum_of_words(words: Tensor) -> Tensor:
+def checksums_of_rows(rows: Tensor) -> Tensor:
     """Flipped signs and swapped places can cancel in the sum. They do not in a sample's squared running sums."""
+    words = _as_words(rows)
     running = (words[..., :: words.shape[-1] // _SAMPLED_WORDS + 1] >> 24).cumsum(-1)
-    return words.sum() + (running * running).sum()
+    return words.sum(-1) + (running * running).sum(-1)
 
 
-def _as_words(flat: Tensor) -> Tensor:
-    """Pads the tensor to whole words of 64 bits, which can be summed without a wider copy."""
-    if not _is_in_words(flat):
-        flat = torch.cat([flat, flat.new_zeros(_per_word(flat) - len(flat) % _per_word(flat))])
-    return flat.view(torch.int64)
+def _as_words(rows: Tensor) -> Tensor:
+    """Pads each row to whole words of 64 bits, which can be summed without a wider copy."""
+    if not _is_in_words(rows):
+        missing = _per_word(rows) - rows.shape[-1] % _per_word(rows)
+        rows = torch.cat([rows, rows.new_zeros((*rows.shape[:-1], missing))], -1)
+    return rows.view(torch.int64)
 
 
 def _per_word(tensor: Tensor) -> int:
     return max(1, 8 // tensor.element_size())
 
 
-def _is_in_words(flat: Tensor) -> bool:
-    per_word = _per_word(flat)
-    return len(flat) > 0 and len(flat) % per_word == flat.storage_offset() % per_word == 0 and flat.stride(0) == 1
+def _is_in_words(rows: Tensor) -> bool:
+    per_word, length = _per_word(rows), rows.shape[-1]
+    return length > 0 and length % per_word == rows.storage_offset() % per_word == 0 and rows.stride(-1) == 1
 
 
 def differs_once_rounded(fine: Tensor, coarse: Tensor) -> Tensor:

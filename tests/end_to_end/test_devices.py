@@ -66,7 +66,7 @@ def test_a_host_tensor_in_a_collective_is_caught():
 
 def test_a_missing_move_is_caught():
     def plant():
-        sketch.signs_on = lambda device, right=sketch.signs_on: right(device).cpu()
+        sketch.signs_on = lambda device, dtype, right=sketch.signs_on: right(device, dtype).cpu()
 
     (text,) = on_ranks(train_on_pretend_gpu, FAMILIES["zero2-offload"], plant)
     assert "The audit failed" in text and "on the GPU and on the host" in text

@@ -5,11 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_gradfix.fingerprint import sketch
+from ds_gradfix.fingerprint.bits import Checksums
 from ds_gradfix.fingerprint.compare import compare, distances
 from ds_gradfix.fingerprint.sketch import WIDTH, fingerprint
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.utils.tensors import checksum
 from ds_gradfix.verify.harness.cpu import prepare_cpu
+from ds_gradfix.verify.harness.ranks import run_ranks
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -50,10 +52,58 @@ def test_a_long_tensor_is_the_sum_of_its_short_parts(start):
 def test_any_width_is_a_signed_sum_of_rows(width):
     tensor, start = numbers(2**20 + 12345).sign(), 2**18 * width - 70001
     row, column = (places := torch.arange(start, start + len(tensor))) // width, places % width
-    signs = sketch.signs_on(tensor.device).flatten()[row // 2**18 * 40503 + row % 2**18]
+    signs = sketch.signs_on(tensor.device, tensor.dtype)[row // 2**18 * 40503 + row % 2**18]
     right = torch.cat([torch.zeros(width).index_add_(0, column, tensor * signs), tensor.square().sum().view(1)])
     parts = fingerprint(tensor[:77], start, width) + fingerprint(tensor[77:].bfloat16(), start + 77, width)
     assert fingerprint(tensor, start, width).equal(right) and parts.equal(right)
+
+
+@pytest.mark.parametrize("width", [16, 4096])
+@pytest.mark.parametrize("start", [0, 2**22 - 2**19 - 77, 2**30 - 2**19])
+def test_a_gpus_product_gives_the_same_numbers(width, start, monkeypatch):
+    """The CPU lacks that kernel, so a product in fp32 stands in."""
+    tensor, bmm, calls = numbers(2**10, 2**10).sign().bfloat16(), torch.bmm, []
+    right = fingerprint(tensor, start, width)
+    monkeypatch.setattr(sketch, "_has_exact_product", lambda tensor: True)
+    monkeypatch.setattr(sketch, "_PIECE", 3 * 2**18)
+    monkeypatch.setattr("torch.bmm", lambda *pair, out_dtype: calls.append(1) or bmm(*(it.float() for it in pair)))
+    found = fingerprint(tensor, start, width)
+    assert calls and found[:width].equal(right[:width]) and found[width] == pytest.approx(float(right[width]), rel=1e-4)
+
+
+def gpu_against_cpu(dtype):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    tensor = (torch.randn(2**25 + 5) + 1).to(getattr(torch, dtype))
+    with torch.autocast("cuda"):
+        found = fingerprint(tensor.cuda(), 3).tolist()
+    pair = compare(found, fingerprint(tensor, 3).tolist())
+    return pair.error, pair.one / pair.other
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_gpu_rounds_no_fingerprint(dtype, gpus):
+    distance, ratio = run_ranks(gpu_against_cpu, dtype, ranks=1, on_device=True)[0]
+    assert distance < 3e-6 and ratio == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_checksums_of_many_tensors_show_which_has_changed(dtype, monkeypatch):
+    monkeypatch.setattr("ds_gradfix.fingerprint.bits._SMALL", 2**14)
+    sizes = [3, 8, 8, 0, 2**15 + 1, 2**15 + 4, 2**15, 2**15]
+    flat = torch.randn(sum(sizes), generator=torch.Generator().manual_seed(0)).to(getattr(torch, dtype))
+    *tensors, last = flat.split(sizes)
+    tensors = dict(enumerate([*tensors, last.view(2**7, -1).T]))
+    before = Checksums(tensors.items()).numbers()
+    for key, tensor in ((key, tensor) for key, tensor in tensors.items() if tensor.numel()):
+        old, places = tensor.clone(), [0, 1, 2, len(tensor) // 2, *range(len(tensor) - 1, -1, -1)[:70:3]]
+        bumped = (old.index_fill(0, torch.tensor(place), 9) for place in places)
+        for new in (-old, old.roll(4, 0), *bumped, old * 0 + 0):
+            tensor.copy_(new)
+            now = Checksums(tensors.items()).numbers()
+            assert [each for each in now if now[each] != before[each]] == [key]
+        assert now[key] == 0
+        tensor.copy_(old)
 
 
 def test_a_checksum_does_not_depend_on_where_the_tensor_lies():
@@ -95,7 +145,7 @@ def test_it_is_that_of_the_files_version_1():
 
 
 def test_autocast_and_the_random_generator_are_untouched():
-    sketch.signs_on.cache_clear()
+    sketch.signs_on.cache_clear(), sketch._signs.cache_clear()
     tensor, state = torch.linspace(0, 1, 999), torch.get_rng_state()
     with torch.autocast("cpu"):
         inside = fingerprint(tensor)

@@ -1,8 +1,8 @@
 """Notices gradients that the script changes between its calls into DeepSpeed."""
 
 from ...compat.optimizers.adapter import OptimizerAdapter
-from ...fingerprint.sketch import Readings, can_read
-from ...utils.tensors import checksum
+from ...fingerprint.bits import Checksums
+from ...fingerprint.sketch import can_read
 from ...utils.types import Tensor
 
 _MOST_PENDING = 64  # The checksums stay on the device until there are more pairs than this.
@@ -13,14 +13,14 @@ class Edits:
 
     def __init__(self, adapter: OptimizerAdapter) -> None:
         self._adapter = adapter
-        self._left: Readings | None = Readings()  # These are from when DeepSpeed last returned to the script.
+        self._left: Checksums | None = Checksums()  # These are from when DeepSpeed last returned to the script.
         self._with_reduced = False
-        self._pending: list[tuple[Readings, Readings, bool]] = []
+        self._pending: list[tuple[Checksums, Checksums, bool]] = []
         self._edited: set[Tensor] = set()
 
-    def _checksums(self) -> Readings:
+    def _checksums(self) -> Checksums:
         held = self._adapter.editable_gradients(self._with_reduced)
-        return Readings((each.param, checksum(each.values)) for each in held if can_read(each.values))
+        return Checksums((each.param, each.values) for each in held if can_read(each.values))
 
     def script_takes_over(self, reduced: bool) -> None:
         self._with_reduced = reduced

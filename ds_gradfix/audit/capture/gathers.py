@@ -18,7 +18,10 @@ from .window import Window
 
 PASSES = ("the forward", "a recomputation", "the backward")
 _FORWARD, _RECOMPUTATION, _BACKWARD, _RELEASE, _RELEASE_IN_BACKWARD = range(5)
-_MOST_WEIGHTS = 2048  # Micro-batches after the second are read only while all together have no more than these.
+_MOST_WEIGHTS = 2048  # Each weight is read in two micro-batches, and in more while the readings are no more than these.
+# An audited micro-batch may take so many operators. The gradient takes some for each weight, and a reading more.
+_OPERATORS, _FOR_GRADIENT, _FOR_READING = 10_000, 12, 26
+_FEWEST_WEIGHTS = 32
 
 
 class Gathers:
@@ -26,18 +29,25 @@ class Gathers:
 
     A weight counts as fresh only if it comes straight from a gather. hpZ gathers from copies that it takes of released
     weights, so a script's write can get into those. A gather from a copy of unknown origin is therefore not fresh.
+
+    A model with many weights is read in shares, of which each micro-batch takes the next, beginning with `turn`.
     """
 
-    def __init__(self, host: Host, window: Window, params: Collection[Tensor], known_copies: set[Tensor]) -> None:
-        self._host, self._window, self._params, self._known_copies = host, window, params, known_copies
+    def __init__(
+        self, host: Host, window: Window, params: Collection[Tensor], known_copies: set[Tensor], turn: int
+    ) -> None:
+        self._host, self._window, self._known_copies, self._turn = host, window, known_copies, turn
+        at_once = max(_FEWEST_WEIGHTS, (_OPERATORS - _FOR_GRADIENT * len(params)) // _FOR_READING)
+        self.shares = max(1, -(-len(params) // at_once))
+        self._share_of = {param: index * self.shares // len(params) for index, param in enumerate(params)}
         self.readings = WeightReadings(host.adapter)
-        self.micro_batches = max(2, _MOST_WEIGHTS // max(1, len(params)))
+        self.micro_batches = self.shares * max(2, _MOST_WEIGHTS // max(1, len(params)))
         self._calls: set[tuple[int, int, int, bool]] = set()
         self._read_eagerly: Callable[..., None] = torch.compiler.disable(self._read)
 
     def hooks(self) -> Hooks:
         hooks = [points.FETCH_MODULE.on(self._around_fetch)]
-        if any(map(gathering.uses_hpz, self._params)):
+        if any(map(gathering.uses_hpz, self._share_of)):
             hooks.append(points.RELEASE_MODULE.on(self._around_release))
         return hooks
 
@@ -53,7 +63,8 @@ class Gathers:
         if self._window.backwards >= self.micro_batches or call in self._calls or is_traced:
             return []
         self._calls.add(call)
-        return [param for param in gathering.weights_of(module) if param in self._params]
+        share = (self._turn + self._window.backwards) % self.shares
+        return [param for param in gathering.weights_of(module) if self._share_of.get(param) == share]
 
     def _freshness(self, fetch: Fetch, kind: int) -> dict[Tensor, bool]:
         return {

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from ...fingerprint.sketch import signs_on
+from ...fingerprint.sketch import prepare_for
 from ...utils.gradient_hook import GradientHook
 from ...utils.lazy import torch
 from ...utils.types import Tensor
@@ -27,7 +27,7 @@ class ParameterHooks:
         self._params = {id(param): (param, param._cdata) for param in params}
         self._see = weakref.WeakMethod(see)
         for param, _ in self._params.values():
-            signs_on(param.device)  # Copying them there later would drain a stream inside the backward.
+            prepare_for(param)
             trainable = param.requires_grad
             param.requires_grad_(True)  # A frozen parameter may be unfrozen before the forward.
             self._handles[id(param)] = GradientHook(param, _hook_for(id(param), weakref.ref(self), self._node_handles))

@@ -44,6 +44,7 @@ class ForwardCheck(Check):
     """
 
     name = "forward"
+    _turn = 0  # The ranks have all read so many micro-batches.
 
     def reset(self) -> None:
         self._names: dict[Tensor, str] = {}
@@ -70,9 +71,8 @@ class ForwardCheck(Check):
         if adapter.family is Family.ZERO3:
             self._names = {param: name for param, name in self.host.names().items() if gathering.is_partitioned(param)}
             renewed = self._names if is_loaded else audited.names if is_fresh else ()
-            self._gathers = Gathers(
-                self.host, audited.window, self._names, set(filter(gathering.has_hpz_copy, renewed))
-            )
+            copies = set(filter(gathering.has_hpz_copy, renewed))
+            self._gathers = Gathers(self.host, audited.window, self._names, copies, self._turn)
             later = self._gathers.readings
         for param in filter(gathering.is_gathered, self._names):
             at_start.read(param, _AT_START, is_fresh)
@@ -95,6 +95,7 @@ class ForwardCheck(Check):
         layout = Layout(self.adapter.engine, self._names)
         if self._gathers:
             layout.require_same_rows(self.host.exchange)
+            self._turn += min(audited.window.backwards, self._gathers.micro_batches)
         rows = list(zip(layout.names * len(self._readings), self._pooled_marks(layout)))
         wrong = [(name, marks) for name, marks in rows if marks.rank != _NONE and not marks.edited]
         if wrong:
@@ -105,6 +106,8 @@ class ForwardCheck(Check):
             report.not_judged[self.name] = "some weights are on disk, quantised, or not seen on every rank"
         elif self._gathers and self._gathers.has_missed_forwards:
             report.not_judged[self.name] = "some forwards are compiled, or bypass ZeRO-3's hooks"
+        elif self._gathers and self._gathers.shares > 1:
+            report.extent[self.name] = f"1 in {self._gathers.shares} weights of a micro-batch, in turns"
         elif self._gathers and self._gathers.micro_batches < audited.window.backwards:
             report.extent[self.name] = f"in the first {self._gathers.micro_batches} micro-batches"
 
