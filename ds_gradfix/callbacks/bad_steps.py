@@ -74,7 +74,9 @@ class BadSteps(ProbingCallback):
 
     def _after_verdict(self, step: Step) -> None:
         self._deepspeed_gives_up, self._culprits = False, []
-        if step.skipped and step.norm_is_bad:
+        lowest = self.adapter.lowest_loss_scale
+        is_ordinary = lowest is not None and step.loss_scale > lowest and self._steps_to_trace < 0
+        if step.skipped and step.norm_is_bad and not is_ordinary:
             self.run_local(self._note_culprits, step)
 
     def _note_culprits(self, step: Step) -> None:

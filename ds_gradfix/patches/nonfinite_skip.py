@@ -53,9 +53,10 @@ def restore_buffers_if_skipped(step: Call, adapter: OptimizerAdapter) -> object:
 
 
 def scan_only_if_needed(scan: Scan, adapter: ZeroAdapter) -> object:
-    if adapter.step.under_way and adapter.norm_sees_every_gradient and not (scan.is_wrapped or adapter.has_own_scan):
+    can_use_norm = adapter.norm_sees_every_gradient and not adapter.norm_is_costly
+    if adapter.step.under_way and can_use_norm and not (scan.is_wrapped or adapter.has_own_scan):
         adapter.pass_overflow_flag_to_norm()
-        return adapter.norm_takes_much_memory and adapter.scan_in_chunks()
+        return False
     # With False, stage 1 of some releases keeps each rank's answer to itself, and the job hangs.
     scan.across_ranks = True
     return scan.proceed()

@@ -24,6 +24,7 @@ from .patch import EVERY_RELEASE, Affected, Patch
 class _Weights:
     add_up: WordSums = field(default_factory=WordSums)
     sums: Tensor | None = None
+    gathered_sums: Tensor | None = None
     marks: list[int] = field(default_factory=list)
     left_alone: set[Tensor] = field(default_factory=set)
     has_loaded: bool = False
@@ -34,13 +35,21 @@ class _Weights:
     def take_note(self, adapter: OptimizerAdapter) -> None:
         """What a build, a load or a step writes is no edit."""
         self.marks = adapter.weight_marks()
-        self.sums = self.add_up([*adapter.own_weights(), *adapter.gathered_weights().values()])
+        self.sums = self.add_up(adapter.own_weights())
+        self.gathered_sums = self.add_up(gathered.values()) if (gathered := adapter.gathered_weights()) else None
 
     def have_changed(self, adapter: OptimizerAdapter) -> Tensor:
-        now = self.add_up([*adapter.own_weights(), *self.gathered.values()])
-        if self.is_marked or self.sums is None or now.shape != self.sums.shape:
+        changed = self._differ(adapter.own_weights(), self.sums)
+        return changed | self.gathered_have_changed() if self.gathered else changed
+
+    def gathered_have_changed(self) -> Tensor:
+        return self._differ(self.gathered.values(), self.gathered_sums)
+
+    def _differ(self, tensors: Iterable[Tensor], sums: Tensor | None) -> Tensor:
+        now = self.add_up(tensors)
+        if self.is_marked or sums is None or now.shape != sums.shape:
             return torch.ones((), dtype=torch.bool, device=now.device)
-        return (now != self.sums).any()
+        return (now != sums).any()
 
 
 def _follow(
@@ -84,7 +93,7 @@ def keep_edits_in_first_checkpoint(save: Call, adapter: OptimizerAdapter) -> obj
     weights = save.memory(_Weights)
     if adapter.history.last is None and not weights.has_loaded:
         _follow(save, adapter, _in_memory(adapter), adapter.gathered_weights())
-        weights.sums = None  # The script may undo its edit before the first step.
+        weights.sums = weights.gathered_sums = None  # The script may undo its edit before the first step.
     return save.proceed()
 
 
@@ -95,7 +104,8 @@ def look_for_edits(step: Call, adapter: OptimizerAdapter) -> object:
     try:
         result = step.proceed()
         if current.skipped or adapter.found_overflow:
-            if weights.gathered and current.answer():  # The step has dropped those copies. Any other edit can wait.
+            # The step has dropped those copies. Any other edit can wait.
+            if weights.gathered and (weights.gathered_have_changed() if current.has_question else current.answer()):
                 _follow(step, adapter, _in_memory(adapter), weights.gathered)
                 weights.sums = None
             return result

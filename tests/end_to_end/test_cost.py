@@ -1,15 +1,18 @@
-"""What a healthy step that is not audited costs, in counts. Times are in benchmarks/."""
+"""What a step that is not audited costs, in counts. Times are in benchmarks/."""
 
+import math
 import warnings
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
+from traceback import walk_stack
 
 import pytest
 from helpers import build, on_ranks
 
 import ds_gradfix
 from ds_gradfix.compat.hooks import points
+from ds_gradfix.compat.optimizers import zero
 from ds_gradfix.patches import PATCH_NAMES
 from ds_gradfix.runtime.state import state_of
 from ds_gradfix.utils.shadow import shadowed
@@ -103,6 +106,50 @@ def test_only_reads_of_the_norm_are_added_without_zero(name, reads, release, on_
     more = added(FAMILIES[name], {"disable": set(PATCH_NAMES) - {"fp16-early-return"}} if no_step else None, on_device)
     assert max(more["collectives"], more["elements allocated"]) <= 0
     assert more["host syncs"] <= reads
+
+
+def count_overflow_step(case, plugin):
+    """Counts the operators of a step that overflows: all of them, and those of ZeRO's scan."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    counts = Counter()
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            counts["all"] += 1
+            counts["scan"] += any(frame.f_code.co_name == "check_overflow" for frame, _ in walk_stack(None))
+            return operator(*args, **kwargs or {})
+
+    def counted_step():
+        with Operators():
+            step()
+
+    zero._LARGE_TENSOR = 0  # As in any real model, the norm is too costly to stand in for the scan.
+    switch_plugin(plugin)
+    trainee = build(replace(case, clip=CLIP, accumulation=1))
+    for number in range(4):
+        trainee.step(number)
+    for param in trainee.model.parameters():
+        param.register_hook(lambda gradient: gradient * math.inf)
+    step, trainee.engine.step = trainee.engine.step, counted_step
+    trainee.step(4)
+    assert trainee.engine.optimizer.overflow
+    return counts
+
+
+IN_FP16 = {name: case for name, case in {**FAMILIES, **UNDER_ZERO}.items() if case.precision == "fp16"}
+VOTES = 17  # The ranks ask each other whether a loss was NaN, which tells bad data from too high a scale.
+PERSISTENT_COPIES = 14  # ZeRO-3 drops them in any step, so weight-edits takes their checksum.
+
+
+@pytest.mark.parametrize("name", sorted(IN_FP16.keys() - {"zero1", "zero1-fp16-overlapped"}))
+def test_an_overflow_step_scans_no_more_than_stocks(name, release):
+    case = IN_FP16[name]
+    no_step = name == "fused" and within(release, ">=0.17.6,<=0.18.1")
+    baseline = {"disable": set(PATCH_NAMES) - {"fp16-early-return"}} if no_step else None
+    stock, patched = (on_ranks(count_overflow_step, case, plugin) for plugin in (baseline, {}))
+    assert patched["scan"] <= stock["scan"] and bool(stock["scan"]) == bool(case.stage)
+    assert patched["all"] <= stock["all"] + VOTES + (PERSISTENT_COPIES if case.stage == 3 else 0), (stock, patched)
 
 
 def test_callbacks_hook_a_step_only_while_they_have_work():

@@ -80,14 +80,17 @@ class HalfAdapter(EarlyExitAdapter):
         return [*super().inner_hooks(), scan, points.HALF_NORM.on(_reach_verdict)]
 
     def reading_along(self) -> AbstractContextManager[None]:
-        """These wrappers read the norm themselves. They also read each gradient's sum, and we take one of those over."""
+        """These wrappers read the norm themselves. They also read each gradient's sum, and we take the last over."""
         checker = vars(self.wrapper).get("overflow_checker")
         if not self.step.has_question or checker is None or script_overrides(checker, "_has_inf_or_nan"):
             return nullcontext()
         scan = checker._has_inf_or_nan
+        # The scan ends at the first overflow, and a skipped step needs no answer.
+        gradients = (it.grad for it in reversed(self.parameters()) if it.grad is not None and not it.grad.is_sparse)
+        address = next((each.data_ptr() for each in gradients), None)
 
         def is_bad(gradient: Tensor, index: int) -> object:
-            if not self.step.has_question or gradient.is_sparse:
+            if not self.step.has_question or gradient.is_sparse or gradient.data_ptr() != address:
                 return scan(gradient, index)
             return not math.isfinite(self.step.read([sum_of_squares([gradient])])[0])
 

@@ -113,13 +113,13 @@ class ZeroAdapter(OptimizerAdapter):
         return self.computes_norm and not self.tensor_parallel and self.kind is not OptimizerKind.MUON
 
     @cached_property
-    def norm_takes_much_memory(self) -> bool:
-        """DeepSpeed's norm widens one whole gradient at a time, which stock spares a step that has overflowed.
+    def norm_is_costly(self) -> bool:
+        """Stock spares the norm a step that has overflowed. In a large model, that saves memory and many kernels.
 
         Every rank must give the same answer, and a pipeline stage does not know the others' sizes.
         """
         sizes = map(full_size, self.parameters())
-        return not self.offloads and (self.engine.is_pipeline or max(sizes, default=0) > _LARGE_TENSOR)
+        return self.engine.is_pipeline or max(sizes, default=0) > _LARGE_TENSOR
 
     @property
     def has_own_scan(self) -> bool:
@@ -127,10 +127,6 @@ class ZeroAdapter(OptimizerAdapter):
         return script_overrides(
             self.wrapper, "has_overflow_partitioned_grads_serial", "has_overflow_serial", "_has_inf_or_nan"
         )
-
-    def scan_in_chunks(self) -> bool:
-        squares = sum_of_squares([gradient for _, gradient in self.reduced_gradients()])
-        return parallel.on_any_rank(self.engine, ~squares.isfinite())
 
     def pass_overflow_flag_to_norm(self) -> None:
         """With offload the norm is put together from stored ones, and safe_set_full_grad only raises this flag."""
