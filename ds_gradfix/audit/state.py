@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..compat import parallel
 from ..compat.checkpoints.state_dicts import has_own_state_dict
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..fingerprint.layout import Exchange, Layout, all_reduce_tables
+from ..fingerprint.layout import Exchange, Layout, sums_and_midranges
 from ..fingerprint.parameter_stats import label_of
 from ..fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
 from ..run_info import OptimizerKind
@@ -43,29 +43,35 @@ class _Part(NamedTuple):
 def take_state(
     exchange: Exchange, adapter: OptimizerAdapter, params: Mapping[Tensor, str], as_saved: bool = False
 ) -> StateFingerprints:
-    """Only the first rank's result is whole. Where replicas differ, `as_saved` takes the first, and else their mean."""
+    """Only the first rank's result is whole.
+
+    Where replicas differ, `as_saved` takes the first, and else the middle between the extremes. A mean would hide one
+    wrong replica among many.
+    """
     engine = adapter.engine
     layout = Layout(engine, params)
     layout.require_same_rows(exchange)
-    is_first = layout.marks(param for param in layout.row_of if parallel.is_first_copy(engine, param))
-    tables, share = [], is_first if as_saved else 1 / layout.copies()
+    holders = {param for param in layout.row_of if not as_saved or parallel.is_first_copy(engine, param)}
+    tables = []
     for parts in _parts_by_kind(adapter, params):
         present = ((part, part.values) for part in parts if part.values is not None and part.param in layout.row_of)
         readable = [(part, values) for part, values in present if can_read(values)]
-        readings = Readings((part.param, fingerprint(values, part.start)) for part, values in readable)
-        replicated = layout.marks(part.param for part, _ in readable if part.is_replicated)
+        taken = ((part, values) for part, values in readable if part.param in holders or not part.is_replicated)
+        readings = Readings((part.param, fingerprint(values, part.start)) for part, values in taken)
+        copied = layout.marks(part.param for part, _ in readable if part.is_replicated and not as_saved)
         unread = layout.marks({part.param for part in parts} - {part.param for part, _ in readable})
         dtypes = [layout.marks(part.param for part, it in readable if _dtype_of(it) == name) for name in _DTYPES]
-        table = layout.table(WIDTH + 1, readings.read()) * share.where(replicated > 0, 1.0)
-        tables.append(torch.cat([table, unread, *dtypes], 1))
+        tables.append(torch.cat([layout.table(WIDTH + 1, readings.read()), unread, copied, *dtypes], 1))
 
     labels = [label_of(engine, name, slot) for name, slot in zip(layout.names, layout.slots)]
     own: StateFingerprints = {**{kind: {} for kind in KINDS}, BUFFERS: _buffers(adapter)}
-    for kind, table in zip(KINDS, all_reduce_tables(exchange, *tables)):
-        for label, row in zip(labels, table.tolist()):
-            values, unread, dtypes = row[: WIDTH + 1], row[WIDTH + 1], row[WIDTH + 2 :]
-            if any(dtypes) and not unread:
-                own[kind][label] = TensorFingerprint(_DTYPES[dtypes.index(max(dtypes))], values)
+    joined = sums_and_midranges(exchange, torch.cat(tables, 1), layout.marks(layout.row_of))
+    for kind, sums, midranges in zip(KINDS, *(each.chunk(len(tables), 1) for each in joined)):
+        for label, row, middle in zip(labels, sums.tolist(), midranges.tolist()):
+            is_unread, is_copied, *counts = row[WIDTH + 1 :]
+            if any(counts) and not is_unread:
+                values = (middle if is_copied else row)[: WIDTH + 1]
+                own[kind][label] = TensorFingerprint(_DTYPES[counts.index(max(counts))], values)
     stages = exchange(parallel.gather_over_model, own)
     return {kind: {label: each for stage in stages for label, each in stage[kind].items()} for kind in KINDS}
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..compat.checkpoints import save_load
 from ..fingerprint.sketch import WIDTH
@@ -16,6 +16,13 @@ from ..utils.side_files import VERSION, SideFileError, read_json, write_atomical
 from .state import StateFingerprints, TensorFingerprint
 
 NAME = "ds_gradfix.json"
+
+
+class Group(NamedTuple):
+    """One of the optimizer's parameter groups."""
+
+    settings: dict[str, list[float]]
+    steps: dict[str, list[int]]  # Each parameter has its master's step count, and how many of those it has missed.
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Saved:
     configured_clip_limit: float | None
     repairs: dict[str, int] | None = None  # Each patch has been on since so many steps were taken.
     disabled: Sequence[str] = ()
+    groups: Sequence[Group] = ()  # There are none if the replicas' differed.
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -47,7 +55,7 @@ def write(folder: Path, saved: Saved) -> None:
     }
     content = {"version": VERSION, "step": saved.step, "releases": saved.releases, "fingerprints": fingerprints}
     content.update(left_out=saved.left_out, observed=saved.observed, configured_clip_limit=saved.configured_clip_limit)
-    content.update(repairs=saved.repairs, disabled=list(saved.disabled))
+    content.update(repairs=saved.repairs, disabled=list(saved.disabled), groups=[it._asdict() for it in saved.groups])
     write_atomically(folder / NAME, json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")))
 
 
@@ -67,7 +75,8 @@ def _parse(content: dict[str, Any]) -> Saved:
         raise ValueError("a fingerprint has the wrong length")
     limit, repairs = content.get("configured_clip_limit"), content.get("repairs")
     optional = content.get("observed", False), limit, repairs, content.get("disabled", ())
-    return Saved(content["step"], content["releases"], state, content["left_out"], *optional)
+    groups = [Group(each["settings"], each["steps"]) for each in content.get("groups", ())]
+    return Saved(content["step"], content["releases"], state, content["left_out"], *optional, groups)
 
 
 def may_lack(folder: Path, repairs: Collection[str]) -> bool:

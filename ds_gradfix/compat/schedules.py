@@ -1,5 +1,8 @@
 """DeepSpeed's own learning-rate schedules."""
 
+from __future__ import annotations
+
+import copy
 import gc
 import importlib
 from collections.abc import Mapping
@@ -40,6 +43,15 @@ def is_unstarted_warmup(scheduler: Any) -> bool:
     kind = type(scheduler)
     is_warmup = kind.__module__ == "deepspeed.runtime.lr_schedules" and kind.__name__ in WARMUPS
     return is_warmup and scheduler.last_batch_iteration < 0
+
+
+def count_of_rates(scheduler: Any) -> int | None:
+    """Says to how many groups one of DeepSpeed's own schedulers gives a learning rate. It is None for any other."""
+    if type(scheduler).__module__ != "deepspeed.runtime.lr_schedules":
+        return None
+    started = copy.copy(scheduler)
+    started.last_batch_iteration = max(0, scheduler.last_batch_iteration)
+    return len(started.get_lr())
 
 
 def groups_ahead_of_warmup(engine: Engine) -> dict[int, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from ..utils.lazy import torch
 from ..utils.types import Arguments, Concatenate, Tensor
 
 Result = TypeVar("Result")
+_RESOLUTION = 2.0**40  # The sum of 8 million ranks' integers still fits in 64 bits.
 
 
 class Exchange(Protocol):
@@ -91,3 +93,17 @@ def all_reduce_tables(exchange: Exchange, *tables: Tensor, operation: Literal["S
     """Reduce the tables over the data-parallel group, in one collective."""
     whole = exchange(parallel.reduce_over_replicas, torch.cat(tables, 1), operation)
     return list(whole.split([table.shape[1] for table in tables], 1))
+
+
+def sums_and_midranges(exchange: Exchange, table: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each cell's sum over the replicas, and the middle between its extremes on those that have `held` set.
+
+    A sum in fp32 would round once for each rank, so the cells travel as integers, scaled by their largest value.
+    """
+    table = table.where(table.isfinite(), math.inf)  # A maximum may drop a NaN.
+    extremes = (each.where(held > 0, -math.inf) for each in (table, -table))
+    highest, lowest_negated = all_reduce_tables(exchange, *extremes, operation="MAX")
+    unit = highest.maximum(lowest_negated) / _RESOLUTION
+    integers = (table / unit).nan_to_num(0.0, 0.0, 0.0).round().long()
+    sums = table.new_tensor(exchange(parallel.sum_over_replicas, integers.tolist())).view_as(table)
+    return sums * unit, (highest - lowest_negated) / 2

@@ -158,7 +158,8 @@ def keep_old_master_weights(trainee):
 )
 def test_what_a_load_loses_is_named(plant, what, name, saved):
     loaded, stepped, warnings = load(ZERO2, saved, plant)
-    (finding,) = loaded.findings
+    finding, *of_counts = loaded.findings
+    assert ["step count is 4" in each.text for each in of_counts] == ([True] if plant is lose_optimizer_state else [])
     assert finding.kind == "resume" and f"the loaded {what} differ" in finding.text and name in finding.parameters
     assert warnings.count(finding.text) == 1 and "resume" in [each.kind for each in stepped.findings]
 

@@ -55,7 +55,7 @@ class LearningRateCheck(Check):
         (scheduler, its_groups), groups = self._scheduler_and_groups(), self.adapter.inner.param_groups
         if its_groups is None:
             return "the engine was given no scheduler with an optimizer"
-        if fault := self._judge_start_of_warmup(names):
+        if fault := self._judge_count_of_rates(scheduler, its_groups, names) or self._judge_start_of_warmup(names):
             return fault
         # get_last_lr() raises for some of DeepSpeed's own schedulers before their first step.
         last = getattr(scheduler, "_last_lr", None)
@@ -82,6 +82,26 @@ class LearningRateCheck(Check):
         if differing:  # As in plain PyTorch, the later write wins.
             return "the script or a load has overwritten the scheduler's learning rate"
         return None if last else "the scheduler has not reported a learning rate yet"
+
+    def _judge_count_of_rates(
+        self, scheduler: Any, its_groups: list[dict[str, Any]], names: Mapping[Tensor, str] | None
+    ) -> Discrepancy | None:
+        """A scheduler hands out its learning rates by position. The script may mean what it adds after the build."""
+        groups, count = self.adapter.inner.param_groups, schedules.count_of_rates(scheduler)
+        built = min(len(groups), len(self.adapter.engine.initial_lrs()))
+        peaks, own = list(getattr(scheduler, "base_lrs", None) or ()), [group.get("initial_lr") for group in its_groups]
+        if count is not None and count < built:
+            wrong, outcome = list(range(count, built)), "does not follow the schedule"
+        elif len(peaks) > len(own) and all(each in peaks for each in own):  # DeepSpeed has dropped an empty group.
+            wrong = [index for index, (peak, its) in enumerate(zip(peaks, own)) if peak != its]
+            count, outcome = len(peaks), "gets the learning rate of another"
+        else:
+            return None
+        if not wrong:
+            return None
+        headline = f"of {len(groups)} groups, group {wrong[0]} {outcome}, since the scheduler counts {count}."
+        advice = "Build the scheduler for the groups that the engine steps."
+        return Discrepancy(self.name, Symptom.LEARNING_RATE, self._names_in(wrong, names), headline, advice)
 
     def _kept(self, its_groups: list[dict[str, Any]]) -> set[int]:
         """Returns the ids of the groups that DeepSpeed has not dropped as empty. A scheduler may still have those."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,15 @@ from ...compat.hooks import Hooks, points
 from ...compat.hooks.calls import Load, Save
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.compare import compare
+from ...fingerprint.parameter_stats import plain_name
 from ...fingerprint.sketch import WIDTH
-from ...patches import PATCH_NAMES
-from ...run_info import Symptom
+from ...patches import PATCH_NAMES, _missed_steps
+from ...run_info import Role, Symptom
 from ...terminal import inert
+from ...utils.introspection import script_overrides
 from ...utils.lazy import torch
 from ...utils.naming import grouped
-from ...utils.side_files import SideFileError, discard
+from ...utils.side_files import SideFileError, discard, read_json
 from ...utils.types import Tensor
 from ...version import __version__
 from .. import state_file
@@ -39,8 +42,10 @@ from ..state import (
     left_out,
     take_state,
 )
+from ._groups import MISSED, Groups, differences, join_groups, missed_by_name, own_groups
 from .base import Check
 
+_SETTINGS = "resume-settings"  # The tensors can pass while this part is not judged.
 _ROUNDOFF = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _CONSEQUENCES = {
     "weights": "The model is not the one that was saved.",
@@ -86,6 +91,7 @@ class ResumeCheck(Check):
         if save.leaves_out_frozen:
             names = {param: name for param, name in names.items() if param.requires_grad}
         state = take_state(self.host.exchange, adapter, names, as_saved=True)
+        groups = join_groups(self.host.exchange, adapter, own_groups(adapter, names))
         if not messages.is_first_rank():
             return
         releases = {"ds_gradfix": __version__, "deepspeed": adapters.running_release(), "torch": str(torch.__version__)}
@@ -93,7 +99,7 @@ class ResumeCheck(Check):
         since, inherited = self._resumed_at, self._inherited_repairs
         repairs = {name: min(since, inherited.get(name, since)) for name in self.host.applied_patches()}
         disabled = [name for name in save.settings.disable if name in PATCH_NAMES]
-        facts = observed, self._launch_limit, repairs, disabled
+        facts = observed, self._launch_limit, repairs, disabled, groups.of_first if groups.are_alike else ()
         saved = state_file.Saved(step, releases, state, left_out(adapter), *facts)
         try:
             state_file.write(folder, saved)
@@ -105,6 +111,7 @@ class ResumeCheck(Check):
 
     def before_load(self) -> None:
         self._limit_before_load = self.adapter.clip_limit
+        self._groups_before_load = own_groups(self.adapter, self._shared_names())
 
     def after_load(self, audited: AuditedStep | None, record: AuditRecord | None) -> None:
         self._resumed_at = self.adapter.engine.steps_taken
@@ -116,6 +123,8 @@ class ResumeCheck(Check):
         report.checks.append(self.name)
         self._inherited_repairs = {}
         loaded = take_state(self.host.exchange, adapter, self._shared_names())
+        groups = join_groups(self.host.exchange, adapter, own_groups(adapter, self._shared_names()))
+        before = join_groups(self.host.exchange, adapter, self._groups_before_load)
         try:
             saved = state_file.read(folder) if messages.is_first_rank() else None
         except SideFileError as problem:
@@ -137,6 +146,42 @@ class ResumeCheck(Check):
                 report.not_judged[self.name] = reason
             if unseen := [kind for kind in saved.left_out if (whole or kind == WEIGHTS) and kind != STATE_DICT]:
                 report.not_judged.setdefault(self.name, f"some saved tensors cannot be compared: {', '.join(unseen)}")
+            if load.with_optimizer and not load.module_only:
+                self._judge_groups(load, folder, saved, before, groups, report)
+
+    def _judge_groups(
+        self, load: Load, folder: Path, saved: state_file.Saved, before: Groups, loaded: Groups, report: AuditReport
+    ) -> None:
+        adapter = self.adapter
+        if not missed_by_name(saved.groups).keys() & missed_by_name(loaded.of_first).keys():
+            report.not_judged[_SETTINGS] = f"{state_file.NAME} has no settings or step counts for these parameters"
+            return
+        is_custom = STATE_DICT in saved.left_out or has_own_state_dict(adapter)
+        is_custom |= load.with_scheduler and script_overrides(adapter.engine.scheduler, "load_state_dict")
+        wrong = []
+        for each in differences(saved.groups, before, loaded, adapter.has_flat_masters):
+            if is_custom or each.may_be_meant:
+                report.not_judged[_SETTINGS] = f"the script may mean it that the {each.text}"
+            elif each.key == MISSED and not self._can_load_missed_steps(load, folder, saved):
+                report.not_judged[_SETTINGS] = f"{_missed_steps.FILE} is not in use, so the {each.text}"
+            else:
+                wrong.append(each)
+        if wrong:
+            names = list(dict.fromkeys(name for each in wrong for name in each.names))
+            headline = f"after the load, the optimizer's {wrong[0].text}."
+            others = dict.fromkeys(inert(each.key) for each in wrong if each.key != wrong[0].key)
+            explanation = f"These differ too: {', '.join(others)}." if others else _CONSEQUENCES["optimizer states"]
+            report.faults.append(Discrepancy(self.name, Symptom.RESUME, names, headline, explanation))
+
+    def _can_load_missed_steps(self, load: Load, folder: Path, saved: state_file.Saved) -> bool:
+        """A checkpoint may be used without that file, or without the patch that reads it."""
+        if load.settings.observe or Role.PRESERVE_FROZEN in self.adapter.roles_disabled:
+            return False
+        with suppress(SideFileError):
+            path = save_load.side_file(folder, _missed_steps.FILE)
+            stored = read_json(path, lambda it: (it["step"], {plain_name(k): v for k, v in it["missed"].items()}))
+            return stored == (saved.step, {name: lag for name, lag in missed_by_name(saved.groups).items() if lag})
+        return False
 
     def _judge_clip_limit(self, in_saved_config: object, report: AuditReport) -> None:
         """Under the same config, the saved limit is one that the script has set in mid-run, and it may come back."""
