@@ -11,7 +11,7 @@ from ..compat.checkpoints.state_dicts import has_own_state_dict
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..fingerprint.layout import Exchange, Layout, sums_and_midranges
 from ..fingerprint.parameter_stats import label_of
-from ..fingerprint.sketch import WIDTH, Readings, can_read, fingerprint
+from ..fingerprint.sketch import WIDTH, Readings, can_read, fingerprint, plain
 from ..run_info import OptimizerKind
 from ..utils.elementwise import is_per_element
 from ..utils.lazy import torch
@@ -54,7 +54,9 @@ def take_state(
     holders = {param for param in layout.row_of if not as_saved or parallel.is_first_copy(engine, param)}
     tables = []
     for parts in _parts_by_kind(adapter, params):
-        present = ((part, part.values) for part in parts if part.values is not None and part.param in layout.row_of)
+        present = (
+            (part, plain(part.values)) for part in parts if part.values is not None and part.param in layout.row_of
+        )
         readable = [(part, values) for part, values in present if can_read(values)]
         taken = ((part, values) for part, values in readable if part.param in holders or not part.is_replicated)
         readings = Readings((part.param, fingerprint(values, part.start)) for part, values in taken)
@@ -79,7 +81,7 @@ def take_state(
 def left_out(adapter: OptimizerAdapter) -> list[str]:
     """Return the kinds, and the optimizer's state keys, of which this rank holds a tensor with no fingerprint."""
     weights = (adapter.own_weight(param)[0] for param in adapter.engine.model.parameters())
-    kinds = {WEIGHTS for each in weights if each is None or not can_read(each)}
+    kinds = {WEIGHTS for each in weights if each is None or not can_read(plain(each))}
     kinds.update(MASTERS for piece in adapter.master_slices if adapter.is_on_disk(piece))
     if has_own_state_dict(adapter):
         kinds.add(STATE_DICT)

@@ -48,6 +48,19 @@ def prepare_for(param: Tensor) -> None:
         signs_on(param.device, dtype)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Return the ordinary tensor that holds a subclass's values, as in an FP8 weight, or else the tensor itself."""
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return tensor
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        with torch._C.DisableTorchFunctionSubclass():
+            return tensor.detach().as_subclass(torch.Tensor)
+    names = getattr(tensor, "__tensor_flatten__", lambda: [()])()[0]
+    inner = [getattr(tensor, name) for name in names]
+    alike = [each for each in inner if (each.shape, each.dtype) == (tensor.shape, tensor.dtype)]
+    return alike[0] if len(alike) == 1 else tensor
+
+
 def can_read(tensor: Tensor) -> bool:
     """Quantised tensors and other subclasses lack the kernels that a fingerprint needs."""
     ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta

@@ -62,7 +62,10 @@ class Builder:
                 points.OPTIMIZER_INIT: self._around_optimizer_init,
                 points.ZERO_GRAD: also_through_proxy,
                 points.FORWARD: self._around_forward,
-                **dict.fromkeys((points.PREPARE_MODULE, points.FETCH_MODULE, points.RELEASE_MODULE, points.RESET_TRACE), unless_compiling),
+                **dict.fromkeys(
+                    (points.PREPARE_MODULE, points.FETCH_MODULE, points.RELEASE_MODULE, points.RESET_TRACE),
+                    unless_compiling,
+                ),
                 **dict.fromkeys((points.BACKWARD, points.SAVE_CHECKPOINT), self._following_facts),
                 points.LOAD_CHECKPOINT: self._around_load,
                 points.MODEL_STEP: self._around_model_step,

@@ -11,6 +11,7 @@ import ds_gradfix
 from ds_gradfix.audit.capture import window
 from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release
 
@@ -139,3 +140,52 @@ def test_a_scheduler_that_reports_no_learning_rate_does_not_pass():
         return ds_gradfix.last_audit(engine).not_judged
 
     assert on_ranks(work) == {"rate": "the scheduler has not reported a learning rate yet"}
+
+
+def wrapping_class():
+    """As in torchao's FP8 weights, the values are in an inner tensor, and every operator goes through Python."""
+
+    class Wrapper(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        def __new__(cls, values):
+            wrapper = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype)
+            wrapper.values_ = values
+            return wrapper
+
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+            args, kwargs = torch.utils._pytree.tree_map_only(cls, lambda each: each.values_, (args, kwargs or {}))
+            result = operator(*args, **kwargs)
+            return cls(result) if operator is torch.ops.aten.detach.default else result
+
+        def __tensor_flatten__(self):
+            return ["values_"], None
+
+        @staticmethod
+        def __tensor_unflatten__(inner, *_):
+            return Wrapper(inner["values_"])
+
+    return lambda weight: torch.nn.Parameter(Wrapper(weight))
+
+
+@pytest.mark.parametrize("kind", ["parameter", "wrapper"])
+def test_a_subclass_of_a_weight_is_judged(kind, release):
+    def work():
+        wrap = wrapping_class() if kind == "wrapper" else type("Tagged", (torch.nn.Parameter,), {})
+        results = []
+        for stage in (0, 2) if kind == "parameter" or within(release, ">=0.20.4") else (0,):
+            model = torch.nn.Linear(8, 8)
+            model.weight = wrap(model.weight.detach())
+            model.to = lambda device: None  # DeepSpeed wraps its FP8 weights only after it has moved the model.
+            step(engine := start(model, stage=stage))
+            healthy = ds_gradfix.last_audit(engine)
+            engine.allreduce_no_retain = engine.optimizer.allreduce_and_scatter = lambda *args, **kwargs: None
+            step(engine, torch.full((2, 8), 1.0 + is_first()))
+            results.append(
+                (healthy.findings, set(healthy.not_judged), ds_gradfix.last_audit(engine).findings[0].parameters)
+            )
+        return results
+
+    for findings, not_judged, wrong in on_ranks(work):
+        assert (findings, not_judged) == ([], {"rate"}) and "weight" in wrong

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...compat.optimizers.adapter import OptimizerAdapter, full_size
 from ...fingerprint.bits import Bits
-from ...fingerprint.sketch import can_read
+from ...fingerprint.sketch import can_read, plain
 from ...run_info import Family
 from ...utils.tensors import read_numbers
 from ...utils.types import Tensor
@@ -40,11 +40,11 @@ class WeightReadings:
         size = full_size(param)
         if not size:
             return
-        if not can_read(param) or param.is_sparse or param.numel() != size:
+        if not can_read(whole := plain(param)) or param.is_sparse or param.numel() != size:
             return self.unreadable.add(param)
         if is_fresh or param not in self._ranges:
             self._read_part(param, size)
-        bits = Bits(param, size)
+        bits = Bits(whole, size)
         own = [bits.sample(*self._ranges[param])] if is_fresh and param in self._ranges else []
         self._wholes.append(((param, moment, is_fresh), [bits.total(), bits.sample(0, size), *own]))
 
@@ -56,7 +56,7 @@ class WeightReadings:
             part, start = adapter.weight_of(piece), piece.param_start
         else:
             return
-        if part is None or not can_read(part) or part.dtype != param.dtype:
+        if part is None or not can_read(part := plain(part)) or part.dtype != param.dtype:
             return self.unreadable.add(param)
         self._ranges[param] = own = start, part.numel()
         # Under torch_autocast, some gathers round the weight on its way, and others do not.

@@ -78,7 +78,9 @@ class LearningRateCheck(Check):
                 f"but the scheduler reports {float(reported[lost[0]]):.4g}."
             )
             advice = "The scheduler holds the groups of another optimizer. Build it for the one that the engine steps."
-            return Discrepancy(self.name, Symptom.LEARNING_RATE, self._names_in(lost, names), headline, advice)
+            low, high = sorted(abs(float(rates[lost[0]])) for rates in (in_force, reported))
+            size = 1 - low / high if scheduler is self.adapter.engine.scheduler else 0.0  # A loop may have several.
+            return Discrepancy(self.name, Symptom.LEARNING_RATE, self._names_in(lost, names), headline, advice, size)
         if differing:  # As in plain PyTorch, the later write wins.
             return "the script or a load has overwritten the scheduler's learning rate"
         return None if last else "the scheduler has not reported a learning rate yet"

@@ -10,7 +10,7 @@ from ...compat.hooks.calls import Partition, ReduceBucket
 from ...compat.optimizers.zero import ZeroAdapter
 from ...compat.optimizers.zero12 import Zero12Adapter
 from ...fingerprint.layout import all_reduce_tables
-from ...fingerprint.sketch import Readings, can_read
+from ...fingerprint.sketch import Readings, can_read, plain
 from ...run_info import Family, OptimizerKind, Symptom
 from ...step import Step
 from ...utils.naming import grouped
@@ -60,7 +60,9 @@ class ReplicasCheck(Check):
         # ZeRO-3 has no copies, and 0/1 Adam lets them drift between its exchanges.
         if adapter.family is not Family.ZERO3 and adapter.kind is not OptimizerKind.ZERO_ONE:
             report.checks.append(self.name)
-            checksums = Readings((param, checksum(param)) for param in params if can_read(param)).numbers()
+            checksums = Readings((each, checksum(it)) for each in params if can_read(it := plain(each))).numbers()
+            if len(checksums) < len(params):
+                report.not_judged[self.name] = "some weights are of a type that cannot be read"
         rows = [(*each, checksums.get(param, 0)) for param, each in zip(params, history)]
         differing = exchange(parallel.differ_among_replicas, params, rows, 3)
         # Each group of expert replicas knows only of its own experts, so the ranks pool what they have found.

@@ -12,7 +12,7 @@ from ...compat.optimizers import hyperparameters
 from ...compat.optimizers.adapter import MasterSlice
 from ...compat.optimizers.hyperparameters import Hyperparameters
 from ...fingerprint.layout import Layout, all_reduce_tables, host_vector
-from ...fingerprint.sketch import can_read
+from ...fingerprint.sketch import can_read, plain
 from ...run_info import Symptom
 from ...step import Step
 from ...utils.introspection import has_builtin_step, learning_rate_of
@@ -66,7 +66,7 @@ class UpdateCheck(Check):
         for inner, group, master in self.adapter.stepped_masters():
             if master not in pieces or (gradient := master.grad) is None:
                 continue
-            if can_read(master) and can_read(gradient) and not gradient.is_sparse:
+            if can_read(plain(master)) and can_read(gradient) and not gradient.is_sparse:
                 self._samples.append(self._sample(inner, group, pieces[master], gradient, call.gradient_factor))
             else:
                 self._unreadable += [piece.param for piece in pieces[master]]

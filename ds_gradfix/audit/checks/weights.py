@@ -9,7 +9,7 @@ from ...compat.hooks.calls import InnerStep
 from ...compat.optimizers.adapter import MasterSlice
 from ...fingerprint.compare import compare
 from ...fingerprint.layout import all_reduce_tables, host_vector
-from ...fingerprint.sketch import Readings, can_read, fingerprint
+from ...fingerprint.sketch import Readings, can_read, fingerprint, plain
 from ...run_info import Symptom
 from ...step import Step
 from ...utils.lazy import torch
@@ -99,7 +99,7 @@ class WeightsCheck(Check):
     def _pieces_and_weights(self) -> Iterator[tuple[MasterSlice, Tensor]]:
         for piece in self._pieces():
             weight = self.adapter.weight_of(piece)
-            if weight is None or not can_read(weight) or self.adapter.is_on_disk(piece):
+            if weight is None or not can_read(weight := plain(weight)) or self.adapter.is_on_disk(piece):
                 self._unreadable.add(piece.param)
             else:
                 yield piece, weight
