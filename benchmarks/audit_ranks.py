@@ -22,15 +22,15 @@ COMMON_SHARES = (0, 0.01, 0.03, 0.1, 0.5)
 FINE = 0.05  # Below this much rounding, every wrong part should be named.
 
 
-def pools(ranks: int, real: Parts) -> Iterator[tuple[str, Parts]]:
-    yield from (("noise", noise(ranks, common, seed)) for seed, common in enumerate(COMMON_SHARES))
-    yield "groups", in_clusters(noise(ranks, 0.01, 9), 16, 0.5)
+def pools(ranks: int, real: Parts, width: int) -> Iterator[tuple[str, Parts]]:
+    yield from (("noise", noise(ranks, common, seed, width=width)) for seed, common in enumerate(COMMON_SHARES))
+    yield "groups", in_clusters(noise(ranks, 0.01, 9, width=width), 16, 0.5)
     yield from [("GPT-2", real)] * 2
 
 
 def measure(ranks: int, dtype: torch.dtype, real: Parts, options: argparse.Namespace) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for kind, pool in pools(ranks, real):
+    for kind, pool in pools(ranks, real, options.width):
         for turn in range(-(-options.healthy // 8)):
             order = torch.randperm(len(pool.values))[:ranks]
             parts = pool.of(
@@ -50,8 +50,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--healthy", type=int, default=1000, help="reductions of each size")
     parser.add_argument("--faults", type=int, default=6, help="planted ones for each pool")
+    parser.add_argument("--width", type=int, default=1024, help="of a fingerprint. The audit would choose 1024")
     options = parser.parse_args()
-    real = of_language_model(max(ranks for ranks, _ in SIZES))
+    real = of_language_model(max(ranks for ranks, _ in SIZES), options.width)
     for ranks, dtype in SIZES:
         print(f"{ranks} ranks in {dtype}:", dict(measure(ranks, dtype, real, options)), flush=True)
 

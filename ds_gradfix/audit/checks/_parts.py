@@ -19,7 +19,7 @@ _LEAST_DEVIATION = 0.5
 # A sum of terms with random signs exceeds so many times their root sum of squares less than once in 30 million.
 _LEAST_SCORE = 6.0
 _MOST_PICKS = 3
-_NUMBERS_AT_ONCE = 2**18
+_NUMBERS_AT_ONCE = 2**17
 
 
 class Part(NamedTuple):
@@ -53,7 +53,7 @@ class Scales:
         self._found, self._usable, self._peak, self._share = found, usable, peak * share, share
         # In these units, rounding makes each number about equally noisy.
         numbers = found.sums.elements.clamp(max=found.sums.expected.shape[1])
-        self._units = (numbers.sqrt() / found.allowed).where(usable, 0.0).unsqueeze(1)
+        self._units = (numbers.sqrt() / found.allowed).where(usable, 0.0).unsqueeze(1).float()
         # What all parts have in common tells none from another.
         self._left_out = [torch.nn.functional.normalize(self._scaled(found.sums.expected), dim=1)]
         self.residual = found.sums.received - found.sums.expected
@@ -78,7 +78,7 @@ class Scales:
         return stands_out and abs(deviation) > max(_LEAST_SCORE * noise, _LEAST_DEVIATION / 2)
 
     def _scaled(self, tables: Tensor) -> Tensor:
-        return (tables * self._units).nan_to_num(0.0, 0.0, 0.0)
+        return (tables.float() * self._units).nan_to_num_(0.0, 0.0, 0.0)
 
     def _distinct(self, scaled: Tensor) -> Tensor:
         for direction in self._left_out:
@@ -89,7 +89,7 @@ class Scales:
         count, whole = max(1, _NUMBERS_AT_ONCE // residual.numel()), self._scaled(residual)
         stacks = (torch.stack(list(parts[first : first + count])) for first in range(0, len(parts), count))
         return Weighing(
-            *map(torch.cat, zip(*(self._weigh(self._scaled(each) * self._share, whole) for each in stacks)))
+            *map(torch.cat, zip(*(self._weigh(self._scaled(each).mul_(self._share), whole) for each in stacks)))
         )
 
     def _weigh(self, parts: Tensor, residual: Tensor) -> Weighing:
@@ -133,7 +133,7 @@ class Scales:
         tables = torch.stack(fingerprints) * self._share
         own, residual = self._distinct(self._scaled(tables)), self._distinct(self._scaled(self.residual))
         deviations = residual.flatten() @ torch.linalg.pinv(own.flatten(1))
-        rest = self.residual - torch.tensordot(deviations, tables, 1)
+        rest = self.residual - torch.tensordot(deviations.double(), tables, 1)
         weights = []
         for part, deviation, noise in zip(picked, deviations.tolist(), self.weigh(fingerprints, rest).noise.tolist()):
             weight = deviation + (not part.is_stale)
