@@ -163,6 +163,10 @@ BACKWARD_EPILOGUE = HookPoint(Call, ENGINE.method("_backward_epilogue", optional
 FETCH_MODULE: HookPoint[calls.Fetch, Zero3Adapter] = HookPoint(
     calls.Fetch, COORDINATOR.method("fetch_sub_module"), on_demand=True
 )
+_OFFLOAD = Owner("deepspeed.runtime.zero.parameter_offload", "DeepSpeedZeRoOffload")
+PREPARE_MODULE = HookPoint(  # It fetches, and is the last of DeepSpeed's code before the module computes.
+    Call, *(_OFFLOAD.method(f"pre_sub_module_{each}_function") for each in ("forward", "backward")), on_demand=True
+)
 RELEASE_MODULE: HookPoint[calls.FetchModule, Zero3Adapter] = HookPoint(
     calls.FetchModule, COORDINATOR.method("release_sub_module"), on_demand=True
 )
@@ -209,7 +213,7 @@ ZERO3_ADD_TO_BUCKET: HookPoint[calls.OfParameter, Zero3Adapter] = HookPoint(
     calls.OfParameter, ZERO3.method("reduce_independent_p_g_buckets_and_remove_grads"), on_demand=True
 )
 ZERO3_REDUCE_BUCKET: HookPoint[calls.ReduceZero3Bucket, Zero3Adapter] = HookPoint(
-    calls.ReduceZero3Bucket, ZERO3.private("reduce_and_partition_ipg_grads"), on_demand=True
+    calls.ReduceZero3Bucket, ZERO3.private("reduce_and_partition_ipg_grads")
 )
 PARTITION_GRADS: HookPoint[calls.Partition, Zero3Adapter] = HookPoint(calls.Partition, ZERO3.method("partition_grads"))
 SET_GRADIENT: HookPoint[calls.SetGradient, Zero3Adapter] = HookPoint(
