@@ -14,12 +14,14 @@ from .losses import StepLosses
 from .script_features import ScriptFeatures
 from .spikes import Spikes
 from .unoptimized_parameters import UnoptimizedParameters
+from .verdicts import Verdicts
 
 # They are called in this order. Each comes after those whose results it reads. The journal comes before BadSteps and
 # the audit, which may stop the run, so that the last step is still recorded.
 CALLBACKS: tuple[type[Callback], ...] = (
     StepLosses,
     LayerNormsCallback,
+    Verdicts,
     JournalRecorder,
     JournalFingerprints,
     Spikes,

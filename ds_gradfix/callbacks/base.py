@@ -74,8 +74,9 @@ class Host(NamedTuple):
 
     callbacks: Sequence[Callback]
     decisions: Sequence[Decision]  # This is the plan at the start.
-    contexts: Mapping[str, HookContext]  # They count how often each patch has acted.
+    contexts: Mapping[str, HookContext]  # Each owner of hooks has one.
     renew_hooks: Callable[[], None]
+    times_acted: Callable[[], Mapping[str, int]]  # It lists only the patches that have made a difference.
 
 
 class Callback(Observer):

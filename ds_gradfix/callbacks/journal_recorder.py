@@ -20,6 +20,7 @@ from ..step import Listener, Phase, Step
 from ..utils.lazy import dist
 from .auditor import Audit
 from .base import Callback
+from .verdicts import Verdicts
 
 
 class JournalRecorder(Callback):
@@ -30,7 +31,6 @@ class JournalRecorder(Callback):
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
         self.writer = Writer(settings)
-        self._times_acted: dict[str, int] = {}
         self._written_layers: object = None
 
     @staticmethod
@@ -77,10 +77,7 @@ class JournalRecorder(Callback):
     def _write_step(self, step: Step) -> None:
         history = self.adapter.history
         assert history.last is not None
-        counts = {name: context.times_acted for name, context in self.host.contexts.items()}
-        changed_by = [name for name, count in counts.items() if count > self._times_acted.get(name, 0)]
-        self._times_acted = counts
-        self.writer.write_step(history.last, step.typical_norm, changed_by)
+        self.writer.write_step(history.last, step.typical_norm, self.sibling(Verdicts).changed_by)
         if history.layer_norms is not None and history.layer_norms is not self._written_layers:
             self._written_layers = history.layer_norms
             self.writer.write_layers(step.number, history.layer_norms)

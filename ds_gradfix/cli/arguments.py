@@ -49,7 +49,8 @@ examples:
   ds-gradfix report run --plot run.png
 
 exit codes:
-  0  the journal was read
+  0  the audit has found no fault, or has not run
+  1  it has found one
   2  unusable input"""
 
 _DIFF = """Say whether two runs made the same updates, and if not, where and how they first diverge.

@@ -189,15 +189,19 @@ def render(report: ConfigReport, verbose: bool = False, is_ruined: bool = False)
     past = report.past_run
     suspects = [each for each in rest if is_ruined and each.harm == "ruin" and not verbose]
     rest = [each for each in rest if each not in suspects]
+    suspects = [*(each for each in open_ones if each.harm == "ruin"), *suspects]
+    open_ones = [each for each in open_ones if each not in suspects]
 
     def rows_of(defects: Sequence[Defect]) -> list[tuple[str, str]]:
         return [_row(each, past) for each in defects]
 
+    ruin = {"What can ruin such a run": rows_of(suspects)}
     sections = {
         "Mistakes in the config": [(each.key or "config", each.message) for each in report.mistakes if each.fails],
+        **({} if any(each.harm in ("ruin", "crash") for each in sure) else ruin),  # Only a sure loss comes before it.
         f"What {'happens' if past else 'will happen'} on stock DeepSpeed, the worst first": rows_of(sure),
+        **ruin,
         "What depends on the script or on values that the config leaves open": rows_of(open_ones),
-        "What can ruin such a run": rows_of(suspects),
         "What could happen": rows_of(rest) if verbose else [],
         "Worth a look": [(each.key or "config", each.message) for each in report.mistakes if not each.fails],
     }

@@ -25,4 +25,4 @@ def run(options: argparse.Namespace) -> int:
         print_lines(table(rows[1:], indent="  "))
     if figure:
         plot.save(figure, pictures, options.plot)
-    return 0
+    return int(any(each.findings for each in summaries))

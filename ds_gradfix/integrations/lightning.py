@@ -1,4 +1,4 @@
-"""Gives Lightning's loggers both norms and the skip count, and shows the patches how it divides and clips."""
+"""Gives Lightning's loggers the logged keys, and shows the patches how it divides and clips."""
 
 from typing import Any
 
@@ -24,9 +24,11 @@ def integrate(module: Any, host: Host) -> None:
         before, every = adapter.history.last, trainer.log_every_n_steps
         result = original(precision, *args, **kwargs)
         # Lightning calls this for every micro-batch, so only a new record shows that a step was taken.
-        if adapter.history.last is not before and every and (trainer.global_step + 1) % every == 0:
-            values = adapter.history.close_logging_window()
-            for logger in trainer.loggers:
+        if (history := adapter.history).last is not before and every:
+            values = history.take_uncharted()
+            if (trainer.global_step + 1) % every == 0:
+                values.update({**history.close_logging_window(), **history.repairs})
+            for logger in trainer.loggers if values else ():
                 logger.log_metrics({**values, "epoch": trainer.current_epoch}, step=trainer.global_step)
         return result
 
@@ -69,7 +71,7 @@ def _loop(name: str, package: str) -> Integration:
 
 
 def _logs(name: str, package: str) -> Integration:
-    summary = f"Gives the loggers of {package} both norms and the count of skipped steps."
+    summary = f"Gives the loggers of {package} the norms, the audit's verdicts and the repairs."
     return Integration(name, summary, f"{package}.plugins.precision.deepspeed", integrate)
 
 

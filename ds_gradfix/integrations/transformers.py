@@ -1,16 +1,16 @@
-"""Adds both norms and the skip count to Trainer's logs, hands its max_grad_norm on, and has it build the engine."""
+"""Adds the logged keys to Trainer's logs, hands its max_grad_norm on, and has it build the engine."""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Any
 
 from ..callbacks.clip_limit import note_origin
 from ..compat.training_loop import has_own_loop
 from ..patches import trainer_prepare
-from ..step.layers import LOGGED_PREFIXES
 from ..utils.shadow import shadowed
 from ..versions import LibraryVersions
 from .integration import Function, Host, Integration
@@ -21,14 +21,22 @@ _LIMIT, _FROM_TRAINER = "gradient_clipping", "Trainer's max_grad_norm"
 _WRITTEN = "_ds_gradfix_clip_limit"
 
 
-def _layers_kept_off_console(trainer: Any, logs: dict[str, float]) -> ExitStack:
-    def print_without(on_log: Function, *args: Any, logs: dict[str, float], **kwargs: Any) -> Any:
-        return on_log(*args, logs={key: value for key, value in logs.items() if key not in hidden}, **kwargs)
+def _is_reporter(callback: object) -> bool:
+    return any(kind.__module__ == "transformers.integrations.integration_utils" for kind in type(callback).__mro__)
 
-    stack, hidden = ExitStack(), {key for key in logs if str(key).startswith(LOGGED_PREFIXES)}
-    for callback in trainer.callback_handler.callbacks if hidden else ():
-        if {"PrinterCallback", "ProgressCallback"} & {kind.__name__ for kind in type(callback).__mro__}:
-            stack.enter_context(shadowed(callback, on_log=functools.partial(print_without, callback.on_log)))
+
+def _entries_fitted(trainer: Any, layers: Collection[str], charts: dict[str, float]) -> ExitStack:
+    """Keeps the layers off the console. Only reporters get `charts`, as other callbacks may need fixed keys."""
+
+    def log_with(more: dict[str, float], on_log: Function, *args: Any, logs: dict[str, float], **kwargs: Any) -> Any:
+        return on_log(*args, logs={**{key: logs[key] for key in logs if key not in layers}, **more}, **kwargs)
+
+    stack = ExitStack()
+    for callback in trainer.callback_handler.callbacks if layers or charts else ():
+        prints = {"PrinterCallback", "ProgressCallback"} & {kind.__name__ for kind in type(callback).__mro__}
+        if (prints and layers) or _is_reporter(callback):
+            on_log = functools.partial(log_with, {} if prints else charts, callback.on_log)
+            stack.enter_context(shadowed(callback, on_log=on_log))
     return stack
 
 
@@ -45,10 +53,11 @@ def integrate_trainer(module: Any, host: Host) -> None:
         adapter = host.adapter_of(trainer.model_wrapped) or host.adapter_of(engine_of(trainer.accelerator))
         if not (adapter and any(str(key).partition("/")[0] == "loss" for key in logs)):
             return original(trainer, logs, *args, **kwargs)
-        logs.update(adapter.history.close_logging_window())
+        history = adapter.history
+        logs.update(history.close_logging_window(), **(layers := history.take_layers()))
         if logs.get("grad_norm") is not None:
             logs["grad_norm"] = _as_recorded(float(logs["grad_norm"]), logs)  # Trainer 4.38 logs the tensor.
-        not_finite = [key for key in adapter.history.logged_values() if key not in logs]
+        not_finite = [key for key in history.logged_values() if key not in logs]
         if not_finite and adapter.scales_loss:
             # An fp16 overflow is part of a healthy run, whose callbacks may count on the same keys in every entry.
             not_finite += {"grad_norm_pre_clip_max"} - logs.keys()
@@ -58,14 +67,24 @@ def integrate_trainer(module: Any, host: Host) -> None:
             if not adapter.scales_loss:
                 del logs["grad_norm"]
         entries = len(trainer.state.log_history)
-        with _layers_kept_off_console(trainer, logs):
+        with _entries_fitted(trainer, layers, {**history.take_uncharted(), **history.repairs}):
             result = original(trainer, logs, *args, **kwargs)
         # The history is saved as JSON, which has no infinity.
         for entry in trainer.state.log_history[entries:]:
             entry.update(dict.fromkeys(not_finite))
         return result
 
+    def chart_between_entries(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer calls this after each step. Its reporters chart a value at whatever step they are given it."""
+        adapter = host.adapter_of(trainer.model_wrapped)
+        if adapter and not trainer.control.should_log and (values := adapter.history.take_uncharted()):
+            handler = trainer.callback_handler
+            with shadowed(handler, callbacks=list(filter(_is_reporter, handler.callbacks))):
+                handler.on_log(trainer.args, trainer.state, trainer.control, values)
+        return original(trainer, *args, **kwargs)
+
     host.wrap(module, "Trainer.log", add_keys)
+    host.wrap(module, "Trainer._maybe_log_save_evaluate", chart_between_entries)
 
 
 def _take_back_limit(config: Any, args: Any) -> bool:
@@ -122,7 +141,7 @@ def integrate_engine(module: Any, host: Host) -> None:
 
 LOGS = Integration(
     name="trainer-logs",
-    summary="Adds both norms and the count of skipped steps to Trainer's logs.",
+    summary="Adds the norms, the audit's verdicts and the repairs to Trainer's logs.",
     module="transformers.trainer",
     install=integrate_trainer,
 )

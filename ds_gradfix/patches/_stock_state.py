@@ -46,7 +46,7 @@ def _fits_already(adapter: OptimizerAdapter, factor: float) -> bool:
 def spare_division(backward: Backward) -> None:
     """Keeps DeepSpeed from dividing a loss that is divided already, and tells fit_to_one_division so."""
     backward.divides = False
-    backward.acted()
+    backward.changes_update()
     backward.memory(set[str]).add("repaired")
 
 

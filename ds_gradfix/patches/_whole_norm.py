@@ -14,13 +14,13 @@ def clip_by_whole_norm(clip: Clip, adapter: PlainAdapter) -> object:
     if adapter.has_own_clipping:
         return clip.proceed()
     norm = adapter.clip_by_whole_norm()
-    clip.acted(adapter.step.clip_factor(norm) < 1)
+    clip.changes_update(adapter.step.clip_factor(norm) < 1)
     return torch.full((), norm, device=accelerator().current_device_name())  # Newer releases report this tensor.
 
 
 def supply_whole_norm(combine: CombineNorms, adapter: HalfAdapter) -> object:
     combine.norms = [norm := adapter.whole_norm()]
-    combine.acted(adapter.step.clip_factor(abs(norm) / adapter.step.loss_scale) < 1)
+    combine.changes_update(adapter.step.clip_factor(abs(norm) / adapter.step.loss_scale) < 1)
     return combine.proceed()
 
 

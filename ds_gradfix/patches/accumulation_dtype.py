@@ -7,10 +7,10 @@ from .patch import EVERY_RELEASE, Affected, Patch
 
 
 def widen_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
-    epilogue.acted(adapter.widen_running_sums())  # A script can also add to a backward that counted as the last.
+    epilogue.changes_update(adapter.widen_running_sums())  # A script can add to a backward that counted as the last.
     result = epilogue.proceed()
     if not adapter.engine.at_boundary:
-        epilogue.acted(adapter.widen_running_sums())  # The narrow sum is then freed before the next backward.
+        epilogue.changes_update(adapter.widen_running_sums())  # The narrow sum is freed before the next backward.
     return result
 
 

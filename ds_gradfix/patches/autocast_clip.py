@@ -27,7 +27,7 @@ def unscale_before_clipping(step: Call, adapter: ZeroAdapter) -> object:
         result = step.proceed()
     if adapter.grad_scaler_in_use and adapter.step.skip_reason in (None, "overflow"):
         tell_scaler(adapter.grad_scaler, adapter.step.skipped)
-    step.acted(adapter.step.clip_limit)
+    step.changes_update(adapter.step.clip_limit)
     return result
 
 

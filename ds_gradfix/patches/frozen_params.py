@@ -128,7 +128,7 @@ def leave_out_frozen(step: Call, adapter: OptimizerAdapter) -> object:
     if not (frozen or usage.unused or usage.missed or memory.source_groups):
         return step.proceed()
     if frozen:
-        step.acted(elementwise.moves_without_gradient(adapter.inner))
+        step.changes_update(elementwise.moves_without_gradient(adapter.inner))
         adapter.discard_gradients(frozen)
     with ExitStack() as stack:
         # This lasts only for the step, because a checkpoint must keep the layout that stock DeepSpeed expects.

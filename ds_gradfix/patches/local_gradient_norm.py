@@ -9,7 +9,8 @@ from .patch import Affected, Patch
 
 def store_norms_anew(step: Call, adapter: ZeroAdapter) -> object:
     """A stored norm also marks the gradient as one of this step."""
-    step.acted(adapter.store_offloaded_norms(master_weights.set_by_script(adapter, gradients=True, forget=True)))
+    changed = master_weights.set_by_script(adapter, gradients=True, forget=True)
+    step.changes_update(adapter.store_offloaded_norms(changed))
     return step.proceed()
 
 

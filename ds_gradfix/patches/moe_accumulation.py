@@ -27,7 +27,7 @@ def set_reduced_part_aside(backward: Call, adapter: OptimizerAdapter) -> object:
         memory.set_aside = [(gradient, gradient.clone()) for gradient in memory.gradients]
         while memory.gradients:
             memory.gradients.pop().zero_()
-        backward.acted()
+        backward.changes_update()
     return backward.proceed()
 
 

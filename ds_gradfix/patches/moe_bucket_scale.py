@@ -11,7 +11,7 @@ def divide_once(reduce: ReduceSlices, adapter: Zero12Adapter) -> object:
     """Only the caller that has already divided passes this argument."""
     if reduce.divides:
         reduce.divides = False
-        reduce.acted()
+        reduce.changes_update()
     return reduce.proceed()
 
 

@@ -19,7 +19,7 @@ def shrink_in_bucket(add: OfParameter, adapter: Zero12Adapter) -> object:
     param = add.param
     if parallel.is_expert(param) and (gradient := adapter.gradient_of(param)) is not None:
         shrink(gradient, parallel.expert_group_of(param), adapter)
-        add.acted()
+        add.changes_update()
     return add.proceed()
 
 
@@ -27,7 +27,7 @@ def shrink_before_allreduce(reduce: AllreduceExperts, adapter: OptimizerAdapter)
     for name, gradients in reduce.by_expert_group.items():
         for gradient in gradients:
             shrink(gradient, name, adapter)
-    reduce.acted()
+    reduce.changes_update()
     return reduce.proceed()
 
 

@@ -44,8 +44,7 @@ def restore_buffers_if_skipped(step: Call, adapter: OptimizerAdapter) -> object:
     """The forward has already updated statistics such as a batch norm's. Finite ones stay, as they do on stock."""
     result, buffers = step.proceed(), step.memory(BufferCopies)
     if adapter.step.skipped:
-        buffers.put_back(only_if_spoiled=adapter.step.norm_is_bad)
-        step.acted()
+        step.acted(buffers.put_back(only_if_spoiled=adapter.step.norm_is_bad) or not adapter.stock_skips_too)
     if not buffers.has_seen_forward:  # The script calls the model directly, and not the engine.
         buffers.renew()
     buffers.has_seen_forward = False

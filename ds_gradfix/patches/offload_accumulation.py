@@ -24,7 +24,7 @@ def accumulate(keep: OfParameter, adapter: Zero12Adapter) -> object:
     published, memory[param] = memory.get(param), boundary
     if sums.sums_on_device(param):
         return keep.proceed()
-    keep.acted(sums.would_miss(param, published))
+    keep.changes_update(sums.would_miss(param, published))
     if published is not None:
         (sums.add_published if published else sums.add_parked)(param)
     if not boundary:
@@ -37,7 +37,7 @@ def publish_the_rest(step: Call, adapter: Zero12Adapter) -> object:
     memory = step.memory(_Published)
     if parked := [param for param, published in memory.items() if not published]:
         OffloadedSums(adapter).submit_zero_gradients(parked)
-        step.acted()
+        step.changes_update()
     memory.clear()
     return step.proceed()
 

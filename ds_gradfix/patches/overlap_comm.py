@@ -13,7 +13,7 @@ from ..compat.hooks import Call, points
 from ..compat.hooks.calls import OfParameter, ReduceBucket
 from ..compat.optimizers import streams
 from ..compat.optimizers.zero12 import Zero12Adapter
-from ..run_info import Family, Role, Run, Symptom
+from ..run_info import Harm, Family, Role, Run, Symptom
 from ..utils.lazy import accelerator
 from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
@@ -138,4 +138,5 @@ PATCH = Patch(
     provides=(Role.ORDER_STREAMS,),
     wraps=(Role.RESCALE_REDUCTION,),  # The reduction must also wait for what those patches write.
     symptoms=(Symptom.OTHER, Symptom.REDUCTION, Symptom.NONFINITE),
+    harm=Harm.RUIN,
 )

@@ -69,7 +69,7 @@ def apply_limit(step: Call, adapter: OptimizerAdapter) -> object:
     asked, usual = step.memory(_Asked), adapter.clip_limit
     if asked.step is not adapter.step or asked.limit == usual:
         return step.proceed()
-    step.acted(adapter.engine.at_boundary)
+    step.changes_update(adapter.engine.at_boundary)
     adapter.set_clip_limit(asked.limit)
     try:
         return step.proceed()

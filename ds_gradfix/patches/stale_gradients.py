@@ -16,7 +16,7 @@ def _count_if_stale(step: Call, unwritten: list[Tensor]) -> None:
     """A buffer that no step has ever written holds nothing stale."""
     never = step.memory(dict[str, set[int]]).setdefault("never written", set(map(id, unwritten)))
     never.intersection_update(map(id, unwritten))
-    step.acted(len(unwritten) > len(never))
+    step.changes_update(len(unwritten) > len(never))
 
 
 def clear_unwritten_slices(step: Call, adapter: Zero12Adapter) -> object:
@@ -43,7 +43,7 @@ def overwrite_only_first(partition: Partition, adapter: Zero3Adapter) -> object:
     if new in (0, len(bucket)):  # All are new or none is, so the bucket need not be split.
         with adapter.accumulating(not new):
             return partition.proceed()
-    partition.acted()
+    partition.changes_update()
     first_timers, gradients = set(list(fresh)[earlier:]), partition.gradients
     seen = [id(param) not in first_timers for param in params]
     buffers: list[Tensor] = []
@@ -62,7 +62,7 @@ def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
     if fresh and adapter.offloads:
         if missing := [param for param in adapter.parameters() if not fresh.get(id(param))]:
             unwritten = [param for param in missing if id(param) not in fresh]
-            step.acted(len(missing) > len(unwritten))
+            step.changes_update(len(missing) > len(unwritten))
             adapter.submit_zero_gradients([param for param in missing if id(param) in fresh])
             adapter.clear_offloaded(unwritten)
     elif 0 < len(fresh) < sum(map(len, adapter.parameter_groups())):

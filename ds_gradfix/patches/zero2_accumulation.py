@@ -30,7 +30,7 @@ def continue_running_sums(epilogue: Call, adapter: Zero12Adapter) -> object:
     unfinished = [group for group, each in sums.items() if each is not None and finished.get(group) is None]
     finished.update(dict.fromkeys(unfinished, ()))
     if carried or (unfinished and adapter.engine.has_old_backward):
-        epilogue.acted()
+        epilogue.changes_update()
     try:
         return epilogue.proceed()
     finally:

@@ -34,7 +34,8 @@ def start_training(state: EngineState) -> None:
     assert adapter is not None and run is not None
     adapter.find_master_slices()  # The script may move a parameter's data later.
     state.callbacks = [kind(adapter, run, settings) for kind in CALLBACKS if kind.is_wanted(settings)]
-    host = Host(state.callbacks, state.decisions, state.contexts, functools.partial(build_chains, state))
+    renew_hooks = functools.partial(build_chains, state)
+    host = Host(state.callbacks, state.decisions, state.contexts, renew_hooks, state.times_acted)
     listeners: dict[Phase, list[Listener]] = defaultdict(list)
     for callback in state.callbacks:
         callback.host = host

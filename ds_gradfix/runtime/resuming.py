@@ -41,10 +41,6 @@ def _matters(patch: Patch) -> bool:
     return bool(patch.alters_resume or patch.fits_stocks_state or patch.enlarges_gradients)
 
 
-def _times_acted(state: EngineState, name: str) -> int:
-    return sum(each[name].times_acted for each in (state.contexts, state.process_contexts) if name in each)
-
-
 def mark_checkpoint(save: Save, adapter: OptimizerAdapter) -> object:
     """With the audit off, its file is written without fingerprints, or a resume would take it for stock's."""
     result, engine, settings = save.proceed(), adapter.engine, save.settings
@@ -74,7 +70,7 @@ def stop_oversized_steps(inner_step: Call, adapter: OptimizerAdapter) -> object:
         return inner_step.proceed()
     engine, watch = adapter.engine, inner_step.memory(_Watch)
     before, watch.acted, state = watch.acted, {}, state_of(engine.raw)
-    acted = [name for name, count in before.items() if state and _times_acted(state, name) > count]
+    acted = [name for name, count in before.items() if state and state.times_acted().get(name, 0) > count]
     if before and parallel.on_any_rank(engine, bool(acted)):
         now, then = _stock_state.squared_norms(adapter)
         if parallel.on_any_rank(engine, now > _NOISE * then > 0):
@@ -102,7 +98,7 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
             is_stocks = all_have(str(is_stocks)) and is_stocks
     if is_stocks:
         watched = (patch.name for patch in altering if patch.enlarges_gradients)
-        load.memory(_Watch).acted = {name: _times_acted(state, name) for name in watched}
+        load.memory(_Watch).acted = {name: state.times_acted().get(name, 0) for name in watched}
         _take_over(load, adapter, altering)
     return result
 

@@ -41,6 +41,13 @@ class EngineState:
     def audit(self) -> Audit | None:
         return next((each for each in self.callbacks if isinstance(each, Audit)), None)
 
+    def times_acted(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for context in (*self.contexts.values(), *self.process_contexts.values()):
+            if context.times_acted:
+                counts[context.owner] = counts.get(context.owner, 0) + context.times_acted
+        return counts
+
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
         return type(None), ()  # A pickle or a deep copy of the owner is stock, and loads without the plugin.
 

@@ -17,7 +17,7 @@ class LayerNorms(NamedTuple):
     update: float
 
 
-LOGGED_PREFIXES = tuple(f"layer_{kind}/" for kind in LayerNorms._fields)
+_LOGGED_PREFIXES = tuple(f"layer_{kind}/" for kind in LayerNorms._fields)
 
 
 def blocks_of(names: Iterable[str]) -> dict[str, str]:
@@ -42,6 +42,6 @@ def by_block(norms: Mapping[str, LayerNorms]) -> dict[str, float]:
     """Returns the blocks' norms under their logged keys. One that is not finite is left out, as JSON lacks it."""
     members: dict[str, list[float]] = {}
     for name, block in blocks_of(norms).items():
-        for prefix, value in zip(LOGGED_PREFIXES, norms[name]):
+        for prefix, value in zip(_LOGGED_PREFIXES, norms[name]):
             members.setdefault(prefix + block, []).append(value)
     return {key: norm for key, values in members.items() if math.isfinite(norm := math.hypot(*values))}

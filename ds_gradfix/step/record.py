@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .layers import LayerNorms, by_block
-from .recent import RecentNorms
+from .recent import RecentNorms, spike_size
 from .step import SkipReason, Step
 
 
@@ -31,7 +32,9 @@ class History:
         self.recent = RecentNorms()
         self.layer_norms: dict[str, LayerNorms] | None = None
         self._unlogged_layers: dict[str, float] = {}
-        self._skipped_steps = 0
+        self.uncharted: dict[str, float] = {}  # Only some steps have these values, and they belong at that step.
+        self.repairs: dict[str, float] = {}  # It counts the steps that each patch has changed, under its logged key.
+        self._skipped_steps = self.spikes = 0
         self._peak_norm: float | None = None  # This is the largest finite norm since a logger last asked.
 
     def add(self, step: Step, skipped_steps: int) -> None:
@@ -40,6 +43,7 @@ class History:
             step.number, before, after, step.clip_limit, step.skipped, step.loss_scale, step.skip_reason
         )
         self._skipped_steps = skipped_steps
+        self.spikes += bool(spike_size(before, step.typical_norm, step.clip_limit, step.skip_reason))
         if before is not None and not step.norm_is_bad:
             self._peak_norm = max(before, self._peak_norm or 0.0)
             if step.shared_number:  # The ranks must agree on what is a spike.
@@ -48,7 +52,19 @@ class History:
     def add_layer_norms(self, norms: dict[str, LayerNorms]) -> dict[str, float]:
         """Returns the values to log."""
         self.layer_norms, self._unlogged_layers = norms, by_block(norms)
+        self.uncharted.update(self._unlogged_layers)
         return self._unlogged_layers
+
+    def add_repairs(self, patches: Iterable[str]) -> dict[str, float]:
+        """Returns the values to log."""
+        counts = {key: self.repairs.get(key, 0) + 1 for key in (f"repairs/{name}" for name in patches)}
+        self.uncharted.update({key: count for key, count in counts.items() if count == 1})
+        self.repairs.update(counts)
+        return counts
+
+    def take_uncharted(self) -> dict[str, float]:
+        values, self.uncharted = self.uncharted, {}
+        return values
 
     def logged_values(self) -> dict[str, float]:
         if self.last is None:
@@ -57,6 +73,7 @@ class History:
             "grad_norm_pre_clip": self.last.grad_norm_pre_clip,
             "grad_norm_post_clip": self.last.grad_norm_post_clip,
             "skipped_steps": self._skipped_steps,
+            "spikes": self.spikes,
         }
         return {key: value for key, value in values.items() if value is not None}
 
@@ -69,5 +86,9 @@ class History:
         values = self.finite_values()
         if self._peak_norm is not None:
             values["grad_norm_pre_clip_max"], self._peak_norm = self._peak_norm, None
+        return values
+
+    def take_layers(self) -> dict[str, float]:
+        """Returns the blocks' latest norms once, for a logger that has no use for their step."""
         layers, self._unlogged_layers = self._unlogged_layers, {}
-        return {**values, **layers}
+        return layers

@@ -64,6 +64,8 @@ class Step:
         self.backwards = 0  # It grows with each backward, and by more than 1 if that passes several outputs.
         self.was_cleaned = False  # It had a NaN or inf that the script has kept from the update.
         self.norm_is_shared = True  # The norm is sure to be the same on every rank.
+        self.found_by_scan = False  # A scan has found the gradient bad, and no rule was asked.
+        self.once_applied: list[Callable[[], None]] = []  # These are called after the update, if there is one.
         self._question: Callable[[], Tensor] | None = None
         self._answer = False
 
@@ -155,6 +157,7 @@ class Step:
 
     def take_verdict(self, found_bad: bool) -> None:
         """`found_bad` is DeepSpeed's own finding, which stands without a rule."""
+        self.found_by_scan = found_bad
         if found_bad:
             self.take_norm(math.inf)
             self._scaled_norm, self._skip_reason = math.inf, self.reason_for_bad_gradient

@@ -81,14 +81,15 @@ class BufferCopies:
         for pairs in by_kind.values():
             torch._foreach_copy_([copy for copy, _ in pairs], [buffer for _, buffer in pairs])
 
-    def put_back(self, only_if_spoiled: bool) -> None:
-        """Restores the buffers. A module is spoiled if it has a new NaN. An inf does not count, as masks use it."""
+    def put_back(self, only_if_spoiled: bool) -> bool:
+        """Returns whether it has restored any. A module is spoiled by a new NaN, and not by an inf, which masks use."""
         chosen = self._modules
         if only_if_spoiled:
             flags = as_floats([sum(_has_new_nan(*pair) for pair in each.pairs()) for each in chosen])
             chosen = [each for each, flag in zip(chosen, flags) if flag]
         for buffer, copy in (pair for each in chosen for pair in each.pairs()):
             buffer.data.copy_(copy)
+        return bool(chosen)
 
 
 def _has_new_nan(buffer: Tensor, copy: Tensor) -> Tensor | bool:

@@ -87,6 +87,11 @@ class Call:
         """Counts one intervention, for `status()` and the journal. One that changes nothing must not count."""
         self._chain[0][1].times_acted += bool(changed_training)
 
+    def changes_update(self, changed: object = True) -> None:
+        """Works like acted(), but counts only once the step is applied. A skipped step makes no update to repair."""
+        if changed:
+            self._adapter.step.once_applied.append(self.counter())  # type: ignore[attr-defined]
+
     def counter(self) -> Callable[[], None]:
         """Returns an acted() for later use, which does not keep the call's arguments alive."""
         return Call(self._chain[:1], None, object, (), {}).acted

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -120,6 +121,17 @@ class StepOwner(ABC):
         """Says whether DeepSpeed itself has found one in this step."""
         return bool(getattr(self.wrapper, "overflow", False))
 
+    @property
+    def stock_skips_too(self) -> bool:
+        """Says of a skipped step whether DeepSpeed would have skipped it by itself."""
+        return self.step.norm_is_bad and (self.step.scales_loss or self._stock_finds_bad_gradient())
+
+    def _stock_finds_bad_gradient(self) -> bool:
+        """From 0.19.8, the wrappers also test the norm."""
+        tests_norm = hasattr(sys.modules["deepspeed.runtime.utils"], "is_invalid_grad_norm")
+        # Outside fp16, a scan under ZeRO may be our own.
+        return (self.step.found_by_scan and not self.partitioned) or (tests_norm and self.family is not Family.PLAIN)
+
     def decide(self, found_bad: bool = False) -> None:
         if self.step.phase < Phase.VERDICT:
             self.step.take_verdict(found_bad)
@@ -192,6 +204,8 @@ def _begin_and_finish(step: Call, adapter: StepOwner) -> object:
         adapter._renew_step()
         raise
     adapter.decide(adapter.found_overflow)
+    for count in () if adapter.step.skipped else adapter.step.once_applied:
+        count()
     adapter.step.advance(Phase.DONE)
     return result
 

@@ -155,6 +155,11 @@ class Zero12Adapter(ZeroAdapter):
         wrapper.params_already_reduced[self.key_of(param)] = False
         wrapper.reduce_independent_p_g_buckets_and_remove_grads(param, group)
 
+    def _stock_finds_bad_gradient(self) -> bool:
+        if vars(self.wrapper).get("check_grad_overflow"):
+            return True
+        return self.wrapper.dtype != torch.bfloat16 and self.computes_norm and super()._stock_finds_bad_gradient()
+
     def parameter_groups(self) -> list[list[Tensor]]:
         return self.wrapper.bit16_groups
 
