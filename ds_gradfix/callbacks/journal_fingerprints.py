@@ -15,6 +15,7 @@ from ..step import Gradient, Listener, Phase, Step
 from ..utils.lazy import torch
 from .base import Callback
 from .journal_recorder import JournalRecorder
+from .losses import StepLosses
 
 
 def fingerprint_before_update(
@@ -58,6 +59,13 @@ class JournalFingerprints(Callback):
 
     def _before_step(self, step: Step) -> None:
         self._stats = ParameterStats(FINGERPRINTS)
+        if self._schedule.is_due:
+            self.run_local(self._note_groups)
+
+    def _note_groups(self) -> None:
+        adapter, writer = self.adapter, self.sibling(JournalRecorder).writer
+        if writer.is_on:
+            writer.note_groups(adapter.inner, adapter.parameters_by_group(), adapter.engine.model)
 
     def _before_update(self, call: InnerStep) -> None:
         if self._schedule.is_due and self.adapter.step.shared_number:
@@ -77,6 +85,8 @@ class JournalFingerprints(Callback):
 
     def _write_fingerprints(self, step: Step) -> None:
         rows = join(self.exchange, self.adapter, self.names(), self._stats, self.adapter.partitioned)
+        if not (losses := self.sibling(StepLosses)).is_off:
+            self._inputs.losses += losses.read()
         inputs = self.exchange(parallel.reduce_over_replicas, self._inputs.table(), "SUM")
         self.sibling(JournalRecorder).writer.write_fingerprints(step.number, data.finished(inputs), rows)
 

@@ -64,8 +64,12 @@ class PlainInputs:
             self._fingerprint = self._fingerprint or data.InputFingerprint()
             self._run_local(self._fingerprint.see, inputs)
 
-    def end_step(self, number: int, device: torch.device) -> list[float] | None:
-        """Returns the fingerprint of the step's inputs, if it is known."""
+    def see_loss(self, loss: Tensor) -> None:
+        if self._fingerprint is not None and torch.is_tensor(loss) and loss.numel() == 1:
+            self._fingerprint.losses.append(loss.detach().clone())
+
+    def end_step(self, number: int, device: torch.device) -> dict[str, list[float]] | None:
+        """Returns the fingerprint of the step's inputs and its loss, if they are known."""
         if (module := self._module()) is None:
             return None
         ddp = module if isinstance(module, torch.nn.parallel.DistributedDataParallel) else None

@@ -82,11 +82,15 @@ class PlainRecorder(Observer):
             self.steps_taken, self._recent = steps_taken, RecentNorms()
             self.writer.write_resume(steps_taken, origin)
 
+    def note_loss(self, loss: Tensor) -> None:
+        if self._inputs is not None:
+            self._inputs.see_loss(loss)
+
     def note_clipping(self, clipping: Clipping) -> None:
         """A second call in a step no longer returns the norm before clipping."""
         self._step.clipping = clipping if self._step.clipping is None else clipping._replace(norm=None)
 
-    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+    def before_update(self, model: Module, optimizer: Optimizer, has_closure: bool) -> None:
         """Call it inside the optimizer's step, where a GradScaler has already unscaled."""
         if not self.writer.is_on:
             return
@@ -100,6 +104,7 @@ class PlainRecorder(Observer):
         step.norms = _norms(gradients, scale, step.clipping)
         if self._schedule.is_due:
             step.stats = ParameterStats(FINGERPRINTS)
+            self.writer.note_groups(optimizer, (group["params"] for group in optimizer.param_groups), model)
             slices = [MasterSlice(param, 0, param, 0, param.numel(), 0) for param in params if param.requires_grad]
             fingerprint_before_update(step.stats, gradients, 1 / scale, slices)
 
@@ -116,7 +121,7 @@ class PlainRecorder(Observer):
         self.detach()
         self._schedule.note_step(self.steps_taken, False)
 
-    def _write_step(self, model: Module, skipped: bool, inputs: list[float] | None) -> None:
+    def _write_step(self, model: Module, skipped: bool, inputs: dict[str, list[float]] | None) -> None:
         step, number = self._step, self.steps_taken
         before, after = (math.inf, math.inf) if skipped else step.norms
         limit = float(step.clipping.limit) if step.clipping else 0.0
@@ -127,7 +132,7 @@ class PlainRecorder(Observer):
             self._recent.add(before, limit, skipped=False)
         if step.stats is not None and not skipped:
             step.stats.after_update()
-            self.writer.write_fingerprints(number, inputs, _rows_of(step.stats, model))
+            self.writer.write_fingerprints(number, inputs or {}, _rows_of(step.stats, model))
 
 
 def _rows_of(stats: ParameterStats, model: Module) -> Rows:

@@ -59,10 +59,11 @@ examples:
   DS_GRADFIX=1 DS_GRADFIX_JOURNAL=ddp torchrun --nproc_per_node 2 train.py
   DS_GRADFIX=1 DS_GRADFIX_JOURNAL=zero torchrun --nproc_per_node 2 train.py --deepspeed ds_config.json
   ds-gradfix diff ddp zero
+  ds-gradfix diff reference candidate --tolerance 0.01 --steps 20
 
 exit codes:
-  0  they agree within rounding
-  1  they do not
+  0  they agree
+  1  they do not, or too little was compared
   2  unusable input"""
 
 
@@ -113,6 +114,8 @@ def make_parser() -> argparse.ArgumentParser:
     command = add("diff", _DIFF)
     for name in "ab":
         command.add_argument(name, metavar=name.upper(), help="a journal's folder, or a job as `report` names it")
+    command.add_argument("--tolerance", type=float, metavar="X", help="a fixed share (default: rounding and drift)")
+    command.add_argument("--steps", type=int, metavar="N", help="compare the first N common steps, and fail with fewer")
 
     for command in commands.choices.values():
         command.add_argument("--json", action="store_true", help="print JSON instead of text")

@@ -1,13 +1,17 @@
 """`ds-gradfix diff`"""
 
+from __future__ import annotations
+
 import argparse
 import os
 import re
 from dataclasses import asdict
 
+from ..audit.record import percent
 from ..errors import GradfixError
-from ..journal.diff import Diff, diff_of
-from ..journal.reader import JobJournal, journals_in
+from ..journal.comparison import HORIZON, Diff
+from ..journal.diff import diff_of
+from ..journal.reader import JobJournal, counted, journals_in
 from ..terminal import table
 from ..utils.naming import groups_of
 from .output import print_json, print_lines
@@ -19,19 +23,27 @@ _HEADLINES = {
     "data": "different data",
     "skip": "a skipped step",
     "rate": "different learning rates",
+    "settings": "different settings of the optimizer",
+    "loss": "different losses",
     "gradient": "different gradients",
     "update": "different updates from the optimizer",
 }
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.tolerance is not None and not 0 <= options.tolerance <= HORIZON:
+        raise GradfixError(f"--tolerance is {options.tolerance}, but takes a share from 0 to {HORIZON}, such as 0.01.")
+    if options.steps is not None and options.steps < 1:
+        raise GradfixError(f"--steps is {options.steps}, but takes the number of optimizer steps, from 1 up.")
     choices: list[str] = []
-    result = diff_of(_job_in(options.a, choices), _job_in(options.b, choices))
+    result = diff_of(_job_in(options.a, choices), _job_in(options.b, choices), options.tolerance, options.steps)
     result.notes += choices
     if options.json:
         print_json(asdict(result))
     else:
-        headline, details = _verdict(result)
+        headline, details = _verdict(result, options.tolerance)
+        if result.not_compared:
+            details.append(f"Not compared, for lack of a record: the {', the '.join(result.not_compared)}.")
         details += result.notes
         if result.config_differences:
             details.append(f"The configs differ in {', '.join(result.config_differences)}.")
@@ -57,21 +69,24 @@ def _job_in(place: str, notes: list[str]) -> JobJournal:
     return latest
 
 
-def _verdict(result: Diff) -> tuple[str, list[str]]:
+def _verdict(result: Diff, tolerance: float | None) -> tuple[str, list[str]]:
     """Return the headline, and the lines below it."""
     if (divergence := result.parting) is not None:
-        # The text about a skip quotes the journal, which must not be able to begin a line.
-        lines = [divergence.text] if divergence.cause == "skip" else re.split(r"(?<=\.) ", divergence.text)
+        # The texts about a skip and a setting quote the journal, which must not be able to begin a line.
+        lines = (
+            [divergence.text] if divergence.cause in ("skip", "settings") else re.split(r"(?<=\.) ", divergence.text)
+        )
         if names := groups_of(divergence.parameters, most=3):
             lines += ("The worst first: " + ",\n  ".join(names) + ".").split("\n")
         return f"The runs diverge at step {divergence.step:,}: {_HEADLINES[divergence.cause]}.", lines
-    percent = max(100 * result.largest_error, 0.01)
     lines = [
-        f"Every tensor was compared in {result.fingerprinted_steps:,} of these steps, and the gradients are within "
-        f"{percent:.2g}% of each other."
+        f"Every tensor was compared in {result.fingerprinted_steps:,} of {counted(result.steps_compared, 'step')}, and "
+        f"the gradients are within {percent(result.largest_error)} of each other.",
+        f"Gradients and their norms were allowed to differ by up to {percent(result.tolerance)}.",
     ]
-    if result.norms_compared_until != result.last_step:
-        lines.append(
-            f"From there to step {result.last_step:,}, only learning rates and skips were compared, and agree."
-        )
-    return f"The runs agree within rounding, from step {result.first_step:,} to {result.norms_compared_until:,}.", lines
+    if others := result.steps_beyond_tolerance:
+        lines.append(f"In {counted(others, 'other step')}, only settings and skips were compared, and agree.")
+    if result.shortfall is not None:
+        return "Too little was compared to say that the runs agree.", [result.shortfall, *lines]
+    within = "rounding" if tolerance is None else "the tolerance"
+    return f"The runs agree within {within}, from step {result.first_step:,} to {result.norms_compared_until:,}.", lines

@@ -160,6 +160,13 @@ def integrate_accelerator(module: Any, host: Host) -> None:
             journals.run_local(journals.note_clipping, Clipping(params, norm if is_2_norm else None, max_norm))
         return norm
 
+    def note_loss(original: Function, accelerator: Any, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        journals = _journals.get(accelerator)
+        if journals is not None and len(journals.recorders) == 1:  # With several models, it may be any one's loss.
+            for recorder in journals.recorders.values():
+                recorder.run_local(recorder.note_loss, loss)
+        return original(accelerator, loss, *args, **kwargs)
+
     def record_step(original: Function, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         accelerator, model = _find(wrapper)
         if model is None or not wrapper.gradient_state.sync_gradients:
@@ -167,13 +174,14 @@ def integrate_accelerator(module: Any, host: Host) -> None:
         journals, optimizer = _journals[accelerator], wrapper.optimizer
         recorder, has_closure = journals.recorders[model], any(each is not None for each in (*args, *kwargs.values()))
         recorder.run_local(journals.before_step, accelerator, model, optimizer)
-        look = functools.partial(recorder.run_local, recorder.before_update, optimizer, has_closure)
+        look = functools.partial(recorder.run_local, recorder.before_update, model, optimizer, has_closure)
         with optimizer.register_step_pre_hook(lambda *_: look()):
             result = original(wrapper, *args, **kwargs)
         recorder.after_step(model, wrapper.step_was_skipped, accelerator.device)
         return result
 
     host.wrap(module, "Accelerator.prepare_model", watch_model)
+    host.wrap(module, "Accelerator.backward", note_loss)
     host.wrap(module, "Accelerator.clip_grad_norm_", note_clipping)
     host.wrap("accelerate.optimizer", "AcceleratedOptimizer.step", record_step)
 

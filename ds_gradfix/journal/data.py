@@ -1,4 +1,4 @@
-"""A fingerprint of a step's inputs. It does not depend on how their rows are shared out, ordered or padded."""
+"""A fingerprint of a step's inputs, and its loss. Neither depends on how the rows are shared out, ordered or padded."""
 
 from __future__ import annotations
 
@@ -7,18 +7,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..utils.lazy import torch
+from ..utils.tensors import as_floats
 from ..utils.types import Tensor
+from .format import MAX_NUMBER
 
 # A table begins with two hashes of the integers, small enough for fp32 to add them up exactly over 8,192 ranks. A
-# weighted sum of the floats and their sum of squares follow. The last number counts the inputs.
+# weighted sum of the floats and their sum of squares follow. The next number counts the inputs.
+# Then come the sum and the mean of the rank's losses, and a 1 if it has any.
 _PRIMES, _LARGE_PRIME = (2039, 2029), 2**31 - 1
-SIZE = len(_PRIMES) + 3
+_OF_INPUTS = len(_PRIMES) + 3
+SIZE = _OF_INPUTS + 3
 _ROUNDING = 0.03  # The floats may differ by this share of their norm, since one run may have them in bf16.
 
 
 class InputFingerprint:
     def __init__(self) -> None:
         self._parts: list[Tensor] = []
+        self.losses: list[Tensor | float] = []
 
     def see(self, inputs: Any) -> None:
         """Takes the (args, kwargs) of a training forward. Where there are input_ids, only the unmasked ones count."""
@@ -34,9 +39,10 @@ class InputFingerprint:
 
     def table(self) -> Tensor:
         """Returns a tensor on the host. The ranks' tables can be added up."""
-        total = sum((part.cpu().double() for part in self._parts), torch.zeros(SIZE, dtype=torch.float64, device="cpu"))
+        zeros = torch.zeros(_OF_INPUTS, dtype=torch.float64, device="cpu")
+        total, losses = sum((part.cpu().double() for part in self._parts), zeros), as_floats(self.losses)
         total[: len(_PRIMES)] %= total.new_tensor(_PRIMES)
-        return total
+        return torch.cat([total, total.new_tensor([sum(losses), sum(losses) / max(len(losses), 1), bool(losses)])])
 
 
 def dense_tensors_in(value: object) -> Iterator[Tensor]:
@@ -65,10 +71,22 @@ def _of_floats(tensor: Tensor) -> Tensor:
     return torch.stack([*rows.new_zeros(len(_PRIMES)), *sums, rows.new_ones(())])
 
 
-def finished(total: Tensor) -> list[float] | None:
-    """Turns the sum of the ranks' tables into the recorded numbers. Returns None if no rank has seen an input."""
-    *hashes, weighted, squares, count = total.tolist()
-    return [*(each % prime for each, prime in zip(hashes, _PRIMES)), weighted, squares] if count else None
+def finished(total: Tensor) -> dict[str, list[float]]:
+    """Turns the sum of the ranks' tables into the record's fields. It leaves out what no rank has seen."""
+    *hashes, weighted, squares, count, loss_sum, loss_mean, ranks = total.tolist()
+    fields = {"data": [*(each % prime for each, prime in zip(hashes, _PRIMES)), weighted, squares]} if count else {}
+    if ranks and abs(loss_sum) < MAX_NUMBER:
+        fields["loss"] = [loss_mean / ranks, loss_sum / ranks]
+    return fields
+
+
+def losses_differ(one: Sequence[float], other: Sequence[float], tolerance: float, gradient_norm: float) -> bool:
+    """A loop may or may not have divided by the accumulation steps, so a mean may match a sum.
+
+    The terms of a loss may cancel, as in GRPO. Its rounding then goes by the size of its gradient.
+    """
+    least = max(tolerance * gradient_norm, 1e-6)
+    return not any(math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=least) for ours in one for theirs in other)
 
 
 def differ(one: Sequence[float | None], other: Sequence[float | None]) -> bool:

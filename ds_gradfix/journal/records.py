@@ -98,6 +98,8 @@ FIELDS: dict[str, dict[str, Check]] = {
     "fingerprints": {
         "step": _is_count,
         "data": _or_none(_list_of(_is_number, 4)),
+        "loss": _optional(_list_of(lambda value: value is not None and _is_number(value), 2)),
+        "groups": _optional(_list_of(_having(settings=_by_name(_is_number), parameters=_list_of(_is_name)))),
         "tensors": _by_name(_having(gradient=_FINGERPRINT, weight=_FINGERPRINT, update=_FINGERPRINT)),
     },
     "audit": {"step": _is_count, "findings": _list_of(_having(text=_is_text)), "not_judged": _by_name(lambda _: True)},

@@ -6,12 +6,13 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from .. import messages
-from ..fingerprint.parameter_stats import Rows
+from ..compat.optimizers.hyperparameters import numeric_settings
+from ..fingerprint.parameter_stats import Rows, plain_name
 from ..interrupts import reraise_if_from_script
 from ..settings import Settings
 from ..step import StepRecord
@@ -19,7 +20,7 @@ from ..step.recent import spike_size
 from ..terminal import inert
 from ..utils.introspection import learning_rate_of
 from ..utils.lazy import torch
-from ..utils.types import Module, Optimizer
+from ..utils.types import Module, Optimizer, Tensor
 from ..version import __version__
 from .format import MAX_LINE_BYTES, VERSION, Record, compact
 from .job_file import JobFile, as_line
@@ -65,6 +66,7 @@ class Writer:
         self._file: JobFile | None = None
         self._resumed: Origin | None = None
         self._learning_rate: float | None = None
+        self._groups: list[Record] = []
         self._has_steps = self._has_warned = False
 
     @property
@@ -110,6 +112,17 @@ class Writer:
         is_unknown = any(callable(group.get("lr")) for group in groups)
         self._learning_rate = None if is_unknown else max(map(learning_rate_of, groups), default=None)
 
+    def note_groups(self, optimizer: Optimizer, params: Iterable[Iterable[Tensor]], model: Module) -> None:
+        """Call it before the scheduler moves on from a fingerprinted step. `params` are those of each group."""
+        names: dict[Tensor, str] = {param: plain_name(name) for name, param in model.named_parameters()}
+        self._groups = [
+            {
+                "settings": {key: compact(value) for key, value in numeric_settings(optimizer, group).items()},
+                "parameters": [names[param] for param in own if param in names and param.requires_grad],
+            }
+            for group, own in zip(optimizer.param_groups, params)
+        ]
+
     def write_step(self, record: StepRecord, typical_norm: float | None, changed_by: Sequence[str] = ()) -> None:
         content = {key: compact(value) if isinstance(value, float) else value for key, value in asdict(record).items()}
         content["rate"], self._learning_rate = compact(self._learning_rate), None
@@ -120,9 +133,11 @@ class Writer:
         self._has_steps = True
         self._write("step", **content)
 
-    def write_fingerprints(self, step: int, data: list[float] | None, rows: Rows) -> None:
+    def write_fingerprints(self, step: int, seen: Mapping[str, list[float]], rows: Rows) -> None:
+        """`seen` has the fields about the inputs and the loss."""
         tensors = {name: {kind: list(map(compact, row[kind])) for kind in row} for name, row in rows.items()}
-        self._write("fingerprints", step=step, data=data and list(map(compact, data)), tensors=tensors)
+        fields = {"data": None, **{key: list(map(compact, values)) for key, values in seen.items()}}
+        self._write("fingerprints", step=step, **fields, groups=self._groups, tensors=tensors)
 
     def write_layers(self, step: int, norms: Mapping[str, tuple[float, ...]]) -> None:
         self._write("layers", step=step, norms={name: list(map(compact, each)) for name, each in norms.items()})

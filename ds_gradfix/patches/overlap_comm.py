@@ -13,7 +13,7 @@ from ..compat.hooks import Call, points
 from ..compat.hooks.calls import OfParameter, ReduceBucket
 from ..compat.optimizers import streams
 from ..compat.optimizers.zero12 import Zero12Adapter
-from ..run_info import Harm, Family, Role, Run, Symptom
+from ..run_info import Family, Harm, Role, Run, Symptom
 from ..utils.lazy import accelerator
 from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch

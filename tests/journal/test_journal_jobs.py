@@ -64,7 +64,7 @@ def test_a_later_job_has_its_own_file_even_with_the_same_config(place, first_job
     record(place / "run", CASE)
     assert outline(capsys, place / "run") == [(4, [], 0), (2, [], 0)]
     assert lines_of(place / "run") == lines_of(first_job / "run")
-    code, result = command(capsys, "diff", first_job / "run", place / "run", "--json")
+    code, result = command(capsys, "diff", first_job / "run", place / "run", "--steps", 2, "--json")
     assert (code, result["last_step"]) == (0, 2) and "engine-1-job-2.jsonl" in result["notes"][-1]
 
 

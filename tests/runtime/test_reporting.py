@@ -41,7 +41,7 @@ def test_last_step_holds_plain_numbers():
     assert norms == [each.grad_norm_pre_clip for each in records] and norms[0] > 5 * CLIP
     assert [each.grad_norm_post_clip for each in records] == pytest.approx([CLIP, math.inf, CLIP], rel=1e-4)
     assert list(map(type, dataclasses.astuple(records[0]))) == [int, float, float, float, bool, float, type(None)]
-    assert status["patches"]["nonfinite-skip"]["times_acted"] == 1
+    assert status["patches"]["nonfinite-skip"]["times_acted"] == 0  # Stock skips an overflow too.
     assert status["patches"]["init-step"]["state"] in ("not needed for this config", "active")
 
 

@@ -23,8 +23,11 @@ def record(folder, case, adjust=None, **settings):
     return folder
 
 
-def record_regression(folder, case, seed=0, data_seed=0, rate=0.01, meddle=None, **settings):
-    """Trains with Adam on 12 rows in each step, however many ranks and micro-batches share them."""
+def record_regression(folder, case, seed=0, data_seed=0, rate=0.01, meddle=None, groups=None, loop=None, **settings):
+    """Trains with Adam on 12 rows in each step, however many ranks and micro-batches share them.
+
+    `groups` makes the optimizer's groups from the model. loop(engine, step) runs before each step, counting from 1.
+    """
 
     def work():
         import torch
@@ -34,8 +37,10 @@ def record_regression(folder, case, seed=0, data_seed=0, rate=0.01, meddle=None,
         model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 8))
         if meddle is not None:
             meddle(model)
-        engine = probe.build(case, model, torch.optim.AdamW(model.parameters(), rate))
+        engine = probe.build(case, model, torch.optim.AdamW(groups(model) if groups else model.parameters(), rate))
         for step in range(case.steps):
+            if loop is not None:
+                loop(engine, step + 1)
             rows = torch.randn(12, 16, generator=torch.Generator().manual_seed(100 * data_seed + step))
             for part in rows.chunk(case.ranks)[probe.rank()].chunk(case.accumulation):
                 output = engine(part.to(model[0].weight.dtype)).float()

@@ -217,6 +217,10 @@ class OptimizerAdapter(StepOwner):
         """Lists what a script can change between a backward and the step. Pass `reduced` after the last backward."""
         return [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
 
+    def parameters_by_group(self) -> list[list[Tensor]]:
+        """Lists the model's parameters for each group of the user's optimizer."""
+        return self.parameter_groups()
+
     def learning_rates(self) -> dict[Tensor, float]:
         """Maps each master that the inner optimizer is about to step to its learning rate."""
         return {master: learning_rate_of(group) for _, group, master in self.stepped_masters()}

@@ -34,6 +34,7 @@ class Adam:
 
 
 Hyperparameters = Union[Sgd, Adam]
+_USUAL_SETTINGS = ("lr", "weight_decay", "eps", "momentum", "dampening", "nesterov", "alpha", "maximize")
 
 
 def hyperparameters_of(inner: Optimizer, group: dict[str, Any]) -> Hyperparameters | None:
@@ -49,6 +50,16 @@ def hyperparameters_of(inner: Optimizer, group: dict[str, Any]) -> Hyperparamete
         return Adam(rate, decay, False, betas, eps, decoupled, corrects_bias=group["bias_correction"])
     decoupled = group.get("decoupled_weight_decay", False) or name == "torch.AdamW"
     return Adam(rate, decay, maximize, betas, eps, decoupled, group["amsgrad"])
+
+
+def numeric_settings(inner: Optimizer, group: dict[str, Any]) -> dict[str, float]:
+    """Returns a group's usual settings for any optimizer. Other keys may be state, or the script's own."""
+    found = {key: group.get(key) for key in _USUAL_SETTINGS}
+    found.update(zip(("beta1", "beta2", "beta3"), group.get("betas") or ()))
+    if isinstance(known := hyperparameters_of(inner, group), Adam):
+        found.update(bias_correction=known.corrects_bias, amsgrad=known.amsgrad)
+        found["decoupled_weight_decay"] = known.decoupled if known.weight_decay else None
+    return {key: float(value) for key, value in found.items() if isinstance(value, (int, float, torch.Tensor))}
 
 
 def is_predictable(inner: Optimizer, master: Tensor) -> bool:

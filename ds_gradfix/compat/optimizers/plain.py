@@ -138,6 +138,9 @@ class PlainAdapter(OptimizerAdapter):
     def _final_gradients(self) -> list[Gradient]:
         return [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
 
+    def parameters_by_group(self) -> list[list[Tensor]]:
+        return [group["params"] for group in self.inner.param_groups]
+
     def parameter_groups(self) -> list[list[Tensor]]:
         """The engine clips all of the model, whatever the optimizer holds. One rank alone may add a frozen copy."""
         known = self._ids_at_build

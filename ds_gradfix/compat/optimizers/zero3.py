@@ -206,6 +206,12 @@ class Zero3Adapter(ZeroAdapter):
         group = getattr(param, "ds_process_group", self.wrapper.dp_process_group)
         return int(param.partition_numel() * dist.get_rank(group))
 
+    def parameters_by_group(self) -> list[list[Tensor]]:
+        groups: list[list[Tensor]] = [[] for _ in self.inner.param_groups]
+        for index, params in enumerate(self.parameter_groups()):
+            groups[self.wrapper.sub_group_to_group_id[index]] += params
+        return groups
+
     def parameter_groups(self) -> list[list[Any]]:
         return self.wrapper.fp16_groups
 
