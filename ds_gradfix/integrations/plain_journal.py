@@ -174,8 +174,8 @@ def integrate_accelerator(module: Any, host: Host) -> None:
         journals, optimizer = _journals[accelerator], wrapper.optimizer
         recorder, has_closure = journals.recorders[model], any(each is not None for each in (*args, *kwargs.values()))
         recorder.run_local(journals.before_step, accelerator, model, optimizer)
-        look = functools.partial(recorder.run_local, recorder.before_update, model, optimizer, has_closure)
-        with optimizer.register_step_pre_hook(lambda *_: look()):
+        look = functools.partial(recorder.before_update, model, optimizer, has_closure)
+        with optimizer.register_step_pre_hook(lambda *_: recorder.run_local(look)):
             result = original(wrapper, *args, **kwargs)
         recorder.after_step(model, wrapper.step_was_skipped, accelerator.device)
         return result

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Optional
 
-from ..fingerprint.compare import Pair
+from ..fingerprint.compare import Pair, compare
 from . import data
 from .format import Record
-from .pairs import beyond, factor_between, floor_of, pairs_of, pattern
 from .reader import JournalError
 
 # In each precision, rounding may change a first step's gradient, and a weight, by these shares.
@@ -23,6 +23,10 @@ _KNOWN_FACTORS = {"ranks": "the number of ranks", "accumulation_steps": "the acc
 
 Step = dict[str, Record]  # It holds one step's records by their type.
 _Both = tuple[Record, Record]
+Stored = Sequence[Optional[float]]  # A journal has None for a number that is not finite.
+Tensors = Mapping[str, Mapping[str, Stored]]  # The keys are a parameter's name, and then the kind of tensor.
+_SMALL = 0.01  # A gradient below this share of the whole model's norm may be all rounding.
+_ALIKE = 0.98  # Above this cosine, two tensors differ only by a factor.
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Comparison:
     """Compares two runs step by step. Unless one is given, the tolerance grows as they drift apart."""
 
     def __init__(self, one: Record, other: Record, result: Diff, tolerance: float | None) -> None:
-        self._runs, self._result, self._given = (one, other), result, tolerance
+        self._runs, self._result, self._grows = (one, other), result, tolerance is None
         by_run = (_ROUNDING.get(run["precision"], _ROUNDING["bf16"]) for run in self._runs)
         self._of_gradient, self._of_weight = max(by_run) if tolerance is None else (tolerance, tolerance)
         self._errors: dict[str, float] = defaultdict(float)  # It holds each gradient's largest error so far.
@@ -81,13 +85,11 @@ class Comparison:
         if number == result.first_step:
             self._start_at(number)
         if self._has_resumed and len(prints) == 2:
-            self._has_resumed, weights = False, pairs_of(prints[0]["tensors"], prints[1]["tensors"], "weight")
+            self._has_resumed, weights = False, _pairs_of(prints[0]["tensors"], prints[1]["tensors"], "weight")
             if all(pair.error <= _ROUNDING["fp32"][1] for pair in weights.values()):  # It was the same checkpoint.
                 self._start_at(number)
         age = number - self._first + 1
-        tolerance = (
-            max(self._of_gradient * math.sqrt(max(age, 1)), _DRIFT * age) if self._given is None else self._given
-        )
+        tolerance = max(self._of_gradient * math.sqrt(max(age, 1)), _DRIFT * age) if self._grows else self._of_gradient
         result.steps_compared += tolerance <= HORIZON
         result.steps_beyond_tolerance += tolerance > HORIZON
         if (ours["skip_reason"] is None) != (theirs["skip_reason"] is None):
@@ -152,19 +154,21 @@ class Comparison:
     ) -> Divergence | None:
         """Goes through a step in the order in which it runs, so that the earliest cause is named."""
         one, other = (each["tensors"] for each in prints)
-        weights, gradients, updates = (pairs_of(one, other, kind) for kind in ("weight", "gradient", "update"))
+        weights, gradients, updates = (_pairs_of(one, other, kind) for kind in ("weight", "gradient", "update"))
         if not weights:
             names = " and ".join(ascii(next(iter(each), "none")) for each in (one, other))
             raise JournalError(f"The runs have no parameter's name in common. Their first ones are {names}.")
         own = {**one, **other}
         if lone := [name for name in own if name not in weights and any(own[name]["update"])]:
             return Divergence(number, "parameters", "Only one of the runs updates these.", lone)
-        if off := beyond(weights, {name: self._drift(name, pair, number, tolerance) for name, pair in weights.items()}):
+        if off := _beyond(
+            weights, {name: self._drift(name, pair, number, tolerance) for name, pair in weights.items()}
+        ):
             if number == self._first:
                 return Divergence(number, "initial weights", "The runs start from different weights.", list(off))
             return Divergence(number, "weights", "They differ before the step, as after a load or an edit.", list(off))
-        floor = floor_of(gradients)
-        off = beyond(gradients, {name: tolerance * max(pair.size, floor) for name, pair in gradients.items()})
+        floor = _floor_of(gradients)
+        off = _beyond(gradients, {name: tolerance * max(pair.size, floor) for name, pair in gradients.items()})
         if found := self._see_gradients(number, tolerance, prints, steps, off):
             return self._traced_back(found, weights, gradients) or found
         for name, pair in gradients.items():
@@ -190,7 +194,7 @@ class Comparison:
         if loss_differs:
             ours, theirs = (each["loss"][0] for each in prints)
             text = f"{same} the same, but the loss is {ours:.5g} in A, and {theirs:.5g} in B."
-            found = Divergence(number, "loss", text, list(off), factor_between(off) if off else None)
+            found = Divergence(number, "loss", text, list(off), _factor_between(off) if off else None)
         else:
             found = self._explain(number, "gradient", off, len(prints[0]["tensors"]), same)
         limits = [each["clip_limit"] or math.inf for each in steps]
@@ -206,7 +210,7 @@ class Comparison:
         """An update that passed is the cause if it has moved the weights far enough apart to explain the gradients."""
         if (odd := self._odd_update) is None or found.cause == "data":
             return None
-        moved = math.hypot(*(weights[name].distance for name in odd.parameters if name in weights))
+        moved = math.hypot(*(self._moved_apart[name] for name in odd.parameters))
         size = math.hypot(*(pair.size for pair in weights.values()))
         error = math.hypot(*(pair.distance for pair in gradients.values()))
         if not 0 < error * size <= _SENSITIVITY * moved * math.hypot(*(pair.size for pair in gradients.values())):
@@ -221,9 +225,9 @@ class Comparison:
             return (share + 4 * math.sqrt(self._errors[name])) * updates[name].size + 2**-22 * weights[name].size
 
         limits = {name: math.inf if name in self._small else allowed(name, tolerance) for name in updates}
-        if off := beyond(updates, limits):
+        if off := _beyond(updates, limits):
             return self._explain(number, "update", off, len(updates), "The gradients are")
-        if self._odd_update is None and (odd := beyond(updates, {name: allowed(name, _DRIFT) for name in updates})):
+        if self._odd_update is None and (odd := _beyond(updates, {name: allowed(name, _DRIFT) for name in updates})):
             self._odd_update = self._explain(number, "update", odd, len(updates), "The gradients are")
         for name, pair in updates.items():
             self._moved_apart[name] += pair.distance
@@ -237,9 +241,9 @@ class Comparison:
         return self._of_weight * weight.size + 2 * self._moved_apart[name] + unseen
 
     def _explain(self, number: int, kind: str, off: Mapping[str, Pair], total: int, same: str) -> Divergence:
-        factor = factor_between(off)
+        factor = _factor_between(off)
         text = f"{same} the same, but the {kind} differs in {len(off)} of {total} tensors. "
-        how = f"B's is {self._times(factor)} A's." if factor else pattern(off.values())
+        how = f"B's is {self._times(factor)} A's." if factor else _pattern(off.values())
         return Divergence(number, kind, text + how, list(off), factor)
 
     def _times(self, factor: float) -> str:
@@ -263,3 +267,51 @@ def _learning_rate_divergence(number: int, ours: Record, theirs: Record) -> Dive
     if _ratio(ours["rate"], theirs["rate"], _SETTING_TOLERANCE) is None:
         return None
     return Divergence(number, "rate", f"The learning rate is {ours['rate']:.4g} in A, and {theirs['rate']:.4g} in B.")
+
+
+def _pattern(pairs: Iterable[Pair]) -> str:
+    pairs = list(pairs)
+    for name, norms in (("A", [pair.one for pair in pairs]), ("B", [pair.other for pair in pairs])):
+        if math.inf in norms:
+            return f"In {name} it is not finite."
+        if not any(norms):
+            return f"In {name} it is 0."
+    return f"It is off by up to {pairs[0].error:.1%}, and not by a common factor."
+
+
+def _pairs_of(one: Tensors, other: Tensors, kind: str) -> dict[str, Pair]:
+    return {name: _pair(one[name][kind], other[name][kind]) for name in one if name in other}
+
+
+def _pair(one: Stored, other: Stored) -> Pair:
+    """Two tensors that are both not finite count as equal. No two are closer than their norms are."""
+    pair = compare(_numbers(one), _numbers(other))
+    if math.inf in (pair.one, pair.other):
+        return pair._replace(distance=0.0 if pair.one == pair.other else math.inf, cosine=0.0)
+    return pair._replace(distance=max(pair.distance, abs(pair.one - pair.other)))
+
+
+def _numbers(values: Stored) -> list[float]:
+    *linear, squares = (math.inf if each is None else each for each in values)
+    return [*linear, squares if all(map(math.isfinite, linear)) else math.inf]
+
+
+def _floor_of(gradients: Mapping[str, Pair]) -> float:
+    """Return the norm below which a gradient is too small to be judged against its own size."""
+    return _SMALL * math.hypot(*(pair.size for pair in gradients.values() if math.isfinite(pair.size)))
+
+
+def _beyond(pairs: Mapping[str, Pair], allowed: Mapping[str, float]) -> dict[str, Pair]:
+    """Return the pairs that are further apart than is allowed, the worst first."""
+    off = (name for name, pair in pairs.items() if pair.distance > allowed[name] or pair.distance == math.inf)
+    return {name: pairs[name] for name in sorted(off, key=lambda name: -pairs[name].error)}
+
+
+def _factor_between(pairs: Mapping[str, Pair]) -> float | None:
+    """Return the factor from the first run's tensors to the second's, if it is the same for all."""
+    if not all(0 < pair.one < math.inf and abs(pair.cosine) > _ALIKE for pair in pairs.values()):
+        return None
+    factors = sorted(math.copysign(pair.other / pair.one, pair.cosine) for pair in pairs.values())
+    middle = factors[len(factors) // 2]
+    is_common = factors[-1] - factors[0] <= 0.2 * abs(middle)
+    return middle if is_common and abs(middle - 1) > min(pair.error for pair in pairs.values()) / 2 else None

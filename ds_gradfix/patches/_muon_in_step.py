@@ -53,9 +53,8 @@ def _gradients_replaced(adapter: OptimizerAdapter) -> Iterator[None]:
 
 
 def count_applied(step: Call, adapter: OptimizerAdapter) -> object:
-    result = step.proceed()
-    step.acted(not adapter.step.skipped)
-    return result
+    step.changes_update()
+    return step.proceed()
 
 
 def count_skipped(step: Call, adapter: OptimizerAdapter) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -34,6 +35,7 @@ class History:
         self._unlogged_layers: dict[str, float] = {}
         self.uncharted: dict[str, float] = {}  # Only some steps have these values, and they belong at that step.
         self.repairs: dict[str, float] = {}  # It counts the steps that each patch has changed, under its logged key.
+        self.skips: Counter[str] = Counter()  # They are counted by reason.
         self._skipped_steps = self.spikes = 0
         self._peak_norm: float | None = None  # This is the largest finite norm since a logger last asked.
 
@@ -44,6 +46,8 @@ class History:
         )
         self._skipped_steps = skipped_steps
         self.spikes += bool(spike_size(before, step.typical_norm, step.clip_limit, step.skip_reason))
+        if step.skip_reason is not None:
+            self.skips[step.skip_reason] += 1
         if before is not None and not step.norm_is_bad:
             self._peak_norm = max(before, self._peak_norm or 0.0)
             if step.shared_number:  # The ranks must agree on what is a spike.

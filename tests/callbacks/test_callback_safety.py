@@ -71,7 +71,8 @@ FAULTS = {
     ],
     Writer: ["note_learning_rate"],
     callbacks.StepLosses: ["_keep"],
-    callbacks.JournalFingerprints: ["_see_inputs", "_before_update", "_write_fingerprints"],
+    callbacks.JournalFingerprints: ["_see_inputs", "_note_groups", "_before_update", "_write_fingerprints"],
+    callbacks.Verdicts: ["start", "_note_step", "_note_audit"],
     callbacks.Spikes: ["_load_norms"],
 }
 

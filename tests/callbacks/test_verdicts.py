@@ -1,18 +1,17 @@
 """What a run has found, skipped and repaired reaches its dashboards at the right step, and a summary at its end."""
 
 import csv
-import logging
 import math
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-from helpers import build, on_ranks, train
-from trainer_run import lora_model, options, rows, scale_gradient
+from helpers import CPU, free_port, on_ranks, run_command, train
+from trainer_run import config, lora_model, options, rows, scale_gradient
 
 import ds_gradfix
-from ds_gradfix.verify.harness.plugin import captured_messages, times_acted
-from ds_gradfix.verify.harness.ranks import run_ranks
+from ds_gradfix.verify.harness.plugin import times_acted
 from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
 
@@ -20,30 +19,19 @@ NAN = InjectedFault(math.nan)
 
 
 def test_a_raw_loop_has_them_in_its_monitor_and_sums_up_once_at_its_exit(tmp_path):
-    def work(name, case, disable=()):
-        ds_gradfix.apply(disable=disable)
-        logging.getLogger("ds_gradfix").addHandler(logging.FileHandler(tmp_path / name))
-        trainee = build(case)
-        for step in range(case.steps):
-            trainee.step(step)
-            if disable and step == 0:
-                trainee.model.head.weight.data.add_(1)
+    def column(job, key):
+        with open(tmp_path / job / f"Train_Samples_{key}.csv") as file:
+            return {int(samples) // 2: float(value) for samples, value in list(csv.reader(file))[1:]}
 
-    def column(key):
-        with open(tmp_path / "job" / f"Train_Samples_{key}.csv") as file:
-            return {int(samples) // 8: float(value) for samples, value in list(csv.reader(file))[1:]}
-
-    monitor = {"csv_monitor": {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}}
-    run_ranks(work, "bad", Case(fault=NAN, steps=3, config=monitor))
-    run_ranks(work, "healthy", Case(stage=2))
-    assert column("repairs_nonfinite-skip") == {2: 1} and column("spikes") == {1: 0, 2: 0, 3: 0}
-    assert column("audit_findings") == {1: 0, 3: 0} and max(column("audit_error").values()) < 1e-5
-    assert min(column("audit_passed").values()) >= 2
-    summary = "Summary of the run:\n  Skipped steps: 1 nonfinite.\n  Repairs that made a difference: nonfinite-skip.\n"
-    text = (tmp_path / "bad").read_text()
-    assert text.endswith(summary) and text.count("Summary") == 1 and "Summary" not in (tmp_path / "healthy").read_text()
-    run_ranks(work, "edited", Case(stage=2, steps=2, config=monitor), ["weight-edits"])
-    assert "Audit findings: weights (first in step 2)" in (tmp_path / "edited").read_text().partition("Summary")[2]
+    launcher = f"torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {free_port()}".split()
+    done = run_command(*launcher, Path(__file__).with_name("summary_script.py"), tmp_path, seconds=300, **CPU)
+    assert done.returncode == 0, done.stderr
+    assert column("nan", "repairs_nonfinite-skip") == {2: 1} and column("nan", "spikes") == {1: 0, 2: 0}
+    assert column("edited", "audit_findings")[1] == 0 < column("edited", "audit_findings")[2]
+    assert max(column("healthy", "audit_error").values()) < 1e-5 and column("healthy", "audit_passed")[2] >= 2
+    edited, nan = sorted(each.partition("\n")[2] for each in done.stderr.split("[ds_gradfix] Summary of the run:")[1:])
+    assert nan.startswith("  Skipped steps: 1 nonfinite.\n  Repairs that made a difference: nonfinite-skip.\n")
+    assert edited.startswith("  Audit findings: weights (first in step 2)")
 
 
 @pytest.mark.any_stack
@@ -68,17 +56,16 @@ def test_trainers_reporters_get_each_value_at_its_own_step():
         ds_gradfix.apply(layer_norms_every=3)
         charts, entries, model = defaultdict(list), [], lora_model()
         scale_gradient(model, {5: math.nan})
-        arguments = transformers.TrainingArguments(**options(max_steps=10, logging_steps=4))
-        with captured_messages(logging.INFO) as texts:
-            transformers.Trainer(model, arguments, train_dataset=rows(), callbacks=[Board(), Own()]).train()
-        return dict(charts), entries, texts[-1:]
+        arguments = transformers.TrainingArguments(**options(max_steps=10, logging_steps=4, deepspeed=config(0)))
+        transformers.Trainer(model, arguments, train_dataset=rows(), callbacks=[Board(), Own()]).train()
+        return dict(charts), entries
 
-    charts, entries, (summary,) = on_ranks(work)
+    charts, entries = on_ranks(work)
     layers = [steps for key, steps in charts.items() if key.startswith("layer_")]
     assert layers and all([step for step, _ in each] == [3, 6, 9] for each in layers)
     assert charts["audit_findings"][:3] == [(1, 0), (2, 0), (3, 0)] and charts["spikes"] == [(4, 0), (8, 0)]
+    assert charts["repairs/nonfinite-skip"][:2] == [(5, 1), (8, 1)]
     assert len(entries) == 3 and entries[0] == entries[1] and "loss" in entries[0]
-    assert summary.startswith("Summary of the run:\n  Skipped steps: 1 nonfinite.")
 
 
 BAD_STEPS = {

@@ -211,6 +211,8 @@ def test_lightning():
 
     (skipped, finite, logged), block, (warning,) = patched(train_with_lightning)
     assert (skipped, finite) == (1, True) and "clip limit: 0.5" in block and "layer.weight" in warning
+    assert [row["step"] for row in logged if row["audit_findings"]][:2] == ["0", "2"]  # The skipped step has no audit.
+    logged = [row for row in logged if row["skipped_steps"]]
     assert [(row["step"], float(row["skipped_steps"])) for row in logged] == [("1", 1), ("3", 1)]
     assert [row["epoch"] for row in logged] == ["0", "0"]
     assert logged[0]["grad_norm_pre_clip"] == "" and float(logged[0]["grad_norm_pre_clip_max"]) > 0.5
