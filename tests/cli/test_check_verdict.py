@@ -153,3 +153,9 @@ def test_a_crash_that_needs_an_event_is_listed_and_fails_no_config(check):
 def test_a_crash_does_not_hide_what_a_past_run_did_wrong():
     past = LoadedConfig("past", FETCHING, (), past_run=PastRun("0.16.9", 10, False, False, None))
     assert check_config(past, "0.16.9", Settings()).verdict["without_plugin"] == "wrong"
+
+
+@pytest.mark.parametrize("release", ["0.13.5", "0.17.3"])
+def test_what_can_ruin_a_run_comes_first(check, release):
+    config = {**ZERO2, "gradient_accumulation_steps": 1, "zero_optimization": {"stage": 2, "overlap_comm": True}}
+    assert check(config, release).split("\n\n")[1].startswith("What can ruin such a run:\n  overlap-comm")

@@ -73,7 +73,7 @@ def test_a_journals_fields(tmp_path, capsys):
     tensors = {**fingerprints["tensors"], name: fingerprints["tensors"]["stem.weight"]}
     for changed in ([{**step, "skip_reason": name}], [step, {**fingerprints, "tensors": tensors}]):
         path = write_journal(tmp_path / ODD, [start, *changed, audit])
-        for arguments, wanted in ((["report", path], 0), (["diff", VERSION_1, path], 1)):
+        for arguments, wanted in ((["report", path], 1), (["diff", VERSION_1, path], 1)):
             code, text = command(capsys, *arguments)
             assert code == wanted
             assert_inert(text)

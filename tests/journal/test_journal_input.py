@@ -165,7 +165,7 @@ def test_the_work_grows_linearly(story, tmp_path, capsys, monkeypatch):
         earlier = sys.gettrace()
         sys.settrace(trace)
         try:
-            assert command(capsys, "report", path)[0] == 0
+            assert command(capsys, "report", path)[0] == (story == "audits")
             command(capsys, "diff", path, path)
         finally:
             sys.settrace(earlier)
