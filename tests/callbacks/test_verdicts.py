@@ -3,6 +3,7 @@
 import csv
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +12,12 @@ from helpers import CPU, free_port, on_ranks, run_command, train
 from trainer_run import config, lora_model, options, rows, scale_gradient
 
 import ds_gradfix
+from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import times_acted
+from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
+from ds_gradfix.versions import within
 
 NAN = InjectedFault(math.nan)
 
@@ -73,26 +77,26 @@ BAD_STEPS = {
     "zero2-bf16": Case(stage=2, precision="bf16"),
     "zero2-fp16": Case(stage=2, precision="fp16", scale_window=100, accumulation=2, offload=True, unused="always"),
 }
+if within(installed_release(), ">=0.17.1,<=0.17.6"):
+    del BAD_STEPS["zero1"]  # Stock's ranks hang there, as the scenario nonfinite-skip/zero1 shows.
 
 
 @pytest.mark.any_release
 @pytest.mark.parametrize("name", BAD_STEPS)
 def test_a_skip_is_credited_only_if_stock_lacks_it(name):
-    def work(with_plugin):
-        if with_plugin:
-            ds_gradfix.apply(audit_every=0)
-        trainee = train(case)
-        before = times_acted(trainee.engine) if with_plugin else {}
-        try:
-            trainee.step(1)
-        except Exception:
-            if with_plugin:
-                raise
-        if not with_plugin:
-            return trainee.engine.skipped_steps == 1
+    def stock():
+        (trainee := train(case)).step(1)
+        return trainee.engine.skipped_steps == 1
+
+    def patched():
+        ds_gradfix.apply(audit_every=0)
+        before = times_acted((trainee := train(case)).engine)
+        trainee.step(1)
         return {name for name, count in times_acted(trainee.engine).items() if count > before[name]}
 
     case = replace(BAD_STEPS[name], steps=1, clip=CLIP, fault=NAN)
-    stock_skips, credited = (on_ranks(work, each, ranks=case.ranks) for each in (False, True))
+    credited, stock_skips = on_ranks(patched, ranks=case.ranks), False
+    with suppress(RanksFailed):  # Some releases crash on such a step.
+        stock_skips = on_ranks(stock, ranks=case.ranks)
     assert ("nonfinite-skip" in credited) != stock_skips
     assert name != "zero2-fp16" or not credited
