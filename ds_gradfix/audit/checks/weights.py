@@ -9,7 +9,7 @@ from ...compat.hooks.calls import InnerStep
 from ...compat.optimizers.adapter import MasterSlice
 from ...fingerprint.compare import compare
 from ...fingerprint.layout import all_reduce_tables, host_vector
-from ...fingerprint.sketch import Readings, can_read, fingerprint
+from ...fingerprint.sketch import Readings, can_read, fingerprint, plain
 from ...run_info import Symptom
 from ...step import Step
 from ...utils.lazy import torch
@@ -90,7 +90,8 @@ class WeightsCheck(Check):
                 names, error = layout.names_where(off), float((table[off, 0] / table[off, 1]).max().sqrt())
                 extent = f", by up to {percent(error)}" if error < 100 else ""
                 headline = f"{when}, these weights differ from their master weights{extent}: {grouped(names)}."
-                report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation))
+                size = math.inf if symptom is Symptom.UPDATE else 0.0  # The script may mean an edit to be undone.
+                report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation, size))
 
     def _pieces(self) -> Iterator[MasterSlice]:
         return (piece for piece in self.adapter.master_slices if piece.master is not piece.param and piece.length)
@@ -98,7 +99,7 @@ class WeightsCheck(Check):
     def _pieces_and_weights(self) -> Iterator[tuple[MasterSlice, Tensor]]:
         for piece in self._pieces():
             weight = self.adapter.weight_of(piece)
-            if weight is None or not can_read(weight) or self.adapter.is_on_disk(piece):
+            if weight is None or not can_read(weight := plain(weight)) or self.adapter.is_on_disk(piece):
                 self._unreadable.add(piece.param)
             else:
                 yield piece, weight
