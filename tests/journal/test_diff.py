@@ -234,3 +234,12 @@ def test_a_recorded_model_still_pickles_and_compiles_as_one_graph(tmp_path):
         "step",
         "fingerprints",
     ]
+
+
+def test_runs_with_other_fingerprinted_steps_agree_across_the_gaps(tmp_path, capsys):
+    long = replace(BASE, steps=33)
+    dense = record_regression(tmp_path / "dense", long, audit_every=1)
+    for precision, fingerprinted in (("fp16", 5), ("bf16", 4)):  # In bf16, step 32 is beyond the horizon.
+        sparse = record_regression(tmp_path / precision, replace(long, stage=1, precision=precision))
+        code, result = command(capsys, "diff", dense, sparse, "--json")
+        assert (code, result["fingerprinted_steps"], result["not_compared"]) == (0, fingerprinted, []), result
