@@ -75,9 +75,8 @@ def suspect_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, fl
 
 def has_own_way_to_optimizer(adapter: OptimizerAdapter) -> bool:
     """A script that wraps the reduction or DeepSpeed's step may change the gradients there."""
-    has_wrapper = adapter.wrapper is not adapter.inner
     return script_overrides(adapter.engine.raw, "allreduce_gradients") or (
-        has_wrapper and script_overrides(adapter.wrapper, "step")
+        adapter.has_wrapper and script_overrides(adapter.wrapper, "step")
     )
 
 

@@ -31,7 +31,7 @@ def _mark(adapter: OptimizerAdapter) -> tuple[int, ...]:
     """It changes with every backward and every update, also with one that bypasses the engine."""
     held = [(param, param.grad) for param in adapter.parameters() if param.grad is not None]
     # A wrapper's update moves the phase. Without one, it shows in that all weights change, where a clamp changes some.
-    weights = min((param._version for param, _ in held), default=0) if adapter.wrapper is adapter.inner else 0
+    weights = min((param._version for param, _ in held), default=0) if not adapter.has_wrapper else 0
     return adapter.step.backwards, adapter.step.phase, weights, sum(gradient._version + 1 for _, gradient in held)
 
 

@@ -48,7 +48,7 @@ class TorchZeroGrad(ZeroGrad):
     def misses_model(self) -> bool:
         """A wrapper has given the user's optimizer master weights in place of the model's parameters."""
         adapter: Any = self._adapter
-        return not isinstance(self.owner, torch.nn.Module) and adapter.wrapper is not adapter.inner
+        return not isinstance(self.owner, torch.nn.Module) and adapter.has_wrapper
 
 
 class ScriptClip(Call):
@@ -79,9 +79,7 @@ class ScriptClip(Call):
     def masters(self) -> set[int]:
         """Returns the ids of the master weights among them, which a wrapper has put into `optimizer.param_groups`."""
         adapter: Any = self._adapter
-        return (
-            set() if adapter.wrapper is adapter.inner else set(map(id, adapter.masters())) & set(map(id, self.params))
-        )
+        return set(map(id, adapter.masters())) & set(map(id, self.params)) if adapter.has_wrapper else set()
 
     @property
     def _stands_for_all(self) -> bool:

@@ -81,6 +81,10 @@ class OptimizerAdapter(StepOwner):
         return self.wrapper.optimizer
 
     @property
+    def has_wrapper(self) -> bool:
+        return self.wrapper is not self.inner
+
+    @property
     def gatherers(self) -> list[object]:
         """Returns the objects that gather ZeRO-3's weights."""
         return []
