@@ -284,7 +284,7 @@ def differ_among_replicas(
 
 
 def on_any_rank(engine: Engine, condition: Tensor | bool) -> bool:
-    flag = torch.as_tensor(condition, device=accelerator().current_device_name()).float().reshape(1)
+    flag = torch.as_tensor(condition, dtype=torch.float32, device=accelerator().current_device_name()).reshape(1)
     return bool(reduce_everywhere(engine, flag, "MAX").item())
 
 

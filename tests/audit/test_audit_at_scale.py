@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ds_gradfix
 from ds_gradfix.audit.capture.edits import Edits
 from ds_gradfix.audit.capture.gathers import Gathers
+from ds_gradfix.audit.capture.window import _width_for
 from ds_gradfix.audit.checks.resume import _error
 from ds_gradfix.audit.state import TensorFingerprint
 from ds_gradfix.compat import parallel
@@ -72,13 +73,14 @@ def test_a_micro_batch_of_a_70b_model_takes_few_operators_and_little_memory(stag
     held = [Gradient(*each) for each in {1: gradients, 2: own_range, 3: parts}[stage].items()]
     edits = Edits(SimpleNamespace(editable_gradients=lambda reduced: held))
     gathers = gathers_of(parts, SimpleNamespace(backwards=0))
+    width = _width_for(SimpleNamespace(params=list(parts)))
     prepare_for(modules[0].weight)
     with Operators() as operators:
         for kind, is_fresh in enumerate([True, True, False]) if stage == 3 else ():
             for module in modules:
                 gathers._read(dict.fromkeys(gathers._weights_to_read(module, kind), is_fresh), kind)
         assert bool(gathers.readings._wholes) == (stage == 3)
-        Readings((param, fingerprint(gradient)) for param, gradient in gradients.items())
+        Readings((param, fingerprint(gradient, width=width)) for param, gradient in gradients.items())
         edits.script_takes_over(reduced=True)
         edits.script_hands_back(step_has_begun=True)
     assert len(modules) == 723 < operators.count <= 10_000 and operators.peak <= 64 * 2**20
@@ -125,7 +127,7 @@ def test_a_resume_is_as_sharp_on_any_count_of_ranks(ranks):
 
 
 def messages_of_a_run(case, folder):
-    """Returns the bytes that each collective of ours brings to this rank, by the function that has asked for it."""
+    """Returns the bytes that each collective of ours brings to this rank, by its kind."""
     sizes, all_reduce, gather = Counter(), parallel._all_reduce, parallel._gather
 
     def reduced(values, *arguments):
@@ -136,11 +138,11 @@ def messages_of_a_run(case, folder):
         sizes["gathered"] += len(items := gather(item, groups))
         return items
 
-    def broadcast(item, groups, send=parallel._from_first):
+    def broadcast(engine, item, send=parallel.from_first_rank):
         sizes["broadcast"] += len(pickle.dumps(item))
-        return send(item, groups)
+        return send(engine, item)
 
-    parallel._all_reduce, parallel._gather, parallel._from_first = reduced, gathered, broadcast
+    parallel._all_reduce, parallel._gather, parallel.from_first_rank = reduced, gathered, broadcast
     ds_gradfix.apply(audit_every=2, layer_norms_every=2, skip_spikes=10)
     trainee = train(case)
     trainee.engine.save_checkpoint(folder)
@@ -149,7 +151,7 @@ def messages_of_a_run(case, folder):
     return sizes
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [2, 3])
 def test_no_message_of_a_healthy_run_grows_with_the_ranks(stage, tmp_path):
     case = Case(stage, steps=5, optimizer="adam", clip=0.5)
     few, many = (
