@@ -15,6 +15,7 @@ from .losses import StepLosses
 from .script_features import ScriptFeatures
 from .spikes import Spikes
 from .unoptimized_parameters import UnoptimizedParameters
+from .verdicts import Verdicts
 
 # They are called in this order. Each comes after those whose results it reads. The journal comes before BadSteps and
 # the audit, which may stop the run, so that the last step is still recorded.
@@ -22,6 +23,7 @@ CALLBACKS: tuple[type[Callback], ...] = (
     StepLosses,
     StepForwards,
     LayerNormsCallback,
+    Verdicts,
     JournalRecorder,
     JournalFingerprints,
     Spikes,

@@ -24,12 +24,12 @@ from ..utils.types import Tensor
 from .base import is_worth_reporting
 from .capture import capture
 from .forwards import StepForwards
+from .incident import unknown
 from .journal_recorder import JournalRecorder
 from .losses import StepLosses, largest_loss, name_bad_micro_batches
 from .nan_trace import NanTrace
 from .probe import ProbingCallback
 from .second_run import SecondRun
-from .verdicts import unknown
 
 TRACED_STEPS = 200  # Tracing slows a step down, so it ends this long after the latest bad step.
 _QUIET_STEPS = 100  # So long after the last explanation, a bad step always gets one.
@@ -91,7 +91,9 @@ class BadSteps(ProbingCallback):
 
     def _after_verdict(self, step: Step) -> None:
         self._deepspeed_gives_up, self._culprits = False, []
-        if step.skipped and step.norm_is_bad:
+        lowest = self.adapter.lowest_loss_scale
+        is_ordinary = lowest is not None and step.loss_scale > lowest and self._steps_to_trace < 0
+        if step.skipped and step.norm_is_bad and not is_ordinary:
             self.run_local(self._note_culprits, step)
 
     def _note_culprits(self, step: Step) -> None:

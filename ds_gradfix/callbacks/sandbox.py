@@ -6,8 +6,8 @@ import functools
 import random
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, suppress
-from types import FunctionType, MethodType, ModuleType
+from contextlib import AbstractContextManager, ExitStack
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..journal.data import dense_tensors_in
@@ -78,15 +78,15 @@ class Sandbox(ExitStack):
             self.keep(each, depth - 1)
 
     def _keep_variables(self, function: FunctionType) -> list[object]:
-        places: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in function.__closure__ or ()]
+        cells = (cell for cell in function.__closure__ or () if cell != CellType())  # A cell may be empty.
+        places: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in cells]
         outer = type("Globals", (), {})()
         outer.__dict__ = function.__globals__
         places += [(outer, name) for name in function.__code__.co_names if name in function.__globals__]
         values = list(function.__defaults__ or ())
         for owner, name in places:
-            with suppress(ValueError):  # A cell may be empty.
-                values.append(getattr(owner, name))
-                self.callback(self._assign, owner, name, values[-1])
+            values.append(getattr(owner, name))
+            self.callback(self._assign, owner, name, values[-1])
         return values
 
     def _assign(self, owner: object, name: str, value: object) -> None:

@@ -19,10 +19,10 @@ from ..utils.tensors import as_floats
 from ..utils.types import Tensor
 from .base import Callback, FailedElsewhere
 from .forwards import Input, KeptForward, StepForwards, mapped, setup_of, trained_outputs
+from .incident import Account, Fault, Kind, judge
 from .nan_trace import FirstBadPlace
 from .sandbox import Declined, Sandbox
 from .stand_ins import Gatherer, is_scripts, stand_in
-from .verdicts import Account, Fault, Kind, judge
 
 _SAME = 1e-3  # An output has come out the same if its largest value is within this share.
 

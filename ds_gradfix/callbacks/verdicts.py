@@ -1,93 +1,70 @@
-"""Turns what the ranks have seen in a second run into one verdict. Only clear evidence may point to hardware."""
+"""Counts what a run has found, skipped and repaired, for the dashboards and for a summary at its end."""
 
-from __future__ import annotations
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping
+from multiprocessing.util import Finalize
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum, auto
-from typing import NamedTuple
-
-from ..messages import name_ranks
-from ..step import Incident
-from ..terminal import NEXT_LINE, inert
-
-
-class Kind(IntEnum):
-    """Where a rank had the NaN or inf. An earlier kind explains the later ones, also those of other ranks."""
-
-    FORWARD = auto()
-    GONE_FROM_FORWARD = auto()  # Only the first run had it.
-    LOSS = auto()
-    BACKWARD = auto()
-    GONE_FROM_BACKWARD = auto()
+from .. import messages
+from ..audit import AuditRecord
+from ..compat.hooks import Hooks, points
+from ..step import History, Listener, Phase, Step
+from ..terminal import NEXT_LINE
+from .auditor import Audit
+from .base import Callback
 
 
-class Fault(NamedTuple):
-    kind: Kind
-    rank: int
-    micro_batch: int
-    forward: int = 0  # This is its index among those that the rank has kept.
-    place: str = ""
-    module: str | None = None
-    rows: tuple[int, ...] = ()
-    position: int | None = None
+def _sum_up(title: str, history: History, findings: Mapping[str, int], repairs: Mapping[str, int]) -> None:
+    """Its arguments live as long as the process, so none may lead to the engine."""
+    parts = {
+        "Audit findings": [f"{kind} (first in step {step:,})" for kind, step in findings.items()],
+        "Skipped steps": [f"{count:,} {reason}" for reason, count in history.skips.items()],
+        "Spikes": [f"{history.spikes:,}"] if history.spikes else [],
+        "Repairs that made a difference": list(repairs),
+    }
+    if lines := [f"{name}: {', '.join(items)}." for name, items in parts.items() if items]:
+        messages.say(logging.INFO, NEXT_LINE.join([title, *lines]))
 
 
-@dataclass
-class Account:
-    rank: int
-    host: str
-    faults: list[Fault] = field(default_factory=list)
-    failure: str = ""  # It says why some forward was not run again.
-    doubt: str = ""  # It says why the second run may differ from the first.
-    has_state: bool = False  # The forward changes something, or reads a tensor that is no input, weight or buffer.
-    matches: int = 0  # So many forwards came out finite, and as in the first run.
+class Verdicts(Callback):
+    """Makes no collective. The first rank sums up when its process ends."""
 
+    subject = "The summary of the run"
+    changed_by: tuple[str, ...] = ()  # These patches have made a difference since the step before the latest.
 
-def unknown(step: int, reason: str) -> Incident:
-    return Incident(step, "unknown", text=f"Whether it repeats is unknown: {reason}.")
+    def start(self) -> None:
+        self._findings: dict[str, int] = {}  # Each check has the step of its first finding.
+        self._repairs, self._at_last_step, self._finding_count = dict[str, int](), Counter[str](), 0
+        if Audit.is_wanted(self.settings):
+            self.sibling(Audit).subscribers.append(lambda record: self.run_local(self._note_audit, record))
+        if messages.is_first_rank():
+            facts = self.adapter.engine.signed("Summary of the run:"), self.adapter.history
+            # Unlike atexit, this also runs in a forked rank, and never in a process that the rank forks.
+            Finalize(None, _sum_up, (*facts, self._findings, self._repairs), exitpriority=0)
 
+    def listeners(self) -> Mapping[Phase, Listener]:
+        return {Phase.RECORDED: lambda step: self.run_local(self._note_step, step)}
 
-def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Sequence[Account]) -> Incident:
-    """`fault` is the first of all. `peers` have run its inputs too."""
-    failure = next((each.failure for each in accounts if each.failure), "")
-    doubt = failure or next((each.doubt for each in accounts if each.doubt), "")
-    if fault is None:
-        return unknown(step, doubt or "no rank has it on its own, so it may come from their sum or the script's edits")
-    own = next(each for each in accounts if each.rank == fault.rank)
-    rank, batch = f"rank {fault.rank} (host {inert(own.host)})", f"micro-batch {fault.micro_batch}"
-    if fault.kind in (Kind.GONE_FROM_FORWARD, Kind.GONE_FROM_BACKWARD):
-        if own.has_state and not any(each.matches for each in accounts):
-            doubt = doubt or "the model has a state besides its inputs, which may have changed since"
-        if len({each.rank for each in accounts if each.faults and min(each.faults).kind is fault.kind}) > 1:
-            doubt = doubt or "several ranks had it at once, and none has it in a second run"
-        if doubt:
-            return unknown(step, doubt)
-        lines = [
-            f"It did not repeat. It arose on {rank}, in the "
-            f"{'forward' if fault.kind is Kind.GONE_FROM_FORWARD else 'backward'} of {batch}.",
-            "The same inputs and weights now give finite values, so suspect that device, or a kernel with a race.",
-        ]
-        return Incident(step, "transient", fault.rank, own.host, fault.micro_batch, text=NEXT_LINE.join(lines))
-    if fault.kind is Kind.LOSS and failure:
-        return unknown(step, failure)
+    def outer_hooks(self) -> Hooks:
+        """A repair may act in the save after the last step."""
+        note = self.observing_result(lambda *_: self._repairs.update(self.host.times_acted()))
+        return [points.SAVE_CHECKPOINT.on(note)]
 
-    rows, last = fault.rows, _name_others(fault, accounts)
-    also = [each.rank for each in peers if any(it.kind is fault.kind for it in each.faults)]
-    if also:
-        last.append(f"The same inputs give it on {name_ranks(also)} too, so look at the data and the model.")
-    elif peers and not (doubt or last or any(each.failure for each in peers)):
-        others, rows = name_ranks([each.rank for each in peers]), rows if own.has_state else ()
-        suspect = "the state that the model keeps, or the device" if own.has_state else "the device"
-        last.append(f"The same inputs give finite values on {others}, so suspect {suspect} of {rank}.")
-    elif fault.kind is not Kind.LOSS:
-        last.append("No other rank could confirm it, so it may be the data or the device.")
-    where = f", {name_ranks(rows).replace('rank', 'row')}" if rows else ""
-    where += f", from token position {fault.position}" if rows and fault.position is not None else ""
-    lines = [f"It repeats on rank {fault.rank}, in {batch}{where}.", f"It first appears in {fault.place}.", *last]
-    return Incident(step, "repeats", fault.rank, own.host, fault.micro_batch, rows, fault.module, NEXT_LINE.join(lines))
+    def _note_step(self, step: Step) -> None:
+        counts = Counter(self.host.times_acted())
+        self.changed_by, self._at_last_step = tuple(counts - self._at_last_step), counts
+        if self.changed_by:
+            self._repairs.update(counts)
+            self.adapter.engine.write_to_monitors(self.adapter.history.add_repairs(self.changed_by))
 
-
-def _name_others(fault: Fault, accounts: Sequence[Account]) -> list[str]:
-    ranks = [it.rank for it in accounts if it.rank != fault.rank and it.faults and min(it.faults).kind is fault.kind]
-    return [f"It also repeats on {name_ranks(ranks)}, with other inputs."] if ranks else []
+    def _note_audit(self, record: AuditRecord) -> None:
+        self._finding_count += len(record.findings)
+        for finding in record.findings:
+            self._findings.setdefault(finding.kind, record.step)
+        counts = {"findings": self._finding_count, "passed": len(record.passed), "not_judged": len(record.not_judged)}
+        values = {f"audit_{key}": float(count) for key, count in counts.items()}
+        if record.error is not None and math.isfinite(record.error):
+            values["audit_error"] = record.error
+        self.adapter.history.uncharted.update(values)
+        self.adapter.engine.write_to_monitors(values)

@@ -141,7 +141,7 @@ def rows_of(summary: Summary) -> list[tuple[str, str]]:
     rows = [
         ("Steps", _steps(summary)),
         ("Skipped", f"{reasons}, in step {_listed(summary.first_skipped, skips)}" if skips else "none"),
-        *(("", line) for it in summary.incidents for line in f"Step {it['step']:,}: {it['text']}".split(NEXT_LINE)),
+        *(("", f"Step {it['step']:,}: {it['text'].partition(NEXT_LINE)[0]}") for it in summary.incidents),
         ("Clipped", clipped if summary.clip_limit or summary.clipped else "no limit"),
         ("Spikes", f"{summary.spikes:,}: {largest}" if summary.spikes else "none"),
         ("Audits", f"{summary.audits:,}, {verdict}{unjudged}" if summary.audits else "none"),

@@ -128,7 +128,7 @@ def leave_out_frozen(step: Call, adapter: OptimizerAdapter) -> object:
     if not (frozen or usage.unused or usage.missed or memory.source_groups):
         return step.proceed()
     if frozen:
-        step.acted(elementwise.moves_without_gradient(adapter.inner))
+        step.changes_update(elementwise.moves_without_gradient(adapter.inner))
         adapter.discard_gradients(frozen)
     with ExitStack() as stack:
         # This lasts only for the step, because a checkpoint must keep the layout that stock DeepSpeed expects.
@@ -174,6 +174,8 @@ def _slices_left_out(adapter: OptimizerAdapter, memory: _Frozen, in_parts: bool)
             idle = by_lag.pop(_IDLE, [])
             if not in_parts or master.grad is None:
                 stack.enter_context(_frozen_slices.preserved(master, idle, inner, on_host=memory.large))
+                is_large = sum(end - start for spans in by_lag.values() for start, end in spans) > SMALL
+                stack.enter_context(_frozen_slices.with_own_counts(master, by_lag, inner, group, is_large))
                 continue
             elementwise.make_first_state(inner, group, master)  # Otherwise weight decay would leave a trace in it.
             stepped, edges = _frozen_slices.split_around(idle, master.numel())

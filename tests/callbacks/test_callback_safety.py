@@ -73,9 +73,10 @@ FAULTS = {
     ],
     Writer: ["note_learning_rate"],
     losses: ["_copy_of_loss"],
-    callbacks.StepForwards: ["_keep_inputs", "_keep_outputs", "_follow_loss", "_keep_gradient", "_keep_peak"],
+    callbacks.StepForwards: ["_keep_inputs", "_keep_outputs", "_follow_loss", "_keep_peak"],
     SecondRun: ["_doubt", "_attempt"],
-    callbacks.JournalFingerprints: ["_see_inputs", "_before_update", "_write_fingerprints"],
+    callbacks.JournalFingerprints: ["_see_inputs", "_note_groups", "_before_update", "_write_fingerprints"],
+    callbacks.Verdicts: ["start", "_note_step", "_note_audit"],
     callbacks.Spikes: ["_load_norms"],
 }
 

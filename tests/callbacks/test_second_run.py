@@ -250,12 +250,13 @@ def test_a_compiled_model_has_its_sample_named_but_never_its_device():
     assert once.verdict == "unknown" and "not compiled" in once.text
 
 
-def test_it_declines_in_a_pipeline_and_under_observe():
+def test_it_declines_under_model_parallelism_and_under_observe():
     def work(case, settings):
         ds_gradfix.apply(**settings)
         return ds_gradfix.last_incident(train(replace(case, fault=InjectedFault(math.nan))).engine)
 
-    assert "under pipeline, tensor, sequence or expert" in on_ranks(work, FAMILIES["pipeline"], {}).text
+    for case in (FAMILIES["pipeline"], Case(stage=1, experts=2), Case(stage=1, tensor_parallel=2)):
+        assert "under pipeline, tensor, sequence or expert" in on_ranks(work, case, {}).text
     static = Case(stage=2, precision="fp16", scale_window=None)
     assert on_ranks(work, static, {"observe": True}).text.startswith("Whether it repeats is unknown: the second run is")
 

@@ -43,7 +43,7 @@ def test_names_and_paths_in_a_real_run():
             (folder / "tag" / name).write_text("{")
         engine.load_checkpoint(str(folder))
 
-    texts = all_warnings(work, ranks=1, settings={"skip_spikes": 10})
+    texts = all_warnings(work, ranks=1, settings={"skip_spikes": 10, "disable": "second-run"})
     for words in ("largest parts", "too large to square", "gradient of its", "not audited", "no spike"):
         assert_inert(next(text for text in texts if words in text))
 
@@ -73,7 +73,7 @@ def test_a_journals_fields(tmp_path, capsys):
     tensors = {**fingerprints["tensors"], name: fingerprints["tensors"]["stem.weight"]}
     for changed in ([{**step, "skip_reason": name}], [step, {**fingerprints, "tensors": tensors}]):
         path = write_journal(tmp_path / ODD, [start, *changed, audit])
-        for arguments, wanted in ((["report", path], 0), (["diff", VERSION_1, path], 1)):
+        for arguments, wanted in ((["report", path], 1), (["diff", VERSION_1, path], 1)):
             code, text = command(capsys, *arguments)
             assert code == wanted
             assert_inert(text)

@@ -48,7 +48,7 @@ class TorchZeroGrad(ZeroGrad):
     def misses_model(self) -> bool:
         """A wrapper has given the user's optimizer master weights in place of the model's parameters."""
         adapter: Any = self._adapter
-        return not isinstance(self.owner, torch.nn.Module) and adapter.wrapper is not adapter.inner
+        return not isinstance(self.owner, torch.nn.Module) and adapter.has_wrapper
 
 
 class ScriptClip(Call):
@@ -79,9 +79,7 @@ class ScriptClip(Call):
     def masters(self) -> set[int]:
         """Returns the ids of the master weights among them, which a wrapper has put into `optimizer.param_groups`."""
         adapter: Any = self._adapter
-        return (
-            set() if adapter.wrapper is adapter.inner else set(map(id, adapter.masters())) & set(map(id, self.params))
-        )
+        return set(map(id, adapter.masters())) & set(map(id, self.params)) if adapter.has_wrapper else set()
 
     @property
     def _stands_for_all(self) -> bool:
@@ -109,14 +107,23 @@ class ScriptClip(Call):
         return self._original.__name__ == "clip_grad_value_"
 
     @property
+    def order(self) -> float:
+        """Clipping by value bounds the largest element, which is the norm of infinite order."""
+        return math.inf if self.is_by_value else float(self._norm_type)
+
+    @property
     def is_2_norm(self) -> bool:
-        return not self.is_by_value and float(self._norm_type) == 2
+        return self.order == 2
+
+    @property
+    def covers_all(self) -> bool:
+        adapter: Any = self._adapter
+        return adapter.trains_only(self.params) or self._stands_for_all
 
     @property
     def is_like_deepspeeds(self) -> bool:
         """It clips the 2-norm of all the parameters that the engine trains."""
-        adapter: Any = self._adapter
-        return self.is_2_norm and (adapter.trains_only(self.params) or self._stands_for_all)
+        return self.is_2_norm and self.covers_all
 
     @property
     def is_in_vain(self) -> bool:

@@ -81,6 +81,10 @@ class OptimizerAdapter(StepOwner):
         return self.wrapper.optimizer
 
     @property
+    def has_wrapper(self) -> bool:
+        return self.wrapper is not self.inner
+
+    @property
     def gatherers(self) -> list[object]:
         """Returns the objects that gather ZeRO-3's weights."""
         return []
@@ -217,6 +221,10 @@ class OptimizerAdapter(StepOwner):
     def editable_gradients(self, reduced: bool) -> list[Gradient]:
         """Lists what a script can change between a backward and the step. Pass `reduced` after the last backward."""
         return [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
+
+    def parameters_by_group(self) -> list[list[Tensor]]:
+        """Lists the model's parameters for each group of the user's optimizer."""
+        return self.parameter_groups()
 
     def learning_rates(self) -> dict[Tensor, float]:
         """Maps each master that the inner optimizer is about to step to its learning rate."""
