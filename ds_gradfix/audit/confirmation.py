@@ -16,8 +16,10 @@ _SEVERE = 0.1
 def severity(reports: Sequence[AuditReport]) -> dict[str, bool]:
     """Maps each kind of fault in one step's reports to whether it is large, and surely not the script's doing."""
     is_sure = not any(report.has_doubts for report in reports)
+    needs_pattern = any(report.runs_scripts_code for report in reports)
     faults = [fault for report in reports for fault in report.faults]
-    severe = {fault.kind for fault in faults if fault.size >= _SEVERE and is_sure}
+    large = (fault for fault in faults if fault.size >= _SEVERE and is_sure)
+    severe = {fault.kind for fault in large if fault.has_pattern or not needs_pattern}
     return {fault.kind: fault.kind in severe for fault in faults}
 
 

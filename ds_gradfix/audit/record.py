@@ -37,9 +37,8 @@ class Discrepancy(NamedTuple):
     parameters: list[str]
     headline: str
     explanation: str = ""
-    size: float = (
-        0.0  # This is the share that is wrong, inf for an exact fault, and 0 if the script may have caused it.
-    )
+    size: float = 0.0  # The share that is wrong: inf for an exact fault, and 0 if the script may have caused it.
+    has_pattern: bool = False  # A factor, a part of the sum or a leftover explains it.
 
 
 class GradientCopy(NamedTuple):
@@ -60,6 +59,7 @@ class AuditReport:
     faults: list[Discrepancy] = field(default_factory=list)
     not_judged: dict[str, str] = field(default_factory=dict)
     extent: dict[str, str] = field(default_factory=dict)  # The all-clear adds this to the name of a check that passed.
+    runs_scripts_code: bool = False  # The script has replaced some method of the engine or of an optimizer.
     # The gradient check fills in the rest.
     error: float | None = None
     has_doubts: bool = False  # The script does something to the gradients that the audit cannot follow.

@@ -13,7 +13,7 @@ from ..audit.capture.window import Doubt
 from ..audit.checks import CHECKS, ResumeCheck
 from ..audit.record import AuditRecord, AuditReport, Discrepancy, Finding
 from ..audit.schedule import FIRST_STEPS, Schedule
-from ..compat import adapters, fp32_reduction, parallel
+from ..compat import adapters, fp32_reduction, gradient_path, parallel
 from ..compat.checkpoints import save_load
 from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Backward, InnerStep, Load
@@ -220,6 +220,7 @@ class Audit(Callback):
         audited.layout.require_same_rows(self.exchange)
         for check in self._checks:
             check.judge(audited, step, own)
+        own.runs_scripts_code = gradient_path.may_be_scripts_doing(self.adapter)
         self._extent.update(own.extent)
         reports = self.exchange(parallel.gather_over_model, own)
         joint = AuditReport(faults=[each for check in self._checks for each in check.judge_whole_model(step, reports)])

@@ -1,8 +1,10 @@
 """What DeepSpeed is meant to do to a gradient between autograd and the optimizer."""
 
+import sys
+
 from ..run_info import Family, Role, Symptom
 from ..step import Step
-from ..utils.introspection import script_overrides
+from ..utils.introspection import has_foreign_method, is_user_code, script_overrides
 from ..utils.lazy import torch
 from ..utils.types import Dtype, Tensor
 from . import parallel
@@ -75,9 +77,34 @@ def suspect_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, fl
 
 def has_own_way_to_optimizer(adapter: OptimizerAdapter) -> bool:
     """A script that wraps the reduction or DeepSpeed's step may change the gradients there."""
-    return script_overrides(adapter.engine.raw, "allreduce_gradients") or (
-        adapter.has_wrapper and script_overrides(adapter.wrapper, "step")
-    )
+    raw = adapter.engine.raw
+    instructions = getattr(raw, "_INSTRUCTION_MAP", {}).values()
+    is_reduction_wrapped = script_overrides(raw, "allreduce_gradients", "buffered_allreduce_fallback")
+    return is_reduction_wrapped or _wraps_step(adapter) or any(map(is_user_code, instructions))
+
+
+def _wraps_step(adapter: OptimizerAdapter) -> bool:
+    is_wrapper_wrapped = adapter.has_wrapper and script_overrides(adapter.wrapper, "step")
+    return is_wrapper_wrapped or script_overrides(adapter.engine.raw, "_take_model_step")
+
+
+def runs_script_after_update(adapter: OptimizerAdapter) -> bool:
+    """Says whether the script can write to the weights between their update and the end of DeepSpeed's step."""
+    step = getattr(adapter.engine.scheduler, "step", None)
+    return _wraps_step(adapter) or (step is not None and is_user_code(step, "accelerate", "transformers"))
+
+
+def may_be_scripts_doing(adapter: OptimizerAdapter) -> bool:
+    """Says whether the script has replaced any method of the engine or the optimizers, or the optimizer's formula."""
+    module = vars(sys.modules[type(adapter.inner).__module__])
+    formulas = (module[name] for name in ("sgd", "adam", "adamw") if name in module)
+    owners = adapter.engine.raw, adapter.wrapper, adapter.inner
+    return any(map(has_foreign_method, owners)) or any(map(is_user_code, formulas))
+
+
+def leaves_gradients_open(adapter: OptimizerAdapter) -> bool:
+    """Below ZeRO-2, the sum stays in `.grad`, where any of autograd's callbacks can write to it unseen."""
+    return not adapter.engine.raw.zero_optimization_partition_gradients()
 
 
 def is_quantised(engine: Engine) -> bool:

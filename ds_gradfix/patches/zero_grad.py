@@ -14,6 +14,7 @@ from ..compat.hooks.loop_calls import ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Symptom
 from ..utils.shadow import shadowed
+from ..utils.tensors import set_gradient
 from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -64,7 +65,7 @@ def _keep(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> None:
             param.grad = None
         zero_grad.proceed()
         for param, gradient in kept:
-            param.grad = gradient
+            set_gradient(param, gradient)
 
 
 def finish_discarding(backward: Call, adapter: OptimizerAdapter) -> object:

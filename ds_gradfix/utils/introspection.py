@@ -84,6 +84,13 @@ def names_in_callers(with_locals: bool = False) -> set[str]:
     return names.union(*(code.co_varnames for code in codes)) if with_locals else names
 
 
+def has_foreign_method(owner: object) -> bool:
+    """Says whether any of its methods comes from outside DeepSpeed, torch and the plugin."""
+    members = (each for kind in type(owner).__mro__ for each in vars(kind).items())
+    names = {name for name, member in members if inspect.isfunction(member) and not name.startswith("__")}
+    return any(is_user_code(getattr(owner, name), "contextlib", "typing_extensions") for name in names)
+
+
 def script_overrides(owner: object, *methods: str) -> bool:
     """Returns whether the script has replaced or wrapped any of these methods. The owner need not have them all."""
     return any(is_user_code(getattr(owner, name)) for name in methods if hasattr(type(owner), name))

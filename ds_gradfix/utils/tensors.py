@@ -112,3 +112,17 @@ def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
 
 def as_floats(values: Sequence[Tensor | float]) -> list[float]:
     return list(map(float, read_numbers(values)))
+
+
+def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
+    """torch accepts only the parameter's `grad_dtype`, but DeepSpeed swaps in data of its own dtype."""
+    accepted = getattr(param, "grad_dtype", None) if gradient is not None else None
+    if gradient is None or accepted in (None, gradient.dtype):
+        param.grad = gradient
+    else:
+        param.grad = holder = gradient.new_empty((), dtype=accepted).expand_as(gradient)
+        holder.data = gradient
+
+
+def zero_gradient(param: Tensor) -> Tensor:
+    return torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))

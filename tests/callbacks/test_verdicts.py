@@ -13,6 +13,7 @@ from trainer_run import config, lora_model, options, rows, scale_gradient
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_release
+from ds_gradfix.verify.frameworks.loops import insist_on_deepspeed
 from ds_gradfix.verify.harness.plugin import times_acted
 from ds_gradfix.verify.harness.ranks import RanksFailed
 from ds_gradfix.verify.replay.case import Case, InjectedFault
@@ -61,6 +62,7 @@ def test_trainers_reporters_get_each_value_at_its_own_step():
         charts, entries, model = defaultdict(list), [], lora_model()
         scale_gradient(model, {5: math.nan})
         arguments = transformers.TrainingArguments(**options(max_steps=10, logging_steps=4, deepspeed=config(0)))
+        insist_on_deepspeed(arguments)
         transformers.Trainer(model, arguments, train_dataset=rows(), callbacks=[Board(), Own()]).train()
         return dict(charts), entries
 

@@ -60,7 +60,8 @@ class Window:
         self.dtypes: set[Dtype] = set()
         self._unseen: set[Tensor] = set()  # The hooks do not see the gradients of these.
         self._added_to: set[Tensor] = set()  # These already had a `.grad` when autograd's arrived.
-        self._arrivals: Counter[Tensor] = Counter()  # It counts gradients since the last call into DeepSpeed.
+        self._arrivals: Counter[Tensor] = Counter()  # It counts the gradients of the open backward.
+        self._without_gradient: set[Tensor] = set()  # These have had no `.grad` since that backward began.
         self._given_up = self._is_cleared = self.has_zero_grad = False
         self._start_sums()
         self._depth, self._in_backward = 0, False  # The depth is that of the nested calls into DeepSpeed.
@@ -76,6 +77,7 @@ class Window:
 
     def _start_sums(self) -> None:
         self.backwards = self._counted = 0  # The second is their number at the last engine.step().
+        self.repeats = 0  # It counts the gradients that a parameter gets in one backward after its first.
         self.reached: set[Tensor] = set()  # Autograd has given these a gradient, if only zeros.
         self.has_unknown_factor = False
         self.uneven: set[Tensor] = set()
@@ -105,10 +107,9 @@ class Window:
             self._host.run_local(self._see_gradient, param, gradient)
 
     def _see_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
-        if not self._depth:
-            self._arrivals[param] += 1
-            if self._arrivals[param] > _MOST_BARE_BACKWARDS:
-                return self.give_up()
+        self._arrivals[param] += 1
+        if not self._depth and self._arrivals[param] > _MOST_BARE_BACKWARDS:
+            return self.give_up()
         if gradient is None or not can_read(gradient):
             if gradient is not None:
                 self.unreadable.add(param)
@@ -122,6 +123,9 @@ class Window:
                 self._edits.script_hands_back(self.has_begun)
         if param.grad is not None:
             self._added_to.add(param)
+            if param in self._without_gradient:  # A kernel has written it, as for a tied head.
+                self._unseen.add(param)
+        self._without_gradient.discard(param)
         self.dtypes.add(gradient.dtype)
         earlier, part = self._open.get(param), fingerprint(gradient, width=self.width)
         self._open[param] = part if earlier is None else earlier + part
@@ -182,6 +186,7 @@ class Window:
         self._close()
         if backward is not None:
             self._in_backward = True
+            self._without_gradient = {param for param in self.layout.row_of if param.grad is None}
             self._factor.see_loss(backward, self.adapter)
 
     def _leave(self) -> None:
@@ -192,7 +197,9 @@ class Window:
 
     def _close(self, keep_factor: bool = False) -> None:
         factor = self._factor
+        self.repeats += max(self._arrivals.values(), default=1) - 1
         self._arrivals.clear()
+        self._without_gradient = set()
         if not (self._open or self._in_backward):
             return
         factor.finish(self.layout.row_of)

@@ -48,7 +48,7 @@ class Comparison:
     def size_of_fault(self, wrong: Tensor) -> float:
         """Leaves out what rounding may have caused, and measures against the parts, whose sum may be near 0."""
         shares = (self.sums.distance / self.size).nan_to_num(math.inf, math.inf)
-        return float(shares.where(wrong & self.off, 0.0).max())
+        return float(shares.where(wrong & self.off & (shares > self.tolerance.most_lost_on_one_rank), 0.0).max())
 
     def swallowed(self, part: Tensor, own_peak: Tensor) -> Tensor:
         """Bounds what the additions that a part of this size goes through can take from it."""

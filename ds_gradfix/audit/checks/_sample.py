@@ -17,6 +17,7 @@ from ._prediction import WEIGHT, predict
 SAMPLE = 32  # This many elements are spread evenly over each rank's part of each parameter.
 LEAP = 200  # In learning rates. Without bias correction, Adam's largest step is about 7 of them.
 _TOLERANCE = 0.01  # Kernels compute 1 - beta**step in fp32.
+_TINY_SQUARE = 1e-16  # Adam's square of a smaller gradient underflows in fp32, which only a larger eps hides.
 _FP32_ROUNDING = 2.0**-22  # This is relative to the values themselves.
 
 
@@ -79,6 +80,8 @@ def examine(sample: Sample, frozen: Tensor, missed: Tensor) -> Evidence:
     if sample.hyperparameters is None:
         return _with_gross_signs(found._replace(unpredictable=~frozen), sample, judged, before[WEIGHT], gradient, move)
 
+    if getattr(sample.hyperparameters, "eps", 1) < _TINY_SQUARE:
+        judged &= ~((gradient != 0) & (gradient.abs() < _TINY_SQUARE)).any(1)
     predicted = predict(sample.hyperparameters, sample.steps_before - missed.unsqueeze(1), gradient, before)
 
     def is_wrong(key: str) -> Tensor:

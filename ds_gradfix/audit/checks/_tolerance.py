@@ -37,6 +37,7 @@ class Tolerance:
     micro_batches: int
     ranks: int
     fp16_scale: float = math.inf  # This is the smallest scale at which gradients pass through fp16.
+    repeats: int = 0  # So many more gradients have reached one parameter than there were backwards, as tiles do.
 
     def relative(self, alignment: Tensor) -> Tensor:
         """Independent errors grow with the root of their count, but the errors of parts that are alike add up.
@@ -44,13 +45,20 @@ class Tolerance:
         `alignment` is the norm of the sum over the sum of the norms, which is 1 for equal parts.
         """
         additions = (
-            (self.storage, _CASTS),
+            (self.storage, _CASTS + self.repeats),
             (self.accumulation, max(self.micro_batches - 1, 0)),
             (self.reduction, self.ranks - 1),
         )
         independent = 2 * math.sqrt(sum(count * roundoff**2 for roundoff, count in additions))
-        systematic = (self.micro_batches * self.accumulation + self.ranks * self.reduction) / 4
+        systematic = (
+            self.micro_batches * self.accumulation + self.repeats * self.storage + self.ranks * self.reduction
+        ) / 4
         return (independent + systematic * alignment.square()).clamp(min=_FINEST)
+
+    @property
+    def most_lost_on_one_rank(self) -> float:
+        """After one large part, the running sum may swallow each of the others whole."""
+        return (self.micro_batches - 1) * self.accumulation + self.repeats * self.storage
 
     def reduction_may_lose(self, share: float) -> bool:
         return self.reduction * (2 * math.sqrt(self.ranks - 1) + self.ranks / 4) > share
@@ -65,5 +73,5 @@ class Tolerance:
 
     def absolute(self, elements: Tensor) -> Tensor:
         """Return what underflow can take from tensors with these numbers of elements."""
-        underflow = _HALF_A_SUBNORMAL * (self.micro_batches + 1) * self.ranks / self.fp16_scale
+        underflow = _HALF_A_SUBNORMAL * (self.micro_batches + self.repeats + 1) * self.ranks / self.fp16_scale
         return elements.sqrt() * (underflow + _SMALLEST_WITH_A_SQUARE)

@@ -145,13 +145,13 @@ class GradientCheck(Check):
         if (judged := wrong | ~marks.excused).any():
             report.error = float(errors[judged].max())
         if wrong.any():
+            has_pattern = symptom is not Symptom.OTHER
             if window.has_zero_grad and symptom in (Symptom.MICRO_BATCHES, Symptom.OTHER):
                 symptom = Symptom.CLEARING
-            size, extent = found.size_of_fault(wrong), _extent(layout, errors, wrong)
-            headline = f"the gradient is {extent}."
-            report.faults.append(
-                Discrepancy(self.name, symptom, layout.names_where(wrong), headline, explanation, size)
-            )
+            is_sure = has_pattern or not gradient_path.leaves_gradients_open(self.adapter)
+            size, names = found.size_of_fault(wrong) if is_sure else 0.0, layout.names_where(wrong)
+            headline = f"the gradient is {_extent(layout, errors, wrong)}."
+            report.faults.append(Discrepancy(self.name, symptom, names, headline, explanation, size, has_pattern))
         elif (rounded := found.rounded & marks.trusted).any():
             symptom, advice = self._advise_on_rounding(found.tolerance)
             headline = f"rounding has put the gradient {_extent(layout, errors, rounded)}."
@@ -159,6 +159,11 @@ class GradientCheck(Check):
 
     def _advise_on_rounding(self, tolerance: Tolerance) -> tuple[Symptom, str]:
         if not tolerance.reduction_may_lose(_comparison.MOST_ROUNDING / 2):
+            if tolerance.repeats > tolerance.micro_batches:
+                return (
+                    Symptom.ROUNDED_SUM,
+                    f"Autograd adds {tolerance.repeats:,} parts to one gradient in half precision.",
+                )
             cause = f"{tolerance.micro_batches:,} micro-batches are added up in half precision."
             return (
                 Symptom.ROUNDED_SUM,
@@ -176,13 +181,14 @@ class GradientCheck(Check):
         dtypes = {*window.dtypes, *gradient_path.dtypes(adapter.engine)}
         own = [
             window.backwards,
+            window.repeats,
             round(math.log2(unit_roundoff(dtypes))),
             torch.float16 in dtypes,
             window.has_unknown_factor,
             *(each in window.doubts for each in Doubt),
             *(each in self._obstacles for each in Obstacle),
         ]
-        backwards, exponent, fp16, unknown, *flags = self.host.exchange(parallel.max_over_replicas, own)
+        backwards, repeats, exponent, fp16, unknown, *flags = self.host.exchange(parallel.max_over_replicas, own)
         scale = gradient_path.smallest_scale(adapter, step) if fp16 else math.inf
         are_fp32 = gradient_path.accumulates_in_fp32(adapter), gradient_path.reduces_in_fp32(adapter)
         accumulation, reduction = (unit_roundoff(()) if is_fp32 else 2.0**exponent for is_fp32 in are_fp32)
@@ -190,7 +196,7 @@ class GradientCheck(Check):
             [each for each, flag in zip(Doubt, flags) if flag],
             [each for each, flag in zip(Obstacle, flags[len(Doubt) :]) if flag],
             bool(unknown),
-            Tolerance(2.0**exponent, accumulation, reduction, backwards, window.layout.ranks, scale),
+            Tolerance(2.0**exponent, accumulation, reduction, backwards, window.layout.ranks, scale, repeats),
         )
 
     def _compare(self, window: Window, step: Step, conditions: _Conditions) -> tuple[Comparison, Marks]:

@@ -73,6 +73,8 @@ class LearningRateCheck(Check):
             if not math.isclose(*map(float, rates), rel_tol=1e-6)
         ]
         if lost := [index for index in differing if index >= len(its_groups) or its_groups[index] is not groups[index]]:
+            if self._is_for_second_optimizer(scheduler):
+                return "the scheduler drives another optimizer, which the script may step itself"
             headline = (
                 f"group {lost[0]} is stepped at a learning rate of {float(in_force[lost[0]]):.4g}, "
                 f"but the scheduler reports {float(reported[lost[0]]):.4g}."
@@ -84,6 +86,13 @@ class LearningRateCheck(Check):
         if differing:  # As in plain PyTorch, the later write wins.
             return "the script or a load has overwritten the scheduler's learning rate"
         return None if last else "the scheduler has not reported a learning rate yet"
+
+    def _is_for_second_optimizer(self, scheduler: Any) -> bool:
+        """That is one for other parameters, or one that the engine's optimizer wraps."""
+        inner, other = self.adapter.inner, scheduler.optimizer
+        own = {*self.host.names(), *self.adapter.masters()}
+        its = (param for group in other.param_groups for param in group.get("params", ()))
+        return other is not inner and (own.isdisjoint(its) or any(each is other for each in vars(inner).values()))
 
     def _judge_count_of_rates(
         self, scheduler: Any, its_groups: list[dict[str, Any]], names: Mapping[Tensor, str] | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterator
 
+from ...compat import gradient_path
 from ...compat.hooks.calls import InnerStep
 from ...compat.optimizers.adapter import MasterSlice
 from ...fingerprint.compare import compare
@@ -86,7 +87,10 @@ class WeightsCheck(Check):
                 "some weights or master weights are on disk, or of a type that cannot be read"
             )
         for table, (symptom, when, explanation) in zip(tables, _OCCASIONS):
-            if (off := table[:, 0] > 0).any():
+            off = table[:, 0] > 0
+            if off.any() and symptom is Symptom.UPDATE and gradient_path.runs_script_after_update(adapter):
+                report.not_judged[self.name] = "the script's own code runs after the update, and may write to them"
+            elif off.any():
                 names, error = layout.names_where(off), float((table[off, 0] / table[off, 1]).max().sqrt())
                 extent = f", by up to {percent(error)}" if error < 100 else ""
                 headline = f"{when}, these weights differ from their master weights{extent}: {grouped(names)}."

@@ -113,7 +113,8 @@ class OptimizerAdapter(StepOwner):
     @property
     def has_own_clipping(self) -> bool:
         """Says whether the script has replaced DeepSpeed's clipping."""
-        return script_overrides(self.wrapper, "unscale_and_clip_grads", "scaled_global_norm", "_get_norm_groups")
+        methods = "unscale_and_clip_grads", "scaled_global_norm", "_get_norm_groups", "get_grad_norm_direct"
+        return script_overrides(self.wrapper, *methods)
 
     def stock_norm_tensor(self) -> Tensor | None:
         """After a step, returns a tensor like the norm that stock would report, or None if that is no tensor."""

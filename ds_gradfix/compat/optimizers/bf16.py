@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from ...run_info import Family, Role
 from ...step import Gradient
+from ...utils.introspection import is_user_code
 from ...utils.shadow import shadowed
 from ...utils.tensors import sum_of_squares
 from ...utils.types import Tensor
@@ -20,6 +22,10 @@ from .early_exit import EarlyExitAdapter
 class Bf16Adapter(EarlyExitAdapter):
     family = Family.BF16
     partitioned = True
+
+    @property
+    def has_own_clipping(self) -> bool:
+        return is_user_code(sys.modules["deepspeed.runtime.bf16_optimizer"].clip_tensors_by_global_norm)
 
     def count_every_gradient(self) -> None:
         """Marks all gradients as present, so that none is left out of the norm."""

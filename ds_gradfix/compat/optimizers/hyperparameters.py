@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Union
 
-from ...utils.introspection import has_step_hooks, stepping_class
+from ...utils.introspection import has_step_hooks, script_overrides, stepping_class
 from ...utils.lazy import torch
 from ...utils.types import Optimizer, Tensor
 from .adapter import OptimizerAdapter
@@ -64,7 +64,8 @@ def numeric_settings(inner: Optimizer, group: dict[str, Any]) -> dict[str, float
 
 def is_predictable(inner: Optimizer, master: Tensor) -> bool:
     """A step cannot be predicted if a script's hook or a GradScaler takes part in it, or if it rounds coarsely."""
-    return master.dtype == torch.float32 and not has_step_hooks(inner) and getattr(inner, "grad_scale", None) is None
+    is_scripts = has_step_hooks(inner) or script_overrides(inner, "_init_group")
+    return master.dtype == torch.float32 and not is_scripts and getattr(inner, "grad_scale", None) is None
 
 
 def steps_counted(inner: Optimizer, group: dict[str, Any], master: Tensor) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...run_info import Family
 from ...utils.lazy import torch
+from ...utils.tensors import set_gradient, zero_gradient
 from ...utils.types import Dtype, Tensor
 from .adapter import MasterSlice
 from .zero import ZeroAdapter
@@ -79,7 +80,10 @@ class Zero12Adapter(ZeroAdapter):
         return self.local_sum(param) if self.accumulates_aside else param.grad
 
     def put_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
-        setattr(param, "grad_accum" if self.accumulates_aside else "grad", gradient)
+        if self.accumulates_aside:
+            vars(param)["grad_accum"] = gradient
+        else:
+            set_gradient(param, gradient)
 
     def take_gradient(self, param: Tensor) -> Tensor | None:
         gradient = self.gradient_of(param)
@@ -149,7 +153,7 @@ class Zero12Adapter(ZeroAdapter):
         if not vars(wrapper).get("ready_for_gradients", True):  # From 0.16.5, the first gradient allocates the buckets.
             getattr(wrapper, "setup_buckets", wrapper.backward_prologue)()
         if self.gradient_of(param) is None:
-            param.grad = torch.zeros_like(param)
+            param.grad = zero_gradient(param)
             self.usage.stand_ins.add(id(param))
             self.gradient_of(param)
         wrapper.params_already_reduced[self.key_of(param)] = False

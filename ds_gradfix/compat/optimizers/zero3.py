@@ -13,6 +13,7 @@ from typing import Any
 from ...run_info import Family
 from ...utils.lazy import accelerator, dist, torch
 from ...utils.shadow import shadowed
+from ...utils.tensors import zero_gradient
 from ...utils.types import Dtype, Module, Optimizer, ProcessGroup, Tensor
 from .. import own_partition, parallel
 from ..hooks import points
@@ -142,7 +143,7 @@ class Zero3Adapter(ZeroAdapter):
         device = accelerator().current_device_name()
         with self.boundary_set(True), torch.no_grad():
             for param in params:
-                param.grad = torch.zeros_like(param)  # It is empty, but older releases expect one.
+                param.grad = zero_gradient(param)  # It is empty, but older releases expect one.
                 zeros = torch.zeros_like(self.gradient_buffer(param), device=device)
                 self.wrapper.partition_grads([param], [zeros])
         accelerator().synchronize()  # The copies to the CPU are asynchronous.
