@@ -248,7 +248,8 @@ class GradientCheck(Check):
         else:
             counted = host_vector(parallel.counts_here(engine, param) for param in layout.params)
             report.norm_tolerance = norm_tolerance(self.adapter, conditions.tolerance.storage)
-            report.received_squares = float((sums.received_norms.square() * counted).sum())
+            if Doubt.OWN_CLIPPING not in conditions.doubts:  # The script may clip by another norm.
+                report.received_squares = float((sums.received_norms.square() * counted).sum())
             if conditions.has_unknown_factor:
                 reason = (
                     "the factor on the loss is unknown: it does not go through engine.backward(), "
