@@ -17,7 +17,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 from maintenance.simulated_ranks import Parts, in_clusters, judge, noise, of_language_model
 
-SIZES = ((64, torch.bfloat16), (1024, torch.bfloat16), (4096, torch.float32))
+SIZES = {64: torch.bfloat16, 1024: torch.bfloat16, 4096: torch.float32}
 COMMON_SHARES = (0, 0.01, 0.03, 0.1, 0.5)
 FINE = 0.05  # Below this much rounding, every wrong part should be named.
 
@@ -48,12 +48,14 @@ def measure(ranks: int, dtype: torch.dtype, real: Parts, options: argparse.Names
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=int, nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--healthy", type=int, default=1000, help="reductions of each size")
     parser.add_argument("--faults", type=int, default=6, help="planted ones for each pool")
     parser.add_argument("--width", type=int, default=1024, help="of a fingerprint. The audit would choose 1024")
     options = parser.parse_args()
-    real = of_language_model(max(ranks for ranks, _ in SIZES), options.width)
-    for ranks, dtype in SIZES:
+    real = of_language_model(max(SIZES), options.width)
+    for ranks in options.ranks:
+        dtype = SIZES[ranks]
         print(f"{ranks} ranks in {dtype}:", dict(measure(ranks, dtype, real, options)), flush=True)
 
 

@@ -166,9 +166,6 @@ class BadSteps(ProbingCallback):
     def _loss_was_bad(self) -> bool:
         return not all(map(math.isfinite, self._losses()))
 
-    def _any_loss_was_bad(self) -> bool:
-        return self.exchange(parallel.on_any_rank, self._loss_was_bad())
-
     def _look_for_hidden_bad_loss(self, step: Step) -> None:
         """A loss may be NaN while its gradient is finite. Reading it waits for the device, so that is done only for a
         gradient of 0, in the first steps, or where Trainer has just waited."""
@@ -186,14 +183,16 @@ class BadSteps(ProbingCallback):
 
     def _losses_if_any_is_bad(self) -> dict[int, list[float]]:
         own = (parallel.own_rank(), self._losses())
-        return dict(self.exchange(parallel.gather_everywhere, own)) if self._any_loss_was_bad() else {}
+        is_bad = self.exchange(parallel.on_any_rank, self._loss_was_bad())
+        return dict(self.exchange(parallel.gather_everywhere, own)) if is_bad else {}
 
     def _count_skip(self, step: Step) -> None:
         """A run that skips every step stops, whether or not it can be explained."""
         adapter, engine = self.adapter, self.adapter.engine
         lowest = adapter.lowest_loss_scale
         falling = lowest is not None and step.loss_scale > lowest
-        if falling and not self.run_collective(self._any_loss_was_bad):
+        # An overflow is common, so it gets one vote. A rank on which this callback is off votes no.
+        if falling and not parallel.on_any_rank(engine, bool(self.run_local(self._loss_was_bad))):
             if adapter.loss_scale == lowest and self.sibling(StepForwards).obstacle:
                 self._steps_to_trace = TRACED_STEPS  # The next overflow cannot be due to the scale.
             return

@@ -148,7 +148,7 @@ def count_overflow_step(case, plugin):
 
 
 IN_FP16 = {name: case for name, case in {**FAMILIES, **UNDER_ZERO}.items() if case.precision == "fp16"}
-VOTES = 14  # The ranks ask each other whether a loss was NaN, which tells bad data from too high a scale.
+VOTES = 5  # The ranks ask each other whether a loss was NaN, which tells bad data from too high a scale.
 PERSISTENT_COPIES = 15  # ZeRO-3 drops them in any step, so weight-edits takes their checksum.
 
 
