@@ -108,7 +108,7 @@ def test_a_script_that_steps_the_wrapper_itself_is_left_alone():
         backward(engine)
         engine.optimizer.step()
         with pytest.MonkeyPatch.context() as patch, captured_messages() as warnings:
-            patch.setattr(edits, "checksum", warnings.append)
+            patch.setattr(edits.Edits, "_checksums", warnings.append)
             backward(engine)
             engine.optimizer.step()
         return warnings
