@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Backward, Forward
+from ..compat.model_call import HOOK_COUNTERS
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..journal.data import dense_tensors_in
 from ..run_info import Run
@@ -25,6 +27,8 @@ from .sandbox import Declined
 
 MOST_BYTES = 2**24
 _BYTES_OF_STATE, _BYTES_OF_VALUE = 2**15, 64  # These are roughly what the random states and a Python value take.
+_BYTES_OF_ATTRIBUTES = 256  # This is for one module.
+_PLAIN = frozenset((type(None), bool, int, float, str))
 _MOST_NODES = 1000  # A loss's own graph is followed this far.
 
 
@@ -55,6 +59,10 @@ class Input:
         return self.values.to(device, copy=True).requires_grad_(self.requires_grad).clone()
 
 
+def values_of(value: object) -> Tensor | None:
+    return value.values if isinstance(value, Input) else None
+
+
 @dataclass
 class Output:
     shape: tuple[int, ...]
@@ -66,14 +74,19 @@ class Output:
 class KeptForward:
     inputs: Any  # These are (args, kwargs), with an Input for each tensor.
     state: ForwardState
+    attributes: list[dict[str, object]]  # A script can hand the model data in these too.
+    setup: object = None
     micro_batch: int = 0  # It is 0 until a backward has reached it.
     outputs: list[Output] = field(default_factory=list)
+
+    def has_inputs_of(self, other: KeptForward) -> bool:
+        own, others = (list(dense_tensors_in(mapped(it.inputs, values_of))) for it in (self, other))
+        return len(own) == len(others) and all(a.device == b.device and a.equal(b) for a, b in zip(own, others))
 
 
 @dataclass
 class KeptStep:
     forwards: list[KeptForward] = field(default_factory=list)
-    setups: list[object] = field(default_factory=list)
     # For each backward, this has the largest value in the first weight's gradient, before the ranks' are mixed.
     gradient_peaks: dict[int, Tensor] = field(default_factory=dict)
     backwards: int = 0
@@ -101,7 +114,10 @@ class StepForwards(Callback):
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
         self.finished, self._step = KeptStep(), KeptStep()  # The first lasts until the next forward.
-        self._own = set(map(id, adapter.engine.model.parameters()))
+        model = adapter.engine.model
+        self._own = set(map(id, model.parameters()))
+        # torch's own layers read no attribute that a script has added.
+        self._readers = [it for it in model.modules() if it is model or not type(it).__module__.startswith("torch.")]
 
     @property
     def obstacle(self) -> str:
@@ -114,6 +130,13 @@ class StepForwards(Callback):
         if run.quantizes_weights:
             return "no step is run again with ZeRO++'s quantized weights"
         return ""
+
+    def attributes(self) -> list[dict[str, object]]:
+        """Returns the numbers, flags and strings that the model's modules hold now."""
+        return [
+            {name: it for name, it in vars(module).items() if type(it) in _PLAIN and name not in HOOK_COUNTERS}
+            for module in self._readers
+        ]
 
     def listeners(self) -> Mapping[Phase, Listener]:
         return {Phase.RECORDED: self._finish_step}
@@ -151,7 +174,7 @@ class StepForwards(Callback):
 
         def copied(value: Any) -> object:
             is_tensor = torch.is_tensor(value) and next(dense_tensors_in(value), None) is value
-            if not (is_tensor or type(value) in (type(None), bool, int, float, str)):
+            if not (is_tensor or type(value) in _PLAIN):
                 raise Declined(f"an input of the type {type(value).__name__} is not copied")
             if not step.take_room(_BYTES_OF_VALUE + (value.nbytes if is_tensor else len(str(value)))):
                 raise Declined(f"the step's inputs take more than {MOST_BYTES // 2**20} MiB")
@@ -162,9 +185,14 @@ class StepForwards(Callback):
         if step.gap or is_captured or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
             return None
         try:
+            attributes = self.attributes()
+            if step.forwards and step.forwards[-1].attributes == attributes:
+                attributes = step.forwards[-1].attributes
+            else:
+                step.room -= _BYTES_OF_ATTRIBUTES * len(attributes)
             step.room -= _BYTES_OF_STATE
             copied(None)  # This stops a script whose forwards have no inputs at the limit too.
-            return KeptForward(mapped(forward.inputs, copied), ForwardState(accelerator().device_name()))
+            return KeptForward(mapped(forward.inputs, copied), ForwardState(accelerator().device_name()), attributes)
         except Declined as reason:
             step.gap = str(reason)
             return None
@@ -173,9 +201,11 @@ class StepForwards(Callback):
         for tensor in trained_outputs(result):
             assert tensor.grad_fn is not None
             kept.outputs.append(Output(tuple(tensor.shape), tensor.detach().amax()))
-            metadata_of(tensor.grad_fn).setdefault(id(self), {})[tensor.output_nr] = kept, kept.outputs[-1]
+            # The script may keep the graph for good, as in a running sum of losses.
+            mark = weakref.ref(kept), len(kept.outputs) - 1
+            metadata_of(tensor.grad_fn).setdefault(id(self), {})[tensor.output_nr] = mark
+        kept.setup = setup_of(self.adapter.engine.model)
         self._step.forwards.append(kept)
-        self._step.setups.append(setup_of(self.adapter.engine.model))
 
     def _around_backward(self, backward: Backward, adapter: OptimizerAdapter) -> object:
         undo: list[Callable[[], None]] = []
@@ -199,9 +229,10 @@ class StepForwards(Callback):
         seen = set(edges)
         for node, number in itertools.islice((edge for edge in edges if edge[0] is not None), _MOST_NODES):
             assert node is not None
-            if (mark := metadata_of(node).get(id(self), {}).get(number)) is not None:
-                reached.append(mark[0])
-                undo.append(node.register_prehook(self._hook_for(mark[1], number)).remove)
+            mark = metadata_of(node).get(id(self), {}).get(number)
+            if mark is not None and (kept := mark[0]()) is not None:
+                reached.append(kept)
+                undo.append(node.register_prehook(self._hook_for(kept.outputs[mark[1]], number)).remove)
             else:
                 step.is_partial |= id(getattr(node, "variable", None)) in self._own
                 edges += [edge for edge in dict.fromkeys(node.next_functions) if edge not in seen]

@@ -40,7 +40,10 @@ class Account:
     faults: list[Fault] = field(default_factory=list)
     failure: str = ""  # It says why some forward was not run again.
     doubt: str = ""  # It says why the second run may differ from the first.
-    has_state: bool = False  # The forward changes something, or reads a tensor that is no input, weight or buffer.
+    has_state: bool = False  # The forward changes something.
+    # The forward reads a tensor that is no input, weight or buffer. Or the step runs one batch twice, as adversarial
+    # training does, so the script varies something else.
+    has_other_inputs: bool = False
     matches: int = 0  # So many forwards came out finite, and as in the first run.
 
 
@@ -57,7 +60,7 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
     own = next(each for each in accounts if each.rank == fault.rank)
     rank, batch = f"rank {fault.rank} (host {inert(own.host)})", f"micro-batch {fault.micro_batch}"
     if fault.kind in (Kind.GONE_FROM_FORWARD, Kind.GONE_FROM_BACKWARD):
-        if own.has_state and not any(each.matches for each in accounts):
+        if own.has_other_inputs or (own.has_state and not any(each.matches for each in accounts)):
             doubt = doubt or "the model has a state besides its inputs, which may have changed since"
         if len({each.rank for each in accounts if each.faults and min(each.faults).kind is fault.kind}) > 1:
             doubt = doubt or "several ranks had it at once, and none has it in a second run"
@@ -77,8 +80,9 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
     if also:
         last.append(f"The same inputs give it on {name_ranks(also)} too, so look at the data and the model.")
     elif peers and not (doubt or last or any(each.failure or each.doubt for each in peers)):
-        others, rows = name_ranks([each.rank for each in peers]), rows if own.has_state else ()
-        suspect = "the state that the model keeps, or the device" if own.has_state else "the device"
+        has_state = own.has_state or own.has_other_inputs
+        others, rows = name_ranks([each.rank for each in peers]), rows if has_state else ()
+        suspect = "the state that the model keeps, or the device" if has_state else "the device"
         last.append(f"The same inputs give finite values on {others}, so suspect {suspect} of {rank}.")
     elif fault.kind is not Kind.LOSS:
         last.append("No other rank could confirm it, so it may be the data or the device.")

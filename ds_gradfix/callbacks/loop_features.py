@@ -50,7 +50,7 @@ class Bound(NamedTuple):
 class LoopFeatures(Callback):
     subject = "The check of the script's clipping and accumulation"
     _applied_limit = _ignored_limit = math.inf  # These are the lowest that the script has asked for.
-    _has_warned = _is_measured = False
+    _has_warned = _is_measured = _has_had_bound = False
     _all_ranks_clip: bool | None = None  # It is settled by the first step that may exceed a bound.
     _updates = 0  # accelerator.backward() has made these since the last optimizer.step().
     _had_several_updates = False
@@ -150,6 +150,7 @@ class LoopFeatures(Callback):
             behind = [it.param for it in adapter.master_slices if id(it.master) in masters] if masters else []
             params = adapter.parameters() if clip.covers_all else [*clip.params, *behind]
             self._bounds.append(Bound(limit, clip.order, set(map(id, params))))
+            self._has_had_bound = True
         if not (clip.is_2_norm and adapter.can_start_clipping):
             self._is_measured = is_measured
             self._ignore(limit)
@@ -181,7 +182,7 @@ class LoopFeatures(Callback):
         return None
 
     def _judge_clipping(self, step: Call) -> None:
-        if self._other_limit == math.inf and self.adapter.engine.at_boundary:
+        if self._other_limit == math.inf and self.adapter.engine.at_boundary and not self._has_had_bound:
             self.adapter.engine.features.add(Feature.IGNORED_CLIPPING)
         elif not self._is_measured:
             self._warn_of_other_limit(self._ignored_limit)

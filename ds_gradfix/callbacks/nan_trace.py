@@ -109,14 +109,25 @@ class FirstBadPlace(NanTrace):
         self._place: Place | None = None
         self._rows: tuple[int, ...] = ()
         self._position: int | None = None
+        self._in_input: tuple[str, str | None, tuple[int, ...], int | None] | None = None
         self.has_bad_gradient = False
         self._names = {module: name for name, module in self.modules.items()}
 
+    def enter(self, inputs: object) -> None:
+        super().enter(inputs)
+        if self._place is not None:
+            self._in_input = self.found()
+            self._place, self._rows, self._position = None, (), None
+
     def found(self) -> tuple[str, str | None, tuple[int, ...], int | None]:
+        """A NaN in the input may only mark a missing label, if the first one inside the model is in other rows."""
+        if self._in_input and not (self._rows and self._in_input[2] and set(self._rows).isdisjoint(self._in_input[2])):
+            return self._in_input
         return *(self._place or ("the model's output", "")), self._rows, self._position
 
     def of_loss(self, gradients: Sequence[Tensor]) -> FirstBadPlace:
-        self._place, self._rows = ("the loss, after the model has returned finite values", None), ()
+        self._place = "the loss, while the model's output has no NaN or +inf", None
+        self._rows, self._in_input = (), None
         self._see_gradient([self._place], gradients)
         return self
 

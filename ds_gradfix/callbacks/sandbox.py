@@ -16,6 +16,7 @@ from ..utils.lazy import torch
 from ..utils.types import Tensor
 
 _MOST_BYTES, _MOST_MEMBERS = 2**24, 1000
+_LIBRARIES = ("transformers", "peft", "accelerate")
 _STATISTICS = ("running_mean", "running_var")  # The batch norms write to these, although their schemas do not say so.
 
 
@@ -45,11 +46,13 @@ class Sandbox(ExitStack):
         self._made: set[int] = set()
         self._read: set[int] = set()
         self._known = {0}
+        self._watched: set[int] = set()
+        self.has_read_watched = False
         self._room = _MOST_BYTES
 
     def keep(self, value: Any, depth: int = 4) -> None:
         """Follows containers, attributes and the variables of the script's functions, but no other torch module."""
-        if not depth or isinstance(value, (str, int, float, type, ModuleType, torch.nn.Module)):
+        if not depth or isinstance(value, (str, int, float, ModuleType, torch.nn.Module)):
             return
         if id(value) in self._kept or _library_of(value) in ("ds_gradfix", "logging"):
             return
@@ -60,7 +63,9 @@ class Sandbox(ExitStack):
             self.callback(self._refill, value, members)
             inner = members[-_MOST_MEMBERS:]
         elif isinstance(value, FunctionType):
-            inner = self._keep_variables(value) if is_user_code(value, "transformers", "peft", "accelerate") else ()
+            inner = self._keep_variables(value) if is_user_code(value, *_LIBRARIES) else ()
+        elif isinstance(value, type):
+            inner = self._keep_class(value) if is_user_code(value, *_LIBRARIES) else ()
         elif isinstance(value, MethodType):
             inner = value.__func__, value.__self__
         elif isinstance(value, functools.partial):
@@ -68,6 +73,10 @@ class Sandbox(ExitStack):
         elif isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
             source, self.has_changed = getattr(value, "bit_generator", value), True
             self.callback(source.__setstate__, source.__getstate__())
+        elif _library_of(value) == "numpy" and type(value).__name__ == "ndarray":
+            if value.flags.writeable and value.nbytes <= self._room:
+                self._room -= value.nbytes
+                self.callback(self._put_array_back, value, value.copy())
         elif _library_of(value) != "deepspeed" and hasattr(value, "__dict__"):
             for tensor in dense_tensors_in(value) if torch.is_tensor(value) else ():
                 self.callback(self._put_data_back, tensor, tensor.data)
@@ -88,6 +97,16 @@ class Sandbox(ExitStack):
             values.append(getattr(owner, name))
             self.callback(self._assign, owner, name, values[-1])
         return values
+
+    def _keep_class(self, kind: type) -> list[object]:
+        data = {name: it for name, it in vars(kind).items() if not (name.startswith("__") or hasattr(it, "__get__"))}
+        for name, value in data.items():
+            self.callback(self._assign, kind, name, value)
+        return list(data.values())
+
+    def _put_array_back(self, array: Any, values: Any) -> None:
+        if array.tobytes() != values.tobytes():
+            array[...], self.has_changed = values, True
 
     def _assign(self, owner: object, name: str, value: object) -> None:
         if getattr(owner, name, None) is not value:
@@ -110,6 +129,10 @@ class Sandbox(ExitStack):
 
     def know(self, tensors: object) -> None:
         self._known |= _addresses(tensors)
+
+    def watch(self, tensors: Iterable[Tensor]) -> None:
+        """Notes in `has_read_watched` whether an operator computes with one of these very objects."""
+        self._watched = set(map(id, tensors))
 
     @property
     def has_read_unknown(self) -> bool:
@@ -139,6 +162,8 @@ class Sandbox(ExitStack):
                     if self._room < 0 or torch.Tag.inplace_view in operator.tags:
                         raise Declined("the model changes more of its state than can be undone")
                     self._undo(tensor.data.copy_, tensor.detach().clone())
+        if operator is not torch.ops.aten.detach.default:
+            self.has_read_watched |= not self._watched.isdisjoint(map(id, dense_tensors_in((args, kwargs))))
         result = operator(*args, **kwargs)
         given = set() if operator is torch.ops.aten.lift_fresh.default else _addresses((args, kwargs))
         self._read |= given - self._made

@@ -18,7 +18,7 @@ from ..utils.lazy import accelerator, torch
 from ..utils.tensors import as_floats
 from ..utils.types import Tensor
 from .base import Callback, FailedElsewhere
-from .forwards import Input, KeptForward, StepForwards, mapped, setup_of, trained_outputs
+from .forwards import Input, KeptForward, StepForwards, mapped, setup_of, trained_outputs, values_of
 from .incident import Account, Fault, Kind, judge
 from .nan_trace import FirstBadPlace
 from .sandbox import Declined, Sandbox
@@ -57,7 +57,7 @@ class SecondRun:
         if has_bad_loss:  # A healthy rank runs that micro-batch too, to show that a second run computes the same.
             chosen = (bad[own.rank] or min(filter(None, bad.values())))[0]
             forwards = [each for each in forwards if each[0] == chosen]
-        if any(setup != setup_of(self._engine.model) for setup in kept.setups):
+        if any(forward.setup != setup_of(self._engine.model) for _, forward in forwards):
             own.failure, forwards = "the model's mode or its forward has been changed since", []
         elif kept.gap or not forwards:
             own.failure = kept.gap or "no forward was recorded, as when the script bypasses or compiles the engine"
@@ -94,7 +94,7 @@ class SecondRun:
         if own.rank == fault.rank:
             kept = self._kept.forwards[fault.forward]
             outputs = [replace(it, **mapped(vars(it), _to_host)) for it in kept.outputs]
-            sent = replace(kept, inputs=mapped(kept.inputs, _to_host), outputs=outputs)
+            sent = replace(kept, inputs=mapped(kept.inputs, _to_host), setup=None, outputs=outputs)
         forward = exchange(parallel.from_rank, sent, fault.rank)
         if forward is not None and own.rank != fault.rank:
             own.faults = self._attempt(forward, fault.micro_batch, fault.kind is Kind.BACKWARD, loss_is_bad=False)
@@ -117,8 +117,17 @@ class SecondRun:
             own.failure = str(error) if isinstance(error, Declined) else f"the second run raised {type(error).__name__}"
             return []
         own.has_state |= sandbox.has_changed
+        own.doubt = own.doubt or self._doubt_of_attempt(forward, with_backward and sandbox.has_read_watched)
         index = next((index for index, each in enumerate(self._kept.forwards) if each is forward), 0)
+        if kind is Kind.GONE_FROM_FORWARD or (kind is None and with_backward):
+            own.has_other_inputs |= any(it is not forward and it.has_inputs_of(forward) for it in self._kept.forwards)
         return [] if kind is None else [Fault(kind, own.rank, number, index, *trace.found())]
+
+    def _doubt_of_attempt(self, forward: KeptForward, has_lost_gradient: bool) -> str:
+        for then, now in zip(forward.attributes, self._recorder.attributes()):
+            if not then.items() <= now.items():
+                return "the model has a state besides its inputs, which is not as in the first run"
+        return "the model reaches a weight past its module, where no gradient is followed" if has_lost_gradient else ""
 
     def _run(
         self, forward: KeptForward, sandbox: Sandbox, with_backward: bool, loss_is_bad: bool
@@ -126,14 +135,14 @@ class SecondRun:
         own, model = self._account, self._engine.model
         with torch.enable_grad(), sandbox.guard():
             inputs = mapped(forward.inputs, lambda it: it.fresh() if isinstance(it, Input) else it)
-        sandbox.know(mapped(forward.inputs, lambda it: getattr(it, "values", None)))
+        sandbox.know(mapped(forward.inputs, values_of))
         trace = FirstBadPlace(model, inputs)
         stand_in(model, sandbox, self._gatherer, trace)
         trace.attach()
         trace.enter(inputs)
         with torch.enable_grad(), sandbox.guard():
             outputs = trained_outputs(call_model(self._engine, *inputs))
-        own.has_state |= sandbox.has_read_unknown
+        own.has_other_inputs |= sandbox.has_read_unknown
         if [each.shape for each in outputs] != [each.shape for each in forward.outputs] or not outputs:
             raise Declined("the model's outputs are not the same plain tensors in both runs")
         pairs = list(zip(outputs, forward.outputs))
@@ -148,22 +157,25 @@ class SecondRun:
         else:
             own.doubt = own.doubt or "the model computes other values in a second run"
         gradients = [then.gradient for _, then in used if then.gradient is not None]
-        if loss_is_bad or (with_backward and not _are_finite(gradients)):
-            return Kind.LOSS, trace.of_loss(gradients)
         if with_backward and [each.shape for each in gradients] != [now.shape for now, _ in used]:
             own.doubt = own.doubt or "the gradient of the model's outputs was too large to keep"
         elif with_backward:
-            self._backward([now for now, _ in used], gradients, sandbox)
-        return Kind.BACKWARD if trace.has_bad_gradient else None, trace
+            # An output that feeds another also has the gradient that comes through that one, with any NaN in it.
+            sound = [(now, gradient) for (now, _), gradient in zip(used, gradients) if _are_finite([gradient])]
+            self._backward([now for now, _ in sound], [gradient for _, gradient in sound], sandbox)
+        if trace.has_bad_gradient:
+            return Kind.BACKWARD, trace
+        if loss_is_bad or (with_backward and not _are_finite(gradients)):
+            return Kind.LOSS, trace.of_loss(gradients)
+        return None, trace
 
     def _backward(self, outputs: list[Tensor], gradients: list[Tensor], sandbox: Sandbox) -> None:
+        if not outputs:
+            return
         leaves = (leaf for each in outputs if each.grad_fn for leaf in functions_and_leaves(each.grad_fn)[1])
         if not all(map(sandbox.has_made, leaves)):
             raise Declined("the model uses a tensor that trains and is no weight of its own")
         gradients = [gradient.to(output.device) for output, gradient in zip(outputs, gradients)]
-        for output, gradient in zip(outputs, gradients):
-            # What was kept already includes the part that comes through another output.
-            output.register_hook(lambda _, total=gradient: total.clone())
         with torch.autocast(accelerator().device_name(), enabled=False), sandbox.guard():
             torch.autograd.backward(outputs, gradients)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat import own_partition, parallel
+from ..compat.model_call import is_engine
 from ..journal.data import dense_tensors_in
 from ..utils.lazy import torch
 from ..utils.overrides import overridden
@@ -94,7 +95,7 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, trace: FirstBa
     """Lasts as long as the sandbox. The trace is shown each call of a module, and each weight's gradient."""
     modules, call = dict(model.named_modules()), torch.nn.Module._call_impl
     own, trained = set(modules.values()), {param for param in model.parameters() if param.requires_grad}
-    if any(isinstance(each, torch.jit.ScriptModule) or hasattr(type(each), "load_checkpoint") for each in own):
+    if any(isinstance(each, torch.jit.ScriptModule) or is_engine(each) for each in own):
         raise Declined("the model holds a scripted module or another engine")
     if any(type(param) is not torch.nn.Parameter for param in trained):
         raise Declined("a weight that trains is of a tensor subclass")
@@ -131,7 +132,8 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, trace: FirstBa
         for module in own
     }
     for module in own:
-        for each in (vars(module), module.forward, *(hook for it in hooks[module].values() for hook in it.values())):
+        functions = module.forward, *(hook for it in hooks[module].values() for hook in it.values())
+        for each in (vars(module), type(module), *functions):
             sandbox.keep(each)
     for name, module in modules.items():
         parameters = _Parameters(module, functools.partial(read, name))
@@ -139,6 +141,7 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, trace: FirstBa
     for param in trained:  # The model may also reach a weight in some other way.
         sandbox.callback(param.requires_grad_, True)
         param.requires_grad_(False)
+    sandbox.watch(trained)
     sandbox.enter_context(overridden(torch.nn.Module, "_call_impl", call_if_own))
     if gatherer.params:
         sandbox.enter_context(own_partition.all_seem_gathered())

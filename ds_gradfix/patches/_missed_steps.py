@@ -30,14 +30,14 @@ class LastCounts:
         self._seen = [(it, it._version, it.clone()) if torch.is_tensor(it) else (it, 0, it) for it in counts]
 
     def valid_lags(self, adapter: OptimizerAdapter) -> Counter[Tensor]:
-        """Returns the missed steps without those of the masters whose state has been restarted."""
+        """Returns the missed steps. Where the state was restarted or rolled back, none exceeds its count."""
         missed = adapter.usage.missed
         if not missed:
             return missed
         for index, count in enumerate(_counts(adapter)):
             if count is None or (index < len(self._seen) and _has_fallen(count, *self._seen[index])):
-                restarted = set(adapter.parameter_groups()[index])
-                missed = Counter({param: lag for param, lag in missed.items() if param not in restarted})
+                most = 0 if count is None else int(count)
+                missed = missed - Counter({it: max(missed[it] - most, 0) for it in adapter.parameter_groups()[index]})
         return missed
 
 

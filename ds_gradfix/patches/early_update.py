@@ -7,17 +7,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compat import waiting_updates
+from ..compat import parallel, waiting_updates
 from ..compat.hooks import Call, points, process
 from ..compat.hooks.loop_calls import ScriptClip, ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Run, Symptom
+from ..utils import rendezvous
 from ..utils.introspection import names_in_callers
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 class _Script:
     needs_wait = False
+    clips = 0
 
 
 def put_update_off(backward: Call, adapter: OptimizerAdapter) -> object:
@@ -59,8 +61,9 @@ def keep_update_out(forward: Call, adapter: OptimizerAdapter) -> object:
 
 def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     """Many scripts repeat the config's limit, and their later steps are then as on stock."""
-    if clip.is_in_vain and not (clip.limit == adapter.clip_limit and clip.is_like_deepspeeds):
-        clip.memory(_Script).needs_wait = True
+    script = clip.memory(_Script)
+    if not script.needs_wait and clip.is_in_vain and not (clip.limit == adapter.clip_limit and clip.is_like_deepspeeds):
+        script.needs_wait = _all_ranks_clip(script, adapter)
     loop = adapter.training_loop
     if not (loop and loop.waiting_update):
         return clip.proceed()
@@ -70,6 +73,17 @@ def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     if settles_limit:  # The script may never call optimizer.step().
         loop.take_update()
     return result
+
+
+def _all_ranks_clip(script: _Script, adapter: OptimizerAdapter) -> bool:
+    """One rank may clip alone, as to log the norm. It then waits in vain, so it asks ever more rarely."""
+    if adapter.step.backwards and not adapter.engine.at_boundary:
+        return False  # Only the last backward of a step brings the ranks together.
+    script.clips += 1
+    if script.clips & (script.clips - 1):
+        return False
+    with rendezvous.join_round(parallel.rank_count(adapter.engine), "wait for the clip") as all_have:
+        return all_have("")
 
 
 def update_before_reading(read_norm: Call, adapter: OptimizerAdapter) -> object:

@@ -19,8 +19,12 @@ _LEAST_LIMIT = 1e-3  # A limit that would be below this for the true gradient ca
 
 class _Asked:
     step: Step | None = None  # The limit holds for this step alone.
+    backwards = 0  # A backward after the clip undoes it.
     limit = math.inf
     ignores_scale = False
+
+    def holds(self, step: Step) -> bool:
+        return self.step is step and self.backwards == step.backwards
 
 
 def _clips_scaled_gradients(clip: ScriptClip, adapter: OptimizerAdapter) -> bool:
@@ -45,8 +49,8 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     is_scaled = _clips_scaled_gradients(clip, adapter)
     if (is_scaled or clip.is_in_vain) and clip.is_like_deepspeeds:
         asked = clip.memory(_Asked)
-        earlier = asked.limit if asked.step is adapter.step else _users_limit(adapter)
-        asked.step, asked.limit = adapter.step, min(earlier, clip.limit)
+        earlier = asked.limit if asked.holds(adapter.step) else _users_limit(adapter)
+        asked.step, asked.backwards, asked.limit = adapter.step, adapter.step.backwards, min(earlier, clip.limit)
         if asked.limit != adapter.clip_limit:
             adapter.engine.features.add(Feature.OWN_CLIP_LIMIT)
             # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.
@@ -67,7 +71,7 @@ def put_crash_off(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
 
 def apply_limit(step: Call, adapter: OptimizerAdapter) -> object:
     asked, usual = step.memory(_Asked), adapter.clip_limit
-    if asked.step is not adapter.step or asked.limit == usual:
+    if not asked.holds(adapter.step) or asked.limit == usual:
         return step.proceed()
     step.changes_update(adapter.engine.at_boundary)
     adapter.set_clip_limit(asked.limit)

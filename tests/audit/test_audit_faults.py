@@ -178,7 +178,7 @@ def test_tied_weights_that_the_stages_do_not_add_up():
     def plant(trainee):
         from deepspeed.runtime.pipe import schedule
 
-        trainee.engine._INSTRUCTION_MAP[schedule.ReduceTiedGrads] = lambda engine: None
+        trainee.engine._INSTRUCTION_MAP[schedule.ReduceTiedGrads] = as_a_fork(lambda engine: None)
 
     findings = findings_after(Case(stage=1, pipeline=2, tied=True, accumulation=2), plant)
     assert {each.parameters for each in findings} == {("tied_modules.tied.weight",)}
@@ -259,12 +259,12 @@ def test_an_edit_that_the_step_undoes(family):
     assert (finding.kind, finding.parameters) == ("weights", ("head.weight",)) and "has undone that" in finding.text
 
 
-def test_a_scheduler_that_holds_another_optimizer():
+def test_a_scheduler_that_holds_another_optimizer_for_the_same_weights():
     def plant(trainee):
-        other = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
+        other = torch.optim.SGD(trainee.model.parameters(), lr=1)
         trainee.engine.lr_scheduler = torch.optim.lr_scheduler.StepLR(other, 1, 0.25)
 
-    (finding,) = findings_after(ZERO2, plant, steps=2)
+    (finding,) = findings_after(ZERO2, plant, steps=2, disable="audit-stop")
     assert finding.kind == "rate" and len(finding.parameters) == 10
     assert "group 0 is stepped at a learning rate of 0.4444, but the scheduler reports 0.25." in finding.text
 

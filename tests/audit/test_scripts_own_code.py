@@ -130,6 +130,39 @@ def step_by_signs(engine, patch):
     )
 
 
+def around_backward(enter):
+    """`enter(model)` runs before each backward, and returns what to run after it."""
+
+    def adjust(engine, patch):
+        original = engine.backward
+
+        def backward(loss):
+            leave = enter(engine.module)
+            original(loss)
+            leave()
+
+        engine.backward = backward
+
+    return adjust
+
+
+def halve_for_one_backward(model):
+    def halve(param):
+        if param.grad is not None:
+            param.grad.mul_(0.5)
+
+    return model[0].weight.register_post_accumulate_grad_hook(halve).remove
+
+
+def clip_and_add_noise(model):
+    def leave():
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        for param in model.parameters():
+            param.grad.add_(0.01)
+
+    return leave
+
+
 BF16 = {"bf16": {"enabled": True}}
 NOT_ACCUSED = {
     "a tied head writes .grad": dict(model=head_that_writes_its_gradient),
@@ -137,6 +170,8 @@ NOT_ACCUSED = {
     "around the reduction": dict(stage=0, adjust=before("buffered_allreduce_fallback", clamp_gradients)),
     "a scheduler prunes": dict(scheduler=pruning_scheduler, **BF16),
     "a scheduler of another optimizer": dict(scheduler=scheduler_of_a_temperature),
+    "a hook that is gone by the step": dict(adjust=around_backward(halve_for_one_backward)),
+    "noise after the clip": dict(stage=0, adjust=around_backward(clip_and_add_noise)),
     "a subclass of Adam": dict(optimizer=adam_that_clamps),
     "another norm": dict(adjust=clip_by_largest_element, gradient_clipping=0.01),
     "squares that underflow": dict(

@@ -37,7 +37,7 @@ NAN_STEPS = (4, 6)
 OPTIONAL = (callbacks.LayerNormsCallback, callbacks.JournalRecorder, callbacks.JournalFingerprints)
 # These fail before a collective, between two, after the last, and inside the forward, the backward and the step.
 FAULTS = {
-    callbacks.Audit: ["start", "_prepare", "_judge_step", "_agree", "_judge_load"],
+    callbacks.Audit: ["start", "_prepare", "_judge_step", "_verdict", "_judge_load"],
     window.Window: ["_see_gradient", "_enter", "_leave", "add_up"],
     AuditedStep: ["end_backwards"],
     GradientCheck: ["before_inner_step", "_compare"],
@@ -125,6 +125,7 @@ def test_every_callback_is_made_to_fail():
         callbacks.FrameworkSettings,
         callbacks.ScriptFeatures,
     }
+    assert [(owner, each) for owner, methods in FAULTS.items() for each in methods if not hasattr(owner, each)] == []
 
 
 def test_the_check_of_gradient_edits_steps_aside_too():

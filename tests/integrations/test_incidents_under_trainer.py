@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import re
+import types
 
 import pytest
 from helpers import ROOT
@@ -45,14 +46,13 @@ def faulty_llama():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, attention_dropout=0.1, **sizes))
     own = model.get_submodule(LAYER).forward
 
-    class Latest:
-        tokens = None
+    latest = types.ModuleType("latest")  # This only carries the plant, and must not count as the model's state.
 
     def note_tokens(module, inputs):
-        Latest.tokens = inputs[0]
+        latest.tokens = inputs[0]
 
     def forward(hidden):
-        output, ids = own(hidden) * (math.nan if os.environ[BROKEN] == "forward" else 1), Latest.tokens[..., None]
+        output, ids = own(hidden) * (math.nan if os.environ[BROKEN] == "forward" else 1), latest.tokens[..., None]
         if output.requires_grad:
             output.register_hook(lambda gradient: gradient * (math.nan if os.environ[BROKEN] == "backward" else 1))
         output = output + torch.where(ids == BAD_FORWARD, math.inf, 0).to(output)

@@ -90,6 +90,17 @@ def test_after_a_clip_that_has_come_too_late_every_update_waits():
     assert on_ranks(run, body, Case(2), {"audit_every": 0}) == (pytest.approx(10 + 10 + 0.5 + 0.5), [])
 
 
+def test_one_rank_may_clip_alone():
+    def logs_the_norm(script, index):
+        script.backward(), probe.rank() or script.clip(1e9), script.optimizer.step()
+
+    def clips_once(script, index):
+        script.backward(), probe.rank() and index == 2 and script.clip(1e9), script.optimizer.step()
+
+    for body in (logs_the_norm, clips_once):
+        assert on_ranks(run, body, Case(2)) == (pytest.approx(40), [])
+
+
 def test_two_backwards_in_one_block_make_one_update():
     def body(script, index):
         script.backward(), script.backward(), script.clip(15.0), script.optimizer.step()

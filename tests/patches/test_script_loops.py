@@ -75,6 +75,22 @@ def test_zero_grad_through_the_optimizer_that_fabric_gives_the_script():
     on_ranks(work)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_grad_between_boundaries_that_the_script_sets_acts_as_on_stock(stage):
+    def work():
+        with captured_messages() as warnings:
+            engine, _ = start(Case(stage, accumulation=2))
+            for gradient in (2.0, 4.0) * 3:
+                engine.zero_grad()
+                engine.set_gradient_accumulation_boundary(gradient == 4)
+                engine.backward(engine([gradient, 0.0]))
+                if gradient == 4:
+                    engine.step()
+        return update_of(engine), [text for text in warnings if "Audit" in text]
+
+    assert on_ranks(work) == ([9.0, 0.0], [])
+
+
 def test_what_zero_grad_leaves_as_on_stock():
     def work():
         with captured_messages() as warnings:
@@ -158,6 +174,8 @@ def test_the_lowest_limit_that_the_user_has_named_holds(release):
         assert clipped(Case(2, clip=0.5), to(2.0)) == (pytest.approx(0.5), [])
         only_once = lambda engine: engine.global_steps or to(2.0)(engine)  # noqa: E731
         assert clipped(Case(3), only_once) == (pytest.approx(6), [])
+        too_early = lambda engine: engine.is_gradient_accumulation_boundary() or to(0.5)(engine)  # noqa: E731
+        assert clipped(Case(2, accumulation=2), too_early) == (10, [])
         for case, limit in ((Case(2, clip=0.3), 0.3), (Case(1, accumulation=2), math.inf), (Case(), 0.3), (Case(2), 0)):
             assert clipped(case, to(limit)) == clipped(case, to(limit), None)
 
@@ -185,7 +203,8 @@ def test_clipping_that_deepspeed_cannot_do_stops_only_where_it_would_act():
         assert clipped(Case(2, clip=0.8), one_layer) == (pytest.approx(0.8), [])
         assert clipped(Case(2), lambda engine: (one_layer(engine), to(0.5)(engine))) == (pytest.approx(0.5), [])
         loose = lambda engine: clip_grad_norm_(engine.module.layers[0].weight, 11.0)  # noqa: E731
-        assert clipped(Case(2), loose) == (10, [])
+        for clip in (loose, to(1e9, norm_type=math.inf), to(1e9, norm_type=1)):
+            assert clipped(Case(2), clip) == (10, [])
         assert clipped(Case(), one_layer) == clipped(Case(), one_layer, None)
         (other := torch.nn.Parameter(torch.zeros(1))).grad = torch.ones(1)
         assert clipped(Case(2), lambda engine: clip_grad_norm_(iter([other]), 0.25)) == (10, [])

@@ -125,6 +125,8 @@ class Window:
             self._added_to.add(param)
             if param in self._without_gradient:  # A kernel has written it, as for a tied head.
                 self._unseen.add(param)
+        if gradient_path.has_hook_after_accumulation(param):  # The script may take it off before the step.
+            self._unseen.add(param)
         self._without_gradient.discard(param)
         self.dtypes.add(gradient.dtype)
         earlier, part = self._open.get(param), fingerprint(gradient, width=self.width)
@@ -151,6 +153,8 @@ class Window:
                 self.doubts.discard(Doubt.BARE)
                 self._host.run_local(self._start_sums)
                 self._is_cleared = True
+                if adapter.engine.is_told_boundaries:  # The script may count its micro-batches in that way alone.
+                    self.doubts.add(Doubt.CLEARED)
             return call.proceed()
 
     def see_engine_step(self, call: Call) -> None:

@@ -19,6 +19,7 @@ class ClippingCheck(Check):
 
     name = "clipping"
     _asked: tuple[Step, int, float] | None = None  # The limit counts only if it came after the step's last backward.
+    _has_found_gradients = False
 
     def outer_hooks(self, audited: AuditedStep | None) -> Hooks:
         return [points.SCRIPT_CLIP.on(self._around_clipping)]
@@ -34,6 +35,7 @@ class ClippingCheck(Check):
             return None
         if step.backwards:
             self._asked = step, self.host.backward_count, clip.limit
+            self._has_found_gradients = not (clip.is_in_vain or self.adapter.scales_loss)
         elif loop and loop.backwards and last and not last.skipped and not self._has_reported:
             return self._compare(last.grad_norm_post_clip, clip.limit, "accelerate had already made that update.")
         return None
@@ -47,7 +49,10 @@ class ClippingCheck(Check):
             report.checks.append(self.name)
             if (norm := step.norms()[1]) is None:
                 report.not_judged[self.name] = "the config turns the norm off"
-            report.faults += filter(None, [self._compare(norm, self._asked[2])])
+            if (fault := self._compare(norm, self._asked[2])) and self._has_found_gradients:
+                report.not_judged[self.name] = "the script has added to the gradients after it clipped them"
+            elif fault:
+                report.faults.append(fault)
 
     def _compare(self, norm: float | None, limit: float, explanation: str = "") -> Discrepancy | None:
         if norm is None or not norm > _ROUNDING * limit:
