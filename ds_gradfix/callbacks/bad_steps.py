@@ -191,8 +191,7 @@ class BadSteps(ProbingCallback):
         adapter, engine = self.adapter, self.adapter.engine
         lowest = adapter.lowest_loss_scale
         falling = lowest is not None and step.loss_scale > lowest
-        # An overflow is common, so it gets one vote. A rank on which this callback is off votes no.
-        if falling and not parallel.on_any_rank(engine, bool(self.run_local(self._loss_was_bad))):
+        if falling and not self.holds_on_any_rank(self._loss_was_bad):
             if adapter.loss_scale == lowest and self.sibling(StepForwards).obstacle:
                 self._steps_to_trace = TRACED_STEPS  # The next overflow cannot be due to the scale.
             return

@@ -158,6 +158,10 @@ class Callback(Observer):
         result = self.run_local(work)
         return None if self._vote_on_failure() else result
 
+    def holds_on_any_rank(self, condition: Callable[[], bool]) -> bool:
+        """Takes one collective, where `run_collective` would take three. A rank that is off votes no."""
+        return self.adapter.ranks_are_together and self._vote(bool(self.run_local(condition)))
+
     def exchange(
         self,
         collective: Callable[Concatenate[Engine, Arguments], Result],
@@ -172,10 +176,13 @@ class Callback(Observer):
         if self._vote_on_failure():
             raise FailedElsewhere
 
+    def _vote(self, condition: bool) -> bool:
+        vote = parallel.on_any_rank if self.spans_all_ranks else parallel.on_any_replica
+        return vote(self.adapter.engine, condition)
+
     def _vote_on_failure(self) -> bool:
         if not self._is_off_everywhere:
-            vote = parallel.on_any_rank if self.spans_all_ranks else parallel.on_any_replica
-            self._is_off_everywhere = vote(self.adapter.engine, self.is_off)
+            self._is_off_everywhere = self._vote(self.is_off)
         if self._is_off_everywhere:
             self.is_off = True
             self.detach()

@@ -95,7 +95,7 @@ def with_a_wrong_patch(case, name):
 
     chains.hooks_of = hooks_with_the_wrong_one
     try:
-        switch_plugin(AUDITED)
+        switch_plugin({**AUDITED, "disable": "audit-stop"})
         with captured_messages():
             trainee = train(case)
     finally:

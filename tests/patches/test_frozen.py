@@ -1,5 +1,6 @@
 """Frozen parameters are preserved under any optimizer. The scenarios compare that with plain PyTorch."""
 
+import copy
 import itertools
 from dataclasses import replace
 
@@ -198,5 +199,36 @@ def test_a_group_whose_state_is_restarted_forgets_its_missed_steps():
             ds_gradfix.apply(audit_every=every)
             with captured_messages() as warnings:
                 assert train(restart, 2) == pytest.approx(train(restart, 0), abs=1e-5) and warnings == []
+
+    on_ranks(work)
+
+
+def test_a_state_that_is_rolled_back_in_memory_keeps_its_missed_steps():
+    def train(stage):
+        import deepspeed
+        import torch
+
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
+        for step in range(8):
+            model[0].requires_grad_(step >= 2)
+            if step == 3:
+                snapshot = copy.deepcopy(optimizer.state_dict())
+            elif step == 5:
+                optimizer.load_state_dict(snapshot)
+            loss = (engine or model)(torch.randn(2, 8)).square().mean()
+            if engine:
+                engine.backward(loss), engine.step()
+            else:
+                loss.backward(), optimizer.step(), optimizer.zero_grad()
+        return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+    def work():
+        ds_gradfix.apply(audit_every=1)
+        with captured_messages() as warnings:
+            assert train(2) == pytest.approx(train(0), abs=1e-5) and warnings == []
 
     on_ranks(work)

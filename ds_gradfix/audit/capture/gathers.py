@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 
@@ -44,7 +45,8 @@ class Gathers:
         self.micro_batches = self.shares * max(2, _MOST_WEIGHTS // max(1, len(params)))
         self._calls: set[tuple[int, int, int, bool]] = set()
         self._fetched: list[tuple[dict[Tensor, bool], int]] = []
-        self._read_eagerly: Callable[..., None] = torch.compiler.disable(self._read)
+        # A method would make a cycle, which keeps the step's tensors until the collector runs.
+        self._read_eagerly: Callable[..., None] = functools.partial(torch.compiler.disable(_read), self.readings)
 
     def hooks(self) -> Hooks:
         hooks = [points.PREPARE_MODULE.on(self._read_afterwards), points.FETCH_MODULE.on(self._around_fetch)]
@@ -99,11 +101,12 @@ class Gathers:
         self._known_copies.update(filter(gathering.has_hpz_copy, weights or ()))
         return result
 
-    def _read(self, weights: dict[Tensor, bool], moment: int) -> None:
-        modes = torch.utils._python_dispatch
-        with ExitStack() as stack:
-            # Selective checkpointing raises if a recomputation runs other operators than its forward did.
-            while type(modes._get_current_dispatch_mode()).__name__.lstrip("_").startswith(("Caching", "Cached")):
-                stack.enter_context(modes._pop_mode_temporarily())
-            for param, is_fresh in weights.items():
-                self.readings.read(param, moment, is_fresh)
+
+def _read(readings: WeightReadings, weights: dict[Tensor, bool], moment: int) -> None:
+    modes = torch.utils._python_dispatch
+    with ExitStack() as stack:
+        # Selective checkpointing raises if a recomputation runs other operators than its forward did.
+        while type(modes._get_current_dispatch_mode()).__name__.lstrip("_").startswith(("Caching", "Cached")):
+            stack.enter_context(modes._pop_mode_temporarily())
+        for param, is_fresh in weights.items():
+            readings.read(param, moment, is_fresh)
