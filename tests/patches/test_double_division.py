@@ -204,7 +204,7 @@ def test_a_division_by_trainers_own_code_is_not_repeated():
 @pytest.mark.skipif(installed_libraries().meets("transformers<4.46.2"), reason="the patch does not act")
 def test_the_audit_catches_a_repair_that_guesses(monkeypatch):
     monkeypatch.setattr(double_division, "_is_divided_by_labels", lambda loss, training_loop: True)
-    (warning,) = job_outcome(FrameworkJob(subclass=with_weighted_term), {}).warnings
+    (warning,) = job_outcome(FrameworkJob(subclass=with_weighted_term), {"disable": "audit-stop"}).warnings
     assert "Audit of step 1: the gradient is off" in warning and "the accumulation count" in warning
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from ...fingerprint import sketch
 from ...utils.lazy import accelerator
 from .clocks import Event
 from .collectives import Collectives
@@ -34,6 +35,7 @@ def modelled(late: Collection[str] = ()) -> Iterator[Device]:
     replacements: dict[Any, dict[str, Any]] = {
         type(accelerator()): {name: staticmethod(answer) for name, answer in answers.items()},
         torch.distributed.ProcessGroup: Collectives(device).replacements(),
+        sketch: {"_sums_on_host": sketch._sums_on_device},  # The host's way shares one buffer, as it has no streams.
         torch.Tensor: {
             "record_stream": lambda tensor, stream: device.record_stream(tensor, stream),
             **{name: _host_read(device, name) for name in _HOST_SYNCS},
