@@ -71,8 +71,9 @@ def assert_shows(output, shown):
 
 def commands_in(page):
     """Yields each line of the shell blocks as its variables, its words, and the output that the page shows."""
-    blocks = FENCE.findall(read(page))
-    for (language, body), (next_language, next_body) in zip(blocks, [*blocks[1:], ("", "")]):
+    sections = read(page).split("\n## ")
+    blocks = [block for section in sections for block in (*FENCE.findall(section), ("", ""))]
+    for (language, body), (next_language, next_body) in zip(blocks, blocks[1:]):
         for line in body.splitlines() if language == "sh" else ():
             words, variables = shlex.split(line, comments=True), {}
             while "=" in words[0]:
@@ -226,7 +227,7 @@ def test_snippets_run(page):
     for code in snippets_in(page):
         if "ds_gradfix.apply(" in code:  # That must not reach the other tests.
             subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, timeout=120)
-        else:
+        elif "forward[" not in code:  # Those need a capture, and test_incidents_under_trainer.py runs them on one.
             run_snippet(code)
 
 

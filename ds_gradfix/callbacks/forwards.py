@@ -10,7 +10,6 @@ from typing import Any
 
 from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Backward, Forward
-from ..compat.model_call import HOOK_COUNTERS
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..journal.data import dense_tensors_in
 from ..run_info import Run
@@ -22,13 +21,12 @@ from ..utils.graph import metadata_of
 from ..utils.lazy import accelerator, torch
 from ..utils.types import Module, Tensor
 from .base import Callback
+from .model_state import PLAIN_TYPES, ModelState
 from .probe import tensors_in
 from .sandbox import Declined
 
 MOST_BYTES = 2**24
 _BYTES_OF_STATE, _BYTES_OF_VALUE = 2**15, 64  # These are roughly what the random states and a Python value take.
-_BYTES_OF_ATTRIBUTES = 256  # This is for one module.
-_PLAIN = frozenset((type(None), bool, int, float, str))
 _MOST_NODES = 1000  # A loss's own graph is followed this far.
 
 
@@ -74,7 +72,6 @@ class Output:
 class KeptForward:
     inputs: Any  # These are (args, kwargs), with an Input for each tensor.
     state: ForwardState
-    attributes: list[dict[str, object]]  # A script can hand the model data in these too.
     setup: object = None
     micro_batch: int = 0  # It is 0 until a backward has reached it.
     outputs: list[Output] = field(default_factory=list)
@@ -93,6 +90,7 @@ class KeptStep:
     room: int = MOST_BYTES
     gap: str = ""  # It says why a forward is missing.
     is_partial: bool = False  # Some gradient has reached the weights past the model's outputs.
+    has_varied: bool = False  # Some forward has found the model in another state than the one before it.
 
     def used_forwards(self) -> list[tuple[int, KeptForward]]:
         """Returns them with their micro-batches. Without engine.backward(), each forward counts as one."""
@@ -116,8 +114,7 @@ class StepForwards(Callback):
         self.finished, self._step = KeptStep(), KeptStep()  # The first lasts until the next forward.
         model = adapter.engine.model
         self._own = set(map(id, model.parameters()))
-        # torch's own layers read no attribute that a script has added.
-        self._readers = [it for it in model.modules() if it is model or not type(it).__module__.startswith("torch.")]
+        self.model_state = ModelState(model)
 
     @property
     def obstacle(self) -> str:
@@ -130,13 +127,6 @@ class StepForwards(Callback):
         if run.quantizes_weights:
             return "no step is run again with ZeRO++'s quantized weights"
         return ""
-
-    def attributes(self) -> list[dict[str, object]]:
-        """Returns the numbers, flags and strings that the model's modules hold now."""
-        return [
-            {name: it for name, it in vars(module).items() if type(it) in _PLAIN and name not in HOOK_COUNTERS}
-            for module in self._readers
-        ]
 
     def listeners(self) -> Mapping[Phase, Listener]:
         return {Phase.RECORDED: self._finish_step}
@@ -174,7 +164,7 @@ class StepForwards(Callback):
 
         def copied(value: Any) -> object:
             is_tensor = torch.is_tensor(value) and next(dense_tensors_in(value), None) is value
-            if not (is_tensor or type(value) in _PLAIN):
+            if not (is_tensor or type(value) in PLAIN_TYPES):
                 raise Declined(f"an input of the type {type(value).__name__} is not copied")
             if not step.take_room(_BYTES_OF_VALUE + (value.nbytes if is_tensor else len(str(value)))):
                 raise Declined(f"the step's inputs take more than {MOST_BYTES // 2**20} MiB")
@@ -185,14 +175,10 @@ class StepForwards(Callback):
         if step.gap or is_captured or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
             return None
         try:
-            attributes = self.attributes()
-            if step.forwards and step.forwards[-1].attributes == attributes:
-                attributes = step.forwards[-1].attributes
-            else:
-                step.room -= _BYTES_OF_ATTRIBUTES * len(attributes)
+            step.has_varied |= self.model_state.has_changed()
             step.room -= _BYTES_OF_STATE
             copied(None)  # This stops a script whose forwards have no inputs at the limit too.
-            return KeptForward(mapped(forward.inputs, copied), ForwardState(accelerator().device_name()), attributes)
+            return KeptForward(mapped(forward.inputs, copied), ForwardState(accelerator().device_name()))
         except Declined as reason:
             step.gap = str(reason)
             return None

@@ -40,9 +40,8 @@ class Account:
     faults: list[Fault] = field(default_factory=list)
     failure: str = ""  # It says why some forward was not run again.
     doubt: str = ""  # It says why the second run may differ from the first.
-    has_state: bool = False  # The forward changes something.
-    # The forward reads a tensor that is no input, weight or buffer. Or the step runs one batch twice, as adversarial
-    # training does, so the script varies something else.
+    has_state: bool = False  # The forward changes something, or the script has gone on to further batches.
+    # The forward depends on more than its inputs and weights, or the script varies something else between forwards.
     has_other_inputs: bool = False
     matches: int = 0  # So many forwards came out finite, and as in the first run.
 
@@ -61,7 +60,7 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
     rank, batch = f"rank {fault.rank} (host {inert(own.host)})", f"micro-batch {fault.micro_batch}"
     if fault.kind in (Kind.GONE_FROM_FORWARD, Kind.GONE_FROM_BACKWARD):
         if own.has_other_inputs or (own.has_state and not any(each.matches for each in accounts)):
-            doubt = doubt or "the model has a state besides its inputs, which may have changed since"
+            doubt = doubt or "the model may have a state besides its inputs, which has changed since"
         if len({each.rank for each in accounts if each.faults and min(each.faults).kind is fault.kind}) > 1:
             doubt = doubt or "several ranks had it at once, and none has it in a second run"
         if doubt:

@@ -29,7 +29,7 @@ _PARTIAL = "The script clips some parameters to {limit:g}, and the norm of all g
 _EXCEEDED = "The script clips {what} of gradients to {limit:g}, but this step would apply {size:.4g}. " + _REMEDY
 _LATE = (
     "The script clips to {limit:g} after accelerate has applied a gradient of norm {norm:.4g}. Clip right after "
-    'accelerator.backward(), or set "gradient_clipping" in the config to that limit.'
+    'accelerator.backward() and before reading the norm, or set "gradient_clipping" in the config to that limit.'
 )
 _SEVERAL_UPDATES = (
     "The script calls optimizer.step() once where accelerator.backward() has made {count} updates. Put the backwards "
@@ -146,7 +146,8 @@ class LoopFeatures(Callback):
         step, last, loop = adapter.step, adapter.history.last, adapter.training_loop
         applied = last.grad_norm_post_clip if last and not last.skipped and not step.backwards else None
         is_measured, masters = bool(step.backwards) and adapter.can_start_clipping, clip.masters
-        if is_measured and not clip.is_like_deepspeeds and adapter.engine.at_boundary and clip.order > 0:
+        is_binding = adapter.engine.at_boundary or (not clip.is_2_norm and self._other_limit == math.inf)
+        if is_measured and not clip.is_like_deepspeeds and is_binding and clip.order > 0:
             behind = [it.param for it in adapter.master_slices if id(it.master) in masters] if masters else []
             params = adapter.parameters() if clip.covers_all else [*clip.params, *behind]
             self._bounds.append(Bound(limit, clip.order, set(map(id, params))))

@@ -110,18 +110,20 @@ class FirstBadPlace(NanTrace):
         self._rows: tuple[int, ...] = ()
         self._position: int | None = None
         self._in_input: tuple[str, str | None, tuple[int, ...], int | None] | None = None
+        self._inputs: set[int] = set()  # These are addresses.
+        self._first_sum: Tensor | None = None
         self.has_bad_gradient = False
         self._names = {module: name for name, module in self.modules.items()}
 
     def enter(self, inputs: object) -> None:
         super().enter(inputs)
         if self._place is not None:
-            self._in_input = self.found()
+            self._in_input, self._inputs = self.found(), {each.data_ptr() for each in tensors_in(inputs)}
             self._place, self._rows, self._position = None, (), None
 
     def found(self) -> tuple[str, str | None, tuple[int, ...], int | None]:
-        """A NaN in the input may only mark a missing label, if the first one inside the model is in other rows."""
-        if self._in_input and not (self._rows and self._in_input[2] and set(self._rows).isdisjoint(self._in_input[2])):
+        """A NaN in the input may only mark a missing label, if the first one that the model makes spares its row."""
+        if self._in_input and (not self._rows or set(self._in_input[2]) <= set(self._rows)):
             return self._in_input
         return *(self._place or ("the model's output", "")), self._rows, self._position
 
@@ -157,7 +159,10 @@ class FirstBadPlace(NanTrace):
                 node.register_hook(see)
                 nodes += [operand for operand, _ in node.next_functions]
 
-    def see_weight_gradient(self, module: str, name: str, gradient: Tensor) -> None:
+    def see_weight_gradient(self, module: str, name: str, is_first: bool, gradient: Tensor) -> None:
+        """The first run has watched the first weight's whole gradient, which may overflow only as a sum of its uses."""
+        if is_first and not gradient.is_sparse:
+            gradient = self._first_sum = gradient if self._first_sum is None else self._first_sum + gradient
         if any(map(self._is_bad_gradient, tensors_in(gradient))):
             self._place, self.has_bad_gradient = self._place or self._place_of_weight(module, name), True
 
@@ -167,6 +172,8 @@ class FirstBadPlace(NanTrace):
     def _note(self, place: Place, tensor: Tensor, is_gradient: bool) -> None:
         # Selective checkpointing must not count these operators.
         with torch.utils._python_dispatch._disable_current_modes():
+            if tensor.data_ptr() in self._inputs and not is_gradient:
+                return
             if not self._rows and (self._is_bad_gradient(tensor) if is_gradient else not tensor.amax() < math.inf):
                 self._place = self._place or place
                 self._locate(~(tensor.abs() < LARGEST_NORM if is_gradient else tensor < math.inf))

@@ -14,9 +14,9 @@ from ..journal.data import dense_tensors_in
 from ..utils.introspection import is_user_code
 from ..utils.lazy import torch
 from ..utils.types import Tensor
+from .model_state import LIBRARIES, is_scripts_class
 
 _MOST_BYTES, _MOST_MEMBERS = 2**24, 1000
-_LIBRARIES = ("transformers", "peft", "accelerate")
 _STATISTICS = ("running_mean", "running_var")  # The batch norms write to these, although their schemas do not say so.
 
 
@@ -47,12 +47,15 @@ class Sandbox(ExitStack):
         self._read: set[int] = set()
         self._known = {0}
         self._watched: set[int] = set()
-        self.has_read_watched = False
+        self.has_read_watched = self.has_generator = False
         self._room = _MOST_BYTES
 
+    def leave_out(self, values: Iterable[object]) -> None:
+        self._kept.update((id(each), each) for each in values)
+
     def keep(self, value: Any, depth: int = 4) -> None:
-        """Follows containers, attributes and the variables of the script's functions, but no other torch module."""
-        if not depth or isinstance(value, (str, int, float, ModuleType, torch.nn.Module)):
+        """Follows containers, attributes, and the script's classes and the variables of its functions."""
+        if not depth or isinstance(value, (str, int, float, ModuleType)):
             return
         if id(value) in self._kept or _library_of(value) in ("ds_gradfix", "logging"):
             return
@@ -63,15 +66,15 @@ class Sandbox(ExitStack):
             self.callback(self._refill, value, members)
             inner = members[-_MOST_MEMBERS:]
         elif isinstance(value, FunctionType):
-            inner = self._keep_variables(value) if is_user_code(value, *_LIBRARIES) else ()
+            inner = self._keep_variables(value) if is_user_code(value, *LIBRARIES) else ()
         elif isinstance(value, type):
-            inner = self._keep_class(value) if is_user_code(value, *_LIBRARIES) else ()
+            inner = [each for kind in value.__mro__ if is_scripts_class(kind) for each in self._keep_class(kind)]
         elif isinstance(value, MethodType):
             inner = value.__func__, value.__self__
         elif isinstance(value, functools.partial):
             inner = value.func, *value.args, *value.keywords.values()
         elif isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
-            source, self.has_changed = getattr(value, "bit_generator", value), True
+            source, self.has_generator = getattr(value, "bit_generator", value), True
             self.callback(source.__setstate__, source.__getstate__())
         elif _library_of(value) == "numpy" and type(value).__name__ == "ndarray":
             if value.flags.writeable and value.nbytes <= self._room:
@@ -83,6 +86,11 @@ class Sandbox(ExitStack):
             # An object with a lock is shared with another thread, whose work must stand.
             if not any(_library_of(each) in ("_thread", "threading") for each in vars(value).values()):
                 self.keep(vars(value), depth)
+        elif is_scripts_class(type(value)):
+            names = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
+            inner = [getattr(value, name) for name in names]
+            for name, each in zip(names, inner):
+                self.callback(self._assign, value, name, each)
         for each in inner:
             self.keep(each, depth - 1)
 
@@ -102,7 +110,7 @@ class Sandbox(ExitStack):
         data = {name: it for name, it in vars(kind).items() if not (name.startswith("__") or hasattr(it, "__get__"))}
         for name, value in data.items():
             self.callback(self._assign, kind, name, value)
-        return list(data.values())
+        return [*data.values(), *(each for each in vars(kind).values() if isinstance(each, FunctionType))]
 
     def _put_array_back(self, array: Any, values: Any) -> None:
         if array.tobytes() != values.tobytes():
@@ -156,6 +164,7 @@ class Sandbox(ExitStack):
             value: Any = args[index] if index < len(args) else kwargs.get(argument.name)
             if isinstance(value, torch.Generator):
                 self._undo(value.set_state, value.get_state())
+                self.has_generator = True
             elif argument.name in _STATISTICS or (argument.alias_info and argument.alias_info.is_write):
                 for tensor in (each for each in dense_tensors_in(value) if not self.has_made(each)):
                     self._room -= tensor.numel() * tensor.element_size()

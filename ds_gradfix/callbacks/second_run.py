@@ -52,7 +52,12 @@ class SecondRun:
         """Takes each rank's losses, and returns the same incident on every rank."""
         own, kept, exchange = self._account, self._kept, self._callback.exchange
         forwards = kept.used_forwards()
+        own.has_other_inputs = kept.has_varied or self._recorder.model_state.has_changed()
+        suspects = {number for number, peak in kept.gradient_peaks.items() if not _are_finite([peak])}
         bad = {rank: [n for n, loss in enumerate(it, 1) if not math.isfinite(loss)] for rank, it in losses.items()}
+        everyones = dict(exchange(parallel.gather_everywhere, (own.rank, suspects)))
+        if has_suspects := any(everyones.values()):  # A batch whose labels are all masked has a NaN that does no harm.
+            bad = {rank: [number for number in it if number in everyones[rank]] for rank, it in bad.items()}
         has_bad_loss, is_bad = any(bad.values()), bool(bad[own.rank])
         if has_bad_loss:  # A healthy rank runs that micro-batch too, to show that a second run computes the same.
             chosen = (bad[own.rank] or min(filter(None, bad.values())))[0]
@@ -62,11 +67,10 @@ class SecondRun:
         elif kept.gap or not forwards:
             own.failure = kept.gap or "no forward was recorded, as when the script bypasses or compiles the engine"
         own.doubt = self._doubt(has_bad_loss)
-        suspects = {number for number, peak in kept.gradient_peaks.items() if not _are_finite([peak])}
         for number, forward in sorted(forwards, key=lambda each: each[0] not in suspects):
             if not own.faults or number == own.faults[0].micro_batch:
                 own.faults += self._attempt(forward, number, with_backward=not has_bad_loss, loss_is_bad=is_bad)
-        if has_bad_loss and not is_bad:
+        if (has_bad_loss and not is_bad) or (has_suspects and not suspects):
             own.faults = []  # Its loss may leave out an output that is NaN, as for padding.
         elif suspects and not (own.faults or has_bad_loss):
             own.faults.append(Fault(Kind.GONE_FROM_BACKWARD, own.rank, min(suspects)))
@@ -117,17 +121,13 @@ class SecondRun:
             own.failure = str(error) if isinstance(error, Declined) else f"the second run raised {type(error).__name__}"
             return []
         own.has_state |= sandbox.has_changed
-        own.doubt = own.doubt or self._doubt_of_attempt(forward, with_backward and sandbox.has_read_watched)
+        if with_backward and sandbox.has_read_watched:
+            own.doubt = own.doubt or "the model reaches a weight past its module, where no gradient is followed"
         index = next((index for index, each in enumerate(self._kept.forwards) if each is forward), 0)
+        own.has_state |= kind is Kind.GONE_FROM_FORWARD and index < len(self._kept.forwards) - 1
         if kind is Kind.GONE_FROM_FORWARD or (kind is None and with_backward):
             own.has_other_inputs |= any(it is not forward and it.has_inputs_of(forward) for it in self._kept.forwards)
         return [] if kind is None else [Fault(kind, own.rank, number, index, *trace.found())]
-
-    def _doubt_of_attempt(self, forward: KeptForward, has_lost_gradient: bool) -> str:
-        for then, now in zip(forward.attributes, self._recorder.attributes()):
-            if not then.items() <= now.items():
-                return "the model has a state besides its inputs, which is not as in the first run"
-        return "the model reaches a weight past its module, where no gradient is followed" if has_lost_gradient else ""
 
     def _run(
         self, forward: KeptForward, sandbox: Sandbox, with_backward: bool, loss_is_bad: bool
@@ -142,7 +142,7 @@ class SecondRun:
         trace.enter(inputs)
         with torch.enable_grad(), sandbox.guard():
             outputs = trained_outputs(call_model(self._engine, *inputs))
-        own.has_other_inputs |= sandbox.has_read_unknown
+        own.has_other_inputs |= sandbox.has_read_unknown or sandbox.has_generator
         if [each.shape for each in outputs] != [each.shape for each in forward.outputs] or not outputs:
             raise Declined("the model's outputs are not the same plain tensors in both runs")
         pairs = list(zip(outputs, forward.outputs))

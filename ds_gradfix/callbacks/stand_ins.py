@@ -102,12 +102,14 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, trace: FirstBa
     sandbox.know([each for each in dense_tensors_in(list(model.buffers())) if not each.isnan().any()])
     with sandbox.guard():
         anchor = torch.zeros(()).requires_grad_()
+    first = next((param for param in model.parameters() if param in trained), None)
 
     def read(module: str, name: str, param: Tensor) -> Tensor:
         weight = whole = gatherer.fetch(param) if own_partition.is_partitioned(param) else param
         sandbox.know(whole)
         if param in trained:
-            weight = _stand_in().apply(anchor, [whole.data], functools.partial(trace.see_weight_gradient, module, name))
+            see = functools.partial(trace.see_weight_gradient, module, name, param is first)
+            weight = _stand_in().apply(anchor, [whole.data], see)
         if whole is not param:
             vars(weight)[_PARAMETER] = param
         return weight
@@ -131,6 +133,7 @@ def stand_in(model: Module, sandbox: Sandbox, gatherer: Gatherer, trace: FirstBa
         module: {kind: OrderedDict(it for it in vars(module)[kind].items() if is_scripts(it[1])) for kind in _HOOKS}
         for module in own
     }
+    sandbox.leave_out(own)  # Each is followed from its own attributes, and so to the full depth.
     for module in own:
         functions = module.forward, *(hook for it in hooks[module].values() for hook in it.values())
         for each in (vars(module), type(module), *functions):

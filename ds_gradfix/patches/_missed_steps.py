@@ -5,6 +5,7 @@ They are saved beside a checkpoint. DeepSpeed's own files stay as they are.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -24,20 +25,25 @@ class LastCounts:
 
     def __init__(self) -> None:
         self._seen: list[tuple[Any, int, Any]] = []  # Each is the count, its version, and a copy of it.
+        self._missed: dict[Tensor, int] = {}
+        self._steps_since_miss: dict[Tensor, int] = {}
 
     def note(self, adapter: OptimizerAdapter) -> None:
         counts = _counts(adapter) if adapter.usage.missed else []
         self._seen = [(it, it._version, it.clone()) if torch.is_tensor(it) else (it, 0, it) for it in counts]
+        before, since, self._missed = self._missed, self._steps_since_miss, dict(adapter.usage.missed)
+        self._steps_since_miss = {it: since[it] + 1 if before.get(it) == lag else 0 for it, lag in self._missed.items()}
 
     def valid_lags(self, adapter: OptimizerAdapter) -> Counter[Tensor]:
-        """Returns the missed steps. Where the state was restarted or rolled back, none exceeds its count."""
+        """Returns the missed steps. Where the state was restarted or rolled back, any undone step may have been one."""
         missed = adapter.usage.missed
         if not missed:
             return missed
         for index, count in enumerate(_counts(adapter)):
             if count is None or (index < len(self._seen) and _has_fallen(count, *self._seen[index])):
-                most = 0 if count is None else int(count)
-                missed = missed - Counter({it: max(missed[it] - most, 0) for it in adapter.parameter_groups()[index]})
+                undone = math.inf if count is None or not count else int(self._seen[index][2]) - int(count)
+                lost = {it: undone - self._steps_since_miss.get(it, 0) for it in adapter.parameter_groups()[index]}
+                missed = missed - Counter({it: int(min(steps, missed[it])) for it, steps in lost.items() if steps > 0})
         return missed
 
 

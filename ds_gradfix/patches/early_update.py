@@ -5,6 +5,7 @@ The first update waits until the script asks for it or goes on. Later ones wait 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ..compat import parallel, waiting_updates
@@ -12,14 +13,15 @@ from ..compat.hooks import Call, points, process
 from ..compat.hooks.loop_calls import ScriptClip, ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Run, Symptom
-from ..utils import rendezvous
 from ..utils.introspection import names_in_callers
+from ..utils.poll import Poll
 from .patch import EVERY_RELEASE, Affected, Patch
 
 
 class _Script:
-    needs_wait = False
-    clips = 0
+    needs_wait = False  # This is the same on every rank.
+    has_clipped = False  # This rank has, since the last poll. It may be alone, as when it logs the norm.
+    poll: Poll | None = None
 
 
 def put_update_off(backward: Call, adapter: OptimizerAdapter) -> object:
@@ -31,10 +33,30 @@ def put_update_off(backward: Call, adapter: OptimizerAdapter) -> object:
     if loop.waiting_update:
         waiting_updates.vote()
     is_first = adapter.history.last is None and (loop.is_trainer or _may_clip())
-    if (loop.is_trainer and not loop.in_micro_batch) or not (script.needs_wait or is_first):
+    if (loop.is_trainer and not loop.in_micro_batch) or not (script.needs_wait or is_first or script.has_clipped):
         return backward.proceed()
-    with adapter.engine.step_handed_to(lambda step: loop.put_off(step, adapter.engine)), waiting_updates.unwatched():
+    steps: list[Callable[[], object]] = []
+    with adapter.engine.step_handed_to(steps.append), waiting_updates.unwatched():
+        result = backward.proceed()
+    loop.updates_wait = script.needs_wait
+    for step in steps:
+        if script.needs_wait or is_first:
+            loop.put_off(step, adapter.engine)
+        else:
+            step()
+    return result
+
+
+def poll_for_clipping(backward: Call, adapter: OptimizerAdapter) -> object:
+    """The last backward of a step brings the ranks together, so they learn there whether all have clipped."""
+    script = backward.memory(_Script)
+    if script.needs_wait or not adapter.engine.at_boundary:
         return backward.proceed()
+    script.poll = script.poll or Poll("clip", range(parallel.rank_count(adapter.engine)))
+    script.poll.vote(script.has_clipped)
+    result = backward.proceed()
+    script.needs_wait, script.has_clipped = script.poll.is_unanimous(), False
+    return result
 
 
 def _may_clip() -> bool:
@@ -61,9 +83,8 @@ def keep_update_out(forward: Call, adapter: OptimizerAdapter) -> object:
 
 def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     """Many scripts repeat the config's limit, and their later steps are then as on stock."""
-    script = clip.memory(_Script)
-    if not script.needs_wait and clip.is_in_vain and not (clip.limit == adapter.clip_limit and clip.is_like_deepspeeds):
-        script.needs_wait = _all_ranks_clip(script, adapter)
+    if clip.is_in_vain and not (clip.limit == adapter.clip_limit and clip.is_like_deepspeeds):
+        clip.memory(_Script).has_clipped = True
     loop = adapter.training_loop
     if not (loop and loop.waiting_update):
         return clip.proceed()
@@ -73,17 +94,6 @@ def note_clipping(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     if settles_limit:  # The script may never call optimizer.step().
         loop.take_update()
     return result
-
-
-def _all_ranks_clip(script: _Script, adapter: OptimizerAdapter) -> bool:
-    """One rank may clip alone, as to log the norm. It then waits in vain, so it asks ever more rarely."""
-    if adapter.step.backwards and not adapter.engine.at_boundary:
-        return False  # Only the last backward of a step brings the ranks together.
-    script.clips += 1
-    if script.clips & (script.clips - 1):
-        return False
-    with rendezvous.join_round(parallel.rank_count(adapter.engine), "wait for the clip") as all_have:
-        return all_have("")
 
 
 def update_before_reading(read_norm: Call, adapter: OptimizerAdapter) -> object:
@@ -113,6 +123,7 @@ PATCH = Patch(
             _has_own_step,
             [
                 points.LOOP_BACKWARD.on(put_update_off),
+                points.BACKWARD.on(poll_for_clipping),
                 points.FORWARD.on(keep_update_out),
                 points.SCRIPT_CLIP.on(note_clipping),
                 points.READ_NORM.on(update_before_reading),

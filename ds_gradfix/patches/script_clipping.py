@@ -9,6 +9,7 @@ import math
 
 from ..compat.hooks import Call, points
 from ..compat.hooks.loop_calls import ScriptClip
+from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Role, Symptom
 from ..step import Phase, Step
@@ -19,12 +20,16 @@ _LEAST_LIMIT = 1e-3  # A limit that would be below this for the true gradient ca
 
 class _Asked:
     step: Step | None = None  # The limit holds for this step alone.
-    backwards = 0  # A backward after the clip undoes it.
+    changes = (0, 0)  # A later backward or write adds what the script has not meant to clip.
     limit = math.inf
     ignores_scale = False
 
     def holds(self, step: Step) -> bool:
-        return self.step is step and self.backwards == step.backwards
+        return self.step is step and self.changes == _changes(step)
+
+
+def _changes(step: Step) -> tuple[int, int]:
+    return step.backwards, master_weights.gradient_writes
 
 
 def _clips_scaled_gradients(clip: ScriptClip, adapter: OptimizerAdapter) -> bool:
@@ -50,7 +55,7 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     if (is_scaled or clip.is_in_vain) and clip.is_like_deepspeeds:
         asked = clip.memory(_Asked)
         earlier = asked.limit if asked.holds(adapter.step) else _users_limit(adapter)
-        asked.step, asked.backwards, asked.limit = adapter.step, adapter.step.backwards, min(earlier, clip.limit)
+        asked.step, asked.changes, asked.limit = adapter.step, _changes(adapter.step), min(earlier, clip.limit)
         if asked.limit != adapter.clip_limit:
             adapter.engine.features.add(Feature.OWN_CLIP_LIMIT)
             # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.

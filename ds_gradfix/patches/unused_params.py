@@ -42,7 +42,7 @@ class _Notes:
 
 
 def _open_poll(notes: _Notes, adapter: OptimizerAdapter, missing: list[Tensor]) -> None:
-    notes.poll = notes.poll or Poll(parallel.ranks_in(parallel.data_parallel_group(adapter.engine)))
+    notes.poll = notes.poll or Poll("unused", parallel.ranks_in(parallel.data_parallel_group(adapter.engine)))
     notes.poll.vote(bool(missing))
     adapter.usage.unused, notes.is_open = missing, bool(missing)
 

@@ -26,7 +26,6 @@ class _State:
     drops_sums: bool = False
     left_over: list[Tensor] = field(default_factory=list)  # The call has missed their `.grad`.
     is_deepspeeds_call: bool = False
-    counts_by_step: bool = False  # The script has called engine.step() for a micro-batch that is not the last.
     is_declared: bool = False  # The script has told the engine that more backwards follow the latest one.
 
 
@@ -47,7 +46,7 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
         _keep(zero_grad, adapter)
         state.counted = _mark(adapter)
         return None
-    if state.is_declared and adapter.step.backwards and not state.counts_by_step:
+    if state.is_declared and adapter.step.backwards:
         return zero_grad.proceed()  # It may be a micro-batch, or a backward that is to go.
     held = [param for param in adapter.parameters() if param.grad is not None]
     state.counted = None
@@ -91,7 +90,6 @@ def note_counted(step: Call, adapter: OptimizerAdapter) -> object:
     result = as_deepspeeds_call(step, adapter)
     state.drops_sums, state.left_over = False, []
     state.counted = None if was_boundary or engine.steps_taken != taken else _mark(adapter)
-    state.counts_by_step |= state.counted is not None
     return result
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .rendezvous import default_store
 
-_polls: Counter[tuple[int, ...]] = Counter()
+_polls: Counter[tuple[str, tuple[int, ...]]] = Counter()
 
 
 class Poll:
@@ -17,19 +17,19 @@ class Poll:
     first rank that asks. So the ranks agree on it even if one asks too early.
     """
 
-    def __init__(self, ranks: Sequence[int]) -> None:
-        self._ranks, self._store = tuple(ranks), default_store()
+    def __init__(self, topic: str, ranks: Sequence[int]) -> None:
+        self._topic, self._ranks, self._store = topic, tuple(ranks), default_store()
         self._prefix = self._key = self._to_delete = ""
         self._is_in_favour = False
 
     def vote(self, in_favour: bool) -> None:
         ranks, store, self._is_in_favour = self._ranks, self._store, in_favour
-        _polls[ranks] += 1
+        _polls[self._topic, ranks] += 1
         if not in_favour or len(ranks) == 1 or store is None:
             return
         # A restarted job may get the store of the last, and must not count its votes.
         self._prefix = self._prefix or f"ds_gradfix/poll/{store.add(f'ds_gradfix/jobs/{ranks[0]}', 0)}/{hash(ranks)}"
-        self._key = f"{self._prefix}/{_polls[ranks]}"
+        self._key = f"{self._prefix}/{self._topic}/{_polls[self._topic, ranks]}"
         votes = store.add(self._key, 1)
         if votes == len(ranks):
             store.compare_set(f"{self._key}/outcome", "", "yes")

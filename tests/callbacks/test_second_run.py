@@ -131,7 +131,7 @@ def test_a_sample_that_is_bad_only_in_one_state_is_not_blamed_on_the_device():
         return hook
 
     (incident,) = on_ranks(incidents_of, replace(CASE, ranks=1), [None], with_hook(alternating), ranks=1)
-    assert incident.verdict == "unknown" and "has a state" in incident.text
+    assert incident.verdict == "unknown" and "have a state" in incident.text
 
 
 def test_bad_data_in_an_attribute_is_not_blamed_on_the_device():

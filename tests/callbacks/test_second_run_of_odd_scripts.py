@@ -2,6 +2,7 @@
 
 import gc
 import math
+from types import SimpleNamespace
 
 from helpers import on_ranks
 
@@ -54,12 +55,24 @@ def train(model, loss=loss_of, stage=2, poison=0.0, bad_micro_batch=1):
 
 
 def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
-    def with_count(make):
+    def with_count(make, read=lambda labels: labels):
         def loss(engine, inputs, is_bad):
             engine.module.labels = make(0 if is_bad else 4)
             return engine(inputs)
 
-        return dict(model=model_of(lambda model, inputs: plain(model, inputs).square().sum() / model.labels), loss=loss)
+        return dict(model=model_of(lambda it, inputs: plain(it, inputs).square().sum() / read(it.labels)), loss=loss)
+
+    def in_buffer():
+        script = with_count(lambda count: script["model"].labels.fill_(count))
+        script["model"].register_buffer("labels", torch.ones(()))
+        return script
+
+    def frozen_in_turn(engine, inputs, is_bad):
+        engine.module.first.requires_grad_(engine.micro_steps % 2 == 0)
+        return loss_of(engine, inputs, is_bad)
+
+    def through_norm(model, inputs):
+        return model.last(norm(hidden := model.first(inputs)) + hidden)
 
     def by_parameters(model, inputs):
         hidden = torch.nn.functional.linear(inputs, *model.first.parameters())
@@ -78,15 +91,34 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
         scripts = [
             with_count(int),
             with_count(torch.tensor),
-            dict(with_count(int), bad_micro_batch=2),
+            with_count(lambda count: [count], sum),
+            with_count(lambda count: SimpleNamespace(count=count), lambda labels: labels.count),
+            in_buffer(),
+            dict(model=model_of(through_norm), loss=frozen_in_turn, stage=0),
             dict(model=model_of(by_parameters)),
             dict(model=model_of(plain), loss=adversarial),
+            dict(with_count(int), bad_micro_batch=2),
         ]
         return [train(**script)[0] for script in scripts]
 
-    incidents = on_ranks(work)
-    assert [each.verdict for each in incidents] == ["unknown", "unknown", "repeats", "unknown", "unknown"]
-    assert not any("suspect" in each.text for each in incidents)
+    *gone, there = on_ranks(work)
+    assert [each.verdict for each in gone] == ["unknown"] * 8
+    assert there.verdict == "repeats" and "suspect the state that the model keeps" in there.text
+
+
+def test_a_weight_whose_uses_overflow_only_together_is_not_blamed_on_the_device():
+    def twice(model, inputs):
+        return (model.first(inputs).float() + model.first(inputs).float()).sum() + model.last(0 * inputs).sum()
+
+    def work():
+        ds_gradfix.apply()
+        case = Case(2, "fp16", config={"fp16": {"enabled": True, "loss_scale": 1}})
+        engine = probe.build(case, model := model_of(twice), torch.optim.SGD(model.parameters(), 0.01))
+        engine.backward(engine(torch.eye(8)[:1].half() * (40_000 if probe.rank() else 1)))
+        engine.step()
+        return ds_gradfix.last_incident(engine)
+
+    assert on_ranks(work).verdict == "repeats"
 
 
 def test_the_sample_is_named_beside_other_outputs_missing_labels_and_evaluations():
@@ -100,6 +132,11 @@ def test_the_sample_is_named_beside_other_outputs_missing_labels_and_evaluations
     def with_missing_label(engine, inputs, is_bad):
         return engine(inputs, torch.ones(4, 8).index_fill(0, torch.tensor(0), math.nan))
 
+    def with_masked_batch_elsewhere(engine, inputs, is_bad):
+        outputs = engine(inputs)
+        is_masked = probe.rank() == 0 and engine.micro_steps == 2
+        return torch.nn.functional.cross_entropy(outputs[0], torch.full((4,), -100 if is_masked else 1))
+
     def after_evaluation(engine, inputs, is_bad):
         engine.eval()
         engine(torch.ones(3, 8))
@@ -111,20 +148,27 @@ def test_the_sample_is_named_beside_other_outputs_missing_labels_and_evaluations
         scripts = [
             dict(model=model_of(logits_and_features)),
             dict(model=model_of(logits_and_features), stage=3),
+            dict(model=model_of(logits_and_features), loss=with_masked_batch_elsewhere),
             dict(model=model_of(masking), loss=with_missing_label, poison=1e4),
             dict(model=model_of(plain), loss=after_evaluation, poison=math.nan),
         ]
         return [train(**script)[0] for script in scripts]
 
     found = [(each.verdict, each.rank, each.rows, each.module) for each in on_ranks(work)]
-    assert found == [("repeats", 1, (2,), module) for module in ("", "", "last", None)]
+    assert found == [("repeats", 1, (2,), module) for module in ("", "", "", "last", None)]
 
 
-def test_arrays_and_attributes_of_a_class_are_put_back():
+def test_arrays_classes_slots_and_other_modules_are_put_back():
     def counting(model, inputs):
         model.counts += 1
         type(model).calls += 1
-        return plain(model, inputs) * float(model.counts[0]) / (1 + type(model).calls) ** 2
+        model.slots.calls += 1
+        model.metrics["loss"].calls += 1
+        calls = type(model).calls + model.slots.calls + model.metrics["loss"].calls
+        return plain(model, inputs) * float(model.counts[0]) / calls**2
+
+    class Slots:
+        __slots__ = ("calls",)
 
     def work():
         import numpy
@@ -132,7 +176,9 @@ def test_arrays_and_attributes_of_a_class_are_put_back():
         ends = []
         for disable in ("second-run", ()):
             ds_gradfix.apply(disable=disable)
-            ends.append(train(model_of(counting, counts=numpy.zeros(2)), poison=math.nan))
+            model = model_of(counting, counts=numpy.zeros(2), slots=Slots(), metrics={"loss": torch.nn.Module()})
+            model.slots.calls = model.metrics["loss"].calls = 0
+            ends.append(train(model, poison=math.nan))
         return ends
 
     (_, without), (incident, weights) = on_ranks(work)

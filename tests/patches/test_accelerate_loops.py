@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 
 import pytest
 import torch
@@ -99,6 +100,13 @@ def test_one_rank_may_clip_alone():
 
     for body in (logs_the_norm, clips_once):
         assert on_ranks(run, body, Case(2)) == (pytest.approx(40), [])
+
+
+def test_a_slow_rank_does_not_undo_the_clipping():
+    def body(script, index):
+        script.backward(), time.sleep(0 if probe.rank() else 0.3 if index else 6), script.clip(0.5)
+
+    assert on_ranks(run, body, Case(2)) == (pytest.approx(2), [])
 
 
 def test_two_backwards_in_one_block_make_one_update():

@@ -203,7 +203,8 @@ def test_a_group_whose_state_is_restarted_forgets_its_missed_steps():
     on_ranks(work)
 
 
-def test_a_state_that_is_rolled_back_in_memory_keeps_its_missed_steps():
+@pytest.mark.parametrize("frozen", [(0, 1), (3, 4), (0, 1, 2, 3, 4)])
+def test_a_state_that_is_rolled_back_in_memory_has_its_missed_steps_of_then(frozen):
     def train(stage):
         import deepspeed
         import torch
@@ -214,7 +215,7 @@ def test_a_state_that_is_rolled_back_in_memory_keeps_its_missed_steps():
         config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
         for step in range(8):
-            model[0].requires_grad_(step >= 2)
+            model[0].requires_grad_(step not in frozen)
             if step == 3:
                 snapshot = copy.deepcopy(optimizer.state_dict())
             elif step == 5:

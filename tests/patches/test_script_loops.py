@@ -182,6 +182,23 @@ def test_the_lowest_limit_that_the_user_has_named_holds(release):
     on_ranks(work, seconds=120)
 
 
+def test_what_the_script_adds_after_a_loose_clip_is_not_clipped():
+    def add_noise(engine):
+        from deepspeed import utils
+
+        to(11.0)(engine)
+        for param in engine.parameters():
+            utils.safe_set_full_grad(param, 2 * utils.safe_get_full_grad(param))
+
+    def work():
+        from deepspeed import utils
+
+        stages = (2, 3) if hasattr(utils, "safe_set_full_grad") else ()
+        return [clipped(Case(stage), add_noise)[0] == clipped(Case(stage), add_noise, None)[0] for stage in stages]
+
+    assert all(on_ranks(work))
+
+
 def test_clipping_that_deepspeed_cannot_do_stops_only_where_it_would_act():
     def one_layer(engine):
         clip_grad_norm_(engine.module.layers[0].weight, 0.5)
@@ -205,6 +222,8 @@ def test_clipping_that_deepspeed_cannot_do_stops_only_where_it_would_act():
         loose = lambda engine: clip_grad_norm_(engine.module.layers[0].weight, 11.0)  # noqa: E731
         for clip in (loose, to(1e9, norm_type=math.inf), to(1e9, norm_type=1)):
             assert clipped(Case(2), clip) == (10, [])
+        in_mid_step = lambda it: it.is_gradient_accumulation_boundary() or to(1e9, norm_type=math.inf)(it)  # noqa: E731
+        assert clipped(Case(2, accumulation=2), in_mid_step) == (10, [])
         assert clipped(Case(), one_layer) == clipped(Case(), one_layer, None)
         (other := torch.nn.Parameter(torch.zeros(1))).grad = torch.ones(1)
         assert clipped(Case(2), lambda engine: clip_grad_norm_(iter([other]), 0.25)) == (10, [])

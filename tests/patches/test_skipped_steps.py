@@ -174,7 +174,7 @@ def test_a_loss_in_a_buffer_that_is_written_again_is_remembered():
             forward = staticmethod(lambda context, loss: buffer.data.copy_(loss))
             backward = staticmethod(lambda context, gradient: gradient)
 
-        switch_plugin({})
+        switch_plugin({"disable": "second-run"})  # That would find the micro-batch without its loss.
         engine, buffer = probe.build(Case(2, accumulation=2), probe.make_model((3,), value=1.0)), torch.zeros(())
         with captured_messages() as warnings:
             for gradient in reversed(GRADIENTS):

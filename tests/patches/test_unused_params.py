@@ -301,7 +301,7 @@ def test_only_a_step_in_which_every_rank_lacks_a_gradient_has_a_collective():
 
 def test_the_ranks_agree_on_a_poll_and_leave_few_keys():
     def work():
-        each, rank, outcomes = poll.Poll([0, 1]), probe.rank(), []
+        each, rank, outcomes = poll.Poll("test", [0, 1]), probe.rank(), []
         before = max(from_all_ranks(default_store().num_keys()))
         for votes in [(True, True), (True, False), (False, True), (False, False)] * 5:
             each.vote(votes[rank]), from_all_ranks(None)

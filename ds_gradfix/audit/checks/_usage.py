@@ -59,6 +59,7 @@ class StepCounts:
         for param, is_idle in zip(sample.params, idle):
             if uncounted > self._uncounted.get(param, uncounted):  # The script has restarted this state.
                 del self._seen[param, False], self._seen[param, True]
+                self._claimed[param] = self._adapter.usage.missed[param] - is_idle
             self._uncounted[param] = uncounted
             most = max(total - self._seen[param, False], 0)
             missed.append(min(max(self._claimed.get(param, 0), self._seen[param, True]), most))

@@ -14,6 +14,7 @@ from .adapter import MasterSlice, OptimizerAdapter
 # These hold ids, since torch cannot swap a tensor that has a weak reference.
 _weights_set: set[int] = set()
 _gradients_set: set[int] = set()
+gradient_writes = 0  # This counts the calls that have set a gradient.
 
 
 def noting_writes(original: Callable[..., None], dispatch: Callable[..., None]) -> Callable[..., None]:
@@ -21,7 +22,9 @@ def noting_writes(original: Callable[..., None], dispatch: Callable[..., None]) 
     noted = _gradients_set if "grad" in original.__name__ else _weights_set
 
     def set_and_note(owner: Any, /, *args: Any, **kwargs: Any) -> None:
+        global gradient_writes
         dispatch(owner, *args, **kwargs)
+        gradient_writes += noted is _gradients_set
         given = {**dict(zip(positional_names(original)[1:], args)), **kwargs}
         if given.get("optim_state_key") is None:
             noted.add(id(given.get("param", owner)))

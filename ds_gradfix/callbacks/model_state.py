@@ -1,0 +1,66 @@
+"""Notices whether a script hands its model anything past the inputs, as in an attribute or a buffer."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import numbers
+import sys
+from typing import Any
+
+from ..compat.model_call import HOOK_COUNTERS
+from ..utils.lazy import torch
+from ..utils.types import Module
+
+PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
+LIBRARIES = ("transformers", "peft", "accelerate")
+_MACHINERY = ("torch.", "deepspeed.", "ds_gradfix.")  # Their objects, such as the handle of a hook, hold no data.
+_OUTERMOST = 4  # A script sets its attributes on the model, or on what a wrapper or two hold.
+_MOST_MEMBERS = 256
+
+
+def is_scripts_class(kind: type) -> bool:
+    library = kind.__module__.partition(".")[0]
+    is_known = library in ("builtins", "torch", "numpy", "deepspeed", "ds_gradfix", *LIBRARIES)
+    return not (is_known or library in getattr(sys, "stdlib_module_names", ()))
+
+
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
+    return frozenset(vars(torch.nn.Module())) - {"_buffers"} | HOOK_COUNTERS
+
+
+def _summary(value: Any, depth: int, seen: set[int]) -> object:
+    """It holds on to no tensor, and reads nothing from the device."""
+    if type(value) in PLAIN_TYPES:
+        return value
+    if isinstance(value, torch.Tensor):
+        return id(value), None if value.requires_grad or value.is_inference() else value._version
+    if isinstance(value, numbers.Number):
+        return value
+    if not depth or id(value) in seen or callable(value) or type(value).__module__.startswith(_MACHINERY):
+        return None
+    seen.add(id(value))
+    members = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", None)
+    if members is None:
+        return id(value)
+    members = itertools.islice(members.values() if isinstance(members, dict) else members, _MOST_MEMBERS)
+    return [_summary(each, depth - 1, seen) for each in members]
+
+
+class ModelState:
+    """A library's layers read no attribute that a script has added, so they are left out."""
+
+    def __init__(self, model: Module) -> None:
+        modules = enumerate(model.modules())
+        self._modules = [it for index, it in modules if index < _OUTERMOST or is_scripts_class(type(it))]
+        self._params = list(model.parameters())
+        self._last: object = None
+
+    def has_changed(self) -> bool:
+        """Compares with the call before."""
+        skipped, seen = _bookkeeping(), set[int]()
+        attributes = (each for module in self._modules for each in vars(module).items())
+        now = [_summary(value, 2, seen) for name, value in attributes if name not in skipped]
+        before, self._last = self._last, (now, [param.requires_grad for param in self._params])
+        return before is not None and before != self._last
