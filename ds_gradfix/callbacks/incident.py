@@ -79,10 +79,10 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
     if also:
         last.append(f"The same inputs give it on {name_ranks(also)} too, so look at the data and the model.")
     elif peers and not (doubt or last or any(each.failure or each.doubt for each in peers)):
-        has_state = own.has_state or own.has_other_inputs
-        others, rows = name_ranks([each.rank for each in peers]), rows if has_state else ()
-        suspect = "the state that the model keeps, or the device" if has_state else "the device"
-        last.append(f"The same inputs give finite values on {others}, so suspect {suspect} of {rank}.")
+        # The peers have got only the inputs, so they cannot single out the device.
+        others = name_ranks([each.rank for each in peers])
+        suspect = f"the state that the model keeps, or the device of {rank}"
+        last.append(f"The same inputs give finite values on {others}, so suspect {suspect}.")
     elif fault.kind is not Kind.LOSS:
         last.append("No other rank could confirm it, so it may be the data or the device.")
     where = f", {name_ranks(rows).replace('rank', 'row')}" if rows else ""

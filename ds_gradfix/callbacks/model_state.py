@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import numbers
 import sys
+from types import CellType, FunctionType
 from typing import Any
 
 from ..compat.model_call import HOOK_COUNTERS
@@ -38,7 +40,13 @@ def _summary(value: Any, depth: int, seen: set[int]) -> object:
         return id(value), None if value.requires_grad or value.is_inference() else value._version
     if isinstance(value, numbers.Number):
         return value
-    if not depth or id(value) in seen or callable(value) or type(value).__module__.startswith(_MACHINERY):
+    if (
+        not depth
+        or id(value) in seen
+        or callable(value)
+        or inspect.ismodule(value)
+        or type(value).__module__.startswith(_MACHINERY)
+    ):
         return None
     seen.add(id(value))
     members = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", None)
@@ -48,6 +56,11 @@ def _summary(value: Any, depth: int, seen: set[int]) -> object:
     return [_summary(each, depth - 1, seen) for each in members]
 
 
+def _variables(function: FunctionType) -> list[object]:
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]  # A cell may be empty.
+    return [*cells, *map(function.__globals__.get, function.__code__.co_names)]
+
+
 class ModelState:
     """A library's layers read no attribute that a script has added, so they are left out."""
 
@@ -55,6 +68,10 @@ class ModelState:
         modules = enumerate(model.modules())
         self._modules = [it for index, it in modules if index < _OUTERMOST or is_scripts_class(type(it))]
         self._params = list(model.parameters())
+        own = [it for it in self._modules if it is model or is_scripts_class(type(it))]
+        self.has_buffers = any(it._buffers for it in own)  # A write through `.data` leaves no trace on them.
+        forwards = {inspect.unwrap(type(it).forward) for it in own if is_scripts_class(type(it))}
+        self._forwards = [each for each in forwards if inspect.isfunction(each)]
         self._last: object = None
 
     def has_changed(self) -> bool:
@@ -62,5 +79,6 @@ class ModelState:
         skipped, seen = _bookkeeping(), set[int]()
         attributes = (each for module in self._modules for each in vars(module).items())
         now = [_summary(value, 2, seen) for name, value in attributes if name not in skipped]
+        now += [_summary(value, 2, seen) for forward in self._forwards for value in _variables(forward)]
         before, self._last = self._last, (now, [param.requires_grad for param in self._params])
         return before is not None and before != self._last

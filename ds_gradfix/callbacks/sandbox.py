@@ -107,7 +107,9 @@ class Sandbox(ExitStack):
         return values
 
     def _keep_class(self, kind: type) -> list[object]:
-        data = {name: it for name, it in vars(kind).items() if not (name.startswith("__") or hasattr(it, "__get__"))}
+        data = {
+            name: it for name, it in vars(kind).items() if not (name.startswith("__") or hasattr(type(it), "__get__"))
+        }
         for name, value in data.items():
             self.callback(self._assign, kind, name, value)
         return [*data.values(), *(each for each in vars(kind).values() if isinstance(each, FunctionType))]

@@ -124,8 +124,10 @@ class SecondRun:
         if with_backward and sandbox.has_read_watched:
             own.doubt = own.doubt or "the model reaches a weight past its module, where no gradient is followed"
         index = next((index for index, each in enumerate(self._kept.forwards) if each is forward), 0)
-        own.has_state |= kind is Kind.GONE_FROM_FORWARD and index < len(self._kept.forwards) - 1
         if kind is Kind.GONE_FROM_FORWARD or (kind is None and with_backward):
+            is_followed = index < len(self._kept.forwards) - 1
+            own.has_state |= is_followed and kind is not None
+            own.has_other_inputs |= is_followed and self._recorder.model_state.has_buffers
             own.has_other_inputs |= any(it is not forward and it.has_inputs_of(forward) for it in self._kept.forwards)
         return [] if kind is None else [Fault(kind, own.rank, number, index, *trace.found())]
 

@@ -300,7 +300,8 @@ def differ_among_replicas(
 
 
 def on_any_rank(engine: Engine, condition: Tensor | bool) -> bool:
-    flag = torch.as_tensor(condition, dtype=torch.float32, device=accelerator().current_device_name()).reshape(1)
+    values = condition.reshape(1) if isinstance(condition, torch.Tensor) else [condition]
+    flag = torch.as_tensor(values, dtype=torch.float32, device=accelerator().current_device_name())
     return bool(reduce_everywhere(engine, flag, "MAX").item())
 
 

@@ -32,7 +32,10 @@ class LastCounts:
         counts = _counts(adapter) if adapter.usage.missed else []
         self._seen = [(it, it._version, it.clone()) if torch.is_tensor(it) else (it, 0, it) for it in counts]
         before, since, self._missed = self._missed, self._steps_since_miss, dict(adapter.usage.missed)
-        self._steps_since_miss = {it: since[it] + 1 if before.get(it) == lag else 0 for it, lag in self._missed.items()}
+        taken = not adapter.step.skipped
+        self._steps_since_miss = {
+            it: since[it] + taken if before.get(it) == lag else 0 for it, lag in self._missed.items()
+        }
 
     def valid_lags(self, adapter: OptimizerAdapter) -> Counter[Tensor]:
         """Returns the missed steps. Where the state was restarted or rolled back, any undone step may have been one."""

@@ -14,6 +14,7 @@ from ..compat.hooks.loop_calls import ScriptClip, ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Run, Symptom
 from ..utils.introspection import names_in_callers
+from ..utils.lazy import accelerator
 from ..utils.poll import Poll
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -55,6 +56,8 @@ def poll_for_clipping(backward: Call, adapter: OptimizerAdapter) -> object:
     script.poll = script.poll or Poll("clip", range(parallel.rank_count(adapter.engine)))
     script.poll.vote(script.has_clipped)
     result = backward.proceed()
+    if script.has_clipped:  # NCCL's reduction does not hold the host until the other ranks have voted.
+        accelerator().synchronize()
     script.needs_wait, script.has_clipped = script.poll.is_unanimous(), False
     return result
 

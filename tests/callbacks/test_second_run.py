@@ -27,10 +27,10 @@ FAULTS = {
     "forward": ("repeats", (2,), "gate", "position 3.\n  It first appears in the forward of gate (Gate).\n  The same"),
     "loss": ("repeats", (2,), None, "position 3.\n  It first appears in the loss"),
     "once forward": ("transient", (), None, "in the forward of micro-batch 2."),
-    "always forward": ("repeats", (), "gate", "finite values on rank 0, so suspect the device of rank 1 (host"),
+    "always forward": ("repeats", (0, 1, 2), "gate", "or the device of rank 1 (host"),
     "backward": ("repeats", (2,), "gate", "position 3.\n  It first appears in the backward of gate (Gate)."),
     "once backward": ("transient", (), None, "in the backward of micro-batch 2."),
-    "always backward": ("repeats", (), "gate", "so suspect the device of rank 1"),
+    "always backward": ("repeats", (0, 1, 2), "gate", "or the device of rank 1"),
 }
 
 

@@ -63,9 +63,17 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
         return dict(model=model_of(lambda it, inputs: plain(it, inputs).square().sum() / read(it.labels)), loss=loss)
 
     def in_buffer():
-        script = with_count(lambda count: script["model"].labels.fill_(count))
-        script["model"].register_buffer("labels", torch.ones(()))
+        script = with_count(lambda count: (labels.data.fill_(count), labels)[1])
+        script["model"].register_buffer("labels", labels := torch.ones(()))
         return script
+
+    def in_outer_variable():
+        def loss(engine, inputs, is_bad):
+            batch.count = 0 if is_bad else 4
+            return engine(inputs)
+
+        batch = SimpleNamespace()
+        return dict(model=model_of(lambda it, inputs: plain(it, inputs).square().sum() / batch.count), loss=loss)
 
     def frozen_in_turn(engine, inputs, is_bad):
         engine.module.first.requires_grad_(engine.micro_steps % 2 == 0)
@@ -94,6 +102,7 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
             with_count(lambda count: [count], sum),
             with_count(lambda count: SimpleNamespace(count=count), lambda labels: labels.count),
             in_buffer(),
+            in_outer_variable(),
             dict(model=model_of(through_norm), loss=frozen_in_turn, stage=0),
             dict(model=model_of(by_parameters)),
             dict(model=model_of(plain), loss=adversarial),
@@ -102,7 +111,7 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
         return [train(**script)[0] for script in scripts]
 
     *gone, there = on_ranks(work)
-    assert [each.verdict for each in gone] == ["unknown"] * 8
+    assert [each.verdict for each in gone] == ["unknown"] * 9
     assert there.verdict == "repeats" and "suspect the state that the model keeps" in there.text
 
 

@@ -24,7 +24,7 @@ EXPECTED = {
     "backward": ("repeats", (1,), "position 3.\n  It first appears in the backward of"),
     "once forward": ("transient", (), "in the forward of micro-batch 1"),
     "once backward": ("transient", (), "in the backward of micro-batch 1"),
-    "always forward": ("repeats", (), "suspect the device of rank 1"),
+    "always forward": ("repeats", None, "or the device of rank 1"),
     "loss": ("repeats", None, "It first appears in the loss"),
 }
 

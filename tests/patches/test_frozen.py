@@ -225,11 +225,14 @@ def test_a_state_that_is_rolled_back_in_memory_has_its_missed_steps_of_then(froz
                 engine.backward(loss), engine.step()
             else:
                 loss.backward(), optimizer.step(), optimizer.zero_grad()
+            if engine and step == 4:  # A NaN is the usual reason for a roll-back.
+                engine.backward(engine(torch.full((2, 8), torch.nan)).sum()), engine.step()
         return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
 
     def work():
         ds_gradfix.apply(audit_every=1)
         with captured_messages() as warnings:
-            assert train(2) == pytest.approx(train(0), abs=1e-5) and warnings == []
+            assert train(2) == pytest.approx(train(0), abs=1e-5)
+        assert [text for text in warnings if "was skipped" not in text] == []
 
     on_ranks(work)

@@ -193,7 +193,7 @@ class TestResume:
         assert ranks[0].saved_variance.min() == 0 < ranks[0].variance.min()
         *rescaled, floored = ranks[0].messages
         assert "1% of the mean" in floored
-        expected = ["This checkpoint may", "does not scale the loss"] if within(RELEASE, ">=0.18.3") else []
+        expected = ["does not scale the loss"] if within(RELEASE, ">=0.18.3") else []
         assert len(rescaled) == len(expected) and all(part in text for part, text in zip(expected, rescaled))
 
 

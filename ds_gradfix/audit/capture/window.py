@@ -105,6 +105,8 @@ class Window:
     def _on_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
         if self.adapter.engine.exists:  # The model may have gone on to another engine.
             self._host.run_local(self._see_gradient, param, gradient)
+        else:
+            self.remove_hooks()
 
     def _see_gradient(self, param: Tensor, gradient: Tensor | None) -> None:
         self._arrivals[param] += 1
