@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..compat.hooks import Call, Hooks, points
@@ -112,9 +113,12 @@ class StepForwards(Callback):
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         super().__init__(adapter, run, settings)
         self.finished, self._step = KeptStep(), KeptStep()  # The first lasts until the next forward.
-        model = adapter.engine.model
-        self._own = set(map(id, model.parameters()))
-        self.model_state = ModelState(model)
+        self._own = set(map(id, adapter.engine.model.parameters()))
+        self._hooks_made = 0  # torch had numbered so many hooks when the latest forward ended.
+
+    @cached_property
+    def model_state(self) -> ModelState:
+        return ModelState(self.adapter.engine.model)
 
     @property
     def obstacle(self) -> str:
@@ -192,6 +196,7 @@ class StepForwards(Callback):
             metadata_of(tensor.grad_fn).setdefault(id(self), {})[tensor.output_nr] = mark
         kept.setup = setup_of(self.adapter.engine.model)
         self._step.forwards.append(kept)
+        self._hooks_made = torch.utils.hooks.RemovableHandle.next_id
 
     def _around_backward(self, backward: Backward, adapter: OptimizerAdapter) -> object:
         undo: list[Callable[[], None]] = []
@@ -211,6 +216,10 @@ class StepForwards(Callback):
         step, reached = self._step, []
         if not step.forwards or not torch.is_tensor(loss):
             return []
+        # A hook that the script puts on an activation after the forward is not run again.
+        step.is_partial |= (
+            self.model_state.has_own_code and torch.utils.hooks.RemovableHandle.next_id != self._hooks_made
+        )
         edges = [(loss.grad_fn, loss.output_nr)]
         seen = set(edges)
         for node, number in itertools.islice((edge for edge in edges if edge[0] is not None), _MOST_NODES):

@@ -60,7 +60,7 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
     rank, batch = f"rank {fault.rank} (host {inert(own.host)})", f"micro-batch {fault.micro_batch}"
     if fault.kind in (Kind.GONE_FROM_FORWARD, Kind.GONE_FROM_BACKWARD):
         if own.has_other_inputs or (own.has_state and not any(each.matches for each in accounts)):
-            doubt = doubt or "the model may have a state besides its inputs, which has changed since"
+            doubt = doubt or "it is gone, but the model may have a state besides its inputs that has changed since"
         if len({each.rank for each in accounts if each.faults and min(each.faults).kind is fault.kind}) > 1:
             doubt = doubt or "several ranks had it at once, and none has it in a second run"
         if doubt:

@@ -7,7 +7,6 @@ import inspect
 import itertools
 import numbers
 import sys
-from types import CellType, FunctionType
 from typing import Any
 
 from ..compat.model_call import HOOK_COUNTERS
@@ -37,9 +36,10 @@ def _summary(value: Any, depth: int, seen: set[int]) -> object:
     if type(value) in PLAIN_TYPES:
         return value
     if isinstance(value, torch.Tensor):
-        return id(value), None if value.requires_grad or value.is_inference() else value._version
+        is_plain = type(value) is torch.Tensor and not (value.requires_grad or value.is_inference())
+        return id(value), value._version if is_plain else None
     if isinstance(value, numbers.Number):
-        return value
+        return repr(value)
     if (
         not depth
         or id(value) in seen
@@ -52,13 +52,8 @@ def _summary(value: Any, depth: int, seen: set[int]) -> object:
     members = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", None)
     if members is None:
         return id(value)
-    members = itertools.islice(members.values() if isinstance(members, dict) else members, _MOST_MEMBERS)
+    members = itertools.islice(dict.values(members) if isinstance(members, dict) else members, _MOST_MEMBERS)
     return [_summary(each, depth - 1, seen) for each in members]
-
-
-def _variables(function: FunctionType) -> list[object]:
-    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]  # A cell may be empty.
-    return [*cells, *map(function.__globals__.get, function.__code__.co_names)]
 
 
 class ModelState:
@@ -68,10 +63,8 @@ class ModelState:
         modules = enumerate(model.modules())
         self._modules = [it for index, it in modules if index < _OUTERMOST or is_scripts_class(type(it))]
         self._params = list(model.parameters())
-        own = [it for it in self._modules if it is model or is_scripts_class(type(it))]
-        self.has_buffers = any(it._buffers for it in own)  # A write through `.data` leaves no trace on them.
-        forwards = {inspect.unwrap(type(it).forward) for it in own if is_scripts_class(type(it))}
-        self._forwards = [each for each in forwards if inspect.isfunction(each)]
+        # Such code can get data by more ways than can be watched: globals, a context, or a write through `.data`.
+        self.has_own_code = any(is_scripts_class(type(each)) for each in self._modules)
         self._last: object = None
 
     def has_changed(self) -> bool:
@@ -79,6 +72,5 @@ class ModelState:
         skipped, seen = _bookkeeping(), set[int]()
         attributes = (each for module in self._modules for each in vars(module).items())
         now = [_summary(value, 2, seen) for name, value in attributes if name not in skipped]
-        now += [_summary(value, 2, seen) for forward in self._forwards for value in _variables(forward)]
         before, self._last = self._last, (now, [param.requires_grad for param in self._params])
         return before is not None and before != self._last

@@ -47,13 +47,15 @@ class SecondRun:
         self._recorder = callback.sibling(StepForwards)
         self._kept, self._gatherer = self._recorder.finished, Gatherer(callback)
         self._account = Account(parallel.own_rank(), socket.gethostname())
+        # In these micro-batches, this rank's own gradient was bad.
+        self._suspects = {number for number, peak in self._kept.gradient_peaks.items() if not _are_finite([peak])}
 
     def explain(self, step: int, losses: Mapping[int, Sequence[float]]) -> Incident:
         """Takes each rank's losses, and returns the same incident on every rank."""
         own, kept, exchange = self._account, self._kept, self._callback.exchange
         forwards = kept.used_forwards()
         own.has_other_inputs = kept.has_varied or self._recorder.model_state.has_changed()
-        suspects = {number for number, peak in kept.gradient_peaks.items() if not _are_finite([peak])}
+        suspects = self._suspects
         bad = {rank: [n for n, loss in enumerate(it, 1) if not math.isfinite(loss)] for rank, it in losses.items()}
         everyones = dict(exchange(parallel.gather_everywhere, (own.rank, suspects)))
         if has_suspects := any(everyones.values()):  # A batch whose labels are all masked has a NaN that does no harm.
@@ -124,10 +126,10 @@ class SecondRun:
         if with_backward and sandbox.has_read_watched:
             own.doubt = own.doubt or "the model reaches a weight past its module, where no gradient is followed"
         index = next((index for index, each in enumerate(self._kept.forwards) if each is forward), 0)
-        if kind is Kind.GONE_FROM_FORWARD or (kind is None and with_backward):
+        if kind is Kind.GONE_FROM_FORWARD or (kind is None and number in self._suspects):
             is_followed = index < len(self._kept.forwards) - 1
             own.has_state |= is_followed and kind is not None
-            own.has_other_inputs |= is_followed and self._recorder.model_state.has_buffers
+            own.has_other_inputs |= is_followed and self._recorder.model_state.has_own_code
             own.has_other_inputs |= any(it is not forward and it.has_inputs_of(forward) for it in self._kept.forwards)
         return [] if kind is None else [Fault(kind, own.rank, number, index, *trace.found())]
 

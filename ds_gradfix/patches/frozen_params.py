@@ -126,6 +126,7 @@ def leave_out_frozen(step: Call, adapter: OptimizerAdapter) -> object:
     last_counts = step.memory(_missed_steps.LastCounts)
     usage.missed = last_counts.valid_lags(adapter)
     if not (frozen or usage.unused or usage.missed or memory.source_groups):
+        last_counts.note(adapter)
         return step.proceed()
     if frozen:
         step.changes_update(elementwise.moves_without_gradient(adapter.inner))

@@ -24,12 +24,12 @@ class _Asked:
     limit = math.inf
     ignores_scale = False
 
-    def holds(self, step: Step) -> bool:
-        return self.step is step and self.changes == _changes(step)
+    def holds(self, adapter: OptimizerAdapter) -> bool:
+        return self.step is adapter.step and self.changes == _changes(adapter)
 
 
-def _changes(step: Step) -> tuple[int, int]:
-    return step.backwards, master_weights.gradient_writes
+def _changes(adapter: OptimizerAdapter) -> tuple[int, int]:
+    return adapter.step.backwards, master_weights.count_gradient_writes(adapter)
 
 
 def _clips_scaled_gradients(clip: ScriptClip, adapter: OptimizerAdapter) -> bool:
@@ -54,8 +54,8 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     is_scaled = _clips_scaled_gradients(clip, adapter)
     if (is_scaled or clip.is_in_vain) and clip.is_like_deepspeeds:
         asked = clip.memory(_Asked)
-        earlier = asked.limit if asked.holds(adapter.step) else _users_limit(adapter)
-        asked.step, asked.changes, asked.limit = adapter.step, _changes(adapter.step), min(earlier, clip.limit)
+        earlier = asked.limit if asked.holds(adapter) else _users_limit(adapter)
+        asked.step, asked.changes, asked.limit = adapter.step, _changes(adapter), min(earlier, clip.limit)
         if asked.limit != adapter.clip_limit:
             adapter.engine.features.add(Feature.OWN_CLIP_LIMIT)
             # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.
@@ -76,7 +76,7 @@ def put_crash_off(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
 
 def apply_limit(step: Call, adapter: OptimizerAdapter) -> object:
     asked, usual = step.memory(_Asked), adapter.clip_limit
-    if not asked.holds(adapter.step) or asked.limit == usual:
+    if not asked.holds(adapter) or asked.limit == usual:
         return step.proceed()
     step.changes_update(adapter.engine.at_boundary)
     adapter.set_clip_limit(asked.limit)

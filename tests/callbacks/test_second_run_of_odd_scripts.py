@@ -9,6 +9,7 @@ from helpers import on_ranks
 import ds_gradfix
 from ds_gradfix.callbacks.forwards import KeptForward
 from ds_gradfix.utils.lazy import torch
+from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 
@@ -79,6 +80,14 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
         engine.module.first.requires_grad_(engine.micro_steps % 2 == 0)
         return loss_of(engine, inputs, is_bad)
 
+    def normalising_a_gradient(engine, inputs, is_bad):
+        outputs, hidden = engine(inputs)
+        hidden.register_hook(lambda gradient: gradient / gradient.norm(dim=-1, keepdim=True))
+        return (outputs * inputs).sum()
+
+    def with_features(model, inputs):
+        return model.last(hidden := model.first(inputs)), hidden
+
     def through_norm(model, inputs):
         return model.last(norm(hidden := model.first(inputs)) + hidden)
 
@@ -102,6 +111,7 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
             with_count(lambda count: [count], sum),
             with_count(lambda count: SimpleNamespace(count=count), lambda labels: labels.count),
             in_buffer(),
+            dict(model=model_of(with_features), loss=normalising_a_gradient, bad_micro_batch=2),
             in_outer_variable(),
             dict(model=model_of(through_norm), loss=frozen_in_turn, stage=0),
             dict(model=model_of(by_parameters)),
@@ -111,7 +121,7 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
         return [train(**script)[0] for script in scripts]
 
     *gone, there = on_ranks(work)
-    assert [each.verdict for each in gone] == ["unknown"] * 9
+    assert [each.verdict for each in gone] == ["unknown"] * 10
     assert there.verdict == "repeats" and "suspect the state that the model keeps" in there.text
 
 
@@ -192,6 +202,34 @@ def test_arrays_classes_slots_and_other_modules_are_put_back():
 
     (_, without), (incident, weights) = on_ranks(work)
     assert incident.verdict == "repeats" and weights == without
+
+
+def test_unusual_modules_and_attributes_are_recorded_without_a_word():
+    class Settings(dict):
+        def __init__(self, **values):
+            vars(self).update(values)
+            self.update(values)
+
+    def work():
+        import numpy
+
+        class Scripted(torch.jit.ScriptModule):
+            @torch.jit.script_method
+            def forward(self, inputs):
+                return inputs.tanh()
+
+        def changing(engine, inputs, is_bad):
+            engine.module.history = [1.0, 2.0] if engine.micro_steps % 2 else numpy.float32(1)
+            return loss_of(engine, inputs, is_bad)
+
+        ds_gradfix.apply()
+        model = model_of(plain, settings=Settings(values=1), lazy=[torch.nn.UninitializedBuffer()])
+        model.scripted = Scripted()
+        with captured_messages() as warnings:
+            train(model, changing)
+        return warnings
+
+    assert on_ranks(work) == []
 
 
 def test_a_running_sum_of_losses_keeps_no_inputs():

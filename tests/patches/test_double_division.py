@@ -163,7 +163,11 @@ def with_a_remedy_inside(place):
                 def forward(input_ids, labels, **others):
                     return {"loss": loss_of(stock(input_ids).logits, labels, **others)}
 
-                setattr(model, place, forward if place == "forward" else loss_of)
+                own = forward if place == "forward" else loss_of
+                if getattr(getattr(type(model), place, None), "fset", True):
+                    setattr(model, place, own)
+                else:  # Before it had a setter, scripts replaced it in the class.
+                    setattr(type(model), place, staticmethod(own))
                 super().__init__(model=model, **arguments)
 
         return Own

@@ -203,7 +203,7 @@ def test_a_group_whose_state_is_restarted_forgets_its_missed_steps():
     on_ranks(work)
 
 
-@pytest.mark.parametrize("frozen", [(0, 1), (3, 4), (0, 1, 2, 3, 4)])
+@pytest.mark.parametrize("frozen", [(0, 1), (3, 4), (0, 1, 2, 3, 4), (3, 4, 8, 9)])
 def test_a_state_that_is_rolled_back_in_memory_has_its_missed_steps_of_then(frozen):
     def train(stage):
         import deepspeed
@@ -214,11 +214,11 @@ def test_a_state_that_is_rolled_back_in_memory_has_its_missed_steps_of_then(froz
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
-        for step in range(8):
+        for step in range(12):
             model[0].requires_grad_(step not in frozen)
-            if step == 3:
+            if step in (3, 8):
                 snapshot = copy.deepcopy(optimizer.state_dict())
-            elif step == 5:
+            elif step in (5, 10):
                 optimizer.load_state_dict(snapshot)
             loss = (engine or model)(torch.randn(2, 8)).square().mean()
             if engine:

@@ -49,7 +49,15 @@ def test_real_models_train_with_the_buffers_that_they_are_served_with():
             for case in (HALF, Case(stage=3, precision="bf16", ranks=1)):
                 partitions = HfDeepSpeedConfig(case.deepspeed_config())  # While it lives, models load under zero.Init.
                 for name, wanted in exact.items():
-                    engine = probe.build(case, model := load.from_pretrained(scratch_folder() / name).train())
+                    try:
+                        model = load.from_pretrained(scratch_folder() / name).train()
+                    except IndexError:  # transformers 4.57 cannot load Gemma 3 under ZeRO-3, on stock either.
+                        switch_plugin(None)
+                        assert name == "gemma3_text" and case.stage == 3
+                        pytest.raises(IndexError, load.from_pretrained, scratch_folder() / name)
+                        switch_plugin(AUDITED)
+                        continue
+                    engine = probe.build(case, model)
                     engine.backward(engine(tokens, labels=tokens).loss)
                     engine.step()
                     assert wanted and partitions.is_zero3() == (case.stage == 3)

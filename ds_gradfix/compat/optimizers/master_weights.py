@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from .adapter import MasterSlice, OptimizerAdapter
 # These hold ids, since torch cannot swap a tensor that has a weak reference.
 _weights_set: set[int] = set()
 _gradients_set: set[int] = set()
-gradient_writes = 0  # This counts the calls that have set a gradient.
+_gradient_writes: Counter[int] = Counter()
 
 
 def noting_writes(original: Callable[..., None], dispatch: Callable[..., None]) -> Callable[..., None]:
@@ -22,12 +23,11 @@ def noting_writes(original: Callable[..., None], dispatch: Callable[..., None]) 
     noted = _gradients_set if "grad" in original.__name__ else _weights_set
 
     def set_and_note(owner: Any, /, *args: Any, **kwargs: Any) -> None:
-        global gradient_writes
         dispatch(owner, *args, **kwargs)
-        gradient_writes += noted is _gradients_set
         given = {**dict(zip(positional_names(original)[1:], args)), **kwargs}
         if given.get("optim_state_key") is None:
-            noted.add(id(given.get("param", owner)))
+            noted.add(key := id(given.get("param", owner)))
+            _gradient_writes[key] += noted is _gradients_set
 
     return set_and_note
 
@@ -39,6 +39,10 @@ def set_by_script(adapter: OptimizerAdapter, gradients: bool = False, forget: bo
     if forget:
         noted.difference_update(map(id, found))
     return found
+
+
+def count_gradient_writes(adapter: OptimizerAdapter) -> int:
+    return sum(_gradient_writes[id(param)] for param in adapter.parameters()) if _gradient_writes else 0
 
 
 def follow_weights(adapter: OptimizerAdapter) -> bool:
