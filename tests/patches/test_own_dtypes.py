@@ -54,7 +54,8 @@ def test_real_models_train_with_the_buffers_that_they_are_served_with():
                     except IndexError:  # transformers 4.57 cannot load Gemma 3 under ZeRO-3, on stock either.
                         switch_plugin(None)
                         assert name == "gemma3_text" and case.stage == 3
-                        pytest.raises(IndexError, load.from_pretrained, scratch_folder() / name)
+                        with pytest.raises(IndexError):
+                            load.from_pretrained(scratch_folder() / name)
                         switch_plugin(AUDITED)
                         continue
                     engine = probe.build(case, model)
