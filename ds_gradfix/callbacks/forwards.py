@@ -91,6 +91,7 @@ class KeptStep:
     room: int = MOST_BYTES
     gap: str = ""  # It says why a forward is missing.
     is_partial: bool = False  # Some gradient has reached the weights past the model's outputs.
+    has_late_hooks: bool = False  # A hook was made between a forward and its backward, perhaps on an activation.
     has_varied: bool = False  # Some forward has found the model in another state than the one before it.
 
     def used_forwards(self) -> list[tuple[int, KeptForward]]:
@@ -216,10 +217,7 @@ class StepForwards(Callback):
         step, reached = self._step, []
         if not step.forwards or not torch.is_tensor(loss):
             return []
-        # A hook that the script puts on an activation after the forward is not run again.
-        step.is_partial |= (
-            self.model_state.has_own_code and torch.utils.hooks.RemovableHandle.next_id != self._hooks_made
-        )
+        step.has_late_hooks |= torch.utils.hooks.RemovableHandle.next_id != self._hooks_made
         edges = [(loss.grad_fn, loss.output_nr)]
         seen = set(edges)
         for node, number in itertools.islice((edge for edge in edges if edge[0] is not None), _MOST_NODES):

@@ -10,11 +10,12 @@ import sys
 from typing import Any
 
 from ..compat.model_call import HOOK_COUNTERS
+from ..utils.introspection import is_user_code
 from ..utils.lazy import torch
 from ..utils.types import Module
 
 PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
-LIBRARIES = ("transformers", "peft", "accelerate")
+LIBRARIES = ("transformers", "peft", "accelerate", "trl", "kernels", "bitsandbytes", "liger_kernel")
 _MACHINERY = ("torch.", "deepspeed.", "ds_gradfix.")  # Their objects, such as the handle of a hook, hold no data.
 _OUTERMOST = 4  # A script sets its attributes on the model, or on what a wrapper or two hold.
 _MOST_MEMBERS = 256
@@ -56,6 +57,19 @@ def _summary(value: Any, depth: int, seen: set[int]) -> object:
     return [_summary(each, depth - 1, seen) for each in members]
 
 
+def has_scripts_code(model: Module) -> bool:
+    """Such code can get data by more ways than can be watched: globals, a context, or a write through `.data`."""
+    modules = list(model.modules())
+    functions = (
+        it
+        for each in modules
+        for it in (each.forward, *each._forward_pre_hooks.values(), *each._forward_hooks.values())
+    )
+    return any(is_scripts_class(type(each)) for each in modules) or any(
+        is_user_code(getattr(each, "func", each), *LIBRARIES) for each in functions
+    )
+
+
 class ModelState:
     """A library's layers read no attribute that a script has added, so they are left out."""
 
@@ -63,8 +77,6 @@ class ModelState:
         modules = enumerate(model.modules())
         self._modules = [it for index, it in modules if index < _OUTERMOST or is_scripts_class(type(it))]
         self._params = list(model.parameters())
-        # Such code can get data by more ways than can be watched: globals, a context, or a write through `.data`.
-        self.has_own_code = any(is_scripts_class(type(each)) for each in self._modules)
         self._last: object = None
 
     def has_changed(self) -> bool:

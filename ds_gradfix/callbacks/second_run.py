@@ -20,6 +20,7 @@ from ..utils.types import Tensor
 from .base import Callback, FailedElsewhere
 from .forwards import Input, KeptForward, StepForwards, mapped, setup_of, trained_outputs, values_of
 from .incident import Account, Fault, Kind, judge
+from .model_state import has_scripts_code
 from .nan_trace import FirstBadPlace
 from .sandbox import Declined, Sandbox
 from .stand_ins import Gatherer, is_scripts, stand_in
@@ -91,6 +92,8 @@ class SecondRun:
             return "the backward does not go through engine.backward() and the model's outputs alone"
         if not has_bad_loss and any(map(is_scripts, hooks)):
             return "the script's hooks on the weights' gradients are not run again"
+        if not has_bad_loss and self._kept.has_late_hooks and has_scripts_code(self._engine.model):
+            return "a hook that the script makes after the forward is not run again"
         return ""
 
     def _ask_peers(self, fault: Fault) -> list[Account]:
@@ -129,7 +132,7 @@ class SecondRun:
         if kind is Kind.GONE_FROM_FORWARD or (kind is None and number in self._suspects):
             is_followed = index < len(self._kept.forwards) - 1
             own.has_state |= is_followed and kind is not None
-            own.has_other_inputs |= is_followed and self._recorder.model_state.has_own_code
+            own.has_other_inputs |= is_followed and has_scripts_code(self._engine.model)
             own.has_other_inputs |= any(it is not forward and it.has_inputs_of(forward) for it in self._kept.forwards)
         return [] if kind is None else [Fault(kind, own.rank, number, index, *trace.found())]
 

@@ -76,6 +76,15 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
         batch = SimpleNamespace()
         return dict(model=model_of(lambda it, inputs: plain(it, inputs).square().sum() / batch.count), loss=loss)
 
+    def in_hook_of_library_model():
+        def loss(engine, inputs, is_bad):
+            counts.append(0 if is_bad else 4)
+            return loss_of(engine, inputs, is_bad)
+
+        model, counts = torch.nn.Sequential(torch.nn.Linear(8, 8)), []
+        model[0].register_forward_hook(lambda module, inputs, output: output / counts[-1])
+        return dict(model=model, loss=loss)
+
     def frozen_in_turn(engine, inputs, is_bad):
         engine.module.first.requires_grad_(engine.micro_steps % 2 == 0)
         return loss_of(engine, inputs, is_bad)
@@ -111,6 +120,7 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
             with_count(lambda count: [count], sum),
             with_count(lambda count: SimpleNamespace(count=count), lambda labels: labels.count),
             in_buffer(),
+            in_hook_of_library_model(),
             dict(model=model_of(with_features), loss=normalising_a_gradient, bad_micro_batch=2),
             in_outer_variable(),
             dict(model=model_of(through_norm), loss=frozen_in_turn, stage=0),
@@ -121,7 +131,7 @@ def test_data_that_goes_past_the_inputs_is_not_blamed_on_the_device():
         return [train(**script)[0] for script in scripts]
 
     *gone, there = on_ranks(work)
-    assert [each.verdict for each in gone] == ["unknown"] * 10
+    assert [each.verdict for each in gone] == ["unknown"] * 11
     assert there.verdict == "repeats" and "suspect the state that the model keeps" in there.text
 
 

@@ -58,8 +58,10 @@ def faulty_llama():
         output = output + torch.where(ids == BAD_FORWARD, math.inf, 0).to(output)
         return output + (hidden - hidden.detach() + (ids != BAD_BACKWARD)).sqrt()
 
-    model.get_input_embeddings().register_forward_pre_hook(note_tokens)
-    model.get_submodule(LAYER).forward = forward
+    # A device's fault is no code of the script's, so the plants pass for a library's.
+    as_library = eval("lambda plant: lambda *args: plant(*args)", {"__name__": "transformers.planted"})
+    model.get_input_embeddings().register_forward_pre_hook(as_library(note_tokens))
+    model.get_submodule(LAYER).forward = as_library(forward)
     return model
 
 
