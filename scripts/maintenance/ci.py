@@ -26,10 +26,10 @@ class CiJob(NamedTuple):
 # The longest come first, so that the two cores finish together.
 JOBS = (
     *(CiJob(f"-m 'not (slow or harm)' --share {half}/2") for half in (1, 2)),
-    CiJob("-m 'slow and not harm'", 4),
+    CiJob("-m 'slow and not harm'", 6),
     *(CiJob(f"-m any_release --deepspeed {release}", 12) for release in OLD_RELEASES),
-    CiJob("-m harm", 4),
-    *(CiJob(f"-m any_stack --stack {stack}", 4) for stack in OLD_STACKS),
+    CiJob("-m harm", 6),
+    *(CiJob(f"-m any_stack --stack {stack}", 6) for stack in OLD_STACKS),
     CiJob("tests/patches/test_stacks.py -k own-step --stack 4.46.1"),
     CiJob("tests/audit/test_upstream_rows.py --stack 5.15.1"),
     CiJob("tests/audit/test_upstream_rows.py --deepspeed 0.20.2"),
