@@ -46,7 +46,7 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
         _keep(zero_grad, adapter)
         state.counted = _mark(adapter)
         return None
-    if state.is_declared and adapter.step.backwards:
+    if state.is_declared and adapter.step.backwards and not _clears_sums(zero_grad, adapter):
         return zero_grad.proceed()  # It may be a micro-batch, or a backward that is to go.
     held = [param for param in adapter.parameters() if param.grad is not None]
     state.counted = None
@@ -57,12 +57,15 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
     return zero_grad.proceed()
 
 
+def _clears_sums(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> bool:
+    return zero_grad.is_on_wrapper and adapter.family in (Family.ZERO3, Family.BF16)
+
+
 def _keep(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> None:
     """A model may have further parameters with an optimizer of their own, and those are still cleared."""
     kept = [(param, param.grad) for param in adapter.optimized_parameters() if param.grad is not None]
     sums_are_in_grad = kept and adapter.family is not Family.BF16
-    clears_sums = zero_grad.is_on_wrapper and adapter.family in (Family.ZERO3, Family.BF16)
-    zero_grad.acted(clears_sums or (sums_are_in_grad and not zero_grad.misses_model))
+    zero_grad.acted(_clears_sums(zero_grad, adapter) or (sums_are_in_grad and not zero_grad.misses_model))
     if not (zero_grad.is_on_wrapper or zero_grad.misses_model):
         for param, _ in kept:
             param.grad = None
@@ -73,7 +76,8 @@ def _keep(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> None:
 
 def finish_discarding(backward: Call, adapter: OptimizerAdapter) -> object:
     state = backward.memory(_State)
-    state.is_declared = adapter.engine.is_told_boundaries and not adapter.engine.at_boundary
+    engine = adapter.engine
+    state.is_declared = engine.is_told_boundaries and engine.accumulation_steps > 1 and not engine.at_boundary
     while state.left_over:
         state.left_over.pop().grad = None
     if state.drops_sums:

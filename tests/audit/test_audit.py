@@ -115,14 +115,16 @@ def test_the_collectives_do_not_grow_with_the_model_or_the_micro_batches():
 
 # The manual lists these among the audit's limits.
 KNOWN_MISSES = (
-    *("muon-reduction/zero2", "muon-momentum/zero3", "universal-resume/groups", "warmup-groups/plain"),
+    *("muon-reduction/zero2", "muon-momentum/zero3", "warmup-groups/plain"),
     *("gas-scaling/second-engine", "fp32-buffers/rope"),
     "reload-states/groups",
     *("fp32-buffers/zero-init", "fp32-list/zero-init", "fp8-cast/zero2", "top-k-capacity/plain"),
     *("tiled-loss/accumulation", "tiled-batch/plain", "sequence-exchange/batches", "sequence-exchange/batch-first"),
-    *("weight-edits/zero3-data", "script-clipping/unfused", "bf16-clearing/bare"),
+    *("weight-edits/zero3-data", "script-clipping/unfused"),
     *("local-gradient-norm/zero2", "local-gradient-norm/offload"),
-    *("accumulation-dtype/zero2", "communication-dtype/zero3"),
+    "communication-dtype/zero3",
+    # These releases also lose micro-batches there, which the audit does see.
+    *([] if within(installed_release(), ">=0.17.6,<=0.18.2") else ["accumulation-dtype/zero2"]),
     *(f"universal-resume/{name}" for name in ("pipeline-rates", "zero2-order", "zero3-order", "zero3-counts")),
 )
 
