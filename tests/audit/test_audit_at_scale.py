@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ds_gradfix
 from ds_gradfix.audit.capture.edits import Edits
-from ds_gradfix.audit.capture.gathers import Gathers
+from ds_gradfix.audit.capture.gathers import Gathers, _read
 from ds_gradfix.audit.capture.window import _width_for
 from ds_gradfix.audit.checks.resume import _error
 from ds_gradfix.audit.state import TensorFingerprint
@@ -78,7 +78,7 @@ def test_a_micro_batch_of_a_70b_model_takes_few_operators_and_little_memory(stag
     with Operators() as operators:
         for kind, is_fresh in enumerate([True, True, False]) if stage == 3 else ():
             for module in modules:
-                gathers._read(dict.fromkeys(gathers._weights_to_read(module, kind), is_fresh), kind)
+                _read(gathers.readings, dict.fromkeys(gathers._weights_to_read(module, kind), is_fresh), kind)
         assert bool(gathers.readings._wholes) == (stage == 3)
         Readings((param, fingerprint(gradient, width=width)) for param, gradient in gradients.items())
         edits.script_takes_over(reduced=True)

@@ -391,14 +391,14 @@ def counting_operators():
 
 def test_a_large_model_is_read_in_two_micro_batches_and_the_all_clear_says_so():
     def work():
-        gathers._MOST_WEIGHTS, read, counts = 1, gathers.Gathers._read, Counter()
+        gathers._MOST_WEIGHTS, read, counts = 1, gathers._read, Counter()
 
-        def counted(self, weights, moment):
+        def counted(readings, weights, moment):
             with counting_operators() as operators:
-                read(self, weights, moment)
+                read(readings, weights, moment)
             counts[trainee.engine.micro_steps] += sum(operators.values())
 
-        gathers.Gathers._read = counted
+        gathers._read = counted
         ds_gradfix.apply()
         with captured_messages(logging.INFO) as texts:
             trainee = build(replace(ZERO3, zero={**REGATHERS, "stage3_param_persistence_threshold": 0}))
