@@ -2,18 +2,20 @@
 
 from .auditor import Audit
 from .bad_steps import BadSteps
+from .bare_backward import BareBackward
 from .base import Callback
 from .clip_limit import ClipLimit
 from .dead_parameters import DeadParameters
 from .forwards import StepForwards
 from .framework_settings import FrameworkSettings
+from .ignored_clipping import IgnoredClipping
 from .journal_fingerprints import JournalFingerprints
 from .journal_recorder import JournalRecorder
 from .layer_norms import LayerNormsCallback
-from .loop_features import BareBackward, LoopFeatures
 from .losses import StepLosses
 from .script_features import ScriptFeatures
 from .spikes import Spikes
+from .two_counts import TwoCounts
 from .unoptimized_parameters import UnoptimizedParameters
 from .verdicts import Verdicts
 
@@ -33,7 +35,8 @@ CALLBACKS: tuple[type[Callback], ...] = (
     ClipLimit,
     FrameworkSettings,
     ScriptFeatures,
-    LoopFeatures,
+    TwoCounts,
+    IgnoredClipping,
     BareBackward,
     Audit,
 )

@@ -93,6 +93,7 @@ class Callback(Observer):
     def __init__(self, adapter: OptimizerAdapter, run: Run, settings: Settings) -> None:
         self.adapter, self.run, self.settings = adapter, run, settings
         self._is_off_everywhere = False
+        self._has_met_stop = False
 
     @staticmethod
     def is_wanted(settings: Settings) -> bool:
@@ -202,6 +203,13 @@ class Callback(Observer):
         engine = self.adapter.engine
         if parallel.speaks_for_stage(engine):
             self.warn_from_here(f"Pipeline stage {engine.pipeline_stage}: {text}" if self.run.pipeline else text)
+
+    def stop_now(self, name: str, cause: str | None) -> None:
+        """Acts on the first cause that it is given. It raises, so keep it out of `run_local`."""
+        if cause and not self._has_met_stop:
+            self._has_met_stop = True
+            self.adapter.engine.stop_or_warn(name, cause, self.settings)
+            self.adapter.engine.raise_if_stopped()
 
     def stop_for_stage(self, name: str, cause: str) -> None:
         """Every rank of the stage must call this. It does not raise, so it can be part of local work."""

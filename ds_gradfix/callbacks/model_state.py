@@ -6,25 +6,17 @@ import functools
 import inspect
 import itertools
 import numbers
-import sys
 from typing import Any
 
 from ..compat.model_call import HOOK_COUNTERS
-from ..utils.introspection import is_user_code
+from ..utils.introspection import MODEL_LIBRARIES, is_scripts_class, is_user_code
 from ..utils.lazy import torch
 from ..utils.types import Module
 
 PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
-LIBRARIES = ("transformers", "peft", "accelerate", "trl", "kernels", "bitsandbytes", "liger_kernel")
 _MACHINERY = ("torch.", "deepspeed.", "ds_gradfix.")  # Their objects, such as the handle of a hook, hold no data.
 _OUTERMOST = 4  # A script sets its attributes on the model, or on what a wrapper or two hold.
 _MOST_MEMBERS = 256
-
-
-def is_scripts_class(kind: type) -> bool:
-    library = kind.__module__.partition(".")[0]
-    is_known = library in ("builtins", "torch", "numpy", "deepspeed", "ds_gradfix", *LIBRARIES)
-    return not (is_known or library in getattr(sys, "stdlib_module_names", ()))
 
 
 @functools.cache
@@ -66,7 +58,7 @@ def has_scripts_code(model: Module) -> bool:
         for it in (each.forward, *each._forward_pre_hooks.values(), *each._forward_hooks.values())
     )
     return any(is_scripts_class(type(each)) for each in modules) or any(
-        is_user_code(getattr(each, "func", each), *LIBRARIES) for each in functions
+        is_user_code(getattr(each, "func", each), *MODEL_LIBRARIES) for each in functions
     )
 
 

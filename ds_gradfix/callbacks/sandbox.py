@@ -11,10 +11,9 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..journal.data import dense_tensors_in
-from ..utils.introspection import is_user_code
+from ..utils.introspection import MODEL_LIBRARIES, is_scripts_class, is_user_code, library_of_class
 from ..utils.lazy import torch
 from ..utils.types import Tensor
-from .model_state import LIBRARIES, is_scripts_class
 
 _MOST_BYTES, _MOST_MEMBERS = 2**24, 1000
 _STATISTICS = ("running_mean", "running_var")  # The batch norms write to these, although their schemas do not say so.
@@ -26,10 +25,6 @@ class Declined(Exception):
 
 def _members(container: Any) -> list[Any]:
     return [it for pair in container.items() for it in pair] if isinstance(container, dict) else list(container)
-
-
-def _library_of(value: object) -> str:
-    return type(value).__module__.partition(".")[0]
 
 
 def _addresses(values: object) -> set[int]:
@@ -57,7 +52,7 @@ class Sandbox(ExitStack):
         """Follows containers, attributes, and the script's classes and the variables of its functions."""
         if not depth or isinstance(value, (str, int, float, ModuleType)):
             return
-        if id(value) in self._kept or _library_of(value) in ("ds_gradfix", "logging"):
+        if id(value) in self._kept or library_of_class(type(value)) in ("ds_gradfix", "logging"):
             return
         self._kept[id(value)] = value
         inner: Iterable[object] = ()
@@ -66,7 +61,7 @@ class Sandbox(ExitStack):
             self.callback(self._refill, value, members)
             inner = members[-_MOST_MEMBERS:]
         elif isinstance(value, FunctionType):
-            inner = self._keep_variables(value) if is_user_code(value, *LIBRARIES) else ()
+            inner = self._keep_variables(value) if is_user_code(value, *MODEL_LIBRARIES) else ()
         elif isinstance(value, type):
             inner = [each for kind in value.__mro__ if is_scripts_class(kind) for each in self._keep_class(kind)]
         elif isinstance(value, MethodType):
@@ -76,15 +71,15 @@ class Sandbox(ExitStack):
         elif isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
             source, self.has_generator = getattr(value, "bit_generator", value), True
             self.callback(source.__setstate__, source.__getstate__())
-        elif _library_of(value) == "numpy" and type(value).__name__ == "ndarray":
+        elif library_of_class(type(value)) == "numpy" and type(value).__name__ == "ndarray":
             if value.flags.writeable and value.nbytes <= self._room:
                 self._room -= value.nbytes
                 self.callback(self._put_array_back, value, value.copy())
-        elif _library_of(value) != "deepspeed" and hasattr(value, "__dict__"):
+        elif library_of_class(type(value)) != "deepspeed" and hasattr(value, "__dict__"):
             for tensor in dense_tensors_in(value) if torch.is_tensor(value) else ():
                 self.callback(self._put_data_back, tensor, tensor.data)
             # An object with a lock is shared with another thread, whose work must stand.
-            if not any(_library_of(each) in ("_thread", "threading") for each in vars(value).values()):
+            if not any(library_of_class(type(each)) in ("_thread", "threading") for each in vars(value).values()):
                 self.keep(vars(value), depth)
         elif is_scripts_class(type(value)):
             names = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]

@@ -6,18 +6,24 @@ They are saved beside a checkpoint. DeepSpeed's own files stay as they are.
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Hashable
 from typing import Any
 
 from ..compat import parallel
 from ..compat.checkpoints import save_load
 from ..compat.hooks.calls import Load, Save
+from ..compat.hooks.loop_calls import OfOptimizer
 from ..compat.optimizers.adapter import OptimizerAdapter
+from ..utils.buffers import is_writable
 from ..utils.lazy import torch
 from ..utils.side_files import discard, read_beside, write_beside
+from ..utils.tensors import checksum
 from ..utils.types import Tensor
 
 FILE = "ds_gradfix_missed.json"
+_MOST_COPIES = 256
+_SAMPLE = 2**16  # So many elements of each tensor tell one state from another.
 
 
 class LastCounts:
@@ -27,6 +33,8 @@ class LastCounts:
         self._seen: list[tuple[Any, int, Any]] = []  # Each is the count, its version, and a copy of it.
         self._missed: dict[Tensor, int] = {}
         self._steps_since_miss: dict[Tensor, int] = {}
+        # Each is the signature of a state that state_dict() has given out, and the missed steps of that time.
+        self.copies: deque[tuple[Hashable, Counter[Tensor]]] = deque(maxlen=_MOST_COPIES)
 
     def note(self, adapter: OptimizerAdapter) -> None:
         counts = _counts(adapter) if adapter.usage.missed else []
@@ -61,6 +69,31 @@ def _has_fallen(count: Any, seen: Any, version: int, value: Any) -> bool:
     if count is seen and torch.is_tensor(count) and not count.is_cpu and count._version == version:
         return False
     return value is not None and float(count) < float(value)
+
+
+def _signature(adapter: OptimizerAdapter) -> Hashable:
+    """A state dict has no place for the missed steps that stock would leave alone, so its values identify it."""
+    states = (each for inner in adapter.inner_optimizers for each in inner.state.values() if isinstance(each, dict))
+    values = [each for state in states for each in state.values()]
+    flat = (each.detach().view(-1) for each in values if is_writable(each) and each.is_contiguous())
+    sums = [int(checksum(each[:: len(each) // _SAMPLE + 1])) for each in flat]
+    return tuple(sorted(sums + [each for each in values if isinstance(each, int)]))
+
+
+def remember_counts(copy: OfOptimizer, adapter: OptimizerAdapter) -> object:
+    if copy.is_for_engine:
+        last = copy.memory(LastCounts)
+        last.copies.append((_signature(adapter), Counter(last.valid_lags(adapter))))
+    return copy.proceed()
+
+
+def recall_counts(replace: OfOptimizer, adapter: OptimizerAdapter) -> object:
+    result, last = replace.proceed(), replace.memory(LastCounts)
+    if replace.is_for_engine and (missed := dict(last.copies).get(_signature(adapter))) is not None:
+        adapter.usage.missed = Counter(missed)
+        adapter.usage.recalls += 1
+        last.note(adapter)
+    return result
 
 
 def save_counts(save: Save, adapter: OptimizerAdapter) -> object:

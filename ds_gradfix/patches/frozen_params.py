@@ -209,6 +209,8 @@ def hooks_for(run: Run) -> Hooks:
         points.OPTIMIZER_INIT.on(note_source_groups if run.family is Family.ZERO3 else keep_frozen_groups),
         points.OPTIMIZER_STEP.on(leave_out_frozen),
         points.INNER_STEP.on(step_only_the_rest),
+        points.COPY_STATE.on(_missed_steps.remember_counts),
+        points.REPLACE_STATE.on(_missed_steps.recall_counts),
         points.SAVE_CHECKPOINT.on(_missed_steps.save_counts),
         points.LOAD_CHECKPOINT.on(_missed_steps.load_counts),
     ]

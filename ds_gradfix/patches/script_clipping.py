@@ -9,7 +9,6 @@ import math
 
 from ..compat.hooks import Call, points
 from ..compat.hooks.loop_calls import ScriptClip
-from ..compat.optimizers import master_weights
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Feature, Role, Symptom
 from ..step import Phase, Step
@@ -20,16 +19,15 @@ _LEAST_LIMIT = 1e-3  # A limit that would be below this for the true gradient ca
 
 class _Asked:
     step: Step | None = None  # The limit holds for this step alone.
-    changes = (0, 0)  # A later backward or write adds what the script has not meant to clip.
+    backwards = 0  # A later backward or write adds what the script has not meant to clip.
     limit = math.inf
     ignores_scale = False
 
     def holds(self, adapter: OptimizerAdapter) -> bool:
-        return self.step is adapter.step and self.changes == _changes(adapter)
+        return self.step is adapter.step and self.backwards == adapter.step.backwards
 
-
-def _changes(adapter: OptimizerAdapter) -> tuple[int, int]:
-    return adapter.step.backwards, master_weights.count_gradient_writes(adapter)
+    def withdraw(self) -> None:
+        self.step = None
 
 
 def _clips_scaled_gradients(clip: ScriptClip, adapter: OptimizerAdapter) -> bool:
@@ -55,7 +53,8 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     if (is_scaled or clip.is_in_vain) and clip.is_like_deepspeeds:
         asked = clip.memory(_Asked)
         earlier = asked.limit if asked.holds(adapter) else _users_limit(adapter)
-        asked.step, asked.changes, asked.limit = adapter.step, _changes(adapter), min(earlier, clip.limit)
+        asked.step, asked.backwards, asked.limit = adapter.step, adapter.step.backwards, min(earlier, clip.limit)
+        adapter.step.before_gradient_write.append(asked.withdraw)
         if asked.limit != adapter.clip_limit:
             adapter.engine.features.add(Feature.OWN_CLIP_LIMIT)
             # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.

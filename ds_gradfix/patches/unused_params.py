@@ -31,14 +31,9 @@ class _Notes:
 
     poll: Poll | None = None
     is_open: bool = False  # The adapter's list of unused parameters is still this rank's own.
-    reached: set[int] | None = None  # Under ZeRO, these have had a gradient here. It is None before the first bucket.
     zeros: dict[int, int] = field(default_factory=dict)  # Without ZeRO, it has the version of each filled-in gradient.
     in_leaves: set[int] = field(default_factory=set)
     experts: list[Module] = field(default_factory=list)
-
-    def note(self, *reached: int) -> None:
-        self.reached = self.reached or set()
-        self.reached.update(reached)
 
 
 def _open_poll(notes: _Notes, adapter: OptimizerAdapter, missing: list[Tensor]) -> None:
@@ -89,20 +84,20 @@ def compare_after_reduction(reduce: Call, adapter: OptimizerAdapter) -> object:
 
 def note_bucket(reduce: ReduceBucket, adapter: Zero12Adapter) -> object:
     bucket, stand_ins = set(map(id, adapter.params_in_bucket(reduce.dtype))), adapter.usage.stand_ins
-    reduce.memory(_Notes).note(*bucket - stand_ins)
+    adapter.usage.note_reached(*bucket - stand_ins)
     stand_ins -= bucket
     return reduce.proceed()
 
 
 def note_zero3_bucket(reduce: ReduceZero3Bucket, adapter: Zero3Adapter) -> object:
     notes = reduce.memory(_Notes)
-    notes.note(*set(map(id, adapter.params_in_bucket(reduce.dtype))) - notes.in_leaves)
+    adapter.usage.note_reached(*set(map(id, adapter.params_in_bucket(reduce.dtype))) - notes.in_leaves)
     return reduce.proceed()
 
 
 def forget_discarded(drop: Call, adapter: OptimizerAdapter) -> object:
     result = drop.proceed()
-    drop.memory(_Notes).reached = None
+    adapter.usage.reached = None
     return result
 
 
@@ -111,9 +106,9 @@ def watch_experts(built: Call, adapter: Zero3Adapter) -> object:
 
     def note(key: int, gradient: Tensor | None) -> None:
         if gradient is not None:
-            notes.note(key)
+            usage.note_reached(key)
 
-    notes, modules = built.memory(_Notes), list(adapter.engine.model.modules())
+    notes, usage, modules = built.memory(_Notes), adapter.usage, list(adapter.engine.model.modules())
     notes.experts = [module for module in modules if HAD_INPUT in vars(module)]
     for param in {param for leaf in filter(gathering.is_leaf, modules) for param in leaf.parameters()}:
         if param.requires_grad:
@@ -123,7 +118,7 @@ def watch_experts(built: Call, adapter: Zero3Adapter) -> object:
 
 
 def _missing_under_zero(notes: _Notes, adapter: OptimizerAdapter) -> list[Tensor]:
-    reached, notes.reached = notes.reached, None
+    reached, adapter.usage.reached = adapter.usage.reached, None
     if reached is None:  # The gradients came by a path that we do not see, such as DeepCompile's.
         return []
     for expert in notes.experts:

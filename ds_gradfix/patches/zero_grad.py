@@ -18,6 +18,11 @@ from ..utils.tensors import set_gradient
 from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
 
+_PARTLY_DISCARDED = (
+    "Between two backwards, the script calls zero_grad() on a part of the model. ZeRO has already taken that part's "
+    "gradients, and would apply them. Freeze the part for the first backward, or give it an engine of its own."
+)
+
 
 @dataclass
 class _State:
@@ -25,6 +30,9 @@ class _State:
     # These two go at the next backward. A script that steps right after zero_grad() thus trains on, as on stock.
     drops_sums: bool = False
     left_over: list[Tensor] = field(default_factory=list)  # The call has missed their `.grad`.
+    in_cleared_parts: set[int] = field(default_factory=set)  # By id, submodules have asked to discard their sums.
+    has_micro_batches: bool = False  # engine.step() has counted some for the coming update.
+    has_stopped: bool = False
     is_deepspeeds_call: bool = False
     is_declared: bool = False  # The script has told the engine that more backwards follow the latest one.
 
@@ -57,6 +65,26 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
     return zero_grad.proceed()
 
 
+def note_cleared_part(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
+    """Once a micro-batch is counted, nothing tells its gradients from those of the backward that is to go."""
+    state, loop, reached = zero_grad.memory(_State), adapter.training_loop, adapter.usage.reached
+    is_in_doubt = state.has_micro_batches or state.is_declared or (loop and loop.has_had_backward)
+    if reached and not (is_in_doubt or state.is_deepspeeds_call or zero_grad.is_for_engine):
+        state.in_cleared_parts |= reached & zero_grad.module_parameters
+    return zero_grad.proceed()
+
+
+def _discard_parts(backward: Call, adapter: OptimizerAdapter) -> None:
+    """ZeRO's sums can only go all at once."""
+    state, engine = backward.memory(_State), adapter.engine
+    parts, state.in_cleared_parts = state.in_cleared_parts, set()
+    state.drops_sums |= parts == adapter.usage.reached and all(it.grad is None for it in adapter.parameters())
+    if not (state.drops_sums or state.has_stopped):
+        state.has_stopped = True
+        engine.stop_or_warn(PATCH.name, _PARTLY_DISCARDED, backward.settings)
+        engine.raise_if_stopped()
+
+
 def _clears_sums(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> bool:
     return zero_grad.is_on_wrapper and adapter.family in (Family.ZERO3, Family.BF16)
 
@@ -78,6 +106,8 @@ def finish_discarding(backward: Call, adapter: OptimizerAdapter) -> object:
     state = backward.memory(_State)
     engine = adapter.engine
     state.is_declared = engine.is_told_boundaries and engine.accumulation_steps > 1 and not engine.at_boundary
+    if state.in_cleared_parts:
+        _discard_parts(backward, adapter)
     while state.left_over:
         state.left_over.pop().grad = None
     if state.drops_sums:
@@ -92,8 +122,9 @@ def note_counted(step: Call, adapter: OptimizerAdapter) -> object:
     state, engine = step.memory(_State), adapter.engine
     taken, was_boundary = engine.steps_taken, engine.at_boundary
     result = as_deepspeeds_call(step, adapter)
-    state.drops_sums, state.left_over = False, []
-    state.counted = None if was_boundary or engine.steps_taken != taken else _mark(adapter)
+    state.drops_sums, state.left_over, state.in_cleared_parts = False, [], set()
+    state.has_micro_batches = not was_boundary and engine.steps_taken == taken
+    state.counted = _mark(adapter) if state.has_micro_batches else None
     return result
 
 
@@ -121,6 +152,7 @@ PATCH = Patch(
             [
                 points.ZERO_GRAD.on(keep_or_discard),
                 points.TORCH_ZERO_GRAD.on(keep_or_discard),
+                points.TORCH_ZERO_GRAD.on(note_cleared_part),
                 points.BACKWARD.on(finish_discarding),
                 points.OUTPUT_GRADIENT.on(finish_discarding),
                 points.ENGINE_STEP.on(note_counted),

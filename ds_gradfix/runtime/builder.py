@@ -59,7 +59,10 @@ class Builder:
             replacements,
             {
                 points.PARSE_CONFIG: functools.partial(table_rows.around_config_parser, replacements, settings),
-                **dict.fromkeys((points.SET_MASTER_WEIGHT, points.SET_GRADIENT), master_weights.noting_writes),
+                **dict.fromkeys(
+                    (points.SET_MASTER_WEIGHT, points.SET_GRADIENT),
+                    functools.partial(master_weights.noting_writes, self._adapters),
+                ),
                 points.GATHER_FOR_SCRIPT: quantized_edits.noting_checksums,
                 points.ENGINE_INIT: self._around_engine_init,
                 points.MAKE_OPTIMIZER: self._around_late_optimizer,
@@ -76,6 +79,9 @@ class Builder:
                 points.MODEL_STEP: self._around_model_step,
             },
         )
+
+    def _adapters(self) -> list[OptimizerAdapter]:
+        return [state.adapter for state in self._states if state.adapter is not None]
 
     def release_engines(self) -> None:
         for state in self._states:

@@ -66,6 +66,8 @@ class Step:
         self.norm_is_shared = True  # The norm is sure to be the same on every rank.
         self.found_by_scan = False  # A scan has found the gradient bad, and no rule was asked.
         self.once_applied: list[Callable[[], None]] = []  # These are called after the update, if there is one.
+        # These are called once, before the script next sets a gradient with safe_set_full_grad or its like.
+        self.before_gradient_write: list[Callable[[], object]] = []
         self._question: Callable[[], Tensor] | None = None
         self._answer = False
 

@@ -10,6 +10,8 @@ from typing import Any
 from .lazy import torch
 from .types import Optimizer
 
+MODEL_LIBRARIES = ("transformers", "peft", "accelerate", "trl", "kernels", "bitsandbytes", "liger_kernel")
+
 
 def learning_rate_of(group: Mapping[str, Any]) -> float:
     """Returns 0 if the group's learning rate is missing or is not a number, such as a callable schedule."""
@@ -34,8 +36,8 @@ def algorithm_of(optimizer: object) -> str:
     steps = {inspect.unwrap(vars(each)["step"]): each for each in kinds if "step" in vars(each)}
     owner = next((each for each in kinds if each in steps.values()), kinds[0])
     # A library may share one step among all its optimizers, as bitsandbytes does.
-    libraries = ("torch", "deepspeed", owner.__module__.partition(".")[0])
-    return next(each for each in kinds if each.__module__.partition(".")[0] in libraries).__name__.lower()
+    libraries = ("torch", "deepspeed", library_of_class(owner))
+    return next(each for each in kinds if library_of_class(each) in libraries).__name__.lower()
 
 
 def decouples_decay(optimizer: Optimizer) -> bool:
@@ -68,6 +70,16 @@ def is_user_code(function: object, *libraries: str) -> bool:
         if (function := getattr(function, "__wrapped__", None)) is None:
             return False
     return True
+
+
+def library_of_class(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def is_scripts_class(kind: type) -> bool:
+    library = library_of_class(kind)
+    is_known = library in ("builtins", "torch", "numpy", "deepspeed", "ds_gradfix", *MODEL_LIBRARIES)
+    return not (is_known or library in getattr(sys, "stdlib_module_names", ()))  # Python 3.9 has no such list.
 
 
 def names_in_callers(with_locals: bool = False) -> set[str]:

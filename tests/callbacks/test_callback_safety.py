@@ -60,7 +60,7 @@ FAULTS = {
     NanTrace: ["attach", "_see_forward", "_see_gradient", "first_bad_place"],
     callbacks.UnoptimizedParameters: ["start", "_look"],
     callbacks.ClipLimit: ["_repeat_after_resume"],
-    callbacks.LoopFeatures: ["_see_clipping"],
+    callbacks.IgnoredClipping: ["_see_clipping"],
     callbacks.BareBackward: ["_mark_outputs", "_compare_gradients"],
     callbacks.LayerNormsCallback: ["_before_update", "_after_update", "_join", "_publish"],
     callbacks.JournalRecorder: [
@@ -124,6 +124,7 @@ def test_every_callback_is_made_to_fail():
         callbacks.StepLosses,
         callbacks.FrameworkSettings,
         callbacks.ScriptFeatures,
+        callbacks.TwoCounts,
     }
     assert [(owner, each) for owner, methods in FAULTS.items() for each in methods if not hasattr(owner, each)] == []
 

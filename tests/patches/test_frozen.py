@@ -236,3 +236,42 @@ def test_a_state_that_is_rolled_back_in_memory_has_its_missed_steps_of_then(froz
         assert [text for text in warnings if "was skipped" not in text] == []
 
     on_ranks(work)
+
+
+@pytest.mark.parametrize("best", [0, 1, 2])
+def test_the_state_of_another_trial_brings_its_own_missed_steps(best):
+    def train(stage):
+        import deepspeed
+        import torch
+
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
+
+        def take_steps(count, frozen=0):
+            for step in range(count):
+                model[0].requires_grad_(step >= frozen)
+                loss = (engine or model)(torch.randn(2, 8)).square().mean()
+                if engine:
+                    engine.backward(loss), engine.step()
+                else:
+                    loss.backward(), optimizer.step(), optimizer.zero_grad()
+            return copy.deepcopy(optimizer.state_dict())
+
+        first, trials = take_steps(1), []
+        for count, frozen in ((4, 0), (6, 5), (4, 1), (4, 3)):
+            optimizer.load_state_dict(copy.deepcopy(first))
+            trials.append(take_steps(count, frozen))
+        optimizer.load_state_dict(trials[best])
+        take_steps(3)
+        return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+    def work():
+        ds_gradfix.apply(audit_every=1)
+        with captured_messages() as warnings:
+            assert train(2) == pytest.approx(train(0), abs=1e-5)
+        assert warnings == []
+
+    on_ranks(work)

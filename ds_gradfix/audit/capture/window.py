@@ -145,7 +145,12 @@ class Window:
 
     def around_zero_grad(self, call: ZeroGrad, adapter: OptimizerAdapter) -> object:
         """It must discard the sum, unless engine.step() has counted all of it as micro-batches of this step."""
-        if not (self._edits and self.has_begun and not self._depth and call.is_for_engine):
+        if not (self._edits and self.has_begun and not self._depth):
+            return call.proceed()
+        if not call.is_for_engine:
+            is_a_part = not call.module_parameters.isdisjoint(map(id, self.layout.row_of))
+            if is_a_part and adapter.partitioned and self.backwards > self._counted:
+                self.doubts.add(Doubt.CLEARED)
             return call.proceed()
         self.has_zero_grad = True
         with self.inside_deepspeed():

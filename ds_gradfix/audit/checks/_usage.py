@@ -42,10 +42,12 @@ class StepCounts:
         self._adapter = adapter
         self._seen: Counter[tuple[Tensor, bool]] = Counter()  # The flag says whether the step was missed.
         self._claimed: dict[Tensor, int] = {}
+        self._recalls = 0
         self._uncounted: dict[Tensor, int] = {}  # The engine had taken so many more updates than the state counted.
 
     def forget_if_state_is_new(self) -> None:
-        if not any(getattr(inner, "state", None) for inner in self._adapter.inner_optimizers):
+        recalls, self._recalls = self._recalls, self._adapter.usage.recalls
+        if recalls != self._recalls or not any(getattr(it, "state", None) for it in self._adapter.inner_optimizers):
             self._seen.clear()
 
     def begin_step(self) -> None:

@@ -19,7 +19,7 @@ class ClippingCheck(Check):
 
     name = "clipping"
     _asked: tuple[Step, int, float] | None = None  # The limit counts only if it came after the step's last backward.
-    _has_found_gradients = False
+    _may_have_grown = False  # The script has clipped them itself, or has set gradients since.
 
     def outer_hooks(self, audited: AuditedStep | None) -> Hooks:
         return [points.SCRIPT_CLIP.on(self._around_clipping)]
@@ -35,10 +35,14 @@ class ClippingCheck(Check):
             return None
         if step.backwards:
             self._asked = step, self.host.backward_count, clip.limit
-            self._has_found_gradients = not (clip.is_in_vain or self.adapter.scales_loss)
+            self._may_have_grown = not (clip.is_in_vain or self.adapter.scales_loss)
+            step.before_gradient_write.append(self._note_write)
         elif loop and loop.backwards and last and not last.skipped and not self._has_reported:
             return self._compare(last.grad_norm_post_clip, clip.limit, "accelerate had already made that update.")
         return None
+
+    def _note_write(self) -> None:
+        self._may_have_grown = True
 
     @property
     def _has_reported(self) -> bool:
@@ -49,7 +53,7 @@ class ClippingCheck(Check):
             report.checks.append(self.name)
             if (norm := step.norms()[1]) is None:
                 report.not_judged[self.name] = "the config turns the norm off"
-            if (fault := self._compare(norm, self._asked[2])) and self._has_found_gradients:
+            if (fault := self._compare(norm, self._asked[2])) and self._may_have_grown:
                 report.not_judged[self.name] = "the script has added to the gradients after it clipped them"
             elif fault:
                 report.faults.append(fault)

@@ -1,4 +1,4 @@
-"""The calls that a training loop makes on the gradients. They tell whether one concerns this engine."""
+"""A training loop's calls on the gradients and the optimizer. They tell whether one concerns this engine."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ class ZeroGrad(Call):
     def misses_model(self) -> bool:
         return False
 
+    @property
+    def module_parameters(self) -> set[int]:
+        """Returns their ids, if the call is on one of torch's modules."""
+        return set()
+
 
 class TorchZeroGrad(ZeroGrad):
     __slots__ = ()
@@ -45,10 +50,24 @@ class TorchZeroGrad(ZeroGrad):
         return getattr(self.owner, "param_groups", None) is adapter.inner.param_groups
 
     @property
+    def module_parameters(self) -> set[int]:
+        return set(map(id, self.owner.parameters())) if isinstance(self.owner, torch.nn.Module) else set()
+
+    @property
     def misses_model(self) -> bool:
         """A wrapper has given the user's optimizer master weights in place of the model's parameters."""
         adapter: Any = self._adapter
         return not isinstance(self.owner, torch.nn.Module) and adapter.has_wrapper
+
+
+class OfOptimizer(Call):
+    __slots__ = ()
+    owner: Leading[Any] = Leading()
+
+    @property
+    def is_for_engine(self) -> bool:
+        adapter: Any = self._adapter
+        return adapter.has_flat_masters and any(self.owner is each for each in adapter.inner_optimizers)
 
 
 class ScriptClip(Call):

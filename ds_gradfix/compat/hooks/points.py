@@ -271,7 +271,11 @@ SCRIPT_CLIP = HookPoint(  # An integration also runs it for accelerator.clip_gra
     Target("torch.nn.utils.clip_grad", "clip_grad_value_"),
     on_demand=True,
 )
-OF_NO_ENGINE = (TORCH_ZERO_GRAD, SCRIPT_CLIP)
+_OPTIMIZER = Owner("torch.optim.optimizer", "Optimizer")
+COPY_STATE = HookPoint(loop_calls.OfOptimizer, _OPTIMIZER.method("state_dict"), on_demand=True)
+# Every load_state_dict ends in this, also that of bitsandbytes, which does not call torch's.
+REPLACE_STATE = HookPoint(loop_calls.OfOptimizer, _OPTIMIZER.method("__setstate__"), on_demand=True)
+OF_NO_ENGINE = (TORCH_ZERO_GRAD, SCRIPT_CLIP, COPY_STATE, REPLACE_STATE)
 
 HOOK_POINTS: dict[str, HookPoint[Any, Any]] = {
     name: point for name, point in globals().items() if isinstance(point, HookPoint)

@@ -77,12 +77,12 @@ class Bf16Adapter(EarlyExitAdapter):
 
     def discard_gradients(self, params: list[Tensor]) -> None:
         unwanted = set(params)
-        for gradient in self._final_gradients():
+        for gradient in self.final_gradients():
             if gradient.param in unwanted:
                 gradient.values.zero_()
 
     def editable_gradients(self, reduced: bool) -> list[Gradient]:
-        return [*super().editable_gradients(reduced), *self._final_gradients()]
+        return [*super().editable_gradients(reduced), *self.final_gradients()]
 
     def inner_hooks(self) -> Hooks:
         # The verdict needs the last norm that the step computes.
@@ -101,7 +101,7 @@ class Bf16Adapter(EarlyExitAdapter):
         self.wrapper.clear_hp_grads()
         self.wrapper.clear_lp_grads()
 
-    def _final_gradients(self) -> list[Gradient]:
+    def final_gradients(self) -> list[Gradient]:
         sums = (each for group in self.wrapper.fp32_groups_gradients for each in group)
         return list(map(Gradient, self.parameters(), sums))
 

@@ -111,7 +111,7 @@ class HalfAdapter(EarlyExitAdapter):
         for master in self.masters():
             master.grad = None
 
-    def _final_gradients(self) -> list[Gradient]:
+    def final_gradients(self) -> list[Gradient]:
         """FP16_Optimizer moves the gradients to its master weights before it takes the norm."""
         own = [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
         return own or self.received_gradients()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,19 +14,24 @@ from .adapter import MasterSlice, OptimizerAdapter
 # These hold ids, since torch cannot swap a tensor that has a weak reference.
 _weights_set: set[int] = set()
 _gradients_set: set[int] = set()
-_gradient_writes: Counter[int] = Counter()
 
 
-def noting_writes(original: Callable[..., None], dispatch: Callable[..., None]) -> Callable[..., None]:
+def noting_writes(
+    adapters: Callable[[], Iterable[OptimizerAdapter]], original: Callable[..., None], dispatch: Callable[..., None]
+) -> Callable[..., None]:
     """Wraps a setter of master weights, optimizer state or gradients. ZeRO-3's are the optimizer's methods."""
     noted = _gradients_set if "grad" in original.__name__ else _weights_set
 
     def set_and_note(owner: Any, /, *args: Any, **kwargs: Any) -> None:
-        dispatch(owner, *args, **kwargs)
         given = {**dict(zip(positional_names(original)[1:], args)), **kwargs}
+        key = id(given.get("param", owner))
+        for adapter in adapters() if noted is _gradients_set else ():
+            if adapter.step.before_gradient_write and key in map(id, adapter.parameters()):
+                while adapter.step.before_gradient_write:
+                    adapter.step.before_gradient_write.pop()()
+        dispatch(owner, *args, **kwargs)
         if given.get("optim_state_key") is None:
-            noted.add(key := id(given.get("param", owner)))
-            _gradient_writes[key] += noted is _gradients_set
+            noted.add(key)
 
     return set_and_note
 
@@ -39,10 +43,6 @@ def set_by_script(adapter: OptimizerAdapter, gradients: bool = False, forget: bo
     if forget:
         noted.difference_update(map(id, found))
     return found
-
-
-def count_gradient_writes(adapter: OptimizerAdapter) -> int:
-    return sum(_gradient_writes[id(param)] for param in adapter.parameters()) if _gradient_writes else 0
 
 
 def follow_weights(adapter: OptimizerAdapter) -> bool:

@@ -106,7 +106,7 @@ class PlainAdapter(OptimizerAdapter):
         return next((index for index, group in enumerate(groups) if id(param) in map(id, group["params"])), None)
 
     def received_gradients(self) -> list[Gradient]:
-        return self._final_gradients()
+        return self.final_gradients()
 
     def clip_by_whole_norm(self) -> float:
         """Stands in for the engine's clipping, which runs after any loss scale has been taken off."""
@@ -135,7 +135,7 @@ class PlainAdapter(OptimizerAdapter):
     def verdict_is_pending(self) -> bool:
         return self._awaits_verdict
 
-    def _final_gradients(self) -> list[Gradient]:
+    def final_gradients(self) -> list[Gradient]:
         return [Gradient(param, param.grad) for param in self.parameters() if param.grad is not None]
 
     def parameters_by_group(self) -> list[list[Tensor]]:

@@ -39,7 +39,7 @@ class StepOwner(ABC):
         self._rules: Sequence[Rule] = ()
         self._listeners: Mapping[Phase, Sequence[Listener]] = {}
         self.roles_disabled: Collection[Role] = ()
-        self.step = Step(self._final_gradients)
+        self.step = Step(self.final_gradients)
         # We may add a collective only while all ranks are known to be in the same step, save or load.
         self.ranks_are_together = False
         self.shared_steps = 0
@@ -147,7 +147,7 @@ class StepOwner(ABC):
             self.wrapper.overflow = skipped
 
     def _renew_step(self) -> None:
-        self.step = Step(self._final_gradients, self._rules, self._listeners)
+        self.step = Step(self.final_gradients, self._rules, self._listeners)
 
     def _begin_step(self) -> None:
         if self.step.phase > Phase.BACKWARD:  # A script has stepped the wrapper itself, or a step has raised.
@@ -168,7 +168,7 @@ class StepOwner(ABC):
         return self.ranks_are_together and engine.reduces_gradients and not self.kind.compresses
 
     @abstractmethod
-    def _final_gradients(self) -> list[Gradient]: ...
+    def final_gradients(self) -> list[Gradient]: ...
 
 
 def _count_backward(backward: Call, adapter: StepOwner) -> object:

@@ -16,9 +16,16 @@ HAD_INPUT = "_ds_gradfix_had_input"
 class Usage:
     frozen: list[Tensor] | None = None  # These were frozen in every backward of the step. It is None before the first.
     unused: list[Tensor] = field(default_factory=list)  # These are trainable, and no rank has a gradient for them.
+    # Under ZeRO, these ids have had a gradient here that has gone into a bucket. It is None before the first.
+    reached: set[int] | None = None
     stand_ins: set[int] = field(default_factory=set)  # By id, these wait in ZeRO-1/2's bucket with zeros of ours.
     # A flat buffer has one step count. This is optimizer state, and says how far each parameter's is behind that.
     missed: Counter[Tensor] = field(default_factory=Counter)
+    recalls: int = 0  # So often the script has loaded an earlier state in memory, and `missed` has come with it.
+
+    def note_reached(self, *keys: int) -> None:
+        self.reached = self.reached or set()
+        self.reached.update(keys)
 
     def still_frozen(self, parameters: Callable[[], list[Tensor]]) -> list[Tensor]:
         candidates = parameters() if self.frozen is None else self.frozen

@@ -196,7 +196,7 @@ class ZeroAdapter(OptimizerAdapter):
     def editable_gradients(self, reduced: bool) -> list[Gradient]:
         own = super().editable_gradients(reduced)
         if not (reduced and self.offloads):
-            return [*own, *self._final_gradients()] if reduced else own
+            return [*own, *self.final_gradients()] if reduced else own
         # A script can also set the gradient of a parameter that the backward has not reached.
         return [*own, *self._offloaded_gradients(self.master_slices)]
 
@@ -215,7 +215,7 @@ class ZeroAdapter(OptimizerAdapter):
         super()._begin_step()
         self._group_norms, self._norm_result, self._scanned = [], None, False
 
-    def _final_gradients(self) -> list[Gradient]:
+    def final_gradients(self) -> list[Gradient]:
         if not self.offloads:
             return [Gradient(piece.param, values, piece.param_start) for piece, values in self.reduced_gradients()]
         return self._offloaded_gradients(piece for piece in self.master_slices if self.was_offloaded(piece.param))
