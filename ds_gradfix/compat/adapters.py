@@ -65,35 +65,35 @@ def name_of_wrapper(engine: Engine) -> str:
 
 def describe(adapter: OptimizerAdapter) -> Run:
     """This needs only the engine's config and model, so it also works while the optimizer is being built."""
-    engine = adapter.engine.raw
-    weights, accumulation = (DTYPES.get(str(dtype), "fp32") for dtype in engine.get_data_types())
-    autocast = adapter.engine.is_enabled("torch_autocast_enabled")
-    offload = engine.zero_offload_optimizer()
-    name = algorithm_of(adapter.engine.user_optimizer)
+    engine, raw = adapter.engine, adapter.engine.raw
+    weights, accumulation = (DTYPES.get(str(dtype), "fp32") for dtype in raw.get_data_types())
+    autocast = engine.is_enabled("torch_autocast_enabled")
+    offload = raw.zero_offload_optimizer()
+    name = algorithm_of(engine.user_optimizer)
     return Run(
         release=running_release(),
         family=adapter.family,
-        stage=int(engine.zero_optimization_stage()),
+        stage=int(raw.zero_optimization_stage()),
         precision=weights,
-        dynamic_loss_scale=weights == "fp16" and bool(engine.dynamic_loss_scale()),
-        accumulation_steps=engine.gradient_accumulation_steps(),
+        dynamic_loss_scale=weights == "fp16" and bool(raw.dynamic_loss_scale()),
+        accumulation_steps=raw.gradient_accumulation_steps(),
         accumulation_precision=accumulation,
-        autocast=("fp16" if engine.torch_autocast_dtype() == torch.float16 else "bf16") if autocast else None,
-        clipping=adapter.engine.clips,
-        offload=engine.zero_optimization() and offload is not None and offload.device != "none",
-        overlap_comm=bool(engine.zero_overlap_comm()),
-        contiguous_gradients=bool(engine.zero_contiguous_gradients()),
-        reduce_scatter=bool(engine.zero_reduce_scatter()),
-        predivide=engine.gradient_predivide_factor() != 1,
-        optimizer=MUON if muon.is_deepspeeds(adapter.engine.user_optimizer) else name.replace(MUON, f"other {MUON}"),
-        pipeline=bool(engine.pipeline_parallelism),
-        moe=adapter.engine.has_experts,
-        tensor_parallel=parallel.tensor_parallel_size(adapter.engine) > 1,
-        sequence_parallel=vars(engine).get("sequence_parallel_size", 1) > 1,
+        autocast=("fp16" if raw.torch_autocast_dtype() == torch.float16 else "bf16") if autocast else None,
+        clipping=engine.clips,
+        offload=raw.zero_optimization() and offload is not None and offload.device != "none",
+        overlap_comm=bool(raw.zero_overlap_comm()),
+        contiguous_gradients=bool(raw.zero_contiguous_gradients()),
+        reduce_scatter=bool(raw.zero_reduce_scatter()),
+        predivide=raw.gradient_predivide_factor() != 1,
+        optimizer=MUON if muon.is_deepspeeds(engine.user_optimizer) else name.replace(MUON, f"other {MUON}"),
+        pipeline=bool(raw.pipeline_parallelism),
+        moe=engine.has_experts,
+        tensor_parallel=parallel.tensor_parallel_size(engine) > 1,
+        sequence_parallel=parallel.sequence_parallel_size(engine) > 1,
         framework=adapter.training_loop.facts if adapter.training_loop else None,
-        config=adapter.engine.config,
-        features=frozenset(adapter.engine.features),
-        initial_lrs=adapter.engine.initial_lrs(),
+        config=engine.config,
+        features=frozenset(engine.features),
+        initial_lrs=engine.initial_lrs(),
     )
 
 

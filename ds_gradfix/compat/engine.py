@@ -27,6 +27,10 @@ def training_engines() -> list[Any]:
     return list(_training_engines)
 
 
+def any_engine_trains() -> bool:
+    return bool(_training_engines)
+
+
 @dataclass
 class _Notes:
     """Holds what we know of an engine and cannot read from it later. All views of that engine share it."""
@@ -41,10 +45,6 @@ class _Notes:
 
 
 _notes_of: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
-
-
-def any_engine_trains() -> bool:
-    return bool(_training_engines)
 
 
 class Engine:
@@ -92,7 +92,7 @@ class Engine:
 
     def others(self) -> list[Engine]:
         """Lists the other engines of this process that train with the plugin on."""
-        return [Engine(raw) for raw in list(_training_engines) if raw is not self.raw]
+        return [Engine(raw) for raw in training_engines() if raw is not self.raw]
 
     def count_as_training(self) -> None:
         _training_engines[self.raw] = next(_numbers)
@@ -274,11 +274,6 @@ class Engine:
     @property
     def scheduler(self) -> Any:
         return self.raw.lr_scheduler
-
-    @property
-    def may_accumulate(self) -> bool:
-        """This is the same on every rank, which a count of this step's backwards need not be."""
-        return self.accumulation_steps > 1 or self.is_told_boundaries
 
     @property
     def division_override(self) -> bool | None:

@@ -62,7 +62,7 @@ def _of_model(engine: Engine) -> Iterator[Feature]:
 def _averages_over_sequence(engine: Engine) -> bool:
     """Megatron's loss needs the sum. That of DeepSpeed's own Ulysses gathers with a gradient, so it needs the mean."""
     raw = engine.raw
-    if not (vars(raw).get("sequence_parallel_size", 1) > 1 and parallel.script_gives_data_parallel_group(engine)):
+    if not (parallel.sequence_parallel_size(engine) > 1 and parallel.script_gives_data_parallel_group(engine)):
         return False
     # ZeRO-3 does sum what it all-reduces in its contiguous bucket.
     has_bucket = (

@@ -14,13 +14,9 @@ from .optimizers.adapter import OptimizerAdapter
 _DEEPSPEEDS_HOOKS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer", "deepspeed.utils.nvtx")
 
 
-def _sequence_parallel_size(engine: Engine) -> int:
-    return int(vars(engine.raw).get("sequence_parallel_size", 1))
-
-
 def share_of_a_rank(engine: Engine) -> float:
     """Gradients are averaged over the replicas, and summed over the ranks that share a sequence."""
-    return _sequence_parallel_size(engine) / parallel.data_parallel_size(engine)
+    return parallel.sequence_parallel_size(engine) / parallel.data_parallel_size(engine)
 
 
 def scale_is_left_to_script(adapter: OptimizerAdapter) -> bool:
@@ -28,7 +24,7 @@ def scale_is_left_to_script(adapter: OptimizerAdapter) -> bool:
     # Most releases' ZeRO-3 averages over the sequence, and the loss of DeepSpeed's own Ulysses counts on that.
     is_ulysses = adapter.family is Family.ZERO3 and not parallel.script_gives_data_parallel_group(engine)
     allowed_for = is_ulysses or Role.SUM_OVER_SEQUENCE in adapter.roles_disabled
-    return (allowed_for and _sequence_parallel_size(engine) > 1) or not engine.raw.gradient_average
+    return (allowed_for and parallel.sequence_parallel_size(engine) > 1) or not engine.raw.gradient_average
 
 
 def dtypes(engine: Engine) -> set[Dtype]:
@@ -68,7 +64,7 @@ def suspect_factors(adapter: OptimizerAdapter, step: Step) -> list[tuple[str, fl
     return [
         ("the accumulation count", engine.accumulation_steps, Symptom.ACCUMULATION_COUNT),
         ("the loss scale", step.loss_scale, Symptom.LOSS_SCALE),
-        ("the sequence-parallel size", _sequence_parallel_size(engine), Symptom.SCALE),
+        ("the sequence-parallel size", parallel.sequence_parallel_size(engine), Symptom.SCALE),
         ("the number of ranks", parallel.data_parallel_size(engine), Symptom.SCALE),
         ("the predivide factor", engine.raw.gradient_predivide_factor(), Symptom.SCALE),
         ("the accumulation count, squared", engine.accumulation_steps**2, Symptom.ACCUMULATION_COUNT),

@@ -19,7 +19,7 @@ class Partition(NamedTuple):
     values: Tensor | None  # It lacks the padding, and is None where it is on disk, quantized, or laid out by MiCS.
     start: int
     shape: torch.Size  # This is the whole parameter's.
-    rank: int  # within the group
+    rank: int  # It counts within the group.
     version: int  # It rises with each write, be it DeepSpeed's after a gather or ours.
     is_on_all_ranks: bool  # A tiny parameter leaves some ranks nothing but padding.
 

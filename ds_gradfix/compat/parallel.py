@@ -78,6 +78,10 @@ def tensor_parallel_rank(engine: Engine) -> int:
     return _ask_tensor_parallel(engine, "rank", 0)
 
 
+def sequence_parallel_size(engine: Engine) -> int:
+    return int(vars(engine.raw).get("sequence_parallel_size", 1))
+
+
 def data_parallel_group(engine: Engine) -> ProcessGroup:
     """Returns the ranks over which dense gradients are reduced."""
     raw = engine.raw

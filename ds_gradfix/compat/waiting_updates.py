@@ -17,8 +17,10 @@ from ..utils.types import ProcessGroup
 Update = Callable[[], object]
 
 # torch.distributed's functions end in these methods of a group, under whatever name the script has imported them.
-_COLLECTIVES = ("allgather", "allreduce", "alltoall", "barrier", "broadcast", "gather", "reduce", "scatter")
-_FURTHER = ("all_gather", "all_reduce", "all_to_all", "monitored_barrier")
+_COLLECTIVES = (
+    *("allgather", "allreduce", "alltoall", "barrier", "broadcast", "gather", "reduce", "scatter"),
+    *("all_gather", "all_reduce", "all_to_all", "monitored_barrier"),
+)
 _BETWEEN_TWO = ("send", "recv")
 
 _waiting: list[tuple[Update, Any]] = []  # Each has its engine. The order is the same on every rank.
@@ -31,7 +33,7 @@ def put_off(update: Update, raw_engine: Any) -> None:
     if not _waiting:
         group_class = torch.distributed.ProcessGroup
         for name, method in list(vars(group_class).items()):
-            if name.lstrip("_").startswith((*_COLLECTIVES, *_FURTHER, *_BETWEEN_TWO)):
+            if name.lstrip("_").startswith((*_COLLECTIVES, *_BETWEEN_TWO)):
                 setattr(group_class, name, _after_vote(name, getattr(group_class, name)))
                 _watch.callback(setattr, group_class, name, method)
     _waiting.append((update, raw_engine))

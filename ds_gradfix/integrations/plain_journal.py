@@ -121,9 +121,9 @@ def _describe(accelerator: Any, trainer: Any, model: Module, optimizer: Optimize
 
 def _find(wrapper: Any) -> tuple[Any, Module | None]:
     """Returns the Accelerator that has prepared this optimizer, and the model that it steps, or None twice."""
-    for accelerator, journals in (
-        list(_journals.items()) if hasattr(wrapper.optimizer, "_optimizer_step_pre_hooks") else ()
-    ):
+    if not hasattr(wrapper.optimizer, "_optimizer_step_pre_hooks"):  # The recorder needs such a hook.
+        return None, None
+    for accelerator, journals in list(_journals.items()):
         # Trainer clears the Accelerator's list before each training, and may not prepare its optimizer again.
         if journals.knows(wrapper.optimizer) or any(wrapper is each for each in accelerator._optimizers):
             return accelerator, journals.model_stepped_by(wrapper.optimizer)

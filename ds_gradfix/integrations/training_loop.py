@@ -61,15 +61,6 @@ def _note_missing_count(original: Function, config: Any, *args: Any, **kwargs: A
         _configs_without_count.add(config)
 
 
-def _count_step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Under DeepSpeed this call does nothing. Under DDP it would be an update."""
-    vars(optimizer)[STEPS_ASKED] = vars(optimizer).get(STEPS_ASKED, 0) + optimizer.gradient_state.sync_gradients
-    if loop := _loops.get(optimizer):
-        loop.take_update()
-        loop.backwards = 0
-    return original(optimizer, *args, **kwargs)
-
-
 def _update_before_scheduler(original: Function, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     if loop := _loops.get(scheduler):
         loop.take_update()
@@ -122,7 +113,12 @@ def integrate_accelerator(module: Any, host: Host) -> None:
             yield value
 
     def announce_step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        result = _count_step(original, optimizer, *args, **kwargs)
+        """Under DeepSpeed this call does nothing. Under DDP it would be an update."""
+        vars(optimizer)[STEPS_ASKED] = vars(optimizer).get(STEPS_ASKED, 0) + optimizer.gradient_state.sync_gradients
+        if loop := _loops.get(optimizer):
+            loop.take_update()
+            loop.backwards = 0
+        result = original(optimizer, *args, **kwargs)
         host.reach(points.LOOP_STEP, optimizer.optimizer)
         return result
 

@@ -24,7 +24,7 @@ from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..plan import PatchState, patches_for_any_run, uniform_plan
 from ..settings import Settings
-from ..utils import lockstep, rendezvous
+from ..utils import rendezvous
 from ..version import __version__
 from . import announcing, chains, crashes, table_rows
 from .dispatch import Function, Installer, also_through_proxy, reach, unless_compiling
@@ -49,9 +49,11 @@ class Builder:
     def __init__(
         self, replacements: Replacements, settings: Callable[[], Settings], contexts: dict[str, HookContext]
     ) -> None:
-        self.process_contexts = contexts
-        """`settings` gives those for the next engine, or raises if none may be built."""
-        self._replacements, self._settings = replacements, settings
+        """`settings` gives those for the next engine, or raises if none may be built.
+
+        `contexts` are those of the hooks on the process, which all engines share.
+        """
+        self._replacements, self._settings, self._process_contexts = replacements, settings, contexts
         self._warned_of_stock_engine = False
         self._states: weakref.WeakSet[EngineState] = weakref.WeakSet()
         self.latest: Callable[[], Any] = lambda: None
@@ -94,11 +96,11 @@ class Builder:
         def __init__(raw: Any, *args: Any, **kwargs: Any) -> None:
             if not self._replacements.live or _engine_being_built.get() is raw:  # A subclass calls its base.
                 return original(raw, *args, **kwargs)
-            state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements, self.process_contexts)
+            state = vars(raw)[KEY] = EngineState(self._settings(), self._replacements, self._process_contexts)
             engine, arguments = Engine(raw), (None, MethodType(original, raw), args, kwargs)
             engine.features.update(features.of_arguments(EngineBuild((), *arguments)))
             rendezvous.abandon_round_of_earlier_job()
-            lockstep.count_this_job()
+            rendezvous.count_this_job()
             with ExitStack() as stack:
                 stack.callback(_engine_being_built.reset, _engine_being_built.set(raw))
                 for patch in patches_for_any_run(adapters.running_release(), state.settings):
@@ -138,7 +140,7 @@ class Builder:
     def _start_anew(self, engine: Engine, state: EngineState) -> EngineState:
         for callback in state.callbacks:
             callback.detach()
-        fresh = vars(engine.raw)[KEY] = EngineState(state.settings, self._replacements, self.process_contexts)
+        fresh = vars(engine.raw)[KEY] = EngineState(state.settings, self._replacements, self._process_contexts)
         return fresh
 
     def _follow_assignment(self, engine: Engine, state: EngineState) -> None:
@@ -261,6 +263,8 @@ class Builder:
         announcing.warn_of_unrepaired(state, earlier)
 
     def _following_facts(self, original: Function, dispatch: Function) -> Function:
+        """Catches up with the script's changes and any waiting update first, and explains a known crash."""
+
         def method(raw: Any, /, *args: Any, **kwargs: Any) -> Any:
             state = self._follow(raw)
             if state and state.adapter and state.adapter.training_loop:

@@ -37,7 +37,7 @@ class _Watch:
     acted: dict[str, int] = field(default_factory=dict)
 
 
-def _matters(patch: Patch) -> bool:
+def _concerns_resume(patch: Patch) -> bool:
     return bool(patch.alters_resume or patch.fits_stocks_state or patch.enlarges_gradients)
 
 
@@ -54,8 +54,8 @@ def mark_checkpoint(save: Save, adapter: OptimizerAdapter) -> object:
 
 
 def hooks_for(state: EngineState) -> Hooks:
-    alters = (_matters(each.patch) for each in state.decisions if each.affects)
-    marks = [points.SAVE_CHECKPOINT.on(mark_checkpoint)] if state.audit is None and any(alters) else []
+    needs_mark = state.audit is None and any(_concerns_resume(each.patch) for each in state.decisions if each.affects)
+    marks = [points.SAVE_CHECKPOINT.on(mark_checkpoint)] if needs_mark else []
     return [points.LOAD_CHECKPOINT.on(around_load), *marks]
 
 
@@ -68,9 +68,9 @@ def inner_hooks_for(state: EngineState) -> Hooks:
 def stop_oversized_steps(inner_step: Call, adapter: OptimizerAdapter) -> object:
     if adapter.loss_scale_of_stock is None or not adapter.ranks_are_together:
         return inner_step.proceed()
-    engine, watch = adapter.engine, inner_step.memory(_Watch)
-    before, watch.acted, state = watch.acted, {}, state_of(engine.raw)
-    acted = [name for name, count in before.items() if state and state.times_acted().get(name, 0) > count]
+    engine, state, watch = adapter.engine, state_of(adapter.engine.raw), inner_step.memory(_Watch)
+    before, watch.acted = watch.acted, {}  # Only the first update after the load is compared.
+    acted = [name for name, count in before.items() if state and state.times_acted()[name] > count]
     if before and parallel.on_any_rank(engine, bool(acted)):
         now, then = _stock_state.squared_norms(adapter)
         if parallel.on_any_rank(engine, now > _NOISE * then > 0):
@@ -98,7 +98,7 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
             is_stocks = all_have(str(is_stocks)) and is_stocks
     if is_stocks:
         watched = (patch.name for patch in altering if patch.enlarges_gradients)
-        load.memory(_Watch).acted = {name: state.times_acted().get(name, 0) for name in watched}
+        load.memory(_Watch).acted = {name: state.times_acted()[name] for name in watched}
         _take_over(load, adapter, altering)
     return result
 
@@ -110,7 +110,7 @@ def _altering_patches(state: EngineState, saved_release: str | None) -> list[Pat
     decisions = plan(state.run.release, state.run, replace(state.settings, observe=False))
     active = (each.patch for each in decisions if each.state is PatchState.ACTIVE and each.patch.needed(then))
     sure = (each for each in active if not each.enlarges_steps or each.always_affects_run(then))
-    return list(filter(_matters, sure))
+    return list(filter(_concerns_resume, sure))
 
 
 def _take_over(load: Load, adapter: OptimizerAdapter, altering: list[Patch]) -> None:

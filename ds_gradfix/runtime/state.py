@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,15 +42,19 @@ class EngineState:
     def audit(self) -> Audit | None:
         return next((each for each in self.callbacks if isinstance(each, Audit)), None)
 
-    def times_acted(self) -> dict[str, int]:
-        counts: dict[str, int] = {}
-        for context in (*self.contexts.values(), *self.process_contexts.values()):
-            if context.times_acted:
-                counts[context.owner] = counts.get(context.owner, 0) + context.times_acted
-        return counts
+    def times_acted(self) -> Counter[str]:
+        return count_times_acted(self.contexts, self.process_contexts)
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
         return type(None), ()  # A pickle or a deep copy of the owner is stock, and loads without the plugin.
+
+
+def count_times_acted(*tables: Mapping[str, HookContext]) -> Counter[str]:
+    """Adds up each owner's interventions. One that has not acted is left out."""
+    counts: Counter[str] = Counter()
+    for context in (context for table in tables for context in table.values() if context.times_acted):
+        counts[context.owner] += context.times_acted
+    return counts
 
 
 def state_of(owner: Any) -> EngineState | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +23,7 @@ from ..version import __version__
 from ..versions import OLDEST_RELEASE, LibraryVersions, is_too_old
 from . import lifecycle
 from .integration_host import why_disabled
-from .state import EngineState, state_of
+from .state import EngineState, count_times_acted, state_of
 
 
 @dataclass(frozen=True)
@@ -137,9 +136,7 @@ def status(engine: Any = None) -> Status:
     else:
         decisions = plan(release, None, settings, installed_libraries())
 
-    acted: Counter[str] = Counter()
-    for contexts in (state.contexts if state else {}, activation.process_hooks.contexts if activation else {}):
-        acted.update({name: context.times_acted for name, context in contexts.items()})
+    acted = count_times_acted(state.contexts if state else {}, activation.process_hooks.contexts if activation else {})
     patches = {
         each.patch.name: PatchStatus(each.state.value, each.reason, acted[each.patch.name]) for each in decisions
     }

@@ -1,6 +1,5 @@
 """Carries out the stops and the config switches of patches/table/."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,7 +21,6 @@ def around_config_parser(
 ) -> Function:
     """The engine is not the only reader: zero.Init and ZeRO-3's optimizer each parse the user's config again."""
 
-    @functools.wraps(original)
     def parse(parser: Any, config: Config) -> Any:
         if replacements.live:
             config = config_with_switches_off(config, adapters.running_release(), settings)

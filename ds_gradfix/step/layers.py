@@ -30,7 +30,7 @@ def blocks_of(names: Iterable[str]) -> dict[str, str]:
 
     def block(name: str) -> str:
         if (match := found[name]) is None:
-            return name.rpartition(".")[0] or name if len(modules) <= MOST_BLOCKS else name.partition(".")[0]
+            return (name.rpartition(".")[0] or name) if len(modules) <= MOST_BLOCKS else name.partition(".")[0]
         first = int(match[2]) // size * size
         end = min(first + size - 1, last[match[1]])
         return f"{match[1]}{first}" + (f"-{end}" if end > first else "")

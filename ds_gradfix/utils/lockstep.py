@@ -7,7 +7,6 @@ stuck there, so a thread answers for it. A rank that is merely slow answers when
 
 from __future__ import annotations
 
-import functools
 import json
 import logging
 import threading
@@ -22,7 +21,7 @@ from ..errors import GradfixError
 from ..interrupts import reraise_if_from_script
 from ..messages import say
 from .lazy import torch
-from .rendezvous import default_store
+from .rendezvous import default_store, job_number
 
 Event = tuple[int, ...]  # It describes a collective. Numbers have the same hash in every process.
 Account = dict[str, Any]  # It is what a rank tells the others when it differs, and must fit into JSON.
@@ -34,13 +33,6 @@ _MOST_EXPECTED, _MOST_AHEAD = 100_000, 4096
 _AGREED, _ENDED = "agreed", "ended"
 
 _made: Counter[tuple[int, ...]] = Counter()
-
-
-@functools.cache
-def count_this_job() -> None:
-    """Call it ahead of a collective. A restarted job may get the store of the last, and must not read its answers."""
-    if (store := default_store()) is not None:
-        store.add(f"ds_gradfix/jobs/{torch.distributed.get_rank()}", 1)
 
 
 class Lockstep:
@@ -63,7 +55,7 @@ class Lockstep:
         self._is_on = store is not None and len(ranks) > 1
         if store is not None and self._is_on:
             _made[group := tuple(ranks)] += 1
-            job = store.add(f"ds_gradfix/jobs/{ranks[0]}", 0)
+            job = job_number(store, ranks)
             self._store = torch.distributed.PrefixStore(f"ds_gradfix/{job}/{hash(group)}/{_made[group]}", store)
             ended = threading.Event()
             thread = threading.Thread(target=_listen, args=(weakref.ref(self), ended), name="ds_gradfix", daemon=True)

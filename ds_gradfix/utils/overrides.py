@@ -6,16 +6,18 @@ from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
+ABSENT = object()
+
 
 @contextmanager
-def overridden(owner: type, name: str, value: object) -> Iterator[None]:
+def overridden(owner: object, name: str, value: object) -> Iterator[None]:
     """If somebody wraps the value meanwhile, their wrapper stays."""
-    before = vars(owner).get(name)
+    before = vars(owner).get(name, ABSENT)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if vars(owner).get(name) is value and before is None:
+        if vars(owner).get(name) is value and before is ABSENT:
             delattr(owner, name)
         elif vars(owner).get(name) is value:
             setattr(owner, name, before)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from .rendezvous import default_store
+from .rendezvous import default_store, job_number
 
 _polls: Counter[tuple[str, tuple[int, ...]]] = Counter()
 
@@ -28,7 +28,7 @@ class Poll:
         if not in_favour or len(ranks) == 1 or store is None:
             return
         # A restarted job may get the store of the last, and must not count its votes.
-        self._prefix = self._prefix or f"ds_gradfix/poll/{store.add(f'ds_gradfix/jobs/{ranks[0]}', 0)}/{hash(ranks)}"
+        self._prefix = self._prefix or f"ds_gradfix/poll/{job_number(store, ranks)}/{hash(ranks)}"
         self._key = f"{self._prefix}/{self._topic}/{_polls[self._topic, ranks]}"
         votes = store.add(self._key, 1)
         if votes == len(ranks):

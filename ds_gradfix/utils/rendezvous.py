@@ -7,9 +7,10 @@ ranks to finish, so every rank is then still there.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from .lazy import torch
@@ -77,6 +78,18 @@ class _Round:
         deadline, pause = time.monotonic() + seconds, 0.002
         while not _decision(self._store, self._number) and time.monotonic() < deadline:
             time.sleep(pause := min(1.5 * pause, 0.2))
+
+
+@functools.cache
+def count_this_job() -> None:
+    """Call it ahead of a collective. A restarted job may get the store of the last, and must not read its answers."""
+    if (store := default_store()) is not None:
+        store.add(f"ds_gradfix/jobs/{torch.distributed.get_rank()}", 1)
+
+
+def job_number(store: torch.distributed.Store, ranks: Sequence[int]) -> int:
+    """Returns the first rank's count of jobs, so that all of `ranks` put the same number into their keys."""
+    return store.add(f"ds_gradfix/jobs/{ranks[0]}", 0)
 
 
 def abandon_round_of_earlier_job() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-_ABSENT = object()
+from .overrides import ABSENT, overridden
 
 
 def shadowed(target: object, **values: object) -> AbstractContextManager[None]:
@@ -20,12 +20,12 @@ class _Shadow:
         self._own, self._values = own, values
 
     def __enter__(self) -> None:
-        self._before = {name: self._own.get(name, _ABSENT) for name in self._values}
+        self._before = {name: self._own.get(name, ABSENT) for name in self._values}
         self._own.update(self._values)
 
     def __exit__(self, *error: object) -> None:
         for name, value in self._before.items():
-            if value is _ABSENT:
+            if value is ABSENT:
                 self._own.pop(name, None)
             else:
                 self._own[name] = value
@@ -36,15 +36,15 @@ class InstanceWrapper:
 
     def __init__(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         self._own, self._name, self._wrapper = vars(target), name, wrapper
-        self._before: object = _ABSENT
+        self._before: object = ABSENT
 
     def put_on(self) -> None:
-        self._before, self._own[self._name] = self._own.get(self._name, _ABSENT), self._wrapper
+        self._before, self._own[self._name] = self._own.get(self._name, ABSENT), self._wrapper
 
     def take_off(self) -> bool:
         """Returns whether it was on."""
         was_on = self._own.get(self._name) is self._wrapper
-        if was_on and self._before is _ABSENT:
+        if was_on and self._before is ABSENT:
             del self._own[self._name]
         elif was_on:
             self._own[self._name] = self._before
@@ -59,22 +59,18 @@ def around_method(target: object, name: str, around: Callable[..., Any]) -> Iter
     patches keep working.
     """
     owner: Any = target if name in vars(target) else type(target)
-    before = vars(owner).get(name, _ABSENT)
+    before = vars(owner).get(name, ABSENT)
 
     def on_instance(*args: Any, **kwargs: Any) -> Any:
         return around(before, *args, **kwargs)
 
     def on_class(self: Any, *args: Any, **kwargs: Any) -> Any:
-        method = getattr(super(owner, self), name) if before is _ABSENT else before.__get__(self, type(self))
+        method = getattr(super(owner, self), name) if before is ABSENT else before.__get__(self, type(self))
         return around(method, *args, **kwargs) if self is alive[0] else method(*args, **kwargs)
 
     wrapper, alive = functools.wraps(getattr(owner, name))(on_instance if owner is target else on_class), [target]
-    setattr(owner, name, wrapper)
-    try:
-        yield
-    finally:
-        alive[0] = None
-        if vars(owner).get(name) is wrapper and before is _ABSENT:
-            delattr(owner, name)
-        elif vars(owner).get(name) is wrapper:
-            setattr(owner, name, before)
+    with overridden(owner, name, wrapper):
+        try:
+            yield
+        finally:
+            alive[0] = None  # A wrapper that stays, since another has wrapped it, must not keep the target alive.

@@ -71,9 +71,8 @@ def find_placeholders(content: object, models: Iterable[Module]) -> dict[str, Te
 
 def _has_plain_partitions(param: Any) -> bool:
     """In a smaller group than that of all ranks, the partitions may add up to only a part of the weight."""
-    is_plain = getattr(param.ds_tensor, "final_location", None) != "nvme" and not hasattr(
-        param.ds_tensor, "ds_quant_scale"
-    )
+    part = param.ds_tensor
+    is_plain = getattr(part, "final_location", None) != "nvme" and not hasattr(part, "ds_quant_scale")
     return is_plain and torch.distributed.get_world_size(param.ds_process_group) == torch.distributed.get_world_size()
 
 

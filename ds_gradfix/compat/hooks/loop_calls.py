@@ -153,8 +153,10 @@ class ScriptClip(Call):
             return False  # The script has replaced DeepSpeed's clipping, or only reads the norm.
         if is_frameworks and loop and loop.is_trainer and not loop.in_micro_batch:
             return False  # Trainer repeats max_grad_norm.
+        # On stock, accelerator.backward() has taken the step by now.
         is_late = loop and loop.backwards and (loop.waiting_update or not adapter.step.backwards)
-        if not (is_late or (adapter.step.backwards and (adapter.partitioned or is_frameworks or self.masters))):
+        misses_gradients = adapter.step.backwards and (adapter.partitioned or is_frameworks or self.masters)
+        if not (is_late or misses_gradients):
             return False
         has_own = not set(map(id, adapter.parameters())).isdisjoint(map(id, self.params))
         return has_own or bool(self.masters) or self._stands_for_all

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple
 
 from . import calls, process_calls
 from .call import Call
-from .points import ENGINE, GATE, ZERO12, CallType, Owner, Target
+from .points import COORDINATOR, ENGINE, GATE, ZERO12, CallType, Owner, Target
 
 
 class ProcessHook(NamedTuple):
@@ -30,40 +30,43 @@ class ProcessPoint(Generic[CallType]):
 
 
 _ZERO = "deepspeed.runtime.zero"
+_PARTITIONING = f"{_ZERO}.partition_parameters"
 _OFFLOAD = Owner(f"{_ZERO}.parameter_offload", "DeepSpeedZeRoOffload")
+_INIT = Owner(_PARTITIONING, "Init")
 
-TAKE_OPTIMIZER = ProcessPoint(process_calls.TakeOptimizer, ENGINE.method("_configure_optimizer"))
-BUILD_WARMUP = ProcessPoint(process_calls.BuildWarmup, Target("deepspeed.runtime.lr_schedules", "WarmupLR.__init__"))
-ENTER_GATHER = ProcessPoint(Call, Target(f"{_ZERO}.partition_parameters", "GatheredParameters.__enter__"))
-SPLIT_BY_DTYPE = ProcessPoint(process_calls.OfTensors, ZERO12.function("split_half_float_double"))
-FLATTEN = ProcessPoint(Call, ZERO12.method("flatten_dense_tensors_aligned"))
-HOOK_MODULES = ProcessPoint(calls.OfModel, _OFFLOAD.method("__init__"))
-REGISTER_MODULE = ProcessPoint(calls.OfModel, _OFFLOAD.method("_register_deepspeed_module", optional=True))
-BEFORE_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("pre_sub_module_backward_function"))
-AFTER_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("post_sub_module_backward_function"))
-BLOCKING_GATHER = ProcessPoint(
-    process_calls.OfTensors, Target(f"{_ZERO}.partition_parameters", "Init._allgather_params_coalesced")
-)
-_INIT = Owner(f"{_ZERO}.partition_parameters", "Init")
+# Building a model under zero.Init, and loading its weights.
 ZERO_INIT = ProcessPoint(Call, _INIT.method("__init__"))
+WRAP_CONSTRUCTOR = ProcessPoint(process_calls.WrapConstructor, _INIT.function("zero_wrapper_for_fp_tensor_constructor"))
+MODULE_BUILT = PARTITION_MODULE = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
 FIRST_PARTITION = ProcessPoint(calls.OfParameter, _INIT.method("_zero_init_param"))
-MODULE_BUILT = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
 LOAD_MODULE = ProcessPoint(Call, ENGINE.method("load_module_state_dict"))
-COMPILE = ProcessPoint(Call, ENGINE.method("compile", optional=True))
 CONVERT_WEIGHTS = ProcessPoint(
     process_calls.ConvertWeights,
     Target("transformers.integrations.deepspeed", "_apply_weight_conversions_to_state_dict", optional=True),
 )
-RESET_PREFETCH = ProcessPoint(
-    Call, Target(f"{_ZERO}.partitioned_param_coordinator", "PartitionedParameterCoordinator.reset_step")
-)
-CHECKPOINTING_ACCELERATOR = ProcessPoint(
-    Call, Target("deepspeed.runtime.activation_checkpointing.checkpointing", "get_accelerator")
-)
+
+# Building an engine. PLACE_MODEL casts the model, and moves it to the device.
+BUILD_ENGINE = ProcessPoint(Call, ENGINE.method("__init__"))
+PLACE_MODEL = ProcessPoint(process_calls.PlaceModel, ENGINE.method("_configure_distributed_model"))
+TAKE_OPTIMIZER = ProcessPoint(process_calls.TakeOptimizer, ENGINE.method("_configure_optimizer"))
+BUILD_WARMUP = ProcessPoint(process_calls.BuildWarmup, Target("deepspeed.runtime.lr_schedules", "WarmupLR.__init__"))
+FLATTEN = ProcessPoint(Call, ZERO12.method("flatten_dense_tensors_aligned"))
+COMPILE = ProcessPoint(Call, ENGINE.method("compile", optional=True))
+
+# ZeRO-1/2 sorts the gradients that it reduces by their dtype.
+SPLIT_BY_DTYPE = ProcessPoint(process_calls.OfTensors, ZERO12.function("split_half_float_double"))
+
+# ZeRO-3's hooks on the modules, and its gathers.
+HOOK_MODULES = ProcessPoint(calls.OfModel, _OFFLOAD.method("__init__"))
+REGISTER_MODULE = ProcessPoint(calls.OfModel, _OFFLOAD.method("_register_deepspeed_module", optional=True))
+BEFORE_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("pre_sub_module_backward_function"))
+AFTER_MODULE_BACKWARD = ProcessPoint(calls.FetchModule, _OFFLOAD.method("post_sub_module_backward_function"))
+ENTER_GATHER = ProcessPoint(Call, Target(_PARTITIONING, "GatheredParameters.__enter__"))
+BLOCKING_GATHER = ProcessPoint(process_calls.OfTensors, _INIT.method("_allgather_params_coalesced"))
+RESET_PREFETCH = ProcessPoint(Call, COORDINATOR.method("reset_step"))
 
 # Saves.
 _ACCELERATOR = Owner("accelerate.accelerator", "Accelerator")
-BUILD_ENGINE = ProcessPoint(Call, ENGINE.method("__init__"))
 WRITE_CHECKPOINT = ProcessPoint(Call, ENGINE.method("save_checkpoint"))
 SAVE_16BIT_MODEL = ProcessPoint(Call, ENGINE.method("save_16bit_model"))
 CONSOLIDATE = ProcessPoint(Call, ENGINE.method("_zero3_consolidated_16bit_state_dict"))
@@ -84,12 +87,7 @@ ACCELERATE_SAVE = ProcessPoint(process_calls.Write, _ACCELERATOR.method("save"))
 ACCELERATE_SAVE_MODEL = ProcessPoint(process_calls.OfSavedModel, _ACCELERATOR.method("save_model"))
 ACCELERATE_SAVE_STATE = ProcessPoint(Call, _ACCELERATOR.method("save_state"))
 
-PLACE_MODEL = ProcessPoint(
-    process_calls.PlaceModel, ENGINE.method("_configure_distributed_model")
-)  # It casts and moves.
-_INIT = Owner(f"{_ZERO}.partition_parameters", "Init")
-WRAP_CONSTRUCTOR = ProcessPoint(process_calls.WrapConstructor, _INIT.function("zero_wrapper_for_fp_tensor_constructor"))
-PARTITION_MODULE = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
+# Experts and sequence parallelism.
 TOP_K_GATING = ProcessPoint(process_calls.TopKGating, GATE.function("topkgating"))
 EXCHANGE_SEQUENCE = ProcessPoint(
     process_calls.ExchangeSequence, Target("deepspeed.sequence.layer", "single_all_to_all")
@@ -104,5 +102,10 @@ TILED_MLP_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "TiledMLP
 TILED_COMPUTE_FORWARD = ProcessPoint(process_calls.TiledCompute, Target(_TILED, "SequenceTiledCompute.forward"))
 TILED_LOGITS_FORWARD = ProcessPoint(process_calls.TiledLogits, Target(_TILED, "TiledLoss.forward", optional=True))
 TILED_COMPUTE_BACKWARD = ProcessPoint(calls.OutputGradient, Target(_TILED, "SequenceTiledCompute.backward"))
+
+# Activation checkpointing.
+CHECKPOINTING_ACCELERATOR = ProcessPoint(
+    Call, Target("deepspeed.runtime.activation_checkpointing.checkpointing", "get_accelerator")
+)
 # torch makes one of these for each recomputation of a non-reentrant checkpoint. It exists from torch 2.1.
 RECOMPUTE = ProcessPoint(Call, Target("torch.utils.checkpoint", "_recomputation_hook.__init__", optional=True))
