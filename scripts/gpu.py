@@ -60,6 +60,8 @@ class GpuJob(NamedTuple):
 _SHORT = "--builds 1 --rounds 2"
 _ALONE = "test_forced_race or test_a_partition"
 JOBS = (
+    GpuJob("The plugin's own work, under forced races", "tests/end_to_end/test_streams.py"),
+    GpuJob("Fingerprints in half precision", "tests/fingerprint/test_fingerprints.py", shares_gpu=True),
     GpuJob(
         "The live audit with FusedAdam and CPU Adam", "tests/end_to_end/test_gpu.py -k test_the_audit", shares_gpu=True
     ),
