@@ -308,14 +308,13 @@ class Builder:
             state = self._follow(raw)
             if state is None and self._replacements.live:
                 self._refuse_stock_engine(Engine(raw))
-            elif state is not None and state.adapter is not None:
-                state.adapter.engine.raise_if_stopped()
-            if state is None or state.adapter is None or state.optimizer is state.adapter.wrapper:
-                result = dispatch(raw, *args, **kwargs)
-                _note_quantized_weights(state)
-                return result
-            last, result = state.adapter.history.last, dispatch(raw, *args, **kwargs)
-            if state.adapter.history.last is last:
+            if state is None or state.adapter is None:
+                return dispatch(raw, *args, **kwargs)
+            state.adapter.engine.raise_if_stopped()
+            is_replaced, last = state.optimizer is not state.adapter.wrapper, state.adapter.history.last
+            result = dispatch(raw, *args, **kwargs)
+            _note_quantized_weights(state)
+            if is_replaced and state.adapter.history.last is last:
                 what = f"The script has replaced DeepSpeed's optimizer with a {type(state.optimizer).__name__}"
                 announcing.warn_of_bypass(state, what, "Pass that optimizer to deepspeed.initialize() instead.")
             return result

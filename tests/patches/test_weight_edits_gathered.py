@@ -161,6 +161,35 @@ def test_a_write_to_quantized_weights_outside_a_gather_stops_the_run_unless_it_i
     on_ranks(work)
 
 
+def test_quantized_weights_are_watched_behind_a_proxy_of_the_optimizer_too():
+    class Proxy:
+        def __init__(self, optimizer):
+            self.inner = optimizer
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    def step(engine, factor=1.0):
+        engine.backward(forward(engine) * factor), engine.step()
+
+    def work():
+        switch_plugin({"audit_every": 0})
+        with with_quantizer():
+            engine = build(**QUANTIZED)
+            engine.optimizer = Proxy(engine.optimizer)
+            step(engine)
+            engine.empty_partition_cache()
+            with torch.no_grad():
+                forward(engine)
+            write(engine, swap)  # It writes the quantization's error back, which a skipped step leaves there.
+            step(engine, float("inf")), step(engine), step(engine)
+            engine.module[0].bias.data.fill_(0.5)
+            with pytest.raises(ds_gradfix.GradfixError, match="disable=quantized-edits"):
+                step(engine)
+
+    on_ranks(work)
+
+
 def test_quantized_weights_without_an_edit_get_no_warning_and_no_claim_of_a_repair():
     def work():
         switch_plugin({**AUDITED, "strict": True})
