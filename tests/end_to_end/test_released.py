@@ -6,7 +6,7 @@ import shutil
 import pytest
 from helpers import ROOT, on_ranks
 from journals import lines_of
-from released_program import train, train_with_accelerate, without_training
+from released_program import command, train, train_with_accelerate, without_training
 
 from ds_gradfix.verify.harness.plugin import captured_messages
 
@@ -71,3 +71,16 @@ def test_its_count_of_an_accelerate_loops_steps_is_read(tmp_path):
     shutil.copy(STORED / "ds_gradfix_steps.json", state)
     _, warnings = on_ranks(with_warnings, train_with_accelerate, journal, 1, state)
     assert [each["step"] for each in lines_of(journal) if each["type"] == "step"] == [4] and warnings == []
+
+
+def test_its_journal_is_read_whole_and_agrees_with_a_run_of_today(tmp_path, monkeypatch):
+    then = json.loads((STORED / "seen_in_journal.json").read_text())
+    monkeypatch.chdir(STORED)
+    now = {"report": command("report", "journal"), "diff": command("diff", "journal", "journal")}
+    assert_holds_all_of(then, now)
+    for key in ("steps", "skipped", "clipped", "audits", "findings"):
+        assert now["report"]["engines"][0][key] == then["report"]["engines"][0][key]
+    monkeypatch.setenv("DS_GRADFIX_JOURNAL", str(tmp_path))
+    on_ranks(train, True)
+    compared = command("diff", "journal", str(tmp_path))
+    assert (compared["code"], compared["fingerprinted_steps"]) == (0, then["diff"]["fingerprinted_steps"])
