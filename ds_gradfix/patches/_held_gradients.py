@@ -14,7 +14,7 @@ from ..utils.types import Tensor
 if TYPE_CHECKING:
     from torch import Stream
 
-MOST_BYTES = 2**26  # on the device
+MOST_BYTES = 2**26  # Waiting gradients may take up this much of the device.
 
 
 class WaitingGradients:

@@ -75,9 +75,8 @@ class OrderedReduction:
         while self._turn < len(self._plan.turns):
             self._take_turn()
         if self.is_open:
-            left_over, differ = self._planner.compare(
-                list(map(self._is_left_over, self._planner.params)), self._arrivals
-            )
+            flags = list(map(self._is_left_over, self._planner.params))
+            left_over, differ = self._planner.compare(flags, self._arrivals)
             self.stock_would_fail |= differ
             for param in left_over:
                 self._send(param)
@@ -142,9 +141,10 @@ class OrderedReduction:
     def _take_turn(self) -> None:
         param = self._plan.turns[self._turn]
         self._turn += 1
-        if self._unmatched[param] > 1:
-            self._unmatched[param] -= 1
-        elif self._unmatched.pop(param, None) is None and not self._adapter.frees_gradients:
+        arrivals = self._unmatched.pop(param, 0)
+        if arrivals > 1:
+            self._unmatched[param] = arrivals - 1
+        elif not arrivals and not self._adapter.frees_gradients:
             self.stock_would_fail |= self._is_left_over(param)  # Stock forgets the sum of earlier micro-batches.
         self._send(param)
 

@@ -92,15 +92,12 @@ def write(stream: SideStream, view: View, name: str, operation: Callable[..., An
     if any(partition_of(each.param).values is None for each in (view, *sources.values())):
         record(param, None, OUT_OF_REACH)
         return False
-    if any(id(each) not in sources and each.is_floating_point() and not each.numel() for each in tensors):
+    plain = [each for each in tensors if id(each) not in sources]
+    if any(each.is_floating_point() and not each.numel() for each in plain):
         if name != "copy_" or _live_note(param):  # Otherwise it may put back what was saved, which needs no write.
             record(param, None, _UNKNOWN)
         return False
-    if (
-        name in ("__setitem__", "copy_")
-        and any(id(each) not in sources and _is_empty_sum(each) for each in tensors)
-        and len(part.shape) > 1
-    ):
+    if name in ("__setitem__", "copy_") and any(map(_is_empty_sum, plain)) and len(part.shape) > 1:
         record(param, None, _UNKNOWN)
         return True
     assert part.values is not None
@@ -117,13 +114,15 @@ def write(stream: SideStream, view: View, name: str, operation: Callable[..., An
     generators, seed = stream.follow(param.device, kwargs.get("generator")), stream.next_seed(part.rank)
     with seeded(generators, _first_ranks_seed(param, seed) if name in _JOINT else seed), torch.no_grad():
         operation(target, *map(known, args), **{key: known(value) for key, value in kwargs.items()})
-    new, sets = target if is_local else part.cut_from(wholes[param]), name.startswith(_SETS)
+    new = target if is_local else part.cut_from(wholes[param])
+    sets = name.startswith(_SETS)
+    sets_all = sets and view.of is None
     # A placeholder's mean is NaN and its norm is 0. An infinity may be meant where it is set, as in a mask.
     broken = new.isnan() if sets or name in ("__setitem__", "masked_fill_") else ~new.isfinite()
-    if broken.any() and ((sets and view.of is None) or (broken & part.values.isfinite().to(new.device)).any()):
+    if broken.any() and (sets_all or (broken & part.values.isfinite().to(new.device)).any()):
         record(param, None, _UNKNOWN)
     else:
-        record(param, new, sets_all=sets and view.of is None)
+        record(param, new, sets_all=sets_all)
     return True
 
 

@@ -71,8 +71,7 @@ class Planner:
 
     def fits(self, adapter: Zero12Adapter) -> bool:
         """BAdam gives the wrapper other parameters in the middle of a training."""
-        groups = adapter.parameter_groups()
-        return [tuple(map(id, params)) for params in groups] == self._ids
+        return [tuple(map(id, params)) for params in adapter.parameter_groups()] == self._ids
 
     def current_plans(self) -> Plans:
         trainable = tuple([param.requires_grad for param in self.params])
@@ -89,15 +88,12 @@ class Planner:
         highest, negated_lowest = parallel.max_over_replicas(self._engine, [digest, -digest])
         return digest if highest == -negated_lowest else None
 
-    def anywhere(self, flags: Sequence[bool]) -> list[Tensor]:
-        """Takes a flag for each parameter, and returns those for which any rank has set it."""
-        return [param for param, flag in zip(self.params, parallel.max_over_replicas(self._engine, flags)) if flag]
-
     def trainable_anywhere(self) -> list[Tensor]:
-        return self.anywhere([param.requires_grad for param in self.params])
+        flags = parallel.max_over_replicas(self._engine, [param.requires_grad for param in self.params])
+        return [param for param, flag in zip(self.params, flags) if flag]
 
     def compare(self, left_over: Sequence[bool], arrivals: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
-        """Like anywhere(), and also tells whether the ranks' gradients have arrived in different orders."""
+        """Returns the parameters that are left over on any rank, and whether the ranks' arrivals differ."""
         digest = self._digest(arrivals)
         *flags, highest, negated_lowest = parallel.max_over_replicas(self._engine, [*left_over, digest, -digest])
         return [param for param, flag in zip(self.params, flags) if flag], highest != -negated_lowest

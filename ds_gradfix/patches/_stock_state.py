@@ -20,20 +20,26 @@ _NO_FACTOR = (
 )
 
 
+class _Division:
+    is_spared = False  # This rank has kept DeepSpeed from dividing a loss.
+
+
+class _NeedsRescaling(dict[int, bool]):
+    """Holds the verdict for each step's number, since one step may have several inner steps."""
+
+
 def squared_norms(adapter: OptimizerAdapter) -> tuple[float, float]:
-    """At an inner step, returns that of the gradient, and that which Adam's state expects. Without Adam, both are 0."""
+    """At an inner step, returns the gradient's squared norm and the one that Adam's state expects, or else zeros."""
     now = then = sum_of_squares([])
     steps = adapter.engine.steps_taken - adapter.engine.steps_skipped
     for optimizer, group, master in adapter.stepped_masters():
         squares = optimizer.state.get(master, {}).get("exp_avg_sq")
         if squares is not None and master.grad is not None and steps:
             now = now + sum_of_squares([master.grad])
-            then = then + squares.sum(dtype=torch.float32).to(then) / (
-                1 - float(group.get("betas", (0, 0))[1]) ** steps
-            )
-    total_now, total_then = parallel.reduce_over_replicas(
-        adapter.engine, torch.stack([now, then]).cpu(), "SUM"
-    ).tolist()
+            bias_correction = 1 - float(group.get("betas", (0, 0))[1]) ** steps
+            then = then + squares.sum(dtype=torch.float32).to(then) / bias_correction
+    own = torch.stack([now, then]).cpu()
+    total_now, total_then = parallel.reduce_over_replicas(adapter.engine, own, "SUM").tolist()
     return total_now, total_then
 
 
@@ -47,13 +53,13 @@ def spare_division(backward: Backward) -> None:
     """Keeps DeepSpeed from dividing a loss that is divided already, and tells fit_to_one_division so."""
     backward.divides = False
     backward.changes_update()
-    backward.memory(set[str]).add("repaired")
+    backward.memory(_Division).is_spared = True
 
 
 def fit_to_one_division(inner_step: Call, adapter: OptimizerAdapter) -> object:
     """A rank may have had no loss to repair, and all must rescale alike."""
     is_due = adapter.loss_scale_of_stock is not None and adapter.ranks_are_together
-    if is_due and parallel.on_any_rank(adapter.engine, bool(inner_step.memory(set[str]))):
+    if is_due and parallel.on_any_rank(adapter.engine, inner_step.memory(_Division).is_spared):
         rescale(inner_step, adapter, adapter.engine.accumulation_steps)
     return inner_step.proceed()
 
@@ -69,16 +75,15 @@ def rescale(inner_step: Call, adapter: OptimizerAdapter, factor: float) -> None:
     states = [(group, optimizer.state.get(master, {})) for optimizer, group, master in adapter.stepped_masters()]
     entries = [(key, it) for _, state in states for key, it in state.items() if torch.is_tensor(it) and it.ndim]
     entries = [(key, it) for key, it in entries if key != "step"]
-    verdicts = inner_step.memory(dict[int, bool])
+    verdicts = inner_step.memory(_NeedsRescaling)
     is_first = step.number not in verdicts
     if is_first:
         verdicts[step.number] = factor > _NEGLIGIBLE and not _fits_already(adapter, factor)
     if not (entries and verdicts[step.number]):
         return
-    has_decay_in_state = "adam" in algorithm_of(inner) and not decouples_decay(inner)
-    if any(key not in _POWERS for key, _ in entries) or (
-        has_decay_in_state and any(it.get("weight_decay") for it, _ in states)
-    ):
+    adds_decay_to_gradient = "adam" in algorithm_of(inner) and not decouples_decay(inner)
+    has_decay_in_state = adds_decay_to_gradient and any(group.get("weight_decay") for group, _ in states)
+    if has_decay_in_state or any(key not in _POWERS for key, _ in entries):
         adapter.engine.stop_or_warn("stock-checkpoint", _NO_FACTOR.format(type(inner).__name__), inner_step.settings)
         adapter.engine.raise_if_stopped()
         adapter.loss_scale_of_stock = None

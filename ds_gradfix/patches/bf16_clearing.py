@@ -8,6 +8,10 @@ from ..utils import graph
 from .patch import Affected, Patch
 
 
+class _LastBackward:
+    number = -1
+
+
 def clear_once(backward: Call, adapter: Bf16Adapter) -> object:
     """DeepSpeed clears them each time that a backward reaches the output of a forward."""
     with adapter.cleared_only_now():
@@ -16,8 +20,9 @@ def clear_once(backward: Call, adapter: Bf16Adapter) -> object:
 
 def begin_bare_backward_once(begin: Call, adapter: Bf16Adapter) -> object:
     """Newer releases also take a second beginning for a nested backward, and then never add up the gradients."""
-    last, backward = begin.memory(list[int]), graph.current_backward()
-    has_begun, last[:] = backward >= 0 and backward in last, [backward]
+    last, number = begin.memory(_LastBackward), graph.current_backward()
+    has_begun = number >= 0 and number == last.number
+    last.number = number
     return None if has_begun and not adapter.engine.is_in_backward else begin.proceed()
 
 

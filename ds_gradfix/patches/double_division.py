@@ -14,6 +14,7 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..compat.training_loop import LABEL_COUNT, TrainingLoop
 from ..run_info import Role, Run, Symptom
 from ..utils import loss_graph
+from ..utils.graph import metadata_of
 from ..utils.introspection import is_user_code
 from ..utils.lazy import torch
 from ..utils.types import Module, Node, Tensor
@@ -21,11 +22,6 @@ from . import _stock_state
 from .patch import EVERY_RELEASE, Affected, Patch
 
 _OF_MODEL, _OF_ROUTER = "ds_gradfix_model_loss", "ds_gradfix_router_loss"
-
-
-def _marks_of(node: Node) -> dict[str, bool]:
-    marks: Any = node.metadata  # torch declares it as a method, but it is a dict.
-    return marks
 
 
 def keep_count_in_a_tensor(micro_batch: Call, adapter: OptimizerAdapter) -> object:
@@ -47,7 +43,7 @@ def mark_model_loss(forward: Forward, adapter: OptimizerAdapter) -> object:
         # These are transformers' names for the model's loss, and for the part of it that balances the experts.
         for key, mark in (("loss", _OF_MODEL), ("aux_loss", _OF_ROUTER)):
             for node, _ in loss_graph.terms(getattr(output.get(key), "grad_fn", None)):
-                _marks_of(node)[mark] = True
+                metadata_of(node)[mark] = True
     return output
 
 
@@ -83,19 +79,19 @@ def _is_divided_by_labels(loss: Tensor, loop: TrainingLoop) -> bool:
     if not divisions or not all(factor == 1 and _can_hide_no_factor(node) for node, factor in divided):
         return False
     outside = (node for node, _ in loss_graph.terms(loss.grad_fn, ends=divisions) if node not in divisions)
-    return all(_OF_ROUTER in _marks_of(node) for node in outside if loss_graph.factor_of(node) is None)
+    return all(_OF_ROUTER in metadata_of(node) for node in outside if loss_graph.factor_of(node) is None)
 
 
 def _can_hide_no_factor(node: Node) -> bool:
     """The divided sum must end in a cross entropy: torch's, or whatever a library's model computes."""
-    is_cross_entropy = loss_graph.kind_of(node).startswith("NllLoss") or _OF_MODEL in _marks_of(node)
+    is_cross_entropy = loss_graph.kind_of(node).startswith("NllLoss") or _OF_MODEL in metadata_of(node)
     return is_cross_entropy or loss_graph.factor_of(node) is not None
 
 
 def _divides_by(node: Node, count: Tensor) -> bool:
     is_division = loss_graph.kind_of(node) == "Div"
     operands = [loss_graph.constant_of(node)] if is_division else loss_graph.saved_by_compiler(node)
-    if not (is_division or _OF_MODEL in _marks_of(node)):
+    if not (is_division or _OF_MODEL in metadata_of(node)):
         return False  # We cannot read what the script's compiled code does with the count.
     return any(each is not None and each.data_ptr() == count.data_ptr() for each in operands)
 
@@ -108,17 +104,14 @@ def _may_be_made_up_for(loss: Tensor, loop: TrainingLoop) -> bool:
     """A hook, or any factor above 1 but Trainer's own, may be the script's way to undo DeepSpeed's division."""
     if any(map(is_user_code, (loss._backward_hooks or {}).values())):
         return True
-    nodes = (node for node, _ in loss_graph.terms(loss.grad_fn) if _OF_ROUTER not in _marks_of(node))
+    nodes = (node for node, _ in loss_graph.terms(loss.grad_fn) if _OF_ROUTER not in metadata_of(node))
     factors = ((loss_graph.kind_of(node), loss_graph.factor_of(node)) for node in nodes)
     large = [each for kind, each in factors if each is not None and (each > 1 or (kind == "Mul" and math.isnan(each)))]
     return large not in ([], [loop.ranks_in_label_count])
 
 
-def _accumulates(run: Run, own_step: bool = False) -> bool:
-    framework = run.framework
-    if framework is None or run.accumulation_steps == 1:
-        return False
-    return framework.is_trainer and (framework.own_step or not own_step)
+def _accumulates(run: Run) -> bool:
+    return run.under_trainer and run.accumulation_steps != 1
 
 
 _HOOKS = [
@@ -143,7 +136,7 @@ PATCH = Patch(
         Affected(
             EVERY_RELEASE,
             "a subclass's own training_step",
-            lambda run: _accumulates(run, own_step=True),
+            lambda run: _accumulates(run) and run.framework is not None and run.framework.own_step,
             _HOOKS,
             name="own",
             libraries=("transformers>=4.46.2",),

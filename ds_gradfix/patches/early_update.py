@@ -34,12 +34,13 @@ def put_update_off(backward: Call, adapter: OptimizerAdapter) -> object:
     if loop.waiting_update:
         waiting_updates.vote()
     is_first = adapter.history.last is None and (loop.is_trainer or _may_clip())
-    if (loop.is_trainer and not loop.in_micro_batch) or not (script.needs_wait or is_first or script.has_clipped):
+    may_wait = script.needs_wait or is_first or script.has_clipped
+    if not may_wait or (loop.is_trainer and not loop.in_micro_batch):
         return backward.proceed()
     steps: list[Callable[[], object]] = []
     with adapter.engine.step_handed_to(steps.append), waiting_updates.unwatched():
         result = backward.proceed()
-    loop.updates_wait = script.needs_wait
+    loop.updates_wait = script.needs_wait  # The poll in this backward may have changed it.
     for step in steps:
         if script.needs_wait or is_first:
             loop.put_off(step, adapter.engine)

@@ -19,9 +19,11 @@ def divide_once(backward: Backward, adapter: OptimizerAdapter) -> object:
         return backward.proceed()
     if backward.is_wrapped and backward.divides and engine.reduces_this_backward:
         return backward.proceed()  # The wrapper may add to the loss, and every release divides such a call.
-    steps, override = engine.accumulation_steps, engine.division_override
-    if backward.divides if override is None else override:
-        backward.loss = (backward.loss.float() if engine.has_old_backward else backward.loss) / steps
+    override = engine.division_override
+    divides = backward.divides if override is None else override
+    if divides:
+        loss = backward.loss.float() if engine.has_old_backward else backward.loss
+        backward.loss = loss / engine.accumulation_steps
     backward.divides = False
     with engine.without_division_override():
         return mark_backward(backward, adapter)

@@ -24,12 +24,12 @@ _LARGEST_SHORTFALL = 100  # The gradients are then ten times those that the vari
 @dataclass
 class _Memory:
     asked_freeze: int | None = None  # It is set if the freeze was postponed.
-    checked: list[Variance] = field(default_factory=list)  # This keeps them alive, so their editions stay unique.
-    editions: list[tuple[int, int]] = field(default_factory=list)
+    checked: list[Variance] = field(default_factory=list)  # This keeps them alive, so their versions stay unique.
+    versions: list[tuple[int, int]] = field(default_factory=list)
     told: bool = False
 
     def has_checked(self, variances: list[Variance]) -> bool:
-        return [variance.version for variance in variances] == self.editions
+        return [variance.version for variance in variances] == self.versions
 
 
 def _postpone_freeze(call: Call, onebit: OnebitOptimizer) -> None:
@@ -65,7 +65,7 @@ def _keep_floor(step: Call, onebit: OnebitOptimizer, warn: Callable[[str], None]
     if memory.has_checked(variances):
         return
     raised = _raise_to_floor(variances)
-    memory.checked, memory.editions = variances, [variance.version for variance in variances]
+    memory.checked, memory.versions = variances, [variance.version for variance in variances]
     step.acted(raised)
     # A run that resumes after the freeze was told at the time.
     is_postponed = memory.asked_freeze is not None and onebit.steps_taken <= onebit.freeze_step

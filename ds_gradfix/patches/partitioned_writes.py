@@ -43,7 +43,8 @@ class _Writes:
     def __init__(self, call: Call) -> None:
         from ..utils import write_watch
 
-        self._tensors, self._acted, self._lasting = write_watch, call.counter(), call.while_on
+        self._write_watch = write_watch  # The module imports torch, so it cannot be imported at the top.
+        self._acted, self._lasting = call.counter(), call.while_on
         self._watch = write_watch.WriteWatch(self._is_ours, self._write, self._assign)
         self._window: ExitStack | None = None
         self._blocks: list[object] = []  # These are the GatheredParameters that are open.
@@ -76,7 +77,8 @@ class _Writes:
     def open_window(self, after_step: bool = False) -> None:
         """Each step pays for its window, so that one is narrow, and has no writes to judge until it sees one."""
         self._window = self._window or ExitStack()
-        self._watch.install(self._tensors.USUAL_ACCESS if after_step else self._tensors.EVERY_ACCESS, self._window)
+        accesses = self._write_watch.USUAL_ACCESS if after_step else self._write_watch.EVERY_ACCESS
+        self._watch.install(accesses, self._window)
         for each in self.engines:
             each.expect(has_writes=not after_step)
 
@@ -103,7 +105,7 @@ class _Writes:
         return not (getattr(param, "_is_hf_initialized", False) and own_partition.gathers_nothing(self._blocks))
 
     def _new_parameter(self, original: Callable[..., Any], kind: type, data: Any = None, *args: Any, **kw: Any) -> Any:
-        return original(kind, self._tensors.plain(data), *args, **kw)
+        return original(kind, self._write_watch.plain(data), *args, **kw)
 
     def _wrote(self, is_done: bool) -> bool:
         if is_done:
@@ -123,7 +125,7 @@ class _Writes:
             self._wrote(writer.take_whole(param, value))
 
     def _initialise(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> object:
-        view = self._tensors.view_of(tensor, self._is_ours)
+        view = self._write_watch.view_of(tensor, self._is_ours)
         if view is not None and original.__name__ == _FANS:
             return original(view.taken_of(torch.empty(partition_of(view.param).shape, device="meta")))
         if view is not None and self._write(view, original.__name__, original, args, kwargs):
@@ -232,8 +234,9 @@ def watch_initialisers(init: Call, context: object) -> None:
 
 def watch_parameter(partition: OfParameter, context: object) -> None:
     partition.proceed()
-    _writes(partition).stream.follow(partition.param.device)  # Two models that are built from one seed come out alike.
-    _writes(partition).open_window()
+    writes = _writes(partition)
+    writes.stream.follow(partition.param.device)  # Two models that are built from one seed come out alike.
+    writes.open_window()
 
 
 def judge_at_forward(build: OfModel, offload: object) -> None:

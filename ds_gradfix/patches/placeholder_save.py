@@ -114,8 +114,10 @@ def _object_to(call: Call, writer: str, found: _ByKey, outcome: str = _AS_ON_STO
         call.acted()
         raise GradfixError(f"{text} Nothing was written. To write placeholders, set disable=placeholder-save.")
     else:
-        reason = "an error would lose what is not saved yet" if saves.engines else "no training has begun"
-        reason = reason if trained else "these weights are frozen"
+        if not trained:
+            reason = "these weights are frozen"
+        else:
+            reason = "an error would lose what is not saved yet" if saves.engines else "no training has begun"
         text += f" {outcome} This is no error, because {reason}."
         if trained and "checkpoint" not in saves.open:
             for engine in map(Engine, saves.engines):  # The script's next lines may still save a checkpoint.
@@ -124,6 +126,7 @@ def _object_to(call: Call, writer: str, found: _ByKey, outcome: str = _AS_ON_STO
 
 
 def _unjudged(save: Call) -> object:
+    """Runs the save, and keeps the guards of the writers that it calls quiet."""
     with save.memory(_Saves).within("judged"):
         return save.proceed()
 
@@ -133,9 +136,9 @@ def _guard(write: Write, writer: str) -> object:
     if not saves.engines or "judged" in saves.open:
         return write.proceed()
     found = exports.find_placeholders(write.content, list(saves.engines))
-    is_wrong = exports.trained_among(found.values())
+    lacks_trained = exports.trained_among(found.values())
     # A script may well leave the frozen weights out of its gather, and never read them.
-    if is_wrong or (found and not any(each.numel() for _, each in exports.tensors_in(write.content))):
+    if lacks_trained or (found and not any(each.numel() for _, each in exports.tensors_in(write.content))):
         _object_to(write, writer, found)
         return _unjudged(write)
     return write.proceed()

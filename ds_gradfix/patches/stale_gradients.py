@@ -3,6 +3,8 @@
 A parameter that misses a step, or its first or last micro-batch, gets an old gradient, even an overflowed one.
 """
 
+from __future__ import annotations
+
 from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Partition, SetGradient
 from ..compat.optimizers.zero3 import Zero3Adapter
@@ -12,11 +14,15 @@ from ..utils.types import Tensor
 from .patch import Affected, Patch
 
 
+class _NeverWritten:
+    ids: set[int] | None = None  # It is None until the first step.
+
+
 def _count_if_stale(step: Call, unwritten: list[Tensor]) -> None:
     """A buffer that no step has ever written holds nothing stale."""
-    never = step.memory(dict[str, set[int]]).setdefault("never written", set(map(id, unwritten)))
-    never.intersection_update(map(id, unwritten))
-    step.changes_update(len(unwritten) > len(never))
+    never, ids = step.memory(_NeverWritten), set(map(id, unwritten))
+    never.ids = ids if never.ids is None else never.ids & ids
+    step.changes_update(len(unwritten) > len(never.ids))
 
 
 def clear_unwritten_slices(step: Call, adapter: Zero12Adapter) -> object:

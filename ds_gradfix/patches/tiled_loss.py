@@ -56,11 +56,9 @@ def put_backward_off(forward: TiledLoss, context: Any) -> object:
 def run_tiles_again(backward: OutputGradient, context: Any) -> object:
     if not hasattr(context, "second_pass"):
         return backward.proceed()
-    (repeat, loss_of_tile, state), (*inputs, first), factor = (
-        context.second_pass,
-        context.saved_tensors,
-        backward.gradient,
-    )
+    repeat, loss_of_tile, state = context.second_pass
+    *inputs, first = context.saved_tensors
+    factor = backward.gradient
 
     def second_pass(*arguments: object) -> Tensor:
         loss = loss_of_tile(*arguments).clone()

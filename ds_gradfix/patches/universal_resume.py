@@ -94,9 +94,9 @@ def _origins(adapter: OptimizerAdapter, saved: list[SavedGroup]) -> list[SavedGr
             continue
         # A tied weight is in a group of each stage that uses it, so a group with just these names comes first.
         holders = [each for each in saved if each.names == names] or [each for each in saved if each.names & names]
-        known = [each.settings for each in holders if each.settings is not None]
         unread = {key for each in holders for key in each.unreadable}
-        known = [{key: each[key] for key in each.keys() - unread} for each in known]
+        settings = (each.settings for each in holders if each.settings is not None)
+        known = [{key: each[key] for key in each.keys() - unread} for each in settings]
         if not all(_same(known[0], other) for other in known[1:]):
             adapter.engine.warn(
                 f"Parameter group {index} holds parameters that were saved with different optimizer settings, and has "
@@ -104,6 +104,7 @@ def _origins(adapter: OptimizerAdapter, saved: list[SavedGroup]) -> list[SavedGr
             )
             origins.append(None)
         else:
+            # Several holders are known to agree only if the settings of all of them were saved.
             origins.append(holders[0] if holders and len(holders) in (1, len(known)) else None)
     return origins
 

@@ -59,9 +59,8 @@ def _follow(
     spared = call.memory(_Weights).left_alone | master_weights.set_by_script(adapter)
     # Mixture-of-Quantization rounds the weights after each step, and counts on the master weights.
     if not adapter.engine.quantizes_after_step:
-        call.acted(
-            master_weights.follow_edits(adapter, (each for each in pieces if each.param not in spared), gathered)
-        )
+        followed = (each for each in pieces if each.param not in spared)
+        call.acted(master_weights.follow_edits(adapter, followed, gathered))
 
 
 def _in_memory(adapter: OptimizerAdapter) -> Iterable[MasterSlice]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from ...compat.hooks import Call, points
@@ -36,7 +35,7 @@ def stop(name: str, summary: str, workaround: str, **arguments: Any) -> Patch:
 
     The ranks do not confer, so `when` and `feature` must be about something that all of them see.
     """
-    row = replace(notice(name, summary, workaround, **arguments), stops=True)
+    row = notice(name, summary, workaround, stops=True, **arguments)
     if row.precondition:
         raise ValueError(f"{name}: a stop takes no precondition, since it would also stop the runs that lack it.")
     return row
