@@ -28,18 +28,14 @@ def _summary(value: Any, depth: int, seen: set[int]) -> object:
     """It holds on to no tensor, and reads nothing from the device."""
     if type(value) in PLAIN_TYPES:
         return value
+    if id(value) in seen:  # The layers often share one config.
+        return None
     if isinstance(value, torch.Tensor):
         is_plain = type(value) is torch.Tensor and not (value.requires_grad or value.is_inference())
         return id(value), value._version if is_plain else None
     if isinstance(value, numbers.Number):
         return repr(value)
-    if (
-        not depth
-        or id(value) in seen
-        or callable(value)
-        or inspect.ismodule(value)
-        or type(value).__module__.startswith(_MACHINERY)
-    ):
+    if not depth or callable(value) or inspect.ismodule(value) or type(value).__module__.startswith(_MACHINERY):
         return None
     seen.add(id(value))
     members = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", None)
@@ -63,7 +59,10 @@ def has_scripts_code(model: Module) -> bool:
 
 
 class ModelState:
-    """A library's layers read no attribute that a script has added, so they are left out."""
+    """Watches the outermost modules, and all of the script's own classes. A library's layers read no added attribute.
+
+    `has_scripts_code` does not cover the inner ones, since the script may set them after a step's last forward.
+    """
 
     def __init__(self, model: Module) -> None:
         modules = enumerate(model.modules())
@@ -72,9 +71,12 @@ class ModelState:
         self._last: object = None
 
     def has_changed(self) -> bool:
-        """Compares with the call before."""
+        """Compares with the call before. It runs in every forward, so plain values and empty dicts take no call."""
         skipped, seen = _bookkeeping(), set[int]()
-        attributes = (each for module in self._modules for each in vars(module).items())
-        now = [_summary(value, 2, seen) for name, value in attributes if name not in skipped]
+        values = [value for module in self._modules for name, value in vars(module).items() if name not in skipped]
+        now = [
+            it if type(it) in PLAIN_TYPES else [] if type(it) is dict and not it else _summary(it, 2, seen)
+            for it in values
+        ]
         before, self._last = self._last, (now, [param.requires_grad for param in self._params])
         return before is not None and before != self._last
