@@ -12,7 +12,7 @@ from ..run_info import Symptom
 class Finding:
     """One fault, as the user sees it."""
 
-    kind: str  # This names the check: gradient, update, weights, rate, order, replicas, forward, framework or resume.
+    kind: str  # This names the check that has found it.
     parameters: tuple[str, ...]
     text: str
     patches: tuple[str, ...] = ()  # These known defects fit the fault, and are not repaired in this run.

@@ -56,7 +56,7 @@ class Audit(Callback):
         self._first_records: list[AuditRecord] = []
         self._extent: dict[str, str] = {}
         self._mid_step = False  # A backward has run since the last step.
-        self._paused = self._has_spoken_of_stop = False
+        self._paused = False
 
     @staticmethod
     def is_wanted(settings: Settings) -> bool:
@@ -194,17 +194,15 @@ class Audit(Callback):
         return confirmed
 
     def _stop_for(self, findings: Sequence[Finding]) -> None:
-        engine, settings = self.adapter.engine, self.settings
-        if not findings or self._has_spoken_of_stop or confirmation.NAME in settings.disable:
+        settings = self.settings
+        if not findings or confirmation.NAME in settings.disable:
             return
         if settings.observe and all(each.patches for each in findings):
             return  # Without observe, these would be repaired.
         run = adapters.describe(self.adapter)
         if not confirmation.has_asked_for_stock(settings, self.host.decisions, run):
-            self._has_spoken_of_stop = True
             cause = "\n  ".join([*(each.text for each in findings), "Two audits in a row have found this."])
-            engine.stop_or_warn(confirmation.NAME, cause, settings)
-            engine.raise_if_stopped()
+            self.stop_now(confirmation.NAME, cause)
 
     def _pause(self, step: Step) -> None:
         """Compare nothing, and leave the schedule where it is."""

@@ -91,10 +91,14 @@ class BadSteps(ProbingCallback):
 
     def _after_verdict(self, step: Step) -> None:
         self._deepspeed_gives_up, self._culprits = False, []
-        lowest = self.adapter.lowest_loss_scale
-        is_ordinary = lowest is not None and step.loss_scale > lowest and self._steps_to_trace < 0
+        is_ordinary = self._scale_can_fall(step) and self._steps_to_trace < 0
         if step.skipped and step.norm_is_bad and not is_ordinary:
             self.run_local(self._note_culprits, step)
+
+    def _scale_can_fall(self, step: Step) -> bool:
+        """If so, the loss scale may be the cause of an overflow."""
+        lowest = self.adapter.lowest_loss_scale
+        return lowest is not None and step.loss_scale > lowest
 
     def _note_culprits(self, step: Step) -> None:
         gradients = step.gradients()
@@ -124,19 +128,19 @@ class BadSteps(ProbingCallback):
 
     def _after_local_step(self, step: Step) -> None:
         """This must touch no count by which the ranks decide on a collective."""
-        adapter, rank = self.adapter, parallel.own_rank()
-        lowest = adapter.lowest_loss_scale
-        is_bad = step.skipped and step.norm_is_bad
-        is_incident = is_bad and (lowest is None or step.loss_scale <= lowest)
-        self._local_in_a_row = self._local_in_a_row + is_incident if is_bad else 0
-        self._local_incidents += is_incident
-        stop = is_incident and self._has_to_stop(self._local_in_a_row)
-        due = stop or (is_incident and is_worth_reporting(self._local_incidents))
-        diagnosis = self.run_local(lambda: self._explain([self._own_evidence()])) if due else None
-        if stop:
-            raise self._error(self._local_in_a_row, diagnosis or _UNKNOWN_CAUSE)
-        if due:
-            self.warn_from_here(f"Step {step.number} was skipped on rank {rank}.\n  {diagnosis or _UNKNOWN_CAUSE}")
+        if not (step.skipped and step.norm_is_bad):
+            self._local_in_a_row = 0
+            return
+        if self._scale_can_fall(step):
+            return
+        self._local_in_a_row += 1
+        self._local_incidents += 1
+        stop = self._has_to_stop(self._local_in_a_row)
+        if stop or is_worth_reporting(self._local_incidents):
+            diagnosis = self.run_local(lambda: self._explain([self._own_evidence()])) or _UNKNOWN_CAUSE
+            if stop:
+                raise self._error(self._local_in_a_row, diagnosis)
+            self.warn_from_here(f"Step {step.number} was skipped on rank {parallel.own_rank()}.\n  {diagnosis}")
 
     def _has_to_stop(self, in_a_row: int) -> bool:
         """With skipping disabled, the run goes on or stops as stock's does."""
@@ -189,8 +193,7 @@ class BadSteps(ProbingCallback):
     def _count_skip(self, step: Step) -> None:
         """A run that skips every step stops, whether or not it can be explained."""
         adapter, engine = self.adapter, self.adapter.engine
-        lowest = adapter.lowest_loss_scale
-        falling = lowest is not None and step.loss_scale > lowest
+        lowest, falling = adapter.lowest_loss_scale, self._scale_can_fall(step)
         if falling and not self.holds_on_any_rank(self._loss_was_bad):
             if adapter.loss_scale == lowest and self.sibling(StepForwards).obstacle:
                 self._steps_to_trace = TRACED_STEPS  # The next overflow cannot be due to the scale.

@@ -58,8 +58,9 @@ class BareBackward(Callback):
         if adapter.step.backwards or not (engine.reduces_gradients and engine.at_boundary):
             return
         dense = [each.grad for each in adapter.parameters() if each.grad is not None and not parallel.is_expert(each)]
-        is_wrong = isinstance(adapter, Bf16Adapter) and not adapter.has_sums  # Its step never reads `.grad`.
-        has_own_sums = isinstance(adapter, Bf16Adapter) and adapter.has_sums  # Its hooks fill them, and reduce nothing.
+        # BF16_Optimizer's step reads only its own sums, never `.grad`. Its hooks may fill them, but reduce nothing.
+        is_wrong = isinstance(adapter, Bf16Adapter) and not adapter.has_sums
+        has_own_sums = isinstance(adapter, Bf16Adapter) and adapter.has_sums
         if has_own_sums:
             held = adapter.editable_gradients(reduced=True)[-len(adapter.parameters()) :]
             dense = [each.values for each in held if not parallel.is_expert(each.param)]

@@ -40,8 +40,9 @@ class Account:
     faults: list[Fault] = field(default_factory=list)
     failure: str = ""  # It says why some forward was not run again.
     doubt: str = ""  # It says why the second run may differ from the first.
-    has_state: bool = False  # The forward changes something, or the script has gone on to further batches.
-    # The forward depends on more than its inputs and weights, or the script varies something else between forwards.
+    # The forward changes something, or further ones have followed it. A match on any rank shows that this is harmless.
+    has_state: bool = False
+    # The forward may have got data past its inputs and weights. No match rules that out, as only that data may be bad.
     has_other_inputs: bool = False
     matches: int = 0  # So many forwards came out finite, and as in the first run.
 
@@ -58,10 +59,11 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
         return unknown(step, doubt or "no rank has it on its own, so it may come from their sum or the script's edits")
     own = next(each for each in accounts if each.rank == fault.rank)
     rank, batch = f"rank {fault.rank} (host {inert(own.host)})", f"micro-batch {fault.micro_batch}"
+    alike = [it.rank for it in accounts if it.rank != fault.rank and it.faults and min(it.faults).kind is fault.kind]
     if fault.kind in (Kind.GONE_FROM_FORWARD, Kind.GONE_FROM_BACKWARD):
         if own.has_other_inputs or (own.has_state and not any(each.matches for each in accounts)):
             doubt = doubt or "it is gone, but the model may have a state besides its inputs that has changed since"
-        if len({each.rank for each in accounts if each.faults and min(each.faults).kind is fault.kind}) > 1:
+        if alike:
             doubt = doubt or "several ranks had it at once, and none has it in a second run"
         if doubt:
             return unknown(step, doubt)
@@ -74,11 +76,11 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
     if fault.kind is Kind.LOSS and failure:
         return unknown(step, failure)
 
-    rows, last = fault.rows, _name_others(fault, accounts)
+    rows, last = fault.rows, [f"It also repeats on {name_ranks(alike)}, with other inputs."] if alike else []
     also = [each.rank for each in peers if any(it.kind is fault.kind for it in each.faults)]
     if also:
         last.append(f"The same inputs give it on {name_ranks(also)} too, so look at the data and the model.")
-    elif peers and not (doubt or last or any(each.failure or each.doubt for each in peers)):
+    elif peers and not (doubt or alike or any(each.failure or each.doubt for each in peers)):
         # The peers have got only the inputs, so they cannot single out the device.
         others = name_ranks([each.rank for each in peers])
         suspect = f"the state that the model keeps, or the device of {rank}"
@@ -89,8 +91,3 @@ def judge(step: int, fault: Fault | None, accounts: Sequence[Account], peers: Se
     where += f", from token position {fault.position}" if rows and fault.position is not None else ""
     lines = [f"It repeats on rank {fault.rank}, in {batch}{where}.", f"It first appears in {fault.place}.", *last]
     return Incident(step, "repeats", fault.rank, own.host, fault.micro_batch, rows, fault.module, NEXT_LINE.join(lines))
-
-
-def _name_others(fault: Fault, accounts: Sequence[Account]) -> list[str]:
-    ranks = [it.rank for it in accounts if it.rank != fault.rank and it.faults and min(it.faults).kind is fault.kind]
-    return [f"It also repeats on {name_ranks(ranks)}, with other inputs."] if ranks else []

@@ -136,9 +136,10 @@ class FirstBadPlace(NanTrace):
     def see_call(self, module: Module, inputs: object) -> None:
         """What has made a module's inputs is the code of the module around it."""
         if name := self._names.get(module):
-            while isinstance(self.modules[name := name.rpartition(".")[0]], torch.nn.ModuleList) and name:
-                pass
-            self._claim_nodes(name, inputs)
+            caller = name.rpartition(".")[0]
+            while caller and isinstance(self.modules[caller], torch.nn.ModuleList):  # A list has no code of its own.
+                caller = caller.rpartition(".")[0]
+            self._claim_nodes(caller, inputs)
 
     def _see_forward(self, name: str, module: Module, inputs: object, output: object) -> None:
         super()._see_forward(name, module, inputs, output)

@@ -54,9 +54,8 @@ class SecondRun:
     def explain(self, step: int, losses: Mapping[int, Sequence[float]]) -> Incident:
         """Takes each rank's losses, and returns the same incident on every rank."""
         own, kept, exchange = self._account, self._kept, self._callback.exchange
-        forwards = kept.used_forwards()
+        forwards, suspects = kept.used_forwards(), self._suspects
         own.has_other_inputs = kept.has_varied or self._recorder.model_state.has_changed()
-        suspects = self._suspects
         bad = {rank: [n for n, loss in enumerate(it, 1) if not math.isfinite(loss)] for rank, it in losses.items()}
         everyones = dict(exchange(parallel.gather_everywhere, (own.rank, suspects)))
         if has_suspects := any(everyones.values()):  # A batch whose labels are all masked has a NaN that does no harm.
@@ -80,19 +79,22 @@ class SecondRun:
         self._gatherer.serve()
         accounts = exchange(parallel.gather_everywhere, own)
         first = min((fault for each in accounts for fault in each.faults), default=None)
-        has_peers = first is not None and first.kind in (Kind.FORWARD, Kind.BACKWARD) and len(accounts) > 1
-        return judge(step, first, accounts, self._ask_peers(first) if first and has_peers else [])
+        if first is not None and first.kind in (Kind.FORWARD, Kind.BACKWARD) and len(accounts) > 1:
+            return judge(step, first, accounts, self._ask_peers(first))
+        return judge(step, first, accounts, peers=[])
 
     def _doubt(self, has_bad_loss: bool) -> str:
         """Says what the second run leaves out. A fault that it does not meet may lie there."""
-        hooks = (hook for each in self._engine.model.parameters() for hook in (each._backward_hooks or {}).values())
+        kept, model = self._kept, self._engine.model
         if _has_compiled():
             return "the second run is not compiled, and the first may have been"
-        if not has_bad_loss and (self._kept.is_partial or not self._kept.backwards):
+        if has_bad_loss:  # The rest concerns the backward, which comes after the fault.
+            return ""
+        if kept.is_partial or not kept.backwards:
             return "the backward does not go through engine.backward() and the model's outputs alone"
-        if not has_bad_loss and any(map(is_scripts, hooks)):
+        if any(is_scripts(hook) for each in model.parameters() for hook in (each._backward_hooks or {}).values()):
             return "the script's hooks on the weights' gradients are not run again"
-        if not has_bad_loss and self._kept.has_late_hooks and has_scripts_code(self._engine.model):
+        if kept.has_late_hooks and has_scripts_code(model):
             return "a hook that the script makes after the forward is not run again"
         return ""
 
@@ -129,10 +131,12 @@ class SecondRun:
         if with_backward and sandbox.has_read_watched:
             own.doubt = own.doubt or "the model reaches a weight past its module, where no gradient is followed"
         index = next((index for index, each in enumerate(self._kept.forwards) if each is forward), 0)
-        if kind is Kind.GONE_FROM_FORWARD or (kind is None and number in self._suspects):
+        is_gone_from_backward = kind is None and number in self._suspects
+        if kind is Kind.GONE_FROM_FORWARD or is_gone_from_backward:
             is_followed = index < len(self._kept.forwards) - 1
-            own.has_state |= is_followed and kind is not None
+            own.has_state |= is_followed and kind is Kind.GONE_FROM_FORWARD
             own.has_other_inputs |= is_followed and has_scripts_code(self._engine.model)
+            # A script that runs one batch twice has changed something in between, as adversarial training does.
             own.has_other_inputs |= any(it is not forward and it.has_inputs_of(forward) for it in self._kept.forwards)
         return [] if kind is None else [Fault(kind, own.rank, number, index, *trace.found())]
 
