@@ -119,7 +119,8 @@ def counting_each_tensor(inner: Optimizer) -> Iterator[None]:
     for group, own in zip(inner.param_groups, counts):
         by_count = defaultdict(list)
         for param in (each for each in group["params"] if each.grad is not None):
-            by_count[count := own.get(param, 0)].append(param)
+            count = own.get(param, 0)
+            by_count[count].append(param)
             if param in own:
                 inner.state[param]["step"] = count
             own[param] = count + 1

@@ -54,7 +54,8 @@ class Lockstep:
         store = default_store()
         self._is_on = store is not None and len(ranks) > 1
         if store is not None and self._is_on:
-            _made[group := tuple(ranks)] += 1
+            group = tuple(ranks)
+            _made[group] += 1
             job = job_number(store, ranks)
             self._store = torch.distributed.PrefixStore(f"ds_gradfix/{job}/{hash(group)}/{_made[group]}", store)
             ended = threading.Event()
