@@ -151,12 +151,16 @@ def _first_ranks_seed(param: Tensor, seed: int) -> int:
     return int(store.get(key))
 
 
-def announce(notes: dict[str, tuple[Tensor, Note]]) -> Callable[[], bool]:
-    """Tells the store what this rank has written. Returns a test of whether the next rank has told it the same."""
+def announce(notes: dict[str, tuple[Tensor, Note]], step: int) -> Callable[[], bool]:
+    """Tells the store what this rank has written. Returns a test of whether the next rank has told it the same.
+
+    Each key holds the last `step` with those writes, so that a script that writes in every step adds no keys.
+    """
     if (store := default_store()) is None:
         return lambda: True
     counts = [(name, note.writes) for name, (_, note) in notes.items()]
     key, own = f"ds_gradfix/writes/{hashlib.sha256(ascii(counts).encode()).hexdigest()}", torch.distributed.get_rank()
-    store.add(f"{key}/{own}", 1)
+    if (earlier := store.add(f"{key}/{own}", 0)) < step:  # Another engine with the same names may be further on.
+        store.add(f"{key}/{own}", step - earlier)
     ranks = own_partition.ranks_of(next(iter(notes.values()))[0])
-    return lambda: store.add(f"{key}/{ranks[(ranks.index(own) + 1) % len(ranks)]}", 0) > 0
+    return lambda: store.add(f"{key}/{ranks[(ranks.index(own) + 1) % len(ranks)]}", 0) >= step

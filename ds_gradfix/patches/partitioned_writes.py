@@ -176,6 +176,7 @@ class _FirstForward:
         self._has_company: Callable[[], bool] | None = None
         self._changed: list[str] = []
         self._has_writes = False
+        self.step = 1  # It is the same on every rank, which a count of forwards or of writes need not be.
 
     def expect(self, has_writes: bool) -> None:
         self._has_writes |= has_writes
@@ -195,7 +196,7 @@ class _FirstForward:
             if own_partition.is_released(param) and param.shape == partition_of(param).shape:
                 writer.take_whole(param, param)  # The script has assigned to .data, and may have edited that since.
         self._changed = [name for name, (_, note) in notes.items() if note.has_changed]
-        self._has_company = writer.announce(notes)
+        self._has_company = writer.announce(notes, self.step)
 
     def _run(self, module: Module) -> object:
         if self._is_expected:
@@ -251,6 +252,7 @@ def watch_after_step(step: Call, adapter: Zero3Adapter) -> object:
     result, first_forward = step.proceed(), vars(adapter.parameter_offload).get(_KEY)
     # Under DeepCompile, no forward would end the watch.
     if first_forward and first_forward.writes.is_on and not adapter.engine.compiles_reduction:
+        first_forward.step += 1
         first_forward.writes.open_window(after_step=True)
     return result
 

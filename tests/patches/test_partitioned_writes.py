@@ -182,6 +182,23 @@ def test_a_write_that_cannot_be_repaired_stops_the_run(write):
         on_ranks(work)
 
 
+def test_one_rank_alone_may_not_repeat_a_write_that_all_made_in_an_earlier_step():
+    def work():
+        ds_gradfix.apply()
+        engine = engine_for(make_net())
+        for _ in range(3):
+            engine.module.load_state_dict(ways.state())
+            step(engine)
+        on_rank_0(engine.module)
+        try:
+            step(engine)
+        except GradfixError as error:
+            raise GradfixError(f"In the last step: {error}") from None
+
+    with pytest.raises(RanksFailed, match=f"In the last step: .*{LOST[on_rank_0]}"):
+        on_ranks(work)
+
+
 @pytest.mark.any_release
 def test_a_run_that_is_right_on_stock_keeps_its_bits_and_its_collectives():
     def to_no_effect(net):
