@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..audit import state_file
 from ..compat.checkpoints.contents import Checkpoint
-from ..configs.checkpoint import PastRun, find_checkpoint, is_checkpoint, read_checkpoint, read_state_file
+from ..configs.checkpoint import PastRun, find_checkpoint, read_checkpoint, read_state_file
 from ..errors import GradfixError
 from ..utils.side_files import SideFileError
 from ..utils.stored_tensors import StoredTensor
@@ -38,23 +38,23 @@ def holds_tensors(source: str) -> bool:
 
 def check_folder(place: Path, show: ShowProgress) -> FolderReport:
     """Read the latest checkpoint in the folder, the export in it or else beside that checkpoint, and Trainer's log."""
-    evidence, first_file, past, export = Evidence(), find_checkpoint(place), None, None
-    homes = [place] if first_file is None or place.is_dir() else []
-    if first_file is not None:
-        past = read_checkpoint(first_file)[2]
-        homes += [each for each in first_file.parents[1:2] if place in each.parents]
-    for home in homes:
-        export = export or find_export(home, evidence)
-    if first_file is None and export is None:
-        raise GradfixError(f"{place} is a folder without a DeepSpeed checkpoint or an exported model.")
+    evidence, first_file = Evidence(), find_checkpoint(place)
+    past = None if first_file is None else read_checkpoint(first_file)[2]
+    export = find_export(place, evidence) if first_file is None or place.is_dir() else None
+    if export is None and first_file is not None and place in first_file.parent.parent.parents:
+        export = find_export(first_file.parent.parent, evidence)
     if first_file is not None and past is not None:
         _read_checkpoint(Checkpoint(first_file), past, evidence, show)
+    elif export is None:
+        raise GradfixError(f"{place} is a folder without a DeepSpeed checkpoint or an exported model.")
     if export is not None:
         _read_export(export, None, evidence, show)
     evidence.is_conclusive = bool(evidence.checked)
     beside = [first_file.absolute().parent.parent] if first_file else []
     logs = (path for home in (place, *beside) if (path := home / trainer_log.NAME).exists())
-    if (log := next(logs, None)) and trainer_log.judge_log(log, evidence) and past and past.plugin == "stock":
+    log = next(logs, None)
+    log_shows_plugin = log is not None and trainer_log.judge_log(log, evidence)
+    if log_shows_plugin and past and past.plugin == "stock":
         past = replace(past, plugin="cannot tell")
     return FolderReport(str(place), first_file, past, evidence)
 
@@ -62,7 +62,7 @@ def check_folder(place: Path, show: ShowProgress) -> FolderReport:
 def check_export(place: Path, against: Path, show: ShowProgress) -> FolderReport:
     """Compare the export with a checkpoint, whose tensors are not read."""
     evidence = Evidence()
-    if (first_file := find_checkpoint(against) if is_checkpoint(against) else None) is None:
+    if (first_file := find_checkpoint(against)) is None:
         raise GradfixError(f"--against takes a DeepSpeed checkpoint, and there is none at {against}.")
     past = read_checkpoint(first_file)[2]
     try:

@@ -117,6 +117,14 @@ def test_a_nan_in_a_zero3_shard_is_named_unless_it_is_padding(runs, place, names
     assert "The shards of 1 of 2 ranks are not in this folder" in check_text(tmp_path)[1]
 
 
+def test_a_checkpoint_is_read_where_parents_cannot_be_sliced(monkeypatch):
+    """That is so on Python 3.9."""
+    kind = type(RELEASED.parents)
+    by_index = kind.__getitem__
+    monkeypatch.setattr(kind, "__getitem__", lambda parents, index: by_index(parents, int(index)))
+    assert check(RELEASED)[1]["findings"] == {}
+
+
 def test_many_folders_get_a_row_each(runs, tmp_path, capsys):
     folders = [*map(str, sorted(runs.iterdir())), str(tmp_path)]
     assert main(["check", *folders]) == 2
