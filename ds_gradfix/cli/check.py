@@ -187,25 +187,25 @@ def render(report: ConfigReport, verbose: bool = False, is_ruined: bool = False)
     open_ones = [each for each in report.defects if each.outlook == "depends" or (each.fails and each not in sure)]
     rest = [each for each in report.defects if each not in (*sure, *open_ones)]
     past = report.past_run
-    suspects = [each for each in rest if is_ruined and each.harm == "ruin" and not verbose]
-    rest = [each for each in rest if each not in suspects]
-    suspects = [*(each for each in open_ones if each.harm == "ruin"), *suspects]
-    open_ones = [each for each in open_ones if each not in suspects]
+    # If the files are ruined, even an unlikely cause is worth naming. --verbose lists those anyway.
+    candidates = open_ones + rest if is_ruined and not verbose else open_ones
+    suspects = [each for each in candidates if each.harm == "ruin"]
+    open_ones, rest = ([each for each in some if each not in suspects] for some in (open_ones, rest))
 
     def rows_of(defects: Sequence[Defect]) -> list[tuple[str, str]]:
         return [_row(each, past) for each in defects]
 
-    ruin = {"What can ruin such a run": rows_of(suspects)}
-    sections = {
-        "Mistakes in the config": [(each.key or "config", each.message) for each in report.mistakes if each.fails],
-        **({} if any(each.harm in ("ruin", "crash") for each in sure) else ruin),  # Only a sure loss comes before it.
-        f"What {'happens' if past else 'will happen'} on stock DeepSpeed, the worst first": rows_of(sure),
-        **ruin,
-        "What depends on the script or on values that the config leaves open": rows_of(open_ones),
-        "What could happen": rows_of(rest) if verbose else [],
-        "Worth a look": [(each.key or "config", each.message) for each in report.mistakes if not each.fails],
-    }
-    rows = [row for title, own in sections.items() if own for row in ("", f"{title}:", *own)]
+    ruin = ("What can ruin such a run", rows_of(suspects))
+    certain = (f"What {'happens' if past else 'will happen'} on stock DeepSpeed, the worst first", rows_of(sure))
+    is_surely_lost = any(each.harm in ("ruin", "crash") for each in sure)
+    sections = [
+        ("Mistakes in the config", [(each.key or "config", each.message) for each in report.mistakes if each.fails]),
+        *((certain, ruin) if is_surely_lost else (ruin, certain)),
+        ("What depends on the script or on values that the config leaves open", rows_of(open_ones)),
+        ("What could happen", rows_of(rest) if verbose else []),
+        ("Worth a look", [(each.key or "config", each.message) for each in report.mistakes if not each.fails]),
+    ]
+    rows = [row for title, own in sections if own for row in ("", f"{title}:", *own)]
     lines = [_subject(report), *(fill(line, "  ", "    ") for line in _verdict(report, is_ruined))]
     lines += [*table(rows, indent="  ", wrap=True), *notes_section(report.notes), ""]
     if not verbose:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from ..folders.report import FolderReport, ShowProgress
 from ..folders.values import Progress
 from ..terminal import fill, table
 from ..utils.naming import grouped
+from .output import redraw_progress
 
 _NAMES_IN_FULL = 6
 
@@ -19,10 +19,6 @@ _NAMES_IN_FULL = 6
 @contextmanager
 def progress_line() -> Iterator[ShowProgress]:
     """Keeps one line up to date on a terminal, and erases it at the end."""
-
-    def draw(text: str) -> None:
-        if sys.stderr.isatty():
-            print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
 
     def start(files: Sequence[Path]) -> Progress:
         total, done, shown = max(1, sum(path.stat().st_size for path in files if path.exists())), 0, -1
@@ -32,7 +28,7 @@ def progress_line() -> Iterator[ShowProgress]:
             done = min(total, done + count)
             if (tenths := 1000 * done // total) != shown:
                 shown = tenths
-                draw(f"Reading tensors: {tenths / 10:.1f}% of {total / 2**20:,.0f} MiB")
+                redraw_progress(f"Reading tensors: {tenths / 10:.1f}% of {total / 2**20:,.0f} MiB")
 
         add(0)
         return add
@@ -40,7 +36,7 @@ def progress_line() -> Iterator[ShowProgress]:
     try:
         yield start
     finally:
-        draw("")
+        redraw_progress("")
 
 
 def verdict_of(report: FolderReport) -> str:

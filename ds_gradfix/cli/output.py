@@ -18,6 +18,12 @@ def print_lines(lines: Iterable[str]) -> None:
     print("\n".join(map(inert, lines)).encode(encoding, "backslashreplace").decode(encoding))
 
 
+def redraw_progress(text: str) -> None:
+    """Replace the line of progress on a terminal. An empty text erases it."""
+    if sys.stderr.isatty():
+        print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 

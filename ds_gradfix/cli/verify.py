@@ -25,7 +25,7 @@ from ..verify.own_config import ScaledConfig
 from ..verify.proofs import Proof, prove
 from ..verify.scenarios import SCENARIOS, STACK_SCENARIOS, Scenario
 from ..versions import OLDEST_RELEASE, is_too_old
-from .output import notes_section, print_json, print_lines
+from .output import notes_section, print_json, print_lines, redraw_progress
 
 
 def run(options: argparse.Namespace) -> int:
@@ -108,13 +108,13 @@ def _run_all(scenarios: list[Scenario], devices: int, settings: Settings) -> tup
     try:
         return prove(scenarios, devices, plugin, _show_progress)
     finally:
-        _show_progress("")
+        redraw_progress("")
 
 
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
-    elif text:
+        redraw_progress(text)
+    else:
         print(text, file=sys.stderr, flush=True)
 
 
