@@ -131,11 +131,12 @@ def _read_tree(source: Source, notes: list[str]) -> Config:
     if accelerate.is_launch_config(tree) or recipe.is_recipe(tree):
         return normalise(tree, [])  # These values reach DeepSpeed through a parser, so quotes do no harm.
     config = normalise(tree, notes)
-    if not is_json and not any(key in config for key in recipe.DEEPSPEED_ONLY_KEYS):
+    if is_json:
+        return config
+    if not any(key in config for key in recipe.DEEPSPEED_ONLY_KEYS):
         _refuse_bare_members(text)
         raise ConfigError(f"this YAML has neither accelerate's {accelerate.SECTION} nor zero_optimization.")
-    if not is_json:
-        notes.append("DeepSpeed's own keys in YAML: neither DeepSpeed nor Hugging Face loads that. Pass it as a dict.")
+    notes.append("DeepSpeed's own keys in YAML: neither DeepSpeed nor Hugging Face loads that. Pass it as a dict.")
     return config
 
 

@@ -32,9 +32,15 @@ class PossibleLoop:
         """Return the run as it would be inside this loop."""
         if self.kind == SCRIPT:
             return run
-        steps, is_lost = self.lost_accumulation or run.accumulation_steps, bool(self.lost_accumulation)
-        framework = Framework(self.kind == TRAINER, self.versions, steps, count_is_lost=is_lost)
-        return replace(run, framework=replace(framework, schedule=run.recipe.schedule, optim=run.recipe.optim))
+        framework = Framework(
+            is_trainer=self.kind == TRAINER,
+            library_versions=self.versions,
+            accumulation_steps=self.lost_accumulation or run.accumulation_steps,
+            count_is_lost=bool(self.lost_accumulation),
+            schedule=run.recipe.schedule,
+            optim=run.recipe.optim,
+        )
+        return replace(run, framework=framework)
 
 
 def possible_kinds(config: Config, versions: LibraryVersions, under_accelerate: bool) -> tuple[str, ...]:

@@ -53,8 +53,11 @@ def _rounding(dtype: str, size: float, numel: int = 0) -> float:
     return _MARGIN * roundoff * (1 + smallest * math.sqrt(numel) / size) if size else 0.0
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
+def _has_shape(parts: Sequence[StoredTensor], shape: Sequence[int]) -> bool:
+    """Axes of length 1 do not count. Several parts need only add up to the right size."""
+    if len(parts) > 1:
+        return sum(each.numel for each in parts) == math.prod(shape)
+    return [size for size in parts[0].shape if size != 1] == [size for size in shape if size != 1]
 
 
 def _error(found: Values, sources: Sequence[TensorFingerprint], is_trained: bool) -> _Error:
@@ -118,10 +121,11 @@ class Comparison:
         named = pairing.by_name(dict.fromkeys([*values, *unread]), {**self.sources, **self._tied}, self._adapter)
         pairs = {name: self._tied.get(other, other) for name, other in named.items()}
         taken = set(pairs.values())
-        left = [name for name in values if name not in pairs], [name for name in self.sources if name not in taken]
+        untaken = [name for name in self.sources if name not in taken]
         # An adapter that the export lacks may be near its start of 0 or 1, and so resemble any bias or norm.
-        left = left[0], [name for name in left[1] if self._export.is_adapter or not self._is_adapters(name)]
-        pairs.update(pairing.by_values(*left, likeness))
+        if not self._export.is_adapter:
+            untaken = [name for name in untaken if not self._is_adapters(name)]
+        pairs.update(pairing.by_values([name for name in values if name not in pairs], untaken, likeness))
         absent = self.sources.keys() - set(pairs.values())
         errors = {
             name: _error(values[name], self.sources[other], other in self._trained)
@@ -146,11 +150,8 @@ class Comparison:
             return "empty"  # That is a finding already.
         if error is None:
             return "no-fingerprint"
-        found = parts[0].shape
-        if shape is not None and (
-            _squeezed(shape) != _squeezed(found) if len(parts) == 1 else math.prod(shape) != numel
-        ):
-            if sorted(shape) == sorted(found) and error.has_same_norm:
+        if shape is not None and not _has_shape(parts, shape):
+            if sorted(shape) == sorted(parts[0].shape) and error.has_same_norm:
                 return "converted"
             return "own-state-dict" if self._has_own_state_dict else "shape"
         if error.distance > error.allowed:

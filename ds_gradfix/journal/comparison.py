@@ -85,7 +85,8 @@ class Comparison:
         if number == result.first_step:
             self._start_at(number)
         if self._has_resumed and len(prints) == 2:
-            self._has_resumed, weights = False, _pairs_of(prints[0]["tensors"], prints[1]["tensors"], "weight")
+            self._has_resumed = False
+            weights = _pairs_of(prints[0]["tensors"], prints[1]["tensors"], "weight")
             if all(pair.error <= _ROUNDING["fp32"][1] for pair in weights.values()):  # It was the same checkpoint.
                 self._start_at(number)
         age = number - self._first + 1
@@ -109,7 +110,11 @@ class Comparison:
         if len(prints) == 2:
             found = self._see_tensors(number, tolerance, prints, (ours, theirs), of_settings)
         found = found or self._see_norms(number, tolerance, ours, theirs)
-        if found and found.step > last_seen + 1 and (found := of_settings or found).cause not in ("rate", "data"):
+        if found is None or found.step <= last_seen + 1:
+            return found
+        # After steps without fingerprints, a setting that differs is the likelier cause of whatever else does.
+        found = of_settings or found
+        if found.cause not in ("rate", "data"):
             found.text += f" It may have begun from step {last_seen + 1:,} on, where no tensors were compared."
         return found
 
@@ -231,7 +236,8 @@ class Comparison:
             self._odd_update = self._explain(number, "update", odd, len(updates), "The gradients are")
         for name, pair in updates.items():
             self._moved_apart[name] += pair.distance
-        self._first_unseen, self._last_seen = self._first_unseen + (number == self._first_unseen), number
+        self._first_unseen += number == self._first_unseen
+        self._last_seen = number
         self._result.fingerprinted_steps += 1
         return None
 

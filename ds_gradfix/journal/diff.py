@@ -38,10 +38,10 @@ def _start_of(journal: JobJournal) -> Record:
 
 def _config_differences(*starts: Record) -> list[str]:
     """The first journals of version 1 hold a config as it was given, so it is redacted again."""
-    kinds = {bool(each["releases"].get("deepspeed")) for each in starts}
-    if len(kinds) > 1:
+    on_deepspeed = [bool(each["releases"].get("deepspeed")) for each in starts]
+    if on_deepspeed[0] != on_deepspeed[1]:
         return []
-    one, other = (redacted_config(each.get("config") or {}, with_deepspeed=True in kinds) for each in starts)
+    one, other = (redacted_config(each.get("config") or {}, with_deepspeed=on_deepspeed[0]) for each in starts)
     return list(differing_keys(one, other))
 
 
