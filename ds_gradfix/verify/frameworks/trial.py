@@ -18,7 +18,7 @@ from ...utils.lazy import accelerator, torch
 from ...utils.types import Module, Tensor
 from ..harness.cpu import prepare_cpu
 from ..harness.outcome import Outcome, Problem, failed_outcome
-from ..harness.plugin import Plugin, captured_messages, switch_plugin, times_acted
+from ..harness.plugin import Plugin, captured_messages, latest_audit, switch_plugin, times_acted
 from ..harness.ranks import RanksFailed, from_all_ranks, run_ranks
 from .job import RANKS, FrameworkJob
 
@@ -119,7 +119,7 @@ def _train(job: FrameworkJob, with_deepspeed: bool, plugin: Plugin | None) -> _R
     outcome = Outcome(digest=digest, warnings=warnings)
     if (state := state_of(trained.engine)) is not None and state.callbacks:
         outcome.run = state.run
-        outcome.take_audits([state.audit.last if state.audit else None])
+        outcome.take_audits([latest_audit(trained.engine)])
         outcome.acted = times_acted(trained.engine)
     return _RankResult(changes, trained.engine.global_steps if with_deepspeed else trained.steps, outcome)
 

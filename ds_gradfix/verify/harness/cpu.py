@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from ...runtime.process_hooks import ProcessHooks
@@ -17,7 +17,7 @@ from ...runtime.replacements import Replacements
 from ...runtime.status import installed_release
 from ...settings import Settings
 from ...utils.shadow import shadowed
-from ...utils.types import Dtype, Tensor
+from ...utils.types import Tensor
 from ...versions import within
 
 _INTEL_MODULES = ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch")
@@ -98,13 +98,6 @@ def _widen_accelerator(release: str) -> None:
     vars(importlib.import_module("deepspeed.comm.ccl"))["build_ccl_op"] = lambda: None
 
 
-def _by_dtype(tensors: Iterable[Tensor]) -> dict[Dtype, list[Tensor]]:
-    found: dict[Dtype, list[Tensor]] = {}
-    for tensor in tensors:
-        found.setdefault(tensor.dtype, []).append(tensor)
-    return dict(sorted(found.items(), key=lambda item: str(item[0])))
-
-
 def without_cpu_repairs() -> contextlib.AbstractContextManager[None]:
     """Lets a scenario meet the defects of CPU ranks as a user does."""
     return shadowed(_cpu_repairs, live=False)
@@ -144,6 +137,8 @@ def _mend_cpu_paths(release: str) -> None:
 def _split_for_old_engine(original: Callable[..., Any], tensors: list[Any]) -> Any:
     import torch
 
-    dense = list(_by_dtype(filter(torch.is_tensor, tensors)).items())
+    plain = list(filter(torch.is_tensor, tensors))
+    dtypes = sorted({each.dtype for each in plain}, key=str)
+    dense = [(dtype, [each for each in plain if each.dtype == dtype]) for dtype in dtypes]
     sparse = [(each.type(), [each]) for each in tensors if not torch.is_tensor(each)]  # DeepSpeed's own SparseTensor
     return (sparse, dense) if isinstance(original([]), tuple) else sparse + dense

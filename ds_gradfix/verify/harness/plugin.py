@@ -36,6 +36,10 @@ def captured_messages(level: int = logging.WARNING) -> Iterator[list[str]]:
         logger.removeHandler(handler)
 
 
+def repairs_all(plugin: Plugin | None) -> bool:
+    return plugin is not None and not (plugin.get("disable") or plugin.get("observe"))
+
+
 def switch_plugin(plugin: Plugin | None) -> None:
     lifecycle.unapply()
     if plugin is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...utils.lazy import torch
 from ..harness.outcome import Outcome, Problem, failed_outcome
-from ..harness.plugin import Plugin, switch_plugin
+from ..harness.plugin import Plugin, repairs_all, switch_plugin
 from ..harness.ranks import RanksFailed, run_ranks
 from ..replay import probe
 from ..replay.case import Case
@@ -53,9 +53,8 @@ def _run_to_error(
     script: Callable[[Case], None], cause: str, case: Case, plugin: Plugin | None, on_device: bool
 ) -> Outcome:
     """These runs cannot train. What is right is an error that names the cause."""
-    is_patched = plugin is not None and not (plugin.get("disable") or plugin.get("observe"))
     try:
-        run_ranks(_with_plugin, script, case, plugin, seconds=60 if is_patched else 6, on_device=on_device)
+        run_ranks(_with_plugin, script, case, plugin, seconds=60 if repairs_all(plugin) else 6, on_device=on_device)
     except RanksFailed as failure:
         outcome = failed_outcome(failure)
         return Outcome() if outcome.rank_errors and cause in outcome.rank_errors[0].text else outcome

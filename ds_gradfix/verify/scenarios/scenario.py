@@ -12,7 +12,7 @@ from ...versions import within
 from ..frameworks.job import FrameworkJob
 from ..frameworks.trial import run_job
 from ..harness.outcome import Outcome
-from ..harness.plugin import Plugin
+from ..harness.plugin import Plugin, repairs_all
 from ..replay.case import Case
 from ..replay.closed_form import Measure, run_closed_form
 from ..replay.trial import run_trial
@@ -65,8 +65,7 @@ class Scenario:
         if self.runner is not None:
             return self.runner(self.case, plugin, on_device=on_device)
         whole_plugin = plugin is not None and not plugin.get("disable")
-        repaired = whole_plugin and not (plugin or {}).get("observe")
-        seconds = 4 if self.hangs_stock and not repaired else 30
+        seconds = 4 if self.hangs_stock and not repairs_all(plugin) else 30
         return run_trial(self.case, plugin, self.check_norm or whole_plugin, seconds=seconds, on_device=on_device)
 
 
