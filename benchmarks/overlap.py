@@ -13,7 +13,7 @@ from shared import one_reduce_per_rank, print_table, use_release
 
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import Plugin
-from ds_gradfix.verify.scenarios.races import HEAD_FITS, overlapping
+from ds_gradfix.verify.scenarios.streams import HEAD_FITS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 
 

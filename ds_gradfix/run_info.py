@@ -229,6 +229,10 @@ class Run:
         return isinstance(value := self.setting(path), (int, float)) and value > bound
 
     @property
+    def hpz(self) -> bool:
+        return self.exceeds("zero_optimization.zero_hpz_partition_size", 1)
+
+    @property
     def kind(self) -> OptimizerKind:
         return OptimizerKind.of(self.optimizer)
 

@@ -179,3 +179,9 @@ def test_mypy_refuses_a_misplaced_hook_and_a_misspelt_name(tmp_path):
 
 def test_the_page_of_hook_chains_is_up_to_date():
     assert PAGE.read_text(encoding="utf-8") == render_chains(), "run scripts/hook_chains.py"
+
+
+def test_no_index_holds_an_assignment():
+    """Python 3.9 needs parentheses there, and neither ruff nor mypy says so."""
+    indices = nodes_of(modules_outside(), ast.Subscript)
+    assert [name for name, node in indices if isinstance(node.slice, ast.NamedExpr)] == []

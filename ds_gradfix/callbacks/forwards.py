@@ -12,7 +12,6 @@ from typing import Any
 from ..compat.hooks import Call, Hooks, points
 from ..compat.hooks.calls import Backward, Forward
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..journal.data import dense_tensors_in
 from ..run_info import Run
 from ..settings import SECOND_RUN, Settings
 from ..step import Listener, Phase, Step
@@ -20,6 +19,7 @@ from ..utils.forward_state import ForwardState
 from ..utils.gradient_hook import GradientHook
 from ..utils.graph import metadata_of
 from ..utils.lazy import accelerator, torch
+from ..utils.tensors import are_stand_ins, dense_tensors_in
 from ..utils.types import Module, Tensor
 from .base import Callback
 from .model_state import PLAIN_TYPES, ModelState
@@ -177,7 +177,7 @@ class StepForwards(Callback):
             return Input(value.detach().clone(), value.is_cpu, value.requires_grad) if is_tensor else value
 
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if step.gap or is_captured or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        if step.gap or is_captured or are_stand_ins():
             return None
         try:
             step.has_varied |= self.model_state.has_changed()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from ..compat import parallel
@@ -128,7 +129,9 @@ class IgnoredClipping(Callback):
             self._applied_limit = min(self._applied_limit, limit)
             self._bounds = [each for each in self._bounds if each.overwritten_norm is None or each.limit < limit]
             if is_measured and adapter.engine.at_boundary and limit < (adapter.clip_limit or math.inf):
-                step.before_gradient_write.append(lambda: self.run_local(self._measure_before_write, limit))
+                step.before_gradient_write.append(
+                    partial(self.run_local, self._measure_before_write, limit, step.backwards)
+                )
             stays_late = loop and (loop.updates_wait or (loop.is_trainer and not loop.in_micro_batch))
             if stays_late and applied is not None and applied > _ROUNDING * limit:
                 return _LATE.format(limit=limit, norm=applied)
@@ -136,7 +139,9 @@ class IgnoredClipping(Callback):
             return self._judge_part(limit, applied)
         return None
 
-    def _measure_before_write(self, limit: float) -> None:
+    def _measure_before_write(self, limit: float, backwards: int) -> None:
+        if backwards != self.adapter.step.backwards:  # This is no longer the gradient that the script has clipped.
+            return
         squares = sum_of_squares([each.values for each in self.adapter.final_gradients()])
         self._bounds.append(Bound(limit, 2, set(), float(squares) ** 0.5 / self.adapter.loss_scale))
 

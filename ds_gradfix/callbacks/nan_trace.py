@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Optional
 
 from ..compat.parallel import LARGEST_NORM
-from ..journal.data import dense_tensors_in
 from ..terminal import inert
 from ..utils.graph import metadata_of
 from ..utils.lazy import torch
 from ..utils.naming import describe_module
-from ..utils.tensors import as_floats
+from ..utils.tensors import as_floats, dense_tensors_in
 from ..utils.types import Module, Tensor
 from .base import RunLocal
 from .probe import ModelProbe, tensors_in

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from ..compat.hooks import Hooks, points
 from ..compat.hooks.calls import Forward
 from ..compat.optimizers.adapter import OptimizerAdapter
-from ..journal.data import dense_tensors_in
 from ..utils.gradient_hook import GradientHook
 from ..utils.lazy import compile_check, torch
+from ..utils.tensors import are_stand_ins, dense_tensors_in
 from ..utils.types import Module, Tensor
 from .base import Callback, RunLocal
 
@@ -71,7 +71,7 @@ class ModelProbe:
 
         def hook(*seen: object) -> None:
             # A compiled function may call a module that is not compiled itself. Under vmap, values cannot be kept.
-            if not is_compiling() and not torch._C._are_functorch_transforms_active() and not torch.jit.is_tracing():
+            if not is_compiling() and not are_stand_ins():
                 run_local(observe, *args, *seen)
 
         return hook

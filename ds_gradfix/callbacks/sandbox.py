@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, ExitStack
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ..journal.data import dense_tensors_in
 from ..utils.introspection import MODEL_LIBRARIES, is_scripts_class, is_user_code, library_of_class
 from ..utils.lazy import torch
+from ..utils.tensors import dense_tensors_in
 from ..utils.types import Tensor
 
 _MOST_BYTES, _MOST_MEMBERS = 2**24, 1000

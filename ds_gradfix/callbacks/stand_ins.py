@@ -9,10 +9,10 @@ from typing import Any
 
 from ..compat import own_partition, parallel
 from ..compat.model_call import is_engine
-from ..journal.data import dense_tensors_in
 from ..utils.lazy import torch
 from ..utils.overrides import overridden
 from ..utils.shadow import shadowed
+from ..utils.tensors import dense_tensors_in
 from ..utils.types import Module, Tensor
 from .base import Callback, FailedElsewhere
 from .nan_trace import FirstBadPlace

@@ -183,6 +183,10 @@ class Engine:
         return int(self.raw.skipped_steps)
 
     @property
+    def steps_applied(self) -> int:
+        return self.steps_taken - self.steps_skipped
+
+    @property
     def spans_nodes(self) -> bool:
         """Says whether ZeRO++ has made groups for the exchanges both within a node and between nodes."""
         kinds = [name.partition("_")[0] for name in vars(self.raw).get("local_all_to_all_group") or ()]

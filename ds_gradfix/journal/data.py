@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..utils.lazy import torch
-from ..utils.tensors import as_floats
+from ..utils.tensors import as_floats, dense_tensors_in
 from ..utils.types import Tensor
 from .format import MAX_NUMBER
 
@@ -43,16 +43,6 @@ class InputFingerprint:
         total, losses = sum((part.cpu().double() for part in self._parts), zeros), as_floats(self.losses)
         total[: len(_PRIMES)] %= total.new_tensor(_PRIMES)
         return torch.cat([total, total.new_tensor([sum(losses), sum(losses) / max(len(losses), 1), bool(losses)])])
-
-
-def dense_tensors_in(value: object) -> Iterator[Tensor]:
-    """Searches dicts, lists and tuples. It leaves out empty tensors, and subclasses other than Parameter."""
-    if isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, torch.nn.Parameter):
-        if value.layout == torch.strided and not value.is_nested and value.numel():
-            yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from dense_tensors_in(item)
 
 
 def _of_integers(tensor: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -76,7 +76,7 @@ def _signature(adapter: OptimizerAdapter) -> Hashable:
     states = (each for inner in adapter.inner_optimizers for each in inner.state.values() if isinstance(each, dict))
     values = [each for state in states for each in state.values()]
     flat = (each.detach().view(-1) for each in values if is_writable(each) and each.is_contiguous())
-    sums = [int(checksum(each[:: len(each) // _SAMPLE + 1])) for each in flat]
+    sums = [int(checksum(each[:: len(each) // _SAMPLE + 1].clone())) for each in flat]
     return tuple(sorted(sums + [each for each in values if isinstance(each, int)]))
 
 

@@ -31,7 +31,7 @@ class _NeedsRescaling(dict[int, bool]):
 def squared_norms(adapter: OptimizerAdapter) -> tuple[float, float]:
     """At an inner step, returns the gradient's squared norm and the one that Adam's state expects, or else zeros."""
     now = then = sum_of_squares([])
-    steps = adapter.engine.steps_taken - adapter.engine.steps_skipped
+    steps = adapter.engine.steps_applied
     for optimizer, group, master in adapter.stepped_masters():
         squares = optimizer.state.get(master, {}).get("exp_avg_sq")
         if squares is not None and master.grad is not None and steps:

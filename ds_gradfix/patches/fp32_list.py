@@ -43,6 +43,6 @@ PATCH = Patch(
         ),
     ),
     around_build=listed_buffers_kept,
-    process_hooks=(process.PARTITION_MODULE.on(widen_before_load),),
+    process_hooks=(process.MODULE_BUILT.on(widen_before_load),),
     harm=Harm.SLIGHT,
 )

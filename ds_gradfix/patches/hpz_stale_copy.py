@@ -20,7 +20,7 @@ PATCH = Patch(
         Affected(
             (">=0.13.2,<=0.18.2",),
             "ZeRO-3 with zero_hpz_partition_size",
-            lambda run: run.family is Family.ZERO3 and run.exceeds("zero_optimization.zero_hpz_partition_size", 1),
+            lambda run: run.family is Family.ZERO3 and run.hpz,
             [point.on(drop_copies, only=Zero3Adapter) for point in (points.BUILT, points.LOAD_CHECKPOINT)],
         ),
     ),

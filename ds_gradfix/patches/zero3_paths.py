@@ -164,7 +164,7 @@ def check_trace(reset: OfCoordinator, adapter: Zero3Adapter) -> object:
 
 def _gathers_from_all_ranks(run: Run) -> bool:
     """Under hpZ, one host may run more forwards than another."""
-    return run.family is Family.ZERO3 and not run.exceeds("zero_optimization.zero_hpz_partition_size", 1)
+    return run.family is Family.ZERO3 and not run.hpz
 
 
 PATCH = Patch(

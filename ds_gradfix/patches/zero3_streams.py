@@ -75,7 +75,7 @@ PATCH = Patch(
         Affected(
             (">=0.12.3,<=0.13.4",),
             "hpZ",
-            lambda run: run.family is Family.ZERO3 and run.exceeds("zero_optimization.zero_hpz_partition_size", 1),
+            lambda run: run.family is Family.ZERO3 and run.hpz,
             streams.where_needed(points.GATHER_WEIGHTS.on(gather_after_copy)),
             name="hpz",
         ),

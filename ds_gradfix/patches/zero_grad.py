@@ -14,7 +14,7 @@ from ..compat.hooks.loop_calls import ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Symptom
 from ..utils.shadow import shadowed
-from ..utils.tensors import set_gradient
+from ..utils.tensors import any_nonzero, read_numbers, set_gradient
 from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
 
@@ -32,7 +32,6 @@ class _State:
     left_over: list[Tensor] = field(default_factory=list)  # The call has missed their `.grad`.
     in_cleared_parts: set[int] = field(default_factory=set)  # By id, submodules have asked to discard their sums.
     has_micro_batches: bool = False  # engine.step() has counted some for the coming update.
-    has_stopped: bool = False
     is_deepspeeds_call: bool = False
     is_declared: bool = False  # The script has told the engine that more backwards follow the latest one.
 
@@ -79,9 +78,11 @@ def _discard_parts(backward: Call, adapter: OptimizerAdapter) -> None:
     state, engine = backward.memory(_State), adapter.engine
     parts, state.in_cleared_parts = state.in_cleared_parts, set()
     state.drops_sums |= parts == adapter.usage.reached and all(it.grad is None for it in adapter.parameters())
-    if not (state.drops_sums or state.has_stopped):
-        state.has_stopped = True
-        engine.stop_or_warn(PATCH.name, _PARTLY_DISCARDED, backward.settings)
+    if state.drops_sums or not engine.at_boundary:  # Before a boundary, the sums cannot be read.
+        return
+    sums = (each.values for each in adapter.editable_gradients(reduced=True) if id(each.param) in parts)
+    if any(read_numbers(list(map(any_nonzero, sums)))):
+        engine.stop(PATCH.name, _PARTLY_DISCARDED, backward.settings)
         engine.raise_if_stopped()
 
 

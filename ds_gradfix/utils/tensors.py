@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from .lazy import accelerator, torch
 from .types import Tensor
@@ -27,6 +27,21 @@ def chunks(tensor: Tensor) -> Iterator[Tensor]:
     else:
         for half in tensor.chunk(2, tensor.shape.index(max(tensor.shape))):
             yield from chunks(half)
+
+
+def dense_tensors_in(value: object) -> Iterator[Tensor]:
+    """Searches dicts, lists and tuples. It leaves out empty tensors, and subclasses other than Parameter."""
+    if isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, torch.nn.Parameter):
+        if value.layout == torch.strided and not value.is_nested and value.numel():
+            yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from dense_tensors_in(item)
+
+
+def are_stand_ins() -> bool:
+    """Under torch.func and a trace, the tensors that a hook sees are not those of a training step."""
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from ds_gradfix.verify.harness.plugin import OBSERVED
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.scenarios import CLIP, FAMILIES
-from ds_gradfix.verify.scenarios.races import HEAD_FITS, overlapping
+from ds_gradfix.verify.scenarios.streams import HEAD_FITS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 
 ZERO2 = Case(stage=2, precision="bf16", optimizer="adam", clip=CLIP)

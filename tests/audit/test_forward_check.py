@@ -20,7 +20,7 @@ from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.trial import run_trial
-from ds_gradfix.verify.scenarios.races import overlapping
+from ds_gradfix.verify.scenarios.streams import overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.versions import within
 

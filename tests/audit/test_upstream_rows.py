@@ -12,7 +12,7 @@ from ds_gradfix.verify.harness.plugin import captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import scratch_folder
 from ds_gradfix.verify.replay import checkpoints, muon, probe
 from ds_gradfix.verify.replay.case import Case
-from ds_gradfix.verify.scenarios.races import overlapping
+from ds_gradfix.verify.scenarios.streams import overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.versions import within
 

@@ -255,3 +255,24 @@ def test_a_running_sum_of_losses_keeps_no_inputs():
         return len(losses), sum(type(each) is KeptForward for each in gc.get_objects())
 
     assert on_ranks(work) == (6, 2)
+
+
+def test_an_inner_attribute_that_the_script_has_set_back_does_not_blame_the_device():
+    class Divides(torch.nn.Module):
+        count = 4
+
+        def forward(self, inputs):
+            return inputs / self.count
+
+    def varying(engine, inputs, is_bad):
+        engine.module[-1].count = 0 if is_bad else 4
+        loss = loss_of(engine, inputs, is_bad)
+        engine.module[-1].count = 4
+        return loss
+
+    def work():
+        ds_gradfix.apply()
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(5)), Divides())
+        return train(model, varying, bad_micro_batch=2)[0].verdict
+
+    assert on_ranks(work) == "unknown"

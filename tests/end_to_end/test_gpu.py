@@ -15,7 +15,7 @@ from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.trial import run_trial
 from ds_gradfix.verify.scenarios import SCENARIOS
-from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, overlapping
+from ds_gradfix.verify.scenarios.streams import HEAD_FITS, TWO_STREAMS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.report import PLAIN_USAGE
 from ds_gradfix.versions import within

@@ -73,6 +73,13 @@ def test_its_count_of_an_accelerate_loops_steps_is_read(tmp_path):
     assert [each["step"] for each in lines_of(journal) if each["type"] == "step"] == [4] and warnings == []
 
 
+def test_its_way_to_call_the_stream_checker():
+    from ds_gradfix.verify.scenarios.streams import overlapping
+    from ds_gradfix.verify.streams.check import check_streams
+
+    assert [report.problems for report in check_streams(overlapping(), plugin={})] == [[], []]
+
+
 def test_its_journal_is_read_whole_and_agrees_with_a_run_of_today(tmp_path, monkeypatch):
     then = json.loads((STORED / "seen_in_journal.json").read_text())
     monkeypatch.chdir(STORED)

@@ -10,8 +10,8 @@ from ds_gradfix.compat import fp32_reduction
 from ds_gradfix.patches import _held_gradients
 from ds_gradfix.verify.harness.ranks import run_ranks
 from ds_gradfix.verify.replay.case import InjectedFault
-from ds_gradfix.verify.scenarios.races import TWO_STREAMS, overlapping
-from ds_gradfix.verify.streams.check import _check
+from ds_gradfix.verify.scenarios.streams import TWO_STREAMS, overlapping
+from ds_gradfix.verify.streams.check import check_in_rank
 from ds_gradfix.verify.streams.report import PLAIN_USAGE
 
 UNAUDITED = {"audit_every": 0}  # An audited step reads from the device, which can hide a race.
@@ -51,7 +51,7 @@ def check(name, on_device):
     case, plugin, usage, prepare, _ = RUNS[name]
     if prepare:
         prepare()
-    return _check(case, plugin, usage, 2, on_device)
+    return check_in_rank(case, plugin, usage, 2, on_device)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import re
 import types
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, as_a_fork
 from trainer_run import WORDS, config, finish, options, tokenizer
 
 import ds_gradfix
@@ -59,9 +59,8 @@ def faulty_llama():
         return output + (hidden - hidden.detach() + (ids != BAD_BACKWARD)).sqrt()
 
     # A device's fault is no code of the script's, so the plants pass for a library's.
-    as_library = eval("lambda plant: lambda *args: plant(*args)", {"__name__": "transformers.planted"})
-    model.get_input_embeddings().register_forward_pre_hook(as_library(note_tokens))
-    model.get_submodule(LAYER).forward = as_library(forward)
+    model.get_input_embeddings().register_forward_pre_hook(as_a_fork(note_tokens, "transformers"))
+    model.get_submodule(LAYER).forward = as_a_fork(forward, "transformers")
     return model
 
 

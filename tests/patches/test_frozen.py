@@ -258,6 +258,8 @@ def test_the_state_of_another_trial_brings_its_own_missed_steps(best):
                     engine.backward(loss), engine.step()
                 else:
                     loss.backward(), optimizer.step(), optimizer.zero_grad()
+            for state in optimizer.state.values():
+                state.setdefault("spectrum", torch.ones(4, dtype=torch.complex64).conj())  # Any tensor may be state.
             return copy.deepcopy(optimizer.state_dict())
 
         first, trials = take_steps(1), []

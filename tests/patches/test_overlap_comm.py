@@ -17,7 +17,7 @@ from ds_gradfix.runtime.state import state_of
 from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.harness.plugin import switch_plugin
 from ds_gradfix.verify.harness.ranks import run_ranks
-from ds_gradfix.verify.scenarios.races import HEAD_FITS, TWO_STREAMS, overlapping
+from ds_gradfix.verify.scenarios.streams import HEAD_FITS, TWO_STREAMS, overlapping
 from ds_gradfix.verify.streams.check import check_streams
 from ds_gradfix.verify.streams.hazards import CONFLICT, REUSE
 from ds_gradfix.verify.streams.report import PLAIN_USAGE, Usage

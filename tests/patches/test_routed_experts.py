@@ -15,7 +15,7 @@ from ds_gradfix.utils.lazy import torch
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
 from ds_gradfix.verify.harness.ranks import RanksFailed, run_ranks
 from ds_gradfix.verify.replay.case import Case
-from ds_gradfix.verify.scenarios.races import overlapping
+from ds_gradfix.verify.scenarios.streams import overlapping
 from ds_gradfix.verify.streams.check import run_stream_trial
 from ds_gradfix.versions import within
 

@@ -76,6 +76,8 @@ def test_a_gradient_that_is_set_after_the_clip_stops_the_run_only_if_the_clip_wo
             assert clipped(case, doubling) == (pytest.approx(20, rel=1e-3), []), case
             with pytest.raises(ds_gradfix.GradfixError, match=r"norm 10 to 8, .* disable=ignored-clipping"):
                 clipped(case, halving(8.0))
+        adds_more = lambda it: (to(11.0)(it), it.backward(it([9.0, 12.0])), halving(0)(it))  # noqa: E731
+        assert clipped(Case(2), adds_more) == (pytest.approx(20), [])
         assert clipped(Case(2), halving(0.5, 0.5)) == (pytest.approx(0.5), [])
         assert clipped(Case(2, clip=0.5), halving(0.5)) == (pytest.approx(0.5), [])
 

@@ -11,7 +11,7 @@ from script_loops import CASES, start, update_of
 
 import ds_gradfix
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
-from ds_gradfix.verify.harness.ranks import from_all_ranks, scratch_folder
+from ds_gradfix.verify.harness.ranks import RanksFailed, from_all_ranks, scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 
@@ -188,9 +188,8 @@ def test_zero_grad_on_parts_of_the_model(stage):
     def work():
         with captured_messages() as warnings:
             assert two_backwards([8.0, 8.0], cleared=(0, 1)) == [2.0, 4.0]
-            assert two_backwards([8.0], cleared=(1,)) == [18.0, 4.0]
-            with pytest.raises(ds_gradfix.GradfixError, match=r"part of the model.* disable=zero-grad"):
-                two_backwards([8.0, 8.0], cleared=(1,))
+            for first in ([8.0], [8.0, 0.0]):
+                assert two_backwards(first, cleared=(1,)) == [18.0, 4.0]
             engine, (_, model, *_) = start(Case(max(stage, 2), accumulation=2))
             for gradient in (2.0, 4.0):
                 model.layers[1].zero_grad(), probe.train(engine, [gradient, gradient])
@@ -198,3 +197,5 @@ def test_zero_grad_on_parts_of_the_model(stage):
         return warnings
 
     assert on_ranks(work) == []
+    with pytest.raises(RanksFailed, match=r"part of the model.* disable=zero-grad"):
+        on_ranks(two_backwards, [8.0, 8.0], (1,))

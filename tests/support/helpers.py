@@ -65,10 +65,10 @@ def train(case, **options):
     return trainee
 
 
-def as_a_fork(function):
-    """The same function, as if it stood in DeepSpeed's source. The audit does not judge what a script has replaced."""
+def as_a_fork(function, library="deepspeed"):
+    """The same function, as if it stood in that library. The audit does not judge what a script has replaced."""
     return eval(
-        "lambda *args, **kwargs: function(*args, **kwargs)", {"__name__": "deepspeed.fork", "function": function}
+        "lambda *args, **kwargs: function(*args, **kwargs)", {"__name__": f"{library}.fork", "function": function}
     )
 
 

@@ -12,6 +12,7 @@ from ...compat.hooks.calls import Fetch, FetchModule
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...utils.graph import current_backward
 from ...utils.lazy import torch
+from ...utils.tensors import are_stand_ins
 from ...utils.types import Module, Tensor
 from ..host import Host
 from .weight_readings import WeightReadings
@@ -62,7 +63,7 @@ class Gathers:
 
     def _weights_to_read(self, module: Module, kind: int) -> list[Tensor]:
         call = id(module), self._window.backwards, kind, module.training
-        is_traced = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+        is_traced = are_stand_ins()
         if self._window.backwards >= self.micro_batches or call in self._calls or is_traced:
             return []
         self._calls.add(call)

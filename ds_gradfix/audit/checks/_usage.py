@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from ...compat import gradient_path, parallel
 from ...compat.optimizers.adapter import OptimizerAdapter
 from ...fingerprint.layout import Exchange, all_reduce_tables
-from ...run_info import Family, OptimizerKind
+from ...run_info import Family
 from ...utils.types import Tensor
 from ..audited_step import AuditedStep
 from ._sample import Sample
@@ -18,8 +18,9 @@ def find_usage(exchange: Exchange, audited: AuditedStep) -> tuple[set[Tensor], s
     """Returns the trainable parameters that no rank has used, and those for which that cannot be told."""
     window, layout, adapter = audited.window, audited.layout, audited.window.adapter
     engine = adapter.engine
-    gets_momentum = adapter.kind is OptimizerKind.MUON and adapter.partitioned and not adapter.muon_in_step
-    is_blind = window.doubts or gets_momentum or adapter.kind.compresses or gradient_path.is_compiled(engine)
+    is_blind = (
+        window.doubts or adapter.orthogonalises_early or adapter.kind.compresses or gradient_path.is_compiled(engine)
+    )
     unclear = (
         layout.row_of if is_blind else {*window.changed_by_script(), *window.unreadable, *parallel.tied_weights(engine)}
     )
@@ -57,7 +58,7 @@ class StepCounts:
     def missed_before(self, sample: Sample, idle: Sequence[bool], in_doubt: Container[Tensor]) -> list[int]:
         """Also takes note of this step."""
         missed, total = [], sample.steps_before
-        uncounted = self._adapter.engine.steps_taken - self._adapter.engine.steps_skipped - total
+        uncounted = self._adapter.engine.steps_applied - total
         for param, is_idle in zip(sample.params, idle):
             if uncounted > self._uncounted.get(param, uncounted):  # The script has restarted this state.
                 del self._seen[param, False], self._seen[param, True]

@@ -123,7 +123,8 @@ class ForwardCheck(Check):
         for index, readings in enumerate(self._readings):
             wholes = readings.wholes()
             for param in {*wholes, *readings.unreadable} & layout.row_of.keys():
-                length, *wanted = joined[row := index * count + layout.row_of[param]]
+                row = index * count + layout.row_of[param]
+                length, *wanted = joined[row]
                 if param in readings.unreadable or length != full_size(param):
                     marks[row] = _Marks(unreadable=1)
                 else:

@@ -16,7 +16,7 @@ from ...fingerprint.compare import distances
 from ...fingerprint.layout import Layout, all_reduce_tables, host_vector
 from ...fingerprint.parameter_stats import Measure, ParameterStats
 from ...fingerprint.sketch import can_read, fingerprint
-from ...run_info import OptimizerKind, Symptom
+from ...run_info import Symptom
 from ...step import Step
 from ...utils.lazy import torch
 from ...utils.naming import grouped
@@ -95,7 +95,7 @@ class GradientCheck(Check):
         met = {
             Obstacle.ONEBIT: adapter.kind.compresses,
             Obstacle.QUANTISED: gradient_path.is_quantised(adapter.engine),
-            Obstacle.MUON: adapter.kind is OptimizerKind.MUON and adapter.partitioned and not adapter.muon_in_step,
+            Obstacle.MUON: adapter.orthogonalises_early,
             Obstacle.COMPILED: gradient_path.is_compiled(adapter.engine),
         }
         self._obstacles = {obstacle for obstacle, is_met in met.items() if is_met}

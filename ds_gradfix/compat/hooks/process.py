@@ -37,7 +37,7 @@ _INIT = Owner(_PARTITIONING, "Init")
 # Building a model under zero.Init, and loading its weights.
 ZERO_INIT = ProcessPoint(Call, _INIT.method("__init__"))
 WRAP_CONSTRUCTOR = ProcessPoint(process_calls.WrapConstructor, _INIT.function("zero_wrapper_for_fp_tensor_constructor"))
-MODULE_BUILT = PARTITION_MODULE = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
+MODULE_BUILT = ProcessPoint(calls.OfModel, _INIT.method("_post_init_method"))
 FIRST_PARTITION = ProcessPoint(calls.OfParameter, _INIT.method("_zero_init_param"))
 LOAD_MODULE = ProcessPoint(Call, ENGINE.method("load_module_state_dict"))
 CONVERT_WEIGHTS = ProcessPoint(

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
+from ...run_info import OptimizerKind
 from ...step import Gradient
 from ...utils.introspection import learning_rate_of, script_overrides
 from ...utils.lazy import dist, torch
@@ -109,6 +110,11 @@ class OptimizerAdapter(StepOwner):
     def can_start_clipping(self) -> bool:
         """Says whether a limit that is set after the backward still gives the right update."""
         return not self.has_own_clipping
+
+    @property
+    def orthogonalises_early(self) -> bool:
+        """Stock ZeRO turns Muon's gradients into its updates ahead of the step."""
+        return self.kind is OptimizerKind.MUON and self.partitioned and not self.muon_in_step
 
     @property
     def has_own_clipping(self) -> bool:

@@ -101,8 +101,7 @@ class ZeroAdapter(OptimizerAdapter):
 
     @property
     def can_start_clipping(self) -> bool:
-        is_orthogonalised = self.kind is OptimizerKind.MUON and not self.muon_in_step
-        return super().can_start_clipping and self.computes_norm and not is_orthogonalised
+        return super().can_start_clipping and self.computes_norm and not self.orthogonalises_early
 
     @cached_property
     def norm_sees_every_gradient(self) -> bool:

@@ -15,7 +15,7 @@ from .rows import repair, stop, switch
 def _count_applied_steps(load: Load, adapter: OptimizerAdapter) -> object:
     result, engine = load.proceed(), adapter.engine
     if load.found_checkpoint(result) and load.with_optimizer and not load.module_only:
-        count = engine.steps_taken - engine.steps_skipped
+        count = engine.steps_applied
         for state in (each for each in adapter.inner.state.values() if "step" in each):
             loaded: Any = state["step"]
             load.acted(int(loaded) != count)

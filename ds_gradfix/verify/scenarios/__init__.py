@@ -18,9 +18,9 @@ from . import (
     optimizers,
     paths,
     precision,
-    races,
     reduction,
     schedules,
+    streams,
 )
 from .scenario import CLIP, FAMILIES, Scenario
 
@@ -40,9 +40,9 @@ _TOPICS = (
     optimizers,
     paths,
     precision,
-    races,
     reduction,
     schedules,
+    streams,
 )
 _ALL: list[Scenario] = [each for topic in _TOPICS for each in topic.SCENARIOS]
 _ALL.sort(key=lambda each: PATCH_NAMES.index(each.patch))

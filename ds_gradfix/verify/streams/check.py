@@ -26,7 +26,7 @@ def check_streams(
     """
     seconds = _SECONDS_ON_A_DEVICE if on_device else _SECONDS_IN_THE_MODEL
     arguments = case, plugin, usage, schedules, on_device
-    return run_ranks(_check, *arguments, ranks=case.ranks, seconds=seconds, on_device=on_device)
+    return run_ranks(check_in_rank, *arguments, ranks=case.ranks, seconds=seconds, on_device=on_device)
 
 
 def run_stream_trial(case: Case, plugin: Plugin | None, usage: Usage = PLAIN_USAGE, on_device: bool = False) -> Outcome:
@@ -40,7 +40,9 @@ def run_stream_trial(case: Case, plugin: Plugin | None, usage: Usage = PLAIN_USA
     return Outcome(list(problems), acted=reports[0].acted)
 
 
-def _check(case: Case, plugin: Plugin | None, usage: Usage, schedules: int | None, on_device: bool) -> StreamReport:
+def check_in_rank(
+    case: Case, plugin: Plugin | None, usage: Usage, schedules: int | None, on_device: bool
+) -> StreamReport:
     from . import runs
 
     if plugin is not None and not on_device:
