@@ -261,7 +261,7 @@ class Audit(Callback):
     def report_now(self, fault: Discrepancy | None) -> None:
         """Report a fault that every rank has found by itself. This raises under strict, so keep it out of run_local."""
         if fault is not None:
-            number, report = self.adapter.engine.steps_taken + 1, AuditReport([fault.kind], [fault])
+            number, report = self.adapter.steps_taken + 1, AuditReport([fault.kind], [fault])
             if self._schedule.is_due:
                 self._carried.append(report)
             self._publish(self._verdict(number, f"step {number}", [report]))

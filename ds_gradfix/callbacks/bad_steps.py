@@ -150,7 +150,7 @@ class BadSteps(ProbingCallback):
     def _error(self, in_a_row: int, diagnosis: str) -> GradfixError:
         count = f"{in_a_row} steps in a row were" if in_a_row > 1 else "it was"
         return GradfixError(
-            f"Training stops at step {self.adapter.engine.steps_taken}: {count} skipped.\n  {diagnosis}\n"
+            f"Training stops at step {self.adapter.steps_taken}: {count} skipped.\n  {diagnosis}\n"
             "  The weights are intact. To carry on regardless, set max_skipped_steps=0."
         )
 
@@ -192,7 +192,7 @@ class BadSteps(ProbingCallback):
 
     def _count_skip(self, step: Step) -> None:
         """A run that skips every step stops, whether or not it can be explained."""
-        adapter, engine = self.adapter, self.adapter.engine
+        adapter = self.adapter
         lowest, falling = adapter.lowest_loss_scale, self._scale_can_fall(step)
         if falling and not self.holds_on_any_rank(self._loss_was_bad):
             if adapter.loss_scale == lowest and self.sibling(StepForwards).obstacle:
@@ -217,7 +217,7 @@ class BadSteps(ProbingCallback):
             if stop:
                 raise self._error(self._in_a_row, diagnosis)
             self.warn(
-                f"Step {engine.steps_taken} was skipped on all ranks ({engine.steps_skipped} so far).\n  {diagnosis}"
+                f"Step {adapter.steps_taken} was skipped on all ranks ({adapter.steps_skipped} so far).\n  {diagnosis}"
             )
         if self._needs_trace:
             self._steps_to_trace = TRACED_STEPS

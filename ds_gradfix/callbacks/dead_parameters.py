@@ -19,14 +19,15 @@ from ..utils.lazy import torch
 from ..utils.naming import grouped
 from ..utils.tensors import any_nonzero, as_floats, checksum
 from ..utils.types import Tensor
-from .graph_trace import CHECKPOINTED, GraphTrace
+from .graph_trace import CHECKPOINTED, NO_GRAD, GraphTrace
 from .probe import ProbingCallback
 
 VERDICT_STEP = 20
 _STOP = "dead-parameters"
 _TRACE_FROM_STEP = 3  # By now LoRA's A has its gradient, even after a first step with a learning rate of 0.
 _EFFECTIVE_LR = 1e-7  # From this learning rate on, a step of Adam changes an ordinary fp32 weight.
-_FACTOR = re.compile(r"(.*)(?<![^._])(?:a|b|down|up)(?![^._])(.*)(?<!bias)", re.IGNORECASE)
+# What follows "lora_" comes first, since an adapter may be named "task_a".
+_FACTOR = re.compile(r"(.*lora_|.*)(?<![^._])(?:a|b|down|up)(?![^._])(.*)(?<!bias)", re.IGNORECASE)
 
 
 class _Sign(IntEnum):
@@ -154,6 +155,8 @@ class DeadParameters(ProbingCallback):
     def _report_checkpointed(self, probe: GraphTrace) -> None:
         """No later batch can change this cause, so it need not wait for VERDICT_STEP."""
         places = {param: place for param, (place, why) in probe.cuts().items() if why == CHECKPOINTED}
+        if any(why == NO_GRAD for _, why in probe.cuts().values()):
+            places = {}  # The checkpoint may lie in the same no_grad() block, which cannot be seen from within it.
         rows = [[param in places, param in probe.reached] for param in self._suspects]
         anywhere = zip(list(self._suspects), self.exchange(parallel.max_over_replicas, rows))
         dead = [param for param, (is_cut, was_reached) in anywhere if is_cut and not was_reached]

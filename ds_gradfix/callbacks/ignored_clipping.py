@@ -23,7 +23,6 @@ _REMEDY = (
     "DeepSpeed can only clip the 2-norm of all gradients. Clip that in the script, with clip_grad_norm_ on all "
     'trainable parameters, or leave it to "gradient_clipping" in the config.'
 )
-_PARTIAL = "The script clips some parameters to {limit:g}, and the norm of all gradients is {norm:.4g}. " + _REMEDY
 _EXCEEDED = "The script clips {what} of gradients to {limit:g}, but this step would apply {size:.4g}. " + _REMEDY
 _LATE = (
     "The script clips to {limit:g} after accelerate has applied a gradient of norm {norm:.4g}. Clip right after "
@@ -117,7 +116,9 @@ class IgnoredClipping(Callback):
         applied = last.grad_norm_post_clip if last and not last.skipped and not step.backwards else None
         is_measured, masters = bool(step.backwards) and adapter.can_start_clipping, clip.masters
         is_binding = adapter.engine.at_boundary or (not clip.is_2_norm and self._other_limit == math.inf)
-        if is_measured and not clip.is_like_deepspeeds and is_binding and clip.order > 0:
+        # Nothing shows what a part's norm was in an update that is made, so the next one is held to the limit.
+        is_late_part = clip.is_2_norm and adapter.can_start_clipping and not step.backwards
+        if (is_late_part or (is_measured and is_binding)) and not clip.is_like_deepspeeds and clip.order > 0:
             behind = [it.param for it in adapter.master_slices if id(it.master) in masters] if masters else []
             params = adapter.parameters() if clip.covers_all else [*clip.params, *behind]
             self._bounds.append(Bound(limit, clip.order, set(map(id, params))))
@@ -135,8 +136,6 @@ class IgnoredClipping(Callback):
             stays_late = loop and (loop.updates_wait or (loop.is_trainer and not loop.in_micro_batch))
             if stays_late and applied is not None and applied > _ROUNDING * limit:
                 return _LATE.format(limit=limit, norm=applied)
-        elif not step.backwards:
-            return self._judge_part(limit, applied)
         return None
 
     def _measure_before_write(self, limit: float, backwards: int) -> None:
@@ -153,15 +152,6 @@ class IgnoredClipping(Callback):
     @property
     def _other_limit(self) -> float:
         return min(self.adapter.clip_limit or math.inf, self._applied_limit)
-
-    def _judge_part(self, limit: float, norm: float | None) -> str | None:
-        """The norm of a part is at most that of all, so the call cannot have acted unless that exceeds its limit."""
-        if norm is None or not norm > _ROUNDING * limit:
-            return None
-        if self._other_limit == math.inf:
-            return _PARTIAL.format(limit=limit, norm=norm)
-        self._warn_of_other_limit(limit)
-        return None
 
     def _judge_clipping(self, step: Call) -> None:
         if self._other_limit == math.inf and self.adapter.engine.at_boundary and not self._has_had_bound:

@@ -75,7 +75,7 @@ class JournalRecorder(Callback):
         self.writer.write_texts("incident", **asdict(incident))
 
     def _write_warning(self, text: str) -> None:
-        self.writer.write_texts("warning", step=self.adapter.engine.steps_taken, text=text)
+        self.writer.write_texts("warning", step=self.adapter.steps_taken, text=text)
 
     def _write_step(self, step: Step) -> None:
         history = self.adapter.history

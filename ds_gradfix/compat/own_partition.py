@@ -68,6 +68,13 @@ def is_placeholder(param: Any) -> bool:
     return is_released(param) and not param.numel()
 
 
+def is_left_gathered(param: Any) -> bool:
+    """After a forward without a backward, ZeRO-3 keeps weights that it expects to need, and drops them unseen."""
+    if not is_partitioned(param) or param.ds_persist or param.ds_active_sub_modules:
+        return False
+    return param.ds_status.name == "AVAILABLE" and param.numel() == param.ds_numel
+
+
 def awaits_gather(module: Module) -> bool:
     params: Any = module.parameters(recurse=False)
     return any(is_partitioned(each) and each.ds_status.name != "AVAILABLE" for each in params)

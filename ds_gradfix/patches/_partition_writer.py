@@ -126,6 +126,14 @@ def write(stream: SideStream, view: View, name: str, operation: Callable[..., An
     return True
 
 
+def write_through(view: View, operation: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
+    """Writes to a copy that was left gathered, and then takes this rank's part of it."""
+    with torch.no_grad():
+        operation(view.taken_of(torch.Tensor.detach(view.param)), *args, **kwargs)
+        take_whole(view.param, torch.Tensor.detach(view.param))
+    return True
+
+
 def _is_empty_sum(value: Tensor) -> bool:
     """A sum over a placeholder gives this."""
     return value.ndim == 0 and value.is_floating_point() and not value.is_meta and bool(value == 0)

@@ -38,6 +38,7 @@ class _Writes:
 
     A step uses `.data`, views and arithmetic all the time, so those are watched only from a partitioning or a write to
     the next forward, and the usual ones also from a step. The initialisers, loads and overwrites are always watched.
+    An evaluation does not end the watch after a write, since the script may undo that write next.
     """
 
     def __init__(self, call: Call) -> None:
@@ -48,6 +49,7 @@ class _Writes:
         self._watch = write_watch.WriteWatch(self._is_ours, self._write, self._assign)
         self._window: ExitStack | None = None
         self._blocks: list[object] = []  # These are the GatheredParameters that are open.
+        self.has_run_forward = self.may_be_undone = False  # These are about the time since the last step.
         self.stream, self.engines = SideStream(), weakref.WeakSet[_FirstForward]()
         self._watch.install(write_watch.OVERWRITES, self._lasting)
         self._lasting.callback(self._stop)
@@ -83,7 +85,7 @@ class _Writes:
             each.expect(has_writes=not after_step)
 
     def close_window(self) -> None:
-        window, self._window = self._window, None
+        window, self._window, self.may_be_undone = self._window, None, False
         if window is not None:
             window.close()
 
@@ -100,6 +102,8 @@ class _Writes:
         """Under a modifier rank, that rank may be alone. transformers also runs its initialisers over what it has
         loaded, in a block that gathers only the rest, even if that is nothing.
         """
+        if self.is_on and self.has_run_forward and not self._blocks and own_partition.is_left_gathered(param):
+            return True
         if not (is_placeholder(param) and self.is_on) or any(map(own_partition.has_modifier_rank, self._blocks)):
             return False
         return not (getattr(param, "_is_hf_initialized", False) and own_partition.gathers_nothing(self._blocks))
@@ -110,10 +114,13 @@ class _Writes:
     def _wrote(self, is_done: bool) -> bool:
         if is_done:
             self._acted()
+            self.may_be_undone = bool(self.engines)
         self.open_window()
         return is_done
 
     def _write(self, view: Any, name: str, *operation: Any) -> bool:
+        if not is_placeholder(view.param):
+            return self._wrote(writer.write_through(view, *operation))
         # A placeholder has one dimension, so a script that tells biases from matrices takes the wrong branch.
         if self._watch.was_just_measured(view.param) and name != "copy_" and len(partition_of(view.param).shape) > 1:
             writer.record(view.param, None, writer.BY_SHAPE)
@@ -153,7 +160,7 @@ class _Writes:
         if not isinstance(value, torch.Tensor) or not value.numel() or value.is_meta:
             return False
         part = partition_of(param)
-        if not self._is_ours(param):
+        if not (is_placeholder(param) and self._is_ours(param)):
             if value.shape == param.shape == part.shape and part.values is not None and not self._blocks:
                 part.values.copy_(part.cut_from(value))  # ZeRO-3 may drop a persistent copy at any time.
             return False
@@ -187,7 +194,7 @@ class _FirstForward:
 
     def _judge(self) -> None:
         has_writes, self._has_writes, self._is_expected = self._has_writes, False, False
-        self.writes.close_window()
+        self.writes.has_run_forward = True
         if not (has_writes and self.writes.is_on and (notes := writer.take_notes(self._model))):
             return
         for name, (param, note) in notes.items():
@@ -199,6 +206,9 @@ class _FirstForward:
         self._has_company = writer.announce(notes, self.step)
 
     def _run(self, module: Module) -> object:
+        stays_open = self.writes.may_be_undone and not torch.is_grad_enabled()
+        if not stays_open:
+            self.writes.close_window()
         if self._is_expected:
             self._judge()
         gathers = own_partition.awaits_gather(module)
@@ -211,7 +221,7 @@ class _FirstForward:
                     f"This rank has written to {grouped(self._changed, most=3)}, and not all ranks have made the same "
                     f"writes. Under ZeRO-3, each rank can only write its own part of a parameter. {_WAY_OUT}"
                 )
-        if self._has_company is None:
+        if self._has_company is None and not (stays_open or self._is_expected):
             self._hook.take_off()
         return result
 
@@ -253,6 +263,7 @@ def watch_after_step(step: Call, adapter: Zero3Adapter) -> object:
     # Under DeepCompile, no forward would end the watch.
     if first_forward and first_forward.writes.is_on and not adapter.engine.compiles_reduction:
         first_forward.step += 1
+        first_forward.writes.has_run_forward = False
         first_forward.writes.open_window(after_step=True)
     return result
 

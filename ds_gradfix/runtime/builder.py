@@ -25,6 +25,7 @@ from ..compat.optimizers.zero12 import Zero12Adapter
 from ..plan import PatchState, patches_for_any_run, uniform_plan
 from ..settings import Settings
 from ..utils import rendezvous
+from ..utils.shadow import shadowed
 from ..version import __version__
 from . import announcing, chains, crashes, table_rows
 from .dispatch import Function, Installer, also_through_proxy, reach, unless_compiling
@@ -38,6 +39,24 @@ _engine_being_built: ContextVar[Any] = ContextVar("ds_gradfix_building", default
 def _note_quantized_weights(state: EngineState | None) -> None:
     if state and state.adapter and state.run and state.run.quantizes_weights:
         quantized_edits.watch(state.adapter)
+
+
+def _as_step_of_engine(original: Function, dispatch: Function) -> Function:
+    """Fabric steps the wrapper itself, and never the engine. The hooks on the engine's step must run all the same."""
+
+    def step(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        own_step, state = functools.partial(dispatch, wrapper, *args, **kwargs), state_of(wrapper)
+        if state is None or state.is_in_step or (adapter := state.adapter) is None or not adapter.step.backwards:
+            return own_step()
+        if adapter.engine.step_bypasses_hooks or not adapter.engine.at_boundary:
+            return own_step()
+        adapter.engine.raise_if_stopped()
+        with shadowed(state, is_in_step=True), shadowed(adapter, is_uncounted=True):
+            result = reach(points.ENGINE_STEP, state, functools.partial(reach, points.MODEL_STEP, state, own_step))
+        _note_quantized_weights(state)
+        return result
+
+    return step
 
 
 class Builder:
@@ -79,6 +98,7 @@ class Builder:
                 **dict.fromkeys((points.BACKWARD, points.SAVE_CHECKPOINT), self._following_facts),
                 points.LOAD_CHECKPOINT: self._around_load,
                 points.MODEL_STEP: self._around_model_step,
+                points.OPTIMIZER_STEP: _as_step_of_engine,
             },
         )
 
@@ -312,7 +332,8 @@ class Builder:
                 return dispatch(raw, *args, **kwargs)
             state.adapter.engine.raise_if_stopped()
             is_replaced, last = state.optimizer is not state.adapter.wrapper, state.adapter.history.last
-            result = dispatch(raw, *args, **kwargs)
+            with shadowed(state, is_in_step=True):
+                result = dispatch(raw, *args, **kwargs)
             _note_quantized_weights(state)
             if is_replaced and state.adapter.history.last is last:
                 what = f"The script has replaced DeepSpeed's optimizer with a {type(state.optimizer).__name__}"

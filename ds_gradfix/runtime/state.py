@@ -30,6 +30,7 @@ class EngineState:
         self.replacements = replacements  # Only these dispatchers serve this engine.
         self.adapter: OptimizerAdapter | None = None
         self.optimizer: Any = None  # This was the engine's optimizer at the last look.
+        self.is_in_step = False
         self.is_bypassed = False  # A step has gone past our hooks.
         self.run: Run | None = None
         self.decisions: list[Decision] = uniform_plan(PatchState.NOT_FOR_CONFIG, "this engine has no optimizer")

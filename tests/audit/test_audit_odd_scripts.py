@@ -100,17 +100,18 @@ def test_an_engine_that_is_left_behind_takes_its_hooks_off():
     assert on_ranks(work) == [0] * 4
 
 
-def test_a_script_that_steps_the_wrapper_itself_is_left_alone():
+def test_a_script_that_steps_the_wrapper_off_a_boundary_is_left_alone():
+    def own_step(engine):
+        engine.set_gradient_accumulation_boundary(True), backward(engine)
+        engine.set_gradient_accumulation_boundary(False), engine.optimizer.step()
+
     def work():
         from ds_gradfix.audit.capture import edits
 
-        engine = start(stage=2)
-        backward(engine)
-        engine.optimizer.step()
+        own_step(engine := start(stage=2))
         with pytest.MonkeyPatch.context() as patch, captured_messages() as warnings:
             patch.setattr(edits.Edits, "_checksums", warnings.append)
-            backward(engine)
-            engine.optimizer.step()
+            own_step(engine)
         return warnings
 
     assert on_ranks(work) == []

@@ -250,3 +250,32 @@ def test_adapters_of_up_proj_and_down_proj_that_wait_for_a_reward_are_no_pair_of
             engine.backward(0 * engine(torch.ones(4)).sum()), engine.step()
 
     assert all_warnings(work) == []
+
+
+def test_adapters_named_a_and_b_are_no_pair_of_factors():
+    def work():
+        lora = torch.nn.Sequential(OrderedDict(task_a=torch.nn.Linear(4, 4), task_b=torch.nn.Linear(4, 4)))
+        for param in lora.parameters():
+            torch.nn.init.zeros_(param)
+        engine = probe.build(Case(2), torch.nn.Sequential(OrderedDict(lora_B=lora)))
+        for _ in range(20):
+            engine.backward(0 * engine(torch.ones(4)).sum()), engine.step()
+
+    assert all_warnings(work) == []
+
+
+def test_a_backbone_that_a_method_runs_without_gradients_at_first_is_not_stopped():
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x, step):
+            with torch.set_grad_enabled(step > 5):
+                x = checkpoint(self[1], self[0](x), use_reentrant=True)
+            return self[2](x).tanh().sum()
+
+    def work():
+        engine = probe.build(Case(2), Model(*(torch.nn.Linear(4, 4) for _ in range(3))))
+        for step in range(8):
+            engine.backward(engine(torch.ones(4), step)), engine.step()
+
+    assert all_warnings(work) == []

@@ -190,6 +190,18 @@ def test_two_updates_in_one_of_trainers_steps_are_named():
     assert "DeepSpeed has made 2 updates where Trainer has taken one step." in warning
 
 
+def test_a_trainer_that_steps_between_its_backwards_means_both_updates():
+    def stepping(base):
+        class Twice(base):
+            def training_step(self, *args):
+                super().training_step(*args), self.optimizer.step()
+                return super().training_step(*args)
+
+        return Twice
+
+    assert all_warnings(lambda: fit(subclass=stepping)) == []
+
+
 @pytest.mark.skipif(not LIBRARIES.meets("transformers>=4.46"), reason="Trainer has no on_pre_optimizer_step yet")
 def test_clipping_in_a_callback_comes_too_late():
     import transformers

@@ -234,3 +234,21 @@ def test_loops_whose_updates_stay_early_are_stopped():
                 run(body, Case(2))
 
     on_ranks(work, seconds=120)
+
+
+def test_parts_that_are_clipped_one_by_one_are_each_held_to_their_own_norm():
+    def in_parts(limit):
+        def body(script, index):
+            script.backward()
+            for layer in script.engine.module.layers:  # Their gradients have the norms 6 and 8.
+                script.accelerator.clip_grad_norm_(layer.parameters(), limit)
+            script.optimizer.step()
+
+        return body
+
+    def work():
+        assert run(in_parts(9.0), Case(2)) == (40, [])
+        with pytest.raises(ds_gradfix.GradfixError, match="to 7, but this step would apply 8"):
+            run(in_parts(7.0), Case(2))
+
+    on_ranks(work)

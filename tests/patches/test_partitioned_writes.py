@@ -367,3 +367,32 @@ def test_a_write_that_a_placeholder_has_misled_stops_the_run_and_zeroes_no_matri
                 step(engine_for(net))
 
     on_ranks(work)
+
+
+@pytest.mark.parametrize("reuse", [0, 10**9])
+def test_writes_around_an_evaluation(reuse):
+    """With a long reuse distance, an evaluation leaves the weights gathered."""
+
+    def halve(net):
+        net.layer.weight.data.mul_(0.5)
+
+    def double(net):
+        net.layer.weight.data.mul_(2)
+
+    def restart(net):
+        nn.init.constant_(net.table.weight, 0.25)
+
+    def work():
+        ds_gradfix.apply(audit_every=1)
+        config = with_zero(stage3_max_reuse_distance=reuse)
+        engine, plain = engine_for(make_net(config=config), config), make_net(False)
+        with captured_messages() as warnings:
+            for before, after in ((halve, double), (None, None), (None, restart), (halve, double), (restart, halve)):
+                for net, model in ((engine.module, engine), (plain, plain)):
+                    with torch.no_grad():
+                        before and before(net), model(IDS), model(IDS), after and after(net)
+                step(engine), plain_step(plain)
+            engine(IDS)
+        return differing(engine.module, plain, is_close), warnings, "data" in vars(nn.Parameter)
+
+    assert on_ranks(work) == ([], [], False)

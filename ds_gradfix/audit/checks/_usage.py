@@ -58,7 +58,7 @@ class StepCounts:
     def missed_before(self, sample: Sample, idle: Sequence[bool], in_doubt: Container[Tensor]) -> list[int]:
         """Also takes note of this step."""
         missed, total = [], sample.steps_before
-        uncounted = self._adapter.engine.steps_applied - total
+        uncounted = self._adapter.steps_taken - self._adapter.steps_skipped - total
         for param, is_idle in zip(sample.params, idle):
             if uncounted > self._uncounted.get(param, uncounted):  # The script has restarted this state.
                 del self._seen[param, False], self._seen[param, True]

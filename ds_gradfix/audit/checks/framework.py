@@ -52,7 +52,7 @@ class FrameworkCheck(Check):
             return None
         taken = engine.steps_taken - before.updates
         meant = int(before.window_ends) if counted is None else counted - (before.frameworks_steps or 0)
-        is_asked_for = counted is None and 0 < taken == loop.steps_asked - before.steps_asked
+        is_asked_for = 0 < taken == loop.steps_asked - before.steps_asked
         if taken == meant or meant not in (0, 1) or is_asked_for:
             return None
         name = loop.facts.name

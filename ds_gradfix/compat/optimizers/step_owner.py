@@ -43,6 +43,8 @@ class StepOwner(ABC):
         # We may add a collective only while all ranks are known to be in the same step, save or load.
         self.ranks_are_together = False
         self.shared_steps = 0
+        # The engine does not count a step that the script takes on the wrapper.
+        self.is_uncounted, self.uncounted_steps, self.uncounted_skips = False, 0, 0
         self.has_stepped_apart = False  # The replicas may then differ on purpose.
         self.has_reduced = False
         # From the load of a checkpoint that stock has trained until the next update, this is the scale that it lacked.
@@ -83,6 +85,15 @@ class StepOwner(ABC):
     @cached_property
     def has_replicas(self) -> bool:
         return parallel.data_parallel_size(self.engine) > 1
+
+    @property
+    def steps_taken(self) -> int:
+        """Messages go by this count, and checkpoints by the engine's."""
+        return self.engine.steps_taken + self.uncounted_steps
+
+    @property
+    def steps_skipped(self) -> int:
+        return self.engine.steps_skipped + self.uncounted_skips
 
     @property
     def clip_limit(self) -> float:
@@ -152,7 +163,7 @@ class StepOwner(ABC):
     def _begin_step(self) -> None:
         if self.step.phase > Phase.BACKWARD:  # A script has stepped the wrapper itself, or a step has raised.
             self._renew_step()
-        self.step.begin(self.engine.steps_taken + 1, self.clip_limit, self.loss_scale, self.scales_loss)
+        self.step.begin(self.steps_taken + 1, self.clip_limit, self.loss_scale, self.scales_loss)
         self.ranks_are_together, self.has_reduced = self.coming_step_is_shared, False
         self.has_stepped_apart |= not self.ranks_are_together
         self.step.shared_number = self.shared_steps + 1 if self.ranks_are_together else 0
@@ -185,7 +196,10 @@ def _record(model_step: Call, adapter: StepOwner) -> object:
         adapter.shared_steps = step.shared_number or adapter.shared_steps
         if not step.skipped:
             adapter.loss_scale_of_stock = None
-        adapter.history.add(step, adapter.engine.steps_skipped)
+        if adapter.is_uncounted:
+            adapter.uncounted_steps += 1
+            adapter.uncounted_skips += step.skipped
+        adapter.history.add(step, adapter.steps_skipped)
         if adapter.engine.has_monitors:
             adapter.engine.write_to_monitors(adapter.history.logged_values())
         try:
