@@ -19,7 +19,7 @@ from ..utils.lazy import torch
 from ..utils.naming import grouped
 from ..utils.tensors import any_nonzero, as_floats, checksum
 from ..utils.types import Tensor
-from .graph_trace import CHECKPOINTED, NO_GRAD, GraphTrace
+from .graph_trace import CHECKPOINTED, GraphTrace
 from .probe import ProbingCallback
 
 VERDICT_STEP = 20
@@ -155,8 +155,6 @@ class DeadParameters(ProbingCallback):
     def _report_checkpointed(self, probe: GraphTrace) -> None:
         """No later batch can change this cause, so it need not wait for VERDICT_STEP."""
         places = {param: place for param, (place, why) in probe.cuts().items() if why == CHECKPOINTED}
-        if any(why == NO_GRAD for _, why in probe.cuts().values()):
-            places = {}  # The checkpoint may lie in the same no_grad() block, which cannot be seen from within it.
         rows = [[param in places, param in probe.reached] for param in self._suspects]
         anywhere = zip(list(self._suspects), self.exchange(parallel.max_over_replicas, rows))
         dead = [param for param, (is_cut, was_reached) in anywhere if is_cut and not was_reached]

@@ -1,5 +1,7 @@
 """Finds out why parameters get no gradient: their module does not run, or the graph is cut after it."""
 
+import gc
+import itertools
 import os
 import traceback
 from types import FrameType
@@ -27,6 +29,13 @@ def _cuts_graph(frame: FrameType) -> bool:
     return not any(getattr(frame.f_locals.get("ctx"), "needs_input_grad", [True]))
 
 
+def _is_within_no_grad() -> bool:
+    """A checkpoint runs its forward without gradients anyway. Only the script's open block shows what held before."""
+    kinds = torch.no_grad, torch.set_grad_enabled
+    blocks = (vars(each) for each in gc.get_referrers(*kinds) if type(each) in kinds)
+    return torch.is_inference_mode_enabled() or any(each.get("prev") and not each.get("mode") for each in blocks)
+
+
 class GraphTrace(ModelProbe):
     """Watches the suspects, which are parameters that have had no gradient so far, given with their names.
 
@@ -40,6 +49,7 @@ class GraphTrace(ModelProbe):
         self._suspects = suspects
         self._suspects_in_module: dict[str, list[Tensor]] = {}
         self._without_grad: dict[Tensor, tuple[str, str]] = {}
+        self._is_scripts_choice: dict[object, bool] = {}  # By the callers of a checkpoint, since each look is slow.
         self._unexplained: set[Tensor] = set()
         self._outputs: list[tuple[Node | None, str]] = []  # These are the current forward's, each with its module.
         self._last_module: dict[Tensor, str] = {}
@@ -80,10 +90,17 @@ class GraphTrace(ModelProbe):
         """Inner modules finish first, so the outermost one that ran without gradients has the last word."""
         if torch.is_grad_enabled():
             return
-        why = CHECKPOINTED if any(_cuts_graph(frame) for frame, _ in traceback.walk_stack(None)) else NO_GRAD
+        why = CHECKPOINTED if self._is_cut_by_checkpoint() else NO_GRAD
         for param in self._suspects_in_module[name]:
             if param in self._without_grad or self._suspects[param].rpartition(".")[0] == name:
                 self._without_grad[param] = describe_module(name, module), why
+
+    def _is_cut_by_checkpoint(self) -> bool:
+        stack = itertools.dropwhile(lambda each: not _cuts_graph(each[0]), traceback.walk_stack(None))
+        callers = tuple((frame.f_code, line) for frame, line in stack)
+        if callers and callers not in self._is_scripts_choice:
+            self._is_scripts_choice[callers] = _is_within_no_grad()
+        return bool(callers) and not self._is_scripts_choice[callers]
 
     def _see_output(self, name: str, module: Module, inputs: object, output: object) -> None:
         self._outputs += [(tensor.grad_fn, describe_module(name, module)) for tensor in tensors_in(output)]

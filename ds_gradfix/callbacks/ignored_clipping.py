@@ -117,7 +117,7 @@ class IgnoredClipping(Callback):
         is_measured, masters = bool(step.backwards) and adapter.can_start_clipping, clip.masters
         is_binding = adapter.engine.at_boundary or (not clip.is_2_norm and self._other_limit == math.inf)
         # Nothing shows what a part's norm was in an update that is made, so the next one is held to the limit.
-        is_late_part = clip.is_2_norm and adapter.can_start_clipping and not step.backwards
+        is_late_part = clip.is_2_norm and adapter.can_start_clipping and (applied or 0) > _ROUNDING * limit
         if (is_late_part or (is_measured and is_binding)) and not clip.is_like_deepspeeds and clip.order > 0:
             behind = [it.param for it in adapter.master_slices if id(it.master) in masters] if masters else []
             params = adapter.parameters() if clip.covers_all else [*clip.params, *behind]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from ..compat.own_partition import is_placeholder, partition_of
 from ..utils.lazy import torch
 from ..utils.rendezvous import default_store
 from ..utils.side_stream import SideStream, seeded
+from ..utils.tensors import checksum
 from ..utils.types import Module, Tensor
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _JOINT = ("orthogonal_", "sparse_")  # Parts of different draws would not make a
 _SETS = (*_ELEMENTWISE, *_JOINT, "copy_", "eye_", "dirac_", "xavier", "kaiming")
 OUT_OF_REACH = "its partition is on NVMe, quantized, or laid out by MiCS"
 BY_SHAPE = "the script has chosen it by the parameter's shape, which reads as [0]"
-_UNKNOWN = "the new values were computed from partitioned weights, which read as empty"
+UNKNOWN = "the new values were computed from partitioned weights, which read as empty"
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Note:
 
     version: int = -1
     writes: int = 0
+    first_sum: Tensor | None = None  # This is the partition's checksum from before the first write.
     has_changed: bool = False
     failure: str = ""
 
@@ -65,8 +67,9 @@ def record(param: Tensor, new: Tensor | None, failure: str = "", sets_all: bool 
     note, values = _live_note(param) or Note(), partition_of(param).values
     if new is not None and values is not None:
         new = new.to(values)
-        note.has_changed = note.has_changed or not values.equal(new)
+        note.first_sum = checksum(values) if note.first_sum is None else note.first_sum
         values.copy_(new)
+        note.has_changed = bool(checksum(values) != note.first_sum)
     note.failure = failure or ("" if sets_all else note.failure)
     note.version, note.writes = partition_of(param).version, note.writes + 1
     vars(param)[_NOTE] = note
@@ -82,7 +85,15 @@ def take_whole(param: Tensor, whole: Tensor) -> bool:
     return part.values is not None
 
 
-def write(stream: SideStream, view: View, name: str, operation: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
+def write(
+    stream: SideStream,
+    view: View,
+    was_written: bool,
+    name: str,
+    operation: Callable[..., Any],
+    args: tuple,
+    kwargs: dict,
+) -> bool:
     """Runs `operation` on a stand-in for the parameter. Returns False if that is impossible."""
     from ..utils.write_watch import view_of
 
@@ -94,11 +105,13 @@ def write(stream: SideStream, view: View, name: str, operation: Callable[..., An
         return False
     plain = [each for each in tensors if id(each) not in sources]
     if any(each.is_floating_point() and not each.numel() for each in plain):
-        if name != "copy_" or _live_note(param):  # Otherwise it may put back what was saved, which needs no write.
-            record(param, None, _UNKNOWN)
+        if (
+            name != "copy_" or was_written or _live_note(param)
+        ):  # Otherwise it may put back what was saved, which needs no write.
+            record(param, None, UNKNOWN)
         return False
     if name in ("__setitem__", "copy_") and any(map(_is_empty_sum, plain)) and len(part.shape) > 1:
-        record(param, None, _UNKNOWN)
+        record(param, None, UNKNOWN)
         return True
     assert part.values is not None
     is_local = view.of is None and name in _ELEMENTWISE and not sources
@@ -120,7 +133,7 @@ def write(stream: SideStream, view: View, name: str, operation: Callable[..., An
     # A placeholder's mean is NaN and its norm is 0. An infinity may be meant where it is set, as in a mask.
     broken = new.isnan() if sets or name in ("__setitem__", "masked_fill_") else ~new.isfinite()
     if broken.any() and (sets_all or (broken & part.values.isfinite().to(new.device)).any()):
-        record(param, None, _UNKNOWN)
+        record(param, None, UNKNOWN)
     else:
         record(param, new, sets_all=sets_all)
     return True
@@ -132,6 +145,15 @@ def write_through(view: View, operation: Callable[..., Any], args: tuple, kwargs
         operation(view.taken_of(torch.Tensor.detach(view.param)), *args, **kwargs)
         take_whole(view.param, torch.Tensor.detach(view.param))
     return True
+
+
+def follow_copies(params: Iterable[Tensor]) -> None:
+    """A write to a gathered copy may since have been undone in a way that is not watched, as by `_foreach_copy_`."""
+    for param in filter(own_partition.is_left_gathered, params):
+        if (part := partition_of(param)).values is not None:
+            own = part.cut_from(torch.Tensor.detach(param)).to(part.values)
+            if not part.values.equal(own):
+                part.values.copy_(own)
 
 
 def _is_empty_sum(value: Tensor) -> bool:

@@ -49,7 +49,11 @@ class _Writes:
         self._watch = write_watch.WriteWatch(self._is_ours, self._write, self._assign)
         self._window: ExitStack | None = None
         self._blocks: list[object] = []  # These are the GatheredParameters that are open.
-        self.has_run_forward = self.may_be_undone = False  # These are about the time since the last step.
+        # These are about the time since the last step.
+        self.has_run_forward = self.may_be_undone = False
+        self._written: set[int] = set()  # It has the ids of the parameters that were written to once an engine existed.
+        self._before_assignment: dict[int, Tensor] = {}  # These are copies of their partitions, on the host.
+        self.written_through: dict[int, Tensor] = {}  # An evaluation had left these gathered.
         self.stream, self.engines = SideStream(), weakref.WeakSet[_FirstForward]()
         self._watch.install(write_watch.OVERWRITES, self._lasting)
         self._lasting.callback(self._stop)
@@ -84,6 +88,10 @@ class _Writes:
         for each in self.engines:
             each.expect(has_writes=not after_step)
 
+    def note_step(self) -> None:
+        self.has_run_forward, self._written, self._before_assignment, self.written_through = False, set(), {}, {}
+        self.open_window(after_step=True)
+
     def close_window(self) -> None:
         window, self._window, self.may_be_undone = self._window, None, False
         if window is not None:
@@ -111,25 +119,42 @@ class _Writes:
     def _new_parameter(self, original: Callable[..., Any], kind: type, data: Any = None, *args: Any, **kw: Any) -> Any:
         return original(kind, self._write_watch.plain(data), *args, **kw)
 
-    def _wrote(self, is_done: bool) -> bool:
+    def _wrote(self, param: Tensor, is_done: bool) -> bool:
         if is_done:
             self._acted()
-            self.may_be_undone = bool(self.engines)
+        if is_done and self.engines:
+            self.may_be_undone = True
+            self._written.add(id(param))
+            if not is_placeholder(param):
+                self.written_through[id(param)] = param
         self.open_window()
         return is_done
 
     def _write(self, view: Any, name: str, *operation: Any) -> bool:
         if not is_placeholder(view.param):
-            return self._wrote(writer.write_through(view, *operation))
+            return self._wrote(view.param, writer.write_through(view, *operation))
         # A placeholder has one dimension, so a script that tells biases from matrices takes the wrong branch.
         if self._watch.was_just_measured(view.param) and name != "copy_" and len(partition_of(view.param).shape) > 1:
             writer.record(view.param, None, writer.BY_SHAPE)
-            return self._wrote(False)
-        return self._wrote(writer.write(self.stream, view, name, *operation))
+            return self._wrote(view.param, False)
+        return self._wrote(
+            view.param, writer.write(self.stream, view, id(view.param) in self._written, name, *operation)
+        )
 
     def _assign(self, param: Tensor, value: Tensor) -> None:
-        if torch.is_tensor(value) and value.shape == partition_of(param).shape and not value.is_meta:
-            self._wrote(writer.take_whole(param, value))
+        """On stock, assigning a weight and then the placeholder again leaves the partition as it was."""
+        if not torch.is_tensor(value) or value.is_meta:
+            return
+        part, key = partition_of(param), id(param)
+        if value.shape == part.shape:
+            if self.engines and part.values is not None and key not in self._before_assignment:
+                self._before_assignment[key] = part.values.to("cpu", copy=True)
+            self._wrote(param, writer.take_whole(param, value))
+        elif key in self._written and not value.numel():
+            before = self._before_assignment.pop(key, None)
+            writer.record(param, before, writer.UNKNOWN if before is None else "", sets_all=True)
+            self._wrote(param, False)
+            self._written.discard(key)
 
     def _initialise(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> object:
         view = self._write_watch.view_of(tensor, self._is_ours)
@@ -163,10 +188,12 @@ class _Writes:
         if not (is_placeholder(param) and self._is_ours(param)):
             if value.shape == param.shape == part.shape and part.values is not None and not self._blocks:
                 part.values.copy_(part.cut_from(value))  # ZeRO-3 may drop a persistent copy at any time.
+                if self._is_ours(param):
+                    self._wrote(param, True)
             return False
         if value.shape != part.shape:
             errors.append(f"size mismatch for {key}: the checkpoint has {value.shape}, and the model {part.shape}.")
-        elif not self._wrote(writer.take_whole(param, value)):
+        elif not self._wrote(param, writer.take_whole(param, value)):
             errors.append(f"{key} cannot be loaded, because {writer.OUT_OF_REACH}. {_WAY_OUT}")
         return True
 
@@ -206,7 +233,9 @@ class _FirstForward:
         self._has_company = writer.announce(notes, self.step)
 
     def _run(self, module: Module) -> object:
-        stays_open = self.writes.may_be_undone and not torch.is_grad_enabled()
+        if module is self._model:
+            writer.follow_copies(self.writes.written_through.values())
+        stays_open = self.writes.may_be_undone and not (torch.is_grad_enabled() and self._model.training)
         if not stays_open:
             self.writes.close_window()
         if self._is_expected:
@@ -221,7 +250,7 @@ class _FirstForward:
                     f"This rank has written to {grouped(self._changed, most=3)}, and not all ranks have made the same "
                     f"writes. Under ZeRO-3, each rank can only write its own part of a parameter. {_WAY_OUT}"
                 )
-        if self._has_company is None and not (stays_open or self._is_expected):
+        if self._has_company is None and not (stays_open or self._is_expected or self.writes.written_through):
             self._hook.take_off()
         return result
 
@@ -263,8 +292,7 @@ def watch_after_step(step: Call, adapter: Zero3Adapter) -> object:
     # Under DeepCompile, no forward would end the watch.
     if first_forward and first_forward.writes.is_on and not adapter.engine.compiles_reduction:
         first_forward.step += 1
-        first_forward.writes.has_run_forward = False
-        first_forward.writes.open_window(after_step=True)
+        first_forward.writes.note_step()
     return result
 
 

@@ -264,17 +264,18 @@ def test_adapters_named_a_and_b_are_no_pair_of_factors():
     assert all_warnings(work) == []
 
 
-def test_a_backbone_that_a_method_runs_without_gradients_at_first_is_not_stopped():
+@pytest.mark.parametrize("block", [torch.no_grad, torch.inference_mode, lambda: torch.set_grad_enabled(False)])
+def test_a_backbone_that_runs_without_gradients_at_first_is_not_stopped(block):
     from torch.utils.checkpoint import checkpoint
 
     class Model(torch.nn.Sequential):
         def forward(self, x, step):
-            with torch.set_grad_enabled(step > 5):
-                x = checkpoint(self[1], self[0](x), use_reentrant=True)
-            return self[2](x).tanh().sum()
+            with torch.enable_grad() if step > 5 else block():
+                x = checkpoint(self[0], x.requires_grad_(step > 5), use_reentrant=True)
+            return self[1](x.clone()).tanh().sum()
 
     def work():
-        engine = probe.build(Case(2), Model(*(torch.nn.Linear(4, 4) for _ in range(3))))
+        engine = probe.build(Case(2), Model(*(torch.nn.Linear(4, 4) for _ in range(2))))
         for step in range(8):
             engine.backward(engine(torch.ones(4), step)), engine.step()
 

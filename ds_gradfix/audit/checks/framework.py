@@ -46,11 +46,11 @@ class FrameworkCheck(Check):
         before, counted, ends = self._counts, loop.steps_taken, loop.window_ends(engine)
         self._counts = None
         if another_follows and ends is not None:
-            self._counts = _Counts(backwards, engine.steps_taken, counted, ends, loop.steps_asked)
+            self._counts = _Counts(backwards, self.adapter.steps_taken, counted, ends, loop.steps_asked)
         # Some loops leave a batch out, and would then take no step under DDP either.
         if before is None or backwards == before.backwards:
             return None
-        taken = engine.steps_taken - before.updates
+        taken = self.adapter.steps_taken - before.updates
         meant = int(before.window_ends) if counted is None else counted - (before.frameworks_steps or 0)
         is_asked_for = 0 < taken == loop.steps_asked - before.steps_asked
         if taken == meant or meant not in (0, 1) or is_asked_for:
