@@ -11,7 +11,7 @@ from ds_gradfix.versions import within
 
 
 @pytest.mark.parametrize("offload", [False, True])
-def test_the_step_is_skipped_as_in_stock(offload, release):
+def test_the_step_is_skipped(offload, release):
     def work(plugin):
         import deepspeed.utils
         import torch
@@ -25,7 +25,7 @@ def test_the_step_is_skipped_as_in_stock(offload, release):
         return engine.skipped_steps
 
     leaves_a_trace = not offload or within(release, ">=0.17.1")  # Older releases do not scan an offloaded value.
-    assert on_ranks(work, None) == on_ranks(work, PATCHED) == leaves_a_trace
+    assert (on_ranks(work, None), on_ranks(work, PATCHED)) == (leaves_a_trace, 1)
 
 
 @pytest.mark.any_release

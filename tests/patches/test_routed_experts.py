@@ -107,7 +107,7 @@ def test_a_backward_gains_collectives_only_if_a_parameter_is_unused(reentrant):
             loss = engine(paths.rows(engine, 0, 0), path)
             with counting_collectives() as counts:
                 engine.backward(loss)
-            totals.append(counts.total())
+            totals.append(sum(counts.values()))
         return totals
 
     assert [ours - stock for ours, stock in zip(on_ranks(work, {}), on_ranks(work, None))] == [0, 2]

@@ -42,8 +42,9 @@ def test_unapply_restores_every_method_and_repeating_either_is_harmless():
         ds_gradfix.apply(enable="offload-accumulation", disable="routed-experts,early-update")
         build(Case(stage=2, offload=True))
         patched = point_functions()
-        # This patch needs one. The script's calls take four zero_grad, two clipping functions, and ZeRO's epilogue.
-        assert sum(map(operator.is_, stock, patched)) == idle - 8
+        # This patch needs one. The script's calls take four zero_grad, two clipping functions, two methods of the
+        # optimizer's state, and ZeRO's epilogue.
+        assert sum(map(operator.is_, stock, patched)) == idle - 10
         ds_gradfix.apply()
         assert point_functions() == patched
         assert ds_gradfix.status().settings.strict
