@@ -118,6 +118,8 @@ class SecondRun:
             with forward.state.restored(), warnings.catch_warnings(), torch.inference_mode(False), sandbox:
                 warnings.simplefilter("ignore")  # The first run has given them.
                 if _has_compiled():
+                    if not hasattr(torch.compiler, "set_stance"):
+                        raise Declined("before torch 2.6, compiled code cannot be run uncompiled")
                     sandbox.enter_context(torch.compiler.set_stance("force_eager"))
                 kind, trace = self._run(forward, sandbox, with_backward, loss_is_bad)
         except Exception as error:
