@@ -54,6 +54,7 @@ def audits_of(case, **settings):
     return results[0]
 
 
+@pytest.mark.long
 @any_release
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_passes_every_check_and_gets_one_line(name):
@@ -76,6 +77,7 @@ def test_it_can_be_turned_off():
     assert audits_of(Case(stage=2), audit_every=0) == ([None] * 3, [])
 
 
+@pytest.mark.long
 @any_release
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_ordinary_step_has_no_hook_on_any_parameter(family):
@@ -156,6 +158,7 @@ BEYOND_THE_GRADIENT = {
 }
 
 
+@pytest.mark.long
 @any_release
 @pytest.mark.parametrize(
     "scenario",
@@ -188,6 +191,7 @@ OBSERVED_CASES = {
 }
 
 
+@pytest.mark.long
 @any_release
 @pytest.mark.parametrize("name", OBSERVED_CASES)
 def test_observe_keeps_stocks_bits_and_its_norm(name):

@@ -62,6 +62,7 @@ def gathers_of(parts, window, turn=0):
     return Gathers(SimpleNamespace(adapter=adapter), window, parts, set(), turn)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("stage", "ranks"), [(1, 64), (2, 8), (3, 64), (3, 96)])
 def test_a_micro_batch_of_a_70b_model_takes_few_operators_and_little_memory(stage, ranks, monkeypatch):
     """It is the costliest kind: with a recomputation, and with all gradients there for the script to edit."""
@@ -151,6 +152,7 @@ def messages_of_a_run(case, folder):
     return sizes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stage", [2, 3])
 def test_no_message_of_a_healthy_run_grows_with_the_ranks(stage, tmp_path):
     case = Case(stage, steps=5, optimizer="adam", clip=0.5)

@@ -73,6 +73,7 @@ def swap(gradients):
         one.copy_(other), other.copy_(kept)
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "pipeline"])
 def test_a_flipped_sign_in_one_small_tensor_in_every_family(family):
@@ -82,6 +83,7 @@ def test_a_flipped_sign_in_one_small_tensor_in_every_family(family):
     assert "They are -1 times the expected one." in finding.text and "No known defect fits" in finding.text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("spoil", "names", "words"),
     [
@@ -115,6 +117,7 @@ def weigh_micro_batches(weights):
     return plant
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("weights", "words"),
     [
@@ -276,6 +279,7 @@ def under_the_bad_schedule(case, plugin):
     return bool(late.departure_from(report.in_order)), late.accused
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("zero", [HEAD_FITS, {}], ids=["refill", "oversized"])
 def test_stocks_races_are_neither_hidden_nor_missed(zero):

@@ -62,6 +62,7 @@ def saved(case, folder):
     return trainee
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stage", CASES)
 def test_what_a_load_gets_wrong_is_named_and_what_a_script_means_is_not(stage, tmp_path):
     def work(case, folder):

@@ -89,6 +89,7 @@ def test_a_loss_that_is_changed_in_place_after_a_hook(family):
     assert not_judged(replace(FAMILIES[family], accumulation=2), one_step) == {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", KINDS)
 def test_uneven_accumulation_with_several_losses(family):
     def one_step(trainee, loss):
@@ -123,6 +124,7 @@ def test_a_gradient_penalty():
     assert not_judged(Case(), one_step) == {}
 
 
+@pytest.mark.long
 @pytest.mark.skipif(within(installed_release(), "<0.15.2"), reason="safe_set_full_grad came with 0.15.2")
 @pytest.mark.parametrize("family", KINDS)
 def test_safe_set_full_grad(family):

@@ -76,6 +76,7 @@ def saved(saved_once, tmp_path):
     return shutil.copytree(saved_once, tmp_path / "copy")
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("name", CASES)
 def test_a_whole_load_passes_and_the_next_step_is_audited(name, tmp_path):

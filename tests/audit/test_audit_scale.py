@@ -24,6 +24,7 @@ def simulated(work):
     return on_ranks(work, ranks=1, seconds=240)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "dtype", "common"), [(1024, "bfloat16", 0), (1024, "bfloat16", 0.03), (4096, "float32", 0.5)]
 )
@@ -78,6 +79,7 @@ def spoil_reduction(engine, spoil):
     engine.optimizer.average_tensor = as_a_fork(functools.partial(average, engine.optimizer.average_tensor))
 
 
+@pytest.mark.long
 def test_one_part_of_512_is_named_on_real_ranks():
     def work():
         ds_gradfix.apply(audit_every=1)

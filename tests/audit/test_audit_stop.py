@@ -48,6 +48,7 @@ def test_an_exact_fault_stops_the_run():
     assert text.startswith("Audit of step 2: these parameters differ between ranks")
 
 
+@pytest.mark.long
 def test_other_findings_only_warn():
     def hook_one_gradient(trainee):
         trainee.model.head.bias.register_post_accumulate_grad_hook(lambda param: None)

@@ -106,6 +106,7 @@ GATHER_FAULTS = {
 }
 
 
+@pytest.mark.long
 @any_release
 def test_a_fault_in_a_gather_is_named_with_its_weight_its_moment_and_its_rank():
     def work():
@@ -333,6 +334,7 @@ if within(installed_release(), ">=0.19.6"):
     SCRIPTS["empty"] = (replace(ZERO2, empty_param=True), None, plainly, PASSED)
 
 
+@pytest.mark.long
 @any_release
 def test_no_script_is_accused_and_none_loses_a_bit():
     def run(case, adjust, script, audit_every):
@@ -423,6 +425,7 @@ def test_the_parts_sums_add_up_to_the_wholes_with_operators_that_do_not_grow_wit
         assert sum(int(bits.sample(*own)) for bits, *own in parts) == int(sample)
 
 
+@pytest.mark.long
 def test_it_adds_no_race_and_no_wait():
     case = overlapping(REGATHERS, stage=3, accumulation=2)
     audited, unaudited = (check_streams(case, {"audit_every": every}, schedules=2)[0] for every in (1, 0))

@@ -40,6 +40,7 @@ def test_names_are_grouped():
     assert grouped("abcdefgh").endswith("e, f and 2 more")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_skipped_step_names_the_parameter(family):
     case = replace(FAMILIES[family], scale_window=None, clip=CLIP, fault=InjectedFault(math.nan, param="stem.bias"))

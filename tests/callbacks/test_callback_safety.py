@@ -158,6 +158,7 @@ def test_only_the_callbacks_that_the_settings_want_are_made(settings, left_out):
     assert on_ranks(work, ranks=1) == [each for each in callbacks.CALLBACKS if each not in left_out]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["_compare_settings", "_check_first_backward"])
 def test_the_comparison_with_the_frameworks_settings_fails_alone(method, monkeypatch):
     original = getattr(callbacks.FrameworkSettings, method)

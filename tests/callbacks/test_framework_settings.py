@@ -69,6 +69,7 @@ def overriding(optimizer=None, schedule=None):
     return subclass
 
 
+@pytest.mark.long
 def test_an_override_that_a_section_bypasses_stops_the_run_only_if_something_is_lost():
     adam = torch.optim.AdamW
 
@@ -107,6 +108,7 @@ def test_an_override_that_a_section_bypasses_stops_the_run_only_if_something_is_
 OFFLOAD = FrameworkJob(accumulation=1, micro_batches=2, offload=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("given", "expected"),
     [

@@ -58,6 +58,7 @@ def alike_on_all_ranks(work, ranks=2):
     return first
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 def test_each_planted_fault_gets_its_verdict_in_each_stage():
     runs = [

@@ -23,6 +23,7 @@ from ds_gradfix.versions import within
 NAN = InjectedFault(math.nan)
 
 
+@pytest.mark.long
 def test_a_raw_loop_has_them_in_its_monitor_and_sums_up_once_at_its_exit(tmp_path):
     def column(job, key):
         with open(tmp_path / job / f"Train_Samples_{key}.csv") as file:
@@ -83,6 +84,7 @@ if within(installed_release(), ">=0.17.1,<=0.17.6"):
     del BAD_STEPS["zero1"]  # Stock's ranks hang there, as the scenario nonfinite-skip/zero1 shows.
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("name", BAD_STEPS)
 def test_a_skip_is_credited_only_if_stock_lacks_it(name):

@@ -27,6 +27,7 @@ def verify(folder, *arguments, **variables):
     return run_command("ds-gradfix", "verify", *arguments, cwd=folder, seconds=300, TMPDIR=str(folder), **variables)
 
 
+@pytest.mark.long
 def test_the_table_shows_stock_wrong_and_patched_right(tmp_path):
     done = verify(tmp_path, "--only", "nonfinite-skip/plain-unclipped", DS_GRADFIX="1")
     assert done.returncode == 0, done.stderr
@@ -47,6 +48,7 @@ atexit.register(os.makedirs, os.path.join(os.environ["TRITON_CACHE_DIR"], "table
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_wrong_patched_run_fails_the_command(tmp_path):
     done = verify(tmp_path, "--cpu", "--json", "--only", "scale-growth/zero1", DS_GRADFIX_DISABLE="scale-growth")
     (scenario,) = json.loads(done.stdout)["scenarios"]
@@ -64,6 +66,7 @@ def test_a_crash_that_stock_shares_is_not_the_plugins_and_proves_nothing(tmp_pat
     assert done.returncode == 2 and "could not run" in done.stdout and "Nothing was proved" in done.stderr
 
 
+@pytest.mark.long
 def test_a_failed_search_for_gpus_is_reported(tmp_path):
     done = verify(tmp_path, "--only", "plain-unclipped-inf", DS_ACCELERATOR="no-such-kind")
     assert done.returncode == 0 and "The search for GPUs failed" in done.stdout and "no-such-kind" in done.stdout
@@ -103,6 +106,7 @@ def test_a_crash_of_the_patched_run_alone_is_a_failure():
     )
 
 
+@pytest.mark.long
 def test_a_users_config_is_scaled_down_and_the_changes_are_listed(tmp_path):
     (tmp_path / "config.json").write_text(TRAINER_CONFIG)
     done = verify(tmp_path, "--cpu", "--json", "config.json")
@@ -153,6 +157,7 @@ def test_unusable_input(tmp_path, content, arguments, cause):
     assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_process_or_file(tmp_path, interrupt):
     options = dict(cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True)

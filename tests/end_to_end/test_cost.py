@@ -95,12 +95,14 @@ def added(case, baseline=None, on_device=False):
     return {key: patched[key] - stock[key] for key in patched}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["zero1-fp16-overlapped", "zero3-bf16"])
 def test_being_ready_for_a_second_run_costs_no_collective_and_no_read(name, on_device):
     more = added(UNDER_ZERO[name], {"disable": "second-run"}, on_device)
     assert more == {"collectives": 0, "host syncs": 0, "elements allocated": 0}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", UNDER_ZERO)
 def test_nothing_is_added_under_zero(name, on_device):
     more = added(UNDER_ZERO[name], on_device=on_device)
@@ -152,6 +154,7 @@ VOTES = 5  # The ranks ask each other whether a loss was NaN, which tells bad da
 PERSISTENT_COPIES = 15  # ZeRO-3 drops them in any step, so weight-edits takes their checksum.
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", sorted(IN_FP16.keys() - {"zero1", "zero1-fp16-overlapped"}))
 def test_an_overflow_step_scans_no_more_than_stocks(name, release):
     case = IN_FP16[name]

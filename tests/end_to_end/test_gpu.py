@@ -60,6 +60,7 @@ def test_forced_race(gpus, case, usage, damaged):
     assert_forced_and_cured(stock, patched, damaged)
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @each_race
 def test_forced_race_rehearsal(case, usage, damaged):

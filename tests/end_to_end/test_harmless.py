@@ -19,6 +19,7 @@ pytestmark = pytest.mark.any_release
 FORCED = {"enable": [patch.name for patch in PATCHES if patch.repairs and patch.harmless]}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CONTROLS)
 def test_a_healthy_run_keeps_its_bits(name, on_device):
     stock, patched = (run_trial(CONTROLS[name], plugin, on_device=on_device) for plugin in (None, PATCHED))
@@ -53,6 +54,7 @@ def test_a_patch_leaves_a_release_right_that_has_the_fix(scenario, assert_right)
     assert_right(outcome, lambda: scenario.run(None), scenario.id in recorded_crashes())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("saver", [None, PATCHED], ids=["stock-to-patched", "patched-to-stock"])
 def test_checkpoints_load_both_ways(family, saver, release, assert_right):

@@ -58,6 +58,7 @@ def act_alone(case, patched):
     return counts, warnings
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["plain", "unfused", "zero1", "zero2"])
 def test_one_rank_evaluates_and_loads_alone(name):
     (counts, warnings), _ = run_ranks(act_alone, replace(FAMILIES[name], clip=CLIP), True)

@@ -131,6 +131,7 @@ def wrap_every_hook_point():
         setattr(owner, name, functools.wraps(original)(passing_on))
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("moment", ["before apply", "after apply"])
 @pytest.mark.parametrize("family", ["plain", "zero2", "zero3"])
@@ -220,6 +221,7 @@ REPLACEMENTS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("change", REPLACEMENTS)
 def test_what_the_script_has_replaced_is_not_judged(change):
     stage, unjudged = REPLACEMENTS[change]

@@ -37,6 +37,7 @@ def handler_that_uninstalls_itself(*arguments):
     raise Preempted
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("handler", [plain_handler, handler_that_uninstalls_itself, functools.partial(plain_handler)])
 @pytest.mark.parametrize("family", ["plain", "zero2"])
 def test_an_exception_from_a_signal_handler_reaches_the_script_from_every_hook_point(family, handler):

@@ -138,6 +138,7 @@ def faults(earlier, one, other):
     yield lambda it: {name: each for name, each in it.items() if name != one}, "missing", {one}
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.any_stack
 @pytest.mark.parametrize("kind", KINDS)

@@ -153,6 +153,7 @@ def test_trl_sft():
     assert logs[-1]["skipped_steps"] == 1 and 0 < logs[-1]["loss"] < logs[0]["loss"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("equal_rewards", [True, False])
 def test_trl_grpo(equal_rewards):
     def reward(completions, **_):
@@ -210,6 +211,7 @@ def test_lightning():
     assert float(logged[1]["grad_norm_pre_clip"]) > 0.5 == pytest.approx(float(logged[1]["grad_norm_post_clip"]), 1e-4)
 
 
+@pytest.mark.long
 def test_the_demo_shows_stock_ruined_and_the_patched_run_learning():
     done = run_command(
         sys.executable, ROOT / "examples" / "trainer_lora.py", "--steps", "16", "--nan-at", "3", seconds=600
@@ -223,6 +225,7 @@ def test_the_demo_shows_stock_ruined_and_the_patched_run_learning():
     assert "stock weights: NaN\npatched weights: finite" in done.stdout
 
 
+@pytest.mark.long
 def test_the_demos_second_act_catches_dropped_micro_batches_and_proves_the_repair():
     done = run_command(sys.executable, ROOT / "examples" / "trainer_audit.py", seconds=600)
     assert done.returncode == 0, done.stderr

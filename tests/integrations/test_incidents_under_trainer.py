@@ -129,6 +129,7 @@ def follow_the_guide(incident):
     assert names[0].split()[3] == WORDS[BAD_FORWARD] and names[1].isnan()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "stage", "reentrant"),
     [

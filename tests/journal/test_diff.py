@@ -20,6 +20,7 @@ def base(tmp_path_factory):
     return record_regression(tmp_path_factory.mktemp("base"), BASE, audit_every=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "changes",
     [
@@ -160,6 +161,7 @@ def hooked(change, from_step=1):
     return meddle
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("how", "step", "cause", "words"),
     [
@@ -236,6 +238,7 @@ def test_a_recorded_model_still_pickles_and_compiles_as_one_graph(tmp_path):
     ]
 
 
+@pytest.mark.long
 def test_runs_with_other_fingerprinted_steps_agree_across_the_gaps(tmp_path, capsys):
     long = replace(BASE, steps=33)
     dense = record_regression(tmp_path / "dense", long, audit_every=1)

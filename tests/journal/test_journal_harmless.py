@@ -36,6 +36,7 @@ def steps_with(kind, journal):
     return [each["step"] for each in lines_of(journal) if each["type"] == kind]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("skip_spikes", [0, 10])
 @pytest.mark.parametrize("loader", [0, 1])
 def test_one_rank_loads_alone_and_all_train_on(loader, skip_spikes, tmp_path):

@@ -153,6 +153,7 @@ RIGHT_ON_STOCK = [
 ]
 
 
+@pytest.mark.long
 def test_loops_that_are_right_on_stock_keep_its_bits():
     def clears_each_time(script, index):
         script.backward(), script.optimizer.step(), script.engine.zero_grad()

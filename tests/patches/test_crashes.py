@@ -21,6 +21,7 @@ from ds_gradfix.verify.scenarios.crashes import ddp_style_accumulation
 from ds_gradfix.versions import within
 
 
+@pytest.mark.long
 @pytest.mark.any_stack
 def test_lora_with_checkpointing_under_zero3_matches_ddp_for_30_steps(release):
     released = {"stage3_max_reuse_distance": 0}
@@ -136,6 +137,7 @@ def import_transformers():
     trial.import_libraries(FrameworkJob())
 
 
+@pytest.mark.long
 @pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("family", "reentrant", "steps"),

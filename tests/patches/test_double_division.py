@@ -188,6 +188,7 @@ def job_outcome(job, plugin):
     return trial._on_ranks(job, True, plugin, False)[0].outcome
 
 
+@pytest.mark.long
 @pytest.mark.any_stack
 @pytest.mark.parametrize("job", UNKNOWN.values(), ids=UNKNOWN)
 def test_a_constant_that_equals_the_count_is_left_alone_and_not_accused(job):

@@ -85,6 +85,7 @@ def on_engine(plugin, modes, reentrant=None, evaluations=3):
     return losses, plugin is not None and times_acted(engine).get("eval-mode", 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("reentrant", [None, True, False])
 @pytest.mark.parametrize("modes", [{"": False}, {"middle": False}, ONLY_THE_MIDDLE], ids=str)
 def test_it_trains_as_plain_pytorch_does(modes, reentrant, release):

@@ -153,6 +153,7 @@ def on_ranks_with_libraries(work, *args):
     return on_ranks(work, *args, seconds=180)
 
 
+@pytest.mark.long
 @pytest.mark.any_stack
 @pytest.mark.parametrize(("kind", "gathers"), [("full", False), ("full", True), ("lora", False), ("injected", True)])
 def test_each_save_writes_the_weights_or_refuses(kind, gathers):

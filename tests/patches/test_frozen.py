@@ -118,6 +118,7 @@ def test_an_unusual_optimizer_gets_a_copy_on_the_host_and_says_so_once(make):
     assert history[2] == history[5] != history[6]
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("scenario", [each for each in SCENARIOS if each.patch == "frozen-params"], ids=lambda s: s.id)
 def test_the_scenarios_pass_when_whole_blocks_are_left_out(scenario):

@@ -72,6 +72,7 @@ def problems(of):
     return [problem.text for report in of for problem in report.problems]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_no_race_is_left_and_nothing_else_changes(name):
     assert problems(reports(name, True)) == []
@@ -91,6 +92,7 @@ def test_no_race_is_left_with_two_backward_streams(name):
     assert [report.in_order for report in found] == [report.in_order for report in reports(name, True)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("case", "usage"),
     [
@@ -128,6 +130,7 @@ def test_symptom_finite_wrong_result():
     assert all(each.second.file.endswith("stage_1_and_2.py") for each in refills)
 
 
+@pytest.mark.long
 def test_overlap_is_no_lower_than_on_a_release_with_the_fix(monkeypatch):
     script = Path(__file__).parents[2] / "benchmarks" / "overlap.py"
     monkeypatch.syspath_prepend(script.parent)

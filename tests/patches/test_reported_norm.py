@@ -42,6 +42,7 @@ def kinds_and_values(case, plugin):
     return seen
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_it_is_a_tensor_where_stocks_is_and_a_float_elsewhere(case, release, assert_right):

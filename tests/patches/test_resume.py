@@ -38,6 +38,7 @@ STOCK_CRASHES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", ["plain", "unfused", "bf16-optimizer", "zero2-offload", "zero3-offload"])
 def test_the_weights_and_the_next_step_are_right(family, way, release, known_miss):
@@ -143,6 +144,7 @@ def test_no_patch_adds_a_collective_to_a_zero3_load(how, split):
     assert not patched - stock
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["unfused", "zero2", "zero3-offload"])
 @pytest.mark.parametrize("how", ARGUMENTS, ids=str)
 def test_a_load_that_finds_nothing_changes_no_bit(family, how):

@@ -86,6 +86,7 @@ AGREEING = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("reentrant", [None, True])
 @pytest.mark.parametrize("stage", [1, 2])
 def test_three_ranks_that_agree_keep_stocks_bits(stage, reentrant):
@@ -181,6 +182,7 @@ def test_a_layer_that_is_thawed_later_is_trained_on_whichever_rank_uses_it():
     assert first == second and first[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "case",
     [

@@ -55,6 +55,7 @@ def test_stock_is_wrong_and_this_patch_is_the_cure(name, affected, on_device, as
         assert patched.acted[name] > 0
 
 
+@pytest.mark.long
 @scenarios(lambda scenario: scenario.patch not in REPAIRS)
 def test_a_defect_without_a_repair_warns_or_stops_wherever_it_occurs(scenario, assert_right):
     if scenario.patch in STOPS:

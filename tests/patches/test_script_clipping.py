@@ -86,6 +86,7 @@ def test_a_gradient_that_is_set_after_the_clip_stops_the_run_only_if_the_clip_wo
     on_ranks(work, seconds=120)
 
 
+@pytest.mark.long
 def test_clipping_that_deepspeed_cannot_do_stops_only_where_it_would_act():
     def one_layer(engine):
         clip_grad_norm_(engine.module.layers[0].weight, 0.5)

@@ -31,6 +31,7 @@ AFFECTED = [
 STOPS = {patch.name for patch in PATCHES if patch.stops}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scenario", [it for it in STACK_SCENARIOS if it.patch in STOPS], ids=lambda each: each.id)
 def test_a_run_that_loses_a_setting_is_stopped(scenario):
     assert assert_stop_is_right(scenario)
@@ -43,6 +44,7 @@ def test_a_patched_run_makes_the_updates_of_ddp(scenario, on_device, assert_righ
     assert outcome.warnings == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "affected"), AFFECTED)
 def test_stock_is_wrong_the_audit_names_the_patch_and_the_patch_is_the_cure(name, affected, assert_right):
     own = [each for each in STACK_SCENARIOS if (each.patch, each.proves) == (name, affected)]
@@ -121,6 +123,7 @@ def sets_its_own_boundaries(base):
 FORKS = [makes_up_for_deepspeed, turns_the_division_off, relies_on_deepspeeds_division, sets_its_own_boundaries]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(LIBRARIES.meets("transformers<4.46.2"), reason="Trainer does not yet average over the window")
 @pytest.mark.parametrize("fork", FORKS)
 def test_a_fork_that_is_right_on_stock_is_not_corrected_twice(fork):

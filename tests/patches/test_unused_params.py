@@ -102,6 +102,7 @@ def run_of(case, steps, make_optimizer=ADAMW, reference=None, **options):
     return lambda: error_of(train(build(case, make_optimizer, **options), steps), steps, reference or make_optimizer)
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 def test_every_family_steps_what_any_rank_has_used_and_nothing_else():
     cases = {name: case for name, case in FAMILIES.items() if not (case.pipeline or case.fused)}

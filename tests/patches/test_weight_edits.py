@@ -93,6 +93,7 @@ def test_the_audit_names_an_edit_that_is_undone():
     assert "the step has undone that" in text and "weight-edits" in text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["fused", "unfused", "bf16-optimizer", "zero1", "zero2-offload", "zero3-offload"])
 def test_a_write_through_data_outlasts_a_skipped_step_and_a_swap_through_it_leaves_no_trace(family):
     def trained(edit):

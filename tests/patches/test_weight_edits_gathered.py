@@ -96,6 +96,7 @@ def undo_edits(plugin, change, moment, options):
 each_moment = pytest.mark.parametrize("moment", ["before the forward", "after an evaluation", "after the backward"])
 
 
+@pytest.mark.long
 @needs_autocast
 @each_moment
 @pytest.mark.parametrize("change", [swap, nudge])

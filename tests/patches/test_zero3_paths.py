@@ -41,6 +41,7 @@ def errors_of(monkeypatch):
     return errors_of
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("setting", "start", "path", "words"),
     [

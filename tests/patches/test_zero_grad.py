@@ -18,6 +18,7 @@ from ds_gradfix.verify.replay.case import Case
 pytestmark = pytest.mark.any_release
 
 
+@pytest.mark.long
 def test_zero_grad_keeps_what_is_counted_and_discards_the_rest():
     def work():
         results = {}

@@ -17,6 +17,7 @@ def test_start_up_imports_nothing_heavy():
     assert run_python(HEAVY, DS_GRADFIX="1").stdout == "['ds_gradfix']\n"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("before", "variable", "expected"),
     [

@@ -9,6 +9,7 @@ from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.verify.replay.trial import run_trial
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("seed", range(20))
 def test_no_silent_disagreement(seed, release):
