@@ -1,14 +1,14 @@
 """Finds out why parameters get no gradient: their module does not run, or the graph is cut after it."""
 
-import gc
-import itertools
 import os
 import traceback
+from contextlib import ExitStack
 from types import FrameType
 
 from ..utils.graph import walk
 from ..utils.lazy import torch
 from ..utils.naming import describe_module
+from ..utils.overrides import overridden
 from ..utils.types import Module, Node, Tensor
 from .base import RunLocal
 from .probe import ModelProbe, tensors_in
@@ -29,11 +29,16 @@ def _cuts_graph(frame: FrameType) -> bool:
     return not any(getattr(frame.f_locals.get("ctx"), "needs_input_grad", [True]))
 
 
-def _is_within_no_grad() -> bool:
-    """A checkpoint runs its forward without gradients anyway. Only the script's open block shows what held before."""
-    kinds = torch.no_grad, torch.set_grad_enabled
-    blocks = (vars(each) for each in gc.get_referrers(*kinds) if type(each) in kinds)
-    return torch.is_inference_mode_enabled() or any(each.get("prev") and not each.get("mode") for each in blocks)
+def _apply(kind: type, *args: object, **kwargs: object) -> object:
+    """A checkpoint runs its forward without gradients anyway, so this frame keeps the mode that held before."""
+    had_gradients = torch.is_grad_enabled()  # noqa: F841
+    return vars(torch.autograd.Function)["apply"].__func__(kind, *args, **kwargs)
+
+
+def _is_cut_by_checkpoint() -> bool:
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    modes = [frame.f_locals["had_gradients"] for frame in frames if frame.f_code is _apply.__code__]
+    return any(map(_cuts_graph, frames)) and all(modes[-1:])
 
 
 class GraphTrace(ModelProbe):
@@ -49,7 +54,7 @@ class GraphTrace(ModelProbe):
         self._suspects = suspects
         self._suspects_in_module: dict[str, list[Tensor]] = {}
         self._without_grad: dict[Tensor, tuple[str, str]] = {}
-        self._is_scripts_choice: dict[object, bool] = {}  # By the callers of a checkpoint, since each look is slow.
+        self._in_forward = ExitStack()
         self._unexplained: set[Tensor] = set()
         self._outputs: list[tuple[Node | None, str]] = []  # These are the current forward's, each with its module.
         self._last_module: dict[Tensor, str] = {}
@@ -70,9 +75,16 @@ class GraphTrace(ModelProbe):
         for name in self.modules if self._unexplained else ():
             self.after_forward(name, self._see_output)
 
+    def enter(self, inputs: object) -> None:
+        super().enter(inputs)
+        for kind in torch.autograd.Function.__subclasses__():
+            if kind.__module__.rpartition(".")[2].startswith("checkpoint") and "apply" not in vars(kind):
+                self._in_forward.enter_context(overridden(kind, "apply", classmethod(_apply)))
+
     def leave(self) -> None:
         """Goes through the outputs from the last to the first, so that each parameter is found under its last one."""
         super().leave()
+        self._in_forward.close()
         outputs, self._outputs = self._outputs, []
         seen: set[tuple[Node, int]] = set()
         for top, module in reversed(outputs):
@@ -90,17 +102,12 @@ class GraphTrace(ModelProbe):
         """Inner modules finish first, so the outermost one that ran without gradients has the last word."""
         if torch.is_grad_enabled():
             return
-        why = CHECKPOINTED if self._is_cut_by_checkpoint() else NO_GRAD
+        why = CHECKPOINTED if _is_cut_by_checkpoint() else NO_GRAD
         for param in self._suspects_in_module[name]:
+            if why == NO_GRAD and self._without_grad.get(param, ("", why))[1] == CHECKPOINTED:
+                continue  # The script may run the same block again for a target.
             if param in self._without_grad or self._suspects[param].rpartition(".")[0] == name:
                 self._without_grad[param] = describe_module(name, module), why
-
-    def _is_cut_by_checkpoint(self) -> bool:
-        stack = itertools.dropwhile(lambda each: not _cuts_graph(each[0]), traceback.walk_stack(None))
-        callers = tuple((frame.f_code, line) for frame, line in stack)
-        if callers and callers not in self._is_scripts_choice:
-            self._is_scripts_choice[callers] = _is_within_no_grad()
-        return bool(callers) and not self._is_scripts_choice[callers]
 
     def _see_output(self, name: str, module: Module, inputs: object, output: object) -> None:
         self._outputs += [(tensor.grad_fn, describe_module(name, module)) for tensor in tensors_in(output)]

@@ -280,3 +280,23 @@ def test_a_backbone_that_runs_without_gradients_at_first_is_not_stopped(block):
             engine.backward(engine(torch.ones(4), step)), engine.step()
 
     assert all_warnings(work) == []
+
+
+def test_a_cut_beside_a_block_without_gradients_still_stops_the_run():
+    from torch.utils.checkpoint import checkpoint
+
+    class Siamese(torch.nn.Sequential):
+        def forward(self, x):
+            online = checkpoint(self[0], x, use_reentrant=True)
+            with self.block:
+                target = checkpoint(self[0], x + 1, use_reentrant=True)
+            return (self[1](online) - target).square().sum()
+
+    def work():
+        model = Siamese(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        model.block = torch.no_grad()
+        engine = probe.build(Case(2), model)
+        for _ in range(4):
+            engine.backward(engine(torch.ones(4)).tanh()), engine.step()
+
+    assert "Pass use_reentrant=False" in stop_of(work, "dead-parameters")
