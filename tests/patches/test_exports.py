@@ -404,3 +404,19 @@ def save_adapter_with_embedding():
 
 def test_an_adapters_file_gets_the_frozen_embedding_that_peft_puts_into_it():
     on_ranks_with_libraries(save_adapter_with_embedding)
+
+
+def test_a_checkpoints_model_file_may_be_saved_again():
+    """ds_to_universal does so, and a script may call it while its engine lives."""
+
+    def work():
+        ds_gradfix.apply()
+        engine = probe.build(Case(stage=3), probe.make_model((40,)))
+        engine.save_checkpoint(str(scratch_folder()), "tag")
+        path = scratch_folder() / "tag" / f"zero_pp_rank_{probe.rank()}_mp_rank_00_model_states.pt"
+        with captured_messages() as warnings:
+            torch.save({**torch.load(path, weights_only=False), "epoch": 1}, path)
+        saved = torch.load(path, weights_only=False)
+        return saved["epoch"], [each.numel() for each in saved["module"].values()], warnings
+
+    assert on_ranks(work) == (1, [0], [])

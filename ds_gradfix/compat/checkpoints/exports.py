@@ -41,11 +41,12 @@ def _storage(tensor: Tensor) -> int:
 
 
 def tensors_in(content: object, key: object = "", depth: int = _DEPTH) -> Iterator[tuple[str, Tensor]]:
-    """Yields each tensor with its key. It skips ZeRO-3's own shards, which keep the weights beside the placeholders."""
+    """Yields each tensor with its key. It skips the files of DeepSpeed's checkpoints, which keep the weights elsewhere."""
     if isinstance(content, torch.Tensor):
         yield str(key), content
     elif isinstance(content, dict) and depth:
-        if not any(isinstance(each, dict) and "fp32_flat_groups" in each for each in content.values()):
+        is_model_file = "ds_version" in content and "param_shapes" in content  # A conversion saves that again.
+        if not (is_model_file or any(isinstance(it, dict) and "fp32_flat_groups" in it for it in content.values())):
             for name, value in content.items():
                 yield from tensors_in(value, name, depth - 1)
     elif isinstance(content, (list, tuple)) and depth and content and not isinstance(content[0], (int, float, str)):
