@@ -41,7 +41,7 @@ def _storage(tensor: Tensor) -> int:
 
 
 def tensors_in(content: object, key: object = "", depth: int = _DEPTH) -> Iterator[tuple[str, Tensor]]:
-    """Yields each tensor with its key. It skips the files of DeepSpeed's checkpoints, which keep the weights elsewhere."""
+    """Yields each tensor with its key. It skips DeepSpeed's checkpoints, which keep the weights elsewhere."""
     if isinstance(content, torch.Tensor):
         yield str(key), content
     elif isinstance(content, dict) and depth:
