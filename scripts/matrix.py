@@ -82,7 +82,9 @@ def measure(targets: list[MatrixTarget], options: argparse.Namespace, commit: st
 def committed_code() -> str:
     if changes := subprocess.check_output(["git", "status", "--short", "ds_gradfix", "scripts"], cwd=ROOT, text=True):
         raise GradfixError(f"The stamp names a commit, so commit these changes first:\n  {changes.splitlines()[0]}")
-    return subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True).strip()
+    # Results can be committed in between, and an interrupted run still goes on.
+    latest = ["git", "log", "-1", "--format=%h", "--", "ds_gradfix", "scripts"]
+    return subprocess.check_output(latest, cwd=ROOT, text=True).strip()
 
 
 def list_new_releases(stored: results.Matrix) -> None:

@@ -4,6 +4,7 @@ from .auditor import Audit
 from .bad_steps import BadSteps
 from .bare_backward import BareBackward
 from .base import Callback
+from .cleared_parts import ClearedParts
 from .clip_limit import ClipLimit
 from .dead_parameters import DeadParameters
 from .forwards import StepForwards
@@ -37,6 +38,7 @@ CALLBACKS: tuple[type[Callback], ...] = (
     ScriptFeatures,
     TwoCounts,
     IgnoredClipping,
+    ClearedParts,
     BareBackward,
     Audit,
 )

@@ -1,9 +1,10 @@
 """Finds out why parameters get no gradient: their module does not run, or the graph is cut after it."""
 
+import inspect
 import os
 import traceback
 from contextlib import ExitStack
-from types import FrameType
+from types import CodeType, FrameType
 
 from ..utils.graph import walk
 from ..utils.lazy import torch
@@ -21,12 +22,14 @@ NO_GRAD = "It runs under torch.no_grad(). Run it with gradients enabled, or free
 DETACHED = "Its output is detached or does not reach the loss. Look for .detach(), .data or a dropped tuple member."
 
 
+def _is_of_checkpoint(code: CodeType) -> bool:
+    """torch, DeepSpeed and others each have a class for it, in a file of such a name."""
+    return code.co_name == "forward" and os.path.basename(code.co_filename).startswith("checkpoint")
+
+
 def _cuts_graph(frame: FrameType) -> bool:
     """Whether this is the forward of a reentrant checkpoint, none of whose inputs needs a gradient."""
-    code = frame.f_code
-    if code.co_name != "forward" or not os.path.basename(code.co_filename).startswith("checkpoint"):
-        return False
-    return not any(getattr(frame.f_locals.get("ctx"), "needs_input_grad", [True]))
+    return _is_of_checkpoint(frame.f_code) and not any(getattr(frame.f_locals.get("ctx"), "needs_input_grad", [True]))
 
 
 def _apply(kind: type, *args: object, **kwargs: object) -> object:
@@ -78,7 +81,8 @@ class GraphTrace(ModelProbe):
     def enter(self, inputs: object) -> None:
         super().enter(inputs)
         for kind in torch.autograd.Function.__subclasses__():
-            if kind.__module__.rpartition(".")[2].startswith("checkpoint") and "apply" not in vars(kind):
+            code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+            if code and _is_of_checkpoint(code) and "apply" not in vars(kind):
                 self._in_forward.enter_context(overridden(kind, "apply", classmethod(_apply)))
 
     def leave(self) -> None:

@@ -13,7 +13,6 @@ from ..compat.hooks.loop_calls import ScriptClip
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Feature
 from ..step import Listener, Phase, Step
-from ..utils import rendezvous
 from ..utils.lazy import torch
 from ..utils.tensors import as_floats, chunks, sum_of_squares
 from .base import Callback
@@ -53,7 +52,7 @@ class IgnoredClipping(Callback):
     subject = "The check of the script's clipping"
     _applied_limit = _ignored_limit = math.inf  # These are the lowest that the script has asked for.
     _has_warned = _is_measured = _has_had_bound = False
-    _all_ranks_clip: bool | None = None  # It is settled by the first step that may exceed a bound.
+    _all_ranks_clip: bool | None = None  # One rank may clip alone. It asks the others again only after a pause.
 
     def start(self) -> None:
         self._bounds: list[Bound] = []  # The script has asked for these in this step, and DeepSpeed cannot apply them.
@@ -69,15 +68,14 @@ class IgnoredClipping(Callback):
 
     def _check_bounds(self, step: Step) -> None:
         bounds, self._bounds = self._bounds, []
-        if (bounds or self._all_ranks_clip) and step.norm_is_shared and not step.norm_is_bad:
+        if not (bounds or self._all_ranks_clip):
+            self._all_ranks_clip = None
+        elif step.norm_is_shared and not (step.norm_is_bad or self._has_met_stop):
             bounds = [each for each in bounds if each.may_be_exceeded(step.norms()[1] or 0)]
-            if bounds and self._all_ranks_clip is None:  # One rank may clip alone, so they first meet in the store.
-                with rendezvous.join_round(parallel.rank_count(self.adapter.engine), "clip") as all_have:
-                    self._all_ranks_clip = all_have("")
+            if bounds and self._all_ranks_clip is None:
+                self._all_ranks_clip = parallel.all_ranks_are_here(self.adapter.engine, "clip")
             if self._all_ranks_clip:
-                cause = self.run_collective(lambda: self._find_excess(step, bounds))
-                self._all_ranks_clip = not cause  # It is said once.
-                self.stop_now("ignored-clipping", cause)
+                self.stop_now("ignored-clipping", self.run_collective(lambda: self._find_excess(step, bounds)))
 
     def _find_excess(self, step: Step, bounds: list[Bound]) -> str | None:
         """Measures the gradient as the step would apply it, after any clipping that does take effect."""
@@ -128,7 +126,6 @@ class IgnoredClipping(Callback):
             self._ignore(limit)
         elif clip.is_like_deepspeeds:
             self._applied_limit = min(self._applied_limit, limit)
-            self._bounds = [each for each in self._bounds if each.overwritten_norm is None or each.limit < limit]
             if is_measured and adapter.engine.at_boundary and limit < (adapter.clip_limit or math.inf):
                 step.before_gradient_write.append(
                     partial(self.run_local, self._measure_before_write, limit, step.backwards)

@@ -263,6 +263,11 @@ class Engine:
     def is_told_boundaries(self) -> bool:
         return self.raw._is_gradient_accumulation_boundary is not None
 
+    @property
+    def may_hold_micro_batches(self) -> bool:
+        """Says whether a backward so far may be meant as a micro-batch of the coming update."""
+        return self.is_told_boundaries or self.raw.micro_steps % self.accumulation_steps > 0
+
     def deaf_to_boundaries(self) -> AbstractContextManager[None]:
         return shadowed(self.raw, set_gradient_accumulation_boundary=lambda is_boundary: None)
 

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
 
 from ..step import Gradient
+from ..utils import rendezvous
 from ..utils.lazy import accelerator, dist, groups, torch
 from ..utils.shadow import shadowed
 from ..utils.tensors import sum_of_squares
@@ -187,6 +188,12 @@ def _groups_of_replica(engine: Engine) -> list[ProcessGroup]:
 def rank_count(engine: Engine) -> int:
     """Counts all ranks that train this model."""
     return math.prod(map(dist.get_world_size, spanning_groups(engine)))
+
+
+def all_ranks_are_here(engine: Engine, place: str, subject: object = "") -> bool:
+    """Says whether all ranks have come to this place with the same subject. One rank may ask alone."""
+    with rendezvous.join_round(rank_count(engine), place) as all_have:
+        return all_have(str(subject))
 
 
 def reduce_everywhere(engine: Engine, values: Tensor, operation: Operation = "SUM") -> Tensor:

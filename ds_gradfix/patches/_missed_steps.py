@@ -18,7 +18,7 @@ from ..compat.optimizers.adapter import OptimizerAdapter
 from ..utils.buffers import is_writable
 from ..utils.lazy import torch
 from ..utils.side_files import discard, read_beside, write_beside
-from ..utils.tensors import checksum
+from ..utils.tensors import checksum, read_numbers
 from ..utils.types import Tensor
 
 FILE = "ds_gradfix_missed.json"
@@ -76,7 +76,7 @@ def _signature(adapter: OptimizerAdapter) -> Hashable:
     states = (each for inner in adapter.inner_optimizers for each in inner.state.values() if isinstance(each, dict))
     values = [each for state in states for each in state.values()]
     flat = (each.detach().view(-1) for each in values if is_writable(each) and each.is_contiguous())
-    sums = [int(checksum(each[:: len(each) // _SAMPLE + 1].clone())) for each in flat]
+    sums = read_numbers([checksum(each[:: len(each) // _SAMPLE + 1].clone()) for each in flat])
     return tuple(sorted(sums + [each for each in values if isinstance(each, int)]))
 
 

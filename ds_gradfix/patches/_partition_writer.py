@@ -105,9 +105,8 @@ def write(
         return False
     plain = [each for each in tensors if id(each) not in sources]
     if any(each.is_floating_point() and not each.numel() for each in plain):
-        if (
-            name != "copy_" or was_written or _live_note(param)
-        ):  # Otherwise it may put back what was saved, which needs no write.
+        # Otherwise it may put back what was saved, which needs no write.
+        if name != "copy_" or was_written or _live_note(param):
             record(param, None, UNKNOWN)
         return False
     if name in ("__setitem__", "copy_") and any(map(_is_empty_sum, plain)) and len(part.shape) > 1:

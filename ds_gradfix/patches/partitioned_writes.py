@@ -7,6 +7,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..compat import own_partition
@@ -33,6 +34,16 @@ _WAY_OUT = (
 )
 
 
+@dataclass
+class _SinceStep:
+    """What has happened since the last optimizer step. Parameters go by their ids."""
+
+    has_run_forward: bool = False
+    written: set[int] = field(default_factory=set)  # Only writes that came once an engine existed count.
+    before_assignment: dict[int, Tensor] = field(default_factory=dict)  # These copies of partitions are on the host.
+    written_through: dict[int, Tensor] = field(default_factory=dict)  # An evaluation had left these gathered.
+
+
 class _Writes:
     """It exists once the process uses ZeRO-3.
 
@@ -49,11 +60,8 @@ class _Writes:
         self._watch = write_watch.WriteWatch(self._is_ours, self._write, self._assign)
         self._window: ExitStack | None = None
         self._blocks: list[object] = []  # These are the GatheredParameters that are open.
-        # These are about the time since the last step.
-        self.has_run_forward = self.may_be_undone = False
-        self._written: set[int] = set()  # It has the ids of the parameters that were written to once an engine existed.
-        self._before_assignment: dict[int, Tensor] = {}  # These are copies of their partitions, on the host.
-        self.written_through: dict[int, Tensor] = {}  # An evaluation had left these gathered.
+        self.may_be_undone = False  # A write has taken effect in the open window.
+        self.since_step = _SinceStep()
         self.stream, self.engines = SideStream(), weakref.WeakSet[_FirstForward]()
         self._watch.install(write_watch.OVERWRITES, self._lasting)
         self._lasting.callback(self._stop)
@@ -89,7 +97,7 @@ class _Writes:
             each.expect(has_writes=not after_step)
 
     def note_step(self) -> None:
-        self.has_run_forward, self._written, self._before_assignment, self.written_through = False, set(), {}, {}
+        self.since_step = _SinceStep()
         self.open_window(after_step=True)
 
     def close_window(self) -> None:
@@ -110,9 +118,11 @@ class _Writes:
         """Under a modifier rank, that rank may be alone. transformers also runs its initialisers over what it has
         loaded, in a block that gathers only the rest, even if that is nothing.
         """
-        if self.is_on and self.has_run_forward and not self._blocks and own_partition.is_left_gathered(param):
+        if not self.is_on:
+            return False
+        if self.since_step.has_run_forward and not self._blocks and own_partition.is_left_gathered(param):
             return True
-        if not (is_placeholder(param) and self.is_on) or any(map(own_partition.has_modifier_rank, self._blocks)):
+        if not is_placeholder(param) or any(map(own_partition.has_modifier_rank, self._blocks)):
             return False
         return not (getattr(param, "_is_hf_initialized", False) and own_partition.gathers_nothing(self._blocks))
 
@@ -124,9 +134,9 @@ class _Writes:
             self._acted()
         if is_done and self.engines:
             self.may_be_undone = True
-            self._written.add(id(param))
+            self.since_step.written.add(id(param))
             if not is_placeholder(param):
-                self.written_through[id(param)] = param
+                self.since_step.written_through[id(param)] = param
         self.open_window()
         return is_done
 
@@ -137,9 +147,8 @@ class _Writes:
         if self._watch.was_just_measured(view.param) and name != "copy_" and len(partition_of(view.param).shape) > 1:
             writer.record(view.param, None, writer.BY_SHAPE)
             return self._wrote(view.param, False)
-        return self._wrote(
-            view.param, writer.write(self.stream, view, id(view.param) in self._written, name, *operation)
-        )
+        was_written = id(view.param) in self.since_step.written
+        return self._wrote(view.param, writer.write(self.stream, view, was_written, name, *operation))
 
     def _assign(self, param: Tensor, value: Tensor) -> None:
         """On stock, assigning a weight and then the placeholder again leaves the partition as it was."""
@@ -147,14 +156,14 @@ class _Writes:
             return
         part, key = partition_of(param), id(param)
         if value.shape == part.shape:
-            if self.engines and part.values is not None and key not in self._before_assignment:
-                self._before_assignment[key] = part.values.to("cpu", copy=True)
+            if self.engines and part.values is not None and key not in self.since_step.before_assignment:
+                self.since_step.before_assignment[key] = part.values.to("cpu", copy=True)
             self._wrote(param, writer.take_whole(param, value))
-        elif key in self._written and not value.numel():
-            before = self._before_assignment.pop(key, None)
+        elif key in self.since_step.written and not value.numel():
+            before = self.since_step.before_assignment.pop(key, None)
             writer.record(param, before, writer.UNKNOWN if before is None else "", sets_all=True)
             self._wrote(param, False)
-            self._written.discard(key)
+            self.since_step.written.discard(key)
 
     def _initialise(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> object:
         view = self._write_watch.view_of(tensor, self._is_ours)
@@ -221,7 +230,7 @@ class _FirstForward:
 
     def _judge(self) -> None:
         has_writes, self._has_writes, self._is_expected = self._has_writes, False, False
-        self.writes.has_run_forward = True
+        self.writes.since_step.has_run_forward = True
         if not (has_writes and self.writes.is_on and (notes := writer.take_notes(self._model))):
             return
         for name, (param, note) in notes.items():
@@ -233,8 +242,9 @@ class _FirstForward:
         self._has_company = writer.announce(notes, self.step)
 
     def _run(self, module: Module) -> object:
+        written_through = self.writes.since_step.written_through
         if module is self._model:
-            writer.follow_copies(self.writes.written_through.values())
+            writer.follow_copies(written_through.values())
         stays_open = self.writes.may_be_undone and not (torch.is_grad_enabled() and self._model.training)
         if not stays_open:
             self.writes.close_window()
@@ -250,7 +260,7 @@ class _FirstForward:
                     f"This rank has written to {grouped(self._changed, most=3)}, and not all ranks have made the same "
                     f"writes. Under ZeRO-3, each rank can only write its own part of a parameter. {_WAY_OUT}"
                 )
-        if self._has_company is None and not (stays_open or self._is_expected or self.writes.written_through):
+        if self._has_company is None and not (stays_open or self._is_expected or written_through):
             self._hook.take_off()
         return result
 

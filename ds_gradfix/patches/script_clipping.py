@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from ..compat import parallel
 from ..compat.hooks import Call, points
 from ..compat.hooks.loop_calls import ScriptClip
 from ..compat.optimizers.adapter import OptimizerAdapter
@@ -20,14 +21,15 @@ _LEAST_LIMIT = 1e-3  # A limit that would be below this for the true gradient ca
 class _Asked:
     step: Step | None = None  # The limit holds for this step alone.
     backwards = 0  # A later backward or write adds what the script has not meant to clip.
+    is_overwritten = False  # This rank has set a gradient since. It may be the only one.
     limit = math.inf
     ignores_scale = False
 
     def holds(self, adapter: OptimizerAdapter) -> bool:
         return self.step is adapter.step and self.backwards == adapter.step.backwards
 
-    def withdraw(self) -> None:
-        self.step = None
+    def note_write(self) -> None:
+        self.is_overwritten = True
 
 
 def _clips_scaled_gradients(clip: ScriptClip, adapter: OptimizerAdapter) -> bool:
@@ -52,9 +54,10 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     is_scaled = _clips_scaled_gradients(clip, adapter)
     if (is_scaled or clip.is_in_vain) and clip.is_like_deepspeeds:
         asked = clip.memory(_Asked)
-        earlier = asked.limit if asked.holds(adapter) else _users_limit(adapter)
+        earlier = asked.limit if asked.holds(adapter) and not asked.is_overwritten else _users_limit(adapter)
+        asked.is_overwritten = False
         asked.step, asked.backwards, asked.limit = adapter.step, adapter.step.backwards, min(earlier, clip.limit)
-        adapter.step.before_gradient_write.append(asked.withdraw)
+        adapter.step.before_gradient_write.append(asked.note_write)
         if asked.limit != adapter.clip_limit:
             adapter.engine.features.add(Feature.OWN_CLIP_LIMIT)
             # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.
@@ -77,7 +80,11 @@ def apply_limit(step: Call, adapter: OptimizerAdapter) -> object:
     asked, usual = step.memory(_Asked), adapter.clip_limit
     if not asked.holds(adapter) or asked.limit == usual:
         return step.proceed()
-    step.changes_update(adapter.engine.at_boundary)
+    if not adapter.engine.at_boundary or (
+        asked.is_overwritten and parallel.all_ranks_are_here(adapter.engine, "write")
+    ):
+        return step.proceed()
+    step.changes_update()
     adapter.set_clip_limit(asked.limit)
     try:
         return step.proceed()

@@ -10,12 +10,10 @@ from dataclasses import dataclass, field
 
 from ..compat import gathering, parallel
 from ..compat.hooks import Call, Hooks, points
-from ..compat.hooks.calls import ReduceBucket, ReduceZero3Bucket
 from ..compat.optimizers.adapter import OptimizerAdapter, full_size
 from ..compat.optimizers.bf16 import Bf16Adapter
-from ..compat.optimizers.usage import HAD_INPUT
+from ..compat.optimizers.usage import HAD_INPUT, hooks_noting_reached
 from ..compat.optimizers.zero3 import Zero3Adapter
-from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import HALF_FAMILIES, ZERO_FAMILIES, Family, Role, Run, Symptom
 from ..utils.elementwise import moves_without_gradient
 from ..utils.lazy import accelerator
@@ -32,7 +30,6 @@ class _Notes:
     poll: Poll | None = None
     is_open: bool = False  # The adapter's list of unused parameters is still this rank's own.
     zeros: dict[int, int] = field(default_factory=dict)  # Without ZeRO, it has the version of each filled-in gradient.
-    in_leaves: set[int] = field(default_factory=set)
     experts: list[Module] = field(default_factory=list)
 
 
@@ -82,25 +79,6 @@ def compare_after_reduction(reduce: Call, adapter: OptimizerAdapter) -> object:
     return result
 
 
-def note_bucket(reduce: ReduceBucket, adapter: Zero12Adapter) -> object:
-    bucket, stand_ins = set(map(id, adapter.params_in_bucket(reduce.dtype))), adapter.usage.stand_ins
-    adapter.usage.note_reached(*bucket - stand_ins)
-    stand_ins -= bucket
-    return reduce.proceed()
-
-
-def note_zero3_bucket(reduce: ReduceZero3Bucket, adapter: Zero3Adapter) -> object:
-    notes = reduce.memory(_Notes)
-    adapter.usage.note_reached(*set(map(id, adapter.params_in_bucket(reduce.dtype))) - notes.in_leaves)
-    return reduce.proceed()
-
-
-def forget_discarded(drop: Call, adapter: OptimizerAdapter) -> object:
-    result = drop.proceed()
-    adapter.usage.reached = None
-    return result
-
-
 def watch_experts(built: Call, adapter: Zero3Adapter) -> object:
     """A leaf module reduces zeros for what it has skipped, so there only a hook on each parameter can tell."""
 
@@ -112,7 +90,7 @@ def watch_experts(built: Call, adapter: Zero3Adapter) -> object:
     notes.experts = [module for module in modules if HAD_INPUT in vars(module)]
     for param in {param for leaf in filter(gathering.is_leaf, modules) for param in leaf.parameters()}:
         if param.requires_grad:
-            notes.in_leaves.add(id(param))
+            usage.in_leaves.add(id(param))
             param.register_hook(functools.partial(note, id(param)))
     return built.proceed()
 
@@ -163,10 +141,7 @@ def hooks_for(run: Run) -> Hooks:
     if run.family not in ZERO_FAMILIES:
         return [step, points.ALLREDUCE.on(compare_after_reduction)]
     hooks = [step, points.ZERO_NORM.on(compare_after_norm), points.INNER_STEP.on(compare_without_norm)]
-    hooks.append(points.DROP_SUMS.on(forget_discarded))
-    if run.family is Family.ZERO12:
-        return [*hooks, points.REDUCE_BUCKET.on(note_bucket)]
-    return [*hooks, points.ZERO3_REDUCE_BUCKET.on(note_zero3_bucket), points.BUILT.on(watch_experts, only=Zero3Adapter)]
+    return [*hooks, *hooks_noting_reached(run.family), points.BUILT.on(watch_experts, only=Zero3Adapter)]
 
 
 PATCH = Patch(

@@ -10,18 +10,13 @@ from dataclasses import dataclass, field
 
 from ..compat.hooks import Call, points
 from ..compat.hooks.calls import Load
-from ..compat.hooks.loop_calls import ZeroGrad
+from ..compat.hooks.loop_calls import TorchZeroGrad, ZeroGrad
 from ..compat.optimizers.adapter import OptimizerAdapter
 from ..run_info import Family, Role, Symptom
 from ..utils.shadow import shadowed
-from ..utils.tensors import any_nonzero, read_numbers, set_gradient
+from ..utils.tensors import set_gradient
 from ..utils.types import Tensor
 from .patch import EVERY_RELEASE, Affected, Patch
-
-_PARTLY_DISCARDED = (
-    "Between two backwards, the script calls zero_grad() on a part of the model. ZeRO has already taken that part's "
-    "gradients, and would apply them. Freeze the part for the first backward, or give it an engine of its own."
-)
 
 
 @dataclass
@@ -31,7 +26,6 @@ class _State:
     drops_sums: bool = False
     left_over: list[Tensor] = field(default_factory=list)  # The call has missed their `.grad`.
     in_cleared_parts: set[int] = field(default_factory=set)  # By id, submodules have asked to discard their sums.
-    has_micro_batches: bool = False  # engine.step() has counted some for the coming update.
     is_deepspeeds_call: bool = False
     is_declared: bool = False  # The script has told the engine that more backwards follow the latest one.
 
@@ -64,26 +58,13 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
     return zero_grad.proceed()
 
 
-def note_cleared_part(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
-    """Once a micro-batch is counted, nothing tells its gradients from those of the backward that is to go."""
-    state, loop, reached = zero_grad.memory(_State), adapter.training_loop, adapter.usage.reached
-    is_in_doubt = state.has_micro_batches or state.is_declared or (loop and loop.has_had_backward)
-    if reached and not (is_in_doubt or state.is_deepspeeds_call or zero_grad.is_for_engine):
-        state.in_cleared_parts |= reached & zero_grad.module_parameters
+def note_cleared_part(zero_grad: TorchZeroGrad, adapter: OptimizerAdapter) -> object:
+    """The sums can only go all at once. ClearedParts stops a run that asks for less."""
+    state = zero_grad.memory(_State)
+    if not state.is_deepspeeds_call and (part := zero_grad.missed_part):
+        state.in_cleared_parts |= part
+        state.drops_sums |= adapter.has_gradients_only_for(state.in_cleared_parts)
     return zero_grad.proceed()
-
-
-def _discard_parts(backward: Call, adapter: OptimizerAdapter) -> None:
-    """ZeRO's sums can only go all at once."""
-    state, engine = backward.memory(_State), adapter.engine
-    parts, state.in_cleared_parts = state.in_cleared_parts, set()
-    state.drops_sums |= parts == adapter.usage.reached and all(it.grad is None for it in adapter.parameters())
-    if state.drops_sums or not engine.at_boundary:  # Before a boundary, the sums cannot be read.
-        return
-    sums = (each.values for each in adapter.editable_gradients(reduced=True) if id(each.param) in parts)
-    if any(read_numbers(list(map(any_nonzero, sums)))):
-        engine.stop(PATCH.name, _PARTLY_DISCARDED, backward.settings)
-        engine.raise_if_stopped()
 
 
 def _clears_sums(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> bool:
@@ -107,8 +88,7 @@ def finish_discarding(backward: Call, adapter: OptimizerAdapter) -> object:
     state = backward.memory(_State)
     engine = adapter.engine
     state.is_declared = engine.is_told_boundaries and engine.accumulation_steps > 1 and not engine.at_boundary
-    if state.in_cleared_parts:
-        _discard_parts(backward, adapter)
+    state.in_cleared_parts.clear()
     while state.left_over:
         state.left_over.pop().grad = None
     if state.drops_sums:
@@ -124,8 +104,7 @@ def note_counted(step: Call, adapter: OptimizerAdapter) -> object:
     taken, was_boundary = engine.steps_taken, engine.at_boundary
     result = as_deepspeeds_call(step, adapter)
     state.drops_sums, state.left_over, state.in_cleared_parts = False, [], set()
-    state.has_micro_batches = not was_boundary and engine.steps_taken == taken
-    state.counted = _mark(adapter) if state.has_micro_batches else None
+    state.counted = _mark(adapter) if not was_boundary and engine.steps_taken == taken else None
     return result
 
 

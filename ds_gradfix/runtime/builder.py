@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any
@@ -36,6 +36,14 @@ from .state import KEY, EngineState, state_of
 _engine_being_built: ContextVar[Any] = ContextVar("ds_gradfix_building", default=None)
 
 
+@contextmanager
+def _engines_step(state: EngineState, adapter: OptimizerAdapter) -> Iterator[None]:
+    adapter.engine.raise_if_stopped()
+    with shadowed(state, is_in_step=True):
+        yield
+    _note_quantized_weights(state)
+
+
 def _note_quantized_weights(state: EngineState | None) -> None:
     if state and state.adapter and state.run and state.run.quantizes_weights:
         quantized_edits.watch(state.adapter)
@@ -50,11 +58,8 @@ def _as_step_of_engine(original: Function, dispatch: Function) -> Function:
             return own_step()
         if adapter.engine.step_bypasses_hooks or not adapter.engine.at_boundary:
             return own_step()
-        adapter.engine.raise_if_stopped()
-        with shadowed(state, is_in_step=True), shadowed(adapter, is_uncounted=True):
-            result = reach(points.ENGINE_STEP, state, functools.partial(reach, points.MODEL_STEP, state, own_step))
-        _note_quantized_weights(state)
-        return result
+        with _engines_step(state, adapter), shadowed(adapter, is_uncounted=True):
+            return reach(points.ENGINE_STEP, state, functools.partial(reach, points.MODEL_STEP, state, own_step))
 
     return step
 
@@ -330,11 +335,9 @@ class Builder:
                 self._refuse_stock_engine(Engine(raw))
             if state is None or state.adapter is None:
                 return dispatch(raw, *args, **kwargs)
-            state.adapter.engine.raise_if_stopped()
             is_replaced, last = state.optimizer is not state.adapter.wrapper, state.adapter.history.last
-            with shadowed(state, is_in_step=True):
+            with _engines_step(state, state.adapter):
                 result = dispatch(raw, *args, **kwargs)
-            _note_quantized_weights(state)
             if is_replaced and state.adapter.history.last is last:
                 what = f"The script has replaced DeepSpeed's optimizer with a {type(state.optimizer).__name__}"
                 announcing.warn_of_bypass(state, what, "Pass that optimizer to deepspeed.initialize() instead.")

@@ -17,7 +17,6 @@ from ..patches import PATCH_NAMES, Patch, _stock_state
 from ..plan import PatchState, plan
 from ..run_info import Feature, Symptom
 from ..terminal import NEXT_LINE
-from ..utils import rendezvous
 from ..utils.side_files import SideFileError
 from ..version import __version__
 from .state import EngineState, state_of
@@ -94,8 +93,7 @@ def around_load(load: Load, adapter: OptimizerAdapter) -> object:
         return result
     is_stocks = state_file.may_lack(folder, [patch.name for patch in altering if not patch.enlarges_gradients])
     if adapter.ranks_are_together:  # Only the first rank's host is sure to have our files.
-        with rendezvous.join_round(parallel.rank_count(engine), "origin") as all_have:
-            is_stocks = all_have(str(is_stocks)) and is_stocks
+        is_stocks = parallel.all_ranks_are_here(engine, "origin", is_stocks) and is_stocks
     if is_stocks:
         watched = (patch.name for patch in altering if patch.enlarges_gradients)
         load.memory(_Watch).acted = {name: state.times_acted()[name] for name in watched}

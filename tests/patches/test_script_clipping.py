@@ -11,6 +11,7 @@ from script_loops import CASES, start
 from torch.nn.utils import clip_grad_norm_  # As in many scripts, the name is bound before the plugin is on.
 
 import ds_gradfix
+from ds_gradfix.utils import rendezvous
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages
 from ds_gradfix.verify.harness.ranks import from_all_ranks
 from ds_gradfix.verify.replay import probe
@@ -78,11 +79,38 @@ def test_a_gradient_that_is_set_after_the_clip_stops_the_run_only_if_the_clip_wo
                 clipped(case, halving(8.0))
         adds_more = lambda it: (to(11.0)(it), it.backward(it([9.0, 12.0])), halving(0)(it))  # noqa: E731
         assert clipped(Case(2), adds_more) == (pytest.approx(20), [])
-        assert clipped(Case(2), halving(0.5, 0.5)) == (pytest.approx(0.5), [])
+        assert clipped(Case(2), halving(11.0, 0.5)) == (pytest.approx(0.5), [])
+        with pytest.raises(ds_gradfix.GradfixError, match=r"norm 10 to 0.5, "):
+            clipped(Case(2), halving(0.5, 0.5))
         assert clipped(Case(2, clip=0.5), halving(0.5)) == (pytest.approx(0.5), [])
 
     if within(release, "<0.15.3"):
         pytest.skip("DeepSpeed has no safe_set_full_grad yet")
+    on_ranks(work, seconds=120)
+
+
+def test_a_gradient_that_one_rank_sets_alone_leaves_all_ranks_with_one_limit(release):
+    def write_on(*ranks):
+        def edit(engine):
+            from deepspeed import utils
+
+            to(0.5)(engine)
+            for param in engine.parameters() if engine.global_rank in ranks else ():
+                utils.safe_set_local_grad(param, utils.safe_get_local_grad(param))
+
+        return edit
+
+    def work():
+        rendezvous.PATIENCE_SECONDS = 1
+        assert clipped(Case(3), write_on(0)) == (pytest.approx(0.5), [])
+        engine, _ = start(Case(3))
+        with pytest.raises(ds_gradfix.GradfixError, match="disable=ignored-clipping"):
+            for edit in (write_on(0), write_on(), write_on(0, 1)):
+                engine.backward(engine([3.0, 4.0])), edit(engine), engine.step()
+        assert engine.global_steps == 2
+
+    if within(release, "<0.15.3"):
+        pytest.skip("DeepSpeed has no safe_set_local_grad yet")
     on_ranks(work, seconds=120)
 
 

@@ -11,7 +11,7 @@ from script_loops import CASES, start, update_of
 
 import ds_gradfix
 from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
-from ds_gradfix.verify.harness.ranks import RanksFailed, from_all_ranks, scratch_folder
+from ds_gradfix.verify.harness.ranks import from_all_ranks, scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 
@@ -175,22 +175,25 @@ def test_the_audit_sees_the_fault_once_the_patch_is_off():
     on_ranks(work)
 
 
+def two_backwards(case, first, cleared, plugin=AUDITED, watch=lambda engine: None):
+    engine, (_, model, *_) = start(case, plugin)
+    watch(engine)
+    for _ in range(2 * case.accumulation):
+        engine.backward(engine(first))
+        for index in cleared:
+            model.layers[index].zero_grad()
+        probe.train(engine, [1.0, 2.0])
+    return update_of(engine)
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_grad_on_parts_of_the_model(stage):
-    def two_backwards(first, cleared, plugin=AUDITED):
-        engine, (_, model, *_) = start(Case(stage), plugin)
-        for _ in range(2):
-            engine.backward(engine(first))
-            for index in cleared:
-                model.layers[index].zero_grad()
-            probe.train(engine, [1.0, 2.0])
-        return update_of(engine)
-
     def work():
         with captured_messages() as warnings:
-            assert two_backwards([8.0, 8.0], cleared=(0, 1)) == [2.0, 4.0]
+            assert two_backwards(Case(stage), [8.0, 8.0], cleared=(0, 1)) == [2.0, 4.0]
             for first in ([8.0], [8.0, 0.0]):
-                assert two_backwards(first, cleared=(1,)) == [18.0, 4.0]
+                assert two_backwards(Case(stage), first, cleared=(1,)) == [18.0, 4.0]
+            assert two_backwards(Case(stage, accumulation=2), [8.0], cleared=(1,))[0] == 18
             engine, (_, model, *_) = start(Case(max(stage, 2), accumulation=2))
             for gradient in (2.0, 4.0):
                 model.layers[1].zero_grad(), probe.train(engine, [gradient, gradient])
@@ -198,5 +201,23 @@ def test_zero_grad_on_parts_of_the_model(stage):
         return warnings
 
     assert on_ranks(work) == []
-    with pytest.raises(RanksFailed, match=r"part of the model.* disable=zero-grad"):
-        on_ranks(two_backwards, [8.0, 8.0], (1,))
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_discarded_part_stops_every_rank_before_the_step_and_observe_says_so(accumulation):
+    cases = [Case(2), Case(3), Case(2, offload=True), CASES["bf16-optimizer"], *[Case(1)] * (accumulation == 1)]
+
+    def work():
+        for case in (replace(each, accumulation=accumulation) for each in cases):
+            engines = []
+            with pytest.raises(ds_gradfix.GradfixError, match=r"part of the model.* disable=zero-grad"):
+                two_backwards(case, [8.0, 8.0], (1,), watch=engines.append)
+            assert engines[0].global_steps == 0
+        for cleared, count in (((1,), 1), ((0, 1), 0)):
+            with captured_messages() as warnings:
+                two_backwards(Case(3, accumulation=accumulation), [8.0, 8.0], cleared, {"observe": True})
+            said = [text for text in warnings if "part of the model" in text and "would stop" in text]
+            assert probe.rank() or len(said) == count
+        assert two_backwards(CASES["bf16-optimizer"], [8.0, 8.0], cleared=(0, 1)) == [2.0, 4.0]
+
+    on_ranks(work, seconds=120)

@@ -54,6 +54,20 @@ class TorchZeroGrad(ZeroGrad):
         return set(map(id, self.owner.parameters())) if isinstance(self.owner, torch.nn.Module) else set()
 
     @property
+    def missed_part(self) -> set[int]:
+        """For a call on a part of the model, returns the ids of its parameters whose gradients the wrapper has taken.
+
+        It is empty if those may be a micro-batch, which the many loops that clear before each backward mean to keep.
+        """
+        adapter: Any = self._adapter
+        loop = adapter.training_loop
+        if not (isinstance(self.owner, torch.nn.Module) and adapter.step.backwards and adapter.partitioned):
+            return set()
+        if adapter.engine.may_hold_micro_batches or (loop and loop.has_had_backward) or self.is_for_engine:
+            return set()
+        return adapter.in_sums() & self.module_parameters
+
+    @property
     def misses_model(self) -> bool:
         """A wrapper has given the user's optimizer master weights in place of the model's parameters."""
         adapter: Any = self._adapter

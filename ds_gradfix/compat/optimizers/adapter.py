@@ -154,6 +154,15 @@ class OptimizerAdapter(StepOwner):
         trained = {id(param) for param in self.optimized_parameters() if param.requires_grad}
         return bool(trained) and trained.issubset(map(id, params))
 
+    def in_sums(self) -> set[int]:
+        """Returns the ids of the parameters whose gradients of this step may be outside their `.grad` by now."""
+        if not (self.partitioned and self.step.backwards):
+            return set()
+        return self.usage.reached or {id(param) for param in self.parameters() if param.requires_grad}
+
+    def has_gradients_only_for(self, keys: set[int]) -> bool:
+        return self.in_sums() <= keys and all(it.grad is None or id(it) in keys for it in self.parameters())
+
     def drop_sums(self) -> None:
         """Throws away what the wrapper and the patches have summed for this step outside each `.grad`."""
         run_chain(Call, self.around_drop, self, self._drop_sums, (), {})
