@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import re
 from dataclasses import asdict
+from datetime import datetime
 
 from ..audit.record import percent
 from ..errors import GradfixError
 from ..journal.comparison import HORIZON, Diff
 from ..journal.diff import diff_of
+from ..journal.format import TIME_FORMAT
 from ..journal.reader import JobJournal, counted, journals_in
 from ..terminal import table
 from ..utils.naming import groups_of
@@ -63,10 +66,18 @@ def _job_in(place: str, notes: list[str]) -> JobJournal:
     jobs = [each for each in jobs if each.job.has_steps] or jobs
     if (engines := len({each.journal.engine for each in jobs})) > 1:
         raise GradfixError(f"{place} has {engines} engines. Name the file of one, such as {jobs[0].journal.path}.")
-    latest = max(reversed(jobs), key=lambda each: (each.start() or {}).get("time") or "")
+    latest = max(reversed(jobs), key=_start_time)
     if len(jobs) > 1:
         notes.append(f"{place} holds {len(jobs):,} jobs. The latest was compared, which is {latest.path}.")
     return latest
+
+
+def _start_time(job: JobJournal) -> float:
+    """Two launches may be in different time zones."""
+    try:
+        return datetime.strptime((job.start() or {}).get("time") or "", TIME_FORMAT).timestamp()
+    except ValueError:
+        return -math.inf
 
 
 def _verdict(result: Diff, tolerance: float | None) -> tuple[str, list[str]]:

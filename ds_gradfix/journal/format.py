@@ -8,6 +8,7 @@ from typing import Any
 
 VERSION = 1
 Record = dict[str, Any]
+TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%z"
 
 MAX_LINE_BYTES = 2**27  # This holds the fingerprints of about 150,000 tensors.
 MAX_DEPTH = 64

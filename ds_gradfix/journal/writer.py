@@ -22,7 +22,7 @@ from ..utils.introspection import learning_rate_of
 from ..utils.lazy import torch
 from ..utils.types import Module, Optimizer, Tensor
 from ..version import __version__
-from .format import MAX_LINE_BYTES, VERSION, Record, compact
+from .format import MAX_LINE_BYTES, TIME_FORMAT, VERSION, Record, compact
 from .job_file import JobFile, as_line
 from .origin import Origin
 from .redaction import redacted_config, redacted_path, redacted_texts
@@ -82,7 +82,7 @@ class Writer:
         folders = {name: redacted_path(it) for name in ("journal", "capture") if (it := getattr(self._settings, name))}
         start = {
             "version": VERSION,
-            "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "time": time.strftime(TIME_FORMAT),
             "releases": {"ds_gradfix": __version__, "deepspeed": deepspeed, **versions},
             "settings": {**asdict(self._settings), **folders},
             "run": run,

@@ -61,6 +61,7 @@ FAULTS = {
     callbacks.UnoptimizedParameters: ["start", "_look"],
     callbacks.ClipLimit: ["_repeat_after_resume"],
     callbacks.IgnoredClipping: ["_see_clipping"],
+    callbacks.ClearedParts: ["start", "_see_call"],
     callbacks.BareBackward: ["_mark_outputs", "_compare_gradients"],
     callbacks.LayerNormsCallback: ["_before_update", "_after_update", "_join", "_publish"],
     callbacks.JournalRecorder: [
@@ -107,6 +108,7 @@ def train_eventfully(case, broken=None, rank=1):
                 trainee.case = replace(case, fault=InjectedFault(math.nan, step) if step in NAN_STEPS else None)
                 trainee.step(step)
                 torch.nn.utils.clip_grad_norm_(trainee.model.parameters(), math.inf)
+                trainee.model.zero_grad()
         trainee.engine.save_checkpoint(str(scratch_folder()))
         trainee.engine.load_checkpoint(str(scratch_folder()))
     weights = {name: part.tolist() for name, (_, part) in trainee.snapshot().weights.items()}

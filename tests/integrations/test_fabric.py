@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from helpers import on_ranks
+from script_loops import start, update_of
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_release
@@ -60,3 +61,20 @@ def test_its_steps_are_clipped_audited_and_counted(stage):
 
     (warning,) = on_ranks(work, ranks=2)
     assert warning.startswith("Step 2 was skipped on all ranks (1 so far)")
+
+
+@pytest.mark.parametrize(
+    "case", [Case(0, "fp16"), Case(0, "bf16"), Case(1, "bf16", accumulation_dtype="fp32")], ids=str
+)
+def test_such_steps_are_right_under_the_other_wrappers(case):
+    def work():
+        with captured_messages() as warnings:
+            engine, _ = start(case)
+            for gradient in (2.0, math.nan, 4.0):
+                engine.backward(engine([gradient, 0.0]))
+                engine.optimizer.step(), engine.optimizer.zero_grad()
+        assert update_of(engine) == [6.0, 0.0] and ds_gradfix.last_step(engine).step == 3
+        assert {"gradient", "update"} <= set(ds_gradfix.last_audit(engine).passed)
+        return [text for text in warnings if "was skipped" not in text]
+
+    assert on_ranks(work) == []

@@ -246,3 +246,16 @@ def test_runs_with_other_fingerprinted_steps_agree_across_the_gaps(tmp_path, cap
         sparse = record_regression(tmp_path / precision, replace(long, stage=1, precision=precision))
         code, result = command(capsys, "diff", dense, sparse, "--json")
         assert (code, result["fingerprinted_steps"], result["not_compared"]) == (0, fingerprinted, []), result
+
+
+def test_the_latest_job_is_found_across_time_zones(base, tmp_path, capsys):
+    start, *rest = lines_of(base)
+    times = {
+        "engine-1": "2026-01-01T09:00:00-0800",
+        "engine-1-job-2": "2026-01-01T12:00:00+0100",
+        "engine-1-job-3": "?",
+    }
+    for name, time in times.items():
+        write_journal(tmp_path / f"{name}.jsonl", [{**start, "time": time, "job": name}, *rest])
+    code, text = command(capsys, "diff", base, tmp_path)
+    assert code == 0 and "engine-1.jsonl" in text.partition("The latest was compared")[2]

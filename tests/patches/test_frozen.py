@@ -166,28 +166,35 @@ def test_a_gradient_that_is_set_by_hand_on_a_frozen_parameter_is_applied(precisi
     assert run_ranks(work) == [[-1, -1]] * 2
 
 
+def train_with_adam(stage, groups, before_step):
+    """Stage 0 stands for plain PyTorch. `groups` are slices of the three layers, and the weights are returned."""
+    import deepspeed
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    optimizer = torch.optim.Adam([{"params": list(model[each].parameters())} for each in groups], 0.01)
+    config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
+    for step in range(12):
+        before_step(step, model, optimizer, engine)
+        loss = (engine or model)(torch.randn(2, 8)).square().mean()
+        if engine:
+            engine.backward(loss), engine.step()
+        else:
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+    return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+
 @pytest.mark.any_release
 def test_a_group_whose_state_is_restarted_forgets_its_missed_steps():
     def train(restart, stage):
-        import deepspeed
-        import torch
-
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
-        groups = [{"params": list(model[0].parameters())}, {"params": list(model[1:].parameters())}]
-        optimizer = torch.optim.Adam(groups, 0.01)
-        config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
-        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
-        for step in range(12):
+        def before_step(step, model, optimizer, engine):
             model[:2].requires_grad_(not 1 <= step < 4)
             if step == 4:
                 restart(optimizer.state, optimizer.param_groups[0]["params"])
-            loss = (engine or model)(torch.randn(2, 8)).square().mean()
-            if engine:
-                engine.backward(loss), engine.step()
-            else:
-                loss.backward(), optimizer.step(), optimizer.zero_grad()
-        return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+        return train_with_adam(stage, [slice(1), slice(1, 3)], before_step)
 
     def drop(state, params):
         return [state.pop(param) for param in params]
@@ -206,29 +213,21 @@ def test_a_group_whose_state_is_restarted_forgets_its_missed_steps():
 
 @pytest.mark.parametrize("frozen", [(0, 1), (3, 4), (0, 1, 2, 3, 4), (3, 4, 8, 9)])
 def test_a_state_that_is_rolled_back_in_memory_has_its_missed_steps_of_then(frozen):
-    def train(stage):
-        import deepspeed
+    snapshots = []
+
+    def before_step(step, model, optimizer, engine):
         import torch
 
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))
-        optimizer = torch.optim.Adam(model.parameters(), 0.01)
-        config = Script(stage=stage, precision="fp32", clip=0.0).deepspeed_config("")
-        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0] if stage else None
-        for step in range(12):
-            model[0].requires_grad_(step not in frozen)
-            if step in (3, 8):
-                snapshot = copy.deepcopy(optimizer.state_dict())
-            elif step in (5, 10):
-                optimizer.load_state_dict(snapshot)
-            loss = (engine or model)(torch.randn(2, 8)).square().mean()
-            if engine:
-                engine.backward(loss), engine.step()
-            else:
-                loss.backward(), optimizer.step(), optimizer.zero_grad()
-            if engine and step == 4:  # A NaN is the usual reason for a roll-back.
-                engine.backward(engine(torch.full((2, 8), torch.nan)).sum()), engine.step()
-        return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+        if engine and step == 5:  # A NaN is the usual reason for a roll-back.
+            engine.backward(engine(torch.full((2, 8), torch.nan)).sum()), engine.step()
+        model[0].requires_grad_(step not in frozen)
+        if step in (3, 8):
+            snapshots.append(copy.deepcopy(optimizer.state_dict()))
+        elif step in (5, 10):
+            optimizer.load_state_dict(snapshots.pop())
+
+    def train(stage):
+        return train_with_adam(stage, [slice(3)], before_step)
 
     def work():
         ds_gradfix.apply(audit_every=1)

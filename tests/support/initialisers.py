@@ -14,6 +14,36 @@ CONFIG = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1000},
 }
 TABLE = torch.arange(31.0 * 23).view(31, 23) / 100  # No rank's part ends at the end of a row, and the last is padded.
+IDS = torch.arange(31)
+
+
+def rank():
+    return torch.distributed.get_rank()
+
+
+def engine_for(net, config=CONFIG):
+    import deepspeed
+
+    return deepspeed.initialize(model=net, optimizer=torch.optim.SGD(net.parameters(), 0.1), config=config)[0]
+
+
+def step(engine):
+    engine.backward(engine(IDS))
+    engine.step()
+
+
+def plain_step(net):
+    net(IDS).backward()
+    torch.optim.SGD(net.parameters(), 0.1).step()
+    net.zero_grad()
+
+
+def with_zero(**settings):
+    return {**CONFIG, "zero_optimization": {**CONFIG["zero_optimization"], **settings}}
+
+
+def is_close(got, want):
+    return torch.allclose(got, want, rtol=1e-4, atol=1e-5)
 
 
 def zero_init(partitioned=True, config=CONFIG):
