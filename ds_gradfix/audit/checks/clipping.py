@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...compat.hooks import Hooks, points
 from ...compat.hooks.loop_calls import ScriptClip
 from ...compat.optimizers.adapter import OptimizerAdapter
@@ -12,6 +14,7 @@ from ..record import AuditReport, Discrepancy
 from .base import Check
 
 _ROUNDING = 1.02  # The script may clip gradients in bf16.
+_LEAST_NORM = 1e-3  # No script means to clip the true gradient to less.
 
 
 class ClippingCheck(Check):
@@ -19,6 +22,8 @@ class ClippingCheck(Check):
 
     name = "clipping"
     _asked: tuple[Step, int, float] | None = None  # The limit counts only if it came after the step's last backward.
+    _found_norm: Any = None  # The script's latest call has returned this.
+    _meets_scale = False  # That call has reached gradients that still carry the loss scale.
     _may_have_grown = False  # The script has clipped them itself, or has set gradients since.
 
     def outer_hooks(self, audited: AuditedStep | None) -> Hooks:
@@ -26,9 +31,11 @@ class ClippingCheck(Check):
 
     def _around_clipping(self, clip: ScriptClip, adapter: OptimizerAdapter) -> object:
         self.host.report_now(self.host.run_local(self._see_clipping, clip))
-        return clip.proceed()
+        self._found_norm = result = clip.proceed()
+        return result
 
     def _see_clipping(self, clip: ScriptClip) -> Discrepancy | None:
+        self._meets_scale = False
         step, last, loop = self.adapter.step, self.adapter.history.last, self.adapter.training_loop
         is_trainers = loop is not None and loop.is_trainer and not loop.in_micro_batch
         if is_trainers or step.phase > Phase.BACKWARD or clip.limit == float("inf") or not clip.is_like_deepspeeds:
@@ -36,6 +43,7 @@ class ClippingCheck(Check):
         if step.backwards:
             self._asked = step, self.host.backward_count, clip.limit
             self._may_have_grown = not (clip.is_in_vain or self.adapter.scales_loss)
+            self._meets_scale = self.adapter.scales_loss and not (clip.is_in_vain or self.adapter.partitioned)
             step.before_gradient_write.append(self._note_write)
         elif loop and loop.backwards and last and not last.skipped and not self._has_reported:
             return self._compare(last.grad_norm_post_clip, clip.limit, "accelerate had already made that update.")
@@ -55,8 +63,19 @@ class ClippingCheck(Check):
                 report.not_judged[self.name] = "the config turns the norm off"
             if (fault := self._compare(norm, self._asked[2])) and self._may_have_grown:
                 report.not_judged[self.name] = "the script has added to the gradients after it clipped them"
-            elif fault:
+            elif fault := fault or self._judge_scale(step, self._asked[2]):
                 report.faults.append(fault)
+
+    def _judge_scale(self, step: Step, limit: float) -> Discrepancy | None:
+        """A limit that is large beside the loss scale may have been multiplied by it."""
+        norm = step.norms()[1]
+        if not (self._meets_scale and norm and max(norm, limit / step.loss_scale) < _LEAST_NORM):
+            return None
+        if step.loss_scale <= 1 or not float(self._found_norm or 0) > _ROUNDING * limit:
+            return None
+        headline = f"clip_grad_norm_ was given {limit:g}, and has shrunk the gradient to a norm of {norm:.4g}."
+        explanation = f"The gradients still carried the loss scale of {step.loss_scale:g}."
+        return Discrepancy(self.name, Symptom.SCRIPTS_LIMIT, [], headline, explanation)
 
     def _compare(self, norm: float | None, limit: float, explanation: str = "") -> Discrepancy | None:
         if norm is None or not norm > _ROUNDING * limit:

@@ -225,7 +225,9 @@ class GradientCheck(Check):
         elements = host_vector(map(full_size, layout.params))
         sums = Sums(expected, norms, squares, peak, received, received_norms, distance, elements)
         found, (changed, unreadable, uneven) = Comparison(sums, conditions.tolerance, clip), (it > 0 for it in flags)
-        trusted = ~(changed | unreadable) & (not (conditions.doubts or conditions.obstacles))
+        # A script may mean a bare backward not to count, but then it would not step without any gradient.
+        is_lost = conditions.doubts == [Doubt.BARE] and not received_norms.any()
+        trusted = ~(changed | unreadable) & ((is_lost or not conditions.doubts) and not conditions.obstacles)
         off = found.off | uneven
         return found, Marks(trusted, off & trusted, (off | found.rounded) & ~trusted, changed, unreadable, uneven)
 
@@ -237,6 +239,13 @@ class GradientCheck(Check):
         if parallel.uses_autotp(engine) and not (conditions.doubts or layout.left_out):
             allowed = found.allowed.masked_fill(~marks.trusted, math.inf)
             report.copies = own_copies(layout, sums.received, sums.received_norms, allowed)
+        is_whole = not (marks.unreadable.any() or layout.left_out)
+        # The norm must fit what the optimizer receives, also if the script has set that gradient.
+        if is_whole and not (marks.excused.any() and conditions.doubts):
+            counted = host_vector(parallel.counts_here(engine, param) for param in layout.params)
+            report.norm_tolerance = norm_tolerance(self.adapter, conditions.tolerance.storage)
+            if Doubt.OWN_CLIPPING not in conditions.doubts:  # The script may clip by another norm.
+                report.received_squares = float((sums.received_norms.square() * counted).sum())
         if marks.unreadable.any():
             reason = (
                 f"some gradients are of a type that cannot be read: {grouped(layout.names_where(marks.unreadable))}"
@@ -245,18 +254,13 @@ class GradientCheck(Check):
             reason = f"{(conditions.doubts or [Doubt.EDITED])[0].value}: {grouped(layout.names_where(marks.excused))}"
         elif layout.left_out:
             reason = "some parameters are also spread over tensor-parallel ranks, or are experts under ZeRO-3"
-        else:
-            counted = host_vector(parallel.counts_here(engine, param) for param in layout.params)
-            report.norm_tolerance = norm_tolerance(self.adapter, conditions.tolerance.storage)
-            if Doubt.OWN_CLIPPING not in conditions.doubts:  # The script may clip by another norm.
-                report.received_squares = float((sums.received_norms.square() * counted).sum())
-            if conditions.has_unknown_factor:
-                reason = (
-                    "the factor on the loss is unknown: it does not go through engine.backward(), "
-                    "or the script's own code may have changed it"
-                )
-            elif names := layout.names_where(found.too_coarse):
-                reason = f"underflow would hide a fault in gradients as small as these: {grouped(names)}"
+        elif conditions.has_unknown_factor:
+            reason = (
+                "the factor on the loss is unknown: it does not go through engine.backward(), "
+                "or the script's own code may have changed it"
+            )
+        elif names := layout.names_where(found.too_coarse):
+            reason = f"underflow would hide a fault in gradients as small as these: {grouped(names)}"
         if reason:
             report.not_judged[self.name] = reason
 

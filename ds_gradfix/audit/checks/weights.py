@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 from ...compat import gradient_path
 from ...compat.hooks.calls import InnerStep
@@ -46,6 +46,8 @@ class WeightsCheck(Check):
         self._unreadable: set[Tensor] = set()
         self._checksums = self._stale = Readings()
         self._written: set[Tensor] = set()
+        self._of_copies = Readings()  # These are checksums of ZeRO-3's persistent copies.
+        self._edited_copies: dict[Tensor, Tensor] = {}
         self._undone: list[tuple[Tensor, Tensor]] = []
 
     def before_load(self) -> None:
@@ -59,11 +61,23 @@ class WeightsCheck(Check):
 
     def prepare(self, audited: AuditedStep) -> None:
         self._checksums = self._weight_checksums()
+        self._of_copies = _checksums_of(self._copies())
+
+    def before_step(self, audited: AuditedStep) -> None:
+        """ZeRO-3's step drops its persistent copies, along with what the script has written to them."""
+        copies = self._copies()
+        before, now = self._of_copies.numbers(), _checksums_of(copies).numbers()
+        self._edited_copies = {param: copies[param] for param in now if now[param] != before.get(param, now[param])}
+
+    def _copies(self) -> dict[Tensor, Tensor]:
+        """A quantized gather may change a copy by itself."""
+        copies = {} if self.host.run.quantizes_weights else self.adapter.gathered_weights()
+        return {param: whole for param, whole in copies.items() if can_read(whole)}
 
     def on_final_gradients(self, audited: AuditedStep) -> None:
         """Only edited weights count. A script that writes to the master weights alone loses nothing."""
         before, now = self._checksums.numbers(), self._weight_checksums().numbers()
-        self._written = {param for param in now if now[param] != before.get(param)}
+        self._written = {param for param in now if now[param] != before.get(param)} | self._edited_copies.keys()
 
     def before_inner_step(self, audited: AuditedStep, call: InnerStep) -> None:
         """A patch has by now carried any edit over to the master weights that are about to be stepped."""
@@ -71,9 +85,10 @@ class WeightsCheck(Check):
         due = {piece.param for piece in self._pieces() if piece.master in stepped} & self._written
         self._written -= due
         self._undone += self._differences(due, excuse_rounding=True)
+        self._edited_copies = {param: whole for param, whole in self._edited_copies.items() if param not in due}
 
     def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
-        adapter, layout = self.adapter, audited.layout
+        adapter, layout, self._edited_copies = self.adapter, audited.layout, {}
         readings = (self._stale, Readings(self._undone), Readings(self._differences()))
         own = [layout.table(2, each.read()) for each in readings]
         *tables, unreadable = all_reduce_tables(self.host.exchange, *own, layout.marks(self._unreadable))
@@ -102,7 +117,8 @@ class WeightsCheck(Check):
 
     def _pieces_and_weights(self) -> Iterator[tuple[MasterSlice, Tensor]]:
         for piece in self._pieces():
-            weight = self.adapter.weight_of(piece)
+            whole = self._edited_copies.get(piece.param)
+            weight = self.adapter.weight_of(piece) if whole is None else piece.cut_from(whole)
             if weight is None or not can_read(weight := plain(weight)) or self.adapter.is_on_disk(piece):
                 self._unreadable.add(piece.param)
             else:
@@ -134,6 +150,10 @@ class WeightsCheck(Check):
             square = 1.0 if math.isnan(pair.distance) else min(max(pair.distance**2, limits.tiny), limits.max)
             if not (excuse_rounding and square <= _left_by_undoing(weight, pair.one) ** 2):
                 yield piece.param, host_vector([square, pair.one**2])
+
+
+def _checksums_of(tensors: Mapping[Tensor, Tensor]) -> Readings:
+    return Readings((param, checksum(each)) for param, each in tensors.items())
 
 
 def _left_by_undoing(weight: Tensor, norm: float) -> float:

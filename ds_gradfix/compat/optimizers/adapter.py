@@ -38,6 +38,10 @@ class MasterSlice(NamedTuple):
         tensor = flat.detach()
         return tensor if tensor.numel() == self.length else tensor.view(-1).narrow(0, self.start, self.length)
 
+    def cut_from(self, whole: Tensor) -> Tensor:
+        """Cuts this slice out of a tensor that is shaped like the parameter."""
+        return whole.detach().reshape(-1).narrow(0, self.param_start, self.length)
+
     @property
     def gradient(self) -> Tensor:
         assert self.master.grad is not None

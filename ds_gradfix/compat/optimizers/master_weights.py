@@ -63,7 +63,7 @@ def follow_edits(adapter: OptimizerAdapter, pieces: Iterable[MasterSlice], gathe
     found = []
     for piece in filter(_is_copy, pieces):
         whole = gathered.get(piece.param)
-        weight = adapter.weight_of(piece) if whole is None else whole.reshape(-1)[piece.param_start :][: piece.length]
+        weight = adapter.weight_of(piece) if whole is None else piece.cut_from(whole)
         if weight is not None:
             found.append((piece, weight))
     differs = read_numbers([differs_once_rounded(piece.of(piece.master), weight) for piece, weight in found])
