@@ -38,6 +38,8 @@ class ClearedParts(Callback):
         if self._has_seen_call:
             hooks += [point.on(self.observing(self._read_sums)) for point in (points.BACKWARD, points.OUTPUT_GRADIENT)]
             hooks.append(points.ZERO_GRAD.on(self.observing(self._see_call)))
+            # A script that steps right after zero_grad() trains as on stock.
+            hooks.append(points.ENGINE_STEP.on(self.observing(lambda step: self._parts.clear())))
             hooks.append(points.DROP_SUMS.on(self.observing(self._forget)))
         return () if self.run.pipeline else hooks
 
@@ -56,16 +58,16 @@ class ClearedParts(Callback):
     def _read_sums(self, backward: Call) -> None:
         """Where the sums cannot be read yet, it is enough that the backward has reached the part."""
         adapter, parts, self._parts = self.adapter, self._parts, set()
-        if not parts or adapter.has_gradients_only_for(parts):
+        if not parts or adapter.can_discard_parts or adapter.has_gradients_only_for(parts):
             return
-        if adapter.engine.at_boundary or not adapter.shards_gradients:
+        if not adapter.shards_gradients or (adapter.engine.at_boundary and adapter.usage.reached):
             sums = (each.values for each in adapter.editable_gradients(reduced=True) if id(each.param) in parts)
             self._keeps_part = self._keeps_part or any(read_numbers(list(map(any_nonzero, sums))))
-        elif adapter.usage.reached:
+        else:
             self._keeps_part = True
 
     def _compare_ranks(self, step: Step) -> None:
-        keeps_part, self._keeps_part, self._parts = self._keeps_part, None, set()
+        keeps_part, self._keeps_part = self._keeps_part, None
         if self.settings.observe:
             self.adapter.usage.reached = None
         if keeps_part is None or self._has_met_stop or not parallel.all_ranks_are_here(self.adapter.engine, "parts"):

@@ -29,7 +29,7 @@ _LATE = (
 )
 _OVERWRITTEN = (
     "The script clips gradients of norm {size:.4g} to {limit:g}, and then sets them with safe_set_full_grad or its "
-    "like. DeepSpeed can only clip in the step, when they are gone. Clip after the last such call."
+    "like. DeepSpeed can only clip in the step, when they are gone. Clip only after the last such call."
 )
 
 
@@ -113,7 +113,7 @@ class IgnoredClipping(Callback):
         step, last, loop = adapter.step, adapter.history.last, adapter.training_loop
         applied = last.grad_norm_post_clip if last and not last.skipped and not step.backwards else None
         is_measured, masters = bool(step.backwards) and adapter.can_start_clipping, clip.masters
-        is_binding = adapter.engine.at_boundary or (not clip.is_2_norm and self._other_limit == math.inf)
+        is_binding = adapter.engine.step_would_update or (not clip.is_2_norm and self._other_limit == math.inf)
         # Nothing shows what a part's norm was in an update that is made, so the next one is held to the limit.
         is_late_part = clip.is_2_norm and adapter.can_start_clipping and (applied or 0) > _ROUNDING * limit
         if (is_late_part or (is_measured and is_binding)) and not clip.is_like_deepspeeds and clip.order > 0:
@@ -151,7 +151,7 @@ class IgnoredClipping(Callback):
         return min(self.adapter.clip_limit or math.inf, self._applied_limit)
 
     def _judge_clipping(self, step: Call) -> None:
-        if self._other_limit == math.inf and self.adapter.engine.at_boundary and not self._has_had_bound:
+        if self._other_limit == math.inf and self.adapter.engine.step_would_update and not self._has_had_bound:
             self.adapter.engine.features.add(Feature.IGNORED_CLIPPING)
         elif not self._is_measured:
             self._warn_of_other_limit(self._ignored_limit)

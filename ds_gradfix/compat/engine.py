@@ -260,13 +260,26 @@ class Engine:
         return bool(self.raw.is_gradient_accumulation_boundary())
 
     @property
-    def is_told_boundaries(self) -> bool:
-        return self.raw._is_gradient_accumulation_boundary is not None
+    def is_unmanaged(self) -> bool:
+        """With managed_gradient_accumulation off, each step() is a boundary, and no backward is known to be one."""
+        return hasattr(type(self.raw), "managed_gradient_accumulation") and not self.raw.managed_gradient_accumulation()
 
     @property
-    def may_hold_micro_batches(self) -> bool:
-        """Says whether a backward so far may be meant as a micro-batch of the coming update."""
-        return self.is_told_boundaries or self.raw.micro_steps % self.accumulation_steps > 0
+    def step_would_update(self) -> bool:
+        return self.at_boundary or self.is_unmanaged
+
+    @property
+    def is_told_boundaries(self) -> bool:
+        return self.raw._is_gradient_accumulation_boundary is not None or self.is_unmanaged
+
+    @property
+    def accumulates_by_script(self) -> bool:
+        """The script may then run micro-batches that step() does not count."""
+        return self.is_unmanaged or (self.accumulation_steps > 1 and self.is_told_boundaries)
+
+    @property
+    def micro_batches_counted(self) -> int:
+        return int(self.raw.micro_steps)
 
     def deaf_to_boundaries(self) -> AbstractContextManager[None]:
         return shadowed(self.raw, set_gradient_accumulation_boundary=lambda is_boundary: None)

@@ -45,6 +45,7 @@ WITH_PAGES = (
     "accumulation-dtype",
     "offload-accumulation",
     "local-gradient-norm",
+    "bf16-set-gradient",
     "stale-gradients",
     "bf16-norm-ranks",
     "large-partition",

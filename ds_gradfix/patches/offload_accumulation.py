@@ -17,9 +17,9 @@ class _Published(dict[Tensor, bool]):
 
 
 def accumulate(keep: OfParameter, adapter: Zero12Adapter) -> object:
-    sums = OffloadedSums(adapter)
-    if sums.tracks_parameters_itself:
+    if adapter.tracks_offloaded_sums:
         return keep.proceed()
+    sums = OffloadedSums(adapter)
     param, boundary, memory = keep.param, adapter.at_boundary, keep.memory(_Published)
     published, memory[param] = memory.get(param), boundary
     if sums.sums_on_device(param):

@@ -6,6 +6,7 @@ We note the limit, and have DeepSpeed's own clipping apply it in the coming step
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from ..compat import parallel
 from ..compat.hooks import Call, points
@@ -21,15 +22,16 @@ _LEAST_LIMIT = 1e-3  # A limit that would be below this for the true gradient ca
 class _Asked:
     step: Step | None = None  # The limit holds for this step alone.
     backwards = 0  # A later backward or write adds what the script has not meant to clip.
-    is_overwritten = False  # This rank has set a gradient since. It may be the only one.
     limit = math.inf
     ignores_scale = False
 
     def holds(self, adapter: OptimizerAdapter) -> bool:
         return self.step is adapter.step and self.backwards == adapter.step.backwards
 
-    def note_write(self) -> None:
-        self.is_overwritten = True
+    def withdraw(self, adapter: OptimizerAdapter) -> None:
+        """One rank may set a gradient alone, and all must still clip alike."""
+        if self.holds(adapter) and parallel.all_ranks_are_here(adapter.engine, "write"):
+            self.step = None
 
 
 def _clips_scaled_gradients(clip: ScriptClip, adapter: OptimizerAdapter) -> bool:
@@ -54,11 +56,10 @@ def note_limit(clip: ScriptClip, adapter: OptimizerAdapter) -> object:
     is_scaled = _clips_scaled_gradients(clip, adapter)
     if (is_scaled or clip.is_in_vain) and clip.is_like_deepspeeds:
         asked = clip.memory(_Asked)
-        earlier = asked.limit if asked.holds(adapter) and not asked.is_overwritten else _users_limit(adapter)
-        asked.is_overwritten = False
+        earlier = asked.limit if asked.holds(adapter) else _users_limit(adapter)
         asked.step, asked.backwards, asked.limit = adapter.step, adapter.step.backwards, min(earlier, clip.limit)
-        adapter.step.before_gradient_write.append(asked.note_write)
         if asked.limit != adapter.clip_limit:
+            adapter.step.before_gradient_write.append(partial(asked.withdraw, adapter))
             adapter.engine.features.add(Feature.OWN_CLIP_LIMIT)
             # Early in a step, ZeRO-1 shows one rank's sum so far, with the loss scale.
             # With offload, the master weights have a `.grad`, which would be clipped twice.
@@ -80,11 +81,7 @@ def apply_limit(step: Call, adapter: OptimizerAdapter) -> object:
     asked, usual = step.memory(_Asked), adapter.clip_limit
     if not asked.holds(adapter) or asked.limit == usual:
         return step.proceed()
-    if not adapter.engine.at_boundary or (
-        asked.is_overwritten and parallel.all_ranks_are_here(adapter.engine, "write")
-    ):
-        return step.proceed()
-    step.changes_update()
+    step.changes_update(adapter.engine.step_would_update)
     adapter.set_clip_limit(asked.limit)
     try:
         return step.proceed()

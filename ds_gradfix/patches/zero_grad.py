@@ -47,7 +47,8 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
         _keep(zero_grad, adapter)
         state.counted = _mark(adapter)
         return None
-    if state.is_declared and adapter.step.backwards and not _clears_sums(zero_grad, adapter):
+    stock_drops_it = _clears_sums(zero_grad, adapter) or adapter.forgets_micro_batches
+    if state.is_declared and adapter.step.backwards and not stock_drops_it:
         return zero_grad.proceed()  # It may be a micro-batch, or a backward that is to go.
     held = [param for param in adapter.parameters() if param.grad is not None]
     state.counted = None
@@ -59,12 +60,20 @@ def keep_or_discard(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> object:
 
 
 def note_cleared_part(zero_grad: TorchZeroGrad, adapter: OptimizerAdapter) -> object:
-    """The sums can only go all at once. ClearedParts stops a run that asks for less."""
+    """Most sums can only go all at once. ClearedParts stops a run that asks for less."""
     state = zero_grad.memory(_State)
     if not state.is_deepspeeds_call and (part := zero_grad.missed_part):
         state.in_cleared_parts |= part
         state.drops_sums |= adapter.has_gradients_only_for(state.in_cleared_parts)
     return zero_grad.proceed()
+
+
+def _discard_parts(keys: set[int], adapter: OptimizerAdapter) -> None:
+    sums = [each for each in adapter.editable_gradients(reduced=True) if id(each.param) in keys]
+    for each in sums:
+        each.values.zero_()
+    adapter.discard_gradients([each.param for each in sums])
+    adapter.usage.reached = (adapter.usage.reached or set()) - keys
 
 
 def _clears_sums(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> bool:
@@ -87,8 +96,11 @@ def _keep(zero_grad: ZeroGrad, adapter: OptimizerAdapter) -> None:
 def finish_discarding(backward: Call, adapter: OptimizerAdapter) -> object:
     state = backward.memory(_State)
     engine = adapter.engine
-    state.is_declared = engine.is_told_boundaries and engine.accumulation_steps > 1 and not engine.at_boundary
-    state.in_cleared_parts.clear()
+    state.is_declared = engine.accumulates_by_script and not engine.at_boundary
+    if state.in_cleared_parts:
+        parts, state.in_cleared_parts = state.in_cleared_parts, set()
+        if adapter.can_discard_parts and not state.drops_sums:
+            _discard_parts(parts, adapter)
     while state.left_over:
         state.left_over.pop().grad = None
     if state.drops_sums:

@@ -62,6 +62,7 @@ class Step:
         # This counts only the steps that all ranks take together, so they agree on it. It is 0 in any other step.
         self.shared_number = 0
         self.backwards = 0  # It grows with each backward, and by more than 1 if that passes several outputs.
+        self.counted_at_start = 0  # The engine had counted so many micro-batches at the first of them.
         self.was_cleaned = False  # It had a NaN or inf that the script has kept from the update.
         self.norm_is_shared = True  # The norm is sure to be the same on every rank.
         self.found_by_scan = False  # A scan has found the gradient bad, and no rule was asked.
@@ -123,6 +124,10 @@ class Step:
 
     def clip_factor(self, norm: float) -> float:
         return min(1.0, self.clip_limit / (norm + CLIP_EPSILON)) if self.clip_limit > 0 else 1.0
+
+    def note_gradient_write(self) -> None:
+        while self.before_gradient_write:
+            self.before_gradient_write.pop()()
 
     def ask_with_norm(self, question: Callable[[], Tensor]) -> None:
         """Has a flag computed on the device, and read along with the norm. It then costs no host sync of its own."""

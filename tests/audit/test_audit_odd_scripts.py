@@ -190,3 +190,47 @@ def test_a_subclass_of_a_weight_is_judged(kind, release):
 
     for findings, not_judged, wrong in on_ranks(work):
         assert (findings, not_judged) == ([], {"rate"}) and "weight" in wrong
+
+
+def test_a_discarded_bare_backward_before_a_loss_of_zero_is_no_lost_gradient():
+    def work():
+        with captured_messages() as warnings:
+            engine = start()
+            engine.module(torch.randn(2, 8)).square().mean().backward()
+            for param in engine.parameters():
+                param.grad = None
+            engine.backward(engine(torch.randn(2, 8)).sum() * 0), engine.step()
+        return warnings
+
+    assert on_ranks(work) == []
+
+
+def test_master_weights_that_are_set_and_gathered_again_are_no_lost_edit():
+    def work():
+        from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+
+        with captured_messages() as warnings:
+            engine = start(stage=3)
+            for _ in range(3):
+                kept = {param: safe_get_full_fp32_param(param).clone() for param in engine.parameters()}
+                for param, values in kept.items():
+                    safe_set_full_fp32_param(param, 1.2 * values)
+                engine.empty_partition_cache(), backward(engine)
+                for param, values in kept.items():
+                    safe_set_full_fp32_param(param, values)
+                engine.step()
+        return warnings
+
+    assert on_ranks(work) == []
+
+
+def test_a_clip_that_reaches_only_a_parameter_outside_the_engine_has_shrunk_nothing():
+    def work():
+        with captured_messages() as warnings:
+            engine, outside = start(fp16={"enabled": True, "loss_scale": 2**16}), torch.ones((), requires_grad=True)
+            engine.backward(engine(torch.randn(2, 8).half()).float().square().mean() * outside * 1e-3)
+            torch.nn.utils.clip_grad_norm_([*engine.parameters(), outside], 1.0), engine.step()
+        assert "clipping" in ds_gradfix.last_audit(engine).passed
+        return warnings
+
+    assert on_ranks(work) == []

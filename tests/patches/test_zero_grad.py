@@ -14,6 +14,7 @@ from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_
 from ds_gradfix.verify.harness.ranks import from_all_ranks, scratch_folder
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
+from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.any_release
 
@@ -57,7 +58,7 @@ def test_zero_grad_through_the_optimizer_that_fabric_gives_the_script():
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_zero_grad_between_boundaries_that_the_script_sets_acts_as_on_stock(stage):
+def test_zero_grad_between_boundaries_that_the_script_sets_acts_as_on_stock(stage, release):
     def work():
         with captured_messages() as warnings:
             engine, _ = start(Case(stage, accumulation=2))
@@ -69,7 +70,8 @@ def test_zero_grad_between_boundaries_that_the_script_sets_acts_as_on_stock(stag
                     engine.step()
         return update_of(engine), [text for text in warnings if "Audit" in text]
 
-    assert on_ranks(work) == ([9.0, 0.0], [])
+    keeps_only_the_last = stage == 2 and within(release, ">=0.17.6,<=0.18.2")
+    assert on_ranks(work) == ([6.0 if keeps_only_the_last else 9.0, 0.0], [])
 
 
 def test_what_zero_grad_leaves_as_on_stock():
@@ -204,8 +206,12 @@ def test_zero_grad_on_parts_of_the_model(stage):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
-def test_a_discarded_part_stops_every_rank_before_the_step_and_observe_says_so(accumulation):
-    cases = [Case(2), Case(3), Case(2, offload=True), CASES["bf16-optimizer"], *[Case(1)] * (accumulation == 1)]
+def test_a_discarded_part_stops_every_rank_before_the_step_and_observe_says_so(accumulation, release):
+    cases = [Case(2), Case(3), CASES["zero1-wide"], *[Case(1)] * (accumulation == 1)]
+    if not within(release, ">=0.17.6,<=0.18.4"):  # These never choose BF16_Optimizer.
+        cases.append(CASES["bf16-optimizer"])
+    if accumulation > 1 or within(release, ">=0.20"):
+        cases.append(Case(2, offload=True))
 
     def work():
         for case in (replace(each, accumulation=accumulation) for each in cases):
@@ -221,3 +227,37 @@ def test_a_discarded_part_stops_every_rank_before_the_step_and_observe_says_so(a
         assert two_backwards(CASES["bf16-optimizer"], [8.0, 8.0], cleared=(0, 1)) == [2.0, 4.0]
 
     on_ranks(work, seconds=120)
+
+
+def test_a_discarded_part_is_taken_out_of_the_sums_where_stock_overwrites_it(release):
+    def work():
+        with captured_messages() as warnings:
+            assert two_backwards(Case(2, offload=True), [8.0, 8.0], cleared=(1,)) == [18.0, 4.0]
+            assert two_backwards(Case(1, offload=True, accumulation=2), [8.0, 8.0], cleared=(1,)) == [18.0, 2.0]
+        return warnings
+
+    if within(release, ">=0.20"):
+        pytest.skip("stock adds to the offloaded sum, and the run is stopped")
+    assert on_ranks(work) == []
+
+
+def test_a_part_that_is_cleared_right_before_the_step_trains_as_on_stock():
+    def work():
+        engine, (_, model, *_) = start(Case(3, accumulation=2))
+        for gradient in (2.0, 4.0):
+            engine.backward(engine([gradient, gradient])), model.layers[1].zero_grad(), engine.step()
+        return update_of(engine)
+
+    assert on_ranks(work) == [3.0, 3.0]
+
+
+def test_parts_are_discarded_between_boundaries_that_the_script_sets_without_accumulation():
+    def work():
+        engine, (_, model, *_) = start(Case(2))
+        engine.set_gradient_accumulation_boundary(False), engine.backward(engine([8.0, 8.0]))
+        for layer in model.layers:
+            layer.zero_grad()
+        engine.set_gradient_accumulation_boundary(True), probe.train(engine, [1.0, 2.0])
+        return update_of(engine)
+
+    assert on_ranks(work) == [1.0, 2.0]

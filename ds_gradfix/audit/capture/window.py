@@ -62,7 +62,7 @@ class Window:
         self._added_to: set[Tensor] = set()  # These already had a `.grad` when autograd's arrived.
         self._arrivals: Counter[Tensor] = Counter()  # It counts the gradients of the open backward.
         self._without_gradient: set[Tensor] = set()  # These have had no `.grad` since that backward began.
-        self._given_up = self._is_cleared = self.has_zero_grad = False
+        self._given_up = self._is_cleared = self.has_zero_grad = self.has_engine_backward = False
         self._start_sums()
         self._depth, self._in_backward = 0, False  # The depth is that of the nested calls into DeepSpeed.
         # No script runs inside a pipeline's step.
@@ -196,7 +196,7 @@ class Window:
             self._edits.script_hands_back(self.has_begun)
         self._close()
         if backward is not None:
-            self._in_backward = True
+            self._in_backward = self.has_engine_backward = True
             self._without_gradient = {param for param in self.layout.row_of if param.grad is None}
             self._factor.see_loss(backward, self.adapter)
 

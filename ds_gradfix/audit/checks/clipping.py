@@ -69,9 +69,9 @@ class ClippingCheck(Check):
     def _judge_scale(self, step: Step, limit: float) -> Discrepancy | None:
         """A limit that is large beside the loss scale may have been multiplied by it."""
         norm = step.norms()[1]
-        if not (self._meets_scale and norm and max(norm, limit / step.loss_scale) < _LEAST_NORM):
+        if not (self._meets_scale and norm and step.loss_scale > 1 and limit / step.loss_scale < _LEAST_NORM):
             return None
-        if step.loss_scale <= 1 or not float(self._found_norm or 0) > _ROUNDING * limit:
+        if not norm * step.loss_scale <= _ROUNDING * limit < float(self._found_norm or 0):
             return None
         headline = f"clip_grad_norm_ was given {limit:g}, and has shrunk the gradient to a norm of {norm:.4g}."
         explanation = f"The gradients still carried the loss scale of {step.loss_scale:g}."

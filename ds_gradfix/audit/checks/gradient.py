@@ -54,6 +54,7 @@ class _Conditions(NamedTuple):
     doubts: list[Doubt]
     obstacles: list[Obstacle]
     has_unknown_factor: bool
+    has_engine_backward: bool
     tolerance: Tolerance
 
 
@@ -185,10 +186,12 @@ class GradientCheck(Check):
             round(math.log2(unit_roundoff(dtypes))),
             torch.float16 in dtypes,
             window.has_unknown_factor,
+            window.has_engine_backward,
             *(each in window.doubts for each in Doubt),
             *(each in self._obstacles for each in Obstacle),
         ]
-        backwards, repeats, exponent, fp16, unknown, *flags = self.host.exchange(parallel.max_over_replicas, own)
+        agreed = self.host.exchange(parallel.max_over_replicas, own)
+        backwards, repeats, exponent, fp16, unknown, by_engine, *flags = agreed
         scale = gradient_path.smallest_scale(adapter, step) if fp16 else math.inf
         are_fp32 = gradient_path.accumulates_in_fp32(adapter), gradient_path.reduces_in_fp32(adapter)
         accumulation, reduction = (unit_roundoff(()) if is_fp32 else 2.0**exponent for is_fp32 in are_fp32)
@@ -196,6 +199,7 @@ class GradientCheck(Check):
             [each for each, flag in zip(Doubt, flags) if flag],
             [each for each, flag in zip(Obstacle, flags[len(Doubt) :]) if flag],
             bool(unknown),
+            bool(by_engine),
             Tolerance(2.0**exponent, accumulation, reduction, backwards, window.layout.ranks, scale, repeats),
         )
 
@@ -225,8 +229,8 @@ class GradientCheck(Check):
         elements = host_vector(map(full_size, layout.params))
         sums = Sums(expected, norms, squares, peak, received, received_norms, distance, elements)
         found, (changed, unreadable, uneven) = Comparison(sums, conditions.tolerance, clip), (it > 0 for it in flags)
-        # A script may mean a bare backward not to count, but then it would not step without any gradient.
-        is_lost = conditions.doubts == [Doubt.BARE] and not received_norms.any()
+        # A script may mean a bare backward not to count, but then it would have another one.
+        is_lost = conditions.doubts == [Doubt.BARE] and not (conditions.has_engine_backward or received_norms.any())
         trusted = ~(changed | unreadable) & ((is_lost or not conditions.doubts) and not conditions.obstacles)
         off = found.off | uneven
         return found, Marks(trusted, off & trusted, (off | found.rounded) & ~trusted, changed, unreadable, uneven)

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 
 from ...compat import gradient_path
 from ...compat.hooks.calls import InnerStep
+from ...compat.optimizers import master_weights
 from ...compat.optimizers.adapter import MasterSlice
 from ...fingerprint.compare import compare
 from ...fingerprint.layout import all_reduce_tables, host_vector
@@ -67,7 +68,9 @@ class WeightsCheck(Check):
         """ZeRO-3's step drops its persistent copies, along with what the script has written to them."""
         copies = self._copies()
         before, now = self._of_copies.numbers(), _checksums_of(copies).numbers()
-        self._edited_copies = {param: copies[param] for param in now if now[param] != before.get(param, now[param])}
+        changed = {param for param in now if now[param] != before.get(param, now[param])}
+        # After safe_set_full_fp32_param, a new gather changes the copy too.
+        self._edited_copies = {param: copies[param] for param in changed - master_weights.set_by_script(self.adapter)}
 
     def _copies(self) -> dict[Tensor, Tensor]:
         """A quantized gather may change a copy by itself."""

@@ -61,11 +61,10 @@ class TorchZeroGrad(ZeroGrad):
         """
         adapter: Any = self._adapter
         loop = adapter.training_loop
-        if not (isinstance(self.owner, torch.nn.Module) and adapter.step.backwards and adapter.partitioned):
+        if not (isinstance(self.owner, torch.nn.Module) and adapter.step.backwards) or (loop and loop.has_had_backward):
             return set()
-        if adapter.engine.may_hold_micro_batches or (loop and loop.has_had_backward) or self.is_for_engine:
-            return set()
-        return adapter.in_sums() & self.module_parameters
+        part = adapter.uncounted_sums() & self.module_parameters
+        return part if part and not self.is_for_engine else set()
 
     @property
     def misses_model(self) -> bool:
@@ -82,6 +81,12 @@ class OfOptimizer(Call):
     def is_for_engine(self) -> bool:
         adapter: Any = self._adapter
         return adapter.has_flat_masters and any(self.owner is each for each in adapter.inner_optimizers)
+
+
+class FullGradient(Call):
+    __slots__ = ()
+    param: Named[Tensor] = Named("param", position=0)
+    value: Named[Tensor] = Named("value", position=1)
 
 
 class ScriptClip(Call):

@@ -275,7 +275,10 @@ _OPTIMIZER = Owner("torch.optim.optimizer", "Optimizer")
 COPY_STATE = HookPoint(loop_calls.OfOptimizer, _OPTIMIZER.method("state_dict"), on_demand=True)
 # Every load_state_dict ends in this, also that of bitsandbytes, which does not call torch's.
 REPLACE_STATE = HookPoint(loop_calls.OfOptimizer, _OPTIMIZER.method("__setstate__"), on_demand=True)
-OF_NO_ENGINE = (TORCH_ZERO_GRAD, SCRIPT_CLIP, COPY_STATE, REPLACE_STATE)
+_FRAGMENTS = "deepspeed.utils.tensor_fragment"
+GET_FULL_GRADIENT = HookPoint(loop_calls.FullGradient, Target(_FRAGMENTS, "safe_get_full_grad"))
+SET_FULL_GRADIENT = HookPoint(loop_calls.FullGradient, Target(_FRAGMENTS, "safe_set_full_grad", optional=True))
+OF_NO_ENGINE = (TORCH_ZERO_GRAD, SCRIPT_CLIP, COPY_STATE, REPLACE_STATE, GET_FULL_GRADIENT, SET_FULL_GRADIENT)
 
 HOOK_POINTS: dict[str, HookPoint[Any, Any]] = {
     name: point for name, point in globals().items() if isinstance(point, HookPoint)

@@ -158,14 +158,28 @@ class OptimizerAdapter(StepOwner):
         trained = {id(param) for param in self.optimized_parameters() if param.requires_grad}
         return bool(trained) and trained.issubset(map(id, params))
 
-    def in_sums(self) -> set[int]:
-        """Returns the ids of the parameters whose gradients of this step may be outside their `.grad` by now."""
-        if not (self.partitioned and self.step.backwards):
-            return set()
-        return self.usage.reached or {id(param) for param in self.parameters() if param.requires_grad}
+    @property
+    def may_hold_micro_batches(self) -> bool:
+        """Says whether a backward of this step may be meant as a micro-batch, which zero_grad() is to leave alone."""
+        engine = self.engine
+        return engine.accumulates_by_script or engine.micro_batches_counted != self.step.counted_at_start
+
+    def uncounted_sums(self) -> set[int]:
+        """Returns the ids of the parameters whose gradients the wrapper has taken, unless they may be meant to stay."""
+        return set()
 
     def has_gradients_only_for(self, keys: set[int]) -> bool:
-        return self.in_sums() <= keys and all(it.grad is None or id(it) in keys for it in self.parameters())
+        return self.uncounted_sums() <= keys and all(it.grad is None or id(it) in keys for it in self.parameters())
+
+    @property
+    def can_discard_parts(self) -> bool:
+        """Says whether single parameters' gradients can be taken out of the sums now, by zeroing them."""
+        return False
+
+    @property
+    def forgets_micro_batches(self) -> bool:
+        """Says whether stock loses every backward before the last, whatever the script does."""
+        return False
 
     def drop_sums(self) -> None:
         """Throws away what the wrapper and the patches have summed for this step outside each `.grad`."""

@@ -22,6 +22,7 @@ from .early_exit import EarlyExitAdapter
 class Bf16Adapter(EarlyExitAdapter):
     family = Family.BF16
     partitioned = True
+    _places: dict[int, tuple[int, int]] | None = None  # By id, it has each parameter's group and its index in that.
 
     @property
     def has_own_clipping(self) -> bool:
@@ -71,6 +72,17 @@ class Bf16Adapter(EarlyExitAdapter):
         """Returns the fp32 sums on releases whose engine does not ask for them, and else None."""
         gradients = self.wrapper.get_grads_for_reduction()
         return gradients if isinstance(gradients, list) else None
+
+    def uncounted_sums(self) -> set[int]:
+        return set() if self.may_hold_micro_batches else {id(it) for it in self.parameters() if it.requires_grad}
+
+    def sum_of(self, param: object) -> Tensor | None:
+        """Returns its fp32 gradient, or None if it is no parameter of this optimizer's."""
+        if self._places is None:
+            groups = enumerate(self.parameter_groups())
+            self._places = {id(it): (group, index) for group, params in groups for index, it in enumerate(params)}
+        place = self._places.get(id(param))
+        return None if place is None else self.wrapper.fp32_groups_gradients[place[0]][place[1]]
 
     def _drop_sums(self) -> None:
         self.wrapper.clear_hp_grads()

@@ -27,8 +27,7 @@ def noting_writes(
         key = id(given.get("param", owner))
         for adapter in adapters() if noted is _gradients_set else ():
             if adapter.step.before_gradient_write and key in map(id, adapter.parameters()):
-                while adapter.step.before_gradient_write:
-                    adapter.step.before_gradient_write.pop()()
+                adapter.step.note_gradient_write()
         dispatch(owner, *args, **kwargs)
         if given.get("optim_state_key") is None:
             noted.add(key)

@@ -26,11 +26,6 @@ class OffloadedSums:
     def __init__(self, adapter: Zero12Adapter) -> None:
         self.adapter, self.wrapper = adapter, adapter.wrapper
 
-    @property
-    def tracks_parameters_itself(self) -> bool:
-        """From 0.20, DeepSpeed knows for each parameter where its sum is."""
-        return "_offload_unpublished_param_ids" in vars(self.wrapper)
-
     def sums_on_device(self, param: Tensor) -> bool:
         """From 0.19.8 some configs accumulate in a buffer of their own, and only need publishing."""
         compact = getattr(self.wrapper, "_use_compact_grad_partition_buffer", None)

@@ -185,6 +185,8 @@ class StepOwner(ABC):
 def _count_backward(backward: Call, adapter: StepOwner) -> object:
     """One that only passes through a frozen model, such as a GAN's critic, leaves it no gradient."""
     if not graph.is_for_chosen_inputs() and any(param.requires_grad for param in adapter.engine.model.parameters()):
+        if not adapter.step.backwards:
+            adapter.step.counted_at_start = adapter.engine.micro_batches_counted
         adapter.step.backwards += 1
     return backward.proceed()
 

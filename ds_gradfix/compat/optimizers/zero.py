@@ -87,6 +87,9 @@ class ZeroAdapter(OptimizerAdapter):
         is_method = callable(self.wrapper.is_gradient_accumulation_boundary)
         return shadowed(self.wrapper, is_gradient_accumulation_boundary=(lambda: value) if is_method else value)
 
+    def uncounted_sums(self) -> set[int]:
+        return set() if self.may_hold_micro_batches else self.usage.reached or set()
+
     def key_of(self, param: Tensor) -> int:
         """Returns the parameter's number in DeepSpeed's tables."""
         return self.wrapper.get_param_id(param)

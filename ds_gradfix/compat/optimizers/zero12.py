@@ -67,6 +67,25 @@ class Zero12Adapter(ZeroAdapter):
         for param in chain.from_iterable(self.wrapper.bit16_groups):
             param.grad_accum = None
 
+    def uncounted_sums(self) -> set[int]:
+        if self.can_discard_parts and not (self.frees_gradients or self.engine.accumulates_by_script):
+            return self.usage.reached or set()  # ZeRO-1 reduces only in the last micro-batch, which is not counted yet.
+        aside = self.parameters() if self.accumulates_aside and not self.may_hold_micro_batches else ()
+        return super().uncounted_sums() | {id(it) for it in aside if getattr(it, "grad_accum", None) is not None}
+
+    @property
+    def tracks_offloaded_sums(self) -> bool:
+        """From 0.20, DeepSpeed knows for each parameter where its sum is."""
+        return "_offload_unpublished_param_ids" in vars(self.wrapper)
+
+    @property
+    def can_discard_parts(self) -> bool:
+        return self.offloads and self.engine.at_boundary and bool(self.usage.reached) and not self.tracks_offloaded_sums
+
+    @property
+    def forgets_micro_batches(self) -> bool:
+        return bool(self.sums) and self.engine.has_old_backward and self.frees_gradients and not self.offloads
+
     def _drop_sums(self) -> None:
         self.forget_local_sums()
         for table in (self.sums, self.finished_sums):

@@ -52,6 +52,18 @@ def whole_gradient_set(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.full((20,), 0.125), case.tolerance
 
 
+def gradient_tripled(case: Case) -> Measured:
+    """The ranks have different gradients, and the middle layer lies in both partitions."""
+    from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
+
+    engine = probe.build(case, model := probe.make_model((8,), (8,), (8,)))
+    engine.backward(engine([2.0 * probe.rank()] * 3))
+    for layer in model.layers:
+        safe_set_full_grad(layer.weight, 3 * safe_get_full_grad(layer.weight))
+    engine.step()
+    return engine, -probe.read(engine), torch.full((24,), 3.0), case.tolerance
+
+
 def written_through_data(case: Case) -> Measured:
     """One weight is clamped in place, and the other gets a new tensor."""
     engine = probe.build(case, model := probe.make_model((6,), (6,)))
@@ -114,6 +126,7 @@ SCENARIOS = [
     Scenario("unused-params", "routed", Case(stage=2, routed=True, **_ADAM), hangs_stock=True),
     measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0), ">=0.15.3"),
     measured("local-gradient-norm", "zero2", whole_gradient_set, Case(stage=2, offload=True, clip=1.0), ">=0.15.3"),
+    measured("bf16-set-gradient", "tripled", gradient_tripled, FAMILIES["bf16-optimizer"], ">=0.15.3"),
     measured("early-gradient-edit", "offload", edited_gradient, _ACCUMULATING, ">=0.15.3"),
     *(on_family("post-clip-norm", family, check_norm=True, clip=CLIP, groups=2) for family in FAMILIES),
     on_family("post-clip-norm", "plain", "unclipped", check_norm=True),
