@@ -125,7 +125,7 @@ def test_a_gradient_penalty():
 
 
 @pytest.mark.long
-@pytest.mark.skipif(within(installed_release(), "<0.15.2"), reason="safe_set_full_grad came with 0.15.2")
+@pytest.mark.skipif(within(installed_release(), "<0.15.3"), reason="safe_set_full_grad came with 0.15.3")
 @pytest.mark.parametrize("family", KINDS)
 def test_safe_set_full_grad(family):
     def edit(trainee):
@@ -135,10 +135,7 @@ def test_safe_set_full_grad(family):
         safe_set_full_grad(bias, -2 * safe_get_full_grad(bias))
 
     case = without_padding(FAMILIES[family])
-    # Under BF16_Optimizer and some offload, DeepSpeed may write to a copy that it does not use.
-    has_effect = stock_loss_after(case, between(edit)) != stock_loss_after(case, between(id))
-    expected = {"gradient": "the script changes gradients itself: head.bias"} if has_effect else {}
-    assert not_judged(case, between(edit)) == expected
+    assert not_judged(case, between(edit)) == {"gradient": "the script changes gradients itself: head.bias"}
 
 
 @pytest.mark.parametrize(
