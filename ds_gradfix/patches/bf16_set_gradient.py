@@ -1,7 +1,7 @@
 """safe_set_full_grad writes to the bf16 `.grad`, while BF16_Optimizer steps on its own fp32 sum."""
 
 from ..compat.hooks import points
-from ..compat.hooks.loop_calls import FullGradient
+from ..compat.hooks.loop_calls import FullGradient, NewFullGradient
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..run_info import Family
 from .patch import Affected, Patch
@@ -13,7 +13,7 @@ def read_sum(get: FullGradient, adapter: Bf16Adapter) -> object:
     return get.proceed() if total is None else total.view_as(get.param).clone()
 
 
-def write_sum(write: FullGradient, adapter: Bf16Adapter) -> object:
+def write_sum(write: NewFullGradient, adapter: Bf16Adapter) -> object:
     total = adapter.sum_of(write.param) if adapter.step.backwards else None
     if total is None:
         return write.proceed()

@@ -86,6 +86,10 @@ class OfOptimizer(Call):
 class FullGradient(Call):
     __slots__ = ()
     param: Named[Tensor] = Named("param", position=0)
+
+
+class NewFullGradient(FullGradient):
+    __slots__ = ()
     value: Named[Tensor] = Named("value", position=1)
 
 

@@ -277,7 +277,7 @@ COPY_STATE = HookPoint(loop_calls.OfOptimizer, _OPTIMIZER.method("state_dict"), 
 REPLACE_STATE = HookPoint(loop_calls.OfOptimizer, _OPTIMIZER.method("__setstate__"), on_demand=True)
 _FRAGMENTS = "deepspeed.utils.tensor_fragment"
 GET_FULL_GRADIENT = HookPoint(loop_calls.FullGradient, Target(_FRAGMENTS, "safe_get_full_grad"))
-SET_FULL_GRADIENT = HookPoint(loop_calls.FullGradient, Target(_FRAGMENTS, "safe_set_full_grad", optional=True))
+SET_FULL_GRADIENT = HookPoint(loop_calls.NewFullGradient, Target(_FRAGMENTS, "safe_set_full_grad", optional=True))
 OF_NO_ENGINE = (TORCH_ZERO_GRAD, SCRIPT_CLIP, COPY_STATE, REPLACE_STATE, GET_FULL_GRADIENT, SET_FULL_GRADIENT)
 
 HOOK_POINTS: dict[str, HookPoint[Any, Any]] = {
