@@ -29,8 +29,8 @@ class _Asked:
         return self.step is adapter.step and self.backwards == adapter.step.backwards
 
     def withdraw(self, adapter: OptimizerAdapter) -> None:
-        """One rank may set a gradient alone, and all must still clip alike."""
-        if self.holds(adapter) and parallel.all_ranks_are_here(adapter.engine, "write"):
+        """IgnoredClipping can check only final gradients. One rank may set one alone, and all must clip alike."""
+        if self.holds(adapter) and adapter.engine.at_boundary and parallel.all_ranks_are_here(adapter.engine, "write"):
             self.step = None
 
 

@@ -13,6 +13,7 @@ from ..compat.hooks import Call, Hooks, points
 from ..compat.optimizers.adapter import OptimizerAdapter, full_size
 from ..compat.optimizers.bf16 import Bf16Adapter
 from ..compat.optimizers.usage import HAD_INPUT, hooks_noting_reached
+from ..compat.optimizers.zero import ZeroAdapter
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..run_info import HALF_FAMILIES, ZERO_FAMILIES, Family, Role, Run, Symptom
 from ..utils.elementwise import moves_without_gradient
@@ -108,7 +109,8 @@ def _missing_under_zero(notes: _Notes, adapter: OptimizerAdapter) -> list[Tensor
 
 def find_unused(step: Call, adapter: OptimizerAdapter) -> object:
     notes, usage = step.memory(_Notes), adapter.usage
-    if adapter.family in ZERO_FAMILIES:
+    if isinstance(adapter, ZeroAdapter):
+        adapter.complete_gradients()
         _open_poll(notes, adapter, _with_only_zeros(adapter, _missing_under_zero(notes, adapter)))
     elif adapter.family in HALF_FAMILIES:  # Without a reduction, it is the wrapper that fills in zeros.
         usage.unused = _with_only_zeros(adapter, usage.unused) + _not_frozen(adapter, adapter.without_local_gradient())

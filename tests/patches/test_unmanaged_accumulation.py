@@ -7,17 +7,18 @@ from script_loops import start, update_of
 
 import ds_gradfix
 from ds_gradfix.runtime.status import installed_release
-from ds_gradfix.verify.harness.plugin import captured_messages
+from ds_gradfix.verify.harness.plugin import AUDITED, captured_messages, switch_plugin
 from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.versions import within
 
 pytestmark = pytest.mark.skipif(within(installed_release(), "<0.19.4"), reason="DeepSpeed has no such mode yet")
+UNMANAGED = {"managed_gradient_accumulation": False}
 
 
 def train(stage, before_backward=lambda engine: None, before_step=lambda engine: None):
     with captured_messages() as warnings:
-        engine, _ = start(Case(stage, accumulation=2, config={"managed_gradient_accumulation": False}))
+        engine, _ = start(Case(stage, accumulation=2, config=UNMANAGED))
         for _ in range(2):
             for gradient in (2.0, 4.0):
                 before_backward(engine), engine.backward(engine([gradient, 4.0]))
@@ -44,3 +45,28 @@ def test_the_scripts_clipping_holds_or_stops_the_run(stage):
             train(max(stage, 2), before_step=lambda it: torch.nn.utils.clip_grad_value_(it.parameters(), 0.5))
 
     on_ranks(work)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_parameter_that_zero3_has_used_before_stands_still(offload):
+    def work():
+        switch_plugin(AUDITED)
+        model, case = probe.make_model((4,), (4,)), Case(3, offload=offload, config=UNMANAGED)
+        with captured_messages() as warnings:
+            engine = probe.build(case, model, torch.optim.SGD(model.parameters(), 1, momentum=0.5))
+            for gradients in ([1.0, 1.0], [1.0]):
+                probe.train(engine, gradients)
+        return update_of(engine), warnings
+
+    assert on_ranks(work) == ([2.5, 1.0], [])
+
+
+def test_a_limit_holds_for_gradients_that_are_set_after_the_clip():
+    def clip_and_set(engine):
+        from deepspeed import utils
+
+        torch.nn.utils.clip_grad_norm_(engine.parameters(), 0.5)
+        for param in engine.parameters():
+            utils.safe_set_local_grad(param, utils.safe_get_local_grad(param))
+
+    assert on_ranks(lambda: float(probe.read(train(3, before_step=clip_and_set)).norm())) == pytest.approx(1)

@@ -90,6 +90,9 @@ class ZeroAdapter(OptimizerAdapter):
     def uncounted_sums(self) -> set[int]:
         return set() if self.may_hold_micro_batches else self.usage.reached or set()
 
+    def complete_gradients(self) -> None:
+        """Zeroes the gradients of unused parameters now, where DeepSpeed would do that only inside its step."""
+
     def key_of(self, param: Tensor) -> int:
         """Returns the parameter's number in DeepSpeed's tables."""
         return self.wrapper.get_param_id(param)

@@ -134,6 +134,10 @@ class Zero3Adapter(ZeroAdapter):
         for bucket in vars(self.wrapper).get("ipg_buckets", {}).values():
             bucket.params, bucket.elements = [], 0
 
+    def complete_gradients(self) -> None:
+        if self.engine.is_unmanaged and hasattr(self.wrapper, "_fill_missing_grad_partitions"):
+            self.wrapper._fill_missing_grad_partitions()
+
     def accumulating(self, add: bool) -> AbstractContextManager[None]:
         """Makes partition_grads add to the buffers, or overwrite them."""
         return shadowed(self.wrapper, micro_step_id=int(add))
