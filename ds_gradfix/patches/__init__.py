@@ -47,6 +47,7 @@ WITH_PAGES = (
     "local-gradient-norm",
     "bf16-set-gradient",
     "stale-gradients",
+    "unmanaged-gradients",
     "bf16-norm-ranks",
     "large-partition",
     "muon-clipping",

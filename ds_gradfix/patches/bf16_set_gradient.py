@@ -1,5 +1,7 @@
 """safe_set_full_grad writes to the bf16 `.grad`, while BF16_Optimizer steps on its own fp32 sum."""
 
+from __future__ import annotations
+
 from ..compat.hooks import points
 from ..compat.hooks.loop_calls import FullGradient, NewFullGradient
 from ..compat.optimizers.bf16 import Bf16Adapter
@@ -15,8 +17,19 @@ _TOO_EARLY = (
 )
 
 
-class _Read(dict[int, tuple[tuple[Step, int], Tensor]]):
-    """By the parameter's id, this says after which backward the script has last read it, and has that checksum."""
+class _Seen:
+    """Holds, since the latest backward and by the parameter's id, the checksums of values that stand for its sum."""
+
+    moment: tuple[Step, int] | None = None
+
+    def of(self, param: Tensor, adapter: Bf16Adapter) -> list[Tensor]:
+        if self.moment != (moment := (adapter.step, adapter.step.backwards)):
+            self.moment, self._sums = moment, dict[int, list[Tensor]]()
+        if id(param) not in self._sums:
+            # The script may take `.grad` for the gradient. One of zeros would hide a write that is meant.
+            left = param.grad
+            self._sums[id(param)] = [checksum(left.float())] if left is not None and left.any() else []
+        return self._sums[id(param)]
 
 
 def read_sum(get: FullGradient, adapter: Bf16Adapter) -> object:
@@ -26,7 +39,7 @@ def read_sum(get: FullGradient, adapter: Bf16Adapter) -> object:
         return result
     if adapter.engine.at_boundary:
         result = total.view_as(result).to(result.dtype, copy=True)
-    get.memory(_Read)[id(get.param)] = (adapter.step, adapter.step.backwards), checksum(result.float())
+    get.memory(_Seen).of(get.param, adapter).append(checksum(result.float()))
     return result
 
 
@@ -35,16 +48,15 @@ def write_sum(write: NewFullGradient, adapter: Bf16Adapter) -> object:
     total = adapter.sum_of(param) if adapter.step.backwards else None
     if total is None:
         return write.proceed()
-    moment, read = write.memory(_Read).pop(id(param), (None, None))
-    if moment != (adapter.step, adapter.step.backwards):
-        read = None if param.grad is None else checksum(param.grad.float())  # The script may use an alias to read.
-    if read is not None and read == checksum(value.float().to(total.device)):
+    seen = write.memory(_Seen).of(param, adapter)
+    if checksum(value.to(total)) in seen:
         return None  # Writing back what was read would round the sum, or replace it with one rank's.
     if not engine.at_boundary:
         engine.stop(PATCH.name, _TOO_EARLY, write.settings)
         engine.raise_if_stopped()
     adapter.step.note_gradient_write()
     total.view_as(param).copy_(value)
+    seen.clear()
     write.changes_update()
     return None
 

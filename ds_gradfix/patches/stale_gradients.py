@@ -6,7 +6,7 @@ A parameter that misses a step, or its first or last micro-batch, gets an old gr
 from __future__ import annotations
 
 from ..compat.hooks import Call, points
-from ..compat.hooks.calls import Partition, SetGradient
+from ..compat.hooks.calls import OfParameter, Partition, SetGradient
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
@@ -90,6 +90,16 @@ def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
     return edit.proceed()
 
 
+def clear_before_reading(read: OfParameter, adapter: Zero3Adapter) -> object:
+    """A script that scales what it has read would otherwise set the previous step's gradient."""
+    fresh, param = read.memory(_Fresh), read.param
+    if fresh and param.requires_grad and not adapter.offloads and id(param) not in fresh:
+        adapter.gradient_buffer(param).zero_()
+    elif fresh and param.requires_grad and adapter.offloads and adapter.at_boundary and not fresh.get(id(param)):
+        adapter.submit_zero_gradients([param])
+    return read.proceed()
+
+
 def forget_gradients(drop: Call, adapter: Zero3Adapter) -> object:
     drop.memory(_Fresh).clear()
     return drop.proceed()
@@ -108,6 +118,7 @@ PATCH = Patch(
                 points.PARTITION_GRADS.on(overwrite_only_first),
                 points.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
                 points.SET_GRADIENT.on(keep_scripts_gradient),
+                points.GET_GRADIENT.on(clear_before_reading),
                 points.DROP_SUMS.on(forget_gradients, only=Zero3Adapter),
             ],
         ),

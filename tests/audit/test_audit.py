@@ -123,7 +123,9 @@ KNOWN_MISSES = (
     *("fp32-buffers/zero-init", "fp32-list/zero-init", "fp8-cast/zero2", "top-k-capacity/plain"),
     *("tiled-loss/accumulation", "tiled-batch/plain", "sequence-exchange/batches", "sequence-exchange/batch-first"),
     *("communication-dtype/zero3", "gloo-gather/no-engine", "all-reduce-fetch/zero3"),
-    *("bf16-set-gradient/tripled", "tiled-labels/masked"),
+    "tiled-labels/masked",
+    *("bf16-set-gradient/tripled", "stale-gradients/read-by-script"),
+    *("unmanaged-gradients/offload", "unmanaged-gradients/zero3"),
     # These releases also lose micro-batches there, which the audit does see.
     *([] if within(installed_release(), ">=0.17.6,<=0.18.2") else ["accumulation-dtype/zero2"]),
     *(f"universal-resume/{name}" for name in ("pipeline-rates", "zero2-order", "zero3-order", "zero3-counts")),

@@ -219,6 +219,9 @@ PARTITION_GRADS: HookPoint[calls.Partition, Zero3Adapter] = HookPoint(calls.Part
 SET_GRADIENT: HookPoint[calls.SetGradient, Zero3Adapter] = HookPoint(
     calls.SetGradient, ZERO3.method("set_local_grad_for_param", True), ZERO3.method("set_fp32_grad_for_param", True)
 )
+GET_GRADIENT: HookPoint[calls.OfParameter, Zero3Adapter] = HookPoint(
+    calls.OfParameter, ZERO3.method("get_fp32_grad_for_param"), ZERO3.method("get_local_fp32_grad_for_param", True)
+)
 # Releases orthogonalise for Muon in these methods, and in that of CUT_PARTITION.
 MUON_UPDATE = HookPoint(
     Call,

@@ -138,6 +138,10 @@ class Zero3Adapter(ZeroAdapter):
         if self.engine.is_unmanaged and hasattr(self.wrapper, "_fill_missing_grad_partitions"):
             self.wrapper._fill_missing_grad_partitions()
 
+    def without_offload(self) -> AbstractContextManager[None]:
+        """Makes the script's accessors use the buffers, and not the copies on the CPU."""
+        return shadowed(self.wrapper, offload_optimizer=False)
+
     def accumulating(self, add: bool) -> AbstractContextManager[None]:
         """Makes partition_grads add to the buffers, or overwrite them."""
         return shadowed(self.wrapper, micro_step_id=int(add))

@@ -76,6 +76,15 @@ ROWS = (
         when=lambda run: run.family is Family.ZERO3 and run.offload and run.accumulation_steps > 1,
         feature=Feature.EARLY_GRADIENT_EDIT,
     ),
+    stop(
+        "unmanaged-edit",
+        "The step overwrites a gradient that the script has set.",
+        "Turn managed_gradient_accumulation on, or use ZeRO-3.",
+        releases=">=0.19.5",
+        runs="ZeRO-2 with offload and managed_gradient_accumulation off, and safe_set_full_grad",
+        when=lambda run: run.stage == 2 and run.offload and run.setting("managed_gradient_accumulation") is False,
+        feature=Feature.EARLY_GRADIENT_EDIT,
+    ),
     repair(
         "export-script",
         "The zero_to_fp32.py that is saved with each checkpoint writes uninitialised memory into a sharded export.",

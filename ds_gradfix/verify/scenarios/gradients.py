@@ -64,6 +64,19 @@ def gradient_tripled(case: Case) -> Measured:
     return engine, -probe.read(engine), torch.full((24,), 3.0), case.tolerance
 
 
+def unused_and_tripled(case: Case) -> Measured:
+    """The second step leaves the last layer out, and scales whatever gradients it reads."""
+    from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
+
+    engine = probe.build(case, model := probe.make_model((8,), (8,)))
+    probe.train(engine, [1.0, 1.0])
+    engine.backward(engine([2.0]))
+    for layer in model.layers:
+        safe_set_full_grad(layer.weight, 3 * safe_get_full_grad(layer.weight))
+    engine.step()
+    return engine, -probe.read(engine), torch.tensor([7.0, 1.0]).repeat_interleave(8), case.tolerance
+
+
 def written_through_data(case: Case) -> Measured:
     """One weight is clamped in place, and the other gets a new tensor."""
     engine = probe.build(case, model := probe.make_model((6,), (6,)))
@@ -77,6 +90,7 @@ def written_through_data(case: Case) -> Measured:
 
 
 _OFFLOAD = Case(stage=3, offload=True)
+_UNMANAGED = {"managed_gradient_accumulation": False}
 _ACCUMULATING = replace(_OFFLOAD, accumulation=2)
 _DRIFTING: dict[str, Any] = {"optimizer": "momentum", "weight_decay": 0.1, "clip": CLIP}
 _FROZEN_LATER = {"frozen_later": ("middle", "head"), **_DRIFTING}
@@ -127,6 +141,10 @@ SCENARIOS = [
     measured("local-gradient-norm", "offload", edited_gradient, replace(_OFFLOAD, clip=1.0), ">=0.15.3"),
     measured("local-gradient-norm", "zero2", whole_gradient_set, Case(stage=2, offload=True, clip=1.0), ">=0.15.3"),
     measured("bf16-set-gradient", "tripled", gradient_tripled, FAMILIES["bf16-optimizer"], ">=0.15.3"),
+    measured("stale-gradients", "read-by-script", unused_and_tripled, Case(stage=3), ">=0.15.3"),
+    measured("unmanaged-gradients", "offload", unused_and_tripled, replace(_OFFLOAD, config=_UNMANAGED), ">=0.19.5"),
+    measured("unmanaged-gradients", "zero3", unused_and_tripled, Case(stage=3, config=_UNMANAGED), ">=0.19.5"),
+    measured("unmanaged-edit", "zero2", gradient_tripled, Case(2, offload=True, config=_UNMANAGED), ">=0.19.5"),
     measured("early-gradient-edit", "offload", edited_gradient, _ACCUMULATING, ">=0.15.3"),
     *(on_family("post-clip-norm", family, check_norm=True, clip=CLIP, groups=2) for family in FAMILIES),
     on_family("post-clip-norm", "plain", "unclipped", check_norm=True),

@@ -1,0 +1,34 @@
+"""Without managed accumulation, ZeRO-3 finishes the gradients only in the step, after the script has read them."""
+
+from ..compat.hooks import Call, points
+from ..compat.optimizers.zero3 import Zero3Adapter
+from ..run_info import Family, Run
+from .patch import Affected, Patch
+
+
+def use_running_sum(access: Call, adapter: Zero3Adapter) -> object:
+    if not adapter.step.backwards or adapter.step.under_way:
+        return access.proceed()
+    access.acted(adapter.offloads)
+    with adapter.without_offload():
+        adapter.complete_gradients()
+        return access.proceed()
+
+
+def _is_unmanaged(run: Run) -> bool:
+    return run.family is Family.ZERO3 and run.setting("managed_gradient_accumulation") is False
+
+
+PATCH = Patch(
+    name="unmanaged-gradients",
+    summary="safe_get_full_grad gives the previous step's gradient, and safe_set_full_grad may have no effect.",
+    affects=(
+        Affected(
+            (">=0.19.5",),
+            "ZeRO-3 with managed_gradient_accumulation off",
+            _is_unmanaged,
+            [points.GET_GRADIENT.on(use_running_sum), points.SET_GRADIENT.on(use_running_sum)],
+        ),
+    ),
+    precondition="the script reads or sets gradients, with offload or of a parameter that the step has not used",
+)
