@@ -17,7 +17,7 @@ class ScriptFeatures(Callback):
         return hooks
 
     def _see_unmanaged_edit(self, edit: NewFullGradient) -> None:
-        if id(edit.param) in map(id, self.adapter.parameters()):
+        if not self.adapter.step.under_way and id(edit.param) in map(id, self.adapter.parameters()):
             self.adapter.engine.features.add(Feature.EARLY_GRADIENT_EDIT)
 
     def _see_edit(self, edit: SetGradient) -> None:

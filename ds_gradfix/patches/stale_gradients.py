@@ -10,6 +10,8 @@ from ..compat.hooks.calls import OfParameter, Partition, SetGradient
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
+from ..utils import graph
+from ..utils.lazy import torch
 from ..utils.types import Tensor
 from .patch import Affected, Patch
 
@@ -90,14 +92,14 @@ def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
     return edit.proceed()
 
 
-def clear_before_reading(read: OfParameter, adapter: Zero3Adapter) -> object:
-    """A script that scales what it has read would otherwise set the previous step's gradient."""
-    fresh, param = read.memory(_Fresh), read.param
-    if fresh and param.requires_grad and not adapter.offloads and id(param) not in fresh:
-        adapter.gradient_buffer(param).zero_()
-    elif fresh and param.requires_grad and adapter.offloads and adapter.at_boundary and not fresh.get(id(param)):
-        adapter.submit_zero_gradients([param])
-    return read.proceed()
+def read_this_steps(read: OfParameter, adapter: Zero3Adapter) -> object:
+    """A script may set what it has read. One rank may also read alone, so this writes nothing."""
+    fresh, key = read.memory(_Fresh), id(read.param)
+    if not fresh or fresh.get(key) or graph.current_backward() >= 0 or (adapter.offloads and not adapter.at_boundary):
+        return read.proceed()
+    with adapter.without_offload():
+        result = read.proceed()
+    return result if key in fresh or result is None else torch.zeros_like(result)
 
 
 def forget_gradients(drop: Call, adapter: Zero3Adapter) -> object:
@@ -118,7 +120,7 @@ PATCH = Patch(
                 points.PARTITION_GRADS.on(overwrite_only_first),
                 points.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
                 points.SET_GRADIENT.on(keep_scripts_gradient),
-                points.GET_GRADIENT.on(clear_before_reading),
+                points.GET_GRADIENT.on(read_this_steps),
                 points.DROP_SUMS.on(forget_gradients, only=Zero3Adapter),
             ],
         ),

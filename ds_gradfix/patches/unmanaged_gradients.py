@@ -1,17 +1,23 @@
 """Without managed accumulation, ZeRO-3 finishes the gradients only in the step, after the script has read them."""
 
-from ..compat.hooks import Call, points
+from __future__ import annotations
+
+from ..compat.hooks import points
+from ..compat.hooks.calls import OfParameter, SetGradient
 from ..compat.optimizers.zero3 import Zero3Adapter
 from ..run_info import Family, Run
+from ..utils import graph
 from .patch import Affected, Patch
 
 
-def use_running_sum(access: Call, adapter: Zero3Adapter) -> object:
-    if not adapter.step.backwards or adapter.step.under_way:
+def use_running_sum(access: OfParameter | SetGradient, adapter: Zero3Adapter) -> object:
+    if not adapter.step.backwards or adapter.step.under_way or graph.current_backward() >= 0:
         return access.proceed()
     access.acted(adapter.offloads)
     with adapter.without_offload():
         adapter.complete_gradients()
+        if isinstance(access, SetGradient):
+            adapter.count_as_written(access.param)
         return access.proceed()
 
 

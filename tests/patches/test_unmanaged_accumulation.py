@@ -12,7 +12,7 @@ from ds_gradfix.verify.replay import probe
 from ds_gradfix.verify.replay.case import Case
 from ds_gradfix.versions import within
 
-pytestmark = pytest.mark.skipif(within(installed_release(), "<0.19.4"), reason="DeepSpeed has no such mode yet")
+pytestmark = pytest.mark.skipif(within(installed_release(), "<0.19.5"), reason="that mode is not complete yet")
 UNMANAGED = {"managed_gradient_accumulation": False}
 
 
@@ -70,3 +70,25 @@ def test_a_limit_holds_for_gradients_that_are_set_after_the_clip():
             utils.safe_set_local_grad(param, utils.safe_get_local_grad(param))
 
     assert on_ranks(lambda: float(probe.read(train(3, before_step=clip_and_set)).norm())) == pytest.approx(1)
+
+
+def test_gradients_that_are_set_edited_in_place_or_set_in_a_hook_of_the_optimizer():
+    def work():
+        with captured_messages() as warnings:
+            engine, (_, model, *_) = start(Case(3, offload=True, config=UNMANAGED))
+            from deepspeed import utils
+
+            engine.backward(engine([1.0]))
+            utils.safe_set_full_grad(model.layers[1].weight, torch.full((4,), 2.0)), engine.step()
+            assert update_of(engine) == [1.0, 2.0]
+
+            engine, _ = start(Case(2, offload=True, config=UNMANAGED))
+            weight = next(engine.parameters())
+            engine.basic_optimizer.register_step_pre_hook(lambda *_: utils.safe_set_full_grad(weight, torch.ones(4)))
+            probe.train(engine, [4.0, 4.0], [4.0, 4.0])
+            assert update_of(engine) == [2.0, 8.0]
+        assert warnings == []
+        halve = lambda engine: [utils.safe_get_local_grad(param).mul_(0.5) for param in engine.parameters()]  # noqa: E731
+        assert update_of(train(3, before_step=halve)) == [3.0, 4.0]
+
+    on_ranks(work)

@@ -9,7 +9,7 @@ from enum import Enum
 
 from ...compat import gradient_path, parallel
 from ...compat.hooks import Call
-from ...compat.hooks.calls import Backward, SetGradient
+from ...compat.hooks.calls import Backward, OfParameter, SetGradient
 from ...compat.hooks.loop_calls import ZeroGrad
 from ...compat.optimizers.adapter import OptimizerAdapter, full_size
 from ...fingerprint.layout import Layout, host_vector
@@ -172,6 +172,11 @@ class Window:
     def see_set_gradient(self, call: SetGradient) -> None:
         """The checksums miss this where the parameter has had no gradient to offload."""
         self._unseen.add(call.param)
+
+    def see_read_gradient(self, call: OfParameter) -> None:
+        """The script may edit what it gets in place, and the checksums cover only finished gradients."""
+        if not self.adapter.engine.at_boundary:
+            self._unseen.add(call.param)
 
     @contextmanager
     def inside_deepspeed(self, backward: Backward | None = None, ends_bare: bool = False) -> Iterator[None]:

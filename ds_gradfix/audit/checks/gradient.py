@@ -85,6 +85,7 @@ class GradientCheck(Check):
         return [
             points.OUTPUT_GRADIENT.on(around_output),
             points.SET_GRADIENT.on(observing(window.see_set_gradient)),
+            points.GET_GRADIENT.on(observing(window.see_read_gradient)),
             points.ZERO_GRAD.on(window.around_zero_grad),
             points.TORCH_ZERO_GRAD.on(window.around_zero_grad),
             points.ENGINE_STEP.on(observing(window.see_engine_step)),

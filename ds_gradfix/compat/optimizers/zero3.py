@@ -138,6 +138,11 @@ class Zero3Adapter(ZeroAdapter):
         if self.engine.is_unmanaged and hasattr(self.wrapper, "_fill_missing_grad_partitions"):
             self.wrapper._fill_missing_grad_partitions()
 
+    def count_as_written(self, param: Any) -> None:
+        """Without managed accumulation, the step copies only such parameters' buffers to the CPU."""
+        if param.requires_grad and self._first_element(param) < param.ds_numel:
+            self.wrapper._offload_boundary_param_ids.add(param.ds_id)
+
     def without_offload(self) -> AbstractContextManager[None]:
         """Makes the script's accessors use the buffers, and not the copies on the CPU."""
         return shadowed(self.wrapper, offload_optimizer=False)
