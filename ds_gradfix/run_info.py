@@ -124,7 +124,7 @@ class Feature(Enum):
     AVERAGED_SEQUENCE = "the script passes a Megatron-style mpu"
     BARE_BACKWARD = "the script calls loss.backward() in place of engine.backward(loss), and reduces nothing itself"
     BARE_BACKWARD_PAST_OUTPUT = "a bare loss.backward() does not reach each weight through exactly one engine output"
-    EARLY_GRADIENT_EDIT = "the script sets a gradient before a step's last backward"
+    UNMANAGED_EDIT = "the script sets a gradient without managed accumulation"
     FP32_BUFFERS = "the model has one of transformers' rotary modules"
     FP8_WEIGHTS = "the model stores frozen weights in fp8"
     GROUP_SETTINGS = "model_parameters holds groups with settings of their own"

@@ -46,7 +46,7 @@ WITH_PAGES = (
     "offload-accumulation",
     "local-gradient-norm",
     "bf16-set-gradient",
-    "unmanaged-gradients",
+    "early-gradient-edit",
     "stale-gradients",
     "bf16-norm-ranks",
     "large-partition",

@@ -11,7 +11,6 @@ from ..compat.optimizers.zero3 import Zero3Adapter
 from ..compat.optimizers.zero12 import Zero12Adapter
 from ..run_info import Family, Role, Symptom
 from ..utils import graph
-from ..utils.lazy import torch
 from ..utils.types import Tensor
 from .patch import Affected, Patch
 
@@ -82,24 +81,17 @@ def complete_gradients(step: Call, adapter: Zero3Adapter) -> object:
     return step.proceed()
 
 
-def keep_scripts_gradient(edit: SetGradient, adapter: Zero3Adapter) -> object:
-    """What the step would do for this parameter is done now, so that it does not overwrite the script's value."""
-    fresh, param = edit.memory(_Fresh), edit.param
-    if fresh and param.requires_grad and not adapter.offloads:
-        fresh.setdefault(id(param), True)
-    elif fresh and param.requires_grad and adapter.at_boundary and not fresh.get(id(param)):
+def complete_for_script(access: OfParameter | SetGradient, adapter: Zero3Adapter) -> object:
+    """What the step would do for this parameter is done now, so the script reads no old value, and its own stays."""
+    fresh, param = access.memory(_Fresh), access.param
+    if not (fresh and param.requires_grad) or graph.current_backward() >= 0:  # It may be waiting in a bucket.
+        return access.proceed()
+    if not adapter.offloads and id(param) not in fresh:
+        adapter.gradient_buffer(param).zero_()
+        fresh[id(param)] = adapter.at_boundary
+    elif adapter.offloads and adapter.at_boundary and not fresh.get(id(param)):
         adapter.submit_zero_gradients([param])
-    return edit.proceed()
-
-
-def read_this_steps(read: OfParameter, adapter: Zero3Adapter) -> object:
-    """A script may set what it has read. One rank may also read alone, so this writes nothing."""
-    fresh, key = read.memory(_Fresh), id(read.param)
-    if not fresh or fresh.get(key) or graph.current_backward() >= 0 or (adapter.offloads and not adapter.at_boundary):
-        return read.proceed()
-    with adapter.without_offload():
-        result = read.proceed()
-    return result if key in fresh or result is None else torch.zeros_like(result)
+    return access.proceed()
 
 
 def forget_gradients(drop: Call, adapter: Zero3Adapter) -> object:
@@ -119,8 +111,8 @@ PATCH = Patch(
                 points.OPTIMIZER_STEP.on(clear_unwritten_slices, only=Zero12Adapter),
                 points.PARTITION_GRADS.on(overwrite_only_first),
                 points.OPTIMIZER_STEP.on(complete_gradients, only=Zero3Adapter),
-                points.SET_GRADIENT.on(keep_scripts_gradient),
-                points.GET_GRADIENT.on(read_this_steps),
+                points.SET_GRADIENT.on(complete_for_script),
+                points.GET_GRADIENT.on(complete_for_script),
                 points.DROP_SUMS.on(forget_gradients, only=Zero3Adapter),
             ],
         ),

@@ -110,7 +110,8 @@ def _missing_under_zero(notes: _Notes, adapter: OptimizerAdapter) -> list[Tensor
 def find_unused(step: Call, adapter: OptimizerAdapter) -> object:
     notes, usage = step.memory(_Notes), adapter.usage
     if isinstance(adapter, ZeroAdapter):
-        adapter.complete_gradients()
+        if adapter.engine.is_unmanaged:
+            adapter.complete_gradients()
         _open_poll(notes, adapter, _with_only_zeros(adapter, _missing_under_zero(notes, adapter)))
     elif adapter.family in HALF_FAMILIES:  # Without a reduction, it is the wrapper that fills in zeros.
         usage.unused = _with_only_zeros(adapter, usage.unused) + _not_frozen(adapter, adapter.without_local_gradient())

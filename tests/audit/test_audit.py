@@ -125,7 +125,7 @@ KNOWN_MISSES = (
     *("communication-dtype/zero3", "gloo-gather/no-engine", "all-reduce-fetch/zero3"),
     "tiled-labels/masked",
     *("bf16-set-gradient/tripled", "stale-gradients/read-by-script"),
-    *("unmanaged-gradients/offload", "unmanaged-gradients/zero3"),
+    *(f"early-gradient-edit/{name}" for name in ("offload", "unmanaged", "unmanaged-offload")),
     # These releases also lose micro-batches there, which the audit does see.
     *([] if within(installed_release(), ">=0.17.6,<=0.18.2") else ["accumulation-dtype/zero2"]),
     *(f"universal-resume/{name}" for name in ("pipeline-rates", "zero2-order", "zero3-order", "zero3-counts")),

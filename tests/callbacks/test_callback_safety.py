@@ -23,13 +23,15 @@ from ds_gradfix.callbacks.nan_trace import NanTrace
 from ds_gradfix.callbacks.second_run import SecondRun
 from ds_gradfix.journal.writer import Writer
 from ds_gradfix.runtime.state import state_of
+from ds_gradfix.runtime.status import installed_release
 from ds_gradfix.verify.frameworks import trial
 from ds_gradfix.verify.frameworks.job import FrameworkJob
 from ds_gradfix.verify.harness.plugin import captured_messages
 from ds_gradfix.verify.harness.ranks import run_ranks, scratch_folder
 from ds_gradfix.verify.replay.case import Case, InjectedFault
 from ds_gradfix.verify.scenarios import CLIP
-from ds_gradfix.verify.scenarios.gradients import gradient_set_by_script
+from ds_gradfix.verify.scenarios.gradients import gradient_tripled
+from ds_gradfix.versions import within
 
 # Every callback has something to do: a layer is never used, and two steps have a NaN.
 EVENTFUL = Case(stage=2, clip=CLIP, steps=22, unused="always")
@@ -131,11 +133,12 @@ def test_every_callback_is_made_to_fail():
     assert [(owner, each) for owner, methods in FAULTS.items() for each in methods if not hasattr(owner, each)] == []
 
 
+@pytest.mark.skipif(within(installed_release(), "<0.19.5"), reason="it watches only unmanaged accumulation")
 def test_the_check_of_gradient_edits_steps_aside_too():
     def work():
         callbacks.ScriptFeatures._see_edit = lambda *arguments: 1 / 0
-        _, update, wanted, _ = gradient_set_by_script(Case(stage=3, offload=True, accumulation=2))
-        assert update.allclose(wanted)
+        engine, *_ = gradient_tripled(Case(2, offload=True, config={"managed_gradient_accumulation": False}))
+        assert engine.global_steps == 1
 
     assert ["gradient edits failed" in text for text in all_warnings(work)] == [True, True]
 

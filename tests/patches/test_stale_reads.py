@@ -33,3 +33,39 @@ def test_one_rank_may_read_alone_also_in_a_backward(offload):
         return seen, update_of(engine), warnings
 
     assert on_ranks(work) == ([[2.0, 2.0], [4.0, 4.0], [2.0, 0.0]], [8.0, 6.0], [])
+
+
+@pytest.mark.any_release
+@pytest.mark.skipif(within(installed_release(), "<0.12.4"), reason="DeepSpeed has no safe_get_local_grad yet")
+@pytest.mark.parametrize("offload", [False, True])
+def test_an_unused_parameters_gradient_can_be_edited_in_place(offload):
+    def work():
+        from deepspeed.utils import safe_get_local_grad
+
+        with captured_messages() as warnings:
+            engine, (_, model, *_) = start(Case(3, offload=offload))
+            for _ in range(3):
+                engine.backward(engine([1.0]))
+                safe_get_local_grad(model.layers[1].weight).fill_(2), engine.step()
+        return update_of(engine), [text for text in warnings if "reported norm" not in text]
+
+    assert on_ranks(work) == ([3.0, 6.0], [])
+
+
+@pytest.mark.any_release
+@pytest.mark.skipif(within(installed_release(), "<0.15.3"), reason="DeepSpeed has no safe_set_full_grad yet")
+@pytest.mark.parametrize(("factor", "update"), [(1, [6.0, 4.0]), (0.5, [2.5, 1.0])])
+def test_gradients_can_be_scaled_after_each_micro_batch_with_offload(factor, update):
+    def work():
+        from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
+
+        with captured_messages() as warnings:
+            engine, _ = start(Case(3, offload=True, accumulation=2))
+            for gradients in ([2.0, 8.0], [4.0], [2.0], [4.0]):
+                engine.backward(engine(gradients))
+                for param in engine.parameters():
+                    safe_set_full_grad(param, factor * safe_get_full_grad(param))
+                engine.step()
+        return update_of(engine), warnings
+
+    assert on_ranks(work) == (update, [])

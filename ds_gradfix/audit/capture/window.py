@@ -175,7 +175,7 @@ class Window:
 
     def see_read_gradient(self, call: OfParameter) -> None:
         """The script may edit what it gets in place, and the checksums cover only finished gradients."""
-        if not self.adapter.engine.at_boundary:
+        if not (self.adapter.engine.at_boundary and call.param in self.reached):
             self._unseen.add(call.param)
 
     @contextmanager

@@ -8,6 +8,7 @@ from ...compat import parallel
 from ...compat.hooks import Hooks, points
 from ...compat.hooks.calls import Partition, ReduceBucket
 from ...compat.optimizers.zero import ZeroAdapter
+from ...compat.optimizers.zero3 import Zero3Adapter
 from ...compat.optimizers.zero12 import Zero12Adapter
 from ...fingerprint.layout import all_reduce_tables
 from ...fingerprint.sketch import Readings, can_read, plain
@@ -45,7 +46,9 @@ class ReplicasCheck(Check):
         self._reductions.note(self.adapter.keys_in_bucket(reduce.dtype))
 
     def _note_partitions(self, partition: Partition) -> None:
-        self._reductions.note(tuple(map(id, partition.params)))
+        assert isinstance(self.adapter, Zero3Adapter)
+        if not self.adapter.is_submitting_zeros:
+            self._reductions.note(tuple(map(id, partition.params)))
 
     def judge(self, audited: AuditedStep, step: Step, report: AuditReport) -> None:
         adapter, layout, exchange = self.adapter, audited.layout, self.host.exchange

@@ -47,6 +47,7 @@ def trace_to_compare(coordinator: Any) -> list[Module] | None:
 
 class Zero3Adapter(ZeroAdapter):
     family = Family.ZERO3
+    is_submitting_zeros = False  # That is no reduction, and one rank may do it alone.
 
     @property
     def parameter_offload(self) -> Any:
@@ -135,13 +136,13 @@ class Zero3Adapter(ZeroAdapter):
             bucket.params, bucket.elements = [], 0
 
     def complete_gradients(self) -> None:
-        if self.engine.is_unmanaged and hasattr(self.wrapper, "_fill_missing_grad_partitions"):
+        if hasattr(self.wrapper, "_fill_missing_grad_partitions"):
             self.wrapper._fill_missing_grad_partitions()
 
     def count_as_written(self, param: Any) -> None:
-        """Without managed accumulation, the step copies only such parameters' buffers to the CPU."""
+        """Newer releases copy only such parameters' buffers to the CPU."""
         if param.requires_grad and self._first_element(param) < param.ds_numel:
-            self.wrapper._offload_boundary_param_ids.add(param.ds_id)
+            vars(self.wrapper).get("_offload_boundary_param_ids", set()).add(param.ds_id)
 
     def without_offload(self) -> AbstractContextManager[None]:
         """Makes the script's accessors use the buffers, and not the copies on the CPU."""
@@ -154,7 +155,7 @@ class Zero3Adapter(ZeroAdapter):
     def submit_zero_gradients(self, params: list[Tensor]) -> None:
         """Passes zeros to DeepSpeed as these parameters' reduced gradients of the last micro-batch."""
         device = accelerator().current_device_name()
-        with self.boundary_set(True), torch.no_grad():
+        with self.boundary_set(True), torch.no_grad(), shadowed(self, is_submitting_zeros=True):
             for param in params:
                 param.grad = zero_gradient(param)  # It is empty, but older releases expect one.
                 zeros = torch.zeros_like(self.gradient_buffer(param), device=device)

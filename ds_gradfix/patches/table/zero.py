@@ -68,22 +68,13 @@ ROWS = (
         harmless=False,  # A later release restores a count that the script has restarted.
     ),
     stop(
-        "early-gradient-edit",
-        "A gradient that the script sets before the last backward of a step is overwritten.",
-        "Set it after that backward.",
-        releases=">=0.15.3",
-        runs="ZeRO-3 with offload and accumulation, and safe_set_full_grad or safe_set_local_grad",
-        when=lambda run: run.family is Family.ZERO3 and run.offload and run.accumulation_steps > 1,
-        feature=Feature.EARLY_GRADIENT_EDIT,
-    ),
-    stop(
         "unmanaged-edit",
         "The step overwrites a gradient that the script has set.",
         "Turn managed_gradient_accumulation on, or use ZeRO-3.",
         releases=">=0.19.5",
         runs="ZeRO-2 with offload and managed_gradient_accumulation off, and safe_set_full_grad",
         when=lambda run: run.stage == 2 and run.offload and run.setting("managed_gradient_accumulation") is False,
-        feature=Feature.EARLY_GRADIENT_EDIT,
+        feature=Feature.UNMANAGED_EDIT,
     ),
     repair(
         "export-script",

@@ -142,8 +142,10 @@ SCENARIOS = [
     measured("local-gradient-norm", "zero2", whole_gradient_set, Case(stage=2, offload=True, clip=1.0), ">=0.15.3"),
     measured("bf16-set-gradient", "tripled", gradient_tripled, FAMILIES["bf16-optimizer"], ">=0.15.3"),
     measured("stale-gradients", "read-by-script", unused_and_tripled, Case(stage=3), ">=0.15.3"),
-    measured("unmanaged-gradients", "offload", unused_and_tripled, replace(_OFFLOAD, config=_UNMANAGED), ">=0.19.5"),
-    measured("unmanaged-gradients", "zero3", unused_and_tripled, Case(stage=3, config=_UNMANAGED), ">=0.19.5"),
+    measured(
+        "early-gradient-edit", "unmanaged-offload", unused_and_tripled, replace(_OFFLOAD, config=_UNMANAGED), ">=0.19.5"
+    ),
+    measured("early-gradient-edit", "unmanaged", unused_and_tripled, Case(stage=3, config=_UNMANAGED), ">=0.19.5"),
     measured("unmanaged-edit", "zero2", gradient_tripled, Case(2, offload=True, config=_UNMANAGED), ">=0.19.5"),
     measured("early-gradient-edit", "offload", edited_gradient, _ACCUMULATING, ">=0.15.3"),
     *(on_family("post-clip-norm", family, check_norm=True, clip=CLIP, groups=2) for family in FAMILIES),
