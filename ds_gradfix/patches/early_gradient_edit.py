@@ -8,13 +8,13 @@ from __future__ import annotations
 from ..compat.hooks import points
 from ..compat.hooks.calls import OfParameter, SetGradient
 from ..compat.optimizers.zero3 import Zero3Adapter
-from ..run_info import Family, Role, Run
+from ..run_info import Family, Role
 from ..utils import graph
 from .patch import Affected, Patch
 
 
 def use_running_sum(access: OfParameter | SetGradient, adapter: Zero3Adapter) -> object:
-    if not adapter.step.backwards or adapter.at_boundary or graph.current_backward() >= 0:
+    if not adapter.step.backwards or adapter.step.under_way or adapter.has_offloaded or graph.current_backward() >= 0:
         return access.proceed()
     access.changes_update(adapter.offloads and isinstance(access, SetGradient))
     with adapter.without_offload():
@@ -23,18 +23,14 @@ def use_running_sum(access: OfParameter | SetGradient, adapter: Zero3Adapter) ->
         return access.proceed()
 
 
-def _finishes_late(run: Run) -> bool:
-    return run.family is Family.ZERO3 and (run.offload or run.setting("managed_gradient_accumulation") is False)
-
-
 PATCH = Patch(
     name="early-gradient-edit",
     summary="Before a step's last backward, the script reads an old gradient, and one that it sets is overwritten.",
     affects=(
         Affected(
             (">=0.15.3",),
-            "ZeRO-3 with offload, or with managed_gradient_accumulation off",
-            _finishes_late,
+            "ZeRO-3",
+            lambda run: run.family is Family.ZERO3,
             [points.GET_GRADIENT.on(use_running_sum), points.SET_GRADIENT.on(use_running_sum)],
         ),
     ),

@@ -88,7 +88,7 @@ def complete_for_script(access: OfParameter | SetGradient, adapter: Zero3Adapter
         return access.proceed()
     if not adapter.offloads and id(param) not in fresh:
         adapter.gradient_buffer(param).zero_()
-        fresh[id(param)] = adapter.at_boundary
+        fresh[id(param)] = False
     elif adapter.offloads and adapter.at_boundary and not fresh.get(id(param)):
         adapter.submit_zero_gradients([param])
     return access.proceed()

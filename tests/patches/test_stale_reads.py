@@ -55,12 +55,13 @@ def test_an_unused_parameters_gradient_can_be_edited_in_place(offload):
 @pytest.mark.any_release
 @pytest.mark.skipif(within(installed_release(), "<0.15.3"), reason="DeepSpeed has no safe_set_full_grad yet")
 @pytest.mark.parametrize(("factor", "update"), [(1, [6.0, 4.0]), (0.5, [2.5, 1.0])])
-def test_gradients_can_be_scaled_after_each_micro_batch_with_offload(factor, update):
+@pytest.mark.parametrize("offload", [False, True])
+def test_gradients_can_be_scaled_after_each_micro_batch(offload, factor, update):
     def work():
         from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
 
         with captured_messages() as warnings:
-            engine, _ = start(Case(3, offload=True, accumulation=2))
+            engine, _ = start(Case(3, offload=offload, accumulation=2))
             for gradients in ([2.0, 8.0], [4.0], [2.0], [4.0]):
                 engine.backward(engine(gradients))
                 for param in engine.parameters():
@@ -69,3 +70,23 @@ def test_gradients_can_be_scaled_after_each_micro_batch_with_offload(factor, upd
         return update_of(engine), warnings
 
     assert on_ranks(work) == (update, [])
+
+
+@pytest.mark.any_release
+@pytest.mark.skipif(within(installed_release(), "<0.15.3"), reason="DeepSpeed has no safe_set_full_grad yet")
+def test_a_gradient_is_not_final_just_because_the_script_has_set_the_boundary():
+    def work():
+        from deepspeed.utils import safe_get_full_grad, safe_get_local_grad, safe_set_full_grad
+
+        with captured_messages() as warnings:
+            engine, (_, model, *_) = start(Case(3, offload=True, accumulation=2))
+            first, second = (layer.weight for layer in model.layers)
+            for _ in range(2):
+                engine.set_gradient_accumulation_boundary(False), engine.backward(engine([2.0]))
+                probe.rank() or safe_get_local_grad(second)
+                engine.set_gradient_accumulation_boundary(True)
+                safe_set_full_grad(first, 3 * safe_get_full_grad(first))
+                probe.train(engine, [2.0, 2.0])
+        return update_of(engine), warnings
+
+    assert on_ranks(work) == ([8.0, 2.0], [])

@@ -36,10 +36,11 @@ class ReplicasCheck(Check):
 
     def inner_hooks(self, audited: AuditedStep | None) -> Hooks:
         """These see a bucket at a time. A hook for each parameter would add 1% to an iteration."""
-        return [
-            points.REDUCE_BUCKET.on(self.host.observing(self._note_bucket)),
-            points.PARTITION_GRADS.on(self.host.observing(self._note_partitions)),
-        ]
+        return [points.REDUCE_BUCKET.on(self.host.observing(self._note_bucket))]
+
+    def outer_hooks(self, audited: AuditedStep | None) -> Hooks:
+        """ZeRO-3's bucket is reduced by now, and a patch may split it otherwise on each rank."""
+        return [points.PARTITION_GRADS.on(self.host.observing(self._note_partitions))]
 
     def _note_bucket(self, reduce: ReduceBucket) -> None:
         assert isinstance(self.adapter, Zero12Adapter)

@@ -139,6 +139,11 @@ class Zero3Adapter(ZeroAdapter):
         if hasattr(self.wrapper, "_fill_missing_grad_partitions"):
             self.wrapper._fill_missing_grad_partitions()
 
+    @property
+    def has_offloaded(self) -> bool:
+        """The script may set the boundary long before the backward that copies the gradients to the CPU."""
+        return self.offloads and self.at_boundary and bool(self.wrapper.norm_for_param_grads)
+
     def count_as_written(self, param: Any) -> None:
         """Newer releases copy only such parameters' buffers to the CPU."""
         if param.requires_grad and self._first_element(param) < param.ds_numel:

@@ -115,6 +115,7 @@ SCENARIOS = [
     on_family("zero2-accumulation", "zero2", "repeated", accumulation=2, boundaries="repeated"),
     on_family("offload-accumulation", "zero2-offload", accumulation=3),
     on_family("offload-accumulation", "zero2-offload", "unconfigured", accumulation=2, boundaries="unconfigured"),
+    on_family("offload-accumulation", "zero2-offload", "repeated", accumulation=2, boundaries="repeated"),
     on_family("offload-accumulation", "zero2-offload", "last-unused", accumulation=2, unused="last_micro"),
     measured("stale-gradients", "set-by-script", gradient_set_by_script, _ACCUMULATING, ">=0.15.3"),
     on_family("stale-gradients", "zero2-offload", unused="step", fault=InjectedFault(nan, param="optional.weight")),
