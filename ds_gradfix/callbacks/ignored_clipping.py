@@ -51,7 +51,7 @@ class Bound(NamedTuple):
 class IgnoredClipping(Callback):
     subject = "The check of the script's clipping"
     _applied_limit = _ignored_limit = math.inf  # These are the lowest that the script has asked for.
-    _has_warned = _is_measured = _has_had_bound = False
+    _has_warned = _is_measured = _has_had_bound = _has_found_excess = False
     _all_ranks_clip: bool | None = None  # One rank may clip alone. It asks the others again only after a pause.
 
     def start(self) -> None:
@@ -70,12 +70,14 @@ class IgnoredClipping(Callback):
         bounds, self._bounds = self._bounds, []
         if not (bounds or self._all_ranks_clip):
             self._all_ranks_clip = None
-        elif step.norm_is_shared and not (step.norm_is_bad or self._has_met_stop):
+        elif step.norm_is_shared and not (step.norm_is_bad or self._has_found_excess):
             bounds = [each for each in bounds if each.may_be_exceeded(step.norms()[1] or 0)]
             if bounds and self._all_ranks_clip is None:
                 self._all_ranks_clip = parallel.all_ranks_are_here(self.adapter.engine, "clip")
             if self._all_ranks_clip:
-                self.stop_now("ignored-clipping", self.run_collective(lambda: self._find_excess(step, bounds)))
+                cause = self.run_collective(lambda: self._find_excess(step, bounds))
+                self._has_found_excess = bool(cause)
+                self.stop_now("ignored-clipping", cause)
 
     def _find_excess(self, step: Step, bounds: list[Bound]) -> str | None:
         """Measures the gradient as the step would apply it, after any clipping that does take effect."""
