@@ -14,9 +14,9 @@ from .journal_fingerprints import JournalFingerprints
 from .journal_recorder import JournalRecorder
 from .layer_norms import LayerNormsCallback
 from .losses import StepLosses
-from .script_features import ScriptFeatures
 from .spikes import Spikes
 from .two_counts import TwoCounts
+from .unmanaged_edit import UnmanagedEdit
 from .unoptimized_parameters import UnoptimizedParameters
 from .verdicts import Verdicts
 
@@ -35,7 +35,7 @@ CALLBACKS: tuple[type[Callback], ...] = (
     BadSteps,
     ClipLimit,
     FrameworkSettings,
-    ScriptFeatures,
+    UnmanagedEdit,
     TwoCounts,
     IgnoredClipping,
     ClearedParts,

@@ -127,7 +127,7 @@ def test_every_callback_is_made_to_fail():
         *FAULTS,
         callbacks.StepLosses,
         callbacks.FrameworkSettings,
-        callbacks.ScriptFeatures,
+        callbacks.UnmanagedEdit,
         callbacks.TwoCounts,
     }
     assert [(owner, each) for owner, methods in FAULTS.items() for each in methods if not hasattr(owner, each)] == []
@@ -136,7 +136,7 @@ def test_every_callback_is_made_to_fail():
 @pytest.mark.skipif(within(installed_release(), "<0.19.5"), reason="it watches only unmanaged accumulation")
 def test_the_check_of_gradient_edits_steps_aside_too():
     def work():
-        callbacks.ScriptFeatures._see_edit = lambda *arguments: 1 / 0
+        callbacks.UnmanagedEdit._see_edit = lambda *arguments: 1 / 0
         engine, *_ = gradient_tripled(Case(2, offload=True, config={"managed_gradient_accumulation": False}))
         assert engine.global_steps == 1
 

@@ -1,4 +1,4 @@
-"""Notes the runtime features that show only while a script trains. The plan is then made again with them."""
+"""Finds a script that sets a gradient without managed accumulation. The plan is then made again with that fact."""
 
 from ..compat.hooks import Hooks, points
 from ..compat.hooks.loop_calls import NewFullGradient
@@ -6,7 +6,7 @@ from ..run_info import Feature
 from .base import Callback
 
 
-class ScriptFeatures(Callback):
+class UnmanagedEdit(Callback):
     subject = "The check of the script's gradient edits"
 
     def outer_hooks(self) -> Hooks:
