@@ -73,7 +73,7 @@ PATCH = Patch(
             name="producer",
         ),
         Affected(
-            (">=0.12.3,<=0.13.4",),
+            (">=0.13.2,<=0.13.4",),
             "hpZ",
             lambda run: run.family is Family.ZERO3 and run.hpz,
             streams.where_needed(points.GATHER_WEIGHTS.on(gather_after_copy)),

@@ -34,6 +34,7 @@ JOBS = (
     CiJob("tests/audit/test_upstream_rows.py --stack 5.15.1"),
     CiJob("tests/audit/test_upstream_rows.py --deepspeed 0.20.2"),
     CiJob("tests/patches/test_weight_edits_gathered.py --deepspeed 0.17.2"),
+    CiJob("tests/patches/test_old_hpz.py --deepspeed 0.13.1"),
 )
 TURNS = math.lcm(*(job.shares for job in JOBS))
 

@@ -8,6 +8,7 @@ from typing import Any
 from ...compat.hooks import Call, points
 from ...compat.hooks.points import Hook
 from ...compat.optimizers.adapter import OptimizerAdapter
+from ...errors import GradfixError
 from ...run_info import Feature, Run
 from ..patch import Affected, ConfigSwitch, Patch
 
@@ -48,10 +49,28 @@ def repair(
     return Patch(name, summary, (Affected((releases,), runs, when, hooks),), **fields)
 
 
-def switch(name: str, summary: str, turns_off: ConfigSwitch, *, releases: str, runs: str, **fields: Any) -> Patch:
-    """Repairs a run by turning a key of its config off, and says so. Run.setting() still gives the user's value."""
+def switch(
+    name: str,
+    summary: str,
+    turns_off: ConfigSwitch,
+    *,
+    releases: str,
+    runs: str,
+    is_built_in: Callable[[OptimizerAdapter], bool] = lambda adapter: False,
+    **fields: Any,
+) -> Patch:
+    """Repairs a run by turning a key of its config off, and says so. Run.setting() still gives the user's value.
+
+    zero.Init may have read the key before apply(). `is_built_in` says whether it has, and the run then stops.
+    """
 
     def announce(built: Call, adapter: OptimizerAdapter) -> object:
+        if is_built_in(adapter):
+            cause = (
+                f"The model was built with {turns_off.key}, which the plugin can no longer turn off. {summary} "
+                "Call ds_gradfix.apply() before the model is built, or build it without that setting."
+            )
+            raise GradfixError(built.settings.word_stop(name, cause))
         adapter.engine.warn(
             f"The plugin has turned {turns_off.key} off for this run ({name}). With it on: {summary} "
             f"To keep it on, set disable={name}."

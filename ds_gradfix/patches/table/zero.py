@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from ...compat import gathering
 from ...compat.checkpoints import save_load
 from ...compat.hooks import points
 from ...compat.hooks.calls import Load, Save
 from ...compat.optimizers.adapter import OptimizerAdapter
-from ...run_info import ZERO_FAMILIES, Family, Feature, Harm, Symptom
+from ...run_info import ZERO_FAMILIES, Family, Feature, Harm, Symptom, lookup
 from ...utils.lazy import torch
 from ..patch import ConfigSwitch
 from .rows import repair, stop, switch
+
+_HPZ = "zero_optimization.zero_hpz_partition_size"
 
 
 def _count_applied_steps(load: Load, adapter: OptimizerAdapter) -> object:
@@ -36,6 +39,21 @@ ROWS = (
         ConfigSwitch("zero_optimization.stage3_use_all_reduce_for_fetch_params", {"zero_optimization.stage": (3,)}),
         releases=">=0.14.3,<=0.19.3",
         runs="ZeRO-3 with stage3_use_all_reduce_for_fetch_params",
+        symptoms=(Symptom.GATHER,),
+    ),
+    # Ending hpZ on a built model would spoil other models of the same zero.Init, such as a reference model.
+    switch(
+        "hpz-old-weights",
+        "No step renews hpZ's copy of the weights, so backwards and evaluations compute with the initial ones.",
+        ConfigSwitch(
+            _HPZ,
+            only_with={"zero_optimization.stage": (3,)},
+            off=1,
+            only_if=lambda config: str(lookup(config, _HPZ) or 1) != "1",
+        ),
+        releases=">=0.12.3,<=0.13.1",
+        runs="ZeRO-3 with zero_hpz_partition_size",
+        is_built_in=lambda adapter: any(map(gathering.uses_hpz, adapter.parameters())),
         symptoms=(Symptom.GATHER,),
     ),
     stop(

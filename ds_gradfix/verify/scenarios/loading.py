@@ -49,6 +49,32 @@ def after_zero_init(case: Case) -> Measured:
     return engine, torch.cat([output.detach(), inputs.grad]).flatten().cpu(), torch.ones(16), case.tolerance
 
 
+def after_update(case: Case) -> Measured:
+    """A layer norm's backward reads its weight anew. The input's gradient shows which one that was."""
+    import deepspeed
+
+    def make_model() -> Module:
+        return torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.LayerNorm(8))
+
+    def loss_of(model: Module, inputs: Tensor) -> Tensor:
+        return (model(inputs) * torch.arange(8, device=inputs.device).cos()).sum()
+
+    plain = make_model()
+    with deepspeed.zero.Init(config_dict_or_path=case.deepspeed_config(), dtype=torch.float32):
+        model = make_model()
+    engine, optimizer = probe.build(case, model), torch.optim.SGD(plain.parameters(), lr=1)
+    for _ in range(2):
+        found = [torch.arange(8.0, device=device).requires_grad_() for device in (engine.device, "cpu")]
+        engine.backward(loss_of(engine, found[0]))
+        engine.step()
+        loss_of(plain, found[1]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    gradient, right = (each.grad for each in found)
+    assert gradient is not None and right is not None
+    return engine, gradient.cpu(), right, case.tolerance
+
+
 def fetched_by_all_reduce(case: Case) -> Measured:
     """A layer's weight and bias are fetched together, and the weight's last partition is padded."""
     layer = torch.nn.Linear(3, 3)
@@ -220,6 +246,9 @@ def stage_buffers(case: Case) -> Measured:
 
 _ADAM: dict[str, Any] = {"optimizer": "adam", "weight_decay": 0.1}
 _HPZ = Case(stage=3, zero={"zero_hpz_partition_size": 2})
+# As in a large model, the backward has to gather each weight itself.
+_NOT_KEPT = ("stage3_param_persistence_threshold", "stage3_max_reuse_distance", "stage3_prefetch_bucket_size")
+_REGATHERED = {**_HPZ.zero, **dict.fromkeys(_NOT_KEPT, 0)}
 _FETCH = {"stage3_use_all_reduce_for_fetch_params": True, "stage3_param_persistence_threshold": 0}
 _FEWER_RANKS = Case(stage=3, saved_ranks=3, resume_at=1, steps=2, load="module")
 _UNIVERSAL = Case(stage=2, optimizer="adam", load="universal")
@@ -236,6 +265,7 @@ SCENARIOS = [
         on_family("resume-clip-limit", family, clip=1.0, resume_at=2, resume_clip=CLIP)
         for family in ("zero2", "bf16-optimizer", "fused", "unfused")
     ),
+    measured("hpz-old-weights", "zero-init", after_update, replace(_HPZ, zero=_REGATHERED), fresh_ranks=True),
     measured("hpz-stale-copy", "zero-init", after_zero_init, _HPZ, ">=0.13.0", fresh_ranks=True),
     Scenario("hpz-stale-copy", "resume", replace(_HPZ, resume_at=1, steps=2), (">=0.13.0",)),
     *(

@@ -27,7 +27,8 @@ def race(patch: str, name: str, case: Case, usage: Usage = PLAIN_USAGE, proves: 
 # A persistent parameter, and the throughput timer, each synchronize the device between two steps.
 _UNTIMED = {"timers": {"throughput": {"enabled": False}}}
 _WITHOUT_SYNCS = overlapping({"stage3_param_persistence_threshold": 0}, stage=3, steps=3, config=_UNTIMED)
-_HPZ = {"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 0}
+# On 0.13.2, the backward begins with a host sync. So the race needs a prefetch, which comes in the second step.
+_HPZ = {"zero_hpz_partition_size": 2, "stage3_max_reuse_distance": 0}
 _NOT_CONTIGUOUS = overlapping({"contiguous_gradients": False}, stage=3, steps=1)
 
 SCENARIOS = [
@@ -38,6 +39,6 @@ SCENARIOS = [
     race("overlap-comm", "two-streams-in-turn", overlapping({"overlap_comm": False}), TWO_STREAMS, "no overlap"),
     race("zero3-streams", "early-gather", _WITHOUT_SYNCS, proves="order"),
     race("zero3-streams", "two-streams", overlapping(stage=3, steps=1), TWO_STREAMS, proves="producer"),
-    race("zero3-streams", "hpz", overlapping(_HPZ, stage=3, steps=1), proves="hpz"),
+    race("zero3-streams", "hpz", overlapping(_HPZ, stage=3), proves="hpz"),
     race("zero3-streams", "unowned-scalar", _NOT_CONTIGUOUS, Usage(scalar_param=True), proves="order"),
 ]
