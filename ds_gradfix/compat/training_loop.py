@@ -52,6 +52,7 @@ class TrainingLoop:
         self.label_count_version = 0
         self.clip_limit_is_auto = False  # accelerate has filled in the config's, and the user has named none.
         self.in_micro_batch = False  # The script is inside accumulate() or training_step.
+        self.synced_before_accumulate = False  # This is `sync_gradients` as Trainer had left it.
         self.has_had_micro_batch = self.has_had_backward = self._has_held_back = False
         self.backwards = 0  # accelerator.backward() has run this often since optimizer.step() or a micro-batch began.
         self.waiting_update: Callable[[], object] | None = None  # This is an engine.step() that has been put off.
@@ -171,11 +172,18 @@ class TrainingLoop:
         return bool(accelerator.sync_gradients) if self._marks_windows else None
 
     def _ends_short_epoch(self, state: Any) -> bool:
-        """Before 4.46, Trainer tells accelerate of the end of such an epoch only after the backward."""
-        if not (self.is_trainer and state.end_of_dataloader and self.facts.library_versions.meets("transformers<4.46")):
+        """Before 4.46, Trainer tells accelerate of the end of such an epoch only after the backward.
+
+        4.46.0 and 4.46.1 also tell it beforehand, but accumulate() overwrites that.
+        """
+        versions = self.facts.library_versions
+        if not (self.is_trainer and versions.meets("transformers<4.46.2")):
             return False
+        if versions.meets("transformers>=4.46"):
+            return self.synced_before_accumulate and not self.facts.own_loop
         loader = state.active_dataloader
-        return sys.modules[TRAINER_MODULE].has_length(loader) and len(loader) <= self.accumulation_steps
+        is_last = state.end_of_dataloader and sys.modules[TRAINER_MODULE].has_length(loader)
+        return is_last and len(loader) <= self.accumulation_steps
 
     @property
     def has_used_accumulate(self) -> bool:

@@ -105,6 +105,8 @@ def integrate_accelerator(module: Any, host: Host) -> None:
         adapter = host.adapter_of(engine := engine_of(accelerator))
         loop = adapter.training_loop if adapter else None
         if loop is None or loop.is_trainer:
+            if loop is not None:
+                loop.synced_before_accumulate = bool(accelerator.sync_gradients)
             with original(accelerator, *models) as value:
                 yield value
             return

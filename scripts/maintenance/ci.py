@@ -30,7 +30,7 @@ JOBS = (
     *(CiJob(f"-m any_release --deepspeed {release}", 12) for release in OLD_RELEASES),
     CiJob("-m harm", 6),
     *(CiJob(f"-m any_stack --stack {stack}", 6) for stack in OLD_STACKS),
-    CiJob("tests/patches/test_stacks.py -k own-step --stack 4.46.1"),
+    CiJob("tests/patches/test_stacks.py -k 'own-step or short-epoch' --stack 4.46.1"),
     CiJob("tests/audit/test_upstream_rows.py --stack 5.15.1"),
     CiJob("tests/audit/test_upstream_rows.py --deepspeed 0.20.2"),
     CiJob("tests/patches/test_weight_edits_gathered.py --deepspeed 0.17.2"),
