@@ -28,6 +28,9 @@ def language_model(job: FrameworkJob) -> torch.nn.Module:
     if job.pretrained or (job.skips_experts and within(transformers.__version__, "<4.40")):
         experts = dict(num_local_experts=2 if job.pretrained else 16, num_experts_per_tok=2)
         return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **usual, **experts))
+    if job.skips_experts and within(transformers.__version__, "<4.42"):  # Of these versions' models, only Jamba skips.
+        layers = dict(attn_layer_period=1, attn_layer_offset=0, expert_layer_period=1, expert_layer_offset=0)
+        return transformers.JambaForCausalLM(transformers.JambaConfig(**sizes, **usual, **layers, num_experts=16))
     if job.skips_experts:
         return _switch_transformer()
     if job.moe:
