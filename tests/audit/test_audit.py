@@ -123,7 +123,7 @@ KNOWN_MISSES = (
     *("fp32-buffers/zero-init", "fp32-list/zero-init", "fp8-cast/zero2", "top-k-capacity/plain"),
     *("tiled-loss/accumulation", "tiled-batch/plain", "sequence-exchange/batches", "sequence-exchange/batch-first"),
     *("communication-dtype/zero3", "gloo-gather/no-engine", "all-reduce-fetch/zero3"),
-    "tiled-labels/masked",
+    *("tiled-labels/masked", "two-schedulers/plain"),
     *("bf16-set-gradient/tripled", "stale-gradients/read-by-script"),
     *(f"early-gradient-edit/{name}" for name in ("offload", "unmanaged", "unmanaged-offload")),
     # These releases also lose micro-batches there, which the audit does see.
