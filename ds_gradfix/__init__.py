@@ -8,12 +8,12 @@ from __future__ import annotations
 import importlib
 
 from . import startup
-from .errors import GradfixError
 from .version import __version__ as __version__
 
 TYPE_CHECKING = False  # Importing typing would cost more than the rest of this module.
 if TYPE_CHECKING:
     from .audit import AuditRecord, Finding
+    from .errors import GradfixError
     from .gradients import params_with_grad
     from .runtime.lifecycle import apply, unapply
     from .runtime.status import Status, last_audit, last_incident, last_step, layer_norms, status
@@ -39,6 +39,7 @@ __all__ = [
 
 _EXPORTS_OF = {
     "audit": ("AuditRecord", "Finding"),
+    "errors": ("GradfixError",),
     "gradients": ("params_with_grad",),
     "runtime.lifecycle": ("apply", "unapply"),
     "runtime.status": ("Status", "last_audit", "last_incident", "last_step", "layer_norms", "status"),

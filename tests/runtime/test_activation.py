@@ -12,6 +12,11 @@ HEAVY = "import sys; print(sorted({'torch', 'wrapt', 'deepspeed', 'packaging', '
 IS_PATCHED = "import deepspeed; print('gradfix' in deepspeed.DeepSpeedEngine.backward.__code__.co_filename)"
 
 
+def test_start_up_loads_only_the_trigger():
+    code = "import sys; print(sorted(name for name in sys.modules if name.startswith('ds_gradfix.')))"
+    assert run_python(code, DS_GRADFIX="1").stdout == "['ds_gradfix.startup', 'ds_gradfix.version']\n"
+
+
 def test_start_up_imports_nothing_heavy():
     assert run_python(HEAVY).stdout == "[]\n"
     assert run_python(HEAVY, DS_GRADFIX="1").stdout == "['ds_gradfix']\n"
