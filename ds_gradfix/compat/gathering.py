@@ -59,14 +59,28 @@ def gathers_in_order(init: Any) -> bool:
     return accelerator().device_name() != "cpu" and torch.distributed.get_backend(init.ds_process_group) != "gloo"
 
 
-def waiting_for_each_gather() -> AbstractContextManager[None]:
-    def waited_for(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (handle := gather(*args, **kwargs)) is not None:
-            handle.wait()
-        return handle
+class _Gathers:
+    """Stands for the handles of all the gathers that it has started."""
 
+    def __init__(self) -> None:
+        self._handles: list[Any] = []
+
+    def start(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> "_Gathers | None":
+        if (handle := gather(*args, **kwargs)) is None:
+            return None
+        self._handles.append(handle)
+        return self
+
+    def wait(self) -> None:
+        while self._handles:
+            self._handles.pop().wait()
+
+
+def waiting_for_all_gathers() -> AbstractContextManager[None]:
+    """Within the block, a wait for one gather is a wait for all, as on a device's stream. They still overlap."""
     comm, names = importlib.import_module("deepspeed.comm"), ("all_gather", "all_gather_into_tensor")
-    return shadowed(comm, **{name: functools.partial(waited_for, getattr(comm, name)) for name in names})
+    start = _Gathers().start
+    return shadowed(comm, **{name: functools.partial(start, getattr(comm, name)) for name in names})
 
 
 def finish_prefetches(coordinator: Any) -> bool:

@@ -9,7 +9,7 @@ from .patch import Affected, Patch
 def wait_for_all(gather: Call, init: object) -> object:
     if gathering.gathers_in_order(init):
         return gather.proceed()
-    return gather.proceed_within(gathering.waiting_for_each_gather())
+    return gather.proceed_within(gathering.waiting_for_all_gathers())
 
 
 PATCH = Patch(
