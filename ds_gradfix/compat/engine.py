@@ -64,7 +64,7 @@ class Engine:
 
     @property
     def exists(self) -> bool:
-        return self.raw is not None
+        return self._raw() is not None
 
     @cached_property
     def _notes(self) -> _Notes:

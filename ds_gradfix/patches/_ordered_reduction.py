@@ -40,7 +40,7 @@ class OrderedReduction:
         self._turn = 0
         self._arrivals: list[Tensor] = []
         self._unmatched: Counter[Tensor] = Counter()  # These arrivals have not had their turn.
-        self._sent: set[Tensor] = set()
+        self._sent: set[int] = set()  # It holds ids, since a tensor hashes in Python.
         self._waiting, self.reduced = WaitingGradients(adapter), ReducedGradients()
         self.is_sending = self.is_finished = self.stock_would_fail = False
 
@@ -51,9 +51,9 @@ class OrderedReduction:
             turns.append(param)
         self._arrivals.append(param)
         is_next = self._turn < len(turns) and turns[self._turn] is param
-        if is_next and not (self._unmatched or self._waits_for_end or param in self._sent):
+        if is_next and not (self._unmatched or self._waits_for_end or id(param) in self._sent):
             self._turn += 1
-            self._sent.add(param)
+            self._sent.add(id(param))
             return True
         if not (self.is_open or param.requires_grad or any(each is param for each in turns)):
             return True  # It was frozen in the middle of the step, and still has a gradient.
@@ -67,7 +67,7 @@ class OrderedReduction:
 
     def note_missing(self, param: Tensor) -> None:
         """Autograd has reached the parameter, and has no gradient for it."""
-        if not self._ranks_agree and param not in self._sent:
+        if not self._ranks_agree and id(param) not in self._sent:
             self._unmatched[param] += 1
 
     def finish(self) -> None:
@@ -98,7 +98,7 @@ class OrderedReduction:
     def _compare_next(self, params: list[Tensor]) -> bool:
         self._ranks_agree = self._planner.agree_on(params) is not None
         if not self._ranks_agree:
-            self._plan.turns += [each for each in self._planner.trainable_anywhere() if each not in self._sent]
+            self._plan.turns += [it for it in self._planner.trainable_anywhere() if id(it) not in self._sent]
         return self._ranks_agree
 
     def _keep_plan(self, agreed: bool) -> None:
@@ -115,10 +115,10 @@ class OrderedReduction:
 
     def _hold(self, param: Tensor) -> None:
         self._unmatched[param] += 1
-        self.stock_would_fail |= param in self._sent
+        self.stock_would_fail |= id(param) in self._sent
         self._adapter.usage.stand_ins.discard(id(param))
         if not self._is_in_bucket(param):  # There, autograd has already added the new gradient to the earlier one.
-            if param in self._sent and not self.is_open:
+            if id(param) in self._sent and not self.is_open:
                 raise GradfixError(self._explain_surplus(param))
             self._waiting.add(param)
         turns = self._plan.turns
@@ -152,7 +152,7 @@ class OrderedReduction:
         if self._is_in_bucket(param):
             return
         self._waiting.make_ready(param)
-        self._sent.add(param)
+        self._sent.add(id(param))
         self.is_sending = True
         try:
             self._adapter.queue_for_reduction(param, self._planner.group_of[param])
@@ -160,7 +160,7 @@ class OrderedReduction:
             self.is_sending = False
 
     def _is_in_bucket(self, param: Tensor) -> bool:
-        return param in self._sent and not self._adapter.was_reduced(param)
+        return id(param) in self._sent and not self._adapter.was_reduced(param)
 
     def _is_left_over(self, param: Tensor) -> bool:
         has_gradient = param in self._waiting.on_host or self._adapter.gradient_of(param) is not None

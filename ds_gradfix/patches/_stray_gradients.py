@@ -52,7 +52,7 @@ class Strays:
 
     def refuse_to_mix(self, param: Tensor, adapter: Zero12Adapter) -> None:
         """Stock fails here too, with an error of its own."""
-        if param in self._sealed:
+        if self._sealed and param in self._sealed:
             why = "ZeRO-2 has already reduced it" if self.are_reduced else "it lacks the loss scale"
             raise _refusal({param}, f"a second one cannot be added, as {why}", adapter)
 

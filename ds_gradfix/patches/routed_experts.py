@@ -89,18 +89,13 @@ def collect_results(reduce: ReduceBucket, adapter: Zero12Adapter) -> object:
     reduction = reduce.memory(_State).reduction
     if reduction is None or not reduction.is_open:
         return reduce.proceed()
-    with reduction.reduced.collecting(adapter, adapter.params_in_bucket(reduce.dtype)):
+    reduced = reduction.reduced
+    # ZeRO's buffer has room for one gradient of each parameter. The second is added to that.
+    with reduced.collecting(adapter, adapter.params_in_bucket(reduce.dtype)), adapter.not_buffering(reduced):
         result = reduce.proceed()
     if reduction.is_finished:  # This is the last bucket, and ZeRO is about to read the results.
-        reduction.reduced.put_back(adapter)
+        reduced.put_back(adapter)
     return result
-
-
-def keep_only_once(keep: OfParameter, adapter: Zero12Adapter) -> object:
-    """ZeRO's buffer has room for one gradient of each parameter. The second is added to that."""
-    reduction = keep.memory(_State).reduction
-    is_second = reduction is not None and keep.param in reduction.reduced
-    return None if is_second and not adapter.offloads else keep.proceed()
 
 
 def reduce_the_rest(epilogue: Call, adapter: Zero12Adapter) -> object:
@@ -141,7 +136,6 @@ PATCH = Patch(
                 points.OUTPUT_GRADIENT.on(note_bare_backward, only=Zero12Adapter),
                 points.ADD_TO_BUCKET.on(wait_for_turn),
                 points.REDUCE_BUCKET.on(collect_results),
-                points.KEEP_PARTITION.on(keep_only_once),
                 points.REDUCE_EPILOGUE.on(reduce_the_rest),
                 points.MODEL_STEP.on(refuse_unreduced, only=Zero12Adapter),
                 *(

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 from ...run_info import Family
 from ...utils.lazy import torch
+from ...utils.shadow import shadowed
 from ...utils.tensors import set_gradient, zero_gradient
 from ...utils.types import Dtype, Tensor
 from .adapter import MasterSlice
@@ -134,6 +136,17 @@ class Zero12Adapter(ZeroAdapter):
         if self.offloads or (is_compact is not None and is_compact(wrapper._get_param_group_idx(param))):
             return False
         return bool(wrapper.is_param_in_current_partition[self.key_of(param)])
+
+    def not_buffering(self, params: Container[Tensor]) -> AbstractContextManager[None]:
+        """Within the block, their reduced gradients are not copied into the partition's buffer on the device."""
+        if self.offloads:
+            return nullcontext()
+        copy = self.wrapper.copy_grads_in_partition
+
+        def copy_others(param: Tensor, *args: Any, **kwargs: Any) -> object:
+            return None if param in params else copy(param, *args, **kwargs)
+
+        return shadowed(self.wrapper, copy_grads_in_partition=copy_others)
 
     def cancel_deferred_clearing(self) -> set[Tensor]:
         """With overlap_comm, ZeRO may clear the other ranks' gradients a bucket later. Returns their parameters."""
