@@ -126,7 +126,7 @@ def test_every_upstream_fix_maps_to_a_patch_a_test_or_a_limit():
     outcomes = {patch.name: "repaired" if patch.repairs else "named" for patch in PATCHES}
     outcomes.update(dict.fromkeys(re.findall(r"^def (test_\w+)", tests, re.M), "caught"))
     assert [fix for fix in fixes if fix.outcome != outcomes.get(fix.by, "limit")] == []
-    assert len(fixes) == 100 and sum(fix.outcome != "limit" for fix in fixes) >= 90
+    assert len(fixes) == 101 and sum(fix.outcome != "limit" for fix in fixes) >= 90
 
 
 def test_no_page_is_left_over():
