@@ -84,6 +84,7 @@ WITH_PAGES = (
     "moe-accumulation",
     "moe-scale",
     "moe-bucket-scale",
+    "moe-owner",
     "moe-reduction",
     "zero3-predivide",
     "bucket-dtype",

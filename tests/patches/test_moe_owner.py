@@ -58,6 +58,7 @@ def test_two_moe_layers_train_alike_with_the_option_on_and_off():
         return torch.tensor(on_ranks(trained_weights, multi_rank, disable, ranks=4))
 
     expected = weights(True)
-    assert (weights(False) - expected).abs().max() < 1e-6
-    if within(installed_release(), "<=0.19.9"):
+    for off in (False, "false"):
+        assert (weights(off) - expected).abs().max() < 1e-6
+    if within(installed_release(), "<=0.19.7"):
         assert (weights(False, disable=["moe-owner"]) - expected).abs().max() > 1e-4

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...utils.types import Dtype, Module, Tensor
+from ...utils.types import Dtype, Module, ProcessGroup, Tensor
 from .call import Call, Leading, Named
 
 
@@ -146,6 +146,9 @@ class ReportBucket(Call):
 class ReduceSlices(Call):
     __slots__ = ()
     divides: Named[bool | None] = Named("divide", optional=True)  # It divides by the number of ranks.
+    slices: Named[Sequence[object]] = Named("bucket", position=0)
+    group: Named[ProcessGroup | None] = Named("process_group", optional=True)
+    owner: Named[int | None] = Named("rank", optional=True)  # Only this rank of the group gets the sum.
 
 
 class CutPartition(Call):

@@ -12,7 +12,7 @@ from ...run_info import Family
 from ...utils.lazy import torch
 from ...utils.shadow import shadowed
 from ...utils.tensors import set_gradient, zero_gradient
-from ...utils.types import Dtype, Tensor
+from ...utils.types import Dtype, ProcessGroup, Tensor
 from .adapter import MasterSlice
 from .zero import ZeroAdapter
 
@@ -147,6 +147,10 @@ class Zero12Adapter(ZeroAdapter):
             return None if param in params else copy(param, *args, **kwargs)
 
         return shadowed(self.wrapper, copy_grads_in_partition=copy_others)
+
+    def counting_ranks_in(self, group: ProcessGroup) -> AbstractContextManager[None]:
+        """Within the block, ZeRO takes this group for all of its data-parallel ranks."""
+        return shadowed(self.wrapper, dp_process_group=group)
 
     def cancel_deferred_clearing(self) -> set[Tensor]:
         """With overlap_comm, ZeRO may clear the other ranks' gradients a bucket later. Returns their parameters."""

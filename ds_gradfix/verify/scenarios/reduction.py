@@ -12,6 +12,8 @@ from .scenario import FAMILIES, Scenario, measured, on_family
 _IMMEDIATE = {"bf16": {"enabled": True, "immediate_grad_update": True}}
 _ADDED_AT_ONCE = replace(FAMILIES["bf16-optimizer"], loss="twice", checkpointing="reentrant", config=_IMMEDIATE)
 _ALL_REDUCE = {"reduce_scatter": False, "reduce_bucket_size": 16}
+_WIDE_BUCKET = {"reduce_bucket_size": 1000}
+_TO_OWNERS = {"use_multi_rank_bucket_allreduce": False, "round_robin_gradients": True}
 _OVER_SEQUENCE = functools.partial(run_closed_form, sequence_parallel)
 
 
@@ -46,7 +48,9 @@ SCENARIOS = [
     on_family("moe-accumulation", "plain", experts=2, accumulation=3, boundaries="repeated"),
     on_family("moe-scale", "plain", experts=2, proves="without zero"),
     on_family("moe-scale", "zero2", experts=2, ranks=4, proves="zero"),
-    on_family("moe-bucket-scale", "zero2", experts=2, zero={"reduce_bucket_size": 1000}),
+    on_family("moe-bucket-scale", "zero2", experts=2, zero=_WIDE_BUCKET),
+    Scenario("moe-owner", "zero1", Case(stage=1, experts=2, ranks=4, zero=_TO_OWNERS), (">=0.12.4",)),
+    Scenario("moe-owner", "zero2", Case(stage=2, experts=2, ranks=4, zero=_TO_OWNERS | _WIDE_BUCKET), (">=0.12.4",)),
     on_family("moe-reduction", "zero1", experts=2, zero={"contiguous_gradients": False}),
     on_family("zero3-predivide", "zero3", zero=_ALL_REDUCE, config={"gradient_predivide_factor": 3.0}),
     on_family("bucket-dtype", "zero2", communication_dtype="fp32", accumulation=2),
