@@ -13,7 +13,7 @@ def find_owner_among_replicas(reduce: ReduceSlices, adapter: Zero12Adapter) -> o
     if reduce.owner is None or group is None:
         return reduce.proceed()
     # A single copy has nothing to add up, and a group of all ranks numbers them as ZeRO expects.
-    if not 1 < len(parallel.ranks_in(group)) < parallel.data_parallel_size(adapter.engine):
+    if not 1 < group.size() < parallel.data_parallel_size(adapter.engine):
         return reduce.proceed()
     reduce.changes_update(len(reduce.slices) > 1)  # A single slice is reduced in place, and needs no copy.
     with adapter.counting_ranks_in(group):
